@@ -1,0 +1,307 @@
+//! What a caller asks for, apart from where its buffers are.
+
+use alloc::sync::Arc;
+use core::fmt;
+use core::ops::Range;
+
+use crate::{DataType, Error, Op, Result};
+
+/// The most ranks in one communicator.
+pub const MAX_RANKS: usize = 1 << 20;
+
+/// The kinds of call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+#[repr(u8)]
+#[allow(missing_docs)]
+pub enum Collective {
+    AllReduce,
+    Reduce,
+    Broadcast,
+    AllGather,
+    ReduceScatter,
+    Gather,
+    Scatter,
+    AllToAll,
+    Barrier,
+    Send,
+    Receive,
+}
+
+impl Collective {
+    /// Every kind, in the order of their numbers.
+    pub const ALL: &'static [Self] = {
+        use Collective::*;
+        &[
+            AllReduce,
+            Reduce,
+            Broadcast,
+            AllGather,
+            ReduceScatter,
+            Gather,
+            Scatter,
+            AllToAll,
+            Barrier,
+            Send,
+            Receive,
+        ]
+    };
+
+    /// The name of the call in the Rust API.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "all_reduce",
+            Self::Reduce => "reduce",
+            Self::Broadcast => "broadcast",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::AllToAll => "all_to_all",
+            Self::Barrier => "barrier",
+            Self::Send => "send",
+            Self::Receive => "receive",
+        }
+    }
+
+    /// Whether the call takes an [`Op`].
+    pub const fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+    }
+
+    /// Whether the call takes a root.
+    pub const fn is_rooted(self) -> bool {
+        matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
+    }
+
+    /// Whether the call involves one peer and not all ranks.
+    pub const fn is_point_to_point(self) -> bool {
+        matches!(self, Self::Send | Self::Receive)
+    }
+
+    /// Whether the buffer on `side` holds one segment for each rank, and not just one.
+    pub const fn is_per_rank(self, side: Side) -> bool {
+        match side {
+            Side::Input => matches!(self, Self::ReduceScatter | Self::Scatter | Self::AllToAll),
+            Side::Output => matches!(self, Self::AllGather | Self::Gather | Self::AllToAll),
+        }
+    }
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// One of a call's two buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
+    /// The buffer that is read.
+    Input,
+    /// The buffer that is written.
+    Output,
+}
+
+/// How many elements each segment has. Segments lie back to back, in rank order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Counts {
+    /// The same for every segment: NCCL's `count`.
+    Even(usize),
+    /// For all-gather and reduce-scatter: where each rank's segment ends. All ranks agree.
+    PerRank(Arc<[usize]>),
+    /// For all-to-all: where the segment for and from each peer ends.
+    PerPair {
+        /// Ends in the input.
+        send: Arc<[usize]>,
+        /// Ends in the output.
+        receive: Arc<[usize]>,
+    },
+}
+
+impl Counts {
+    /// Segments of the given lengths, one for each rank.
+    pub fn per_rank(counts: &[usize]) -> Self {
+        Self::PerRank(ends(counts))
+    }
+
+    /// Segments of the given lengths for each peer, and from each peer.
+    pub fn per_pair(send: &[usize], receive: &[usize]) -> Self {
+        Self::PerPair { send: ends(send), receive: ends(receive) }
+    }
+
+    /// The elements of segment `index`, in a buffer on `side` that holds every segment.
+    #[inline]
+    pub fn segment(&self, side: Side, index: usize) -> Range<usize> {
+        let ends = match (self, side) {
+            (Self::Even(count), _) => {
+                return count.saturating_mul(index)..count.saturating_mul(index + 1);
+            }
+            (Self::PerRank(ends), _)
+            | (Self::PerPair { send: ends, .. }, Side::Input)
+            | (Self::PerPair { receive: ends, .. }, Side::Output) => ends,
+        };
+        index.checked_sub(1).map_or(0, |before| ends[before])..ends[index]
+    }
+
+    /// The length of the longest segment.
+    #[inline]
+    pub fn longest(&self) -> usize {
+        let longest = |side, ends: &[usize]| {
+            (0..ends.len()).map(|index| self.segment(side, index).len()).max().unwrap_or(0)
+        };
+        match self {
+            Self::Even(count) => *count,
+            Self::PerRank(ends) => longest(Side::Input, ends),
+            Self::PerPair { send, receive } => {
+                longest(Side::Input, send).max(longest(Side::Output, receive))
+            }
+        }
+    }
+}
+
+/// Saturates, so that an overflow is refused by [`Call::check`] like any size that is too large.
+fn ends(counts: &[usize]) -> Arc<[usize]> {
+    let mut end = 0_usize;
+    let advance = |count: &usize| {
+        end = end.saturating_add(*count);
+        end
+    };
+    counts.iter().map(advance).collect()
+}
+
+/// One rank's description of a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Call {
+    /// The kind of call.
+    pub collective: Collective,
+    /// The element type.
+    pub data_type: DataType,
+    /// The length of each segment.
+    pub counts: Counts,
+    /// The reduction, or [`Op::Sum`] where there is none.
+    pub op: Op,
+    /// The root, the peer of a send or receive, or 0.
+    pub root: usize,
+}
+
+impl Call {
+    /// A call with [`Op::Sum`] and root 0.
+    #[inline]
+    pub fn new(collective: Collective, data_type: DataType, counts: Counts) -> Self {
+        Self { collective, data_type, counts, op: Op::Sum, root: 0 }
+    }
+
+    /// A barrier.
+    pub fn barrier() -> Self {
+        Self::new(Collective::Barrier, DataType::U8, Counts::Even(0))
+    }
+
+    /// Sets the reduction.
+    #[must_use]
+    #[inline]
+    pub fn with_op(mut self, op: Op) -> Self {
+        self.op = op;
+        self
+    }
+
+    /// Sets the root, or the peer of a send or receive.
+    #[must_use]
+    #[inline]
+    pub fn with_root(mut self, root: usize) -> Self {
+        self.root = root;
+        self
+    }
+
+    /// Whether `rank` has a buffer on `side` at all.
+    #[inline]
+    pub fn uses(&self, side: Side, rank: usize) -> bool {
+        use Collective::*;
+        match (self.collective, side) {
+            (Barrier, _) | (Send, Side::Output) | (Receive, Side::Input) => false,
+            (Broadcast | Scatter, Side::Input) | (Reduce | Gather, Side::Output) => {
+                rank == self.root
+            }
+            _ => true,
+        }
+    }
+
+    /// The elements that `rank` of `ranks` needs on `side`. The call must have passed
+    /// [`Call::check`].
+    #[inline]
+    pub fn len(&self, side: Side, rank: usize, ranks: usize) -> usize {
+        if !self.uses(side, rank) {
+            0
+        } else if self.collective.is_per_rank(side) {
+            self.counts.segment(side, ranks - 1).end
+        } else if let Counts::Even(count) = self.counts {
+            count
+        } else {
+            self.counts.segment(side, rank).len()
+        }
+    }
+
+    /// Refuses a call that cannot be right, whatever its buffers.
+    #[inline]
+    pub fn check(&self, rank: usize, ranks: usize) -> Result<()> {
+        if self.root >= ranks {
+            let role = if self.collective.is_point_to_point() { "peer" } else { "root" };
+            return Err(Error::invalid(
+                format_args!("{role} {} is not one of the {ranks} ranks", self.root),
+                format_args!("pass a {role} from 0 to {}", ranks - 1),
+            ));
+        }
+        if let Op::PreMulSum(scalar) = self.op
+            && scalar.data_type() != self.data_type
+        {
+            return Err(Error::invalid(
+                format_args!(
+                    "the scalar is {}, the elements {}",
+                    scalar.data_type(),
+                    self.data_type
+                ),
+                "pass a scalar of the elements' type",
+            ));
+        }
+        if !matches!(self.counts, Counts::Even(_)) {
+            self.check_uneven(rank, ranks)?;
+        }
+        let limit = isize::MAX as usize >> self.data_type.size().trailing_zeros();
+        // Every rank checks the root's length, so that all of them refuse the call or none.
+        let longest = |side| self.len(side, self.root, ranks).max(self.len(side, rank, ranks));
+        if longest(Side::Input).max(longest(Side::Output)) > limit {
+            return Err(Error::invalid(
+                "the size in bytes overflows",
+                format_args!("pass at most {limit} elements of {} in all", self.data_type),
+            ));
+        }
+        Ok(())
+    }
+
+    fn check_uneven(&self, rank: usize, ranks: usize) -> Result<()> {
+        let lists = match (&self.counts, self.collective) {
+            (Counts::PerRank(ends), Collective::AllGather | Collective::ReduceScatter) => {
+                [ends, ends]
+            }
+            (Counts::PerPair { send, receive }, Collective::AllToAll) => [send, receive],
+            _ => return Err(Error::invalid("these counts do not fit the call", "pass one count")),
+        };
+        if let Some(list) = lists.iter().find(|list| list.len() != ranks) {
+            return Err(Error::invalid(
+                format_args!("there are {} counts for {ranks} ranks", list.len()),
+                "pass one count for each rank",
+            ));
+        }
+        let [sent, received] =
+            [Side::Input, Side::Output].map(|side| self.counts.segment(side, rank).len());
+        if sent != received {
+            return Err(Error::invalid(
+                format_args!("this rank sends itself {sent} elements but expects {received}"),
+                format_args!("make entry {rank} of both count lists equal"),
+            ));
+        }
+        Ok(())
+    }
+}

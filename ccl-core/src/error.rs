@@ -1,0 +1,119 @@
+//! The one error type of every ccl crate.
+
+use alloc::boxed::Box;
+use alloc::string::{String, ToString};
+use core::fmt::{self, Display};
+
+/// The result of a ccl call.
+pub type Result<T, E = Error> = core::result::Result<T, E>;
+
+/// What went wrong, for programs. [`Error`]'s text says it for people.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A call was refused. Nothing was written, and the communicator is still usable.
+    InvalidArgument,
+    /// A setting has a bad value, or conflicts with another rank's.
+    InvalidSetting,
+    /// A driver, device, transport or plugin that is needed is not there.
+    Unavailable,
+    /// The operating system refused a request.
+    System,
+    /// The GPU driver reported a failure.
+    Device,
+    /// Ranks disagree about a call or about the job.
+    Mismatch,
+    /// A peer died, left or cannot be reached.
+    PeerLost,
+    /// A peer sent something that ccl never sends.
+    Protocol,
+    /// A wait outlasted its limit.
+    Timeout,
+    /// The communicator was aborted.
+    Aborted,
+}
+
+/// A failure, with the rank and call that met it and the likely remedy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Details {
+    kind: ErrorKind,
+    problem: String,
+    remedy: String,
+    rank: Option<usize>,
+    peer: Option<usize>,
+    call: Option<String>,
+}
+
+impl Error {
+    /// Both texts are lower-case clauses with no full stop; `remedy` is an imperative.
+    #[cold]
+    pub fn new(kind: ErrorKind, problem: impl Display, remedy: impl Display) -> Self {
+        let (problem, remedy) = (problem.to_string(), remedy.to_string());
+        Self(Box::new(Details { kind, problem, remedy, rank: None, peer: None, call: None }))
+    }
+
+    /// Shorthand for [`ErrorKind::InvalidArgument`].
+    #[cold]
+    pub fn invalid(problem: impl Display, remedy: impl Display) -> Self {
+        Self::new(ErrorKind::InvalidArgument, problem, remedy)
+    }
+
+    /// Names the rank that reports the error.
+    #[must_use]
+    pub fn on_rank(mut self, rank: usize) -> Self {
+        self.0.rank = Some(rank);
+        self
+    }
+
+    /// Names the call that failed.
+    #[must_use]
+    pub fn in_call(mut self, call: impl Display) -> Self {
+        self.0.call = Some(call.to_string());
+        self
+    }
+
+    /// Records the peer at fault, which the problem's text should name too.
+    #[must_use]
+    pub fn with_peer(mut self, peer: usize) -> Self {
+        self.0.peer = Some(peer);
+        self
+    }
+
+    /// The class of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// What happened.
+    pub fn problem(&self) -> &str {
+        &self.0.problem
+    }
+
+    /// What to change.
+    pub fn remedy(&self) -> &str {
+        &self.0.remedy
+    }
+
+    /// The peer at fault, if one is known.
+    pub fn peer(&self) -> Option<usize> {
+        self.0.peer
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { problem, remedy, rank, call, .. } = &*self.0;
+        if let Some(rank) = rank {
+            write!(f, "rank {rank}: ")?;
+        }
+        if let Some(call) = call {
+            write!(f, "{call}: ")?;
+        }
+        write!(f, "{problem}; {remedy}")
+    }
+}
+
+impl core::error::Error for Error {}

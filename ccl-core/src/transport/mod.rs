@@ -1,0 +1,137 @@
+//! The interface between ccl and whatever moves its bytes.
+
+mod cost;
+mod identity;
+
+use alloc::vec::Vec;
+use core::ptr::NonNull;
+
+pub use cost::{LinkClass, LinkCost};
+pub use identity::{Identity, Ticket};
+
+use crate::{Result, Signature};
+
+/// Messages that each direction of a link must accept before the peer has released any, once
+/// both ends have connected.
+pub const MIN_LINK_DEPTH: usize = 2;
+
+/// The least [`LinkCost::max_message`] that a transport may report.
+pub const MIN_MESSAGE_LIMIT: usize = 4096;
+
+/// A transport's own number for a link.
+pub type LinkId = usize;
+
+/// The oldest message on a link.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Arrival {
+    /// The call that it belongs to.
+    pub signature: Signature,
+    /// Its payload, at any alignment.
+    pub data: *const u8,
+    /// The payload's length in bytes, which may be 0.
+    pub len: usize,
+}
+
+/// Whether a transport would rather send from the caller's memory than have a slot filled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Borrow {
+    /// Fill the slot.
+    No,
+    /// It reads the memory only during [`Transport::send`].
+    Briefly,
+    /// It, or the peer, reads the memory until the peer has released the message.
+    /// [`Transport::flush`] says when that is so.
+    UntilFlushed,
+}
+
+/// Ordered, bounded, two-way message links from one rank of one communicator to its peers.
+///
+/// No method blocks. "Not yet" is `None` or `false`, and the caller asks again later, with calls
+/// to [`progress`](Self::progress) in between. One thread at a time uses a transport, and dropping
+/// it closes its links. An error is final for its link, and names the peer. What a peer flushed
+/// before it closed a link or died is delivered before that error.
+///
+/// # Safety
+///
+/// Whatever a peer does, a reserved slot must stay writable until its message is sent, and an
+/// arrival's payload readable until it is released, while other links are in use. Memory of the
+/// caller's is touched only as each method describes, and never after [`cancel`](Self::cancel).
+pub unsafe trait Transport: Send {
+    /// The name that settings know it by, in lower case.
+    fn name(&self) -> &str;
+
+    /// What peers need in order to reach this rank.
+    fn address(&self) -> Vec<u8>;
+
+    /// The cost of a link to the rank at `address`, or `None` if there can be none. Both ends must
+    /// agree on whether there can be one. It is asked for every peer, so it must be quick.
+    fn reach(&self, address: &[u8]) -> Option<LinkCost>;
+
+    /// Starts to open link number `channel` to `peer`. Each end calls this once, the first time
+    /// that it needs the link, so the other may come much earlier, much later or never.
+    fn connect(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId>;
+
+    /// Secures room for the next message, of `len` bytes, and lends the slot for its payload.
+    /// Until that message is sent, asking again gives the same slot.
+    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Option<NonNull<u8>>>;
+
+    /// Whether the `len` bytes at `data` are better sent from where they are.
+    fn borrows(&self, link: LinkId, data: *const u8, len: usize) -> Borrow {
+        let _ = (link, data, len);
+        Borrow::No
+    }
+
+    /// Sends the reserved message. Its payload is at `data`: the slot, or memory for which
+    /// [`borrows`](Self::borrows) did not answer [`Borrow::No`].
+    ///
+    /// # Safety
+    ///
+    /// `len` is the reserved length. Borrowed memory stays valid and unchanged for as long as the
+    /// transport asked, or until [`cancel`](Self::cancel).
+    unsafe fn send(
+        &mut self,
+        link: LinkId,
+        signature: Signature,
+        data: *const u8,
+        len: usize,
+    ) -> Result<()>;
+
+    /// Lends the oldest message that has not been released. `target` is where the caller would
+    /// copy it: if the payload has exactly that length, the transport may put it there directly.
+    ///
+    /// # Safety
+    ///
+    /// Every call for one message names the same target, which stays valid for writes and
+    /// otherwise untouched until the message has arrived, or until [`cancel`](Self::cancel).
+    unsafe fn receive(
+        &mut self,
+        link: LinkId,
+        target: Option<NonNull<[u8]>>,
+    ) -> Result<Option<Arrival>>;
+
+    /// Gives back the message that [`receive`](Self::receive) lent. Fails if its payload was read
+    /// from memory that the sender took back meanwhile.
+    fn release(&mut self, link: LinkId) -> Result<()>;
+
+    /// Whether everything sent on `link` will arrive with no more calls from this rank, even if it
+    /// exits, and no memory of the caller's is still borrowed.
+    fn flush(&mut self, link: LinkId) -> Result<bool>;
+
+    /// Does pending work: accepts links, moves queued data, wakes peers. It is called after every
+    /// run of other calls, so sends and releases may leave their wake-ups to it.
+    fn progress(&mut self) -> Result<()>;
+
+    /// Prepares for the caller to sleep, and returns a file descriptor, the same each time. The
+    /// caller then retries all that it waits for, and sleeps only if nothing moved. The descriptor
+    /// must become readable once any of those retries could succeed or fail, or `progress` has
+    /// work. With `None`, the caller polls at intervals.
+    fn arm(&mut self) -> Result<Option<i32>> {
+        Ok(None)
+    }
+
+    /// Gives up all borrowed memory and receive targets at once, with no help from peers. After
+    /// this, the transport is only dropped.
+    fn cancel(&mut self) {}
+}
