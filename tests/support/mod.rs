@@ -1,0 +1,20 @@
+//! Runs tests as real processes.
+//!
+//! ```ignore
+//! #[test]
+//! fn sums() {
+//!     support::Ranks::new(3).run(|rank| {
+//!         let comm = ccl::Communicator::from_env().unwrap();
+//!         assert_eq!(comm.rank(), rank);
+//!     });
+//! }
+//! ```
+
+// Each test program uses a part of this.
+#![allow(dead_code, unused_imports)]
+
+mod process;
+mod ranks;
+
+pub use process::{Exit, Process};
+pub use ranks::{Job, Ranks};

@@ -1,0 +1,33 @@
+//! Tasks for people who work on ccl. Run them as `cargo xtask TASK`.
+
+mod cargo;
+mod install;
+mod lint;
+mod shell;
+mod suites;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Tasks for people who work on ccl
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install what the tests need, and run them
+    Test(test::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Test(args) => test::run(&args),
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

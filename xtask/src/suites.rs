@@ -1,0 +1,12 @@
+//! Every suite of `cargo xtask test`, in the order that they run.
+
+use crate::test::Suite;
+use crate::{cargo, lint};
+
+pub const SUITES: &[Suite] = &[
+    Suite::new("fmt", "rustfmt", lint::rustfmt),
+    Suite::new("clippy", "clippy on all code and tests, with warnings denied", lint::clippy),
+    Suite::new("doc", "rustdoc, with warnings denied", lint::rustdoc),
+    Suite::new("python", "ruff and mypy", lint::python),
+    Suite::new("rust", "every Rust test that needs nothing special", || cargo::test(&[])),
+];
