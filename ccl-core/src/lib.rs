@@ -7,6 +7,7 @@ extern crate alloc;
 #[cfg(test)]
 extern crate std;
 
+pub mod algorithm;
 mod buffers;
 mod call;
 mod element;
@@ -15,9 +16,11 @@ mod exchange;
 mod health;
 mod minifloat;
 mod op;
+pub mod plan;
 pub mod reduce;
 pub mod schedule;
 mod signature;
+mod topology;
 pub mod transport;
 
 pub use buffers::RawBuffers;
@@ -30,3 +33,4 @@ pub use health::Health;
 pub use minifloat::{F8E4M3, F8E5M2};
 pub use op::{Op, Scalar};
 pub use signature::Signature;
+pub use topology::Topology;
