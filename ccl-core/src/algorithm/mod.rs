@@ -127,8 +127,7 @@ impl Algorithm {
         matches!(self, Self::OneShot | Self::TwoShot | Self::Star)
     }
 
-    /// How many channels the schedules use, on any rank. Stripes need this many each.
-    pub fn channels(self) -> u8 {
+    pub(crate) fn channels(self) -> u8 {
         match self {
             Self::TwoLevel(_, Across::Tree) => 4,
             Self::Tree => 2,
@@ -168,7 +167,8 @@ impl Algorithm {
         lanes.retain(|lane| !lane.is_empty());
         let per_rank = collective.is_per_rank(Side::Input) || collective.is_per_rank(Side::Output);
         let parts = self.parts(collective, topology);
-        Some(Schedule { parts, blocks: parts * if per_rank { ranks as u32 } else { 1 }, lanes })
+        let blocks = parts * if per_rank { ranks as u32 } else { 1 };
+        Some(Schedule { parts, blocks, lanes, channels: self.channels() })
     }
 
     fn lanes(self, collective: Collective, root: u32, topology: &Topology, rank: u32) -> Vec<Lane> {

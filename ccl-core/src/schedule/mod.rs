@@ -21,22 +21,17 @@ pub struct Schedule {
     pub blocks: u32,
     /// The lanes.
     pub lanes: Vec<Lane>,
+    pub(crate) channels: u8,
 }
 
 impl Schedule {
-    /// One more than the highest channel that this rank uses, and at least 1. Other ranks may use
-    /// fewer or more: [`Algorithm::channels`](crate::algorithm::Algorithm::channels) bounds them all.
+    /// How many channels the schedule uses, counting from 0. It is the same on all ranks.
     pub fn channels(&self) -> u8 {
-        let highest = |step: Step| step.operands().filter_map(Operand::as_link).map(|l| l.1).max();
-        self.steps().filter_map(highest).max().unwrap_or(0) + 1
+        self.channels
     }
 
     /// The most blocks in one of this rank's steps, and at least 1.
     pub fn longest_span(&self) -> u32 {
-        self.steps().map(|step| step.span).max().unwrap_or(1)
-    }
-
-    fn steps(&self) -> impl Iterator<Item = Step> + '_ {
-        self.lanes.iter().flat_map(Lane::steps)
+        self.lanes.iter().flat_map(Lane::steps).map(|step| step.span).max().unwrap_or(1)
     }
 }
