@@ -2,12 +2,14 @@
 
 mod cost;
 mod identity;
+mod region;
 
 use alloc::vec::Vec;
 use core::ptr::NonNull;
 
 pub use cost::{LinkClass, LinkCost};
 pub use identity::{Identity, Ticket};
+pub use region::{Region, Registration};
 
 use crate::{Result, Signature};
 
@@ -128,6 +130,21 @@ pub unsafe trait Transport: Send {
     /// must become readable once any of those retries could succeed or fail, or `progress` has
     /// work. With `None`, the caller polls at intervals.
     fn arm(&mut self) -> Result<Option<i32>> {
+        Ok(None)
+    }
+
+    /// Prepares long-lived memory, so that messages from and into it are cheaper. `None` means
+    /// that the transport has no use for it, or cannot reach it: device memory must then be staged.
+    ///
+    /// A transport that accepts device memory borrows every payload in it that is not empty, fills
+    /// every target in it that has the payload's length, and reports that arrival only once the
+    /// GPU can see the bytes.
+    ///
+    /// # Safety
+    ///
+    /// The memory is writable and stays allocated until the registration is dropped.
+    unsafe fn register(&mut self, region: Region) -> Result<Option<Registration>> {
+        let _ = region;
         Ok(None)
     }
 
