@@ -17,6 +17,7 @@ mod health;
 mod minifloat;
 mod op;
 pub mod plan;
+pub mod plugin;
 pub mod reduce;
 pub mod schedule;
 mod signature;
