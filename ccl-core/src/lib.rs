@@ -4,12 +4,14 @@
 #![no_std]
 
 extern crate alloc;
-#[cfg(test)]
+#[cfg(any(test, feature = "conformance"))]
 extern crate std;
 
 pub mod algorithm;
 mod buffers;
 mod call;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod element;
 mod error;
 mod exchange;
