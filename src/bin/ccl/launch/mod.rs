@@ -1,0 +1,107 @@
+//! Starts the ranks of a job on this host.
+
+mod cores;
+mod watch;
+
+use std::ffi::OsString;
+use std::fs::Permissions;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode, Stdio};
+
+use ccl::{Error, ErrorKind, Result};
+use clap::builder::RangedU64ValueParser;
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{Pid, getpid, getppid};
+
+use crate::output::complain;
+use watch::Watch;
+
+/// Past this, a count is more likely a slip than a wish.
+const MAX_LOCAL_RANKS: u64 = 4096;
+
+/// Parses a number of ranks on one host.
+pub fn rank_count() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=MAX_LOCAL_RANKS)
+}
+
+/// A job on this host.
+pub struct Launch<'a> {
+    pub ranks: usize,
+    pub pin: bool,
+    /// Whether the other ranks go on when one fails.
+    pub keep_going: bool,
+    /// The program and its arguments.
+    pub command: &'a [OsString],
+    /// Whether a rank that exits with an error has always said why.
+    pub ranks_explain: bool,
+}
+
+impl Launch<'_> {
+    /// Runs the job to its end, and gives the status of the first rank that failed.
+    pub fn run(&self) -> Result<ExitCode> {
+        let mut watch = Watch::new().map_err(|error| refused("watch for signals", error))?;
+        let cores = self.pin.then(cores::in_order).transpose();
+        let cores = cores.map_err(|error| refused("list the cores", error))?;
+        let folder = private_folder()?;
+        let mut root = OsString::from("file:");
+        root.push(folder.path().join("root"));
+        for rank in 0..self.ranks {
+            let mut command = Command::new(&self.command[0]);
+            command.args(&self.command[1..]).env("CCL_ROOT", &root);
+            command.env("CCL_RANK", rank.to_string()).env("CCL_WORLD_SIZE", self.ranks.to_string());
+            command.env("NCCL_SOCKET_IFNAME", "=lo");
+            if rank > 0 {
+                command.stdin(Stdio::null());
+            }
+            tie_to_us(&mut command, cores.as_ref().map(|cores| cores[rank % cores.len()]));
+            match command.spawn() {
+                Ok(child) => watch.add(child.id()),
+                Err(error) => return Ok(cannot_start(&self.command[0], &error)),
+            }
+        }
+        watch.until_all_end(self).map_err(|error| refused("wait for the ranks", error))
+    }
+}
+
+/// Says that `program` did not start, and gives the status that a shell would.
+pub fn cannot_start(program: &OsString, error: &io::Error) -> ExitCode {
+    let (status, remedy) = match error.kind() {
+        io::ErrorKind::NotFound => (127, "give its path, or add its folder to PATH"),
+        _ => (126, "check its permissions, and the limit on processes"),
+    };
+    complain(format_args!("cannot start `{}`: {error}; {remedy}", program.display()));
+    ExitCode::from(status)
+}
+
+/// The root file holds the job's secret, so no other user may get at it.
+fn private_folder() -> Result<tempfile::TempDir> {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix("ccl-").permissions(Permissions::from_mode(0o700)).tempdir().map_err(|error| {
+        let problem = format_args!("cannot make a folder for the ranks to meet in: {error}");
+        Error::new(ErrorKind::System, problem, "set TMPDIR to a folder that you can write to")
+    })
+}
+
+/// Makes the child die with us even if we are killed outright, and pins it to `core`.
+fn tie_to_us(command: &mut Command, core: Option<CpuSet>) {
+    let launcher = getpid();
+    let prepare = move || {
+        set_pdeathsig(Signal::SIGKILL)?;
+        if getppid() != launcher {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        core.map_or(Ok(()), |core| sched_setaffinity(Pid::from_raw(0), &core))?;
+        Ok(SigSet::empty().thread_set_mask()?)
+    };
+    // SAFETY: the closure makes system calls only, and takes no lock and no memory.
+    unsafe { command.pre_exec(prepare) };
+}
+
+fn refused(what: &str, error: impl std::fmt::Display) -> Error {
+    let problem = format_args!("cannot {what}: {error}");
+    Error::new(ErrorKind::System, problem, "check this process's limits and sandbox")
+}

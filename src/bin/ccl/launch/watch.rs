@@ -1,0 +1,142 @@
+//! Waits for a job's processes, passes signals on, and ends the job when a rank fails.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::fd::AsFd;
+use std::process::{self, ExitCode};
+use std::time::{Duration, Instant};
+
+use nix::libc::{self, SI_KERNEL};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::prctl::set_child_subreaper;
+use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::wait::waitpid;
+use nix::unistd::Pid;
+
+use super::Launch;
+use crate::output::complain;
+
+const FORWARDED: [Signal; 6] = {
+    use Signal::*;
+    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
+};
+
+/// What the other ranks get after a failure, and how much later. The first pause lets them
+/// report what they saw.
+const ENDING: [(Duration, Signal); 2] =
+    [(Duration::from_secs(1), Signal::SIGTERM), (Duration::from_secs(4), Signal::SIGKILL)];
+
+pub struct Watch {
+    signals: SignalFd,
+    /// The ranks that we have not reaped, so their ids cannot be another process's.
+    running: HashMap<Pid, usize>,
+    /// When the first rank failed, and with what status.
+    failure: Option<(Instant, u8)>,
+}
+
+impl Watch {
+    /// Call before starting any thread or child.
+    pub fn new() -> nix::Result<Self> {
+        // SAFETY: this sets no handler. An inherited SIG_IGN would discard the ranks' statuses.
+        unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+        let watched: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD]).collect();
+        watched.thread_block()?;
+        // What a rank's wrapper script leaves behind then becomes our child.
+        set_child_subreaper(true)?;
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        let signals = SignalFd::with_flags(&watched, flags)?;
+        Ok(Self { signals, running: HashMap::new(), failure: None })
+    }
+
+    /// Adds the next rank.
+    pub fn add(&mut self, id: u32) {
+        self.running.insert(Pid::from_raw(id.cast_signed()), self.running.len());
+    }
+
+    pub fn until_all_end(&mut self, launch: &Launch) -> nix::Result<ExitCode> {
+        let mut ending = if launch.keep_going { &[] } else { &ENDING[..] };
+        while !self.running.is_empty() {
+            let next = self.failure.zip(ending.first());
+            let timeout = match next.map(|((at, _), &(pause, signal))| (at + pause, signal)) {
+                None => PollTimeout::NONE,
+                Some((due, signal)) if due <= Instant::now() => {
+                    self.signal_all(signal);
+                    ending = &ending[1..];
+                    continue;
+                }
+                Some(_) => PollTimeout::from(50_u8),
+            };
+            poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], timeout)?;
+            self.forward_signals()?;
+            self.reap(launch);
+        }
+        Ok(ExitCode::from(self.failure.map_or(0, |(_, status)| status)))
+    }
+
+    fn forward_signals(&self) -> nix::Result<()> {
+        while let Some(info) = self.signals.read_signal()? {
+            let signal = Signal::try_from(info.ssi_signo.cast_signed())?;
+            // A terminal's keys reach the whole process group by themselves.
+            let from_keys = info.ssi_code == SI_KERNEL && signal != Signal::SIGHUP;
+            if signal != Signal::SIGCHLD && !from_keys {
+                self.signal_all(signal);
+            }
+        }
+        Ok(())
+    }
+
+    fn reap(&mut self, launch: &Launch) {
+        while let Some((id, status)) = next_ended() {
+            let Some(rank) = self.running.remove(&id) else { continue };
+            let (code, what, is_news) = if libc::WIFSIGNALED(status) {
+                let number = libc::WTERMSIG(status);
+                let name = Signal::try_from(number).map_or("a signal", Signal::as_str);
+                let is_news = !matches!(number, libc::SIGINT | libc::SIGPIPE);
+                (128 + number, format!("was ended by {name}"), is_news)
+            } else {
+                let code = libc::WEXITSTATUS(status);
+                (code, format!("exited with status {code}"), !launch.ranks_explain)
+            };
+            if code == 0 {
+                continue;
+            }
+            if is_news && (self.failure.is_none() || launch.keep_going) {
+                complain(format_args!("rank {rank} {what}"));
+            }
+            self.failure.get_or_insert((Instant::now(), code as u8));
+        }
+    }
+
+    fn signal_all(&self, signal: Signal) {
+        for &id in self.running.keys() {
+            let _ = kill(id, signal);
+        }
+    }
+}
+
+/// Reaps one child that has ended. nix's `waitpid` loses those that a real-time signal ended.
+fn next_ended() -> Option<(Pid, i32)> {
+    let mut status = 0;
+    // SAFETY: `status` is writable.
+    let id = unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG) };
+    (id > 0).then_some((Pid::from_raw(id), status))
+}
+
+/// The ranks that are left, and the processes that we have inherited from the others.
+fn children() -> Vec<Pid> {
+    let list = fs::read_to_string(format!("/proc/self/task/{}/children", process::id()));
+    list.unwrap_or_default().split_whitespace().flat_map(str::parse).map(Pid::from_raw).collect()
+}
+
+impl Drop for Watch {
+    /// Leaves nothing of a job that failed.
+    fn drop(&mut self) {
+        if self.failure.is_none() && self.running.is_empty() {
+            return;
+        }
+        self.signal_all(Signal::SIGKILL);
+        let end = |id: &Pid| kill(*id, Signal::SIGKILL).and_then(|()| waitpid(*id, None)).is_ok();
+        while children().into_iter().filter(end).count() > 0 {}
+    }
+}

@@ -1,0 +1,114 @@
+//! `ccl run`.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use crate::support::Process;
+use crate::{ccl, refused};
+
+fn shell(flags: &str, script: &str) -> Command {
+    let mut command = ccl(&format!("run {flags} -- sh -c"));
+    command.arg(script);
+    command
+}
+
+fn sorted_lines(text: &str) -> Vec<&str> {
+    let mut lines: Vec<_> = text.lines().collect();
+    lines.sort_unstable();
+    lines
+}
+
+/// Takes the ids from lines of the form `id N`.
+fn assert_all_end(output: &str, count: usize) {
+    let ids: Vec<_> = output.lines().filter_map(|line| line.strip_prefix("id ")).collect();
+    assert_eq!(ids.len(), count, "{output}");
+    let is_alive = |id: &&str| {
+        fs::read_to_string(format!("/proc/{id}/status")).is_ok_and(|text| !text.contains("zombie"))
+    };
+    for _ in 0..6000 {
+        if !ids.iter().any(is_alive) {
+            return;
+        }
+        sleep(Duration::from_millis(10));
+    }
+    panic!("some of {ids:?} still run");
+}
+
+#[test]
+fn ranks_get_their_place_and_no_file_stays() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = r#"echo $CCL_RANK/$CCL_WORLD_SIZE $NCCL_SOCKET_IFNAME; touch "${CCL_ROOT#file:}""#;
+    let output = Process::run(shell("-n 3", script).env("TMPDIR", folder.path())).success();
+    assert_eq!(sorted_lines(&output), ["0/3 =lo", "1/3 =lo", "2/3 =lo"]);
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn arguments_arrive_untouched() {
+    let mut command = ccl("run -n 1 printf [%s] -n --pin");
+    let output = Process::run(command.args(["a b", "$HOME;", ""])).success();
+    assert_eq!(output, "[-n][--pin][a b][$HOME;][]");
+}
+
+#[test]
+fn pinned_ranks_have_one_cpu_each() {
+    let output = Process::run(&mut ccl("run -n 3 --pin nproc")).success();
+    assert_eq!(output, "1\n1\n1\n");
+}
+
+#[test]
+fn a_failure_ends_the_others_and_what_they_started() {
+    let script = r#"
+        ready="${CCL_ROOT#file:}"
+        if [ $CCL_RANK = 1 ]; then until [ -e "$ready" ]; do sleep 0.01; done; exit 7; fi
+        trap '' TERM; sleep 1000 & echo id $!; echo id $$; touch "$ready"; wait"#;
+    let exit = refused(&mut shell("-n 2", script), "rank 1 exited with status 7");
+    assert_eq!(exit.status.code(), Some(7));
+    assert_all_end(&exit.stdout, 2);
+}
+
+#[test]
+fn a_killed_rank_is_named_and_the_others_may_go_on() {
+    let script = "[ $CCL_RANK = 1 ] || kill -KILL $$; sleep 2; echo finished";
+    let exit = refused(&mut shell("-n 2 --keep-going", script), "rank 0 was ended by SIGKILL");
+    assert_eq!((exit.status.code(), &*exit.stdout), (Some(137), "finished\n"));
+}
+
+#[test]
+fn signals_reach_every_rank() {
+    let script =
+        "trap 'echo caught; exit' TERM; echo ready $CCL_RANK; while sleep 0.01; do :; done";
+    let mut launcher = Process::start(&mut shell("-n 2", script));
+    launcher.wait_for("ready 0");
+    launcher.wait_for("ready 1");
+    launcher.signal(Signal::SIGTERM);
+    assert_eq!(launcher.wait().stdout.matches("caught").count(), 2);
+}
+
+#[test]
+fn ranks_die_with_the_launcher() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = shell("-n 2", "echo id $$; echo ready $CCL_RANK; exec sleep 1000");
+    let mut launcher = Process::start(command.env("TMPDIR", folder.path()));
+    launcher.wait_for("ready 0");
+    launcher.wait_for("ready 1");
+    launcher.signal(Signal::SIGKILL);
+    assert_all_end(&launcher.wait().stdout, 2);
+}
+
+#[test]
+fn bad_input_is_explained() {
+    let exit = refused(&mut ccl("run -n 2 -- no-such-program"), "cannot start `no-such-program`");
+    assert_eq!(exit.status.code(), Some(127));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+    assert_eq!(refused(ccl("run -n 2").arg(file.path()), "permissions").status.code(), Some(126));
+    refused(&mut ccl("run -n 0 true"), "1..=4096");
+    refused(&mut ccl("run -n 2"), "<PROGRAM>");
+    refused(ccl("run -n 1 true").env("TMPDIR", file.path()), "set TMPDIR");
+}
