@@ -62,7 +62,7 @@ operators! {
 ///
 /// # Safety
 /// They must be readable.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 unsafe fn load<T: Number, O: Operator, const N: usize>(
     isa: impl Isa,
     pass: &Pass<'_>,
@@ -166,6 +166,8 @@ unsafe fn finish<T: Number, O: Operator, const N: usize>(
 /// The loops for one type and operator.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Kernel {
+    /// The bytes of elements in a large block.
+    pub large_block: usize,
     /// Takes whole large blocks, and says where it ended.
     pub bulk: unsafe fn(&Pass<'_>, usize, usize) -> usize,
     /// Takes what is left at either end.
@@ -191,7 +193,7 @@ impl Kernel {
             #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
             Level::Avx512(_) => super::x86::Avx512::sweep::<T, O, LARGE>,
         };
-        Self { bulk, edge: finish::<T, O, SMALL> }
+        Self { large_block: size_of::<[T; LARGE]>(), bulk, edge: finish::<T, O, SMALL> }
     }
 
     pub(super) fn select(level: Level, data_type: DataType, op: &Op) -> Self {

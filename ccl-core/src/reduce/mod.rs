@@ -91,36 +91,57 @@ impl Reducer {
     ) {
         let [first, others @ ..] = sources else { return };
         let (op, ranks) = (&self.op, self.ranks);
-        let pass = Pass { first, others, destinations, result, op, ranks, streaming };
+        let pass = || Pass { first, others, destinations, result, op, ranks, streaming };
         // SAFETY: passed on from the caller.
         unsafe {
-            if others.is_empty() && self.is_copy(first, result) {
-                self.copy(pass, bytes);
-            } else if bytes < LINE {
-                (self.kernel.edge)(&pass, 0, bytes);
+            if !(others.is_empty() && self.is_copy(first, result)) {
+                if bytes < self.kernel.large_block {
+                    (self.kernel.edge)(&pass(), 0, bytes);
+                } else {
+                    run_kernel(self.kernel, self.data_type.size(), pass(), bytes);
+                }
+            } else if bytes < ALIGN_FROM {
+                copy_to_each(first.data, destinations, bytes);
             } else {
-                run_kernel(self.kernel, self.data_type.size(), pass, bytes);
+                copy_large(self.level, pass(), bytes);
             }
         }
     }
+}
 
-    /// # Safety
-    /// As for [`Reducer::run`].
-    #[inline]
-    unsafe fn copy(&self, pass: Pass<'_>, bytes: usize) {
-        let source = pass.first.data;
-        let mut moved = pass.destinations.iter().filter(|to| to.cast_const() != source);
-        if bytes >= ALIGN_FROM && moved.clone().count() + usize::from(pass.streaming) > 1 {
-            // A sum of one term is a copy, and this one streams and reads its source only once.
-            let kernel = Kernel::select(self.level, DataType::U8, &Op::Sum);
-            // SAFETY: passed on from the caller.
-            return unsafe { run_kernel(kernel, 1, pass, bytes) };
+/// # Safety
+/// As for [`Reducer::run`].
+#[inline]
+unsafe fn copy_to_each(source: *const u8, destinations: &[*mut u8], bytes: usize) {
+    for &destination in destinations.iter().filter(|to| to.cast_const() != source) {
+        // SAFETY: the caller vouches for both ranges, which are apart since they are not equal.
+        unsafe {
+            let copy = |at, len| destination.add(at).copy_from_nonoverlapping(source.add(at), len);
+            match bytes {
+                0 => {}
+                // Two moves of a known size take less time than a call.
+                8..=16 => {
+                    copy(0, 8);
+                    copy(bytes - 8, 8);
+                }
+                _ => copy(0, bytes),
+            }
         }
-        while bytes > 0
-            && let Some(destination) = moved.next()
-        {
-            // SAFETY: the caller vouches for both ranges, which are apart since they are not equal.
-            unsafe { destination.copy_from_nonoverlapping(source, bytes) };
+    }
+}
+
+/// # Safety
+/// As for [`Reducer::run`], with one source.
+unsafe fn copy_large(level: Level, pass: Pass<'_>, bytes: usize) {
+    let source = pass.first.data;
+    let copies = pass.destinations.iter().filter(|to| to.cast_const() != source).count();
+    // SAFETY: passed on from the caller.
+    unsafe {
+        if copies + usize::from(pass.streaming) > 1 {
+            // A sum of one term is a copy, and this one streams and reads its source only once.
+            run_kernel(Kernel::select(level, DataType::U8, &Op::Sum), 1, pass, bytes);
+        } else {
+            copy_to_each(source, pass.destinations, bytes);
         }
     }
 }

@@ -40,8 +40,9 @@ pub(super) trait Number: Pod {
     }
 }
 
-/// `array::map`, but certain to be inlined into its caller's instruction set.
-#[inline(always)]
+/// `array::map`, but certain to be inlined into its caller's instruction set. Debug builds do not
+/// vectorize, so there inlining would only cost compile time.
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(super) fn map<A: Copy, B: Pod, const N: usize>(from: [A; N], f: impl Fn(A) -> B) -> [B; N] {
     let mut to = [B::zeroed(); N];
     let mut lane = 0;
@@ -191,7 +192,7 @@ impl Number for bf16 {
 }
 
 macro_rules! fp8 {
-    ($($float:ty),*) => {$(
+    ($float:ty, $to_f16:expr, $scale:expr) => {
         impl Number for $float {
             type Wide = f32;
             #[inline(always)]
@@ -202,8 +203,23 @@ macro_rules! fp8 {
             fn narrow(wide: f32) -> Self {
                 Self::from_f32(wide)
             }
+            /// Goes through `f16`, which hardware converts.
+            #[inline(always)]
+            fn widen_all<const N: usize>(isa: impl Isa, values: [Self; N]) -> [f32; N] {
+                let halves =
+                    map(values, |value| bytemuck::must_cast::<u16, _>($to_f16(value.to_bits())));
+                map(isa.widen_f16(halves), |value| value * $scale)
+            }
         }
-    )*};
+    };
 }
 
-fp8!(F8E4M3, F8E5M2);
+fp8!(F8E5M2, |bits| u16::from(bits) << 8, 1.0);
+fp8!(F8E4M3, e4m3_as_f16, 256.0);
+
+/// The `f16` with the same sign, exponent field and fraction, which is 256 times smaller.
+#[inline(always)]
+fn e4m3_as_f16(bits: u8) -> u16 {
+    let shifted = (i16::from(bits as i8) << 7) as u16 & !(1 << 14);
+    if shifted & 0x3F80 == 0x3F80 { 0x7FFF } else { shifted }
+}
