@@ -15,6 +15,8 @@
 
 mod process;
 mod ranks;
+pub mod reference;
+pub mod values;
 
 pub use process::{Exit, Process};
 pub use ranks::{Job, Ranks};
