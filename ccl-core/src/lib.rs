@@ -25,6 +25,7 @@ pub mod schedule;
 mod signature;
 mod topology;
 pub mod transport;
+pub mod verify;
 
 pub use buffers::RawBuffers;
 pub use call::{Call, Collective, Counts, MAX_RANKS, Side};

@@ -1,5 +1,8 @@
 //! Where the ranks are and what joins them: all that planning may depend on.
 
+#[cfg(test)]
+pub(crate) mod fixtures;
+
 use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec;
