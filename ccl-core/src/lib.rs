@@ -12,6 +12,7 @@ mod buffers;
 mod call;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+pub mod control;
 mod element;
 mod error;
 mod exchange;

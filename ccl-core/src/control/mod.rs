@@ -1,0 +1,20 @@
+//! How ranks meet and stay in touch, apart from their data.
+//!
+//! These are state machines. Their owner feeds them bytes and the time, and carries out what they
+//! ask for, so the same logic runs over sockets and in a simulator.
+
+mod gather;
+mod member;
+mod message;
+mod ranks;
+mod roster;
+mod wire;
+
+pub use member::{Limits, Member, Output};
+pub use roster::{Answer, CheckIn, Intent, Roster};
+
+/// A few bytes from each rank, in rank order.
+pub type Table = alloc::vec::Vec<alloc::vec::Vec<u8>>;
+
+/// Changes whenever ranks built from different sources could misread each other.
+pub const PROTOCOL_VERSION: u32 = 1;

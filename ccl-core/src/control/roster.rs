@@ -1,0 +1,282 @@
+//! The list that a root keeps of the ranks that have checked in.
+//!
+//! A root only ever answers, so it holds no connection open for a rank that waits. The rank whose
+//! check-in completes the list is handed all of it, and passes it on to the others. A rank that
+//! waits long asks again now and then, which is how it learns of a failure.
+
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::format;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use super::ranks::name_ranks;
+use super::wire::{Wire, wire_enum, wire_struct};
+use super::{PROTOCOL_VERSION, Table};
+use crate::{Error, ErrorKind, MAX_RANKS};
+
+/// Why a rank calls on a root.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Intent {
+    /// To be listed.
+    Join,
+    /// To be listed in place of a claimant that no longer answers.
+    Replace {
+        /// That claimant's card.
+        stale: Vec<u8>,
+    },
+    /// To report that the other claimant of its rank is alive.
+    Dispute,
+    /// To learn who is still missing.
+    Ask {
+        /// The roster that listed it.
+        roster: u128,
+    },
+    /// To be taken off the list.
+    Withdraw,
+}
+
+wire_enum!(Intent {
+    0 => Join {},
+    1 => Replace { stale },
+    2 => Dispute {},
+    3 => Ask { roster },
+    4 => Withdraw {},
+});
+
+/// A rank's message to a root.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CheckIn {
+    /// What it wants.
+    pub intent: Intent,
+    /// The ranks in the job.
+    pub size: usize,
+    /// The first of the ranks that meet at this root.
+    pub start: usize,
+    /// One past the last of them.
+    pub end: usize,
+    /// The rank of the first card.
+    pub rank: usize,
+    /// How to reach it, or a whole run of ranks that met at another root. A card is unique to one
+    /// attempt of one process.
+    pub cards: Table,
+}
+
+wire_struct!(CheckIn { intent, size, start, end, rank, cards });
+
+impl CheckIn {
+    /// The bytes for [`Roster::answer`].
+    pub fn encode(&self) -> Vec<u8> {
+        [PROTOCOL_VERSION.to_bytes(), self.to_bytes()].concat()
+    }
+
+    fn is_sound(&self) -> bool {
+        let Self { size, start, end, rank, ref cards, .. } = *self;
+        let inside = start <= rank && rank.saturating_add(cards.len()) <= end && end <= size;
+        inside && !cards.is_empty() && size <= MAX_RANKS
+    }
+}
+
+/// A root's reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    /// The attempt has failed. Every version of the protocol encodes this alike.
+    Failed {
+        /// Why.
+        error: Error,
+    },
+    /// Others are missing.
+    Waiting {
+        /// Tells this roster from a later one at the same address.
+        roster: u128,
+        /// What to report if they never come.
+        missing: Error,
+    },
+    /// Another process has claimed the rank, and may have died since.
+    Taken {
+        /// That process's card.
+        card: Vec<u8>,
+    },
+    /// This check-in was the last.
+    Complete {
+        /// The cards of all ranks that meet here.
+        cards: Table,
+    },
+    /// The roster that listed the rank is no more.
+    Gone,
+}
+
+wire_enum!(Answer {
+    0 => Failed { error },
+    1 => Waiting { roster, missing },
+    2 => Taken { card },
+    3 => Complete { cards },
+    4 => Gone {},
+});
+
+impl Answer {
+    /// Reads what [`Roster::answer`] returned.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        Self::from_bytes(bytes)
+    }
+}
+
+/// One root's state. After a failed attempt it starts afresh, so that ranks can try again.
+#[derive(Debug)]
+pub struct Roster {
+    id: u128,
+    size: usize,
+    span: Range<usize>,
+    cards: BTreeMap<usize, Vec<u8>>,
+    /// No rank of the span below this is missing.
+    first_missing: usize,
+    withdrawn: BTreeSet<usize>,
+    /// The last failure, and the cards of the ranks that have yet to hear of it.
+    failure: Option<(Error, BTreeSet<Vec<u8>>)>,
+    complete: bool,
+}
+
+impl Roster {
+    /// An empty roster. `id` must be random.
+    pub fn new(id: u128) -> Self {
+        let (cards, withdrawn) = Default::default();
+        let (size, span, first_missing) = (0, 0..0, 0);
+        Self { id, size, span, cards, first_missing, withdrawn, failure: None, complete: false }
+    }
+
+    /// Whether the full list has been handed out, after which the root can close.
+    pub fn is_complete(&self) -> bool {
+        self.complete
+    }
+
+    /// Whether every rank of a failed attempt has heard of its failure.
+    pub fn has_told_everyone(&self) -> bool {
+        self.failure.as_ref().is_none_or(|(_, untold)| untold.is_empty())
+    }
+
+    /// Fails the attempt for all ranks that are listed.
+    pub fn fail(&mut self, error: Error) {
+        let mut untold = self.failure.take().map(|(_, untold)| untold).unwrap_or_default();
+        untold.extend(core::mem::take(&mut self.cards).into_values());
+        self.failure = Some((error, untold));
+    }
+
+    /// Handles one encoded [`CheckIn`] and returns the encoded [`Answer`].
+    pub fn answer(&mut self, mut request: &[u8]) -> Vec<u8> {
+        let version = u32::take(&mut request).unwrap_or(0);
+        let answer = match CheckIn::from_bytes(request).filter(CheckIn::is_sound) {
+            _ if self.complete => Answer::Gone,
+            Some(check_in) if version == PROTOCOL_VERSION => self.handle(check_in),
+            _ if version == PROTOCOL_VERSION => Answer::Failed {
+                error: Error::new(
+                    ErrorKind::Protocol,
+                    "the root could not read this rank's check-in",
+                    "use the same build of ccl on every rank",
+                ),
+            },
+            _ => self.conflict(
+                &format!(
+                    "a rank speaks protocol version {version}, the root version {PROTOCOL_VERSION}"
+                ),
+                "use the same release of ccl on every rank",
+            ),
+        };
+        answer.to_bytes()
+    }
+
+    fn handle(&mut self, check_in: CheckIn) -> Answer {
+        let CheckIn { rank, ref cards, .. } = check_in;
+        if let Some((error, untold)) = &mut self.failure
+            && untold.remove(&cards[0])
+        {
+            return Answer::Failed { error: error.clone() };
+        }
+        let listed = self.cards.get(&rank) == Some(&cards[0]);
+        match check_in.intent {
+            Intent::Ask { roster } if roster == self.id && listed => self.waiting(),
+            Intent::Withdraw if listed => {
+                let answer = self.waiting();
+                for rank in rank..rank + cards.len() {
+                    self.cards.remove(&rank);
+                    self.withdrawn.insert(rank);
+                }
+                self.first_missing = self.first_missing.min(rank);
+                answer
+            }
+            Intent::Ask { .. } | Intent::Withdraw => Answer::Gone,
+            Intent::Dispute => self.conflict(
+                &format!("two processes claim rank {rank}"),
+                "give each process its own rank, and each job its own root",
+            ),
+            Intent::Join | Intent::Replace { .. } => self.list(check_in),
+        }
+    }
+
+    fn list(&mut self, check_in: CheckIn) -> Answer {
+        let CheckIn { intent, size, start, end, rank, cards } = check_in;
+        match self.cards.keys().next() {
+            None => (self.size, self.span, self.first_missing) = (size, start..end, start),
+            Some(other) if size != self.size => {
+                let problem = format!(
+                    "ranks disagree on the job's size: rank {rank} says {size}, rank {other} says {}",
+                    self.size
+                );
+                return self.conflict(&problem, "give every rank the same size");
+            }
+            Some(other) if (start..end) != self.span => {
+                let problem = format!("ranks {rank} and {other} were given different lists of ids");
+                return self.conflict(&problem, "give every rank the same ids in the same order");
+            }
+            Some(_) => {}
+        }
+        if let Some(card) = self.cards.get(&rank)
+            && *card != cards[0]
+            && !matches!(&intent, Intent::Replace { stale } if stale == card)
+        {
+            return Answer::Taken { card: card.clone() };
+        }
+        self.cards.extend((rank..).zip(cards));
+        while self.cards.contains_key(&self.first_missing) {
+            self.first_missing += 1;
+        }
+        if self.cards.len() < self.span.len() {
+            return self.waiting();
+        }
+        self.complete = true;
+        Answer::Complete { cards: core::mem::take(&mut self.cards).into_values().collect() }
+    }
+
+    fn conflict(&mut self, problem: &str, remedy: &str) -> Answer {
+        let error = Error::new(ErrorKind::Mismatch, problem, remedy);
+        self.fail(error.clone());
+        Answer::Failed { error }
+    }
+
+    /// A rank that gave up waiting is named only if nobody else is missing. The search is bounded,
+    /// so that a check-in costs the same in a job of any size.
+    fn waiting(&self) -> Answer {
+        const SEARCHED: usize = 256;
+        let absent = |rank: &usize| !self.cards.contains_key(rank);
+        let missing = (self.first_missing..self.span.end).take(SEARCHED).filter(absent);
+        let (gave_up, never_came): (Vec<_>, Vec<_>) =
+            missing.partition(|rank| self.withdrawn.contains(rank));
+        let count = self.span.len() - self.cards.len();
+        let (named, count) = match never_came.is_empty() {
+            true => (gave_up, count),
+            false => (never_came, count - gave_up.len()),
+        };
+        let missing = Error::new(
+            ErrorKind::Timeout,
+            format_args!(
+                "{} of {} did not join",
+                name_ranks(named.iter().copied(), count),
+                self.size
+            ),
+            "check that every rank was started and can reach the root, or raise CCL_TIMEOUT",
+        );
+        Answer::Waiting { roster: self.id, missing: missing.with_peer(self.first_of(&named)) }
+    }
+
+    fn first_of(&self, ranks: &[usize]) -> usize {
+        ranks.first().copied().unwrap_or(self.first_missing)
+    }
+}

@@ -1,0 +1,211 @@
+//! Chooses a communicator's settings, ranks and meeting place in code.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ccl_core::{Error, ErrorKind, Health, MAX_RANKS, Result};
+
+use super::place::{Hosted, Place, is_loopback};
+use super::rendezvous::Rendezvous;
+use super::{Job, Setup, UniqueId, launcher};
+use crate::settings::{Variables, process_variable};
+use crate::{NameFilter, Settings};
+
+/// Ends a set-up from another thread.
+#[derive(Clone, Debug, Default)]
+pub struct Canceller(pub(super) Arc<Health>);
+
+impl Canceller {
+    /// Makes the set-up fail with [`ErrorKind::Aborted`] within a second. If it has finished, this
+    /// aborts the communicator.
+    pub fn cancel(&self) {
+        self.0.fail(Error::new(
+            ErrorKind::Aborted,
+            "set-up was aborted",
+            "make a new communicator",
+        ));
+    }
+}
+
+/// Describes one rank of a communicator.
+///
+/// What is not chosen here comes from the environment: settings from their variables, and the rank
+/// and meeting place from the launcher. Mistakes are reported when the communicator is built.
+pub struct Builder {
+    settings: Result<Settings>,
+    position: Option<(usize, usize)>,
+    place: Option<Place>,
+    canceller: Canceller,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Builder {
+    /// Leaves everything to the environment.
+    pub fn new() -> Self {
+        let (settings, canceller) = (Settings::from_env(), Canceller::default());
+        Self { settings, position: None, place: None, canceller }
+    }
+
+    /// Like [`Builder::new`], but reports a bad setting at once.
+    pub fn from_env() -> Result<Self> {
+        let builder = Self::new();
+        builder.settings.as_ref().map_err(Error::clone)?;
+        Ok(builder)
+    }
+
+    /// All `size` ranks of a job within this process, in order. Build each on a thread of its own,
+    /// since building waits for the others. They listen on loopback only.
+    pub fn local(size: usize) -> Result<Vec<Self>> {
+        Self::local_with(size, Settings::from_env()?)
+    }
+
+    /// Like [`Builder::local`], with `settings` in place of the environment's.
+    pub fn local_with(size: usize, mut settings: Settings) -> Result<Vec<Self>> {
+        check_position(0, size)?;
+        settings.interfaces = Some(NameFilter::only("lo"));
+        let (root, id) = Hosted::with_id(&settings)?;
+        Self::new().settings(settings).rank(0, 1).place(Place::Own(Arc::new(root), id)).divide(size)
+    }
+
+    /// Whether a launcher, or `CCL_RANK`, has made this process part of a job.
+    pub fn is_launched() -> bool {
+        launcher::is_launched(Variables(&process_variable))
+    }
+
+    /// This process's number among those of its job on this host, if the launcher gives one.
+    pub fn local_rank() -> Option<usize> {
+        launcher::local_rank(Variables(&process_variable))
+    }
+
+    /// Turns this process's rank into `count` neighbouring ones, as for one per GPU. Every process
+    /// passes the same count, and builds each rank on a thread of its own.
+    pub fn divide(self, count: usize) -> Result<Vec<Self>> {
+        let (settings, (rank, size), place) = self.resolve()?;
+        check_position(0, size.saturating_mul(count))?;
+        let part = |index| Self {
+            settings: Ok(settings.clone()),
+            position: Some((rank * count + index, size * count)),
+            place: Some(place.clone()),
+            canceller: Canceller::default(),
+        };
+        Ok((0..count).map(part).collect())
+    }
+
+    /// Joins as rank `rank` of `size`.
+    #[must_use]
+    pub fn rank(mut self, rank: usize, size: usize) -> Self {
+        self.position = Some((rank, size));
+        self
+    }
+
+    /// Meets the ranks that were given the same id.
+    #[must_use]
+    pub fn unique_id(self, id: UniqueId) -> Self {
+        self.unique_ids(&[id])
+    }
+
+    /// Shares the work of meeting among several ids' makers, for very large jobs. Every rank passes
+    /// the same ids in the same order.
+    #[must_use]
+    pub fn unique_ids(self, ids: &[UniqueId]) -> Self {
+        self.place(Place::Ids(ids.to_vec()))
+    }
+
+    /// Meets at `host:port`, where rank 0 listens. Only [`Settings::secret`] keeps others out.
+    #[must_use]
+    pub fn address(self, address: impl Into<String>) -> Self {
+        self.place(Place::Address {
+            address: address.into(),
+            source: "the address",
+            tag: "".into(),
+        })
+    }
+
+    /// Meets through a file that all ranks can see. Rank 0 creates it and removes it afterwards.
+    #[must_use]
+    pub fn file(self, path: impl Into<PathBuf>) -> Self {
+        self.place(Place::File(path.into()))
+    }
+
+    /// Uses `settings` in place of the environment's.
+    #[must_use]
+    pub fn settings(mut self, settings: Settings) -> Self {
+        self.settings = Ok(settings);
+        self
+    }
+
+    /// Changes some settings, overriding the environment.
+    #[must_use]
+    pub fn configure(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        _ = self.settings.as_mut().map(change);
+        self
+    }
+
+    /// A handle with which another thread can end this rank's set-up.
+    pub fn canceller(&self) -> Canceller {
+        self.canceller.clone()
+    }
+
+    fn place(mut self, place: Place) -> Self {
+        self.place = Some(place);
+        self
+    }
+
+    /// Fills in from the environment what was not chosen.
+    fn resolve(&self) -> Result<(Settings, (usize, usize), Place)> {
+        let variables = Variables(&process_variable);
+        let mut settings = self.settings.clone()?;
+        let (rank, size) = self.position.map_or_else(|| launcher::position(variables), Ok)?;
+        check_position(rank, size)?;
+        let place = self.place.clone().map_or_else(|| launcher::place(variables), Ok)?;
+        match &place {
+            Place::Ids(ids) if !(1..=size).contains(&ids.len()) => {
+                let problem = format_args!("there are {} unique ids for {size} ranks", ids.len());
+                return Err(Error::invalid(problem, "pass at least one, and at most one a rank"));
+            }
+            Place::Address { address, .. } if is_loopback(address) => {
+                settings.interfaces.get_or_insert_with(|| NameFilter::only("lo"));
+            }
+            _ => {}
+        }
+        Ok((settings, (rank, size), place))
+    }
+
+    /// Waits for all ranks.
+    pub(crate) fn join(self) -> Result<Job> {
+        let (settings, (rank, size), place) = self.resolve()?;
+        let deadline = Instant::now() + settings.setup_timeout();
+        let join = |setup| Rendezvous { setup, rank, size, deadline, hosted: None }.join(&place);
+        Setup::new(settings, self.canceller.0).and_then(join).map_err(|error| error.on_rank(rank))
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { settings, position, place, .. } = self;
+        f.debug_struct("Builder")
+            .field("settings", settings)
+            .field("position", position)
+            .field("place", place)
+            .finish_non_exhaustive()
+    }
+}
+
+pub(super) fn check_position(rank: usize, size: usize) -> Result<()> {
+    if !(1..=MAX_RANKS).contains(&size) {
+        let remedy = format_args!("ask for 1 to {MAX_RANKS} ranks");
+        Err(Error::invalid(format_args!("a job cannot have {size} ranks"), remedy))
+    } else if rank >= size {
+        let problem = format_args!("rank {rank} is not one of the {size} ranks");
+        Err(Error::invalid(problem, format_args!("number them from 0 to {}", size - 1)))
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,165 @@
+//! The ways to name where ranks meet, and how each leads to a root.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ccl_core::{Error, ErrorKind, Result};
+
+use super::contact::{Contact, MAX_ADDRESSES};
+use super::interfaces::local_addresses;
+use super::key::{Key, random};
+use super::root::Root;
+use super::system::system_error;
+use super::unique_id::UniqueId;
+use crate::{Family, Settings};
+
+/// Where ranks meet.
+#[derive(Clone, Debug)]
+pub(crate) enum Place {
+    Ids(Vec<UniqueId>),
+    /// An id whose root closes once no rank of this process can need it.
+    Own(Arc<Hosted>, UniqueId),
+    /// Rank 0 listens at `host:port`. Ranks with different tags never meet.
+    Address {
+        address: String,
+        source: &'static str,
+        tag: String,
+    },
+    /// Rank 0 writes an id there.
+    File(PathBuf),
+}
+
+/// A root that this process runs for as long as it is setting up.
+pub(crate) struct Hosted {
+    pub(super) root: Arc<Root>,
+    contact: Contact,
+    /// The file that holds the root's id.
+    file: Option<(PathBuf, UniqueId)>,
+}
+
+impl Hosted {
+    pub fn with_id(settings: &Settings) -> Result<(Self, UniqueId)> {
+        let (id, root) = UniqueId::open(settings)?;
+        Ok((Self { root, contact: id.unpack()?.1, file: None }, id))
+    }
+
+    pub(super) fn contact(&self) -> Contact {
+        self.contact.clone()
+    }
+
+    /// Listens at a fixed address, or gives `None` if something else does.
+    ///
+    /// A host's own name often resolves to a loopback address on that host alone, and an address
+    /// may be translated on the way. It therefore listens on the job's
+    /// interfaces too.
+    pub(super) fn at(contact: &Contact, settings: &Settings) -> Result<Option<Self>> {
+        let mut addresses = contact.addresses.clone();
+        for local in local_addresses(settings)? {
+            let address = SocketAddr::new(local.ip, addresses[0].port());
+            if !addresses.contains(&address) {
+                addresses.push(address);
+            }
+        }
+        match Root::open(Key(contact.token), &addresses, settings.setup_timeout())? {
+            Ok((root, addresses)) => {
+                Ok(Some(Self { root, contact: Contact { addresses, ..*contact }, file: None }))
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => Ok(None),
+            Err(cause) => Err(system_error(format_args!("listen on {}", addresses[0]), cause)),
+        }
+    }
+
+    /// Puts a new root's id in a file that only this user can read, or gives `None` if the file
+    /// exists. Linking makes it appear whole and picks one winner, on NFS too.
+    pub(super) fn in_file(path: &Path, settings: &Settings) -> Result<Option<Self>> {
+        let (mut hosted, id) = Self::with_id(settings)?;
+        let mut draft = path.as_os_str().to_owned();
+        draft.push(format!(".{:032x}", u128::from_ne_bytes(random()?)));
+        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft);
+        let written = file.and_then(|mut file| writeln!(file, "{}", id.to_hex()));
+        let linked = written.and_then(|()| fs::hard_link(&draft, path));
+        _ = fs::remove_file(&draft);
+        match linked {
+            Ok(()) => hosted.file = Some((path.into(), id)),
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => return Ok(None),
+            Err(cause) => return Err(unusable_file(path, cause)),
+        }
+        Ok(Some(hosted))
+    }
+}
+
+impl std::fmt::Debug for Hosted {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Hosted").field(&self.contact.addresses).finish()
+    }
+}
+
+impl Drop for Hosted {
+    fn drop(&mut self) {
+        if let Some((path, id)) = &self.file {
+            remove_id(path, *id);
+        }
+        self.root.close();
+    }
+}
+
+/// The id in a rendezvous file, or `None` if there is no file yet.
+pub(super) fn read_id(path: &Path) -> Result<Option<UniqueId>> {
+    let mut text = Vec::new();
+    let limit = 4 * UniqueId::BYTES as u64;
+    match fs::File::open(path).and_then(|file| file.take(limit).read_to_end(&mut text)) {
+        Ok(_) => UniqueId::from_hex(&String::from_utf8_lossy(&text))
+            .map(Some)
+            .ok_or_else(|| unusable_file(path, "it exists, and ccl did not write it")),
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(cause) if cause.kind() == io::ErrorKind::StaleNetworkFileHandle => Ok(None),
+        Err(cause) => Err(unusable_file(path, cause)),
+    }
+}
+
+/// Removes a rendezvous file if it still holds `id`.
+pub(super) fn remove_id(path: &Path, id: UniqueId) {
+    if read_id(path) == Ok(Some(id)) {
+        _ = fs::remove_file(path);
+    }
+}
+
+fn unusable_file(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::new(
+        ErrorKind::InvalidSetting,
+        format_args!("cannot meet through {}: {cause}", path.display()),
+        "name a file that does not exist yet, in a folder that all ranks share and rank 0 can write",
+    )
+}
+
+/// Resolves `host:port`, which came from the setting `source`.
+pub(super) fn fixed_contact(
+    address: &str,
+    source: &str,
+    tag: &str,
+    settings: &Settings,
+) -> Result<Contact> {
+    let bad = |cause: &dyn std::fmt::Display| {
+        let problem = format_args!("{source} is {address:?}: {cause}");
+        let remedy = "give rank 0's host:port, ipv4:port or [ipv6]:port";
+        Error::new(ErrorKind::InvalidSetting, problem, remedy)
+    };
+    let mut addresses: Vec<_> = address.to_socket_addrs().map_err(|cause| bad(&cause))?.collect();
+    if addresses.iter().all(|address| address.port() == 0) {
+        return Err(bad(&"the other ranks cannot know a port that the system picks"));
+    }
+    addresses.sort_by_key(|address| address.is_ipv6() != (settings.family == Some(Family::V6)));
+    addresses.truncate(MAX_ADDRESSES);
+    let secret = settings.secret.as_ref().map_or(&[][..], |secret| &secret.0);
+    Ok(Contact { token: Key::PUBLIC.derive("address", &[secret, tag.as_bytes()]).0, addresses })
+}
+
+/// Whether `host:port` says in so many words that the whole job is on this host.
+pub(super) fn is_loopback(address: &str) -> bool {
+    let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
+    host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+}

@@ -1,0 +1,90 @@
+//! A rendezvous point: a listener that answers check-ins from a [`Roster`].
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant};
+
+use ccl_core::control::Roster;
+use ccl_core::{Error, Result};
+use nix::sys::epoll::Epoll;
+
+use super::hub::{Event, Hub};
+use super::key::{Key, random};
+use super::service::{self, Task, lock};
+
+/// It closes by itself once all ranks have met, or when none has called for `patience`.
+pub(super) struct Root {
+    epoll: Arc<Epoll>,
+    patience: Duration,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    hub: Hub,
+    roster: Roster,
+    expiry: Instant,
+}
+
+impl Root {
+    /// The inner error is the failure to listen, which some callers can work round.
+    pub fn open(
+        key: Key,
+        addresses: &[SocketAddr],
+        patience: Duration,
+    ) -> Result<io::Result<(Arc<Self>, Vec<SocketAddr>)>> {
+        let mut hub = Hub::new(key)?;
+        let bound = match hub.listen(addresses) {
+            Ok(bound) => bound,
+            Err(cause) => return Ok(Err(cause)),
+        };
+        let (epoll, roster) = (hub.epoll(), Roster::new(u128::from_ne_bytes(random()?)));
+        let state = Mutex::new(State { hub, roster, expiry: Instant::now() + patience });
+        let root = Arc::new(Self { epoll, patience, state, changed: Condvar::new() });
+        service::start(root.clone())?;
+        Ok(Ok((root, bound)))
+    }
+
+    /// Fails the attempt, and waits up to `limit` for the ranks that have checked in to hear why.
+    pub fn fail(&self, error: &Error, limit: Duration) {
+        let mut state = lock(&self.state);
+        state.roster.fail(error.clone());
+        drop(self.changed.wait_timeout_while(state, limit, |s| !s.roster.has_told_everyone()));
+    }
+
+    pub fn close(&self) {
+        let mut state = lock(&self.state);
+        state.hub.close_all();
+        state.expiry = Instant::now();
+        drop(state);
+        service::wake();
+    }
+}
+
+impl Task for Root {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.0.as_fd()
+    }
+
+    fn turn(&self) -> Option<Instant> {
+        let State { hub, roster, expiry } = &mut *lock(&self.state);
+        for event in hub.poll() {
+            if let Event::Frame(line, request) = event {
+                let answer = roster.answer(&request);
+                if roster.is_complete() {
+                    hub.stop_listening();
+                }
+                hub.send(line, &answer);
+                *expiry = Instant::now() + self.patience;
+                self.changed.notify_all();
+            }
+        }
+        if (roster.is_complete() && hub.is_flushed()) || *expiry <= Instant::now() {
+            hub.close_all();
+            return None;
+        }
+        Some(hub.deadline().map_or(*expiry, |deadline| deadline.min(*expiry)))
+    }
+}

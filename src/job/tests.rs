@@ -1,0 +1,38 @@
+use std::thread;
+
+use super::*;
+
+fn on_each<T: Send>(builders: Vec<Builder>, rank: impl Fn(Job) -> T + Sync) -> Vec<T> {
+    thread::scope(|scope| {
+        let spawn = |builder: Builder| scope.spawn(|| rank(builder.join().unwrap()));
+        let threads: Vec<_> = builders.into_iter().map(spawn).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn ranks_exchange_in_rank_order() {
+    for size in [1, 2, 3, 4, 5, 8, 13] {
+        let secrets = on_each(Builder::local(size).unwrap(), |job| {
+            for round in 0..3 {
+                let part = |rank| vec![round; rank * 50_000];
+                let all = job.exchange().all_gather(&part(job.rank())).unwrap();
+                assert!(all == (0..size).map(part).collect::<Vec<_>>());
+            }
+            job.identity().secret
+        });
+        assert!(secrets.iter().all(|secret| *secret == secrets[0]));
+    }
+}
+
+#[test]
+fn split_orders_by_key_and_gives_each_child_its_own_secret() {
+    let children = on_each(Builder::local(5).unwrap(), |job| {
+        let color = (job.rank() < 4).then_some(job.rank() as u32 % 2);
+        let child = job.split(color, 1 - job.rank() as i64).unwrap()?;
+        assert_ne!(child.identity().secret, job.identity().secret);
+        Some(child.exchange().all_gather(&[job.rank() as u8]).unwrap().concat())
+    });
+    let (even, odd) = (Some(vec![2, 0]), Some(vec![3, 1]));
+    assert_eq!(children, [even.clone(), odd.clone(), even, odd, None]);
+}
