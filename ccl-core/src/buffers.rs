@@ -1,5 +1,7 @@
 //! Where a call's data is, on the host or on a device.
 
+use core::ops::Range;
+
 use crate::{Call, Collective, Counts, Error, Result, Side};
 
 /// The start of a call's two buffers. Their lengths follow from the [`Call`], and one that the
@@ -35,21 +37,16 @@ impl RawBuffers {
     pub fn check(&self, call: &Call, rank: usize, ranks: usize) -> Result<bool> {
         call.check(rank, ranks)?;
         let size = call.data_type.size();
-        let extent = |name: &str, side, start: usize| {
-            let bytes = call.len(side, rank, ranks) * size;
-            match start.checked_add(bytes) {
-                Some(end) if bytes == 0 || (start != 0 && start & (size - 1) == 0) => {
-                    Ok(start..end)
-                }
-                _ => Err(Error::invalid(
+        for (name, side) in [("input", Side::Input), ("output", Side::Output)] {
+            let Range { start, end } = self.extent(side, call, rank, ranks);
+            if end != start && (start == 0 || end < start || start & (size - 1) != 0) {
+                return Err(Error::invalid(
                     format_args!("the {name} at {start:#x} is null, misaligned or out of range"),
-                    format_args!("pass a buffer of {bytes} bytes, aligned to {size}"),
-                )),
+                    format_args!("pass {} bytes, aligned to {size}", end.wrapping_sub(start)),
+                ));
             }
-        };
-        let input = extent("input", Side::Input, self.input.addr())?;
-        let output = extent("output", Side::Output, self.output.addr())?;
-        if input.start.max(output.start) >= input.end.min(output.end) {
+        }
+        if !self.overlap(call, rank, ranks) {
             return Ok(false);
         }
         if let Counts::PerPair { send, receive } = &call.counts
@@ -75,5 +72,19 @@ impl RawBuffers {
             "the input and output overlap in part",
             format_args!("pass separate buffers, or {in_place}"),
         ))
+    }
+
+    /// Whether the two buffers share a byte. For a checked call, that means in place.
+    #[inline]
+    pub(crate) fn overlap(&self, call: &Call, rank: usize, ranks: usize) -> bool {
+        let input = self.extent(Side::Input, call, rank, ranks);
+        let output = self.extent(Side::Output, call, rank, ranks);
+        input.start.max(output.start) < input.end.min(output.end)
+    }
+
+    #[inline]
+    fn extent(&self, side: Side, call: &Call, rank: usize, ranks: usize) -> Range<usize> {
+        let start = if side == Side::Input { self.input.addr() } else { self.output.addr() };
+        start..start.wrapping_add(call.len(side, rank, ranks) * call.data_type.size())
     }
 }

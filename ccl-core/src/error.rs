@@ -61,6 +61,14 @@ impl Error {
         Self::new(ErrorKind::InvalidArgument, problem, remedy)
     }
 
+    /// For bytes from `peer` that are not the `expected` thing.
+    #[cold]
+    pub fn garbled(peer: usize, expected: impl Display) -> Self {
+        let problem = format_args!("rank {peer} sent something that is not {expected}");
+        Self::new(ErrorKind::Protocol, problem, "run the same version of ccl on all ranks")
+            .with_peer(peer)
+    }
+
     /// Names the rank that reports the error.
     #[must_use]
     pub fn on_rank(mut self, rank: usize) -> Self {

@@ -1,0 +1,133 @@
+//! A schedule made ready to run: loops unrolled, stripes laid out, links opened.
+
+use alloc::vec::Vec;
+
+use smallvec::SmallVec;
+
+use crate::router::{Link, Router};
+use crate::schedule::{Form, Operand, Schedule, Step};
+use crate::{Result, Side};
+
+/// Sends and receives have this channel to themselves, so they never queue behind a collective.
+const POINT_TO_POINT_CHANNEL: u8 = 0;
+
+/// An [`Operand`] with its link opened, and its scratch slot counted across all lanes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Place {
+    Input,
+    Output,
+    Scratch(usize),
+    Link(Link),
+}
+
+#[derive(Debug)]
+pub(super) struct Instruction {
+    pub sources: SmallVec<[(Place, Form); 2]>,
+    pub destinations: SmallVec<[Place; 2]>,
+    pub result: Form,
+    pub block: u32,
+    pub span: u32,
+    /// The buffer whose layout gives the lengths.
+    pub side: Side,
+}
+
+#[derive(Debug)]
+pub(super) struct Lane {
+    pub instructions: Vec<Instruction>,
+    pub first_round: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct Program {
+    pub parts: u32,
+    pub blocks: u32,
+    /// The distance between the rounds of one lane.
+    pub stripes: usize,
+    pub lanes: Vec<Lane>,
+    pub scratch_slots: usize,
+    /// Every link that is sent on.
+    pub outgoing: Vec<Link>,
+}
+
+impl Program {
+    pub fn compile(schedule: &Schedule, stripes: u8, router: &mut Router) -> Result<Self> {
+        let mut program = Self::empty(schedule.parts, schedule.blocks, stripes.into());
+        let channels = schedule.channels();
+        for stripe in 0..stripes {
+            let first_channel = POINT_TO_POINT_CHANNEL + 1 + stripe * channels;
+            for lane in &schedule.lanes {
+                let first_slot = program.scratch_slots;
+                let mut place = |operand| match operand {
+                    Operand::Input => Ok(Place::Input),
+                    Operand::Output => Ok(Place::Output),
+                    Operand::Scratch(slot) => Ok(Place::Scratch(first_slot + slot as usize)),
+                    Operand::Link { peer, channel } => {
+                        router.link(peer as usize, first_channel + channel).map(Place::Link)
+                    }
+                };
+                let instructions = lane.steps().map(|step| Instruction::new(&step, &mut place));
+                program.add_lane(instructions.collect::<Result<_>>()?, stripe.into());
+                program.scratch_slots += lane.scratch_slots() as usize;
+            }
+        }
+        program.outgoing.sort_unstable_by_key(|link| (link.peer, link.id));
+        program.outgoing.dedup();
+        Ok(program)
+    }
+
+    /// Moves the buffer on `side` to or from `peer`.
+    pub fn transfer(side: Side, peer: usize, router: &mut Router) -> Result<Self> {
+        let link = Place::Link(router.link(peer, POINT_TO_POINT_CHANNEL)?);
+        let (source, destination) = match side {
+            Side::Input => (Place::Input, link),
+            Side::Output => (link, Place::Output),
+        };
+        let copy = Instruction {
+            sources: [(source, Form::Final)].into_iter().collect(),
+            destinations: [destination].into_iter().collect(),
+            result: Form::Final,
+            block: 0,
+            span: 1,
+            side,
+        };
+        let mut program = Self::empty(1, 1, 1);
+        program.add_lane(alloc::vec![copy], 0);
+        Ok(program)
+    }
+
+    fn empty(parts: u32, blocks: u32, stripes: usize) -> Self {
+        Self { parts, blocks, stripes, lanes: Vec::new(), scratch_slots: 0, outgoing: Vec::new() }
+    }
+
+    fn add_lane(&mut self, instructions: Vec<Instruction>, first_round: usize) {
+        for place in instructions.iter().flat_map(|instruction| &instruction.destinations) {
+            if let Place::Link(link) = place {
+                self.outgoing.push(*link);
+            }
+        }
+        if !instructions.is_empty() {
+            self.lanes.push(Lane { instructions, first_round });
+        }
+    }
+}
+
+impl Instruction {
+    fn new(step: &Step, mut place: impl FnMut(Operand) -> Result<Place>) -> Result<Self> {
+        let sources = step.sources.iter().map(|source| Ok((place(source.operand)?, source.form)));
+        let sources = sources.collect::<Result<_>>()?;
+        let mut destinations: SmallVec<_> =
+            step.destinations.iter().map(|operand| place(*operand)).collect::<Result<_>>()?;
+        // The output goes first, which is where the reducer can stream past the cache.
+        let output = destinations.iter().position(|place| *place == Place::Output);
+        destinations.swap(0, output.unwrap_or(0));
+        let side = if output.is_some() { Side::Output } else { Side::Input };
+        Ok(Self {
+            sources,
+            destinations,
+            result: step.result,
+            block: step.block,
+            span: step.span,
+            side,
+        })
+    }
+}

@@ -1,0 +1,300 @@
+//! Runs one instruction on one chunk. This is where the executor touches memory.
+
+use alloc::vec::Vec;
+use core::ptr::{self, NonNull};
+
+use super::program::{Instruction, Place};
+use crate::reduce::{Reducer, Term};
+use crate::router::{Link, Router};
+use crate::schedule::{Form, Layout};
+use crate::transport::{Arrival, Borrow};
+use crate::{Call, Counts, Error, ErrorKind, RawBuffers, Result, Side, Signature};
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct CacheLine([u8; 64]);
+
+/// Memory that steps reuse, so that they do not allocate.
+#[derive(Default)]
+pub(super) struct Workspace {
+    scratch: Vec<CacheLine>,
+    terms: Vec<Term>,
+    /// For each destination, where its bytes are once the step has run.
+    results: Vec<*mut u8>,
+    /// The results that the step has to write.
+    writes: Vec<*mut u8>,
+}
+
+impl Workspace {
+    /// Only collectives use scratch, and they run one at a time.
+    #[inline]
+    pub fn scratch(&mut self, bytes: usize) -> *mut u8 {
+        let lines = bytes.div_ceil(size_of::<CacheLine>());
+        if lines > self.scratch.len() {
+            self.scratch = alloc::vec![CacheLine([0; 64]); lines];
+        }
+        self.scratch.as_mut_ptr().cast()
+    }
+}
+
+/// Where one block's chunk is in the caller's buffers.
+#[derive(Clone, Copy)]
+struct Piece {
+    input: usize,
+    output: usize,
+    len: usize,
+}
+
+/// What an instruction handles in one round.
+#[derive(Clone, Copy)]
+pub(super) struct Chunk {
+    round: usize,
+    first: Piece,
+    /// The bytes in all blocks of the span, and so in each message.
+    len: usize,
+}
+
+/// What all steps of one call share.
+pub(super) struct Frame<'a> {
+    pub call: &'a Call,
+    pub layout: Layout<'a>,
+    pub parts: u32,
+    pub blocks: u32,
+    pub chunk_bytes: usize,
+    pub buffers: RawBuffers,
+    pub scratch: *mut u8,
+    pub signature: Signature,
+    pub reducer: &'a Reducer,
+    /// Whether the input stays as it is until the call ends.
+    pub input_is_stable: bool,
+    pub streaming: bool,
+}
+
+impl Frame<'_> {
+    #[inline]
+    pub fn chunk(&self, instruction: &Instruction, round: usize) -> Chunk {
+        let first = self.piece(instruction, 0, round);
+        let rest = (1..instruction.span).map(|index| self.piece(instruction, index, round).len);
+        Chunk { round, first, len: first.len + rest.sum::<usize>() }
+    }
+
+    #[inline]
+    fn piece(&self, instruction: &Instruction, index: u32, round: usize) -> Piece {
+        let block = instruction.block + index;
+        let block = if block >= self.blocks { block - self.blocks } else { block };
+        let input = self.layout.chunk(Side::Input, block, round);
+        let output = self.layout.chunk(Side::Output, block, round);
+        let len = if instruction.side == Side::Input { input.len() } else { output.len() };
+        Piece { input: input.start, output: output.start, len }
+    }
+
+    /// Where piece number `index` of a local operand is.
+    #[inline]
+    fn local(&self, place: Place, piece: Piece, index: u32) -> Option<*mut u8> {
+        match place {
+            Place::Input => Some(self.buffers.input.wrapping_add(piece.input).cast_mut()),
+            Place::Output => Some(self.buffers.output.wrapping_add(piece.output)),
+            Place::Scratch(slot) => {
+                Some(self.scratch.wrapping_add((slot + index as usize) * self.chunk_bytes))
+            }
+            Place::Link(_) => None,
+        }
+    }
+
+    /// Runs `instruction`, or returns `false` with nothing consumed if a link is not ready.
+    ///
+    /// # Safety
+    ///
+    /// The frame's buffers and scratch are valid for the call, and stay so until every link is
+    /// flushed or the router is cancelled.
+    #[inline]
+    pub unsafe fn run(
+        &self,
+        instruction: &Instruction,
+        chunk: &Chunk,
+        router: &mut Router,
+        workspace: &mut Workspace,
+    ) -> Result<bool> {
+        if chunk.len == 0 && chunk.round > 0 {
+            return Ok(true);
+        }
+        let signature = match self.call.counts {
+            Counts::PerPair { .. } => {
+                let segment = (instruction.block / self.parts) as usize;
+                self.signature.for_segment(self.call, instruction.side, segment)
+            }
+            _ => self.signature,
+        };
+        // SAFETY: passed on from the caller.
+        let has_sources =
+            unsafe { self.secure_sources(instruction, chunk, signature, router, workspace)? };
+        if !has_sources || !self.secure_destinations(instruction, chunk, router, workspace)? {
+            return Ok(false);
+        }
+        // SAFETY: every operand has just been secured.
+        unsafe { self.compute(instruction, chunk, workspace) };
+        // Releasing comes first: it fails if a source was taken back, which must not be passed on.
+        for (place, _) in &instruction.sources {
+            if let Place::Link(link) = *place {
+                router.transport(link).release(link.id)?;
+            }
+        }
+        for (place, data) in instruction.destinations.iter().zip(&workspace.results) {
+            if let Place::Link(link) = *place {
+                // SAFETY: `data` is the reserved slot, or memory that stays as the transport asked.
+                unsafe { router.transport(link).send(link.id, signature, *data, chunk.len)? };
+            }
+        }
+        Ok(true)
+    }
+
+    /// Fills `workspace.terms`.
+    #[inline]
+    unsafe fn secure_sources(
+        &self,
+        instruction: &Instruction,
+        chunk: &Chunk,
+        signature: Signature,
+        router: &mut Router,
+        workspace: &mut Workspace,
+    ) -> Result<bool> {
+        workspace.terms.clear();
+        for &(place, form) in &instruction.sources {
+            let mut term = Term { data: ptr::null(), form, own: place == Place::Input };
+            if let Place::Link(link) = place {
+                let target = self
+                    .is_plain_copy(instruction, &term)
+                    .then(|| self.local(instruction.destinations[0], chunk.first, 0))
+                    .flatten()
+                    .and_then(NonNull::new)
+                    .map(|start| NonNull::slice_from_raw_parts(start, chunk.len));
+                // SAFETY: the target is this step's own destination, the same on every retry.
+                let Some(arrival) = (unsafe { router.transport(link).receive(link.id, target)? })
+                else {
+                    return Ok(false);
+                };
+                if arrival.signature != signature || arrival.len != chunk.len {
+                    return Err(mismatch(link, &arrival, signature));
+                }
+                term.data = arrival.data;
+            } else if let Some(data) = self.local(place, chunk.first, 0) {
+                term.data = data;
+            }
+            workspace.terms.push(term);
+        }
+        Ok(true)
+    }
+
+    /// Fills `workspace.results` and `workspace.writes`.
+    #[inline]
+    fn secure_destinations(
+        &self,
+        instruction: &Instruction,
+        chunk: &Chunk,
+        router: &mut Router,
+        workspace: &mut Workspace,
+    ) -> Result<bool> {
+        let Workspace { terms, results, writes, .. } = workspace;
+        results.clear();
+        writes.clear();
+        let is_copy = self.is_plain_copy(instruction, &terms[0]);
+        let home = self.home(instruction, chunk, is_copy.then_some(terms[0].data));
+        for &place in &instruction.destinations {
+            let (result, is_there) = if let Place::Link(link) = place {
+                let transport = router.transport(link);
+                let Some(slot) = transport.reserve(link.id, chunk.len)? else {
+                    return Ok(false);
+                };
+                let lent = home.filter(|&(data, is_stable)| {
+                    match transport.borrows(link.id, data, chunk.len) {
+                        Borrow::No => false,
+                        Borrow::Briefly => true,
+                        Borrow::UntilFlushed => is_stable,
+                    }
+                });
+                lent.map_or((slot.as_ptr(), false), |(data, _)| (data.cast_mut(), true))
+            } else {
+                let result = self.local(place, chunk.first, 0).unwrap_or(ptr::null_mut());
+                (result, is_copy && ptr::eq(result, terms[0].data))
+            };
+            results.push(result);
+            if !is_there {
+                writes.push(result);
+            }
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn is_plain_copy(&self, instruction: &Instruction, source: &Term) -> bool {
+        instruction.sources.len() == 1
+            && instruction.span == 1
+            && self.reducer.is_copy(source, instruction.result)
+    }
+
+    /// Where the step's result will be in the caller's buffers, if anywhere, and whether it stays
+    /// there until the call ends. `copied` is the source of a plain copy.
+    #[inline]
+    fn home(
+        &self,
+        instruction: &Instruction,
+        chunk: &Chunk,
+        copied: Option<*const u8>,
+    ) -> Option<(*const u8, bool)> {
+        let is_final = instruction.result == Form::Final;
+        match (copied, instruction.sources[0].0) {
+            (Some(data), Place::Input) => Some((data, self.input_is_stable)),
+            (Some(data), Place::Output) => Some((data, is_final)),
+            _ if instruction.side == Side::Output && instruction.span == 1 => {
+                Some((self.buffers.output.wrapping_add(chunk.first.output), is_final))
+            }
+            _ => None,
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `workspace` holds the secured operands of `instruction`.
+    #[inline]
+    unsafe fn compute(&self, instruction: &Instruction, chunk: &Chunk, workspace: &mut Workspace) {
+        let Workspace { terms, writes, .. } = workspace;
+        let Instruction { result, span, .. } = *instruction;
+        let streaming = self.streaming && instruction.side == Side::Output && result == Form::Final;
+        let mut piece = chunk.first;
+        for index in 1..=span {
+            if piece.len != 0 && !writes.is_empty() {
+                // SAFETY: local operands lie within the call's buffers by their layout, and each
+                // message was checked or reserved to hold all the pieces.
+                unsafe { self.reducer.run(terms, writes, piece.len, result, streaming) };
+            }
+            if index == span {
+                break;
+            }
+            // With several pieces nothing is lent or skipped, so `writes` has every destination.
+            let done = core::mem::replace(&mut piece, self.piece(instruction, index, chunk.round));
+            let next = |place, data: *mut u8| {
+                self.local(place, piece, index).unwrap_or(data.wrapping_add(done.len))
+            };
+            for (term, (place, _)) in terms.iter_mut().zip(&instruction.sources) {
+                term.data = next(*place, term.data.cast_mut());
+            }
+            for (write, place) in writes.iter_mut().zip(&instruction.destinations) {
+                *write = next(*place, *write);
+            }
+        }
+    }
+}
+
+#[cold]
+fn mismatch(link: Link, arrival: &Arrival, expected: Signature) -> Error {
+    let peer = link.peer as usize;
+    if arrival.signature == expected {
+        return Error::garbled(peer, "the next chunk of this call");
+    }
+    Error::new(
+        ErrorKind::Mismatch,
+        format_args!("rank {peer} asked for {}, but this rank for {expected}", arrival.signature),
+        "make the same calls on all ranks, in the same order",
+    )
+    .with_peer(peer)
+}
