@@ -1,10 +1,40 @@
 //! Collective communication between GPUs and CPUs, on one host or a cluster.
+//!
+//! Each rank of a job makes a [`Communicator`], and all make the same calls on it. Under a
+//! launcher, that is [`Communicator::from_env`]. Here the ranks are threads:
+//!
+//! ```
+//! use ccl::{Builder, Op};
+//!
+//! let ranks = Builder::local(3)?.into_iter().map(|builder| {
+//!     std::thread::spawn(|| {
+//!         let comm = builder.build()?;
+//!         let mut data = [comm.rank() as f32, 1.0];
+//!         comm.all_reduce(&mut data, Op::Sum)?;
+//!         Ok::<_, ccl::Error>(data)
+//!     })
+//! });
+//! for rank in ranks.collect::<Vec<_>>() {
+//!     assert_eq!(rank.join().unwrap()?, [3.0, 3.0]);
+//! }
+//! # Ok::<(), ccl::Error>(())
+//! ```
 
+mod host;
 #[allow(dead_code, unused_imports)]
 mod job;
 mod settings;
+mod shape;
+mod transports;
 
 pub use ccl_core::{DataType, Element, Error, ErrorKind, Op, Result, Scalar};
 pub use ccl_core::{F8E4M3, F8E5M2, bf16, f16};
+pub use host::{Buffers, Communicator, HostBuffer, Request};
 pub use job::{Builder, Canceller, UniqueId};
 pub use settings::{Family, NameFilter, Secret, Settings};
+
+/// Calls as plain values, for runtimes that own their memory. See [`Communicator::run_raw`].
+pub mod raw {
+    pub use ccl_core::executor::MAX_GROUP_CALLS;
+    pub use ccl_core::{Call, Collective, Counts, MAX_RANKS, RawBuffers, Side};
+}

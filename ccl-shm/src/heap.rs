@@ -1,0 +1,99 @@
+//! Buffers that peers on this host can read where they are.
+
+use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use ccl_core::Result;
+use memmap2::{Advice, MmapRaw, UncheckedAdvice};
+
+use crate::{memory, system_error};
+
+/// A buffer as peers know it.
+pub(crate) struct Region {
+    pub id: u64,
+    pub start: usize,
+    len: usize,
+    /// Read-only, so that no peer can write. Without `/proc` there is none, and no sharing.
+    pub descriptor: Option<Arc<OwnedFd>>,
+}
+
+#[derive(Default)]
+struct Registry {
+    next_id: AtomicU64,
+    /// Spares ordinary buffers the lock.
+    is_used: AtomicBool,
+    by_start: Mutex<BTreeMap<usize, Arc<Region>>>,
+}
+
+impl Registry {
+    fn regions(&self) -> MutexGuard<'_, BTreeMap<usize, Arc<Region>>> {
+        self.by_start.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Allocates buffers that the transports made with it send without a copy.
+#[derive(Clone, Default)]
+pub struct SharedHeap(Arc<Registry>);
+
+impl SharedHeap {
+    /// Allocates `len` zero bytes, aligned to a page. Each buffer holds one file descriptor.
+    pub fn allocate(&self, len: usize) -> Result<SharedBuffer> {
+        let (map, descriptor) =
+            memory::create(len.max(1)).map_err(|cause| system_error("allocate a buffer", cause))?;
+        // Only a hint: most systems do not give shared memory huge pages.
+        let _ = map.advise(Advice::HugePage);
+        let start = map.as_ptr().addr();
+        let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
+        let descriptor = memory::read_only(&descriptor).ok().map(Arc::new);
+        self.0.regions().insert(start, Arc::new(Region { id, start, len, descriptor }));
+        self.0.is_used.store(true, Ordering::Relaxed);
+        Ok(SharedBuffer { map, len, heap: self.clone() })
+    }
+
+    /// The buffer that holds all `len` bytes at `data`, if peers can map it.
+    #[inline]
+    pub(crate) fn find(&self, data: *const u8, len: usize) -> Option<Arc<Region>> {
+        if !self.0.is_used.load(Ordering::Relaxed) {
+            return None;
+        }
+        let regions = self.0.regions();
+        let (_, region) = regions.range(..=data.addr()).next_back()?;
+        let holds = data.addr() - region.start + len <= region.len;
+        (holds && region.descriptor.is_some()).then(|| region.clone())
+    }
+}
+
+/// Bytes from a [`SharedHeap`]. Dropping them frees the memory, even while peers have it mapped.
+/// Like any shared mapping, they are not copied for a forked child.
+pub struct SharedBuffer {
+    map: MmapRaw,
+    len: usize,
+    heap: SharedHeap,
+}
+
+impl Deref for SharedBuffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the mapping holds `len` initialised bytes, and peers can only read them.
+        unsafe { std::slice::from_raw_parts(self.map.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for SharedBuffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as above, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.map.as_mut_ptr(), self.len) }
+    }
+}
+
+impl Drop for SharedBuffer {
+    fn drop(&mut self) {
+        self.heap.0.regions().remove(&self.map.as_ptr().addr());
+        // SAFETY: this zeroes the bytes, and nothing borrows them any more.
+        let _ = unsafe { self.map.unchecked_advise(UncheckedAdvice::Remove) };
+    }
+}

@@ -1,0 +1,48 @@
+//! Anonymous memory that can be passed by descriptor, and reads from another process.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use memmap2::{MmapOptions, MmapRaw};
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::libc;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+/// Makes and maps `len` zero bytes. Pages cost nothing until they are touched.
+pub fn create(len: usize) -> io::Result<(MmapRaw, OwnedFd)> {
+    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+    let file = File::from(memfd_create("ccl", flags)?);
+    file.set_len(len as u64)?;
+    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+    Ok((MmapOptions::new().len(len).map_raw(&file)?, file.into()))
+}
+
+/// Maps all of a peer's memory. Gives `None` if the peer could still shrink it, which would turn
+/// our next access into SIGBUS.
+pub fn adopt(memory: OwnedFd, writable: bool) -> io::Result<Option<MmapRaw>> {
+    let seals = fcntl(&memory, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_truncate);
+    if !seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK)) {
+        return Ok(None);
+    }
+    let (file, options) = (File::from(memory), MmapOptions::new());
+    if writable { options.map_raw(&file) } else { options.map_raw_read_only(&file) }.map(Some)
+}
+
+/// A descriptor for the same memory through which it cannot be written.
+pub fn read_only(memory: &OwnedFd) -> io::Result<OwnedFd> {
+    File::open(format!("/proc/self/fd/{}", memory.as_raw_fd())).map(OwnedFd::from)
+}
+
+/// Copies `len` bytes at `address` in process `pid` to `target`. Returns whether all arrived.
+///
+/// # Safety
+///
+/// `target` is valid for `len` bytes of writes.
+pub unsafe fn read_process(pid: i32, address: u64, target: *mut u8, len: usize) -> bool {
+    let local = libc::iovec { iov_base: target.cast(), iov_len: len };
+    let remote = libc::iovec { iov_base: address as *mut _, iov_len: len };
+    // SAFETY: the kernel checks the remote range, and the caller vouches for the local one.
+    unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) == len as isize }
+}

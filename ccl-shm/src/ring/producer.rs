@@ -1,0 +1,222 @@
+//! The sending side of a ring.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+
+use ccl_core::Signature;
+
+use super::{CELLS, DATA_BYTES, INLINE_BYTES, Label, Loan, MAX_MESSAGE, Ring, Sleeper, kind};
+
+/// What the producer remembers of a message until it is released.
+#[derive(Clone, Copy)]
+struct Record {
+    /// The value of `written` before it.
+    start: u64,
+    /// Its slot in the data area, which even a loan has, in case the consumer refuses it.
+    offset: usize,
+    len: usize,
+    kind: u8,
+    lent: *const u8,
+}
+
+pub struct Producer {
+    ring: Ring,
+    sent: u32,
+    /// The consumer's count, when it was last read.
+    released: u32,
+    /// Bytes of the data area that were ever used or skipped.
+    written: u64,
+    /// The value of `sent` after the latest loan, while that is out.
+    loans_end: Option<u32>,
+    records: [Record; CELLS],
+}
+
+// SAFETY: `lent` points to memory that its owner has promised not to touch, on any thread.
+unsafe impl Send for Producer {}
+
+impl Producer {
+    /// Makes a ring, and returns the descriptor for its consumer.
+    pub fn create() -> io::Result<(Self, OwnedFd)> {
+        let (ring, descriptor) = Ring::create()?;
+        let record = Record { start: 0, offset: 0, len: 0, kind: kind::COPIED, lent: ptr::null() };
+        let records = [record; CELLS];
+        Ok((Self { ring, sent: 0, released: 0, written: 0, loans_end: None, records }, descriptor))
+    }
+
+    /// The slot for the next message, if there is room. `len` is at most [`MAX_MESSAGE`].
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> Option<*mut u8> {
+        assert!(len <= MAX_MESSAGE);
+        let (offset, end) = self.place(len);
+        // The consumer's count is on a line that it keeps writing, so read it only when needed.
+        if !self.has_room(end) {
+            self.refresh();
+            if !self.has_room(end) {
+                return None;
+            }
+        }
+        Some(self.slot(offset, len))
+    }
+
+    #[inline]
+    fn slot(&self, offset: usize, len: usize) -> *mut u8 {
+        if len <= INLINE_BYTES { self.ring.inline(self.sent) } else { self.ring.data(offset) }
+    }
+
+    /// The next payload's offset in the data area, and `written` after it.
+    #[inline]
+    fn place(&self, len: usize) -> (usize, u64) {
+        if len <= INLINE_BYTES {
+            return (0, self.written);
+        }
+        let len = len.next_multiple_of(128);
+        match (self.written % DATA_BYTES as u64) as usize {
+            offset if offset + len <= DATA_BYTES => (offset, self.written + len as u64),
+            offset => (0, self.written + (DATA_BYTES - offset + len) as u64),
+        }
+    }
+
+    #[inline]
+    fn has_room(&self, end: u64) -> bool {
+        match self.sent.wrapping_sub(self.released) as usize {
+            0 => true,
+            CELLS.. => false,
+            _ => end - self.records[self.released as usize % CELLS].start <= DATA_BYTES as u64,
+        }
+    }
+
+    fn refresh(&mut self) {
+        let released = self.ring.shared().released.0.load(Acquire);
+        let newly = released.wrapping_sub(self.released);
+        if newly <= self.sent.wrapping_sub(self.released) {
+            self.loans_end.take_if(|end| end.wrapping_sub(self.released) <= newly);
+            self.released = released;
+        }
+    }
+
+    /// Whether `data` is the slot that [`reserve`](Self::reserve) gave for `len` bytes.
+    #[inline]
+    pub fn is_slot(&self, data: *const u8, len: usize) -> bool {
+        ptr::eq(data, self.slot(self.place(len).0, len))
+    }
+
+    /// Publishes the reserved message, whose payload is in its slot.
+    #[inline]
+    pub fn send(&mut self, signature: Signature, len: usize) {
+        self.publish(signature, len, kind::COPIED, ptr::null());
+    }
+
+    /// Publishes the reserved message as a loan of `data`, which is too long to go inline.
+    ///
+    /// # Safety
+    ///
+    /// The `len` bytes at `data` stay readable until [`is_flushed`](Self::is_flushed) says so, or
+    /// until [`revoke`](Self::revoke).
+    pub unsafe fn lend(&mut self, signature: Signature, data: *const u8, len: usize, loan: Loan) {
+        assert!(len > INLINE_BYTES);
+        let (kind, words) = match loan {
+            Loan::Remote { address } => (kind::REMOTE, [address, 0]),
+            Loan::Mapped { region, offset } => (kind::MAPPED, [offset, region]),
+        };
+        let cell = self.ring.cell(self.sent);
+        cell.words[1].store(words[0], Relaxed);
+        cell.words[2].store(words[1], Relaxed);
+        self.publish(signature, len, kind, data);
+        self.loans_end = Some(self.sent);
+    }
+
+    #[inline]
+    fn publish(&mut self, signature: Signature, len: usize, kind: u8, lent: *const u8) {
+        let (offset, end) = self.place(len);
+        self.records[self.sent as usize % CELLS] =
+            Record { start: self.written, offset, len, kind, lent };
+        self.written = end;
+        let cell = self.ring.cell(self.sent);
+        self.sent = self.sent.wrapping_add(1);
+        if len > INLINE_BYTES {
+            cell.words[0].store(offset as u64, Relaxed);
+        }
+        let [low, high]: [u64; 2] = bytemuck::cast(signature);
+        cell.signature[0].store(low, Relaxed);
+        cell.signature[1].store(high, Relaxed);
+        cell.label.store(Label { number: self.sent, kind, len }.pack(), Release);
+    }
+
+    /// Whether the consumer has not yet refused a loan like `loan`.
+    #[inline]
+    pub fn may_lend(&self, loan: Loan) -> bool {
+        !self.is_refused(if matches!(loan, Loan::Remote { .. }) {
+            kind::REMOTE
+        } else {
+            kind::MAPPED
+        })
+    }
+
+    #[inline]
+    fn is_refused(&self, kind: u8) -> bool {
+        self.ring.shared().flags.refused.load(Relaxed) & 1 << kind != 0
+    }
+
+    /// Turns the loans that the consumer has refused into copies. Returns whether there were any.
+    pub fn copy_refused_loans(&mut self) -> bool {
+        if !self.has_loans() || self.ring.shared().flags.refused.load(Relaxed) == 0 {
+            return false;
+        }
+        let mut copied = false;
+        for age in 0..self.sent.wrapping_sub(self.released) {
+            let index = self.released.wrapping_add(age);
+            let Record { offset, len, kind, lent, .. } = self.records[index as usize % CELLS];
+            if kind != kind::COPIED && self.is_refused(kind) {
+                // SAFETY: the loan is still out, so `lent` is readable; the slot was reserved.
+                unsafe { ptr::copy_nonoverlapping(lent, self.ring.data(offset), len) };
+                self.records[index as usize % CELLS].kind = kind::COPIED;
+                let label = Label { number: index.wrapping_add(1), kind: kind::COPIED, len };
+                self.ring.cell(index).label.store(label.pack(), Release);
+                copied = true;
+            }
+        }
+        copied
+    }
+
+    /// Whether a loan was out when the consumer's count was last read.
+    #[inline]
+    pub fn has_loans(&self) -> bool {
+        self.loans_end.is_some()
+    }
+
+    /// Whether every loan is back.
+    #[inline]
+    pub fn is_flushed(&mut self) -> bool {
+        if self.has_loans() {
+            self.refresh();
+        }
+        !self.has_loans()
+    }
+
+    /// Takes all loans back. The consumer finds out before it trusts what it has read.
+    pub fn revoke(&mut self) {
+        if self.loans_end.take().is_some() {
+            self.ring.shared().flags.revoked.store(1, Relaxed);
+            // Orders the flag before whatever the owner writes to its memory next.
+            fence(SeqCst);
+        }
+    }
+
+    pub fn own_sleeper(&self) -> &Sleeper {
+        &self.ring.shared().flags.producer_sleeps
+    }
+
+    #[inline]
+    pub fn peer_sleeper(&self) -> &Sleeper {
+        &self.ring.shared().flags.consumer_sleeps
+    }
+}
+
+impl Drop for Producer {
+    fn drop(&mut self) {
+        self.revoke();
+    }
+}

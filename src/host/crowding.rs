@@ -1,0 +1,55 @@
+//! Finds out whether ranks have to share processor cores.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ccl_core::{Exchange, Result};
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+
+const MACHINE_BYTES: usize = 36;
+
+/// The most ranks per core on any machine of the job, rounded up. All ranks call this together.
+///
+/// Launchers often bind each rank to a core, so a machine's cores are those that any of its ranks
+/// may use. Containers on one machine share its cores, whatever host they count as.
+pub(super) fn ranks_per_core(exchange: &mut dyn Exchange) -> Result<usize> {
+    let mut mine = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    mine.resize(MACHINE_BYTES, 0);
+    let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
+    for core in (0..CpuSet::count()).filter(|core| allowed.is_set(*core) == Ok(true)) {
+        mine.resize(MACHINE_BYTES + core / 8 + 1, 0);
+        mine[MACHINE_BYTES + core / 8] |= 1 << (core % 8);
+    }
+    Ok(most_per_core(&exchange.all_gather(&mine)?))
+}
+
+fn most_per_core(reports: &[Vec<u8>]) -> usize {
+    let mut machines = BTreeMap::<&[u8], (usize, BTreeSet<usize>)>::new();
+    for (machine, mask) in reports.iter().filter_map(|it| it.split_at_checked(MACHINE_BYTES)) {
+        let (ranks, cores) = machines.entry(machine).or_default();
+        *ranks += 1;
+        cores.extend((0..8 * mask.len()).filter(|core| mask[core / 8] >> (core % 8) & 1 != 0));
+    }
+    let known = machines.values().filter(|(_, cores)| !cores.is_empty());
+    known.map(|(ranks, cores)| ranks.div_ceil(cores.len())).max().unwrap_or(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn report(machine: u8, mask: u8) -> Vec<u8> {
+        [vec![machine; MACHINE_BYTES], vec![mask]].concat()
+    }
+
+    #[test]
+    fn ranks_bound_to_cores_of_their_own_are_not_crowded() {
+        assert_eq!(most_per_core(&[report(1, 0b01), report(1, 0b10), report(2, 0b01)]), 1);
+    }
+
+    #[test]
+    fn the_most_crowded_machine_counts() {
+        let crowded = [report(1, 0b11), report(1, 0b01), report(1, 0b10), report(2, 0xff)];
+        assert_eq!(most_per_core(&crowded), 2);
+    }
+}

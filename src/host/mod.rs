@@ -1,0 +1,141 @@
+//! Communicators over host memory.
+
+mod buffer;
+mod calls;
+mod crowding;
+mod driver;
+mod request;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub(crate) use buffer::Heap;
+pub use buffer::HostBuffer;
+use ccl_core::plan::Planner;
+use ccl_core::{Call, Element, Error, ErrorKind, RawBuffers, Result, Router, executor};
+use driver::Driver;
+pub use request::{Buffers, Request};
+
+use crate::job::Job;
+use crate::{Builder, transports};
+
+/// One rank of a job, whose calls work on host memory and run on the calling thread.
+///
+/// A call that is refused, with [`ErrorKind::InvalidArgument`], has written nothing and leaves the
+/// communicator as it was. Any other error is final: it reaches all ranks, every later call
+/// returns it, and the outputs of the failed call hold unspecified values.
+pub struct Communicator {
+    // Dropped first, so that peers hear of a clean exit before they see links close.
+    job: Job,
+    driver: Driver,
+    heap: Heap,
+    transport_names: Vec<Option<Arc<str>>>,
+}
+
+impl Builder {
+    /// Waits for all ranks, and makes a communicator over host memory.
+    pub fn build(self) -> Result<Communicator> {
+        Communicator::new(self.join()?)
+    }
+}
+
+impl Communicator {
+    /// Joins the job that the launcher or the `CCL_*` variables describe.
+    pub fn from_env() -> Result<Self> {
+        Builder::new().build()
+    }
+
+    /// Chooses ranks, meeting place and settings in code.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+
+    pub(crate) fn new(job: Job) -> Result<Self> {
+        let heap = Heap::default();
+        match Self::connect(&job, &heap) {
+            Ok((driver, transport_names)) => Ok(Self { job, driver, heap, transport_names }),
+            Err(error) => Err(job.fail(error).on_rank(job.rank())),
+        }
+    }
+
+    fn connect(job: &Job, heap: &Heap) -> Result<(Driver, Vec<Option<Arc<str>>>)> {
+        let transports = transports::open(job, heap)?;
+        let names: Vec<Arc<str>> = transports.iter().map(|it| it.name().into()).collect();
+        let mut exchange = job.exchange();
+        let (router, topology) = Router::connect(transports, job.identity(), &mut exchange)?;
+        let name = |peer| names.iter().find(|name| router.transport_name(peer) == Some(name));
+        let names = (0..job.size()).map(|peer| name(peer).cloned()).collect();
+
+        let ranks_per_core = crowding::ranks_per_core(&mut exchange)?;
+        let planner = Planner::new(Arc::new(topology.with_ranks_per_core(ranks_per_core)));
+        let core = executor::Communicator::new(job.rank(), router, planner, job.health().clone());
+        Ok((Driver::new(core, job.health(), ranks_per_core > 1, job.settings().timeout)?, names))
+    }
+
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.job.rank()
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.job.size()
+    }
+
+    /// The name of the transport that reaches `peer`, or `None` if that is not another rank.
+    pub fn transport_to(&self, peer: usize) -> Option<&str> {
+        self.transport_names.get(peer)?.as_deref()
+    }
+
+    /// Allocates `len` zeroed elements that the ranks on this host read without a copy, in this
+    /// communicator's calls. Each buffer holds a file descriptor, so allocate few and large ones.
+    pub fn allocate<T: Element>(&self, len: usize) -> Result<HostBuffer<T>> {
+        self.heap.allocate(len).map_err(|error| error.in_call("allocate").on_rank(self.rank()))
+    }
+
+    /// Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by
+    /// their rank here. All ranks call this; those that pass `None` get none.
+    pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
+        let job = self.job.split(color, key);
+        job.map_err(|error| error.in_call("split").on_rank(self.rank()))?.map(Self::new).transpose()
+    }
+
+    /// Runs a group of calls on memory that Rust does not know about.
+    ///
+    /// # Safety
+    ///
+    /// Each buffer that its call uses is host memory of the length that the call needs. Until
+    /// this returns, nothing else writes to an input or uses an output, and that includes the
+    /// group's sends and receives.
+    #[inline]
+    pub unsafe fn run_raw(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.driver.run(calls) }.map_err(|error| self.report(error))
+    }
+
+    #[cold]
+    fn report(&self, error: Error) -> Error {
+        if self.driver.has_failed() { self.job.fail(error) } else { error }.on_rank(self.rank())
+    }
+
+    /// Ends this communicator's work on all ranks. It returns at once, and so do calls that other
+    /// threads are blocked in, with [`ErrorKind::Aborted`].
+    pub fn abort(&self) {
+        let (rank, remedy) = (self.rank(), "make a new communicator");
+        let problem = format_args!("rank {rank} aborted the communicator");
+        self.job.fail(Error::new(ErrorKind::Aborted, problem, remedy).with_peer(rank));
+    }
+
+    /// The failure that has ended this communicator, on this or any other rank.
+    pub fn check(&self) -> Result<()> {
+        self.job.health().check().map_err(|error| error.on_rank(self.rank()))
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Communicator(rank {} of {})", self.rank(), self.size())
+    }
+}

@@ -1,0 +1,91 @@
+//! Works out a call's counts from the lengths of its buffers.
+
+use ccl_core::{Call, Counts, Error, RawBuffers, Result, Side};
+
+/// A buffer of `len` elements.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent {
+    pub(crate) start: *mut u8,
+    pub(crate) len: usize,
+}
+
+/// The buffers of one call, on the host or on a device.
+#[derive(Clone, Copy, Debug)]
+pub enum Extents {
+    /// The longer of the buffers that this rank uses, with the other inside it.
+    InPlace(Extent),
+    Apart {
+        input: Extent,
+        output: Extent,
+    },
+}
+
+impl Extents {
+    /// Replaces even counts in `call` by those that the lengths imply, and checks that the lengths
+    /// are what the call needs. A buffer that the rank does not use may have any length.
+    #[inline]
+    pub(crate) fn fit(self, call: &mut Call, rank: usize, ranks: usize) -> Result<RawBuffers> {
+        let is_per_rank = |side| call.uses(side, rank) && call.collective.is_per_rank(side);
+        let longer = if is_per_rank(Side::Output) || !call.uses(Side::Input, rank) {
+            Side::Output
+        } else {
+            Side::Input
+        };
+        let segments = if is_per_rank(longer) { ranks } else { 1 };
+        let len = self.on(longer).len;
+        if let Counts::Even(count) = &mut call.counts {
+            *count = if segments == 1 { len } else { len / segments };
+            if *count * segments != len {
+                return Err(Error::invalid(
+                    format_args!("the {} has {len} elements for {ranks} ranks", self.name(longer)),
+                    format_args!("pass a multiple of {ranks}"),
+                ));
+            }
+        }
+        call.check(rank, ranks)?;
+        match self {
+            Self::InPlace(data) => {
+                self.check_len(longer, call, rank, ranks)?;
+                if matches!(&call.counts, Counts::PerPair { send, receive } if send != receive) {
+                    let problem = "the call is in place, but the send and receive counts differ";
+                    return Err(Error::invalid(problem, "pass separate buffers"));
+                }
+                Ok(RawBuffers::in_place(data.start, call, rank))
+            }
+            Self::Apart { input, output } => {
+                self.check_len(Side::Input, call, rank, ranks)?;
+                self.check_len(Side::Output, call, rank, ranks)?;
+                Ok(RawBuffers { input: input.start, output: output.start })
+            }
+        }
+    }
+
+    #[inline]
+    fn check_len(&self, side: Side, call: &Call, rank: usize, ranks: usize) -> Result<()> {
+        let (len, needed) = (self.on(side).len, call.len(side, rank, ranks));
+        if len == needed || !call.uses(side, rank) {
+            return Ok(());
+        }
+        Err(Error::invalid(
+            format_args!("the {} has {len} elements", self.name(side)),
+            format_args!("pass {needed} here, or change the other lengths"),
+        ))
+    }
+
+    #[inline]
+    fn on(&self, side: Side) -> Extent {
+        match (*self, side) {
+            (Self::InPlace(extent), _)
+            | (Self::Apart { input: extent, .. }, Side::Input)
+            | (Self::Apart { output: extent, .. }, Side::Output) => extent,
+        }
+    }
+
+    fn name(&self, side: Side) -> &'static str {
+        match (self, side) {
+            (Self::InPlace(_), _) => "buffer",
+            (_, Side::Input) => "input",
+            (_, Side::Output) => "output",
+        }
+    }
+}
