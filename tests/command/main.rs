@@ -2,6 +2,7 @@
 
 #![cfg(feature = "cli")]
 
+mod bench;
 mod run;
 #[path = "../support/mod.rs"]
 mod support;

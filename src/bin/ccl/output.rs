@@ -3,6 +3,22 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use ccl::{Error, ErrorKind, Result};
+
+/// Writes to standard output. Returns whether anyone still reads it.
+pub fn print(text: &str) -> Result<bool> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(Error::new(
+            ErrorKind::System,
+            format_args!("cannot write the output: {error}"),
+            "send it somewhere else",
+        )),
+    }
+}
+
 /// Writes a line to standard error in one piece, so that the ranks' lines do not mix.
 pub fn complain(message: impl Display) {
     let _ = io::stderr().write_all(format!("ccl: {message}\n").as_bytes());

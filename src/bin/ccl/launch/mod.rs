@@ -5,10 +5,10 @@ mod watch;
 
 use std::ffi::OsString;
 use std::fs::Permissions;
-use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode, Stdio};
+use std::{env, io};
 
 use ccl::{Error, ErrorKind, Result};
 use clap::builder::RangedU64ValueParser;
@@ -26,6 +26,13 @@ const MAX_LOCAL_RANKS: u64 = 4096;
 /// Parses a number of ranks on one host.
 pub fn rank_count() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=MAX_LOCAL_RANKS)
+}
+
+/// Runs this very command line as each of `ranks` processes.
+pub fn again(ranks: usize, pin: bool) -> Result<ExitCode> {
+    let program = env::current_exe().map_err(|error| refused("find this program", error))?;
+    let command: Vec<_> = [program.into()].into_iter().chain(env::args_os().skip(1)).collect();
+    Launch { ranks, pin, keep_going: false, command: &command, ranks_explain: true }.run()
 }
 
 /// A job on this host.
@@ -53,7 +60,7 @@ impl Launch<'_> {
             let mut command = Command::new(&self.command[0]);
             command.args(&self.command[1..]).env("CCL_ROOT", &root);
             command.env("CCL_RANK", rank.to_string()).env("CCL_WORLD_SIZE", self.ranks.to_string());
-            command.env("NCCL_SOCKET_IFNAME", "=lo");
+            command.env("CCL_LOCAL_RANK", rank.to_string()).env("NCCL_SOCKET_IFNAME", "=lo");
             if rank > 0 {
                 command.stdin(Stdio::null());
             }

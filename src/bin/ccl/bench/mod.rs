@@ -1,0 +1,73 @@
+//! `ccl bench`: times collectives and checks their results.
+
+mod args;
+mod backend;
+mod case;
+mod host;
+mod measure;
+mod pattern;
+mod report;
+mod sweep;
+#[cfg(test)]
+mod tests;
+mod values;
+mod workload;
+
+use std::process::ExitCode;
+
+use ccl::{Builder, Error, ErrorKind, Result, Settings};
+
+use crate::{launch, output};
+pub use args::Args;
+use args::Device;
+use backend::Backend;
+
+const DEFAULT_PROCESSES: usize = 2;
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let mut settings = Settings::from_env()?;
+    if let Some(names) = &args.transport {
+        let flag = |name: &str| (name == "CCL_TRANSPORT").then(|| names.clone());
+        settings.transports = Settings::from_lookup(flag)?.transports;
+    }
+    if !Builder::is_launched() {
+        return start_ranks(args);
+    }
+    let backend = open(args, Builder::new().settings(settings))?;
+    args.check(backend.size() / args.ngpus)?;
+    run_on(args, &*backend)
+}
+
+/// Refuses here what every rank would otherwise refuse for itself.
+fn start_ranks(args: &Args) -> Result<ExitCode> {
+    let processes = args.ranks.unwrap_or(DEFAULT_PROCESSES);
+    args.check(processes)?;
+    let on_host = args.device == Device::Cpu;
+    if on_host {
+        host::check_fits(processes, args.sizes()?.pop().unwrap_or(0))?;
+    }
+    // A GPU rank may need a second core, for the thread that serves the network.
+    launch::again(processes, on_host)
+}
+
+fn open(args: &Args, builder: Builder) -> Result<Box<dyn Backend>> {
+    match args.device {
+        Device::Cpu => host::open(builder, args.memory),
+        Device::Cuda => Err(Error::new(
+            ErrorKind::Unavailable,
+            "this build of ccl has no GPU support",
+            "build it with `--features cuda`",
+        )),
+    }
+}
+
+fn run_on(args: &Args, backend: &dyn Backend) -> Result<ExitCode> {
+    let wrong = sweep::run(args, backend)?;
+    if wrong == 0 {
+        return Ok(ExitCode::SUCCESS);
+    }
+    if backend.ranks().start == 0 {
+        output::complain(format_args!("{wrong} elements were wrong; please report this as a bug"));
+    }
+    Ok(ExitCode::FAILURE)
+}
