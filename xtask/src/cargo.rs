@@ -20,8 +20,15 @@ const BUILD_PACKAGES: &[&str] = &["g++", "pkg-config"];
 pub fn cargo(subcommand: &str) -> Result<Command> {
     static NVCC: OnceLock<Result<PathBuf>> = OnceLock::new();
     let nvcc = NVCC.get_or_init(|| install::apt(BUILD_PACKAGES).and_then(|()| install::nvcc()));
+    let mut cargo = plain(subcommand);
+    cargo.env("NVCC", nvcc.as_ref().map_err(|error| anyhow!("{error:#}"))?);
+    Ok(cargo)
+}
+
+/// `cargo SUBCOMMAND`, for work that needs nothing installed.
+pub fn plain(subcommand: &str) -> Command {
     let mut cargo = command(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo.arg(subcommand).env("NVCC", nvcc.as_ref().map_err(|error| anyhow!("{error:#}"))?);
+    cargo.arg(subcommand);
     // `cargo run` describes xtask in these, and build scripts that watch them would run again.
     for (name, _) in env::vars_os() {
         let describes_xtask = |prefix| name.to_string_lossy().starts_with(prefix);
@@ -29,7 +36,7 @@ pub fn cargo(subcommand: &str) -> Result<Command> {
             cargo.env_remove(name);
         }
     }
-    Ok(cargo)
+    cargo
 }
 
 /// `cargo SUBCOMMAND` on every crate, with every feature.

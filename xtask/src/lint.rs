@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 
-use crate::cargo::{cargo, workspace};
+use crate::cargo::{plain, workspace};
 use crate::install;
 use crate::shell::{Run, command, root};
 use crate::test::Outcome;
 
 pub fn rustfmt() -> Result<Outcome> {
-    cargo("fmt")?.args(["--all", "--check"]).run()?;
+    plain("fmt").args(["--all", "--check"]).run()?;
     Ok(Outcome::PASSED)
 }
 

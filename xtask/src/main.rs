@@ -1,6 +1,7 @@
 //! Tasks for people who work on ccl. Run them as `cargo xtask TASK`.
 
 mod cargo;
+mod compare;
 mod install;
 mod lint;
 mod shell;
@@ -17,11 +18,15 @@ use clap::Parser;
 enum Task {
     /// Install what the tests need, and run them
     Test(test::Args),
+    /// Time ccl and its peers side by side
+    #[command(subcommand)]
+    Compare(compare::Comparison),
 }
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Test(args) => test::run(&args),
+        Task::Compare(comparison) => compare::run(&comparison),
     };
     result.map_or_else(
         |error| {

@@ -1,0 +1,20 @@
+//! `cargo xtask compare`: times ccl and its peers side by side.
+
+mod host;
+mod mpi;
+mod plot;
+mod results;
+
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+pub enum Comparison {
+    /// Host buffers, against Open MPI, MPICH and Intel MPI
+    Host(host::Args),
+}
+
+pub fn run(comparison: &Comparison) -> Result<()> {
+    match comparison {
+        Comparison::Host(args) => host::run(args),
+    }
+}
