@@ -52,9 +52,9 @@ pub(super) struct Program {
 impl Program {
     pub fn compile(schedule: &Schedule, stripes: u8, router: &mut Router) -> Result<Self> {
         let mut program = Self::empty(schedule.parts, schedule.blocks, stripes.into());
-        let channels = schedule.channels();
         for stripe in 0..stripes {
-            let first_channel = POINT_TO_POINT_CHANNEL + 1 + stripe * channels;
+            // Stripes get neighbouring channels, which transports spread over their devices.
+            let channel_of = |channel| POINT_TO_POINT_CHANNEL + 1 + channel * stripes + stripe;
             for lane in &schedule.lanes {
                 let first_slot = program.scratch_slots;
                 let mut place = |operand| match operand {
@@ -62,7 +62,7 @@ impl Program {
                     Operand::Output => Ok(Place::Output),
                     Operand::Scratch(slot) => Ok(Place::Scratch(first_slot + slot as usize)),
                     Operand::Link { peer, channel } => {
-                        router.link(peer as usize, first_channel + channel).map(Place::Link)
+                        router.link(peer as usize, channel_of(channel)).map(Place::Link)
                     }
                 };
                 let instructions = lane.steps().map(|step| Instruction::new(&step, &mut place));
