@@ -41,4 +41,4 @@ pub use minifloat::{F8E4M3, F8E5M2};
 pub use op::{Op, Scalar};
 pub use router::{Link, Router};
 pub use signature::Signature;
-pub use topology::Topology;
+pub use topology::{Proximity, Topology};

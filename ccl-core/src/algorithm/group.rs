@@ -3,7 +3,7 @@
 use alloc::sync::Arc;
 
 use crate::schedule::{Blocks, Form, Operand, Source};
-use crate::topology::Placement;
+use crate::topology::{Placement, Topology};
 
 type Table<T> = Arc<dyn Fn(u32) -> T + Send + Sync>;
 
@@ -27,17 +27,30 @@ impl Group {
         Self::of_ranks(ranks, rank, |member| member)
     }
 
-    /// All ranks, host by host and along the fast links. It starts with `first` and the rest of
-    /// that rank's host, so that a chain enters each host once.
-    pub fn in_line(placement: &Arc<Placement>, rank: u32, first: u32) -> Self {
+    /// All ranks, host by host, with fast links between neighbours. It starts with `first` and the
+    /// rest of that rank's host, so that a chain enters each host once.
+    pub fn in_ring(topology: &Topology, rank: u32, first: u32) -> Self {
+        Self::in_line(&topology.placement, rank, first, false)
+    }
+
+    /// The same, with fast links between members whose numbers differ in one bit.
+    pub fn in_cube(topology: &Topology, rank: u32, first: u32) -> Self {
+        Self::in_line(&topology.cube, rank, first, true)
+    }
+
+    fn in_line(placement: &Arc<Placement>, rank: u32, first: u32, is_cube: bool) -> Self {
         let (ranks, (host, shift)) = (placement.ranks(), placement.locate(first));
         let (start, size) = (placement.starts[host as usize], placement.on(host).len() as u32);
-        let offset = (placement.position[rank as usize] + ranks - start) % ranks;
-        let me = if offset < size { (offset + size - shift) % size } else { offset };
+        // Turning a ring and mirroring a cube both keep neighbours together.
+        let moved = move |place: u32, turn: u32| match place < size {
+            true if is_cube && size.is_power_of_two() => place ^ shift,
+            true => (place + turn) % size,
+            false => place,
+        };
+        let me = moved((placement.position[rank as usize] + ranks - start) % ranks, size - shift);
         let placement = placement.clone();
         Self::of_ranks(ranks, me, move |member| {
-            let offset = if member < size { (member + shift) % size } else { member };
-            placement.line[((start + offset) % ranks) as usize]
+            placement.line[((start + moved(member, shift)) % ranks) as usize]
         })
     }
 

@@ -5,22 +5,27 @@ mod direct;
 mod group;
 mod recursive;
 mod ring;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod two_level;
 
+use alloc::string::ToString;
 use alloc::vec;
 use alloc::vec::Vec;
 use core::fmt;
+use core::str::FromStr;
 
 use group::{Group, Shares};
 pub(crate) use recursive::corners;
 use tree::Tree;
+pub(crate) use tree::powers_below;
 use two_level::TwoLevel;
 
 use crate::schedule::Form::{Final, Raw};
 use crate::schedule::Operand::{Input, Output};
 use crate::schedule::{Blocks, Lane, Schedule, Step};
-use crate::{Collective, Side, Topology};
+use crate::{Collective, Error, Result, Side, Topology};
 
 /// A way to carry out collectives. Each applies to some of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -176,7 +181,10 @@ impl Algorithm {
         let placement = &topology.placement;
         let by_rank = &Group::by_rank(placement.ranks(), rank);
         let from_root = &by_rank.starting_at(root);
-        let line = &Group::in_line(placement, rank, root);
+        let line = &match self {
+            Self::Ring => Group::in_ring(topology, rank, root),
+            _ => Group::in_cube(topology, rank, root),
+        };
         let (whole, result) = (Blocks::one(0), Output.holding(Final));
         let parts = |at| Shares::consecutive(0, at);
         let spanning = if self == Self::Ring { Tree::Chain } else { Tree::Binomial };
@@ -264,6 +272,22 @@ impl fmt::Display for Algorithm {
             Self::TwoLevel(within, across) => {
                 return f.pad(&alloc::format!("{within:?}+{across:?}").to_ascii_lowercase());
             }
+        })
+    }
+}
+
+/// Takes the names that [`Display`](fmt::Display) gives, in any letter case.
+impl FromStr for Algorithm {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found = Self::all().find(|it| it.to_string().eq_ignore_ascii_case(text.trim()));
+        found.ok_or_else(|| {
+            let names: Vec<_> = Self::all().map(|it| it.to_string()).collect();
+            Error::invalid(
+                format_args!("there is no algorithm {text:?}"),
+                format_args!("name one of {}", names.join(", ")),
+            )
         })
     }
 }

@@ -178,6 +178,6 @@ fn lowest_bit(number: u32) -> u32 {
 }
 
 /// 1, 2, 4 and so on, below `limit`.
-pub(super) fn powers_below(limit: u32) -> impl DoubleEndedIterator<Item = u32> {
+pub(crate) fn powers_below(limit: u32) -> impl DoubleEndedIterator<Item = u32> {
     (0..limit.next_power_of_two().ilog2()).map(|exponent| 1 << exponent)
 }

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 
 use super::group::{Group, Share, Shares};
 use super::tree::{Tree, both_ways, half_of_double};
-use super::{Across, Within, direct, recursive, ring};
+use super::{Across, Algorithm, Within, direct, recursive, ring};
 use crate::schedule::Form::{Final, Partial};
 use crate::schedule::Operand::{Input, Output, Scratch};
 use crate::schedule::{Blocks, Lane, Operand, Source};
@@ -28,6 +28,16 @@ impl Within {
 }
 
 impl Across {
+    pub(crate) fn flat(self) -> Algorithm {
+        match self {
+            Self::Doubling => Algorithm::Doubling,
+            Self::Binomial => Algorithm::Binomial,
+            Self::Halving => Algorithm::Halving,
+            Self::Ring => Algorithm::Ring,
+            Self::Tree => Algorithm::Tree,
+        }
+    }
+
     /// The blocks in each slice of an all-reduce, and how many of them travel together.
     pub(crate) fn blocks_and_span(self, hosts: u32) -> (u32, u32) {
         match self {

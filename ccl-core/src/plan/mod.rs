@@ -1,10 +1,27 @@
-//! Picks an algorithm and a chunk size for each call.
+//! Picks an algorithm, a chunk size and stripes for each call. It uses integers, and only what all
+//! ranks agree on, so all pick alike.
+
+mod cost;
+mod footprint;
+mod method;
+mod phases;
+#[cfg(test)]
+mod tests;
+mod tuning;
 
 use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::time::Duration;
 
 use crate::algorithm::Algorithm;
 use crate::schedule::CHUNK_ALIGN;
-use crate::{Call, Collective, Topology};
+use crate::{Call, Collective, Counts, Topology};
+use cost::Media;
+use method::Method;
+pub use tuning::{LinkSpeed, Rule, Tuning};
+
+/// No rank knows all counts of an uneven all-to-all, so it is planned as if each were this long.
+const PAIR_BYTES: usize = 16 << 20;
 
 /// How to run one call. It is the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,16 +36,78 @@ pub struct Plan {
     pub stripes: u8,
 }
 
+/// One of the plans that a call could have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// The plan.
+    pub plan: Plan,
+    /// How long the cost model expects it to take.
+    pub time: Duration,
+    /// Whether some rank would have so many peers that this plan is only a last resort.
+    pub has_many_peers: bool,
+}
+
 /// Plans the calls of one communicator.
 #[derive(Clone, Debug)]
 pub struct Planner {
     topology: Arc<Topology>,
+    /// By collective, with the frugal ones first.
+    methods: Vec<Vec<Method>>,
+    /// Those for this topology, by size.
+    rules: Vec<Rule>,
 }
 
 impl Planner {
     /// A planner that may use every algorithm.
     pub fn new(topology: Arc<Topology>) -> Self {
-        Self { topology }
+        let methods = Collective::ALL.iter().map(|&it| methods(it, &topology)).collect();
+        Self { methods, topology, rules: Vec::new() }
+    }
+
+    /// Reduces each element in one step that has all ranks as its sources, in rank order, whatever
+    /// the size and the placement. An executor that combines a step's sources in a fixed way then
+    /// gives bits that depend on the values and the rank count alone. This overrules other
+    /// restrictions and rules.
+    #[must_use]
+    pub fn reproducible(mut self) -> Self {
+        let is_fixed = |method: &Method| method.algorithm.reduces_in_rank_order();
+        for &collective in Collective::ALL.iter().filter(|it| it.reduces()) {
+            let allowed = &mut self.methods[collective as usize];
+            if !allowed.iter().any(is_fixed) {
+                *allowed = methods(collective, &self.topology);
+            }
+            allowed.retain(is_fixed);
+        }
+        self
+    }
+
+    /// Follows those `rules` that are for this many ranks and hosts and name an allowed algorithm.
+    #[must_use]
+    pub fn with_rules(mut self, rules: &[Rule]) -> Self {
+        let shape = (self.topology.ranks(), self.topology.hosts());
+        self.rules = rules.iter().filter(|it| (it.ranks, it.hosts) == shape).copied().collect();
+        self.rules.sort_by_key(|rule| rule.max_bytes);
+        self
+    }
+
+    /// Keeps only the algorithms that `allowed` accepts, except for collectives that would be left
+    /// with none. All ranks must restrict their planners alike.
+    #[must_use]
+    pub fn restricted(mut self, allowed: impl Fn(Collective, Algorithm) -> bool) -> Self {
+        for (methods, &collective) in self.methods.iter_mut().zip(Collective::ALL) {
+            let allowed = |method: &Method| allowed(collective, method.algorithm);
+            if methods.iter().any(allowed) {
+                methods.retain(allowed);
+            }
+        }
+        self
+    }
+
+    /// Uses `algorithm` wherever it can run a call.
+    #[must_use]
+    pub fn with_algorithm(self, algorithm: Algorithm) -> Self {
+        self.restricted(|_, other| other == algorithm)
     }
 
     /// The topology that plans are for.
@@ -36,14 +115,56 @@ impl Planner {
         &self.topology
     }
 
-    /// The plan for `call`, which has passed [`Call::check`].
+    /// The plan for `call`, which has passed [`Call::check`]. Sends and receives have no schedule,
+    /// and only the chunk size of their plan means anything.
     pub fn plan(&self, call: &Call) -> Plan {
-        let (within, across) = (self.topology.within(), self.topology.across());
-        let large = call.collective == Collective::AllReduce
-            && call.counts.longest() * call.data_type.size() > 8192
-            && self.topology.ranks() > 1;
-        let algorithm = if large { Algorithm::TwoShot } else { Algorithm::OneShot };
-        let message = within.best_message.min(within.max_message).min(across.max_message) as usize;
-        Plan { algorithm, chunk_bytes: message / CHUNK_ALIGN * CHUNK_ALIGN, stripes: 1 }
+        let (methods, bytes) = (&self.methods[call.collective as usize], segment_bytes(call));
+        if let Some(method) = self.ruled(call.collective, bytes) {
+            return method.plan(bytes).0;
+        }
+        let eligible = methods.iter().take_while(|it| it.is_frugal == methods[0].is_frugal);
+        let best = eligible.map(|method| method.plan(bytes)).min_by_key(|&(_, time)| time);
+        best.map_or_else(|| self.transfer(), |(plan, _)| plan)
+    }
+
+    /// Every plan that `call` could have, starting with the one that it gets.
+    pub fn candidates(&self, call: &Call) -> Vec<Candidate> {
+        let timed = |method: &Method| (!method.is_frugal, method.plan(segment_bytes(call)));
+        let mut plans: Vec<_> = self.methods[call.collective as usize].iter().map(timed).collect();
+        let chosen = self.plan(call);
+        plans.sort_by_key(|&(has_many_peers, (plan, time))| (plan != chosen, has_many_peers, time));
+        let candidate = |(has_many_peers, (plan, time)): (bool, (Plan, u128))| {
+            let time = Duration::from_nanos((time / 1000).try_into().unwrap_or(u64::MAX));
+            Candidate { plan, time, has_many_peers }
+        };
+        plans.into_iter().map(candidate).collect()
+    }
+
+    fn ruled(&self, collective: Collective, bytes: usize) -> Option<&Method> {
+        let fits = |rule: &&Rule| rule.collective == collective && bytes <= rule.max_bytes;
+        let algorithm = self.rules.iter().find(fits)?.algorithm;
+        self.methods[collective as usize].iter().find(|method| method.algorithm == algorithm)
+    }
+
+    fn transfer(&self) -> Plan {
+        let limit = self.topology.within().max_message.min(self.topology.across().max_message);
+        let chunk_bytes = (limit as usize / CHUNK_ALIGN).max(1) * CHUNK_ALIGN;
+        Plan { algorithm: Algorithm::OneShot, chunk_bytes, stripes: 1 }
+    }
+}
+
+/// The ways to run `collective`, with the frugal ones first.
+fn methods(collective: Collective, topology: &Topology) -> Vec<Method> {
+    let media = Media::new(topology);
+    let method = |algorithm| Method::new(algorithm, collective, topology, &media);
+    let mut methods: Vec<_> = Algorithm::all().filter_map(method).collect();
+    methods.sort_by_key(|method| !method.is_frugal);
+    methods
+}
+
+fn segment_bytes(call: &Call) -> usize {
+    match call.counts {
+        Counts::PerPair { .. } => PAIR_BYTES,
+        ref counts => counts.longest().saturating_mul(call.data_type.size()),
     }
 }

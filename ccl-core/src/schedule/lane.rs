@@ -81,6 +81,11 @@ impl Lane {
     pub(crate) fn is_empty(&self) -> bool {
         self.items.is_empty()
     }
+
+    #[cfg(test)]
+    pub(crate) fn stored_items(&self) -> usize {
+        self.items.len()
+    }
 }
 
 impl PartialEq for Lane {

@@ -4,6 +4,8 @@ use alloc::vec::Vec;
 
 use super::Topology;
 use crate::Collective;
+use crate::algorithm::Algorithm;
+use crate::schedule::{Lane, Schedule};
 use crate::transport::{LinkClass, LinkCost};
 
 /// Rank `r` on host number `hosts[r]`, with shared memory within hosts and a network between.
@@ -32,4 +34,27 @@ pub fn round_robin(ranks: usize, hosts: usize) -> Topology {
 /// The calls that have schedules.
 pub fn collectives() -> impl Iterator<Item = Collective> {
     Collective::ALL.iter().copied().filter(|collective| !collective.is_point_to_point())
+}
+
+/// Every rank's schedule.
+pub fn schedules(
+    algorithm: Algorithm,
+    collective: Collective,
+    root: usize,
+    topology: &Topology,
+) -> Vec<Schedule> {
+    let schedule = |rank| algorithm.schedule(collective, root, topology, rank).unwrap();
+    (0..topology.ranks()).map(schedule).collect()
+}
+
+/// The sender, the receiver and the number of blocks of every message in one round.
+pub fn messages(schedules: &[Schedule]) -> Vec<(usize, usize, u32)> {
+    let mut messages = Vec::new();
+    for (rank, schedule) in schedules.iter().enumerate() {
+        for step in schedule.lanes.iter().flat_map(Lane::steps) {
+            let links = step.destinations.iter().filter_map(|operand| operand.as_link());
+            messages.extend(links.map(|(peer, _)| (rank, peer as usize, step.span)));
+        }
+    }
+    messages
 }

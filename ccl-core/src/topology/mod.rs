@@ -2,38 +2,35 @@
 
 #[cfg(test)]
 pub(crate) mod fixtures;
+mod mesh;
+mod placement;
+#[cfg(test)]
+mod tests;
 
 use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
-use alloc::vec;
-use alloc::vec::Vec;
 
-use crate::transport::LinkCost;
+pub use mesh::Proximity;
+use mesh::{Mesh, Shape};
+pub(crate) use placement::Placement;
+
+use crate::plan::LinkSpeed;
+use crate::transport::{LinkClass, LinkCost};
 
 /// The hosts and links of a communicator. Every rank must build it from the same inputs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
+    /// Lined up for rings and chains.
     pub(crate) placement: Arc<Placement>,
+    /// Lined up for binomial trees and recursive exchanges.
+    pub(crate) cube: Arc<Placement>,
+    /// The slowest links that each of the two line-ups uses within hosts.
+    pub(crate) ring_class: LinkClass,
+    pub(crate) cube_class: LinkClass,
     within: LinkCost,
     across: LinkCost,
     ranks_per_core: u32,
-}
-
-/// The ranks, lined up host by host.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Placement {
-    /// Each rank's host. Hosts are numbered in the order of their lowest ranks.
-    pub host: Vec<u32>,
-    /// The ranks in line. Within a host, neighbours are joined by the fastest links.
-    pub line: Vec<u32>,
-    /// Each rank's index in `line`.
-    pub position: Vec<u32>,
-    /// Where each host starts in `line`, and where the last one ends.
-    pub starts: Vec<u32>,
-    /// Ranks on the emptiest host.
-    pub fewest: u32,
-    /// Ranks on the fullest host.
-    pub most: u32,
+    nics_per_host: u32,
 }
 
 impl Topology {
@@ -45,7 +42,64 @@ impl Topology {
     /// If `hosts` is empty.
     pub fn new(hosts: &[[u8; 16]], within: LinkCost, across: LinkCost) -> Self {
         assert!(!hosts.is_empty(), "a topology needs at least one rank");
-        Self { placement: Arc::new(Placement::new(hosts)), within, across, ranks_per_core: 1 }
+        let placement = Arc::new(Placement::new(hosts));
+        Self {
+            cube: placement.clone(),
+            placement,
+            ring_class: within.class,
+            cube_class: within.class,
+            within,
+            across,
+            ranks_per_core: 1,
+            nics_per_host: 1,
+        }
+    }
+
+    /// Lays rings and trees along the fast links between each host's GPUs. `path` is asked about
+    /// each pair of ranks on one host, lower rank first. The cost `within` hosts should be that of
+    /// the slowest pair.
+    #[must_use]
+    pub fn with_proximity(mut self, path: impl Fn(usize, usize) -> Proximity) -> Self {
+        let (mut ring, mut cube) =
+            (Placement::clone(&self.placement), Placement::clone(&self.cube));
+        let (mut ring_class, mut cube_class) = (LinkClass::SameCard, LinkClass::SameCard);
+        // Most clusters have many hosts of few kinds.
+        let mut solved = BTreeMap::new();
+        for host in 0..ring.hosts() {
+            let mut ranks = ring.on(host).to_vec();
+            ranks.sort_unstable();
+            let mesh = Mesh::new(ranks.len(), |a, b| path(ranks[a] as usize, ranks[b] as usize));
+            let [for_ring, for_cube] = solved
+                .entry(mesh)
+                .or_insert_with_key(|mesh| [Shape::Ring, Shape::Cube].map(|it| mesh.line_up(it)));
+            ring.line_up(host, for_ring.devices.iter().map(|&device| ranks[device]));
+            cube.line_up(host, for_cube.devices.iter().map(|&device| ranks[device]));
+            ring_class = ring_class.max(for_ring.class);
+            cube_class = cube_class.max(for_cube.class);
+        }
+        // Otherwise the hypercube of all ranks does not fall on the hosts' own hypercubes.
+        let aligned = cube.fewest == cube.most
+            && cube.most.is_power_of_two()
+            && cube.hosts().is_power_of_two();
+        self.cube_class = if aligned { cube_class } else { self.within.class };
+        (self.placement, self.cube, self.ring_class) = (Arc::new(ring), Arc::new(cube), ring_class);
+        self
+    }
+
+    /// Replaces the speeds of links with measured ones.
+    #[must_use]
+    pub fn with_speeds(mut self, within: LinkSpeed, across: LinkSpeed) -> Self {
+        self.within = within.applied_to(self.within);
+        self.across = across.applied_to(self.across);
+        self
+    }
+
+    /// Says how many network interfaces the ranks of a host spread over, each with the full
+    /// bandwidth `across` hosts. Without this, they share one.
+    #[must_use]
+    pub fn with_nics_per_host(mut self, nics: usize) -> Self {
+        self.nics_per_host = nics.clamp(1, crate::MAX_RANKS) as u32;
+        self
     }
 
     /// Says how many ranks take turns on one core, rounded up, on the most crowded machine.
@@ -90,55 +144,9 @@ impl Topology {
     pub fn ranks_per_core(&self) -> usize {
         self.ranks_per_core as usize
     }
-}
 
-impl Placement {
-    fn new(names: &[[u8; 16]]) -> Self {
-        let mut numbers = BTreeMap::new();
-        let mut host = Vec::with_capacity(names.len());
-        for run in names.chunk_by(|a, b| a == b) {
-            let next = numbers.len() as u32;
-            let number = *numbers.entry(u128::from_be_bytes(run[0])).or_insert(next);
-            host.resize(host.len() + run.len(), number);
-        }
-
-        let mut starts = vec![0; numbers.len() + 1];
-        host.iter().for_each(|&host| starts[host as usize + 1] += 1);
-        let sizes = starts[1..].iter();
-        let (fewest, most) = sizes.fold((u32::MAX, 0), |(lo, hi), &n| (n.min(lo), n.max(hi)));
-        (1..starts.len()).for_each(|index| starts[index] += starts[index - 1]);
-
-        let mut free = starts.clone();
-        let (mut line, mut position) = (vec![0; names.len()], vec![0; names.len()]);
-        for (rank, &host) in host.iter().enumerate() {
-            let place = &mut free[host as usize];
-            (line[*place as usize], position[rank]) = (rank as u32, *place);
-            *place += 1;
-        }
-        Self { host, line, position, starts, fewest, most }
-    }
-
-    pub fn ranks(&self) -> u32 {
-        self.host.len() as u32
-    }
-
-    pub fn hosts(&self) -> u32 {
-        self.starts.len() as u32 - 1
-    }
-
-    /// The ranks of `host`, in line.
-    pub fn on(&self, host: u32) -> &[u32] {
-        &self.line[self.starts[host as usize] as usize..self.starts[host as usize + 1] as usize]
-    }
-
-    /// The host of `rank`, and the rank's index in that host's line.
-    pub fn locate(&self, rank: u32) -> (u32, u32) {
-        let host = self.host[rank as usize];
-        (host, self.position[rank as usize] - self.starts[host as usize])
-    }
-
-    /// Whether there are both links within hosts and links between them.
-    pub fn has_two_levels(&self) -> bool {
-        self.hosts() > 1 && self.most > 1
+    /// See [`Topology::with_nics_per_host`].
+    pub fn nics_per_host(&self) -> usize {
+        self.nics_per_host as usize
     }
 }

@@ -9,7 +9,7 @@ use crate::algorithm::{Across, Within};
 use crate::schedule::Form::{Final, Partial, Raw};
 use crate::schedule::Operand::{Input, Output, Scratch};
 use crate::schedule::{Blocks, Lane, Operand, Step};
-use crate::topology::fixtures::{collectives, in_blocks, one_host, placed, round_robin};
+use crate::topology::fixtures::{collectives, in_blocks, one_host, placed, round_robin, schedules};
 
 fn assert_right(algorithm: Algorithm, collective: Collective, root: usize, topology: &Topology) {
     if let Err(flaw) = verify(algorithm, collective, root, topology) {
@@ -127,10 +127,7 @@ fn damaged(
     ranks: usize,
     damage: impl FnOnce(&mut Steps),
 ) -> Result<Proof, Flaw> {
-    let topology = one_host(ranks);
-    let mut schedules: Vec<_> = (0..ranks)
-        .map(|rank| algorithm.schedule(collective, 0, &topology, rank).unwrap())
-        .collect();
+    let mut schedules = schedules(algorithm, collective, 0, &one_host(ranks));
     let unroll = |it: &Schedule| it.lanes.iter().map(|lane| lane.steps().collect()).collect();
     let mut steps: Steps = schedules.iter().map(unroll).collect();
     damage(&mut steps);

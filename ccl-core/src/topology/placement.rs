@@ -1,0 +1,85 @@
+//! Which ranks share a host, and the order in which algorithms visit them.
+
+use alloc::collections::BTreeMap;
+use alloc::vec;
+use alloc::vec::Vec;
+
+/// The ranks, lined up host by host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Placement {
+    /// Each rank's host. Hosts are numbered in the order of their lowest ranks.
+    pub host: Vec<u32>,
+    /// The ranks in line. Within a host, neighbours are joined by the fastest links.
+    pub line: Vec<u32>,
+    /// Each rank's index in `line`.
+    pub position: Vec<u32>,
+    /// Where each host starts in `line`, and where the last one ends.
+    pub starts: Vec<u32>,
+    /// Ranks on the emptiest host.
+    pub fewest: u32,
+    /// Ranks on the fullest host.
+    pub most: u32,
+}
+
+impl Placement {
+    pub fn new(names: &[[u8; 16]]) -> Self {
+        let mut numbers = BTreeMap::new();
+        let mut host = Vec::with_capacity(names.len());
+        for run in names.chunk_by(|a, b| a == b) {
+            let next = numbers.len() as u32;
+            let number = *numbers.entry(u128::from_be_bytes(run[0])).or_insert(next);
+            host.resize(host.len() + run.len(), number);
+        }
+
+        let mut starts = vec![0; numbers.len() + 1];
+        host.iter().for_each(|&host| starts[host as usize + 1] += 1);
+        let sizes = starts[1..].iter();
+        let (fewest, most) = sizes.fold((u32::MAX, 0), |(lo, hi), &n| (n.min(lo), n.max(hi)));
+        (1..starts.len()).for_each(|index| starts[index] += starts[index - 1]);
+
+        let mut free = starts.clone();
+        let (mut line, mut position) = (vec![0; names.len()], vec![0; names.len()]);
+        for (rank, &host) in host.iter().enumerate() {
+            let place = &mut free[host as usize];
+            (line[*place as usize], position[rank]) = (rank as u32, *place);
+            *place += 1;
+        }
+        Self { host, line, position, starts, fewest, most }
+    }
+
+    /// Puts the ranks of `host` in a new order.
+    pub fn line_up(&mut self, host: u32, ranks: impl Iterator<Item = u32>) {
+        for (place, rank) in (self.starts[host as usize]..).zip(ranks) {
+            (self.line[place as usize], self.position[rank as usize]) = (rank, place);
+        }
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.host.len() as u32
+    }
+
+    pub fn hosts(&self) -> u32 {
+        self.starts.len() as u32 - 1
+    }
+
+    /// The ranks of `host`, in line.
+    pub fn on(&self, host: u32) -> &[u32] {
+        &self.line[self.starts[host as usize] as usize..self.starts[host as usize + 1] as usize]
+    }
+
+    /// The host of `rank`, and the rank's index in that host's line.
+    pub fn locate(&self, rank: u32) -> (u32, u32) {
+        let host = self.host[rank as usize];
+        (host, self.position[rank as usize] - self.starts[host as usize])
+    }
+
+    /// Whether each host's ranks are consecutive numbers.
+    pub fn is_in_blocks(&self) -> bool {
+        self.host.is_sorted()
+    }
+
+    /// Whether there are both links within hosts and links between them.
+    pub fn has_two_levels(&self) -> bool {
+        self.hosts() > 1 && self.most > 1
+    }
+}
