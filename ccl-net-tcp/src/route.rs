@@ -1,0 +1,118 @@
+//! The order in which to try a peer's addresses, and what a link to it is likely to cost.
+//!
+//! This is only a guess from the addresses. Whether one works is found out by dialling it.
+
+use std::cmp::Reverse;
+use std::net::SocketAddr;
+
+use ccl_core::transport::{LinkClass, LinkCost};
+
+use crate::address::{Address, Endpoint};
+use crate::frame::MAX_PAYLOAD;
+
+/// About what one thread can copy through sockets, in megabytes per second.
+const THREAD_BANDWIDTH: u32 = 3_000;
+const BEST_PAYLOAD: u32 = 256 << 10;
+
+/// How one of a peer's addresses relates to ours, most promising first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Distance {
+    SameHost,
+    SameSubnet,
+    Routed,
+    /// We listen on no address of its family, but the host may have one.
+    OtherFamily,
+    /// It leads back to this machine, like a container bridge with one address on every host.
+    /// That is right only if one machine counts as several hosts.
+    Ours,
+}
+
+struct Way {
+    distance: Distance,
+    /// Of the slower end, or 0 if unknown.
+    megabits: u32,
+    /// Our interface on the same subnet.
+    device: Option<u8>,
+    endpoint: Endpoint,
+}
+
+/// All ways to one peer, best first.
+pub(crate) struct Route {
+    ways: Vec<Way>,
+    /// How many of the first ways are equally fast and use separate interfaces at both ends.
+    rails: usize,
+}
+
+impl Route {
+    pub fn new(ours: Address, theirs: Address) -> Self {
+        let way = |endpoint: &Endpoint| Way::new(ours, theirs.host, *endpoint);
+        let mut ways: Vec<_> = theirs.endpoints.iter().map(way).collect();
+        ways.sort_by_key(|way| (way.distance, Reverse(way.megabits)));
+        // Another host's loopback is of use only if that host is this machine under another name.
+        let is_futile =
+            |way: &Way| way.distance == Distance::Ours && way.endpoint.ip().is_loopback();
+        if !ways.iter().all(is_futile) {
+            ways.retain(|way| !is_futile(way));
+        }
+        let mut rails = 1;
+        for index in 1..ways.len() {
+            if ways[..rails].iter().all(|rail| rail.is_parallel_to(&ways[index])) {
+                ways[rails..=index].rotate_right(1);
+                rails += 1;
+            }
+        }
+        Self { ways, rails }
+    }
+
+    /// The addresses to try for `channel`. Stripes have consecutive channels, from 1.
+    pub fn candidates(&self, channel: u8) -> Vec<SocketAddr> {
+        let mut all: Vec<_> = self.ways.iter().map(|way| way.endpoint.socket_address()).collect();
+        all[..self.rails].rotate_left(usize::from(channel.saturating_sub(1)) % self.rails);
+        all
+    }
+
+    pub fn cost(&self) -> LinkCost {
+        let best = &self.ways[0];
+        let mut cost = LinkCost::typical(LinkClass::Network);
+        if matches!(best.distance, Distance::SameHost | Distance::Ours) {
+            (cost.latency_ns, cost.bytes_per_us) = (7_000, THREAD_BANDWIDTH);
+        } else if best.megabits > 0 {
+            let bandwidth = (best.megabits / 8).saturating_mul(self.rails as u32);
+            cost.bytes_per_us = bandwidth.clamp(1, THREAD_BANDWIDTH);
+        }
+        cost.max_message = MAX_PAYLOAD as u32;
+        cost.best_message = BEST_PAYLOAD;
+        cost.stripes = self.rails as u8;
+        cost
+    }
+}
+
+impl Way {
+    fn new(ours: Address, their_host: [u8; 16], endpoint: Endpoint) -> Self {
+        let ip = endpoint.ip();
+        let mut own_ips = ours.endpoints.iter().map(Endpoint::ip);
+        let neighbour = ours.endpoints.iter().find(|own| own.shares_subnet(&endpoint));
+        let distance = if ip.is_loopback() || own_ips.clone().any(|own| own == ip) {
+            if ours.host == their_host { Distance::SameHost } else { Distance::Ours }
+        } else if neighbour.is_some() {
+            Distance::SameSubnet
+        } else if own_ips.any(|own| own.is_ipv4() == ip.is_ipv4()) {
+            Distance::Routed
+        } else {
+            Distance::OtherFamily
+        };
+        let megabits = endpoint.megabits().min(neighbour.map_or(u32::MAX, Endpoint::megabits));
+        Self { distance, megabits, device: neighbour.map(|own| own.device), endpoint }
+    }
+
+    /// Stripes carry equal shares, so a slower interface would hold up a faster one.
+    fn is_parallel_to(&self, other: &Self) -> bool {
+        [self, other].iter().all(|way| way.distance == Distance::SameSubnet && way.megabits > 0)
+            && self.megabits == other.megabits
+            && self.device != other.device
+            && self.endpoint.device != other.endpoint.device
+    }
+}
+
+#[cfg(test)]
+mod tests;

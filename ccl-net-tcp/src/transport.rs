@@ -1,0 +1,282 @@
+//! The [`Transport`] itself: a rank's links, and what it sleeps on.
+
+use std::collections::HashMap;
+use std::net::TcpListener;
+use std::os::fd::AsRawFd;
+use std::ptr::NonNull;
+use std::{io, process, slice};
+
+use ccl_core::transport::{Arrival, Borrow, Identity, LinkCost, LinkId, Transport};
+use ccl_core::{Error, ErrorKind, Result, Signature};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::resource::{Resource, getrlimit};
+
+use crate::address::{Address, Endpoint, Interface, MAX_ENDPOINTS};
+use crate::frame::MAX_PAYLOAD;
+use crate::link::Link;
+use crate::opener::{Opener, Opening};
+use crate::route::Route;
+use crate::{LinkKey, socket};
+
+/// A shorter payload is copied next to its header, as a plain send beats a gathering one.
+const BORROWED_PAYLOAD: usize = 4096;
+/// A rank with no link of its own to open looks for its peers' once in this many turns.
+const DOOR_INTERVAL: u32 = 256;
+
+/// One rank's TCP links to the other ranks of a communicator.
+pub struct TcpTransport {
+    identity: Identity,
+    endpoints: Vec<Endpoint>,
+    opener: Opener,
+    links: Vec<Link>,
+    ids: HashMap<LinkKey, LinkId>,
+    /// The links that may have messages waiting for the kernel.
+    backlog: Vec<LinkId>,
+    /// Holds every open link, the opener and the alarm.
+    sleep: Epoll,
+    /// Rung when `progress` gets something done after the caller's last retry before sleeping.
+    alarm: EventFd,
+    is_armed: bool,
+    turns_until_door: u32,
+    process: u32,
+}
+
+impl TcpTransport {
+    /// Listens on the first 16 of `interfaces`, which are in order of preference, and on nothing
+    /// else. One that cannot be used is left out, unless that leaves none.
+    pub fn new(identity: &Identity, interfaces: &[Interface]) -> Result<Self> {
+        let (listeners, endpoints) = listen(identity, interfaces)?;
+        let new = || -> io::Result<Self> {
+            let opener = Opener::new(identity, listeners)?;
+            let sleep = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+            let alarm = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+            sleep.add(opener.descriptor(), EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+            sleep.add(&alarm, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
+            Ok(Self {
+                identity: identity.clone(),
+                endpoints,
+                opener,
+                links: Vec::new(),
+                ids: HashMap::new(),
+                backlog: Vec::new(),
+                sleep,
+                alarm,
+                is_armed: false,
+                turns_until_door: 0,
+                process: process::id(),
+            })
+        };
+        new().map_err(|error| refused(identity, &error))
+    }
+
+    fn own_address(&self) -> Address<'_> {
+        Address { host: self.identity.host, endpoints: &self.endpoints }
+    }
+
+    fn route(&self, address: &[u8]) -> Option<Route> {
+        Some(Route::new(self.own_address(), Address::decode(address)?))
+    }
+
+    fn id(&mut self, link: LinkKey) -> LinkId {
+        *self.ids.entry(link).or_insert_with(|| {
+            self.links.push(Link::new(link.0));
+            self.links.len() - 1
+        })
+    }
+
+    /// Takes over what the opener has settled, and says whether there was anything.
+    fn adopt_openings(&mut self) -> io::Result<bool> {
+        let openings = self.opener.take_openings();
+        let any = !openings.is_empty();
+        for (key @ (peer, _), opening) in openings {
+            let id = self.id(key);
+            match opening {
+                Opening::Open(stream) => {
+                    self.sleep.add(&stream, socket::edges(0))?;
+                    self.links[id].open(stream);
+                }
+                Opening::OutOfFiles => self.links[id].fail(out_of_files(&self.identity)),
+                Opening::Unreachable(tried) => self.links[id].fail(Error::new(
+                    ErrorKind::PeerLost,
+                    format_args!("rank {peer} cannot be reached over TCP ({tried})"),
+                    "if it still runs, check firewalls, or set NCCL_SOCKET_IFNAME to an interface \
+                     that joins all hosts",
+                )),
+            }
+        }
+        Ok(any)
+    }
+
+    #[inline]
+    fn turn(&mut self) -> io::Result<()> {
+        let mut moved = false;
+        if self.turns_until_door == 0 || self.opener.is_dialling() {
+            self.turns_until_door = DOOR_INTERVAL;
+            self.opener.work()?;
+            moved = self.adopt_openings()?;
+        }
+        self.turns_until_door -= 1;
+        self.backlog.retain(|&id| {
+            let link = &mut self.links[id];
+            let before = link.waiting();
+            // The next call on the link reports its failure.
+            let _ = link.push();
+            moved |= link.waiting() < before;
+            link.is_listed = link.waiting() > 0;
+            link.is_listed
+        });
+        if moved && std::mem::take(&mut self.is_armed) {
+            self.alarm.write(1)?;
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: slots and arrivals are in heap buffers of their link, which only `reserve` and `receive`
+// replace, and not while they are lent. Lengths from the wire are checked in `Inbox`. The caller's
+// memory is touched only during the `send` or `receive` that names it.
+unsafe impl Transport for TcpTransport {
+    fn name(&self) -> &str {
+        "tcp"
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.own_address().encode()
+    }
+
+    fn reach(&self, address: &[u8]) -> Option<LinkCost> {
+        Some(self.route(address)?.cost())
+    }
+
+    fn connect(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
+        let route = self.route(address).ok_or_else(|| {
+            let problem = format_args!("rank {peer} sent a TCP address that cannot be read");
+            Error::new(ErrorKind::Protocol, problem, "use the same version of ccl on all ranks")
+                .with_peer(peer)
+        })?;
+        let dialled = self.opener.dial((peer, channel), route.candidates(channel));
+        dialled.and_then(|()| self.adopt_openings()).map_err(|e| refused(&self.identity, &e))?;
+        Ok(self.id((peer, channel)))
+    }
+
+    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Option<NonNull<u8>>> {
+        if len > MAX_PAYLOAD {
+            let problem = format_args!("a message of {len} bytes is too long for TCP");
+            return Err(Error::invalid(problem, "keep to the link's max_message"));
+        }
+        self.links[link].reserve(len)
+    }
+
+    fn borrows(&self, _: LinkId, _: *const u8, len: usize) -> Borrow {
+        if len > BORROWED_PAYLOAD { Borrow::Briefly } else { Borrow::No }
+    }
+
+    unsafe fn send(
+        &mut self,
+        id: LinkId,
+        signature: Signature,
+        data: *const u8,
+        len: usize,
+    ) -> Result<()> {
+        let link = &mut self.links[id];
+        // SAFETY: the caller lends `len` bytes at `data`, which is not the link's own memory.
+        let borrowed = (data != link.slot()).then(|| unsafe { slice::from_raw_parts(data, len) });
+        link.send(signature, len, borrowed)?;
+        if link.waiting() > 0 && !std::mem::replace(&mut link.is_listed, true) {
+            self.backlog.push(id);
+        }
+        Ok(())
+    }
+
+    unsafe fn receive(
+        &mut self,
+        link: LinkId,
+        target: Option<NonNull<[u8]>>,
+    ) -> Result<Option<Arrival>> {
+        // SAFETY: the caller keeps the target valid and leaves it alone.
+        self.links[link].receive(target.map(|mut target| unsafe { target.as_mut() }))
+    }
+
+    fn release(&mut self, link: LinkId) -> Result<()> {
+        self.links[link].release();
+        Ok(())
+    }
+
+    fn flush(&mut self, link: LinkId) -> Result<bool> {
+        self.links[link].flush(&self.sleep)
+    }
+
+    fn progress(&mut self) -> Result<()> {
+        self.turn().map_err(|error| refused(&self.identity, &error))
+    }
+
+    fn arm(&mut self) -> Result<Option<i32>> {
+        let mut events = [EpollEvent::empty(); 64];
+        let mut forget = || self.sleep.wait(&mut events, 0u8).map(|count| count == events.len());
+        while forget().map_err(|errno| refused(&self.identity, &errno.into()))? {}
+        (self.is_armed, self.turns_until_door) = (true, 0);
+        Ok(Some(self.sleep.0.as_raw_fd()))
+    }
+}
+
+impl Drop for TcpTransport {
+    fn drop(&mut self) {
+        // A forked child shares its parent's sockets, and must leave their input alone.
+        if self.process == process::id() {
+            self.links.iter().for_each(Link::prepare_to_close);
+        }
+    }
+}
+
+fn listen(
+    identity: &Identity,
+    interfaces: &[Interface],
+) -> Result<(Vec<TcpListener>, Vec<Endpoint>)> {
+    let (mut listeners, mut endpoints, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+    for interface @ Interface { name, ip, .. } in interfaces.iter().take(MAX_ENDPOINTS) {
+        let device = interfaces.iter().take_while(|other| other.name != *name).count() as u8;
+        match socket::listen(*ip).and_then(|listener| Ok((listener.local_addr()?, listener))) {
+            Ok((address, listener)) => {
+                endpoints.push(Endpoint::new(interface, address.port(), device));
+                listeners.push(listener);
+            }
+            Err(error) if socket::is_out_of_files(&error) => return Err(out_of_files(identity)),
+            Err(error) => {
+                log::debug!("tcp: cannot listen on {ip} of {name}: {error}");
+                failures.push(format!("{ip} of {name}: {error}"));
+            }
+        }
+    }
+    if listeners.is_empty() {
+        let tried = if failures.is_empty() { "none was given".into() } else { failures.join(", ") };
+        return Err(Error::new(
+            ErrorKind::Unavailable,
+            format_args!("TCP has no address to listen on ({tried})"),
+            "set NCCL_SOCKET_IFNAME to an interface that is up",
+        ));
+    }
+    Ok((listeners, endpoints))
+}
+
+#[cold]
+fn refused(identity: &Identity, error: &io::Error) -> Error {
+    if socket::is_out_of_files(error) {
+        return out_of_files(identity);
+    }
+    let problem = format_args!("the system refused a request of the TCP transport: {error}");
+    Error::new(ErrorKind::System, problem, "check the host's free memory and its limits")
+}
+
+#[cold]
+fn out_of_files(identity: &Identity) -> Error {
+    /// Enough for messages and collectives to one peer, with both ends dialling at once.
+    const FILES_PER_PEER: u64 = 8;
+    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
+    let needed = limit + MAX_ENDPOINTS as u64 + FILES_PER_PEER * identity.size as u64;
+    Error::new(
+        ErrorKind::System,
+        format_args!("the limit of {limit} open files leaves no room for another TCP socket"),
+        format_args!("raise it with `ulimit -n {needed}`, which is enough to talk to every rank"),
+    )
+}

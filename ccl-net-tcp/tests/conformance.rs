@@ -1,0 +1,15 @@
+//! The transport keeps the contract of every transport.
+
+use std::net::Ipv4Addr;
+
+use ccl_core::conformance::{Outcome, Suite};
+use ccl_net_tcp::{Interface, TcpTransport};
+
+#[test]
+fn passes_every_check() {
+    let loopback = [Interface::new("lo", Ipv4Addr::LOCALHOST.into(), 8)];
+    let suite = Suite::new(|identity| Ok(Box::new(TcpTransport::new(identity, &loopback)?)));
+    // SAFETY: the transport takes no lock.
+    let report = unsafe { suite.with_fork() }.run();
+    assert!(report.outcomes().all(|(_, outcome)| *outcome == Outcome::Passed), "{report}");
+}

@@ -1,0 +1,49 @@
+//! The transport is a good guest in its process. These checks change or count what belongs to the
+//! whole process, so they are one test.
+
+mod pair;
+
+use std::process::Command;
+
+use ccl_core::transport::Transport;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigHandler, Signal, signal};
+use pair::{join, open, receive, send, until};
+
+#[test]
+fn minds_exec_sigpipe_and_the_file_limit() {
+    no_descriptor_survives_exec();
+    a_closed_peer_raises_no_signal();
+    a_low_file_limit_is_named_with_one_that_works();
+}
+
+fn no_descriptor_survives_exec() {
+    let inherited = || Command::new("ls").arg("/proc/self/fd").output().unwrap().stdout;
+    let before = inherited();
+    let (mut low, mut high) = (open(0, 1).unwrap(), open(1, 1).unwrap());
+    join(&mut low, &mut high, 0);
+    assert_eq!(inherited(), before);
+}
+
+fn a_closed_peer_raises_no_signal() {
+    // SAFETY: the default action runs no code of ours.
+    unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) }.unwrap();
+    let (mut low, mut high) = (open(0, 1).unwrap(), open(1, 1).unwrap());
+    let [link, _] = join(&mut low, &mut high, 0);
+    drop(high);
+    until(|| send(&mut low, link).is_err());
+}
+
+fn a_low_file_limit_is_named_with_one_that_works() {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    let (mut low, mut high) = (open(0, 1).unwrap(), open(1, 1).unwrap());
+    setrlimit(Resource::RLIMIT_NOFILE, 3, hard).unwrap();
+    let link = low.connect(1, 0, &high.address()).unwrap();
+    let errors = [open(0, 1).err().unwrap(), receive(&mut low, link).unwrap_err()];
+    for error in &errors {
+        assert!(error.problem().contains("limit of 3 open files"), "{error}");
+    }
+    let mut numbers = errors[1].remedy().split([' ', '`']).filter_map(|word| word.parse().ok());
+    setrlimit(Resource::RLIMIT_NOFILE, numbers.next().unwrap(), hard).unwrap();
+    join(&mut low, &mut high, 1);
+}
