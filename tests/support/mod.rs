@@ -13,10 +13,12 @@
 // Each test program uses a part of this.
 #![allow(dead_code, unused_imports)]
 
+mod hosts;
 mod process;
 mod ranks;
 pub mod reference;
 pub mod values;
 
+pub use hosts::Hosts;
 pub use process::{Exit, Process};
 pub use ranks::{Job, Ranks};

@@ -1,0 +1,138 @@
+//! Hosts that are network namespaces, each joined by a veth cable to a switch.
+//!
+//! The namespaces have no names. They last as long as their descriptors and processes, so even a
+//! killed test leaves nothing behind, and the machine's own network is never touched.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::process::{self, Command};
+use std::thread;
+
+use nix::sched::{CloneFlags, unshare};
+
+use super::{Process, Ranks};
+
+struct Namespace(File);
+
+impl Namespace {
+    fn new() -> Self {
+        let make = || {
+            unshare(CloneFlags::CLONE_NEWNET).expect("only root can make network namespaces");
+            Self(File::open("/proc/thread-self/ns/net").unwrap())
+        };
+        thread::spawn(make).join().unwrap()
+    }
+
+    fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", process::id(), self.0.as_raw_fd())
+    }
+
+    fn prefix(&self) -> [String; 2] {
+        ["nsenter".into(), format!("--net={}", self.path())]
+    }
+
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let [nsenter, namespace] = self.prefix();
+        let mut command = Command::new(nsenter);
+        command.arg(namespace).arg(program);
+        command
+    }
+
+    fn shell(&self, script: &str) -> String {
+        let script = format!("PATH=$PATH:/usr/sbin:/sbin; {script}");
+        Process::run(self.command("sh").args(["-ec", &script])).success()
+    }
+}
+
+/// A test's own cluster. It needs root, so mark the test `#[ignore = "needs root"]`.
+///
+/// In a rank, which runs its test from the top, all of this does nothing.
+pub struct Hosts {
+    /// The switch comes last. Empty in a rank.
+    namespaces: Vec<Namespace>,
+}
+
+impl Hosts {
+    /// Hosts with [`Hosts::address`] on `eth0`.
+    pub fn new(count: usize) -> Self {
+        Self::unconnected(count).network("eth0", |host| format!("{}/24", Self::address(host)))
+    }
+
+    pub fn address(host: usize) -> String {
+        format!("10.0.0.{}", host + 1)
+    }
+
+    /// Hosts that have only loopback.
+    pub fn unconnected(count: usize) -> Self {
+        let count = if Ranks::is_rank() { 0 } else { count + 1 };
+        let namespaces: Vec<_> = (0..count).map(|_| Namespace::new()).collect();
+        namespaces.iter().for_each(|namespace| _ = namespace.shell("ip link set lo up"));
+        Self { namespaces }
+    }
+
+    /// Gives each host an interface `name` on a new switch, with the addresses that `addresses`
+    /// lists for it, as in `10.1.0.2/24 fd00::2/64`.
+    pub fn network(self, name: &str, addresses: impl Fn(usize) -> String) -> Self {
+        let Some((switch, hosts)) = self.namespaces.split_last() else { return self };
+        switch.shell(&format!("ip link add name {name} up type bridge"));
+        for (index, host) in hosts.iter().enumerate() {
+            let (port, path) = (format!("{name}-{index}"), host.path());
+            switch.shell(&format!(
+                "ip link add name {port} up master {name} type veth peer name {name} netns {path}"
+            ));
+            let add = |address: &str| {
+                let at_once = if address.contains(':') { "nodad" } else { "" };
+                format!("; ip address add {address} dev {name} {at_once}")
+            };
+            let additions: String = addresses(index).split_whitespace().map(add).collect();
+            host.shell(&format!("ip link set dev {name} up{additions}"));
+        }
+        self
+    }
+
+    /// Limits what each host sends on `name`.
+    pub fn slow(self, name: &str, megabits_per_second: u32) -> Self {
+        let shape = format!("rate {megabits_per_second}mbit burst 16kb limit 16mb");
+        for host in self.namespaces.iter().rev().skip(1) {
+            host.shell(&format!("tc qdisc replace dev {name} root tbf {shape}"));
+        }
+        self
+    }
+
+    /// Makes the switch `name` drop all packets from and to `host`, whose interface stays up.
+    pub fn cut(&self, name: &str, host: usize) {
+        self.on_switch(&format!("ip link set dev {name}-{host} nomaster"));
+    }
+
+    /// Undoes [`Hosts::cut`].
+    pub fn mend(&self, name: &str, host: usize) {
+        self.on_switch(&format!("ip link set dev {name}-{host} master {name}"));
+    }
+
+    fn on_switch(&self, script: &str) {
+        self.namespaces.last().map(|switch| switch.shell(script));
+    }
+
+    /// Runs a script on `host`, asserts that it succeeds, and gives its output.
+    pub fn shell(&self, host: usize, script: &str) -> String {
+        self.namespaces.get(host).map(|host| host.shell(script)).unwrap_or_default()
+    }
+
+    /// A command that runs `program` on `host`. Not for use in a rank.
+    pub fn command(&self, host: usize, program: impl AsRef<OsStr>) -> Command {
+        self.namespaces[host].command(program)
+    }
+
+    /// The words that run the rest of a command line on `host`.
+    pub fn prefix(&self, host: usize) -> Vec<String> {
+        self.namespaces.get(host).into_iter().flat_map(Namespace::prefix).collect()
+    }
+
+    /// A job with rank `r` on host `placement[r]`, free to use any of the host's interfaces.
+    pub fn ranks(&self, placement: &[usize]) -> Ranks {
+        let ranks = Ranks::new(placement.len()).env_remove("NCCL_SOCKET_IFNAME");
+        let places = placement.iter().enumerate();
+        places.fold(ranks, |ranks, (rank, &host)| ranks.wrap(rank, self.prefix(host)))
+    }
+}
