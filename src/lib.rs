@@ -25,7 +25,7 @@ mod host;
 mod job;
 mod settings;
 mod shape;
-mod transports;
+pub mod transports;
 
 pub use ccl_core::{DataType, Element, Error, ErrorKind, Op, Result, Scalar};
 pub use ccl_core::{F8E4M3, F8E5M2, bf16, f16};

@@ -81,6 +81,7 @@ pub struct Settings {
     pub min_ctas: Option<u32>,
     /// `NCCL_MAX_CTAS`: the most thread blocks in a launch.
     pub max_ctas: Option<u32>,
+    pub(crate) added_transports: Vec<crate::transports::Added>,
 }
 
 impl Default for Settings {
@@ -125,6 +126,7 @@ impl Settings {
             ib_gid_index: variables.index("NCCL_IB_GID_INDEX")?,
             min_ctas: blocks("NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS")?,
             max_ctas: blocks("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS")?,
+            added_transports: Vec::new(),
         };
         Ok(settings)
     }

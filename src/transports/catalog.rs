@@ -1,0 +1,158 @@
+//! The transports that this process can open, and the choice among them.
+
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+
+use ccl_core::transport::{Identity, Transport};
+use ccl_core::{Error, ErrorKind, Result};
+
+use super::{Added, Context, library};
+use crate::Settings;
+use crate::host::Heap;
+use crate::job::LocalAddress;
+
+type Opened = Result<Box<dyn Transport>>;
+type BuiltIn = (&'static str, Standing, fn(&Context) -> Opened);
+
+const BUILT_IN: &[BuiltIn] = &[
+    #[cfg(feature = "shm")]
+    ("shm", Standing::SharedMemory, |context| {
+        Ok(Box::new(ccl_shm::ShmTransport::new(context.identity, &context.heap.shared)?))
+    }),
+];
+
+/// The default order of preference.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Standing {
+    SharedMemory,
+    /// The user or the program brought it, so it must open.
+    Requested,
+}
+
+pub(super) struct Entry {
+    name: String,
+    standing: Standing,
+    file: Option<PathBuf>,
+    open: Box<dyn Fn(&Context) -> Opened>,
+}
+
+impl Entry {
+    pub fn new(
+        name: &str,
+        standing: Standing,
+        file: Option<PathBuf>,
+        open: impl Fn(&Context) -> Opened + 'static,
+    ) -> Self {
+        Self { name: name.into(), standing, file, open: Box::new(open) }
+    }
+
+    fn added(Added { name, open }: Added) -> Self {
+        Self::new(&name.clone(), Standing::Requested, None, move |context| {
+            let transport = open(&context.setup())?;
+            if transport.name() == name {
+                return Ok(transport);
+            }
+            Err(Error::new(
+                ErrorKind::InvalidSetting,
+                format_args!("the transport added as `{name}` calls itself `{}`", transport.name()),
+                "add it under its own name",
+            ))
+        })
+    }
+
+    fn plugin(file: &Path) -> Result<Self> {
+        let remedy =
+            "check its path in CCL_PLUGINS (./NAME for this folder) and what `ldd` says of it";
+        let plugin = library::plugin(file, remedy)?;
+        let name = plugin.name().to_owned();
+        let open = move |context: &Context| plugin.open(&context.setup());
+        Ok(Self::new(&name, Standing::Requested, Some(file.into()), open))
+    }
+
+    fn origin(&self) -> String {
+        self.file.as_ref().map_or("the program".into(), |file| format!("plugin {}", file.display()))
+    }
+}
+
+/// The transports that this process can open: built in, added by the program, or in plugins.
+pub struct Catalog {
+    entries: Vec<Entry>,
+    settings: Settings,
+}
+
+impl Catalog {
+    /// Loads the plugins that `settings` name. It fails if one of them cannot be loaded.
+    pub fn load(settings: &Settings) -> Result<Self> {
+        let added = settings.added_transports.iter().cloned().map(|added| Ok(Entry::added(added)));
+        let plugins = settings.plugins.iter().map(|file| Entry::plugin(file));
+        let mut entries: Vec<Entry> = Vec::new();
+        for entry in added.chain(plugins) {
+            let entry = entry?;
+            if let Some(twin) = entries.iter().find(|other| other.name == entry.name) {
+                let (one, other, name) = (twin.origin(), entry.origin(), &entry.name);
+                let problem = format_args!("{one} and {other} both bring a transport `{name}`");
+                return Err(Error::new(ErrorKind::InvalidSetting, problem, "leave one out"));
+            }
+            entries.push(entry);
+        }
+        for &(name, standing, open) in BUILT_IN {
+            if entries.iter().all(|entry| entry.name != name) {
+                entries.push(Entry::new(name, standing, None, open));
+            }
+        }
+        entries.sort_by_key(|entry| entry.standing);
+        Ok(Self { entries, settings: settings.clone() })
+    }
+
+    /// All names in the default order of preference, whether or not the settings allow them.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().map(|entry| entry.name.as_str())
+    }
+
+    /// The shared library that the transport `name` comes from, if it is a plugin.
+    pub fn file(&self, name: &str) -> Option<&Path> {
+        self.find(name).ok()?.file.as_deref()
+    }
+
+    /// Opens the transport `name` outside any job, as for checks. It is told to listen on loopback.
+    /// [`ErrorKind::Unavailable`] means that this host lacks what it needs.
+    pub fn open(&self, name: &str, identity: &Identity) -> Result<Box<dyn Transport>> {
+        let loopback =
+            [LocalAddress { ip: Ipv4Addr::LOCALHOST.into(), prefix: 8, interface: "lo".into() }];
+        let (settings, heap) = (&self.settings, &Heap::default());
+        (self.find(name)?.open)(&Context { identity, addresses: &loopback, settings, heap })
+    }
+
+    /// Opens those that the settings allow, best first.
+    pub(super) fn open_allowed(&self, context: &Context) -> Result<Vec<Box<dyn Transport>>> {
+        let settings = &self.settings;
+        let mut chosen: Vec<_> = match &settings.transports {
+            Some(names) => names.iter().map(|name| self.find(name)).collect::<Result<_>>()?,
+            None => self.entries.iter().collect(),
+        };
+        chosen.retain(|entry| settings.allows(&entry.name));
+        for entry in self.entries.iter().filter(|entry| entry.standing == Standing::Requested) {
+            if !settings.allows(&entry.name) {
+                log::warn!("the settings do not allow `{}`, from {}", entry.name, entry.origin());
+            }
+        }
+        chosen.iter().map(|entry| (entry.open)(context)).collect()
+    }
+
+    fn find(&self, name: &str) -> Result<&Entry> {
+        self.entries.iter().find(|entry| entry.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let known: Vec<_> = self.names().collect();
+            Error::new(
+                ErrorKind::InvalidSetting,
+                format_args!("CCL_TRANSPORT names `{name}`, which this build does not have"),
+                format_args!("choose from: {}, or load it with CCL_PLUGINS", known.join(", ")),
+            )
+        })
+    }
+}
+
+impl std::fmt::Debug for Catalog {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.names()).finish()
+    }
+}

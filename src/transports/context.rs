@@ -1,0 +1,36 @@
+//! What transports are opened with.
+
+use ccl_core::plugin::Setup;
+use ccl_core::transport::Identity;
+
+use crate::Settings;
+use crate::host::Heap;
+use crate::job::LocalAddress;
+
+pub(super) struct Context<'a> {
+    pub identity: &'a Identity,
+    /// Where to listen, best first.
+    pub addresses: &'a [LocalAddress],
+    pub settings: &'a Settings,
+    #[cfg_attr(not(feature = "shm"), expect(dead_code))]
+    pub heap: &'a Heap,
+}
+
+impl Context<'_> {
+    /// The same, as any transport may see it.
+    pub fn setup(&self) -> Setup {
+        let setup = Setup::new(self.identity.clone(), self.addresses.iter().map(|it| it.ip));
+        let gid_index = self.settings.ib_gid_index.map(|index| index.to_string());
+        variables()
+            .fold(setup, |setup, (name, value)| setup.with_setting(&name, value))
+            .with_setting("NCCL_IB_HCA", self.settings.ib_hca.as_deref().unwrap_or_default())
+            .with_setting("NCCL_IB_GID_INDEX", gid_index.unwrap_or_default())
+    }
+}
+
+fn variables() -> impl Iterator<Item = (String, String)> {
+    std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+        .filter(|(name, _)| name.starts_with("CCL_") || name.starts_with("NCCL_"))
+        .filter(|(name, _)| name != "CCL_SECRET")
+}

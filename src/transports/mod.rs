@@ -1,0 +1,58 @@
+//! Transports: the trait for writing one, and the catalog of those that a job may use.
+
+mod catalog;
+mod context;
+mod library;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use catalog::Catalog;
+use ccl_core::Result;
+pub use ccl_core::plugin::{Open, Setup};
+pub use ccl_core::transport::*;
+use context::Context;
+
+use crate::Settings;
+use crate::host::Heap;
+use crate::job::Job;
+
+/// The allowed transports, best first. They send buffers from `heap` without a copy if they can.
+pub(crate) fn open(job: &Job, heap: &Heap) -> Result<Vec<Box<dyn Transport>>> {
+    let (identity, addresses, settings) = (job.identity(), job.addresses(), job.settings());
+    Catalog::load(settings)?.open_allowed(&Context { identity, addresses, settings, heap })
+}
+
+type OpenAdded = dyn Fn(&Setup) -> Result<Box<dyn Transport>> + Send + Sync;
+
+/// A transport that the program brings.
+#[derive(Clone)]
+pub(crate) struct Added {
+    name: String,
+    open: Arc<OpenAdded>,
+}
+
+impl PartialEq for Added {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name && Arc::ptr_eq(&self.open, &other.open)
+    }
+}
+
+impl fmt::Debug for Added {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+impl Settings {
+    /// Adds a transport of the program's own, which `open` makes for each communicator. Unless
+    /// [`transports`](Self::transports) gives another order, only shared memory is preferred to it.
+    /// It takes the place of a built-in transport of the same `name`.
+    pub fn add_transport(
+        &mut self,
+        name: &str,
+        open: impl Fn(&Setup) -> Result<Box<dyn Transport>> + Send + Sync + 'static,
+    ) {
+        self.added_transports.push(Added { name: name.to_lowercase(), open: Arc::new(open) });
+    }
+}
