@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use ccl_core::{Error, ErrorKind, Health, MAX_RANKS, Result};
 
+use super::launcher::Launcher;
 use super::place::{Hosted, Place, is_loopback};
 use super::rendezvous::Rendezvous;
 use super::{Job, Setup, UniqueId, launcher};
@@ -76,12 +77,14 @@ impl Builder {
 
     /// Whether a launcher, or `CCL_RANK`, has made this process part of a job.
     pub fn is_launched() -> bool {
-        launcher::is_launched(Variables(&process_variable))
+        let variables = Variables(&process_variable);
+        Launcher::detect(variables).is_some_and(|launcher| launcher.is_deliberate(variables))
     }
 
     /// This process's number among those of its job on this host, if the launcher gives one.
     pub fn local_rank() -> Option<usize> {
-        launcher::local_rank(Variables(&process_variable))
+        let variables = Variables(&process_variable);
+        Launcher::detect(variables)?.local_rank(variables)
     }
 
     /// Turns this process's rank into `count` neighbouring ones, as for one per GPU. Every process
@@ -164,7 +167,10 @@ impl Builder {
         let mut settings = self.settings.clone()?;
         let (rank, size) = self.position.map_or_else(|| launcher::position(variables), Ok)?;
         check_position(rank, size)?;
-        let place = self.place.clone().map_or_else(|| launcher::place(variables), Ok)?;
+        let place = match &self.place {
+            Some(place) => place.clone(),
+            None => launcher::place(variables, (rank, size), &settings, &self.canceller.0)?,
+        };
         match &place {
             Place::Ids(ids) if !(1..=size).contains(&ids.len()) => {
                 let problem = format_args!("there are {} unique ids for {size} ranks", ids.len());

@@ -4,7 +4,6 @@
 //! the caller a proof over both. So neither end reveals the key or accepts a recording, and a
 //! stranger is sent nothing and has 32 bytes read.
 
-use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
@@ -34,7 +33,9 @@ pub(super) struct Socket {
     /// The caller's and the listener's.
     nonces: [[u8; 16]; 2],
     inbox: Vec<u8>,
-    outbox: VecDeque<u8>,
+    outbox: Vec<u8>,
+    /// How much of `outbox` has been written.
+    written: usize,
 }
 
 impl Socket {
@@ -61,12 +62,12 @@ impl Socket {
         stream.set_nodelay(true)?;
         let nonces = [random().map_err(io::Error::other)?; 2];
         let (inbox, outbox) = Default::default();
-        Ok(Self { stream: Private::new(stream), stage, key, nonces, inbox, outbox })
+        Ok(Self { stream: Private::new(stream), stage, key, nonces, inbox, outbox, written: 0 })
     }
 
     pub fn queue(&mut self, frame: &[u8]) {
         self.outbox.extend((frame.len() as u32).to_le_bytes());
-        self.outbox.extend(frame);
+        self.outbox.extend_from_slice(frame);
     }
 
     pub fn is_flushed(&self) -> bool {
@@ -74,23 +75,22 @@ impl Socket {
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
-        while !self.outbox.is_empty() {
-            match (&*self.stream).write(self.outbox.as_slices().0) {
-                Ok(written) => drop(self.outbox.drain(..written)),
-                Err(cause) if cause.kind() == ErrorKind::WouldBlock => break,
+        let mut outcome = Ok(());
+        while self.written < self.outbox.len() && outcome.is_ok() {
+            match (&*self.stream).write(&self.outbox[self.written..]) {
+                Ok(written) => self.written += written,
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(()),
                 Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
-                Err(cause) => {
-                    self.outbox.clear();
-                    return Err(cause);
-                }
+                Err(cause) => outcome = Err(cause),
             }
         }
-        Ok(())
+        (self.outbox, self.written) = (Vec::new(), 0);
+        outcome
     }
 
     /// Reads all that has arrived. An error ends the connection, after the frames that came first.
     pub fn receive(&mut self, frames: &mut Vec<Vec<u8>>) -> io::Result<()> {
-        let mut buffer = [0; 4096];
+        let mut buffer = [0; 16384];
         loop {
             let wanted = match self.stage {
                 Stage::Hello | Stage::Welcome => 32 - self.inbox.len(),

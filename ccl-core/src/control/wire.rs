@@ -11,6 +11,14 @@ pub(super) trait Wire: Sized {
     /// Reads one value from the start of `bytes`, consuming at least one byte.
     fn take(bytes: &mut &[u8]) -> Option<Self>;
 
+    fn put_all(items: &[Self], out: &mut Vec<u8>) {
+        items.iter().for_each(|item| item.put(out));
+    }
+
+    fn take_all(len: usize, bytes: &mut &[u8]) -> Option<Vec<Self>> {
+        (0..len).map(|_| Self::take(bytes)).collect()
+    }
+
     fn to_bytes(&self) -> Vec<u8> {
         let mut out = Vec::new();
         self.put(&mut out);
@@ -80,7 +88,25 @@ macro_rules! wire_integer {
     )*};
 }
 
-wire_integer!(u8, u32, u64, u128);
+wire_integer!(u32, u64, u128);
+
+impl Wire for u8 {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.push(*self);
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        bytes.split_off_first().copied()
+    }
+
+    fn put_all(items: &[Self], out: &mut Vec<u8>) {
+        out.extend_from_slice(items);
+    }
+
+    fn take_all(len: usize, bytes: &mut &[u8]) -> Option<Vec<Self>> {
+        bytes.split_off(..len).map(<[u8]>::to_vec)
+    }
+}
 
 /// Ranks and lengths, which all fit in 32 bits.
 impl Wire for usize {
@@ -117,12 +143,11 @@ impl<T: Wire> Wire for Option<T> {
 impl<T: Wire> Wire for Vec<T> {
     fn put(&self, out: &mut Vec<u8>) {
         self.len().put(out);
-        self.iter().for_each(|item| item.put(out));
+        T::put_all(self, out);
     }
 
     fn take(bytes: &mut &[u8]) -> Option<Self> {
-        let len = usize::take(bytes).filter(|len| *len <= bytes.len())?;
-        (0..len).map(|_| T::take(bytes)).collect()
+        T::take_all(usize::take(bytes)?, bytes)
     }
 }
 
