@@ -18,6 +18,8 @@ mod error;
 mod exchange;
 pub mod executor;
 mod health;
+#[allow(dead_code)]
+mod journal;
 mod minifloat;
 mod op;
 pub mod plan;
@@ -37,6 +39,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use exchange::Exchange;
 pub use half::{bf16, f16};
 pub use health::Health;
+pub use journal::{CallRecord, Journal};
 pub use minifloat::{F8E4M3, F8E5M2};
 pub use op::{Op, Scalar};
 pub use router::{Link, Router};

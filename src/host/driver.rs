@@ -62,6 +62,7 @@ impl Driver {
             if state.waiters > 0 {
                 let _ = self.alarm.write(1);
             }
+            state.core.journal().set_caller(crate::job::this_thread());
             // SAFETY: passed on from the caller; every error below cancels the communicator.
             let submission = unsafe { state.core.submit(calls)? };
             self.finish(state, submission)

@@ -69,6 +69,7 @@ impl Communicator {
         let ranks_per_core = crowding::ranks_per_core(&mut exchange)?;
         let planner = Planner::new(Arc::new(topology.with_ranks_per_core(ranks_per_core)));
         let core = executor::Communicator::new(job.rank(), router, planner, job.health().clone());
+        let core = core.with_journal(job.journal().clone());
         Ok((Driver::new(core, job.health(), ranks_per_core > 1, job.settings().timeout)?, names))
     }
 

@@ -1,6 +1,7 @@
 //! A set of ranks that have met, and the control channel that keeps them in touch.
 
 mod builder;
+mod calls;
 mod contact;
 mod fork;
 mod hub;
@@ -22,9 +23,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use builder::{Builder, Canceller};
+pub(crate) use calls::this_thread;
 use ccl_core::control::{Limits, Table};
 use ccl_core::transport::Identity;
-use ccl_core::{Error, ErrorKind, Exchange, Health, Result};
+use ccl_core::{Error, ErrorKind, Exchange, Health, Journal, Result};
 pub(crate) use interfaces::LocalAddress;
 use key::Key;
 use node::{Door, Node};
@@ -60,7 +62,8 @@ impl Setup {
         let (key, limits) = (door.key, Limits::new(self.settings.peer_timeout));
         let node = Node::start(door, (rank, size), limits, &self.addresses, self.health.clone())?;
         let identity = Identity::new(rank, size, self.host, [0; 16]);
-        Ok(Job { setup: self.clone(), identity, key, node, process: std::process::id() })
+        let journal = Arc::new(Journal::new(size));
+        Ok(Job { setup: self.clone(), identity, key, node, journal, process: std::process::id() })
     }
 }
 
@@ -71,6 +74,7 @@ pub(crate) struct Job {
     /// Shared with the job's children. Their secrets differ because their cards do.
     key: Key,
     node: Arc<Node>,
+    journal: Arc<Journal>,
     process: u32,
 }
 

@@ -17,7 +17,7 @@ use self::step::Workspace;
 use self::task::{Origin, Task};
 use crate::plan::Planner;
 use crate::router::Router;
-use crate::{Call, Collective, Error, Health, RawBuffers, Result, Side, Signature};
+use crate::{Call, Collective, Error, Health, Journal, RawBuffers, Result, Side, Signature};
 
 /// The queue that all collectives share.
 const COLLECTIVES: usize = 0;
@@ -41,6 +41,7 @@ pub struct Communicator {
     rank: usize,
     ranks: usize,
     health: Arc<Health>,
+    journal: Arc<Journal>,
     router: Router,
     library: Library,
     workspace: Workspace,
@@ -64,6 +65,7 @@ impl Communicator {
             rank,
             ranks: planner.topology().ranks(),
             health,
+            journal: Arc::new(Journal::new(planner.topology().ranks())),
             router,
             library: Library::new(rank, planner),
             workspace: Workspace::default(),
@@ -74,6 +76,19 @@ impl Communicator {
             submissions: 0,
             is_cancelled: false,
         }
+    }
+
+    /// Records calls in `journal`, for others to read.
+    #[must_use]
+    pub fn with_journal(mut self, journal: Arc<Journal>) -> Self {
+        self.journal = journal;
+        self
+    }
+
+    /// Where calls are recorded.
+    #[inline]
+    pub fn journal(&self) -> &Journal {
+        &self.journal
     }
 
     /// Starts a group of calls. If one is refused, with [`ErrorKind::InvalidArgument`], none
@@ -131,7 +146,9 @@ impl Communicator {
         queue.submitted = queue.submitted.wrapping_add(1);
         let (rank, ranks, group) = (self.rank, self.ranks, self.submissions);
         let origin = Origin { rank, ranks, group, sequence: queue.submitted };
-        queue.tasks.push_back(Task::new(entry, origin, recipe, self.library.program(recipe)));
+        let mut task = Task::new(entry, origin, recipe, self.library.program(recipe));
+        task.record = self.journal.post(call, task.signature);
+        queue.tasks.push_back(task);
         Ok(())
     }
 
@@ -166,6 +183,7 @@ impl Communicator {
                         self.unfinished.swap_remove(at);
                     }
                 }
+                self.journal.finish(task.record);
                 tasks.pop_front();
             }
             if tasks.is_empty() {

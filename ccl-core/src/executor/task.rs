@@ -25,6 +25,8 @@ pub(super) struct Task {
     pub group: u64,
     pub recipe: Recipe,
     pub signature: Signature,
+    /// Its number in the journal.
+    pub record: u64,
     call: Call,
     buffers: RawBuffers,
     reducer: Reducer,
@@ -61,6 +63,7 @@ impl Task {
             group,
             recipe,
             signature: Signature::new(call, sequence),
+            record: 0,
             call: call.clone(),
             buffers: *buffers,
             reducer: Reducer::new(call.data_type, call.op, ranks),

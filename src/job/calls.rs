@@ -1,0 +1,33 @@
+//! How executors put their calls on record.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ccl_core::{Call, CallRecord, Journal};
+
+use super::Job;
+
+/// A number above 0 that no other running thread has.
+#[inline]
+pub(crate) fn this_thread() -> u64 {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr() as u64)
+}
+
+impl Job {
+    pub fn journal(&self) -> &Arc<Journal> {
+        &self.journal
+    }
+
+    /// Records the checked calls of one launch on `stream`, and returns the last one's number.
+    /// For one thread at a time.
+    pub fn record_launch<'a>(&self, calls: impl IntoIterator<Item = &'a Call>, stream: u64) -> u64 {
+        static LAUNCHES: AtomicU64 = AtomicU64::new(1);
+        let launch = LAUNCHES.fetch_add(1, Ordering::Relaxed);
+        calls.into_iter().fold(0, |_, call| self.journal.post_launch(call, stream, launch))
+    }
+
+    pub fn recent_calls(&self) -> Vec<CallRecord> {
+        self.journal.recent()
+    }
+}
