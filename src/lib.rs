@@ -31,7 +31,7 @@ pub use ccl_core::{DataType, Element, Error, ErrorKind, Op, Result, Scalar};
 pub use ccl_core::{F8E4M3, F8E5M2, bf16, f16};
 pub use host::{Buffers, Communicator, HostBuffer, Request};
 pub use job::{Builder, Canceller, UniqueId};
-pub use settings::{Family, NameFilter, Secret, Settings};
+pub use settings::{CallFilter, Family, NameFilter, Secret, Settings, Variable};
 
 /// Calls as plain values, for runtimes that own their memory. See [`Communicator::run_raw`].
 pub mod raw {

@@ -146,13 +146,13 @@ impl Job {
             cards.into_iter().for_each(|cards| state.member.set_directory(cards));
             self.key.derive("secret", state.member.directory().map_or(&[][..], |cards| cards)).0
         });
-        let formed = self.gather(Vec::new());
+        let formed = self.settings().agree(&mut self.exchange());
         if formed.is_err() {
             let deadline = Instant::now() + FAREWELL;
             self.node.wait(deadline, |state| state.member.has_told_everyone().then_some(()));
         }
         self.node.act(|state| state.setting_up = false);
-        formed.map(drop)
+        formed
     }
 
     fn gather(&self, mine: Vec<u8>) -> Result<Table> {

@@ -1,19 +1,30 @@
 //! Settings, parsed once into a typed value.
 
+mod agreement;
+mod call_filter;
+mod file;
 mod filter;
+mod sources;
 #[cfg(test)]
 mod tests;
 mod variables;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use call_filter::CallFilter;
 use ccl_core::{Error, ErrorKind, Result};
 pub use filter::NameFilter;
+use sources::Sources;
+pub use sources::Variable;
 pub(crate) use variables::{Variables, process_variable};
 
 const DEFAULT_SETUP_TIMEOUT: Duration = Duration::from_secs(600);
+/// The format of the file that `CCL_CONFIG` names.
+const FILE_VERSION: u32 = 1;
+const SECRET: &str = "CCL_SECRET";
 
 /// A version of the Internet Protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,10 +64,16 @@ pub struct Settings {
     pub timeout: Option<Duration>,
     /// `CCL_PEER_TIMEOUT`: the silence after which a peer counts as lost.
     pub peer_timeout: Duration,
+    /// `CCL_LATE_WARNING`: how long a call waits before it warns of the ranks that are late.
+    pub late_warning: Duration,
+    /// `CCL_EXIT_ON_FAILURE`: whether a communicator's failure ends the process.
+    pub exit_on_failure: bool,
     /// `CCL_REPRODUCIBLE`: whether sums depend only on the values and the rank count.
     pub reproducible: bool,
     /// `CCL_DEVICE=cpu`: whether the C interface makes host communicators.
     pub host_device: bool,
+    /// `CCL_SHARE_CUDA_MALLOC`: whether peers may map `cudaMalloc` buffers that were not registered.
+    pub share_cuda_malloc: bool,
     /// `CCL_SECRET`: what ranks that meet at an address prove to each other.
     pub secret: Option<Secret>,
     /// `NCCL_COMM_ID`: the `host:port` where rank 0 listens, in place of a fresh one for each id.
@@ -67,6 +84,9 @@ pub struct Settings {
     pub shm_disable: bool,
     /// `NCCL_IB_DISABLE`: whether verbs are avoided.
     pub ib_disable: bool,
+    /// `NCCL_NET`: the only kind of transport between hosts: `Socket`, `IB`, or any other name for
+    /// plugins.
+    pub network: Option<String>,
     /// `NCCL_HOSTID`: ranks with different values count as being on different hosts.
     pub host_id: Option<String>,
     /// `NCCL_SOCKET_IFNAME`: the network interfaces to use.
@@ -81,24 +101,48 @@ pub struct Settings {
     pub min_ctas: Option<u32>,
     /// `NCCL_MAX_CTAS`: the most thread blocks in a launch.
     pub max_ctas: Option<u32>,
+    /// `NCCL_PROTO`: the protocols that GPUs may use. `LL` has flags inside the data.
+    pub protocols: CallFilter,
+    /// The `CCL_` and `NCCL_` variables that have no field here, for transports to read.
+    pub transport_variables: BTreeMap<String, String>,
     pub(crate) added_transports: Vec<crate::transports::Added>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self::from_lookup(|_| None).expect("every setting has a valid default")
+        Self::parse(Variables(&|_| None)).expect("every setting has a valid default")
     }
 }
 
 impl Settings {
-    /// Reads the process's environment.
+    /// Reads the process's environment, over the file that `CCL_CONFIG` names, over NCCL's files.
+    /// A blank value counts as unset.
     pub fn from_env() -> Result<Self> {
-        Self::from_lookup(process_variable)
+        Sources::of_process()?.settings()
     }
 
-    /// Reads variables through `lookup`. A blank value counts as unset.
+    /// Like [`Settings::from_env`], with `lookup` for the environment, and no `/etc/nccl.conf`.
     pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let variables = Variables(&lookup);
+        Sources::of_lookup(&lookup)?.settings()
+    }
+
+    /// Every `CCL_` and `NCCL_` variable that [`Settings::from_env`] would find, by name. The
+    /// secret's value is hidden.
+    pub fn variables() -> Result<Vec<Variable>> {
+        Sources::of_process().map(Sources::into_list)
+    }
+
+    /// The value of one of [`Settings::variables`]. Where a file is broken, only the environment
+    /// counts, so that logging can be set up to say so.
+    pub fn variable(name: &str) -> Option<String> {
+        match Sources::of_process() {
+            Ok(sources) => sources.get(name),
+            Err(_) => Variables(&process_variable).text(name),
+        }
+    }
+
+    /// It asks for every variable, whatever the others hold: that is how the known names are found.
+    fn parse(variables: Variables) -> Result<Self> {
         let blocks = |name, older| -> Result<Option<u32>> {
             Ok(variables.index(name)?.or(variables.index(older)?).filter(|&blocks| blocks > 0))
         };
@@ -111,13 +155,17 @@ impl Settings {
             plugins: variables.list("CCL_PLUGINS")?.into_iter().flatten().map(Into::into).collect(),
             timeout: variables.seconds("CCL_TIMEOUT")?,
             peer_timeout: variables.seconds("CCL_PEER_TIMEOUT")?.unwrap_or(Duration::from_secs(30)),
+            late_warning: variables.seconds("CCL_LATE_WARNING")?.unwrap_or(Duration::from_secs(60)),
+            exit_on_failure: variables.flag("CCL_EXIT_ON_FAILURE")?,
             reproducible: variables.flag("CCL_REPRODUCIBLE")?,
             host_device: variables.choice("CCL_DEVICE", &devices)?.unwrap_or(false),
-            secret: variables.text("CCL_SECRET").map(Secret::new),
+            share_cuda_malloc: variables.flag("CCL_SHARE_CUDA_MALLOC")?,
+            secret: variables.text(SECRET).map(Secret::new),
             comm_id: variables.text("NCCL_COMM_ID"),
             p2p_disable: variables.flag("NCCL_P2P_DISABLE")?,
             shm_disable: variables.flag("NCCL_SHM_DISABLE")?,
             ib_disable: variables.flag("NCCL_IB_DISABLE")?,
+            network: variables.text("NCCL_NET"),
             host_id: variables.text("NCCL_HOSTID"),
             interfaces: variables
                 .parse("NCCL_SOCKET_IFNAME", NameFilter::SYNTAX, |text| text.parse().ok())?,
@@ -126,6 +174,8 @@ impl Settings {
             ib_gid_index: variables.index("NCCL_IB_GID_INDEX")?,
             min_ctas: blocks("NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS")?,
             max_ctas: blocks("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS")?,
+            protocols: variables.call_filter("NCCL_PROTO", &["LL", "LL128", "Simple"])?,
+            transport_variables: BTreeMap::new(),
             added_transports: Vec::new(),
         };
         Ok(settings)
@@ -135,7 +185,14 @@ impl Settings {
     pub fn allows(&self, name: &str) -> bool {
         let disabled = (name == "shm" && self.shm_disable) || (name == "ib" && self.ib_disable);
         let listed = |names: &Vec<String>| names.iter().any(|n| n.eq_ignore_ascii_case(name));
-        !disabled && self.transports.as_ref().is_none_or(listed)
+        let is_network = |network: &String| match network.to_lowercase().as_str() {
+            "socket" => name == "tcp",
+            "ib" => name == "ib",
+            _ => name != "tcp" && name != "ib",
+        };
+        !disabled
+            && (name == "shm" || self.network.as_ref().is_none_or(is_network))
+            && self.transports.as_ref().is_none_or(listed)
     }
 
     /// How long one step of set-up may last.

@@ -1,3 +1,5 @@
+use std::path::Path;
+
 use super::*;
 
 fn parse(pairs: &[(&str, &str)]) -> Result<Settings> {
@@ -59,4 +61,116 @@ fn filters_follow_nccl() {
 fn the_secret_is_not_printed() {
     let printed = format!("{:?}", parse(&[("CCL_SECRET", "swordfish")]).unwrap());
     assert!(printed.contains("Secret(..)") && !printed.contains("swordfish"));
+}
+
+#[test]
+fn a_named_network_rules_out_the_others() {
+    let allowed = |net| {
+        let settings = parse(&[("NCCL_NET", net)]).unwrap();
+        ["shm", "ib", "tcp", "libfabric"].map(|name| settings.allows(name))
+    };
+    assert_eq!(allowed("socket"), [true, false, true, false]);
+    assert_eq!(allowed("IB"), [true, true, false, false]);
+    assert_eq!(allowed("AWS Libfabric"), [true, false, false, true]);
+}
+
+#[test]
+fn protocols_are_chosen_call_by_call() {
+    use ccl_core::Collective::{AllReduce, Broadcast};
+    let filter = parse(&[("NCCL_PROTO", "simple; AllReduce: ^ll128")]).unwrap().protocols;
+    let allowed = |call| ["LL", "LL128", "Simple"].map(|word| filter.allows(call, word));
+    assert_eq!(allowed(Broadcast), [false, false, true]);
+    assert_eq!(allowed(AllReduce), [true, false, true]);
+    assert_eq!(filter.to_string(), "Simple;all_reduce:^LL128");
+    for bad in ["fast", "allsort:LL", "^"] {
+        assert!(parse(&[("NCCL_PROTO", bad)]).is_err(), "{bad}");
+    }
+}
+
+/// Parses `pairs` over our own file and NCCL's, and writes `DIR` for their folder in errors.
+fn with_files(own: &str, nccl: &str, pairs: &[(&str, &str)]) -> Result<Settings, String> {
+    let folder = tempfile::tempdir().unwrap();
+    let home = folder.path().to_str().unwrap();
+    let config = format!("{home}/ccl.toml");
+    std::fs::write(&config, own).unwrap();
+    std::fs::write(format!("{home}/.nccl.conf"), nccl).unwrap();
+    let parsed = parse(&[pairs, &[("CCL_CONFIG", &config), ("HOME", home)]].concat());
+    parsed.map_err(|error| error.to_string().replace(home, "DIR"))
+}
+
+#[test]
+fn a_file_reads_like_variables() {
+    let file = "\u{feff}version = 1\r\ntransport = ['SHM', 'tcp']  # best first\r\n\r\n\
+        socket_ifname = '^docker'\r\ntimeout = 1.5\r\nreproducible = true\r\nib_tc = 0x6a\r\n";
+    let variables = [
+        ("CCL_TRANSPORT", "shm,tcp"),
+        ("NCCL_SOCKET_IFNAME", "^docker"),
+        ("CCL_TIMEOUT", "1.5"),
+        ("CCL_REPRODUCIBLE", "1"),
+        ("NCCL_IB_TC", "106"),
+    ];
+    assert_eq!(with_files(file, "", &[]).unwrap(), parse(&variables).unwrap());
+}
+
+#[test]
+fn the_environment_overrides_our_file_which_overrides_nccls() {
+    let nccl =
+        "# NCCL_IB_DISABLE=1\nNCCL_HOSTID=a\nNCCL_IB_HCA=a\nNCCL_COMM_ID = a \r\nNCCL_PROTO=?";
+    let own = "hostid = 'b'\nib_hca = 'b'\nmax_ctas = 4\nproto = 'LL'";
+    let settings = with_files(own, nccl, &[("NCCL_HOSTID", "c"), ("NCCL_MAX_NCHANNELS", "8")]);
+    let Settings { comm_id, ib_hca, host_id, max_ctas, ib_disable, .. } = settings.unwrap();
+    assert_eq!([comm_id, ib_hca, host_id].map(Option::unwrap), ["a", "b", "c"]);
+    assert_eq!((max_ctas, ib_disable), (Some(8), false));
+}
+
+#[test]
+fn a_mistake_in_a_file_is_given_with_its_line() {
+    for (file, expected) in [
+        ("timeout = 1\n\ntimeuot = 2", "line 3: the key `timeuot` is unknown here; use one of: "),
+        ("\n[network]\nmtu = 1", "line 2: the key `network` is unknown"),
+        ("rank = 1", "line 1: the key `rank` is unknown"),
+        ("\ntimeout = 'soon'", "line 2: CCL_TIMEOUT is \"soon\"; set it to a number"),
+        ("transport = ['a,b']", "line 1: `transport` is ['a,b']; set it to"),
+        ("\n\ntransport = shm", "line 3: "),
+        ("timeout = 1\ntimeout = 2", "line 2: duplicate key"),
+        ("version = 2\nnew = 1", "line 1: `version` is 2; set it to 1, or use a newer ccl"),
+        ("variables = 1", "line 1: `variables` is 1; set it to a table"),
+        ("[variables]\ntimeout = 1", "line 2: \"timeout\" is no plugin's"),
+    ] {
+        let error = with_files(file, "", &[("CCL_TIMEOUT", "5")]).unwrap_err();
+        assert!(error.starts_with(&format!("DIR/ccl.toml, {expected}")), "{error}");
+    }
+    let error = with_files("", "\nNCCL_MAX_CTAS=many", &[]).unwrap_err();
+    assert!(error.starts_with("DIR/.nccl.conf, line 2: NCCL_MAX_CTAS is \"many\""), "{error}");
+}
+
+#[test]
+fn a_file_that_cannot_be_read_is_named() {
+    for (path, cause) in [("/no/such.toml", "No such file"), ("/dev/zero", "longer than 1 MiB")] {
+        let error = parse(&[("CCL_CONFIG", path)]).unwrap_err().to_string();
+        assert!(error.contains(path) && error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_file_can_set_up_plugins() {
+    let file = "plugins = ['/a.so', 'lib/b.so', 'c.so']\n[variables]\nCCL_FABRIC_LANES = 4";
+    let Settings { plugins, transport_variables, .. } = with_files(file, "", &[]).unwrap();
+    assert_eq!([&plugins[0], &plugins[2]], [Path::new("/a.so"), Path::new("c.so")]);
+    assert!(plugins[1].is_absolute() && plugins[1].ends_with("lib/b.so"));
+    assert_eq!(transport_variables, [("CCL_FABRIC_LANES".into(), "4".into())].into());
+}
+
+#[test]
+fn ranks_that_conflict_all_name_the_setting() {
+    let ranks = crate::Builder::local_with(3, Settings::default()).unwrap().into_iter().enumerate();
+    let ranks = ranks.map(|(rank, builder)| {
+        let builder = builder.configure(|settings| settings.reproducible = rank == 2);
+        std::thread::spawn(|| builder.build().unwrap_err())
+    });
+    for rank in ranks.collect::<Vec<_>>() {
+        let error = rank.join().unwrap();
+        assert_eq!(error.problem(), "CCL_REPRODUCIBLE is 0 on rank 0, but 1 on rank 2");
+        assert_eq!((error.kind(), error.peer()), (ErrorKind::InvalidSetting, Some(2)));
+    }
 }

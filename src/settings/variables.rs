@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use ccl_core::{Error, ErrorKind, Result};
 
+use super::CallFilter;
+
 /// Far beyond any job, and far from overflowing a clock.
 const LONGEST_WAIT_SECONDS: f64 = 1e9;
 
@@ -65,6 +67,12 @@ impl Variables<'_> {
             let seconds = text.parse::<f64>().ok().filter(|seconds| *seconds > 0.0)?;
             Some(Duration::from_secs_f64(seconds.min(LONGEST_WAIT_SECONDS)))
         })
+    }
+
+    pub fn call_filter(&self, name: &str, words: &[&'static str]) -> Result<CallFilter> {
+        let (all, first) = (words.join(","), words[0]);
+        let expected = format!("some of {all}, or ^{first} for the rest, or allreduce:{first}");
+        Ok(self.parse(name, &expected, |text| CallFilter::parse(text, words))?.unwrap_or_default())
     }
 
     pub fn list(&self, name: &str) -> Result<Option<Vec<String>>> {

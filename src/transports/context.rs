@@ -21,16 +21,9 @@ impl Context<'_> {
     pub fn setup(&self) -> Setup {
         let setup = Setup::new(self.identity.clone(), self.addresses.iter().map(|it| it.ip));
         let gid_index = self.settings.ib_gid_index.map(|index| index.to_string());
-        variables()
-            .fold(setup, |setup, (name, value)| setup.with_setting(&name, value))
+        (self.settings.transport_variables.iter())
+            .fold(setup, |setup, (name, value)| setup.with_setting(name, value))
             .with_setting("NCCL_IB_HCA", self.settings.ib_hca.as_deref().unwrap_or_default())
             .with_setting("NCCL_IB_GID_INDEX", gid_index.unwrap_or_default())
     }
-}
-
-fn variables() -> impl Iterator<Item = (String, String)> {
-    std::env::vars_os()
-        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-        .filter(|(name, _)| name.starts_with("CCL_") || name.starts_with("NCCL_"))
-        .filter(|(name, _)| name != "CCL_SECRET")
 }

@@ -1,0 +1,65 @@
+//! NCCL's syntax for allowing algorithms or protocols, call by call.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use ccl_core::Collective;
+
+use super::variables::items;
+
+/// Which of a few words apply to each collective, as in `LL,Simple;allreduce:^LL`: a list for all
+/// calls, then lists for single ones. A leading `^` excludes. The default allows everything.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CallFilter(BTreeMap<Option<Collective>, Words>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Words {
+    excludes: bool,
+    words: BTreeSet<&'static str>,
+}
+
+impl CallFilter {
+    /// Whether `word` is allowed in calls of `collective`.
+    pub fn allows(&self, collective: Collective, word: &str) -> bool {
+        self.0.get(&Some(collective)).or(self.0.get(&None)).is_none_or(|list| {
+            list.words.iter().any(|listed| listed.eq_ignore_ascii_case(word)) != list.excludes
+        })
+    }
+
+    /// Gives `None` if `text` has a word that is not among the `known` ones.
+    pub(super) fn parse(text: &str, known: &[&'static str]) -> Option<Self> {
+        let mut lists = BTreeMap::new();
+        for part in text.split(';').filter(|part| !part.trim().is_empty()) {
+            let (calls, list) = match part.split_once(':') {
+                Some((call, list)) => (collectives(call)?, list.trim()),
+                None => (vec![None], part.trim()),
+            };
+            let find = |word: &String| known.iter().find(|it| it.eq_ignore_ascii_case(word));
+            let words = items(list.trim_start_matches('^'))?;
+            let words = words.iter().map(|word| find(word).copied()).collect::<Option<_>>()?;
+            let words = Words { excludes: list.starts_with('^'), words };
+            lists.extend(calls.into_iter().map(|call| (call, words.clone())));
+        }
+        Some(Self(lists))
+    }
+}
+
+fn collectives(name: &str) -> Option<Vec<Option<Collective>>> {
+    let plain = |name: &str| name.trim().replace('_', "").to_lowercase();
+    if plain(name) == "sendrecv" {
+        return Some(vec![Some(Collective::Send), Some(Collective::Receive)]);
+    }
+    let found = Collective::ALL.iter().find(|it| plain(it.name()) == plain(name))?;
+    Some(vec![Some(*found)])
+}
+
+impl fmt::Display for CallFilter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let part = |(call, list): (&Option<Collective>, &Words)| {
+            let call = call.map(|call| format!("{call}:")).unwrap_or_default();
+            let excludes = if list.excludes { "^" } else { "" };
+            format!("{call}{excludes}{}", Vec::from_iter(list.words.iter().copied()).join(","))
+        };
+        f.write_str(&self.0.iter().map(part).collect::<Vec<_>>().join(";"))
+    }
+}

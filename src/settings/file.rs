@@ -1,0 +1,147 @@
+//! Reads the TOML file of settings, with errors that give the line.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use ccl_core::{Error, ErrorKind, Result};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// The bytes of a file of settings.
+pub(super) fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other("it is longer than 1 MiB"));
+    }
+    Ok(bytes)
+}
+
+/// The text of a TOML file.
+pub(super) struct Document {
+    path: PathBuf,
+    text: String,
+    line_ends: Vec<usize>,
+}
+
+impl Document {
+    pub fn open(path: &Path) -> Result<Self> {
+        let text = read(path).and_then(|bytes| String::from_utf8(bytes).map_err(io::Error::other));
+        let text = text.map_err(|cause| {
+            let problem = format_args!("cannot read {}: {cause}", path.display());
+            let remedy = "set CCL_CONFIG to a TOML file in UTF-8 that every rank can read";
+            Error::new(ErrorKind::InvalidSetting, problem, remedy)
+        })?;
+        let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
+        Ok(Self { path: path.into(), text, line_ends })
+    }
+
+    /// The keys at the top of the file.
+    pub fn top(&self) -> Result<Table<'_>> {
+        let entries = DeTable::parse(&self.text).map_err(|error| {
+            let at = error.span().map_or(0, |span| span.start);
+            self.error(at, error.message(), "write it as TOML, with text in quotes")
+        })?;
+        Ok(Table { document: self, start: 0, entries: entries.into_inner(), asked: Vec::new() })
+    }
+
+    fn place(&self, offset: usize) -> String {
+        let line = self.line_ends.partition_point(|&end| end < offset) + 1;
+        format!("{}, line {line}", self.path.display())
+    }
+
+    fn error(&self, offset: usize, problem: impl Display, remedy: impl Display) -> Error {
+        let problem = format_args!("{}: {problem}", self.place(offset));
+        Error::new(ErrorKind::InvalidSetting, problem, remedy)
+    }
+}
+
+/// The keys of one table that have not been taken yet. Call [`Table::finish`] on each.
+pub(super) struct Table<'a> {
+    document: &'a Document,
+    start: usize,
+    entries: DeTable<'a>,
+    asked: Vec<String>,
+}
+
+impl<'a> Table<'a> {
+    /// The keys that are left.
+    pub fn keys(&self) -> Vec<String> {
+        self.entries.keys().map(|key| key.get_ref().to_string()).collect()
+    }
+
+    /// The file and line of `key`, or of the table if it has no such key.
+    pub fn place(&self, key: &str) -> String {
+        self.document.place(self.entries.get(key).map_or(self.start, |value| value.span().start))
+    }
+
+    /// Takes a value, which `parse` gets as a variable would hold it: a list has commas between
+    /// its items. `expected` completes "set it to ...".
+    pub fn value<T>(
+        &mut self,
+        key: &str,
+        expected: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let Some(value) = self.take(key) else { return Ok(None) };
+        let parsed = as_text(value.get_ref()).and_then(|text| parse(text.trim()));
+        parsed.map(Some).ok_or_else(|| self.refuse(key, &value, expected))
+    }
+
+    /// Takes a `[table]`.
+    pub fn table(&mut self, key: &str) -> Result<Option<Self>> {
+        self.take(key).map(|value| self.child(key, value)).transpose()
+    }
+
+    /// Refuses the first key that nobody took.
+    pub fn finish(self) -> Result<()> {
+        let Some(key) = self.entries.keys().min_by_key(|key| key.span().start) else {
+            return Ok(());
+        };
+        let problem = format_args!("the key `{}` is unknown here", key.get_ref().escape_debug());
+        let remedy = format_args!("use one of: {}", self.asked.join(", "));
+        Err(self.document.error(key.span().start, problem, remedy))
+    }
+
+    fn take(&mut self, key: &str) -> Option<Spanned<DeValue<'a>>> {
+        self.asked.push(key.into());
+        self.entries.remove(key)
+    }
+
+    fn child(&self, key: &str, value: Spanned<DeValue<'a>>) -> Result<Self> {
+        let (document, span) = (self.document, value.span());
+        match value.into_inner() {
+            DeValue::Table(entries) => {
+                Ok(Self { document, start: span.start, entries, asked: Vec::new() })
+            }
+            other => Err(self.refuse(key, &Spanned::new(span, other), "a table")),
+        }
+    }
+
+    fn refuse(&self, key: &str, value: &Spanned<DeValue<'_>>, expected: &str) -> Error {
+        let written = self.document.text.get(value.span()).unwrap_or_default();
+        let problem = format_args!("`{key}` is {}", written.lines().next().unwrap_or_default());
+        self.document.error(value.span().start, problem, format_args!("set it to {expected}"))
+    }
+}
+
+fn as_text(value: &DeValue<'_>) -> Option<String> {
+    match value {
+        DeValue::String(text) => Some(text.to_string()),
+        DeValue::Integer(number) => {
+            i64::from_str_radix(number.as_str(), number.radix()).ok().map(|it| it.to_string())
+        }
+        DeValue::Float(number) => Some(number.to_string()),
+        DeValue::Boolean(flag) => Some(u8::from(*flag).to_string()),
+        DeValue::Array(items) if items.is_empty() => Some(String::new()),
+        DeValue::Array(items) => {
+            let items = items.iter().map(|it| it.get_ref().as_str().filter(|it| !it.contains(',')));
+            Some(items.collect::<Option<Vec<_>>>()?.join(","))
+        }
+        DeValue::Datetime(_) | DeValue::Table(_) => None,
+    }
+}
