@@ -19,6 +19,13 @@ const BUILT_IN: &[BuiltIn] = &[
     ("shm", Standing::SharedMemory, |context| {
         Ok(Box::new(ccl_shm::ShmTransport::new(context.identity, &context.heap.shared)?))
     }),
+    #[cfg(feature = "tcp")]
+    ("tcp", Standing::Sockets, |context| {
+        let interface =
+            |it: &LocalAddress| ccl_net_tcp::Interface::new(&it.interface, it.ip, it.prefix);
+        let interfaces: Vec<_> = context.addresses.iter().map(interface).collect();
+        Ok(Box::new(ccl_net_tcp::TcpTransport::new(context.identity, &interfaces)?))
+    }),
 ];
 
 /// The default order of preference.
@@ -27,6 +34,8 @@ pub(super) enum Standing {
     SharedMemory,
     /// The user or the program brought it, so it must open.
     Requested,
+    #[cfg(feature = "tcp")]
+    Sockets,
 }
 
 pub(super) struct Entry {

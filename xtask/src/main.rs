@@ -4,6 +4,7 @@ mod cargo;
 mod compare;
 mod install;
 mod lint;
+mod network;
 mod shell;
 mod suites;
 mod test;

@@ -1,7 +1,7 @@
 //! Every suite of `cargo xtask test`, in the order that they run.
 
 use crate::test::Suite;
-use crate::{cargo, lint};
+use crate::{cargo, lint, network};
 
 pub const SUITES: &[Suite] = &[
     Suite::new("fmt", "rustfmt", lint::rustfmt),
@@ -9,4 +9,5 @@ pub const SUITES: &[Suite] = &[
     Suite::new("doc", "rustdoc, with warnings denied", lint::rustdoc),
     Suite::new("python", "ruff and mypy", lint::python),
     Suite::new("rust", "every Rust test that needs nothing special", || cargo::test(&[])),
+    Suite::new("network", "jobs on hosts that are network namespaces", network::test),
 ];

@@ -1,0 +1,20 @@
+//! Tests whose hosts are network namespaces.
+
+use anyhow::Result;
+
+use crate::shell::{Run, command};
+use crate::test::Outcome;
+use crate::{cargo, install};
+
+/// Runs `cargo test ARGUMENTS` if this process can make hosts.
+pub fn with_hosts(arguments: &[&str]) -> Result<Outcome> {
+    if !command("unshare").args(["--net", "true"]).succeeds() {
+        return Ok(Outcome::Skipped("only root can make network namespaces".into()));
+    }
+    install::apt(&["iproute2"])?;
+    cargo::test(arguments)
+}
+
+pub fn test() -> Result<Outcome> {
+    with_hosts(&["--test", "network", "--", "--ignored"])
+}
