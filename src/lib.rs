@@ -23,6 +23,7 @@
 mod host;
 #[allow(dead_code, unused_imports)]
 mod job;
+pub mod machine;
 mod settings;
 mod shape;
 pub mod transports;

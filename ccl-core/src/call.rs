@@ -1,8 +1,10 @@
 //! What a caller asks for, apart from where its buffers are.
 
 use alloc::sync::Arc;
+use alloc::vec::Vec;
 use core::fmt;
 use core::ops::Range;
+use core::str::FromStr;
 
 use crate::{DataType, Error, Op, Result};
 
@@ -91,6 +93,22 @@ impl Collective {
 impl fmt::Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
+    }
+}
+
+/// Takes a name whatever its letter case and punctuation, as in `AllReduce` or `all-reduce`.
+impl FromStr for Collective {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let plain = |text: &str| text.trim().replace(['_', '-'], "").to_ascii_lowercase();
+        Self::ALL.iter().copied().find(|it| plain(it.name()) == plain(text)).ok_or_else(|| {
+            let names: Vec<_> = Self::ALL.iter().map(|it| it.name()).collect();
+            Error::invalid(
+                format_args!("there is no collective {text:?}"),
+                format_args!("name one of {}", names.join(", ")),
+            )
+        })
     }
 }
 

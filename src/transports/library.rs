@@ -9,7 +9,7 @@ use ccl_core::plugin::{ENTRY_SYMBOL, Entry, Plugin};
 use ccl_core::{Error, ErrorKind, Result};
 use nix::libc;
 
-pub(super) struct Library(NonNull<c_void>);
+pub(crate) struct Library(NonNull<c_void>);
 
 impl Library {
     /// Runs the library's code, so `file` must be the user's choice or part of our installation.

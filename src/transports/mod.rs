@@ -12,14 +12,27 @@ use ccl_core::Result;
 pub use ccl_core::plugin::{Open, Setup};
 pub use ccl_core::transport::*;
 use context::Context;
+pub(crate) use library::Library;
 
 use crate::Settings;
 use crate::host::Heap;
 use crate::job::Job;
+use crate::machine::nearest_nics;
 
 /// The allowed transports, best first. They send buffers from `heap` without a copy if they can.
 pub(crate) fn open(job: &Job, heap: &Heap) -> Result<Vec<Box<dyn Transport>>> {
-    let (identity, addresses, settings) = (job.identity(), job.addresses(), job.settings());
+    open_near(job, heap, None)
+}
+
+/// The same, preferring the network cards that are nearest to the GPU at `bus_id`.
+pub(crate) fn open_near(
+    job: &Job,
+    heap: &Heap,
+    bus_id: Option<&str>,
+) -> Result<Vec<Box<dyn Transport>>> {
+    let (identity, settings, near) = (job.identity(), job.settings(), nearest_nics(bus_id));
+    let addresses = &mut job.addresses().to_vec();
+    addresses.sort_by_key(|address| !near.contains(&address.interface));
     Catalog::load(settings)?.open_allowed(&Context { identity, addresses, settings, heap })
 }
 

@@ -62,7 +62,9 @@ impl Media {
         };
         let within = topology.within();
         let local = |class: LinkClass, is_ring: bool| {
-            let cost = if class < within.class { LinkCost::typical(class) } else { within };
+            // In a partial mesh, `within` is the cost of the pairs that have no NVLink.
+            let is_faster = class <= LinkClass::NvLink && within.class > LinkClass::NvLink;
+            let cost = if is_faster { LinkCost::typical(class) } else { within };
             let mut medium = medium(cost, None);
             // A ring crosses each PCIe uplink once. Other patterns send half the host through one.
             if cost.class == LinkClass::Pcie && !is_ring {

@@ -56,13 +56,14 @@ pub struct Planner {
     methods: Vec<Vec<Method>>,
     /// Those for this topology, by size.
     rules: Vec<Rule>,
+    is_reproducible: bool,
 }
 
 impl Planner {
     /// A planner that may use every algorithm.
     pub fn new(topology: Arc<Topology>) -> Self {
         let methods = Collective::ALL.iter().map(|&it| methods(it, &topology)).collect();
-        Self { methods, topology, rules: Vec::new() }
+        Self { methods, topology, rules: Vec::new(), is_reproducible: false }
     }
 
     /// Reduces each element in one step that has all ranks as its sources, in rank order, whatever
@@ -79,7 +80,12 @@ impl Planner {
             }
             allowed.retain(is_fixed);
         }
-        self
+        Self { is_reproducible: true, ..self }
+    }
+
+    /// Whether [`Planner::reproducible`] was asked for.
+    pub fn is_reproducible(&self) -> bool {
+        self.is_reproducible
     }
 
     /// Follows those `rules` that are for this many ranks and hosts and name an allowed algorithm.

@@ -1,0 +1,77 @@
+//! Finds the network cards that a rank reaches by the shortest way.
+
+use std::cmp::Reverse;
+use std::path::Path;
+
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+
+use super::pci::{Place, read};
+use super::{Device, SYSFS, entries};
+
+pub(super) struct Nic {
+    pub device: Device,
+    /// In a unit of its kind. `None` if the link is down.
+    speed: Option<u32>,
+}
+
+/// The verbs devices and the interfaces that are nearest to the GPU at `bus_id`, or without one,
+/// to the cores that this thread is bound to. A kind whose cards are all equally near has none.
+pub(crate) fn nearest_nics(bus_id: Option<&str>) -> Vec<String> {
+    let sysfs = Path::new(SYSFS);
+    let Some(bus_id) = bus_id else {
+        let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
+        let cores = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true));
+        return nearest_to_cores(sysfs, &cores.collect::<Vec<_>>());
+    };
+    nearest_to(sysfs, &Device::gpu(sysfs, bus_id))
+}
+
+pub(super) fn nearest_to(sysfs: &Path, gpu: &Device) -> Vec<String> {
+    nearest(sysfs, |nic| (gpu.place.path_to(nic), Reverse(gpu.place.shared_bridges(nic))))
+}
+
+pub(super) fn nearest_to_cores(sysfs: &Path, cores: &[usize]) -> Vec<String> {
+    let is_on =
+        |core, node| sysfs.join(format!("devices/system/cpu/cpu{core}/node{node}")).exists();
+    nearest(sysfs, |nic| nic.numa_node.is_none_or(|node| !cores.iter().all(|it| is_on(it, node))))
+}
+
+fn nearest<D: Ord>(sysfs: &Path, distance: impl Fn(&Place) -> D) -> Vec<String> {
+    let of_kind = |mut nics: Vec<Nic>| {
+        // A slow card for management must not win by being close.
+        let fastest = nics.iter().map(|nic| nic.speed).max().flatten();
+        nics.retain(|nic| nic.speed.is_some() && nic.speed == fastest);
+        let (usable, least) = (nics.len(), nics.iter().map(|it| distance(&it.device.place)).min());
+        nics.retain(|nic| Some(distance(&nic.device.place)) == least);
+        if nics.len() == usable { Vec::new() } else { nics }
+    };
+    by_kind(sysfs).into_iter().flat_map(of_kind).map(|nic| nic.device.name).collect()
+}
+
+/// The verbs devices, and the interfaces.
+pub(super) fn by_kind(sysfs: &Path) -> [Vec<Nic>; 2] {
+    let list = |class: &str, speed: fn(&Path) -> Option<u32>| {
+        let nic = |(name, folder): (String, std::path::PathBuf)| {
+            let place = Place::of(&folder.join("device"))?;
+            Some(Nic { device: Device { name, place, nvlinks: Vec::new() }, speed: speed(&folder) })
+        };
+        entries(&sysfs.join("class").join(class)).into_iter().filter_map(nic).collect()
+    };
+    [list("infiniband", verbs_speed), list("net", interface_speed)]
+}
+
+fn verbs_speed(device: &Path) -> Option<u32> {
+    let ports = entries(&device.join("ports")).into_iter().map(|(_, port)| port);
+    let active = ports.filter(|it| read(&it.join("state")).is_some_and(|it| it == "4: ACTIVE"));
+    active.map(|port| leading_number(&port.join("rate"))).max()
+}
+
+fn interface_speed(interface: &Path) -> Option<u32> {
+    (read(&interface.join("operstate"))? == "up").then(|| leading_number(&interface.join("speed")))
+}
+
+/// Virtual cards state no speed, which counts as 0.
+fn leading_number(file: &Path) -> u32 {
+    read(file).and_then(|text| text.split([' ', '.']).next()?.parse().ok()).unwrap_or(0)
+}

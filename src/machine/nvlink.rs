@@ -1,0 +1,74 @@
+//! What a GPU's NVLinks lead to. Sysfs does not know, so this asks the driver's NVML library.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
+use std::path::Path;
+use std::ptr;
+
+use super::pci::sysfs_name;
+use crate::transports::Library;
+
+/// Stands for a bus id where a link ends at an NVSwitch.
+pub(super) const SWITCH: &str = "switch";
+
+/// More than any GPU has. The driver refuses the numbers that it does not know.
+const MAX_LINKS: c_uint = 64;
+const SUCCESS: c_int = 0;
+const REMOTE_IS_GPU: c_uint = 0;
+const REMOTE_IS_SWITCH: c_uint = 2;
+
+/// `nvmlPciInfo_t`.
+#[derive(Default)]
+#[repr(C)]
+struct PciInfo {
+    short_bus_id: [u8; 16],
+    numbers: [c_uint; 5],
+    bus_id: [u8; 32],
+}
+
+type Plain = unsafe extern "C" fn() -> c_int;
+type Find = unsafe extern "C" fn(*const c_char, *mut *mut c_void) -> c_int;
+type AskLink<T> = unsafe extern "C" fn(*mut c_void, c_uint, *mut T) -> c_int;
+
+/// The far end of each working link of the GPU at `bus_id`. Without NVML, there is none.
+pub(super) fn ends(bus_id: &str) -> Vec<String> {
+    ask(Path::new("libnvidia-ml.so.1"), bus_id).unwrap_or_default()
+}
+
+pub(super) fn ask(nvml: &Path, bus_id: &str) -> Option<Vec<String>> {
+    let (nvml, bus_id) = (Library::open(nvml).ok()?, CString::new(bus_id).ok()?);
+    // SAFETY: the types are those of nvml.h, and each pointer is to a value of the type it names.
+    unsafe {
+        let start: Plain = function(&nvml, c"nvmlInit_v2")?;
+        let stop: Plain = function(&nvml, c"nvmlShutdown")?;
+        let find: Find = function(&nvml, c"nvmlDeviceGetHandleByPciBusId_v2")?;
+        let state: AskLink<c_uint> = function(&nvml, c"nvmlDeviceGetNvLinkState")?;
+        let kind: AskLink<c_uint> = function(&nvml, c"nvmlDeviceGetNvLinkRemoteDeviceType")?;
+        let remote: AskLink<PciInfo> = function(&nvml, c"nvmlDeviceGetNvLinkRemotePciInfo_v2")?;
+        (start() == SUCCESS).then_some(())?;
+        let mut gpu = ptr::null_mut();
+        let links = if find(bus_id.as_ptr(), &mut gpu) == SUCCESS { MAX_LINKS } else { 0 };
+        let end = |link| {
+            let (mut is_up, mut remote_kind, mut info) = (0, 0, PciInfo::default());
+            (state(gpu, link, &mut is_up) == SUCCESS && is_up != 0).then_some(())?;
+            (kind(gpu, link, &mut remote_kind) == SUCCESS).then_some(())?;
+            match remote_kind {
+                REMOTE_IS_SWITCH => Some(SWITCH.to_owned()),
+                REMOTE_IS_GPU if remote(gpu, link, &mut info) == SUCCESS => {
+                    Some(sysfs_name(CStr::from_bytes_until_nul(&info.bus_id).ok()?.to_str().ok()?))
+                }
+                _ => None,
+            }
+        };
+        let ends = (0..links).filter_map(end).collect();
+        stop();
+        Some(ends)
+    }
+}
+
+/// # Safety
+///
+/// `F` is the type of a pointer to the function `name`.
+unsafe fn function<F>(library: &Library, name: &CStr) -> Option<F> {
+    // SAFETY: passed on from the caller.
+    library.symbol(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
+}

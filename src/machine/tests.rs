@@ -1,0 +1,254 @@
+//! Discovery on sysfs trees that are built from descriptions of common servers.
+
+use std::os::unix::fs::symlink;
+use std::process::Command;
+use std::sync::Arc;
+use std::thread;
+
+use ccl_core::algorithm::Algorithm;
+use ccl_core::plan::Planner;
+use ccl_core::schedule::Operand;
+use ccl_core::transport::{LinkClass, LinkCost};
+use ccl_core::{Call, Collective, Counts, DataType, Topology};
+use tempfile::TempDir;
+
+use super::Proximity::*;
+use super::*;
+use crate::Builder;
+
+/// A line for each device: its name, NUMA node, speed and way from the host bridge.
+/// Two sockets, each with two switches of two cards, and a fast network card on one of them.
+const PCIE_SERVER: &str = "
+    gpu    0 -     pci0000:17 0000:17:00.0 0000:18:00.0 0000:19:08.0 0000:1a:00.0
+    gpu    0 -     pci0000:17 0000:17:00.0 0000:18:00.0 0000:19:10.0 0000:1b:00.0
+    gpu    0 -     pci0000:3a 0000:3a:00.0 0000:3b:00.0 0000:3c:08.0 0000:3d:00.0
+    gpu    0 -     pci0000:3a 0000:3a:00.0 0000:3b:00.0 0000:3c:10.0 0000:3e:00.0
+    gpu    1 -     pci0000:85 0000:85:00.0 0000:86:00.0 0000:87:08.0 0000:88:00.0
+    gpu    1 -     pci0000:85 0000:85:00.0 0000:86:00.0 0000:87:10.0 0000:89:00.0
+    gpu    1 -     pci0000:ae 0000:ae:00.0 0000:af:00.0 0000:b0:08.0 0000:b1:00.0
+    gpu    1 -     pci0000:ae 0000:ae:00.0 0000:af:00.0 0000:b0:10.0 0000:b2:00.0
+    mlx5_0 0 100   pci0000:17 0000:17:00.0 0000:18:00.0 0000:19:04.0 0000:1c:00.0
+    mlx5_1 1 100   pci0000:85 0000:85:00.0 0000:86:00.0 0000:87:04.0 0000:8a:00.0
+    mlx5_2 1 down  pci0000:ae 0000:ae:00.0 0000:af:00.0 0000:b0:04.0 0000:b3:00.0
+    eno1   0 1000  pci0000:3a 0000:3a:00.0 0000:3b:00.0 0000:3c:04.0 0000:3f:00.0
+    ens1   0 25000 pci0000:00 0000:00:02.0 0000:01:00.0
+    ens2   1 25000 pci0000:80 0000:80:02.0 0000:81:00.0";
+
+/// Each GPU shares a small switch with its own network card, and each two such a larger one.
+fn nvswitch_node() -> String {
+    let pair = |index: usize| {
+        let (node, top, bus) =
+            (index / 4, 0x20 * (index / 2), 0x20 * (index / 2) + 8 * (index % 2));
+        let way = format!(
+            "pci0000:{top:02x} 0000:{top:02x}:01.1 0000:{:02x}:00.0 0000:{:02x}:0{}.0 0000:{:02x}:00.0",
+            top + 1,
+            top + 2,
+            index % 2,
+            bus + 3,
+        );
+        let below =
+            |port| format!("0000:{:02x}:0{port}.0 0000:{:02x}:00.0", bus + 4, bus + 5 + port);
+        format!("gpu {node} - {way} {}\nmlx5_{index} {node} 400 {way} {}\n", below(0), below(1))
+    };
+    (0..8).map(pair).collect()
+}
+
+fn write(file: PathBuf, text: &str) {
+    fs::create_dir_all(file.parent().unwrap()).unwrap();
+    fs::write(file, format!("{text}\n")).unwrap();
+}
+
+fn link(from: PathBuf, to: &Path) {
+    fs::create_dir_all(from.parent().unwrap()).unwrap();
+    symlink(to, from).unwrap();
+}
+
+fn sysfs(description: &str) -> TempDir {
+    let root = TempDir::new().unwrap();
+    for line in description.lines().filter(|line| !line.trim().is_empty()) {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let [name, node, speed, ref way @ ..] = words[..] else { panic!("{line}") };
+        let folder = root.path().join("devices").join(way.join("/"));
+        write(folder.join("numa_node"), node);
+        write(folder.join("vendor"), if name == "gpu" { NVIDIA } else { "0x15b3" });
+        write(folder.join("class"), if name == "gpu" { "0x030200" } else { "0x020700" });
+        link(root.path().join("bus/pci/devices").join(way[way.len() - 1]), &folder);
+        if name.starts_with("mlx") {
+            let class = root.path().join("class/infiniband").join(name);
+            write(
+                class.join("ports/1/state"),
+                if speed == "down" { "1: DOWN" } else { "4: ACTIVE" },
+            );
+            write(class.join("ports/1/rate"), &format!("{speed} Gb/sec (4X EDR)"));
+            link(class.join("device"), &folder);
+        } else if name != "gpu" {
+            let class = root.path().join("class/net").join(name);
+            write(class.join("operstate"), "up");
+            write(class.join("speed"), speed);
+            link(class.join("device"), &folder);
+        }
+    }
+    for core in 0..4 {
+        write(root.path().join(format!("devices/system/cpu/cpu{core}/node{}", core / 2)), "");
+    }
+    root
+}
+
+fn bus_ids(sysfs: &TempDir) -> Vec<String> {
+    let machine = Machine::read(sysfs.path(), |_| Vec::new());
+    machine.gpus().iter().map(|gpu| gpu.bus_id().to_owned()).collect()
+}
+
+/// `links(a, b)` NVLinks join GPUs number `a` and `b`.
+fn wired(sysfs: &TempDir, links: fn(usize, usize) -> usize) -> impl Fn(&str) -> Vec<String> + Sync {
+    let all = bus_ids(sysfs);
+    move |bus_id| {
+        let own = all.iter().position(|it| it == bus_id).unwrap();
+        (0..all.len()).flat_map(|other| vec![all[other].clone(); links(own, other)]).collect()
+    }
+}
+
+/// Eight ranks take the cards in an order that follows no link.
+const CARDS: [usize; 8] = [3, 6, 0, 5, 2, 7, 1, 4];
+
+/// The topology that eight ranks agree on, over a real exchange.
+fn laid_out(
+    sysfs: &TempDir,
+    nvlinks: impl Fn(&str) -> Vec<String> + Sync,
+    slowest: LinkClass,
+) -> Topology {
+    let cost = LinkCost::typical(slowest);
+    let (plain, bus_ids) = (Topology::new(&[[0; 16]; 8], cost, cost), bus_ids(sysfs));
+    let rank = |builder: Builder| {
+        let job = builder.join().unwrap();
+        let as_cuda_spells_it = bus_ids[CARDS[job.rank()]].to_uppercase();
+        let mut exchange = job.exchange();
+        layout::lay_out_on(sysfs.path(), &nvlinks, plain.clone(), &as_cuda_spells_it, &mut exchange)
+    };
+    let all: Vec<_> = thread::scope(|scope| {
+        let start = |builder| scope.spawn(|| rank(builder).unwrap());
+        let ranks: Vec<_> = Builder::local(8).unwrap().into_iter().map(start).collect();
+        ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
+    });
+    assert!(all.iter().all(|topology| *topology == all[0]));
+    all[0].clone()
+}
+
+/// The path from each rank to the next in the ring, fastest first.
+fn ring(machine: &Machine, topology: &Topology) -> Vec<Proximity> {
+    let onward = |rank| {
+        let schedule = Algorithm::Ring.schedule(Collective::AllGather, 0, topology, rank).unwrap();
+        let step = schedule.lanes[0].steps().next().unwrap();
+        let Some(&Operand::Link { peer, .. }) = step.destinations.last() else { panic!("{step}") };
+        machine.gpus[CARDS[rank]].path_to(&machine.gpus[CARDS[peer as usize]])
+    };
+    let mut paths: Vec<_> = (0..8).map(onward).collect();
+    paths.sort();
+    paths
+}
+
+fn large_all_reduce(topology: Topology) -> Algorithm {
+    let call = Call::new(Collective::AllReduce, DataType::F32, Counts::Even(64 << 20));
+    Planner::new(Arc::new(topology)).plan(&call).algorithm
+}
+
+#[test]
+fn a_pcie_server_gets_a_ring_that_crosses_between_sockets_twice() {
+    let sysfs = sysfs(PCIE_SERVER);
+    let machine = Machine::read(sysfs.path(), |_| Vec::new());
+    let topology = laid_out(&sysfs, |_| Vec::new(), LinkClass::Pcie);
+    let expected = [&[PcieSwitch; 4][..], &[NumaNode; 2], &[OtherNode; 2]].concat();
+    assert_eq!(ring(&machine, &topology), expected);
+    assert_eq!(topology.nics_per_host(), 2);
+    assert_eq!(large_all_reduce(topology), Algorithm::Ring);
+    let row = "GPU1    0000:1b:00.0     0 switch      -   node   node    far    far    far    far";
+    assert!(machine.to_string().lines().any(|line| line == row), "{machine}");
+}
+
+#[test]
+fn a_ring_uses_every_nvlink_pair_even_between_switches() {
+    let sysfs = sysfs(PCIE_SERVER);
+    let nvlinks = wired(&sysfs, |a, b| if a ^ b == 2 { 12 } else { 0 });
+    let machine = Machine::read(sysfs.path(), &nvlinks);
+    let paths = ring(&machine, &laid_out(&sysfs, nvlinks, LinkClass::Pcie));
+    assert_eq!(paths, [&[NvLink(12); 4][..], &[PcieSwitch; 2], &[OtherNode; 2]].concat());
+}
+
+#[test]
+fn a_ring_stays_on_nvlink_in_a_partial_mesh() {
+    let sysfs = sysfs(PCIE_SERVER);
+    let nvlinks = wired(&sysfs, |a, b| usize::from((1..=4).contains(&(a ^ b))));
+    let machine = Machine::read(sysfs.path(), &nvlinks);
+    let topology = laid_out(&sysfs, nvlinks, LinkClass::Pcie);
+    assert_eq!(ring(&machine, &topology), [NvLink(1); 8]);
+}
+
+#[test]
+fn an_nvswitch_node_goes_direct_and_gives_each_gpu_its_own_network_card() {
+    let sysfs = sysfs(&nvswitch_node());
+    let nvlinks = |_: &str| vec![nvlink::SWITCH.to_owned(); 18];
+    let machine = Machine::read(sysfs.path(), nvlinks);
+    assert_eq!(machine.gpus[0].path_to(&machine.gpus[7]), NvLink(18));
+    assert_eq!(machine.gpus[3].path_to(&machine.gpus[3]), SameCard);
+    for (index, gpu) in machine.gpus().iter().enumerate() {
+        assert_eq!(nics::nearest_to(sysfs.path(), gpu), [format!("mlx5_{index}")]);
+    }
+    let topology = laid_out(&sysfs, nvlinks, LinkClass::NvLink);
+    assert_eq!(topology.nics_per_host(), 8);
+    assert_eq!(large_all_reduce(topology), Algorithm::TwoShot);
+}
+
+#[test]
+fn the_nearest_network_card_is_one_that_is_up_and_fast() {
+    let sysfs = sysfs(PCIE_SERVER);
+    let machine = Machine::read(sysfs.path(), |_| Vec::new());
+    let nearest = |gpu: usize| nics::nearest_to(sysfs.path(), &machine.gpus[gpu]);
+    assert_eq!([nearest(2), nearest(7)], [["mlx5_0", "ens1"], ["mlx5_1", "ens2"]]);
+    assert_eq!(nics::nearest_to_cores(sysfs.path(), &[2, 3]), ["mlx5_1", "ens2"]);
+    assert!(nics::nearest_to_cores(sysfs.path(), &[1, 2]).is_empty());
+}
+
+#[test]
+fn a_virtual_machine_has_a_flat_tree_and_may_hide_its_gpus() {
+    let sysfs = sysfs("gpu -1 - VMBUS:01 47505500 pci0001:00 0001:00:00.0");
+    let nic = sysfs.path().join("devices/pci0000:00/0000:00:03.0/virtio1");
+    fs::create_dir_all(&nic).unwrap();
+    link(sysfs.path().join("class/net/eth0/device"), &nic);
+    let machine = Machine::read(sysfs.path(), |_| Vec::new());
+    let (gpu, nic) = (&machine.gpus()[0], &machine.nics()[0]);
+    assert_eq!((gpu.numa_node(), nic.bus_id(), gpu.path_to(nic)), (None, "0000:00:03.0", NumaNode));
+    let hidden = Device::gpu(sysfs.path(), "00000002:0A:00.0");
+    assert_eq!((hidden.bus_id(), hidden.path_to(gpu)), ("0002:0a:00.0", NumaNode));
+}
+
+#[test]
+fn the_driver_is_asked_about_each_working_link() {
+    const NVML: &str = r#"
+        #include <string.h>
+        typedef struct { char legacy[16]; unsigned numbers[5]; char bus_id[32]; } Pci;
+        int nvmlInit_v2(void) { return 0; }
+        int nvmlShutdown(void) { return 0; }
+        int nvmlDeviceGetHandleByPciBusId_v2(const char* id, void** gpu) {
+            return strcmp(id, "0000:1a:00.0") ? 6 : 0;
+        }
+        int nvmlDeviceGetNvLinkState(void* gpu, unsigned link, int* up) {
+            *up = link != 1;
+            return link < 4 ? 0 : 2;
+        }
+        int nvmlDeviceGetNvLinkRemoteDeviceType(void* gpu, unsigned link, int* type) {
+            *type = link < 2 ? 0 : link - 1;
+            return 0;
+        }
+        int nvmlDeviceGetNvLinkRemotePciInfo_v2(void* gpu, unsigned link, Pci* pci) {
+            strcpy(pci->bus_id, "00000000:B1:00.0");
+            return 0;
+        }"#;
+    let folder = TempDir::new().unwrap();
+    write(folder.path().join("nvml.c"), NVML);
+    let mut build = Command::new("cc");
+    build.current_dir(&folder).args(["-shared", "-fPIC", "nvml.c", "-o", "nvml.so"]);
+    assert!(build.status().unwrap().success());
+    let ends = |bus_id| nvlink::ask(&folder.path().join("nvml.so"), bus_id).unwrap();
+    assert_eq!(ends("0000:1a:00.0"), ["0000:b1:00.0", nvlink::SWITCH]);
+    assert!(ends("0000:1b:00.0").is_empty());
+}
