@@ -24,6 +24,7 @@ mod host;
 #[allow(dead_code, unused_imports)]
 mod job;
 pub mod machine;
+pub mod planning;
 mod settings;
 mod shape;
 pub mod transports;

@@ -17,7 +17,7 @@ use driver::Driver;
 pub use request::{Buffers, Request};
 
 use crate::job::Job;
-use crate::{Builder, transports};
+use crate::{Builder, planning, transports};
 
 /// One rank of a job, whose calls work on host memory and run on the calling thread.
 ///
@@ -29,6 +29,7 @@ pub struct Communicator {
     job: Job,
     driver: Driver,
     heap: Heap,
+    planner: Planner,
     transport_names: Vec<Option<Arc<str>>>,
 }
 
@@ -53,12 +54,14 @@ impl Communicator {
     pub(crate) fn new(job: Job) -> Result<Self> {
         let heap = Heap::default();
         match Self::connect(&job, &heap) {
-            Ok((driver, transport_names)) => Ok(Self { job, driver, heap, transport_names }),
+            Ok((driver, planner, transport_names)) => {
+                Ok(Self { job, driver, heap, planner, transport_names })
+            }
             Err(error) => Err(job.fail(error).on_rank(job.rank())),
         }
     }
 
-    fn connect(job: &Job, heap: &Heap) -> Result<(Driver, Vec<Option<Arc<str>>>)> {
+    fn connect(job: &Job, heap: &Heap) -> Result<(Driver, Planner, Vec<Option<Arc<str>>>)> {
         let transports = transports::open(job, heap)?;
         let names: Vec<Arc<str>> = transports.iter().map(|it| it.name().into()).collect();
         let mut exchange = job.exchange();
@@ -67,10 +70,16 @@ impl Communicator {
         let names = (0..job.size()).map(|peer| name(peer).cloned()).collect();
 
         let ranks_per_core = crowding::ranks_per_core(&mut exchange)?;
-        let planner = Planner::new(Arc::new(topology.with_ranks_per_core(ranks_per_core)));
-        let core = executor::Communicator::new(job.rank(), router, planner, job.health().clone());
+        let planner =
+            planning::host_planner(topology.with_ranks_per_core(ranks_per_core), job.settings());
+        let core =
+            executor::Communicator::new(job.rank(), router, planner.clone(), job.health().clone());
         let core = core.with_journal(job.journal().clone());
-        Ok((Driver::new(core, job.health(), ranks_per_core > 1, job.settings().timeout)?, names))
+        Ok((
+            Driver::new(core, job.health(), ranks_per_core > 1, job.settings().timeout)?,
+            planner,
+            names,
+        ))
     }
 
     /// This rank's number, from 0.
@@ -88,6 +97,12 @@ impl Communicator {
     /// The name of the transport that reaches `peer`, or `None` if that is not another rank.
     pub fn transport_to(&self, peer: usize) -> Option<&str> {
         self.transport_names.get(peer)?.as_deref()
+    }
+
+    /// What picks the algorithm for each call. It can say what it would pick, and how long that
+    /// should take.
+    pub fn planner(&self) -> &Planner {
+        &self.planner
     }
 
     /// Allocates `len` zeroed elements that the ranks on this host read without a copy, in this

@@ -18,6 +18,8 @@ impl Settings {
             // A rank sends heartbeats often enough for its own limit only.
             ("CCL_PEER_TIMEOUT", self.peer_timeout.as_secs_f64().to_string()),
             ("CCL_REPRODUCIBLE", u8::from(self.reproducible).to_string()),
+            ("CCL_ALGO", self.algorithms.to_string()),
+            ("the [tuning] of CCL_CONFIG", format!("{:?}", self.tuning)),
             ("NCCL_PROTO", self.protocols.to_string()),
         ]
     }

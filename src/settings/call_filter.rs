@@ -21,9 +21,16 @@ struct Words {
 impl CallFilter {
     /// Whether `word` is allowed in calls of `collective`.
     pub fn allows(&self, collective: Collective, word: &str) -> bool {
-        self.0.get(&Some(collective)).or(self.0.get(&None)).is_none_or(|list| {
-            list.words.iter().any(|listed| listed.eq_ignore_ascii_case(word)) != list.excludes
-        })
+        self.allows_any(collective, &[word])
+    }
+
+    /// The same, for something that goes by several `names`.
+    pub(crate) fn allows_any(&self, collective: Collective, names: &[&str]) -> bool {
+        let is_name = |listed: &&str| names.iter().any(|name| name.eq_ignore_ascii_case(listed));
+        self.0
+            .get(&Some(collective))
+            .or(self.0.get(&None))
+            .is_none_or(|list| list.words.iter().any(is_name) != list.excludes)
     }
 
     /// Gives `None` if `text` has a word that is not among the `known` ones.
@@ -45,12 +52,10 @@ impl CallFilter {
 }
 
 fn collectives(name: &str) -> Option<Vec<Option<Collective>>> {
-    let plain = |name: &str| name.trim().replace('_', "").to_lowercase();
-    if plain(name) == "sendrecv" {
+    if name.trim().replace('_', "").eq_ignore_ascii_case("sendrecv") {
         return Some(vec![Some(Collective::Send), Some(Collective::Receive)]);
     }
-    let found = Collective::ALL.iter().find(|it| plain(it.name()) == plain(name))?;
-    Some(vec![Some(*found)])
+    Some(vec![Some(name.parse().ok()?)])
 }
 
 impl fmt::Display for CallFilter {

@@ -97,6 +97,14 @@ impl<'a> Table<'a> {
         self.take(key).map(|value| self.child(key, value)).transpose()
     }
 
+    /// Takes each `[[table]]` of one name.
+    pub fn tables(&mut self, key: &str) -> Result<Vec<Self>> {
+        let Some(value) = self.take(key) else { return Ok(Vec::new()) };
+        let items = value.get_ref().as_array();
+        let items = items.ok_or_else(|| self.refuse(key, &value, "tables in double brackets"))?;
+        items.iter().map(|item| self.child(key, item.clone())).collect()
+    }
+
     /// Refuses the first key that nobody took.
     pub fn finish(self) -> Result<()> {
         let Some(key) = self.entries.keys().min_by_key(|key| key.span().start) else {

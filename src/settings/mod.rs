@@ -7,6 +7,7 @@ mod filter;
 mod sources;
 #[cfg(test)]
 mod tests;
+mod tuning;
 mod variables;
 
 use std::collections::BTreeMap;
@@ -15,6 +16,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use call_filter::CallFilter;
+use ccl_core::plan::Tuning;
 use ccl_core::{Error, ErrorKind, Result};
 pub use filter::NameFilter;
 use sources::Sources;
@@ -103,6 +105,10 @@ pub struct Settings {
     pub max_ctas: Option<u32>,
     /// `NCCL_PROTO`: the protocols that GPUs may use. `LL` has flags inside the data.
     pub protocols: CallFilter,
+    /// `CCL_ALGO` or `NCCL_ALGO`: the algorithms to use, for the calls that any of them can run.
+    pub algorithms: CallFilter,
+    /// The `[tuning]` section of the file, which `ccl tune` writes.
+    pub tuning: Tuning,
     /// The `CCL_` and `NCCL_` variables that have no field here, for transports to read.
     pub transport_variables: BTreeMap<String, String>,
     pub(crate) added_transports: Vec<crate::transports::Added>,
@@ -175,6 +181,8 @@ impl Settings {
             min_ctas: blocks("NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS")?,
             max_ctas: blocks("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS")?,
             protocols: variables.call_filter("NCCL_PROTO", &["LL", "LL128", "Simple"])?,
+            algorithms: tuning::algorithms(variables)?,
+            tuning: Tuning::default(),
             transport_variables: BTreeMap::new(),
             added_transports: Vec::new(),
         };

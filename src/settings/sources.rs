@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
+use ccl_core::plan::Tuning;
 use ccl_core::{Error, ErrorKind, Result};
 
 use super::file::{self, Document, Table};
 use super::variables::{Variables, items, process_variable};
-use super::{FILE_VERSION, SECRET, Settings};
+use super::{FILE_VERSION, SECRET, Settings, tuning};
 
 const ENVIRONMENT: &str = "the environment";
 
@@ -39,8 +40,11 @@ const NOT_IN_FILE: &[&str] = &[
 ];
 
 /// Two names for one setting. A source that gives either overrides both.
-const SYNONYMS: &[[&str; 2]] =
-    &[["NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS"], ["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"]];
+const SYNONYMS: &[[&str; 2]] = &[
+    ["CCL_ALGO", "NCCL_ALGO"],
+    ["NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS"],
+    ["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"],
+];
 
 /// A `CCL_` or `NCCL_` variable that is in force.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,6 +88,7 @@ pub(super) struct Sources {
     variables: BTreeMap<String, Variable>,
     /// The variables that [`Settings::parse`] reads.
     fields: Vec<String>,
+    tuning: Tuning,
 }
 
 impl Sources {
@@ -109,7 +114,8 @@ impl Sources {
         let user_file = environment.text("NCCL_CONF_FILE").map(PathBuf::from);
         let user_file = user_file.or_else(|| Some(Path::new(&lookup("HOME")?).join(".nccl.conf")));
 
-        let mut sources = Self { variables: BTreeMap::new(), fields: field_names() };
+        let mut sources =
+            Self { variables: BTreeMap::new(), fields: field_names(), tuning: Tuning::default() };
         for path in [system_file, user_file.as_deref()].into_iter().flatten() {
             sources.overlay(nccl_file(path)?);
         }
@@ -153,6 +159,7 @@ impl Sources {
                 layer.extend(take_variable(&mut table, &name, &name)?);
             }
         }
+        self.tuning = tuning::read(top.table("tuning")?)?;
         top.finish()?;
 
         // A bad value is refused even where the environment hides it, as it will not always.
@@ -181,6 +188,7 @@ impl Sources {
         let others = others.into_iter().filter(|it| !NOT_IN_FILE.contains(&&*it.name));
         Ok(Settings {
             transport_variables: others.map(|it| (it.name.clone(), it.value.clone())).collect(),
+            tuning: self.tuning.clone(),
             ..Settings::parse(Variables(&|name| self.get(name)))?
         })
     }

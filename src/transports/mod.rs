@@ -30,9 +30,11 @@ pub(crate) fn open_near(
     heap: &Heap,
     bus_id: Option<&str>,
 ) -> Result<Vec<Box<dyn Transport>>> {
-    let (identity, settings, near) = (job.identity(), job.settings(), nearest_nics(bus_id));
+    let (identity, settings, near) =
+        (job.identity(), &mut job.settings().clone(), nearest_nics(bus_id));
     let addresses = &mut job.addresses().to_vec();
     addresses.sort_by_key(|address| !near.contains(&address.interface));
+    settings.transport_variables.entry("CCL_NEAR_NICS".into()).or_insert(near.join(","));
     Catalog::load(settings)?.open_allowed(&Context { identity, addresses, settings, heap })
 }
 

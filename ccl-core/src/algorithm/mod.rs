@@ -10,7 +10,6 @@ mod tests;
 mod tree;
 mod two_level;
 
-use alloc::string::ToString;
 use alloc::vec;
 use alloc::vec::Vec;
 use core::fmt;
@@ -92,6 +91,28 @@ impl Algorithm {
             .into_iter()
             .flat_map(move |within| across.map(|across| TwoLevel(within, across)));
         flat.into_iter().chain(pairs)
+    }
+
+    /// Such as `two-shot`, or `direct+ring` for [`Algorithm::TwoLevel`].
+    pub fn name(self) -> &'static str {
+        const TWO_LEVEL: [[&str; 5]; 3] = [
+            ["star+doubling", "star+binomial", "star+halving", "star+ring", "star+tree"],
+            ["direct+doubling", "direct+binomial", "direct+halving", "direct+ring", "direct+tree"],
+            ["ring+doubling", "ring+binomial", "ring+halving", "ring+ring", "ring+tree"],
+        ];
+        match self {
+            Self::OneShot => "one-shot",
+            Self::TwoShot => "two-shot",
+            Self::Star => "star",
+            Self::Ring => "ring",
+            Self::Tree => "tree",
+            Self::Binomial => "binomial",
+            Self::Doubling => "doubling",
+            Self::Halving => "halving",
+            Self::Bruck => "bruck",
+            Self::Pairwise => "pairwise",
+            Self::TwoLevel(within, across) => TWO_LEVEL[within as usize][across as usize],
+        }
     }
 
     /// Whether [`Algorithm::schedule`] gives a schedule.
@@ -255,35 +276,20 @@ impl Algorithm {
     }
 }
 
-/// Names such as `two-shot`, and `direct+ring` for [`Algorithm::TwoLevel`].
 impl fmt::Display for Algorithm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match *self {
-            Self::OneShot => "one-shot",
-            Self::TwoShot => "two-shot",
-            Self::Star => "star",
-            Self::Ring => "ring",
-            Self::Tree => "tree",
-            Self::Binomial => "binomial",
-            Self::Doubling => "doubling",
-            Self::Halving => "halving",
-            Self::Bruck => "bruck",
-            Self::Pairwise => "pairwise",
-            Self::TwoLevel(within, across) => {
-                return f.pad(&alloc::format!("{within:?}+{across:?}").to_ascii_lowercase());
-            }
-        })
+        f.pad(self.name())
     }
 }
 
-/// Takes the names that [`Display`](fmt::Display) gives, in any letter case.
+/// Takes an [`Algorithm::name`], in any letter case.
 impl FromStr for Algorithm {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let found = Self::all().find(|it| it.to_string().eq_ignore_ascii_case(text.trim()));
+        let found = Self::all().find(|it| it.name().eq_ignore_ascii_case(text.trim()));
         found.ok_or_else(|| {
-            let names: Vec<_> = Self::all().map(|it| it.to_string()).collect();
+            let names: Vec<_> = Self::all().map(Self::name).collect();
             Error::invalid(
                 format_args!("there is no algorithm {text:?}"),
                 format_args!("name one of {}", names.join(", ")),

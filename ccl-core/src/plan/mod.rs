@@ -146,6 +146,17 @@ impl Planner {
         plans.into_iter().map(candidate).collect()
     }
 
+    /// How long the cost model expects `call` to take. A send or a receive is taken to cross the
+    /// slowest kind of link.
+    pub fn predict(&self, call: &Call) -> Duration {
+        self.candidates(call).first().map(|chosen| chosen.time).unwrap_or_else(|| {
+            let topology = &self.topology;
+            let link = if topology.hosts() > 1 { topology.across() } else { topology.within() };
+            let micros = segment_bytes(call) as f64 / f64::from(link.bytes_per_us.max(1));
+            Duration::from_nanos((f64::from(link.latency_ns) + 1e3 * micros) as u64)
+        })
+    }
+
     fn ruled(&self, collective: Collective, bytes: usize) -> Option<&Method> {
         let fits = |rule: &&Rule| rule.collective == collective && bytes <= rule.max_bytes;
         let algorithm = self.rules.iter().find(fits)?.algorithm;
