@@ -2,20 +2,29 @@
 
 #![cfg(all(feature = "cli", feature = "shm", feature = "tcp"))]
 
+mod bad_input;
 mod collectives;
+mod paths;
+mod scale;
 #[path = "../support/mod.rs"]
 mod support;
 
 use ccl::{Communicator, Op};
 
+const CCL: &str = env!("CARGO_BIN_EXE_ccl");
+
 /// Joins the job, and checks a small and a large sum.
 fn join_and_sum() -> Communicator {
     let comm = Communicator::from_env().unwrap();
-    let (rank, size) = (comm.rank() as u32, comm.size() as u32);
-    for count in [1, 300_001] {
-        let mut data: Vec<_> = (0..count).map(|index| index + rank).collect();
-        comm.all_reduce(&mut data, Op::Sum).unwrap();
-        assert!(data.into_iter().eq((0..count).map(|index| index * size + size * (size - 1) / 2)));
-    }
+    sum(&comm, 1).unwrap();
+    sum(&comm, 300_001).unwrap();
     comm
+}
+
+fn sum(comm: &Communicator, count: u32) -> ccl::Result<()> {
+    let (rank, size) = (comm.rank() as u32, comm.size() as u32);
+    let mut data: Vec<_> = (0..count).map(|index| index + rank).collect();
+    comm.all_reduce(&mut data, Op::Sum)?;
+    assert!(data.into_iter().eq((0..count).map(|index| index * size + size * (size - 1) / 2)));
+    Ok(())
 }

@@ -133,6 +133,11 @@ impl Hosts {
     pub fn ranks(&self, placement: &[usize]) -> Ranks {
         let ranks = Ranks::new(placement.len()).env_remove("NCCL_SOCKET_IFNAME");
         let places = placement.iter().enumerate();
-        places.fold(ranks, |ranks, (rank, &host)| ranks.wrap(rank, self.prefix(host)))
+        // Without this, /sys would show the machine's interfaces in place of the host's.
+        let own_sys =
+            ["unshare", "--mount", "sh", "-c", r#"mount -nt sysfs sysfs /sys; exec "$@""#, "sh"];
+        places.fold(ranks, |ranks, (rank, &host)| {
+            ranks.wrap(rank, self.prefix(host)).wrap(rank, own_sys)
+        })
     }
 }
