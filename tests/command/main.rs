@@ -3,6 +3,7 @@
 #![cfg(feature = "cli")]
 
 mod bench;
+mod check_transport;
 mod run;
 #[path = "../support/mod.rs"]
 mod support;

@@ -174,16 +174,25 @@ pub fn cancel(suite: &Suite) -> Checked {
     Ok(())
 }
 
+/// How much this process holds of each thing that a transport could leak.
+fn holdings() -> Checked<[(&'static str, usize); 3]> {
+    let entries = |folder| fs::read_dir(folder).map(Iterator::count);
+    let count = || -> io::Result<_> {
+        Ok([
+            ("descriptors", entries("/proc/self/fd")?),
+            ("threads", entries("/proc/self/task")?),
+            ("mappings", fs::read("/proc/self/maps")?.split(|byte| *byte == b'\n').count()),
+        ])
+    };
+    count().map_err(|error| Outcome::Skipped(format!("cannot read /proc/self: {error}")))
+}
+
 pub fn leaks(suite: &Suite) -> Checked {
     const ROUNDS: usize = 16;
-    let count = || match fs::read_dir("/proc/self/fd") {
-        Ok(entries) => Ok(entries.count()),
-        Err(error) => Err(Outcome::Skipped(format!("cannot list /proc/self/fd: {error}"))),
-    };
-    let mut growth = 0;
-    // Other threads open files too, so only growth in every attempt counts.
+    let mut leak = ("", 0);
+    // Other threads take these things too, so only growth in every attempt counts.
     for _ in 0..4 {
-        let before = count()?;
+        let before = holdings()?;
         for _ in 0..ROUNDS {
             let mut rig = Rig::new(suite, 2)?;
             rig.link(0, 1, 1)?;
@@ -191,10 +200,13 @@ pub fn leaks(suite: &Suite) -> Checked {
             rig.establish(0, 1, 0)?;
             rig.transport(0).arm()?;
         }
-        growth = count()?.saturating_sub(before);
-        if growth < ROUNDS {
-            return Ok(());
+        let both = before.into_iter().zip(holdings()?);
+        let mut growth = both.map(|((what, old), (_, new))| (what, new.saturating_sub(old)));
+        match growth.find(|(_, count)| *count >= ROUNDS) {
+            Some(found) => leak = found,
+            None => return Ok(()),
         }
     }
-    fail!("{ROUNDS} pairs of transports left {growth} descriptors open after they were dropped")
+    let (what, count) = leak;
+    fail!("{ROUNDS} pairs of transports left {count} {what} behind when they were dropped")
 }

@@ -81,6 +81,11 @@ impl<'a> Suite<'a> {
         Self { may_fork: true, ..self }
     }
 
+    /// The names of all checks, in the order that they run.
+    pub fn checks() -> impl Iterator<Item = &'static str> {
+        CHECKS.iter().map(|(name, _)| *name)
+    }
+
     /// Runs every check.
     pub fn run(&self) -> Report {
         self.run_where(|_| true)

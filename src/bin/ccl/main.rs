@@ -1,6 +1,7 @@
 //! The `ccl` command.
 
 mod bench;
+mod check_transport;
 mod launch;
 mod output;
 mod run;
@@ -17,12 +18,15 @@ enum Command {
     Bench(bench::Args),
     /// Start a program as the ranks of a job on this host
     Run(run::Args),
+    /// Check that a transport keeps the contract of every transport
+    CheckTransport(check_transport::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Bench(args) => bench::run(&args),
         Command::Run(args) => run::run(&args),
+        Command::CheckTransport(args) => check_transport::run(&args),
     };
     result.unwrap_or_else(|error| {
         output::complain(error);
