@@ -9,9 +9,10 @@ use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::Mutex;
 use std::time::Duration;
-use std::{io, mem};
+use std::{io, mem, thread};
 
 use ccl_core::conformance::{Outcome, Suite};
+use ccl_core::plugin::{Open, Setup};
 use ccl_core::transport::{Arrival, Borrow, Identity, LinkCost, LinkId, Transport};
 use ccl_core::{Error, Result, Signature};
 use unix::UnixTransport;
@@ -19,11 +20,15 @@ use unix::UnixTransport;
 /// One test leaks descriptors on purpose, and the other counts them.
 static ALONE: Mutex<()> = Mutex::new(());
 
+fn sound(identity: &Identity) -> Result<Box<dyn Transport>> {
+    Ok(Box::new(UnixTransport::open(&Setup::new(identity.clone(), []))?))
+}
+
 #[test]
 fn a_sound_transport_passes_every_check() {
     let _alone = ALONE.lock();
     // SAFETY: the transport takes no lock.
-    let report = unsafe { Suite::new(UnixTransport::open).with_fork() }.run();
+    let report = unsafe { Suite::new(sound).with_fork() }.run();
     assert!(report.outcomes().all(|(_, outcome)| *outcome == Outcome::Passed), "{report}");
 }
 
@@ -44,6 +49,7 @@ enum Fault {
     NamesNoPeer,
     WritesAfterCancel,
     LeaksADescriptor,
+    LeaksAThread,
 }
 
 #[test]
@@ -65,7 +71,8 @@ fn broken_transports_fail_with_the_cause() {
         (Fault::HidesErrors, "peer death", "no error after the peer has died"),
         (Fault::NamesNoPeer, "close", "lacks `with_peer(0)`"),
         (Fault::WritesAfterCancel, "cancel", "written after cancel"),
-        (Fault::LeaksADescriptor, "leaks", "descriptors open"),
+        (Fault::LeaksADescriptor, "leaks", "descriptors behind"),
+        (Fault::LeaksAThread, "leaks", "threads behind"),
     ] {
         let suite = Suite::new(|identity| Broken::open(identity, fault));
         // SAFETY: the transport takes no lock.
@@ -95,10 +102,11 @@ impl Broken {
         match fault {
             Fault::IgnoresTheSecret => identity.secret = [0; 16],
             Fault::LeaksADescriptor => mem::forget(File::open("/dev/null")),
+            Fault::LeaksAThread => drop(thread::spawn(|| thread::sleep(Duration::MAX))),
             _ => {}
         }
         Ok(Box::new(Self {
-            inner: UnixTransport::open(&identity)?,
+            inner: sound(&identity)?,
             fault,
             rank: identity.rank,
             slot: vec![0; 64 << 10],

@@ -14,10 +14,10 @@ pub use ccl_core::transport::*;
 use context::Context;
 pub(crate) use library::Library;
 
-use crate::Settings;
 use crate::host::Heap;
 use crate::job::Job;
 use crate::machine::nearest_nics;
+use crate::{Builder, Settings};
 
 /// The allowed transports, best first. They send buffers from `heap` without a copy if they can.
 pub(crate) fn open(job: &Job, heap: &Heap) -> Result<Vec<Box<dyn Transport>>> {
@@ -69,5 +69,21 @@ impl Settings {
         open: impl Fn(&Setup) -> Result<Box<dyn Transport>> + Send + Sync + 'static,
     ) {
         self.added_transports.push(Added { name: name.to_lowercase(), open: Arc::new(open) });
+    }
+}
+
+impl Builder {
+    /// Adds the transport `T` under its name, as [`Settings::add_transport`] does.
+    #[must_use]
+    pub fn add_transport<T: Open + 'static>(self) -> Self {
+        let name = T::NAME.to_string_lossy();
+        self.configure(|it| it.add_transport(&name, |setup| Ok(Box::new(T::open(setup)?))))
+    }
+
+    /// Allows only the transports with these names, best first, in place of `CCL_TRANSPORT`.
+    #[must_use]
+    pub fn transports(self, names: &[&str]) -> Self {
+        let names = names.iter().map(|name| name.to_lowercase()).collect();
+        self.configure(|settings| settings.transports = Some(names))
     }
 }

@@ -1,8 +1,10 @@
-//! Tests whose hosts are network namespaces.
+//! Tests of transports, most of them on hosts that are network namespaces.
+
+use std::fs;
 
 use anyhow::Result;
 
-use crate::shell::{Run, command};
+use crate::shell::{Run, command, root, target};
 use crate::test::Outcome;
 use crate::{cargo, install};
 
@@ -16,5 +18,19 @@ pub fn with_hosts(arguments: &[&str]) -> Result<Outcome> {
 }
 
 pub fn test() -> Result<Outcome> {
-    with_hosts(&["--test", "network", "--", "--ignored"])
+    with_hosts(&["--test", "network", "--", "--ignored", "--skip", "scale::"])
+}
+
+/// It has the machine to itself, or it would starve the other tests.
+pub fn scale() -> Result<Outcome> {
+    with_hosts(&["--test", "network", "--", "--ignored", "--nocapture", "scale::"])
+}
+
+pub fn outside_transport() -> Result<Outcome> {
+    let folder = root().join("examples/unix-transport");
+    // The workspace's versions are then used, and most of them are built already.
+    fs::copy(root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
+    cargo::plain("fmt").arg("--check").current_dir(&folder).run()?;
+    let mut test = cargo::plain("test");
+    cargo::count_tests(test.arg("--target-dir").arg(target("")?).current_dir(folder))
 }

@@ -10,4 +10,6 @@ pub const SUITES: &[Suite] = &[
     Suite::new("python", "ruff and mypy", lint::python),
     Suite::new("rust", "every Rust test that needs nothing special", || cargo::test(&[])),
     Suite::new("network", "jobs on hosts that are network namespaces", network::test),
+    Suite::new("scale", "256 processes on 16 hosts", network::scale),
+    Suite::new("outside", "a transport from outside the workspace", network::outside_transport),
 ];

@@ -2,11 +2,13 @@
 //! on, and accepts one to receive from.
 
 use std::collections::HashMap;
+use std::ffi::CStr;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::ptr::NonNull;
 use std::{fmt, io};
 
+use ccl_core::plugin::{Open, Setup};
 use ccl_core::transport::{Arrival, Identity, LinkClass, LinkCost, LinkId, Ticket, Transport};
 use ccl_core::{Error, ErrorKind, Result, Signature};
 use nix::errno::Errno;
@@ -56,9 +58,12 @@ fn new_socket() -> nix::Result<std::os::fd::OwnedFd> {
     socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)
 }
 
-impl UnixTransport {
+impl Open for UnixTransport {
+    const NAME: &CStr = c"unix";
+
     /// Listens under a name that the kernel picks.
-    pub fn open(identity: &Identity) -> Result<Box<dyn Transport>> {
+    fn open(setup: &Setup) -> Result<Self> {
+        let identity = setup.identity();
         let open = || -> io::Result<Self> {
             let listener = new_socket()?;
             socket::bind(listener.as_raw_fd(), &UnixAddr::new_unnamed())?;
@@ -76,7 +81,7 @@ impl UnixTransport {
                 links: Vec::new(),
             })
         };
-        Ok(Box::new(open().map_err(system)?))
+        open().map_err(system)
     }
 }
 
