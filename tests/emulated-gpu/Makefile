@@ -1,0 +1,27 @@
+# A stand-in libcuda.so.1 that runs ccl's kernels on the CPU. See docs/development.md.
+
+NVCC ?= nvcc
+OUT ?= ../../target/emulated-gpu
+KERNELS ?= ../../ccl-cuda/kernels
+
+TOOLKIT := $(dir $(realpath $(shell command -v $(NVCC))))..
+HEADERS := $(dir $(firstword $(wildcard $(TOOLKIT)/include/cuda.h $(TOOLKIT)/targets/*/include/cuda.h)))
+# Fortified longjmp refuses to change stacks, and the driver's threads outlive any dlclose.
+FLAGS := -std=c++17 -O1 -g1 -fPIC -pthread -MMD -MP -Wall -U_FORTIFY_SOURCE -isystem $(HEADERS)
+LINK := -shared -pthread -Wl,-soname,libcuda.so.1,-z,defs,-z,nodelete,-Bsymbolic -ldl
+
+SOURCES := $(notdir $(wildcard $(KERNELS)/*.cu *.cpp))
+
+$(OUT)/libcuda.so.1: $(SOURCES:%=$(OUT)/%.o)
+	$(CXX) $^ $(LINK) -o $@
+
+$(OUT)/%.cpp.o: %.cpp | $(OUT)
+	$(CXX) $(FLAGS) -c $< -o $@
+
+$(OUT)/%.cu.o: $(KERNELS)/%.cu | $(OUT)
+	$(CXX) $(FLAGS) -w -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off -include device.h -x c++ -c $< -o $@
+
+$(OUT):
+	mkdir -p $@
+
+-include $(wildcard $(OUT)/*.d)

@@ -1,0 +1,131 @@
+// Lets a host compiler read the kernels. It replaces ptx.cuh, and what CUDA C++ has built in.
+#pragma once
+#define CCL_PTX
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#include <math.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+
+#include "grid.h"
+
+using std::max;
+using std::min;
+
+#define INLINE inline
+#define OUTLINED static __attribute__((noinline))
+#define ENTRY(name, Params, max_threads)                                                                     \
+  static void name(const Params& p);                                                                         \
+  static emulated::Kernel name##_entry(#name, [](const void* p) { name(*static_cast<const Params*>(p)); }, \
+                                       sizeof(Params), max_threads);                                         \
+  static void name(const Params& p)
+
+#undef __shared__
+#define __shared__ static thread_local
+#define threadIdx emulated::position.thread
+#define blockIdx emulated::position.block
+#define blockDim emulated::position.threads
+#define gridDim emulated::position.blocks
+
+namespace emulated {
+
+using Word = unsigned;
+using Wide = unsigned long long;
+
+template <class T, size_t ALIGNMENT = sizeof(T)>
+T* aligned(const void* at) {
+  if (reinterpret_cast<uintptr_t>(at) % ALIGNMENT) fault("misaligned address");
+  return static_cast<T*>(const_cast<void*>(at));
+}
+
+template <class T>
+T poll(const void* at) {
+  polled();
+  return __atomic_load_n(aligned<T>(at), __ATOMIC_ACQUIRE);
+}
+
+template <class T>
+void publish(void* at, T value) {
+  __atomic_store_n(aligned<T>(at), value, __ATOMIC_RELEASE);
+  progressed();
+}
+
+template <class To, class From>
+To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+}  // namespace emulated
+
+inline char* dynamic_shared() { return emulated::position.shared; }
+inline auto peek(const void* at) { return emulated::poll<emulated::Word>(at); }
+inline auto peek_wide(const void* at) { return emulated::poll<emulated::Wide>(at); }
+inline auto acquire(const void* at) { return peek(at); }
+inline void poke(void* at, emulated::Word value) { emulated::publish(at, value); }
+inline void poke_wide(void* at, emulated::Wide value) { emulated::publish(at, value); }
+inline void release(void* at, emulated::Word value) { poke(at, value); }
+inline void fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline unsigned count_up(unsigned* at) { return __atomic_add_fetch(at, 1, __ATOMIC_SEQ_CST); }
+inline bool barrier_all(unsigned number, unsigned threads, bool ok) { return !emulated::barrier(number, threads, !ok); }
+inline void await_predecessor() {}
+inline unsigned afresh(unsigned value) { return value; }
+
+inline emulated::Wide nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+inline void peek_pair(const void* at, emulated::Wide& low, emulated::Wide& high) {
+  auto halves = emulated::aligned<emulated::Wide, 16>(at);
+  low = peek_wide(halves), high = __atomic_load_n(halves + 1, __ATOMIC_ACQUIRE);
+}
+
+inline void poke_pair(void* at, emulated::Wide low, emulated::Wide high) {
+  auto halves = emulated::aligned<emulated::Wide, 16>(at);
+  poke_wide(halves, low), poke_wide(halves + 1, high);
+}
+
+template <class T>
+T __ldcg(const T* at) {
+  return *emulated::aligned<T>(at);
+}
+
+template <class T>
+void __stcg(T* at, T value) {
+  *emulated::aligned<T>(at) = value;
+}
+
+inline uint4 load_vector(const char* at, bool) { return *emulated::aligned<uint4>(at); }
+inline void store_vector(char* at, uint4 value, bool) { *emulated::aligned<uint4>(at) = value; }
+inline unsigned atomicExch(unsigned* at, unsigned value) { return __atomic_exchange_n(at, value, __ATOMIC_SEQ_CST); }
+inline void __nanosleep(unsigned) { emulated::polled(); }
+
+inline void __syncthreads() { emulated::barrier(0, 0, false); }
+inline bool __syncthreads_or(bool vote) { return emulated::barrier(0, 0, vote); }
+inline void __syncwarp(unsigned mask = ~0u) { emulated::exchange(mask, 0); }
+
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+  const uint64_t* votes = emulated::exchange(mask, vote);
+  unsigned bits = 0;
+  for (unsigned lane = 0; lane < emulated::WARP_THREADS; lane++) bits |= votes[lane] << lane;
+  return bits;
+}
+
+inline bool __all_sync(unsigned mask, bool vote) { return !__ballot_sync(mask, !vote); }
+
+inline unsigned __shfl_up_sync(unsigned mask, unsigned value, unsigned distance) {
+  unsigned lane = threadIdx.x % emulated::WARP_THREADS;
+  return emulated::exchange(mask, value)[lane < distance ? lane : lane - distance];
+}
+
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline float __uint_as_float(unsigned bits) { return emulated::same_bits<float>(bits); }
+inline unsigned __float_as_uint(float value) { return emulated::same_bits<unsigned>(value); }
+inline double __longlong_as_double(long long bits) { return emulated::same_bits<double>(bits); }
+inline long long __double_as_longlong(double value) { return emulated::same_bits<long long>(value); }

@@ -1,0 +1,172 @@
+// Devices, contexts, modules and launches.
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstring>
+#include <string>
+
+#include "driver.h"
+#include "grid.h"
+
+using namespace emulated;
+
+namespace {
+
+constexpr int MAX_DEVICES = 16;
+constexpr int VERSION = 12020;
+
+int setting(const char* name, int usual) {
+  const char* text = getenv(name);
+  return text ? atoi(text) : usual;
+}
+
+int device_count() { return std::min(setting("EMULATED_GPUS", 1), MAX_DEVICES); }
+bool exists(CUdevice device) { return device >= 0 && device < device_count(); }
+bool are_peers(CUdevice a, CUdevice b) { return a != b && setting("EMULATED_PEER_ACCESS", 1); }
+
+thread_local std::vector<CUcontext> contexts;
+
+}  // namespace
+
+CUcontext emulated::context() { return contexts.empty() ? nullptr : contexts.back(); }
+
+CUcontext emulated::primary_context(int device) {
+  static CUctx_st all[MAX_DEVICES];
+  all[device].device = device;
+  return &all[device];
+}
+
+API cuInit(unsigned) { return device_count() > 0 ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
+API cuDriverGetVersion(int* version) { return give(version, VERSION); }
+API cuGetErrorName(CUresult, const char** name) { return give(name, "CUDA_ERROR"); }
+API cuGetErrorString(CUresult error, const char** text) {
+  return give(text, (new std::string("error " + std::to_string(error) + " of the emulated GPU"))->c_str());
+}
+
+#undef cuGetProcAddress
+API cuGetProcAddress(const char* name, void** function, int, cuuint64_t) {
+  static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  *function = dlsym(self, (std::string(name) + "_v2").c_str());
+  if (!*function) *function = dlsym(self, name);
+  return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+API cuDeviceGetCount(int* count) { return give(count, device_count()); }
+API cuDeviceGet(CUdevice* device, int ordinal) { return exists(ordinal) ? give(device, ordinal) : CUDA_ERROR_INVALID_DEVICE; }
+API cuDeviceGetName(char* name, int room, CUdevice) { return snprintf(name, room, "emulated GPU"), CUDA_SUCCESS; }
+API cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, 16ull << 30); }
+API cuDeviceCanAccessPeer(int* can, CUdevice a, CUdevice b) { return give(can, are_peers(a, b)); }
+API cuDeviceGetP2PAttribute(int* value, CUdevice_P2PAttribute which, CUdevice a, CUdevice b) {
+  return give(value, which == CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED && are_peers(a, b));
+}
+
+API cuDeviceGetPCIBusId(char* id, int room, CUdevice device) {
+  return snprintf(id, room, "0000:%02X:00.0", 0xe0 + device), CUDA_SUCCESS;
+}
+
+#undef cuDeviceGetUuid
+API cuDeviceGetUuid(CUuuid* id, CUdevice device) { return give(id, CUuuid{{'e', 'm', 'u', char(device)}}); }
+API cuDeviceGetUuid_v2(CUuuid* id, CUdevice device) { return cuDeviceGetUuid(id, device); }
+
+API cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
+  REQUIRE(exists(device), INVALID_DEVICE);
+  switch (which) {
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(value, setting("EMULATED_MULTIPROCESSORS", 8));
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(value, 9);
+    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return give(value, 4 << 20);
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return give(value, 1024);
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: return give(value, 2048);
+    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID: return give(value, 0xe0 + device);
+    case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
+    case CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY:
+    case CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY:
+    case CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM:
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: return give(value, 1);
+    default: return give(value, 0);
+  }
+}
+
+API cuDevicePrimaryCtxRetain(CUcontext* retained, CUdevice device) {
+  REQUIRE(exists(device), INVALID_DEVICE);
+  LOCK;
+  primary_context(device)->references++;
+  return give(retained, primary_context(device));
+}
+
+API cuDevicePrimaryCtxRelease(CUdevice device) {
+  LOCK;
+  REQUIRE(exists(device) && primary_context(device)->references, INVALID_CONTEXT);
+  primary_context(device)->references--;
+  return CUDA_SUCCESS;
+}
+
+API cuCtxGetCurrent(CUcontext* current) { return give(current, context()); }
+API cuCtxPushCurrent(CUcontext pushed) { return contexts.push_back(pushed), CUDA_SUCCESS; }
+API cuCtxGetDevice(CUdevice* device) { return context() ? give(device, context()->device) : CUDA_ERROR_INVALID_CONTEXT; }
+
+API cuCtxPopCurrent(CUcontext* popped) {
+  NEEDS_CONTEXT;
+  give(popped, context());
+  contexts.pop_back();
+  return CUDA_SUCCESS;
+}
+
+API cuCtxSetCurrent(CUcontext current) {
+  cuCtxPopCurrent(nullptr);
+  return current ? cuCtxPushCurrent(current) : CUDA_SUCCESS;
+}
+
+API cuCtxSynchronize() {
+  NEEDS_CONTEXT;
+  TRY(check_not_capturing());
+  wait_for_context();
+  return CUDA_SUCCESS;
+}
+
+API cuCtxEnablePeerAccess(CUcontext peer, unsigned) {
+  NEEDS_CONTEXT;
+  LOCK;
+  REQUIRE(peer != context(), INVALID_DEVICE);
+  REQUIRE(are_peers(peer->device, context()->device), PEER_ACCESS_UNSUPPORTED);
+  REQUIRE(!(context()->peers >> peer->device & 1), PEER_ACCESS_ALREADY_ENABLED);
+  context()->peers |= 1 << peer->device;
+  return CUDA_SUCCESS;
+}
+
+// The image is ignored: its kernels are linked into this library. Loading may wait for the device.
+API cuModuleLoadData(CUmodule* module, const void* image) {
+  NEEDS_CONTEXT;
+  wait_for_context();
+  return give(module, image);
+}
+
+API cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned, CUjit_option*, void**) { return cuModuleLoadData(module, image); }
+API cuModuleLoadFatBinary(CUmodule* module, const void* image) { return cuModuleLoadData(module, image); }
+API cuModuleUnload(CUmodule) { return cuCtxSynchronize(); }
+
+API cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
+  const Kernel* kernel = Kernel::find(name);
+  return kernel ? give(function, kernel) : CUDA_ERROR_NOT_FOUND;
+}
+
+API cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction function) {
+  return give(value, which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? reinterpret_cast<Kernel*>(function)->max_threads : 0);
+}
+
+API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** parameters, void**) {
+  auto kernel = reinterpret_cast<const Kernel*>(function);
+  REQUIRE(grid_y * grid_z * block_y * block_z == 1 && parameters, NOT_SUPPORTED);
+  REQUIRE(blocks && threads && threads <= kernel->max_threads && shared_bytes <= SHARED_BYTES, INVALID_VALUE);
+  auto first = static_cast<const char*>(parameters[0]);
+  std::vector<char> copy(first, first + kernel->parameter_bytes);
+  return enqueue(stream, [=] { kernel->run(blocks, threads, copy.data()); });
+}
+
+// Attributes only let launches overlap, which they need not.
+API cuLaunchKernelEx(const CUlaunchConfig* shape, CUfunction function, void** parameters, void** extra) {
+  return cuLaunchKernel(function, shape->gridDimX, shape->gridDimY, shape->gridDimZ, shape->blockDimX, shape->blockDimY,
+                        shape->blockDimZ, shape->sharedMemBytes, shape->hStream, parameters, extra);
+}

@@ -1,0 +1,368 @@
+// Streams, events and graphs. Each stream is a thread that does its work in order.
+
+#include <unistd.h>
+
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <thread>
+#include <utility>
+
+#include "driver.h"
+
+using namespace emulated;
+
+namespace {
+
+struct Lane {
+  std::deque<Work> pending;
+  uint64_t added = 0, done = 0;
+  bool has_thread = false;
+  std::condition_variable changed;
+};
+
+// The point in a lane at which all that had been added is done.
+struct Marker {
+  std::shared_ptr<Lane> lane;
+  uint64_t count = 0;
+
+  bool reached() const { return !lane || lane->done >= count; }
+  void wait(Guard& guard) const {
+    while (!reached()) lane->changed.wait(guard);
+  }
+};
+
+Marker end_of(const std::shared_ptr<Lane>& lane) { return {lane, lane->added}; }
+
+void serve(std::shared_ptr<Lane> lane) {
+  LOCK;
+  while (lane->changed.wait_for(guard, std::chrono::milliseconds(50), [&] { return !lane->pending.empty(); })) {
+    Work work = std::move(lane->pending.front());
+    lane->pending.pop_front();
+    guard.unlock();
+    work();
+    work = nullptr;
+    guard.lock();
+    lane->done++;
+    lane->changed.notify_all();
+  }
+  lane->has_thread = false;
+}
+
+void add(const std::shared_ptr<Lane>& lane, Work work) {
+  lane->pending.push_back(std::move(work));
+  lane->added++;
+  lane->changed.notify_all();
+  if (!std::exchange(lane->has_thread, true)) std::thread(serve, lane).detach();
+}
+
+void add_wait(const std::shared_ptr<Lane>& lane, Marker marker) {
+  if (marker.reached() || marker.lane == lane) return;
+  add(lane, [=] {
+    LOCK;
+    marker.wait(guard);
+  });
+}
+
+// A node runs on the branch of the stream that it was captured from, after node `after` if any.
+struct Node {
+  CUstream branch;
+  Work work;
+  int after = -1;
+  // Events outside the graph, which each replay waits for or records.
+  std::shared_ptr<Marker> awaits, records;
+};
+
+struct Graph {
+  std::vector<Node> nodes;
+  std::vector<std::shared_ptr<void>> objects;
+};
+
+}  // namespace
+
+struct CUgraph_st : Graph {
+  cuuint64_t id;
+  CUstream origin;
+  std::thread::id thread;
+  CUstreamCaptureMode mode;
+  bool invalid = false;
+};
+
+struct CUgraphExec_st {
+  std::shared_ptr<Graph> graph;
+  std::map<CUstream, std::shared_ptr<Lane>> branches;
+  Marker last_replay;
+};
+
+struct CUuserObject_st {
+  std::shared_ptr<void> object;
+};
+
+struct CUstream_st {
+  CUcontext context;
+  bool blocking;
+  std::shared_ptr<Lane> lane = std::make_shared<Lane>();
+  CUgraph capture = nullptr;
+};
+
+struct CUevent_st {
+  std::shared_ptr<Marker> marker = std::make_shared<Marker>();
+  // Where it was last recorded in a capture: the capture's id and the node.
+  cuuint64_t capture = 0;
+  int node = 0;
+};
+
+namespace {
+
+auto& streams = immortal<std::vector<CUstream>>();
+auto& captures = immortal<std::map<cuuint64_t, CUgraph>>();
+thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+CUstream create(bool blocking) { return streams.emplace_back(new CUstream_st{context(), blocking}); }
+
+CUstream legacy_stream() {
+  static auto& all = immortal<std::map<CUcontext, CUstream>>();
+  return all[context()] ? all[context()] : all[context()] = create(false);
+}
+
+// Resolves the default streams, and orders the legacy one against those that block.
+CUresult resolve(CUstream& stream) {
+  if (stream > CU_STREAM_PER_THREAD) {
+    if (stream->blocking && stream->context == context()) add_wait(stream->lane, end_of(legacy_stream()->lane));
+    return CUDA_SUCCESS;
+  }
+  NEEDS_CONTEXT;
+  if (stream == CU_STREAM_PER_THREAD) {
+    thread_local std::map<CUcontext, CUstream> own;
+    stream = own[context()] ? own[context()] : own[context()] = create(true);
+    return resolve(stream);
+  }
+  stream = legacy_stream();
+  for (CUstream other : streams) {
+    if (!other->blocking || other->context != context()) continue;
+    REQUIRE(!other->capture, STREAM_CAPTURE_IMPLICIT);
+    add_wait(stream->lane, end_of(other->lane));
+  }
+  return CUDA_SUCCESS;
+}
+
+#define RESOLVE(stream) \
+  LOCK;                 \
+  TRY(resolve(stream))
+
+CUresult spoil(CUgraph capture, CUresult error = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) {
+  capture->invalid = true;
+  return error;
+}
+
+}  // namespace
+
+CUresult emulated::enqueue(CUstream stream, Work work) {
+  RESOLVE(stream);
+  if (!stream->capture) return add(stream->lane, std::move(work)), CUDA_SUCCESS;
+  REQUIRE(!stream->capture->invalid, STREAM_CAPTURE_INVALIDATED);
+  stream->capture->nodes.push_back({stream, std::move(work)});
+  return CUDA_SUCCESS;
+}
+
+CUresult emulated::check_not_capturing() {
+  LOCK;
+  if (thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_SUCCESS;
+  for (auto [id, capture] : captures) {
+    bool own = capture->thread == std::this_thread::get_id() && capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+    bool global = capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL && thread_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+    if (own || global) return spoil(capture);
+  }
+  return CUDA_SUCCESS;
+}
+
+void emulated::wait_for_context() {
+  LOCK;
+  std::vector<Marker> ends;
+  for (CUstream stream : streams) {
+    if (stream->context == context()) ends.push_back(end_of(stream->lane));
+  }
+  for (Marker& end : ends) end.wait(guard);
+}
+
+API cuStreamCreate(CUstream* stream, unsigned flags) {
+  NEEDS_CONTEXT;
+  LOCK;
+  return give(stream, create(!(flags & CU_STREAM_NON_BLOCKING)));
+}
+
+API cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) { return cuStreamCreate(stream, flags); }
+// Its work goes on, and the context still waits for that.
+API cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
+
+API cuStreamGetCtx(CUstream stream, CUcontext* owner) {
+  return give(owner, stream > CU_STREAM_PER_THREAD ? stream->context : context());
+}
+
+API cuStreamGetId(CUstream stream, unsigned long long* id) {
+  RESOLVE(stream);
+  return give(id, stream);
+}
+
+API cuStreamQuery(CUstream stream) {
+  RESOLVE(stream);
+  if (stream->capture) return spoil(stream->capture);
+  return end_of(stream->lane).reached() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+API cuStreamSynchronize(CUstream stream) {
+  TRY(check_not_capturing());
+  RESOLVE(stream);
+  if (stream->capture) return spoil(stream->capture);
+  end_of(stream->lane).wait(guard);
+  return CUDA_SUCCESS;
+}
+
+API cuLaunchHostFunc(CUstream stream, CUhostFn function, void* data) {
+  return enqueue(stream, [=] { function(data); });
+}
+
+API cuStreamWaitValue32_v2(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
+  REQUIRE(flags == CU_STREAM_WAIT_VALUE_GEQ || flags == CU_STREAM_WAIT_VALUE_EQ, NOT_SUPPORTED);
+  return enqueue(stream, [=] {
+    for (;; usleep(50)) {
+      int ahead = __atomic_load_n(reinterpret_cast<uint32_t*>(address), __ATOMIC_ACQUIRE) - value;
+      if (flags == CU_STREAM_WAIT_VALUE_EQ ? ahead == 0 : ahead >= 0) return;
+    }
+  });
+}
+
+API cuEventCreate(CUevent* event, unsigned) { return context() ? give(event, new CUevent_st) : CUDA_ERROR_INVALID_CONTEXT; }
+
+API cuEventDestroy(CUevent event) {
+  LOCK;
+  delete event;
+  return CUDA_SUCCESS;
+}
+
+API cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) {
+  RESOLVE(stream);
+  CUgraph capture = stream->capture;
+  if (flags & CU_EVENT_RECORD_EXTERNAL) {
+    REQUIRE(capture, ILLEGAL_STATE);
+    return capture->nodes.push_back({stream, nullptr, -1, nullptr, event->marker}), CUDA_SUCCESS;
+  }
+  event->capture = capture ? capture->id : 0;
+  if (!capture) return *event->marker = end_of(stream->lane), CUDA_SUCCESS;
+  event->node = capture->nodes.size();
+  return capture->nodes.push_back({stream}), CUDA_SUCCESS;
+}
+
+API cuEventRecord(CUevent event, CUstream stream) { return cuEventRecordWithFlags(event, stream, 0); }
+
+API cuEventQuery(CUevent event) {
+  TRY(check_not_capturing());
+  LOCK;
+  REQUIRE(!event->capture, CAPTURED_EVENT);
+  return event->marker->reached() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+API cuEventSynchronize(CUevent event) {
+  TRY(check_not_capturing());
+  LOCK;
+  REQUIRE(!event->capture, CAPTURED_EVENT);
+  Marker(*event->marker).wait(guard);
+  return CUDA_SUCCESS;
+}
+
+API cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+  RESOLVE(stream);
+  if (flags & CU_EVENT_WAIT_EXTERNAL) {
+    REQUIRE(stream->capture, ILLEGAL_STATE);
+    return stream->capture->nodes.push_back({stream, nullptr, -1, event->marker}), CUDA_SUCCESS;
+  }
+  if (!event->capture) {
+    if (stream->capture && event->marker->lane) return spoil(stream->capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+    return add_wait(stream->lane, *event->marker), CUDA_SUCCESS;
+  }
+  REQUIRE(captures.count(event->capture), INVALID_VALUE);
+  CUgraph capture = captures[event->capture];
+  REQUIRE(!stream->capture || stream->capture == capture, STREAM_CAPTURE_MERGE);
+  stream->capture = capture;
+  capture->nodes.push_back({stream, nullptr, event->node});
+  return CUDA_SUCCESS;
+}
+
+API cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { return std::swap(*mode, thread_mode), CUDA_SUCCESS; }
+
+API cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  REQUIRE(stream > CU_STREAM_LEGACY, STREAM_CAPTURE_UNSUPPORTED);
+  RESOLVE(stream);
+  REQUIRE(!stream->capture, ILLEGAL_STATE);
+  static cuuint64_t ids;
+  stream->capture = new CUgraph_st{{}, ++ids, stream, std::this_thread::get_id(), mode};
+  captures[ids] = stream->capture;
+  return CUDA_SUCCESS;
+}
+
+API cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  RESOLVE(stream);
+  CUgraph capture = stream->capture;
+  REQUIRE(capture && capture->origin == stream, ILLEGAL_STATE);
+  for (CUstream other : streams) {
+    if (other->capture == capture) other->capture = nullptr;
+  }
+  captures.erase(capture->id);
+  REQUIRE(!capture->invalid, STREAM_CAPTURE_INVALIDATED);
+  return give(graph, capture);
+}
+
+API cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+                              const CUgraphNode**, size_t* dependencies) {
+  RESOLVE(stream);
+  CUgraph capture = stream->capture;
+  if (!capture) return give(status, CU_STREAM_CAPTURE_STATUS_NONE);
+  give(id, capture->id), give(graph, capture), give(dependencies, 0);
+  return give(status, capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE);
+}
+
+API cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return cuStreamGetCaptureInfo_v2(stream, status, nullptr, nullptr, nullptr, nullptr);
+}
+
+API cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn destroy, unsigned references, unsigned) {
+  REQUIRE(references == 1, NOT_SUPPORTED);
+  return give(object, new CUuserObject_st{{data, [=](void*) { std::thread(destroy, data).detach(); }}});
+}
+
+API cuUserObjectRelease(CUuserObject object, unsigned) { return delete object, CUDA_SUCCESS; }
+
+API cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned, unsigned flags) {
+  LOCK;
+  graph->objects.push_back(object->object);
+  return flags & CU_GRAPH_USER_OBJECT_MOVE ? cuUserObjectRelease(object, 1) : CUDA_SUCCESS;
+}
+
+API cuGraphInstantiateWithFlags(CUgraphExec* replayable, CUgraph graph, unsigned long long) {
+  *replayable = new CUgraphExec_st{std::make_shared<Graph>(*graph)};
+  for (Node& node : graph->nodes) (*replayable)->branches[node.branch] = std::make_shared<Lane>();
+  return CUDA_SUCCESS;
+}
+
+API cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }
+API cuGraphExecDestroy(CUgraphExec replayable) { return delete replayable, CUDA_SUCCESS; }
+
+API cuGraphLaunch(CUgraphExec replayable, CUstream stream) {
+  RESOLVE(stream);
+  REQUIRE(!stream->capture, NOT_SUPPORTED);
+  add_wait(stream->lane, replayable->last_replay);
+  for (auto& [captured, branch] : replayable->branches) add_wait(branch, end_of(stream->lane));
+  std::vector<Marker> ends;
+  for (Node& node : replayable->graph->nodes) {
+    auto& branch = replayable->branches[node.branch];
+    if (node.after >= 0) add_wait(branch, ends[node.after]);
+    if (node.awaits) add_wait(branch, *node.awaits);
+    if (node.work) add(branch, node.work);
+    if (node.records) *node.records = end_of(branch);
+    ends.push_back(end_of(branch));
+  }
+  for (auto& [captured, branch] : replayable->branches) add_wait(stream->lane, end_of(branch));
+  add(stream->lane, [keep_alive = replayable->graph] {});
+  replayable->last_replay = end_of(stream->lane);
+  return CUDA_SUCCESS;
+}
