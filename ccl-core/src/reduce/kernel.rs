@@ -1,140 +1,17 @@
-//! The one loop behind every reduction, and the choice of its instance.
-//!
-//! A block of elements stays in registers while it meets each source and goes to each destination.
-//! So one instance serves any number of both, and memory is passed over once.
+//! The instances of [`sweep`], and the choice among them.
 
 use half::{bf16, f16};
 
-use super::Term;
-use super::isa::{Baseline, Isa, LINE, Level};
-use super::number::{Accumulator, Number, map};
-use crate::schedule::Form;
+use super::isa::{Baseline, Level};
+use super::number::Number;
+use super::sweep::{
+    Max, Min, Operator, PairwiseProd, PairwiseSum, Pass, Prod, ScaledSum, Sum, sweep,
+};
 use crate::{DataType, F8E4M3, F8E5M2, Op};
 
 /// The bytes of accumulators in a large block: four AVX-512 registers, or eight of AVX2.
 pub(super) const LARGE_BLOCK: usize = 256;
 const SMALL_BLOCK: usize = 32;
-
-/// What a kernel works on.
-pub(super) struct Pass<'a> {
-    pub first: &'a Term,
-    pub others: &'a [Term],
-    pub destinations: &'a [*mut u8],
-    pub result: Form,
-    pub op: &'a Op,
-    /// At least 1.
-    pub ranks: u32,
-    /// Whether large blocks stream into the first destination.
-    pub streaming: bool,
-}
-
-pub(super) trait Operator {
-    /// Whether values are multiplied on the way in, or divided on the way out.
-    const SCALES: bool = false;
-
-    fn combine<A: Accumulator>(left: A, right: A) -> A;
-}
-
-macro_rules! operators {
-    ($($name:ident: $method:ident, scales $scales:literal;)*) => {$(
-        struct $name;
-
-        impl Operator for $name {
-            const SCALES: bool = $scales;
-
-            #[inline(always)]
-            fn combine<A: Accumulator>(left: A, right: A) -> A {
-                left.$method(right)
-            }
-        }
-    )*};
-}
-
-operators! {
-    Sum: add, scales false;
-    Prod: multiply, scales false;
-    Max: larger, scales false;
-    Min: smaller, scales false;
-    ScaledSum: add, scales true;
-}
-
-/// Reads `N` elements from byte `at` of `term`, scaled as the operator wants them.
-///
-/// # Safety
-/// They must be readable.
-#[cfg_attr(not(debug_assertions), inline(always))]
-unsafe fn load<T: Number, O: Operator, const N: usize>(
-    isa: impl Isa,
-    pass: &Pass<'_>,
-    term: &Term,
-    at: usize,
-) -> [T::Wide; N] {
-    // SAFETY: the caller vouches for the memory, and any bits are a valid `T`.
-    let values = T::widen_all(isa, unsafe { term.data.add(at).cast::<[T; N]>().read_unaligned() });
-    if !O::SCALES {
-        return values;
-    }
-    match *pass.op {
-        Op::PreMulSum(scalar) if term.own => {
-            let factor = bytemuck::pod_read_unaligned::<T>(&scalar.to_bytes()[..size_of::<T>()]);
-            let factor = factor.widen();
-            T::widen_all(isa, T::narrow_all(isa, map(values, |value| value.multiply(factor))))
-        }
-        Op::Avg if term.form == Form::Raw => map(values, |value| value.share(pass.ranks)),
-        _ => values,
-    }
-}
-
-/// Reduces as many blocks of `N` elements as fit between two byte offsets, and says where it ended.
-///
-/// # Safety
-/// The range must be readable in each source and writable in each destination. To stream, it must
-/// start on a line of the first destination.
-#[inline(always)]
-pub(super) unsafe fn sweep<T: Number, O: Operator, const N: usize>(
-    isa: impl Isa,
-    pass: &Pass<'_>,
-    start: usize,
-    end: usize,
-) -> usize {
-    let block = size_of::<[T; N]>();
-    let streaming = block >= LINE && pass.streaming;
-    let (streamed, stored) = pass.destinations.split_at(usize::from(streaming));
-    let mut at = start;
-    while end - at >= block {
-        // SAFETY: the block lies within the range, as for every access below.
-        let mut total = unsafe { load::<T, O, N>(isa, pass, pass.first, at) };
-        for term in pass.others {
-            // SAFETY: as above.
-            let values = unsafe { load::<T, O, N>(isa, pass, term, at) };
-            let mut lane = 0;
-            while lane < N {
-                total[lane] = O::combine(total[lane], values[lane]);
-                lane += 1;
-            }
-        }
-        if O::SCALES && matches!(pass.op, Op::Avg) && pass.result == Form::Final {
-            total = map(total, |sum| sum.average(pass.ranks));
-        }
-        let result = T::narrow_all(isa, total);
-        for destination in stored {
-            // SAFETY: as above.
-            unsafe { destination.add(at).cast::<[T; N]>().write_unaligned(result) };
-        }
-        if let [destination] = streamed {
-            for line in 0..block / LINE {
-                let (from, offset) = (result.as_ptr().cast::<u8>(), line * LINE);
-                // SAFETY: as above; a block is whole lines, and the fence follows.
-                unsafe { isa.stream(from.add(offset), destination.add(at + offset)) };
-            }
-        }
-        at += block;
-    }
-    if streaming {
-        isa.fence();
-    }
-    at
-}
 
 /// # Safety
 /// As for [`sweep`].
@@ -224,6 +101,30 @@ impl Kernel {
             DataType::F64 => by_op!(f64, f64),
             DataType::F8E4M3 => by_op!(F8E4M3, F8E4M3),
             DataType::F8E5M2 => by_op!(F8E5M2, F8E5M2),
+        }
+    }
+
+    /// The loops that combine in a tree, where that can change the result.
+    pub(super) fn select_pairwise(level: Level, data_type: DataType, op: &Op) -> Option<Self> {
+        macro_rules! by_op {
+            ($number:ty) => {
+                match op {
+                    Op::Sum | Op::Avg | Op::PreMulSum(_) => {
+                        Some(kernel!(level, $number, PairwiseSum))
+                    }
+                    Op::Prod => Some(kernel!(level, $number, PairwiseProd)),
+                    Op::Max | Op::Min => None,
+                }
+            };
+        }
+        match data_type {
+            DataType::F16 => by_op!(f16),
+            DataType::BF16 => by_op!(bf16),
+            DataType::F32 => by_op!(f32),
+            DataType::F64 => by_op!(f64),
+            DataType::F8E4M3 => by_op!(F8E4M3),
+            DataType::F8E5M2 => by_op!(F8E5M2),
+            _ => None,
         }
     }
 }

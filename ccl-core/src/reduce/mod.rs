@@ -11,13 +11,15 @@
 mod isa;
 mod kernel;
 mod number;
+mod sweep;
 #[cfg(test)]
 mod tests;
 #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
 mod x86;
 
 use self::isa::{LINE, Level};
-use self::kernel::{Kernel, LARGE_BLOCK, Pass};
+use self::kernel::{Kernel, LARGE_BLOCK};
+use self::sweep::Pass;
 use crate::schedule::Form;
 use crate::{DataType, MAX_RANKS, Op};
 
@@ -60,6 +62,19 @@ impl Reducer {
         assert!((1..=MAX_RANKS).contains(&ranks), "the rank count is out of range");
         let kernel = Kernel::select(level, data_type, &op);
         Self { kernel, level, data_type, op, ranks: ranks as u32 }
+    }
+
+    /// Combines sources in a fixed tree, not from the left. Of `n` sources, its left subtree takes
+    /// the largest power of two below `n`. A step may have at most [`MAX_RANKS`] sources.
+    #[must_use]
+    pub fn pairwise(mut self) -> Self {
+        // Up to three sources, the tree is the row.
+        if self.ranks > 3
+            && let Some(kernel) = Kernel::select_pairwise(self.level, self.data_type, &self.op)
+        {
+            self.kernel = kernel;
+        }
+        self
     }
 
     /// Whether a step with this one source leaves its bytes as they are.

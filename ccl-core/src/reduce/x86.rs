@@ -5,8 +5,8 @@ use core::arch::x86_64::*;
 use half::f16;
 
 use super::isa::Isa;
-use super::kernel::{Operator, Pass, sweep};
 use super::number::{Number, map};
+use super::sweep::{Operator, Pass, sweep};
 
 /// Whether CPUID reports all of `leaf_1` (in ECX) and `leaf_7` (in EBX), and the operating system
 /// saves all of `registers`.

@@ -77,6 +77,7 @@ fn check(step: &Step, inputs: &[Vec<u64>], placement: &Placement) -> Vec<u64> {
         let terms: Vec<Term> = step.sources.iter().zip(&pointers).map(term).collect();
         let targets: Vec<_> = placement.destinations.iter().map(|&index| pointers[index]).collect();
         let reducer = Reducer::with_level(level, step.data_type, step.op, step.ranks);
+        let reducer = if step.pairwise { reducer.pairwise() } else { reducer };
         if let [only] = &terms[..] {
             assert_eq!(reducer.is_copy(only, step.result), step.is_copy(), "{step:?}");
         }
@@ -101,7 +102,7 @@ fn check(step: &Step, inputs: &[Vec<u64>], placement: &Placement) -> Vec<u64> {
 /// A step that takes one raw value from each rank to the result.
 fn whole(data_type: DataType, op: Op, ranks: usize) -> Step {
     let sources = (0..ranks).map(|rank| (Form::Raw, rank == 0)).collect();
-    Step { data_type, op, ranks, sources, result: Form::Final }
+    Step { data_type, op, ranks, sources, result: Form::Final, pairwise: false }
 }
 
 fn all_ops(data_type: DataType, scalar: u64) -> [Op; 6] {
@@ -156,7 +157,8 @@ impl Random {
     }
 
     fn step(&mut self, data_type: DataType, op: Op) -> Step {
-        let terms = self.pick(&[1, 1, 2, 2, 2, 3, 8]);
+        let terms = self.pick(&[1, 1, 2, 2, 2, 3, 4, 7, 13]);
+        let pairwise = self.below(2) == 0;
         let ranks = self.pick(&[1, 2, 3, 7, 8, 300, 70_001, MAX_RANKS]).max(terms);
         let (raw, partial, done) = (Form::Raw, Form::Partial, Form::Final);
         if terms == 1 {
@@ -168,11 +170,11 @@ impl Random {
                 (done, done),
             ]);
             let sources = vec![(form, form != partial && self.below(2) == 0)];
-            return Step { data_type, op, ranks, sources, result };
+            return Step { data_type, op, ranks, sources, result, pairwise };
         }
         let sources =
             (0..terms).map(|_| self.pick(&[(raw, true), (raw, false), (partial, false)])).collect();
-        Step { data_type, op, ranks, sources, result: self.pick(&[partial, done]) }
+        Step { data_type, op, ranks, sources, result: self.pick(&[partial, done]), pairwise }
     }
 
     fn placement(&mut self, sources: usize, size: usize) -> Placement {

@@ -91,6 +91,7 @@ pub struct Step {
     /// Each source's form, and whether it is the rank's own input.
     pub sources: Vec<(Form, bool)>,
     pub result: Form,
+    pub pairwise: bool,
 }
 
 impl Step {
@@ -150,7 +151,7 @@ impl Step {
                 _ => value,
             }
         });
-        let total = terms.reduce(|left, right| match self.op {
+        let total = self.combine(&terms.collect::<Vec<_>>(), &|left, right| match self.op {
             Op::Max | Op::Min if left.is_nan() => right,
             Op::Max | Op::Min if right.is_nan() => left,
             Op::Max => core::cmp::max_by(left, right, f64::total_cmp),
@@ -160,6 +161,15 @@ impl Step {
         });
         let divides = self.op == Op::Avg && self.result == Form::Final;
         let divisor = if divides { self.ranks as f64 * scale } else { 1.0 };
-        encode(data_type, round(total.unwrap() / divisor))
+        encode(data_type, round(total / divisor))
+    }
+
+    fn combine(&self, terms: &[f64], op: &dyn Fn(f64, f64) -> f64) -> f64 {
+        let last = terms.len() - 1;
+        if last == 0 {
+            return terms[0];
+        }
+        let (left, right) = terms.split_at(if self.pairwise { 1 << last.ilog2() } else { last });
+        op(self.combine(left, op), self.combine(right, op))
     }
 }
