@@ -1,7 +1,5 @@
 //! Where a call's data is, on the host or on a device.
 
-use core::ops::Range;
-
 use crate::{Call, Collective, Counts, Error, Result, Side};
 
 /// The start of a call's two buffers. Their lengths follow from the [`Call`], and one that the
@@ -36,55 +34,89 @@ impl RawBuffers {
     #[inline]
     pub fn check(&self, call: &Call, rank: usize, ranks: usize) -> Result<bool> {
         call.check(rank, ranks)?;
-        let size = call.data_type.size();
-        for (name, side) in [("input", Side::Input), ("output", Side::Output)] {
-            let Range { start, end } = self.extent(side, call, rank, ranks);
-            if end != start && (start == 0 || end < start || start & (size - 1) != 0) {
-                return Err(Error::invalid(
+        let needs = Needs::new(call, rank, ranks);
+        needs.judge(*self).map_err(|flaw| match flaw {
+            Flaw::Misplaced(side) => {
+                let (name, start) = match side {
+                    Side::Input => ("input", self.input.addr()),
+                    Side::Output => ("output", self.output.addr()),
+                };
+                Error::invalid(
                     format_args!("the {name} at {start:#x} is null, misaligned or out of range"),
-                    format_args!("pass {} bytes, aligned to {size}", end.wrapping_sub(start)),
-                ));
+                    format_args!("pass {} bytes, aligned to {}", needs.bytes(side), needs.align),
+                )
             }
+            Flaw::Overlap => overlap_error(call, needs.in_place_gap.is_some()),
+        })
+    }
+}
+
+#[cold]
+fn overlap_error(call: &Call, can_be_in_place: bool) -> Error {
+    if !can_be_in_place {
+        let problem = "the buffers overlap, but the send and receive counts differ";
+        return Error::invalid(problem, "pass separate buffers");
+    }
+    let in_place = match call.collective {
+        Collective::AllGather | Collective::Gather => "this rank's part of the output as input",
+        Collective::ReduceScatter | Collective::Scatter => {
+            "this rank's part of the input as output"
         }
-        if !self.overlap(call, rank, ranks) {
-            return Ok(false);
+        _ => "the same buffer twice",
+    };
+    let remedy = format_args!("pass separate buffers, or {in_place}");
+    Error::invalid("the input and output overlap in part", remedy)
+}
+
+/// Why buffers do not suit a call.
+pub(crate) enum Flaw {
+    Misplaced(Side),
+    Overlap,
+}
+
+/// What a checked call asks of one rank's buffers.
+pub(crate) struct Needs {
+    bytes: [usize; 2],
+    align: usize,
+    /// From the input's address to the output's, in place. It wraps.
+    in_place_gap: Option<usize>,
+}
+
+impl Needs {
+    #[inline]
+    pub fn new(call: &Call, rank: usize, ranks: usize) -> Self {
+        let size = call.data_type.size();
+        let RawBuffers { input, output } = RawBuffers::in_place(core::ptr::null_mut(), call, rank);
+        let is_lopsided =
+            matches!(&call.counts, Counts::PerPair { send, receive } if send != receive);
+        Self {
+            bytes: [Side::Input, Side::Output].map(|side| call.len(side, rank, ranks) * size),
+            align: size,
+            in_place_gap: (!is_lopsided).then(|| output.addr().wrapping_sub(input.addr())),
         }
-        if let Counts::PerPair { send, receive } = &call.counts
-            && send != receive
-        {
-            return Err(Error::invalid(
-                "the buffers overlap, but the send and receive counts differ",
-                "pass separate buffers",
-            ));
-        }
-        let whole = if call.collective.is_per_rank(Side::Input) { self.input } else { self.output };
-        if *self == Self::in_place(whole.cast_mut(), call, rank) {
-            return Ok(true);
-        }
-        let in_place = match call.collective {
-            Collective::AllGather | Collective::Gather => "this rank's part of the output as input",
-            Collective::ReduceScatter | Collective::Scatter => {
-                "this rank's part of the input as output"
-            }
-            _ => "the same buffer twice",
+    }
+
+    #[inline]
+    pub fn bytes(&self, side: Side) -> usize {
+        self.bytes[side as usize]
+    }
+
+    /// Whether `buffers` are in place.
+    #[inline]
+    pub fn judge(&self, buffers: RawBuffers) -> Result<bool, Flaw> {
+        let extent = |side, start: usize| {
+            let end = start.wrapping_add(self.bytes(side));
+            let is_placed = start != 0 && end > start && start & (self.align - 1) == 0;
+            if is_placed || end == start { Ok(start..end) } else { Err(Flaw::Misplaced(side)) }
         };
-        Err(Error::invalid(
-            "the input and output overlap in part",
-            format_args!("pass separate buffers, or {in_place}"),
-        ))
-    }
-
-    /// Whether the two buffers share a byte. For a checked call, that means in place.
-    #[inline]
-    pub(crate) fn overlap(&self, call: &Call, rank: usize, ranks: usize) -> bool {
-        let input = self.extent(Side::Input, call, rank, ranks);
-        let output = self.extent(Side::Output, call, rank, ranks);
-        input.start.max(output.start) < input.end.min(output.end)
-    }
-
-    #[inline]
-    fn extent(&self, side: Side, call: &Call, rank: usize, ranks: usize) -> Range<usize> {
-        let start = if side == Side::Input { self.input.addr() } else { self.output.addr() };
-        start..start.wrapping_add(call.len(side, rank, ranks) * call.data_type.size())
+        let input = extent(Side::Input, buffers.input.addr())?;
+        let output = extent(Side::Output, buffers.output.addr())?;
+        if input.start.max(output.start) >= input.end.min(output.end) {
+            Ok(false)
+        } else if self.in_place_gap == Some(output.start.wrapping_sub(input.start)) {
+            Ok(true)
+        } else {
+            Err(Flaw::Overlap)
+        }
     }
 }

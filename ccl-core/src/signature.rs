@@ -62,6 +62,12 @@ impl Signature {
         }
     }
 
+    /// The signature of the same call under another number.
+    #[inline]
+    pub(crate) fn renumbered(self, sequence: u32) -> Self {
+        Self { sequence, ..self }
+    }
+
     /// The call's number.
     pub fn sequence(&self) -> u32 {
         self.sequence

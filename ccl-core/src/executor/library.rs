@@ -1,23 +1,21 @@
-//! Remembers plans and programs, so that a repeated call neither plans nor allocates.
+//! Remembers recipes and programs, so that a repeated call neither plans nor allocates.
 
+use alloc::collections::BTreeMap;
+use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use super::program::Program;
+use super::recipe::Recipe;
 use crate::algorithm::Algorithm;
+use crate::buffers::Needs;
 use crate::plan::Planner;
+use crate::reduce::Reducer;
 use crate::router::Router;
-use crate::{Call, Collective, Counts, DataType, Error, ErrorKind, Result};
+use crate::{Call, Collective, Error, ErrorKind, Result};
 
-/// More programs than this are thrown away whenever no call is running. Each root has its own.
-const MAX_IDLE_PROGRAMS: usize = 512;
-const RECENT_CALLS: usize = 64;
-
-/// How to run one call.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Recipe {
-    pub program: usize,
-    pub chunk_bytes: usize,
-}
+/// With more programs than this, all are forgotten. Each root has its own.
+const MAX_PROGRAMS: usize = 512;
+const RECIPE_SLOTS: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct ProgramKey {
@@ -27,83 +25,60 @@ struct ProgramKey {
     method: Option<(Algorithm, u8)>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct CallKey {
-    count: usize,
-    root: usize,
-    collective: Collective,
-    data_type: DataType,
-    op: u8,
-}
-
 pub(super) struct Library {
     rank: usize,
     planner: Planner,
-    keys: Vec<ProgramKey>,
-    programs: Vec<Program>,
-    recent: [Option<(CallKey, Recipe)>; RECENT_CALLS],
+    programs: Vec<(ProgramKey, Rc<Program>)>,
+    recipes: [Option<Rc<Recipe>>; RECIPE_SLOTS],
+    /// Numbers from 1, since all collectives share queue 0.
+    pair_queues: BTreeMap<(usize, Collective), usize>,
 }
 
 impl Library {
     pub fn new(rank: usize, planner: Planner) -> Self {
-        Self { rank, planner, keys: Vec::new(), programs: Vec::new(), recent: [None; RECENT_CALLS] }
+        let recipes = [const { None }; RECIPE_SLOTS];
+        Self { rank, planner, programs: Vec::new(), recipes, pair_queues: BTreeMap::new() }
     }
 
+    /// The recipe for `call`, if it is at hand. Only a call that was checked has one.
     #[inline]
-    pub fn program(&self, recipe: Recipe) -> &Program {
-        &self.programs[recipe.program]
+    pub fn find(&self, call: &Call) -> Option<&Rc<Recipe>> {
+        self.recipes[slot(call)].as_ref().filter(|recipe| recipe.call == *call)
     }
 
-    #[inline]
-    pub fn recipe(&mut self, call: &Call, router: &mut Router) -> Result<Recipe> {
-        let Counts::Even(count) = call.counts else {
-            return self.prepare(call, router);
-        };
-        let Call { root, collective, data_type, .. } = *call;
-        let key = CallKey { count, root, collective, data_type, op: call.op.code() };
-        let mixed = count as u64 ^ (root as u64) << 32 ^ (collective as u64) << 52;
-        let slot = (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 58) as usize % RECENT_CALLS;
-        match self.recent[slot] {
-            Some((known, recipe)) if known == key => Ok(recipe),
-            _ => {
-                let recipe = self.prepare(call, router)?;
-                self.recent[slot] = Some((key, recipe));
-                Ok(recipe)
-            }
-        }
-    }
-
-    /// Bounds the memory held. No recipe may be in use.
-    #[inline]
-    pub fn trim(&mut self) {
-        if self.programs.len() > MAX_IDLE_PROGRAMS {
-            self.keys.clear();
-            self.programs.clear();
-            self.recent.fill(None);
-        }
-    }
-
+    /// Makes the recipe for a checked call, and opens the links that it needs.
     #[inline(never)]
-    fn prepare(&mut self, call: &Call, router: &mut Router) -> Result<Recipe> {
+    pub fn prepare(&mut self, call: &Call, router: &mut Router) -> Result<Rc<Recipe>> {
         let Call { collective, root, .. } = *call;
-        let (method, chunk_bytes) = if collective.is_point_to_point() {
-            let cost = self.planner.topology().cost(self.rank, root);
-            let chunk_bytes = cost.max_message as usize;
-            (None, chunk_bytes - chunk_bytes % crate::schedule::CHUNK_ALIGN)
+        let topology = self.planner.topology();
+        let ranks = topology.ranks();
+        let (method, chunk_bytes, queue) = if collective.is_point_to_point() {
+            let chunk_bytes = topology.cost(self.rank, root).max_message as usize;
+            let unused = self.pair_queues.len() + 1;
+            (None, chunk_bytes, *self.pair_queues.entry((root, collective)).or_insert(unused))
         } else {
             let plan = self.planner.plan(call);
-            (Some((plan.algorithm, plan.stripes)), plan.chunk_bytes)
+            (Some((plan.algorithm, plan.stripes)), plan.chunk_bytes, 0)
         };
-        let key = ProgramKey { collective, root, method };
-        let program = match self.keys.iter().rposition(|known| *known == key) {
-            Some(program) => program,
-            None => {
-                self.programs.push(self.compile(key, router)?);
-                self.keys.push(key);
-                self.keys.len() - 1
-            }
-        };
-        Ok(Recipe { program, chunk_bytes })
+        let program = self.program(ProgramKey { collective, root, method }, router)?;
+        let reducer = Reducer::new(call.data_type, call.op, ranks);
+        let reducer = if self.planner.is_reproducible() { reducer.pairwise() } else { reducer };
+        let needs = Needs::new(call, self.rank, ranks);
+        let chunk_bytes = chunk_bytes - chunk_bytes % crate::schedule::CHUNK_ALIGN;
+        let recipe = Rc::new(Recipe::new(call, needs, reducer, program, queue, chunk_bytes));
+        Ok(self.recipes[slot(call)].insert(recipe).clone())
+    }
+
+    fn program(&mut self, key: ProgramKey, router: &mut Router) -> Result<Rc<Program>> {
+        if let Some((_, program)) = self.programs.iter().rfind(|(known, _)| *known == key) {
+            return Ok(program.clone());
+        }
+        if self.programs.len() == MAX_PROGRAMS {
+            self.programs.clear();
+        }
+        let program = Rc::new(self.compile(key, router)?);
+        self.programs.push((key, program.clone()));
+        Ok(program)
     }
 
     fn compile(&self, key: ProgramKey, router: &mut Router) -> Result<Program> {
@@ -118,4 +93,12 @@ impl Library {
         })?;
         Program::compile(&schedule, stripes, router)
     }
+}
+
+#[inline]
+fn slot(call: &Call) -> usize {
+    let kind = (call.collective as u64) << 8 | (call.data_type as u64) << 4;
+    let count = if let crate::Counts::Even(count) = call.counts { count as u64 } else { 0 };
+    let mixed = count ^ (call.root as u64) << 32 ^ (kind | u64::from(call.op.code())) << 50;
+    (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - RECIPE_SLOTS.ilog2())) as usize
 }

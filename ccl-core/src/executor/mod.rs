@@ -3,10 +3,11 @@
 mod group;
 mod library;
 mod program;
+mod recipe;
 mod step;
 mod task;
 
-use alloc::collections::{BTreeMap, VecDeque};
+use alloc::collections::VecDeque;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
@@ -14,13 +15,10 @@ pub use group::{MAX_GROUP_CALLS, check_group};
 
 use self::library::Library;
 use self::step::Workspace;
-use self::task::{Origin, Task};
+use self::task::Task;
 use crate::plan::Planner;
 use crate::router::Router;
 use crate::{Call, Collective, Error, Health, Journal, RawBuffers, Result, Side, Signature};
-
-/// The queue that all collectives share.
-const COLLECTIVES: usize = 0;
 
 /// Calls that run one after another: the collectives, or the messages in one direction of a pair.
 #[derive(Default)]
@@ -46,16 +44,16 @@ pub struct Communicator {
     library: Library,
     workspace: Workspace,
     queues: Vec<Queue>,
-    pair_queues: BTreeMap<(usize, Collective), usize>,
     busy_queues: Vec<usize>,
-    /// Each unfinished submission, and how many of its calls are left.
-    unfinished: Vec<(u64, usize)>,
+    /// Each unfinished submission, oldest first, and how many of its calls are left.
+    unfinished: VecDeque<(u64, usize)>,
     submissions: u64,
     is_cancelled: bool,
 }
 
 // SAFETY: the pointers inside are to callers' buffers, which `submit` has them hand over until the
-// call ends, and to the communicator's own memory. None is tied to a thread.
+// call ends, and to the communicator's own memory. None is tied to a thread, and no `Rc` has a
+// clone outside.
 unsafe impl Send for Communicator {}
 
 impl Communicator {
@@ -69,10 +67,9 @@ impl Communicator {
             router,
             library: Library::new(rank, planner),
             workspace: Workspace::default(),
-            queues: alloc::vec![Queue::default()],
-            pair_queues: BTreeMap::new(),
+            queues: Vec::new(),
             busy_queues: Vec::new(),
-            unfinished: Vec::new(),
+            unfinished: VecDeque::new(),
             submissions: 0,
             is_cancelled: false,
         }
@@ -91,8 +88,8 @@ impl Communicator {
         &self.journal
     }
 
-    /// Starts a group of calls. If one is refused, with [`ErrorKind::InvalidArgument`], none
-    /// starts. Any other error is a failure, as in [`poll`](Self::poll).
+    /// Starts a group of calls, and does as much of them as one [`poll`](Self::poll) would. If one
+    /// is refused, with [`ErrorKind::InvalidArgument`], none starts. Any other error is a failure.
     ///
     /// [`ErrorKind::InvalidArgument`]: crate::ErrorKind::InvalidArgument
     ///
@@ -104,52 +101,72 @@ impl Communicator {
     #[inline]
     pub unsafe fn submit(&mut self, calls: &[(Call, RawBuffers)]) -> Result<Submission> {
         self.check()?;
-        check_group(calls, self.rank, self.ranks)?;
-        if self.busy_queues.is_empty() {
-            self.library.trim();
-        }
-        self.submissions += 1;
-        let mut queued = 0;
-        let rank = self.rank;
-        for entry in calls.iter().filter(|(call, _)| !group::is_self_transfer(call, rank)) {
-            if let Err(error) = self.enqueue(entry) {
-                return Err(self.stop(error.in_call(entry.0.collective)));
-            }
-            queued += 1;
-        }
-        if queued < calls.len() {
-            // SAFETY: the group was checked above, and the caller vouches for its buffers.
+        let is_known_good = |(call, buffers): &(Call, RawBuffers)| {
+            self.library.find(call).is_some_and(|recipe| recipe.needs.judge(*buffers).is_ok())
+        };
+        if calls.len() > MAX_GROUP_CALLS || !calls.iter().all(is_known_good) {
+            check_group(calls, self.rank, self.ranks)?;
+            // SAFETY: the group has just been checked, and the caller vouches for its buffers.
             unsafe { group::copy_self_transfers(calls, self.rank, self.ranks) };
         }
-        if queued > 0 {
-            self.unfinished.push((self.submissions, queued));
-        }
+        self.submissions += 1;
+        // SAFETY: as above.
+        unsafe { self.start_all(calls) }.map_err(|error| self.stop(error))?;
         Ok(Submission(self.submissions))
     }
 
+    /// # Safety
+    ///
+    /// As for [`submit`](Self::submit), with calls that have been checked.
     #[inline]
-    fn enqueue(&mut self, entry: &(Call, RawBuffers)) -> Result<()> {
-        let call = &entry.0;
-        let recipe = self.library.recipe(call, &mut self.router)?;
-        let index = if call.collective.is_point_to_point() {
-            *self.pair_queues.entry((call.root, call.collective)).or_insert_with(|| {
-                self.queues.push(Queue::default());
-                self.queues.len() - 1
-            })
-        } else {
-            COLLECTIVES
+    unsafe fn start_all(&mut self, calls: &[(Call, RawBuffers)]) -> Result<()> {
+        let mut left = 0;
+        for (call, buffers) in calls {
+            if !group::is_self_transfer(call, self.rank) {
+                // SAFETY: passed on from the caller.
+                left += usize::from(!unsafe { self.start(call, *buffers)? });
+            }
+        }
+        if left > 0 {
+            self.unfinished.push_back((self.submissions, left));
+        }
+        self.router.progress()
+    }
+
+    /// Runs `call` as far as it goes, and queues the rest. Returns whether it is complete.
+    #[inline]
+    unsafe fn start(&mut self, call: &Call, buffers: RawBuffers) -> Result<bool> {
+        let recipe = match self.library.find(call) {
+            Some(recipe) => recipe.clone(),
+            None => {
+                let recipe = self.library.prepare(call, &mut self.router);
+                recipe.map_err(|error| error.in_call(call.collective))?
+            }
         };
+        let index = recipe.queue;
+        if index >= self.queues.len() {
+            self.queues.resize_with(index + 1, Queue::default);
+        }
         let queue = &mut self.queues[index];
-        if queue.tasks.is_empty() {
+        queue.submitted = queue.submitted.wrapping_add(1);
+        let mut task = Task::new(recipe, buffers, self.submissions, queue.submitted);
+        let is_first = queue.tasks.is_empty();
+        let outcome = match is_first {
+            // SAFETY: the caller vouches for the buffers, and nothing is ahead of this call.
+            true => unsafe { task.advance(&mut self.router, &mut self.workspace, &mut false) },
+            false => Ok(false),
+        };
+        // Bookkeeping comes after the first messages, so that it hides behind their latency.
+        task.record = self.journal.post(call, task.signature());
+        if outcome.map_err(|error| error.in_call(task.signature()))? {
+            self.journal.finish(task.record);
+            return Ok(true);
+        }
+        if is_first {
             self.busy_queues.push(index);
         }
-        queue.submitted = queue.submitted.wrapping_add(1);
-        let (rank, ranks, group) = (self.rank, self.ranks, self.submissions);
-        let origin = Origin { rank, ranks, group, sequence: queue.submitted };
-        let mut task = Task::new(entry, origin, recipe, self.library.program(recipe));
-        task.record = self.journal.post(call, task.signature);
         queue.tasks.push_back(task);
-        Ok(())
+        Ok(false)
     }
 
     /// Does a bounded amount of work, and returns whether there was any.
@@ -169,18 +186,18 @@ impl Communicator {
         while let Some(&index) = self.busy_queues.get(busy) {
             let tasks = &mut self.queues[index].tasks;
             while let Some(task) = tasks.front_mut() {
-                let program = self.library.program(task.recipe);
-                // SAFETY: `submit`'s caller vouches for the buffers of a task that is queued.
-                let is_complete = unsafe {
-                    task.advance(program, &mut self.router, &mut self.workspace, &mut moved)
-                };
-                if !is_complete.map_err(|error| error.in_call(task.signature))? {
+                // SAFETY: `submit`'s caller vouches for the buffers of a task that is queued, and
+                // this one is at the front.
+                let is_complete =
+                    unsafe { task.advance(&mut self.router, &mut self.workspace, &mut moved) };
+                if !is_complete.map_err(|error| error.in_call(task.signature()))? {
                     break;
                 }
-                if let Some(at) = self.unfinished.iter().position(|(id, _)| *id == task.group) {
-                    self.unfinished[at].1 -= 1;
-                    if self.unfinished[at].1 == 0 {
-                        self.unfinished.swap_remove(at);
+                if let Ok(at) = self.unfinished.binary_search_by_key(&task.group, |it| it.0) {
+                    match &mut self.unfinished[at].1 {
+                        1 if at == 0 => drop(self.unfinished.pop_front()),
+                        1 => drop(self.unfinished.remove(at)),
+                        left => *left -= 1,
                     }
                 }
                 self.journal.finish(task.record);
@@ -199,13 +216,13 @@ impl Communicator {
     /// Whether every call of `submission` has succeeded.
     #[inline]
     pub fn is_done(&self, submission: Submission) -> bool {
-        self.unfinished.iter().all(|(id, _)| *id != submission.0)
+        self.unfinished.binary_search_by_key(&submission.0, |it| it.0).is_err()
     }
 
     /// The first unfinished call of `submission`, for messages.
     pub fn waiting_call(&self, submission: Submission) -> Option<Signature> {
         let mut tasks = self.busy_queues.iter().flat_map(|index| &self.queues[*index].tasks);
-        tasks.find(|task| task.group == submission.0).map(|task| task.signature)
+        tasks.find(|task| task.group == submission.0).map(Task::signature)
     }
 
     /// Prepares to sleep; see [`Router::arm`]. Poll once more, and sleep only if that did nothing.

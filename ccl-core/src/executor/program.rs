@@ -1,6 +1,7 @@
 //! A schedule made ready to run: loops unrolled, stripes laid out, links opened.
 
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use smallvec::SmallVec;
 
@@ -33,17 +34,19 @@ pub(super) struct Instruction {
 
 #[derive(Debug)]
 pub(super) struct Lane {
-    pub instructions: Vec<Instruction>,
+    /// Which of the program's are its own.
+    pub instructions: Range<usize>,
     pub first_round: usize,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Program {
     pub parts: u32,
     pub blocks: u32,
     /// The distance between the rounds of one lane.
     pub stripes: usize,
     pub lanes: Vec<Lane>,
+    pub instructions: Vec<Instruction>,
     pub scratch_slots: usize,
     /// Every link that is sent on.
     pub outgoing: Vec<Link>,
@@ -96,7 +99,7 @@ impl Program {
     }
 
     fn empty(parts: u32, blocks: u32, stripes: usize) -> Self {
-        Self { parts, blocks, stripes, lanes: Vec::new(), scratch_slots: 0, outgoing: Vec::new() }
+        Self { parts, blocks, stripes, ..Self::default() }
     }
 
     fn add_lane(&mut self, instructions: Vec<Instruction>, first_round: usize) {
@@ -106,7 +109,9 @@ impl Program {
             }
         }
         if !instructions.is_empty() {
-            self.lanes.push(Lane { instructions, first_round });
+            let first = self.instructions.len();
+            self.instructions.extend(instructions);
+            self.lanes.push(Lane { instructions: first..self.instructions.len(), first_round });
         }
     }
 }

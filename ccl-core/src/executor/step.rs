@@ -1,14 +1,16 @@
 //! Runs one instruction on one chunk. This is where the executor touches memory.
 
+use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::ptr::{self, NonNull};
 
 use super::program::{Instruction, Place};
-use crate::reduce::{Reducer, Term};
+use super::recipe::{Chunk, Piece, Recipe};
+use crate::reduce::Term;
 use crate::router::{Link, Router};
-use crate::schedule::{Form, Layout};
+use crate::schedule::Form;
 use crate::transport::{Arrival, Borrow};
-use crate::{Call, Counts, Error, ErrorKind, RawBuffers, Result, Side, Signature};
+use crate::{Counts, Error, ErrorKind, RawBuffers, Result, Side, Signature};
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
@@ -26,7 +28,7 @@ pub(super) struct Workspace {
 }
 
 impl Workspace {
-    /// Only collectives use scratch, and they run one at a time.
+    /// Valid until more is asked for. Only collectives use any, and they run one at a time.
     #[inline]
     pub fn scratch(&mut self, bytes: usize) -> *mut u8 {
         let lines = bytes.div_ceil(size_of::<CacheLine>());
@@ -37,57 +39,19 @@ impl Workspace {
     }
 }
 
-/// Where one block's chunk is in the caller's buffers.
-#[derive(Clone, Copy)]
-struct Piece {
-    input: usize,
-    output: usize,
-    len: usize,
-}
-
-/// What an instruction handles in one round.
-#[derive(Clone, Copy)]
-pub(super) struct Chunk {
-    round: usize,
-    first: Piece,
-    /// The bytes in all blocks of the span, and so in each message.
-    len: usize,
-}
-
 /// What all steps of one call share.
-pub(super) struct Frame<'a> {
-    pub call: &'a Call,
-    pub layout: Layout<'a>,
-    pub parts: u32,
-    pub blocks: u32,
-    pub chunk_bytes: usize,
+pub(super) struct Frame {
+    pub recipe: Rc<Recipe>,
     pub buffers: RawBuffers,
     pub scratch: *mut u8,
     pub signature: Signature,
-    pub reducer: &'a Reducer,
     /// Whether the input stays as it is until the call ends.
     pub input_is_stable: bool,
+    /// Whether final results bypass the cache.
     pub streaming: bool,
 }
 
-impl Frame<'_> {
-    #[inline]
-    pub fn chunk(&self, instruction: &Instruction, round: usize) -> Chunk {
-        let first = self.piece(instruction, 0, round);
-        let rest = (1..instruction.span).map(|index| self.piece(instruction, index, round).len);
-        Chunk { round, first, len: first.len + rest.sum::<usize>() }
-    }
-
-    #[inline]
-    fn piece(&self, instruction: &Instruction, index: u32, round: usize) -> Piece {
-        let block = instruction.block + index;
-        let block = if block >= self.blocks { block - self.blocks } else { block };
-        let input = self.layout.chunk(Side::Input, block, round);
-        let output = self.layout.chunk(Side::Output, block, round);
-        let len = if instruction.side == Side::Input { input.len() } else { output.len() };
-        Piece { input: input.start, output: output.start, len }
-    }
-
+impl Frame {
     /// Where piece number `index` of a local operand is.
     #[inline]
     fn local(&self, place: Place, piece: Piece, index: u32) -> Option<*mut u8> {
@@ -95,7 +59,7 @@ impl Frame<'_> {
             Place::Input => Some(self.buffers.input.wrapping_add(piece.input).cast_mut()),
             Place::Output => Some(self.buffers.output.wrapping_add(piece.output)),
             Place::Scratch(slot) => {
-                Some(self.scratch.wrapping_add((slot + index as usize) * self.chunk_bytes))
+                Some(self.scratch.wrapping_add((slot + index as usize) * self.recipe.chunk_bytes))
             }
             Place::Link(_) => None,
         }
@@ -118,10 +82,10 @@ impl Frame<'_> {
         if chunk.len == 0 && chunk.round > 0 {
             return Ok(true);
         }
-        let signature = match self.call.counts {
+        let signature = match self.recipe.call.counts {
             Counts::PerPair { .. } => {
-                let segment = (instruction.block / self.parts) as usize;
-                self.signature.for_segment(self.call, instruction.side, segment)
+                let segment = (instruction.block / self.recipe.program.parts) as usize;
+                self.signature.for_segment(&self.recipe.call, instruction.side, segment)
             }
             _ => self.signature,
         };
@@ -208,7 +172,8 @@ impl Frame<'_> {
                 let lent = home.filter(|&(data, is_stable)| {
                     match transport.borrows(link.id, data, chunk.len) {
                         Borrow::No => false,
-                        Borrow::Briefly => true,
+                        // What has just bypassed the cache would have to come back from memory.
+                        Borrow::Briefly => !self.streams(instruction) || data == terms[0].data,
                         Borrow::UntilFlushed => is_stable,
                     }
                 });
@@ -226,10 +191,15 @@ impl Frame<'_> {
     }
 
     #[inline]
+    fn streams(&self, instruction: &Instruction) -> bool {
+        self.streaming && instruction.side == Side::Output && instruction.result == Form::Final
+    }
+
+    #[inline]
     fn is_plain_copy(&self, instruction: &Instruction, source: &Term) -> bool {
         instruction.sources.len() == 1
             && instruction.span == 1
-            && self.reducer.is_copy(source, instruction.result)
+            && self.recipe.reducer.is_copy(source, instruction.result)
     }
 
     /// Where the step's result will be in the caller's buffers, if anywhere, and whether it stays
@@ -259,19 +229,20 @@ impl Frame<'_> {
     unsafe fn compute(&self, instruction: &Instruction, chunk: &Chunk, workspace: &mut Workspace) {
         let Workspace { terms, writes, .. } = workspace;
         let Instruction { result, span, .. } = *instruction;
-        let streaming = self.streaming && instruction.side == Side::Output && result == Form::Final;
+        let streaming = self.streams(instruction);
         let mut piece = chunk.first;
         for index in 1..=span {
             if piece.len != 0 && !writes.is_empty() {
                 // SAFETY: local operands lie within the call's buffers by their layout, and each
                 // message was checked or reserved to hold all the pieces.
-                unsafe { self.reducer.run(terms, writes, piece.len, result, streaming) };
+                unsafe { self.recipe.reducer.run(terms, writes, piece.len, result, streaming) };
             }
             if index == span {
                 break;
             }
             // With several pieces nothing is lent or skipped, so `writes` has every destination.
-            let done = core::mem::replace(&mut piece, self.piece(instruction, index, chunk.round));
+            let done =
+                core::mem::replace(&mut piece, self.recipe.piece(instruction, index, chunk.round));
             let next = |place, data: *mut u8| {
                 self.local(place, piece, index).unwrap_or(data.wrapping_add(done.len))
             };

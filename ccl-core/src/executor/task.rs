@@ -1,78 +1,60 @@
 //! One call in flight: where each of its lanes has got to.
 
+use alloc::rc::Rc;
+use core::ptr;
+
 use smallvec::SmallVec;
 
-use super::library::Recipe;
-use super::program::Program;
-use super::step::{Chunk, Frame, Workspace};
-use crate::reduce::Reducer;
+use super::recipe::{Chunk, Recipe};
+use super::step::{Frame, Workspace};
 use crate::router::Router;
-use crate::schedule::Layout;
-use crate::{Call, Collective, RawBuffers, Result, Side, Signature};
+use crate::{Collective, RawBuffers, Result, Side, Signature};
 
 /// An output of this many bytes would only push everything else out of the cache.
-const STREAMING_BYTES: usize = 16 << 20;
+const STREAMING_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Copy)]
 struct Cursor {
     round: usize,
+    /// Among all of the program's.
     instruction: usize,
-    /// Kept while the instruction waits, to make each retry cheap.
-    chunk: Option<Chunk>,
 }
 
 pub(super) struct Task {
     pub group: u64,
-    pub recipe: Recipe,
-    pub signature: Signature,
     /// Its number in the journal.
     pub record: u64,
-    call: Call,
-    buffers: RawBuffers,
-    reducer: Reducer,
-    input_is_stable: bool,
-    streaming: bool,
-    rounds: usize,
+    frame: Frame,
     cursors: SmallVec<[Cursor; 2]>,
     /// How many of the program's outgoing links are flushed.
     flushed: usize,
 }
 
-/// Who makes a call, and where it stands among that rank's calls.
-pub(super) struct Origin {
-    pub rank: usize,
-    pub ranks: usize,
-    pub group: u64,
-    pub sequence: u32,
-}
-
 impl Task {
+    /// `buffers` have been checked.
     #[inline]
-    pub fn new(
-        (call, buffers): &(Call, RawBuffers),
-        origin: Origin,
-        recipe: Recipe,
-        program: &Program,
-    ) -> Self {
-        let Origin { rank, ranks, group, sequence } = origin;
-        let in_place = buffers.overlap(call, rank, ranks);
-        let overwrites_input = call.collective.reduces() || call.collective == Collective::AllToAll;
-        let output_bytes = call.len(Side::Output, rank, ranks) * call.data_type.size();
-        let start = |round| Cursor { round, instruction: 0, chunk: None };
-        Self {
-            group,
-            recipe,
-            signature: Signature::new(call, sequence),
-            record: 0,
-            call: call.clone(),
-            buffers: *buffers,
-            reducer: Reducer::new(call.data_type, call.op, ranks),
-            input_is_stable: !(in_place && overwrites_input),
-            streaming: output_bytes >= STREAMING_BYTES && !(in_place && overwrites_input),
-            rounds: Layout::new(call, program.parts, recipe.chunk_bytes).rounds(),
-            cursors: program.lanes.iter().map(|lane| start(lane.first_round)).collect(),
-            flushed: 0,
+    pub fn new(recipe: Rc<Recipe>, buffers: RawBuffers, group: u64, sequence: u32) -> Self {
+        let collective = recipe.call.collective;
+        let overwrites_input = (collective.reduces() || collective == Collective::AllToAll)
+            && matches!(recipe.needs.judge(buffers), Ok(true));
+        let mut cursors = SmallVec::new();
+        for lane in &recipe.program.lanes {
+            cursors.push(Cursor { round: lane.first_round, instruction: lane.instructions.start });
         }
+        let frame = Frame {
+            buffers,
+            scratch: ptr::null_mut(),
+            signature: recipe.signature.renumbered(sequence),
+            input_is_stable: !overwrites_input,
+            streaming: recipe.needs.bytes(Side::Output) >= STREAMING_BYTES && !overwrites_input,
+            recipe,
+        };
+        Self { group, record: 0, frame, cursors, flushed: 0 }
+    }
+
+    #[inline]
+    pub fn signature(&self) -> Signature {
+        self.frame.signature
     }
 
     /// Runs each lane up to its next wait or the end of its round, so that lanes take turns.
@@ -80,49 +62,39 @@ impl Task {
     ///
     /// # Safety
     ///
-    /// The call's buffers are valid, and `program` is the one that the task was made with.
+    /// The call's buffers are valid, and no other collective has started and not ended.
     #[inline]
     pub unsafe fn advance(
         &mut self,
-        program: &Program,
         router: &mut Router,
         workspace: &mut Workspace,
         moved: &mut bool,
     ) -> Result<bool> {
-        let chunk_bytes = self.recipe.chunk_bytes;
-        let frame = Frame {
-            call: &self.call,
-            layout: Layout::new(&self.call, program.parts, chunk_bytes),
-            parts: program.parts,
-            blocks: program.blocks,
-            chunk_bytes,
-            buffers: self.buffers,
-            scratch: workspace.scratch(program.scratch_slots * chunk_bytes),
-            signature: self.signature,
-            reducer: &self.reducer,
-            input_is_stable: self.input_is_stable,
-            streaming: self.streaming,
-        };
+        let scratch_bytes = self.frame.recipe.program.scratch_slots * self.frame.recipe.chunk_bytes;
+        self.frame.scratch = workspace.scratch(scratch_bytes);
+        let (frame, recipe) = (&self.frame, &*self.frame.recipe);
+        let program = &*recipe.program;
         let mut running = false;
         for (cursor, lane) in self.cursors.iter_mut().zip(&program.lanes) {
-            while cursor.round < self.rounds {
-                let instruction = &lane.instructions[cursor.instruction];
-                let chunk =
-                    cursor.chunk.get_or_insert_with(|| frame.chunk(instruction, cursor.round));
+            while cursor.round < recipe.rounds {
+                let instruction = &program.instructions[cursor.instruction];
+                let chunk: &Chunk = match cursor.round {
+                    0 => &recipe.first_chunks[cursor.instruction],
+                    round => &recipe.chunk(instruction, round),
+                };
                 // SAFETY: the caller vouches for the buffers, and the scratch was sized above.
                 if !unsafe { frame.run(instruction, chunk, router, workspace)? } {
                     break;
                 }
                 *moved = true;
-                cursor.chunk = None;
                 cursor.instruction += 1;
-                if cursor.instruction == lane.instructions.len() {
-                    cursor.instruction = 0;
+                if cursor.instruction == lane.instructions.end {
+                    cursor.instruction = lane.instructions.start;
                     cursor.round += program.stripes;
                     break;
                 }
             }
-            running |= cursor.round < self.rounds;
+            running |= cursor.round < recipe.rounds;
         }
         if running {
             return Ok(false);

@@ -1,0 +1,85 @@
+//! All that follows from a call alone, whatever its buffers. It is worked out once and kept.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+
+use super::program::{Instruction, Program};
+use crate::buffers::Needs;
+use crate::reduce::Reducer;
+use crate::schedule::Layout;
+use crate::{Call, Side, Signature};
+
+/// Where one block's chunk is in the caller's buffers.
+#[derive(Clone, Copy)]
+pub(super) struct Piece {
+    pub input: usize,
+    pub output: usize,
+    pub len: usize,
+}
+
+/// What an instruction handles in one round.
+#[derive(Clone, Copy)]
+pub(super) struct Chunk {
+    pub round: usize,
+    pub first: Piece,
+    /// The bytes in all blocks of the span, and so in each message.
+    pub len: usize,
+}
+
+pub(super) struct Recipe {
+    pub call: Call,
+    pub needs: Needs,
+    pub signature: Signature,
+    pub reducer: Reducer,
+    pub program: Rc<Program>,
+    /// The queue that the call waits in.
+    pub queue: usize,
+    pub chunk_bytes: usize,
+    pub rounds: usize,
+    /// Each instruction's chunk in round 0, which is all that a small call has.
+    pub first_chunks: Vec<Chunk>,
+}
+
+impl Recipe {
+    /// `call` has been checked, and `chunk_bytes` suits its [`Layout`].
+    pub fn new(
+        call: &Call,
+        needs: Needs,
+        reducer: Reducer,
+        program: Rc<Program>,
+        queue: usize,
+        chunk_bytes: usize,
+    ) -> Self {
+        let mut recipe = Self {
+            call: call.clone(),
+            needs,
+            signature: Signature::new(call, 0),
+            reducer,
+            rounds: Layout::new(call, program.parts, chunk_bytes).rounds(),
+            program,
+            queue,
+            chunk_bytes,
+            first_chunks: Vec::new(),
+        };
+        let instructions = recipe.program.instructions.iter();
+        recipe.first_chunks = instructions.map(|it| recipe.chunk(it, 0)).collect();
+        recipe
+    }
+
+    pub fn chunk(&self, instruction: &Instruction, round: usize) -> Chunk {
+        let first = self.piece(instruction, 0, round);
+        let rest = (1..instruction.span).map(|index| self.piece(instruction, index, round).len);
+        Chunk { round, first, len: first.len + rest.sum::<usize>() }
+    }
+
+    pub fn piece(&self, instruction: &Instruction, index: u32, round: usize) -> Piece {
+        let Program { parts, blocks, .. } = *self.program;
+        let layout = Layout::new(&self.call, parts, self.chunk_bytes);
+        let block = instruction.block + index;
+        let block = if block >= blocks { block - blocks } else { block };
+        let input = layout.chunk(Side::Input, block, round);
+        let output = layout.chunk(Side::Output, block, round);
+        let len = if instruction.side == Side::Input { input.len() } else { output.len() };
+        Piece { input: input.start, output: output.start, len }
+    }
+}
