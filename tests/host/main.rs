@@ -1,0 +1,26 @@
+//! Collectives on host memory, against an independent reference.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod bad_input;
+mod confined;
+mod groups;
+mod huge;
+mod reproducible;
+mod rounding;
+mod split;
+mod sweeps;
+mod typed;
+
+use ccl::Communicator;
+
+/// A size at which every algorithm takes several chunks.
+const SEVERAL_CHUNKS: usize = 3 << 20;
+
+/// Asserts that the communicator works.
+fn assert_usable(comm: &Communicator) {
+    let mut total = [comm.rank() as u64 + 1];
+    comm.all_reduce(&mut total[..], ccl::Op::Sum).unwrap();
+    assert_eq!(total[0] as usize, (1..=comm.size()).sum::<usize>());
+}
