@@ -1,7 +1,7 @@
 //! Every suite of `cargo xtask test`, in the order that they run.
 
 use crate::test::Suite;
-use crate::{cargo, lint, network};
+use crate::{c_interface, cargo, lint, network};
 
 pub const SUITES: &[Suite] = &[
     Suite::new("fmt", "rustfmt", lint::rustfmt),
@@ -9,6 +9,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("doc", "rustdoc, with warnings denied", lint::rustdoc),
     Suite::new("python", "ruff and mypy", lint::python),
     Suite::new("rust", "every Rust test that needs nothing special", || cargo::test(&[])),
+    Suite::new("c", "libnccl.so.2 from C, on host memory", c_interface::on_host),
     Suite::new("network", "jobs on hosts that are network namespaces", network::test),
     Suite::new("scale", "256 processes on 16 hosts", network::scale),
     Suite::new("outside", "a transport from outside the workspace", network::outside_transport),

@@ -1,0 +1,182 @@
+//! The calls that communicate.
+
+use std::ffi::c_int;
+
+use ccl::DataType;
+use ccl::raw::{Call, Collective, Counts, RawBuffers};
+
+use super::{data_type, natural, operators};
+use crate::backend::{Calls, Stream};
+use crate::boundary::export;
+use crate::group;
+use crate::handles::Handle;
+use crate::pointers::In;
+use crate::status::{Failure, Result};
+
+type Input = *const u8;
+type Output = *mut u8;
+
+/// A call's arguments, as C gave them.
+struct Request {
+    collective: Collective,
+    buffers: RawBuffers,
+    data_type: c_int,
+    op: c_int,
+    root: c_int,
+}
+
+export! {
+    twice
+
+    fn ncclAllReduce(
+        input: Input, output: Output, count: usize, kind: c_int, op: c_int, comm: Handle,
+        stream: Stream,
+    ) {
+        Request { op, ..request(Collective::AllReduce, input, output, kind) }.even(count, comm, stream)
+    }
+
+    fn ncclReduce(
+        input: Input, output: Output, count: usize, kind: c_int, op: c_int, root: c_int,
+        comm: Handle, stream: Stream,
+    ) {
+        Request { op, root, ..request(Collective::Reduce, input, output, kind) }
+            .even(count, comm, stream)
+    }
+
+    fn ncclBroadcast(
+        input: Input, output: Output, count: usize, kind: c_int, root: c_int, comm: Handle,
+        stream: Stream,
+    ) {
+        Request { root, ..request(Collective::Broadcast, input, output, kind) }
+            .even(count, comm, stream)
+    }
+
+    fn ncclBcast(data: Output, count: usize, kind: c_int, root: c_int, comm: Handle, stream: Stream) {
+        Request { root, ..request(Collective::Broadcast, data, data, kind) }.even(count, comm, stream)
+    }
+
+    fn ncclAllGather(
+        input: Input, output: Output, count: usize, kind: c_int, comm: Handle, stream: Stream,
+    ) {
+        request(Collective::AllGather, input, output, kind).even(count, comm, stream)
+    }
+
+    fn ncclReduceScatter(
+        input: Input, output: Output, count: usize, kind: c_int, op: c_int, comm: Handle,
+        stream: Stream,
+    ) {
+        Request { op, ..request(Collective::ReduceScatter, input, output, kind) }
+            .even(count, comm, stream)
+    }
+
+    fn ncclAlltoAll(
+        input: Input, output: Output, count: usize, kind: c_int, comm: Handle, stream: Stream,
+    ) {
+        request(Collective::AllToAll, input, output, kind).even(count, comm, stream)
+    }
+
+    fn ncclGather(
+        input: Input, output: Output, count: usize, kind: c_int, root: c_int, comm: Handle,
+        stream: Stream,
+    ) {
+        Request { root, ..request(Collective::Gather, input, output, kind) }.even(count, comm, stream)
+    }
+
+    fn ncclScatter(
+        input: Input, output: Output, count: usize, kind: c_int, root: c_int, comm: Handle,
+        stream: Stream,
+    ) {
+        Request { root, ..request(Collective::Scatter, input, output, kind) }
+            .even(count, comm, stream)
+    }
+
+    fn ncclSend(input: Input, count: usize, kind: c_int, peer: c_int, comm: Handle, stream: Stream) {
+        Request { root: peer, ..request(Collective::Send, input, RawBuffers::NONE.output, kind) }
+            .even(count, comm, stream)
+    }
+
+    fn ncclRecv(output: Output, count: usize, kind: c_int, peer: c_int, comm: Handle, stream: Stream) {
+        Request { root: peer, ..request(Collective::Receive, RawBuffers::NONE.input, output, kind) }
+            .even(count, comm, stream)
+    }
+}
+
+export! {
+    fn cclAllGatherV(
+        input: Input, output: Output, counts: In<usize>, kind: c_int, comm: Handle, stream: Stream,
+    ) {
+        request(Collective::AllGather, input, output, kind)
+            .submit(|ranks| Ok(Counts::per_rank(counts.slice("counts", ranks)?)), comm, stream)
+    }
+
+    fn cclReduceScatterV(
+        input: Input, output: Output, counts: In<usize>, kind: c_int, op: c_int, comm: Handle,
+        stream: Stream,
+    ) {
+        Request { op, ..request(Collective::ReduceScatter, input, output, kind) }
+            .submit(|ranks| Ok(Counts::per_rank(counts.slice("counts", ranks)?)), comm, stream)
+    }
+
+    fn cclAlltoAllV(
+        input: Input, sent: In<usize>, output: Output, received: In<usize>, kind: c_int,
+        comm: Handle, stream: Stream,
+    ) {
+        let counts = |ranks| {
+            let sent = sent.slice("sendcounts", ranks)?;
+            Ok(Counts::per_pair(sent, received.slice("recvcounts", ranks)?))
+        };
+        request(Collective::AllToAll, input, output, kind).submit(counts, comm, stream)
+    }
+
+    fn cclBarrier(comm: Handle, stream: Stream) {
+        let RawBuffers { input, output } = RawBuffers::NONE;
+        request(Collective::Barrier, input, output, DataType::U8 as c_int).even(0, comm, stream)
+    }
+}
+
+#[inline]
+fn request(collective: Collective, input: Input, output: Output, data_type: c_int) -> Request {
+    Request { collective, buffers: RawBuffers { input, output }, data_type, op: 0, root: 0 }
+}
+
+impl Request {
+    fn even(self, count: usize, comm: Handle, stream: Stream) -> Result<()> {
+        self.submit(|_| Ok(Counts::Even(count)), comm, stream)
+    }
+
+    /// `counts` is given the number of ranks.
+    #[inline]
+    fn submit(
+        self,
+        counts: impl FnOnce(usize) -> Result<Counts>,
+        comm: Handle,
+        stream: Stream,
+    ) -> Result<()> {
+        group::member(|| {
+            let Self { collective, buffers, .. } = self;
+            let comm = comm.comm()?;
+            let backend = comm.open()?;
+            let data_type = data_type(self.data_type)?;
+            let (op, scalar) = operators::resolve(self.op, data_type, &comm)?;
+            let root = natural(if collective.is_rooted() { "root" } else { "peer" }, self.root)?;
+            let call = Call::new(collective, data_type, counts(backend.size())?);
+            let call = call.with_op(op).with_root(root);
+
+            // As in NCCL, ranks need not agree on an empty collective.
+            let is_dropped = call.counts == Counts::Even(0)
+                && collective != Collective::Barrier
+                && !collective.is_point_to_point();
+            // A call that starts now is checked as it does.
+            if is_dropped || group::is_open() {
+                let rank = backend.rank();
+                let refusal = |error: ccl::Error| Failure::from(error.on_rank(rank));
+                buffers.check(&call, rank, backend.size()).map_err(refusal)?;
+            }
+            if is_dropped {
+                return Ok(());
+            }
+            let (entries, streams) = (&[(call, buffers)], &[stream]);
+            group::communicate(&comm, Calls { entries, scalars: scalar.as_slice(), streams })
+        })
+    }
+}

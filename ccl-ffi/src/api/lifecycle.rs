@@ -1,0 +1,74 @@
+//! Calls that ask about a communicator, or end it.
+
+use std::ffi::c_int;
+
+use crate::backend::Backend;
+use crate::boundary::export;
+use crate::handles::Handle;
+use crate::pointers::Out;
+use crate::status::{Code, Failure, Result};
+use crate::task::Task;
+use crate::{comm, group};
+
+export! {
+    twice
+
+    fn ncclCommCount(comm: Handle, count: Out<c_int>) {
+        answer(comm, count, "count", |backend| backend.size() as c_int)
+    }
+
+    fn ncclCommUserRank(comm: Handle, rank: Out<c_int>) {
+        answer(comm, rank, "rank", |backend| backend.rank() as c_int)
+    }
+
+    fn ncclCommCuDevice(comm: Handle, device: Out<c_int>) {
+        answer(comm, device, "device", |backend| backend.ordinal().unwrap_or(-1))
+    }
+
+    fn ncclCommGetAsyncError(comm: Handle, state: Out<Code>) {
+        let (comm, slot) = (comm.comm()?, state.slot("asyncError")?);
+        let report = |failure: Failure| failure.report("ncclCommGetAsyncError");
+        slot.set(comm.state().map_or_else(report, |()| Code::Success));
+        Ok(())
+    }
+
+    fn ncclCommFinalize(handle: Handle) {
+        unless_null(handle, || {
+            let comm = handle.comm()?;
+            comm.ready()?;
+            comm.finalize()?;
+            group::perform(vec![Task::new(comm, |comm| Ok(comm.joined()?.drain()?))])
+        })
+    }
+
+    fn ncclCommDestroy(handle: Handle) {
+        unless_null(handle, || {
+            if handle.comm()?.is_in_progress() {
+                return Err(comm::busy());
+            }
+            let drain = Task::new(handle.close()?, |comm| {
+                // A failure has been logged, and is no reason to keep the communicator.
+                if let Ok(backend) = comm.joined() && backend.drain().is_err() {
+                    backend.abort();
+                }
+                Ok(())
+            });
+            group::perform(vec![drain.blocking()])
+        })
+    }
+
+    fn ncclCommAbort(handle: Handle) {
+        unless_null(handle, || handle.close().map(|comm| comm.abort()))
+    }
+}
+
+fn answer(comm: Handle, out: Out<c_int>, name: &str, ask: fn(&dyn Backend) -> c_int) -> Result<()> {
+    let comm = comm.comm()?;
+    out.slot(name)?.set(ask(comm.ready()?));
+    Ok(())
+}
+
+/// Ending no communicator succeeds, as freeing no memory does.
+fn unless_null(handle: Handle, end: impl FnOnce() -> Result<()>) -> Result<()> {
+    if handle == Handle::NULL { Ok(()) } else { end() }
+}

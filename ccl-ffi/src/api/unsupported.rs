@@ -1,0 +1,61 @@
+//! Later calls of NCCL that ccl lacks. They are exported so that every client loads.
+//!
+//! None reads its arguments, and the C calling convention lets a function leave them undeclared.
+
+use std::ffi::c_int;
+
+use crate::boundary::{enter, export_twice};
+use crate::status::{Code, Failure};
+
+/// `ncclTeam_t`.
+#[derive(Default)]
+#[repr(C)]
+struct Team {
+    ranks: c_int,
+    rank: c_int,
+    stride: c_int,
+}
+
+fn refuse(name: &'static str) -> Code {
+    let remedy = "turn off the feature that needs it, or use NVIDIA's NCCL";
+    enter(name, || Err(Failure::usage("ccl does not have this call", remedy)))
+}
+
+macro_rules! unsupported {
+    ($output:ty = $value:expr; $($name:ident)*) => {
+        export_twice! {$(
+            fn $name() -> $output {
+                refuse(stringify!($name));
+                $value
+            }
+        )*}
+    };
+}
+
+unsupported! {
+    Code = Code::InvalidUsage;
+    ncclDevCommCreate ncclDevCommDestroy ncclCommQueryProperties
+    ncclGetLsaDevicePointer ncclGetPeerDevicePointer ncclGetMultimemDevicePointer
+    ncclGetLsaMultimemDevicePointer
+    ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo ncclGetPeerDeviceLeInfo
+    ncclLsaBarrierCreateRequirement ncclGinBarrierCreateRequirement ncclLLA2ACreateRequirement
+    ncclGinOutboxCreateRequirement ncclGinInboxA2ACreateRequirement
+    ncclPutSignal ncclSignal ncclWaitSignal ncclWinGetUserPtr
+    ncclCommSuspend ncclCommResume ncclCommMemStats
+    ncclAllReduceConfig ncclReduceConfig ncclBroadcastConfig ncclAllGatherConfig
+    ncclReduceScatterConfig ncclAlltoAllConfig ncclGatherConfig ncclScatterConfig
+    ncclSetEncryption
+    ncclParamBind ncclParamGet ncclParamGetStr ncclParamGetParameter ncclParamGetAllParameterKeys
+    ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64
+    ncclParamGetU8 ncclParamGetU16 ncclParamGetU32 ncclParamGetU64 ncclParamDumpAll
+}
+
+unsupported! {
+    Team = Team::default();
+    ncclTeamWorld ncclTeamLsa ncclTeamRail ncclTeamCft ncclTeamCftMultimem
+}
+
+unsupported! {
+    c_int = -1;
+    ncclTeamRankToWorld ncclTeamRankToLsa ncclLLA2ACalcSlots
+}

@@ -1,0 +1,87 @@
+//! Calls whose arguments came from C, and have been checked one by one.
+
+use std::ffi::c_void;
+
+use ccl::Scalar;
+use ccl::raw::{Call, Collective, MAX_GROUP_CALLS, RawBuffers};
+
+use crate::pointers::Address;
+use crate::status::{Failure, Result};
+
+/// `cudaStream_t`.
+pub type Stream = *mut c_void;
+
+/// What a pre-multiplied sum multiplies by.
+#[derive(Clone, Copy)]
+pub enum Factor {
+    Value(Scalar),
+    At(Address),
+}
+
+/// Calls on one communicator that start together. C keeps their buffers, scalars and streams valid
+/// until they are complete.
+#[derive(Clone, Copy)]
+pub struct Calls<'a> {
+    pub entries: &'a [(Call, RawBuffers)],
+    /// For each entry, null or where its factor is on the GPU. Empty if all would be null.
+    pub scalars: &'a [*const u8],
+    /// The streams that the entries name, each once.
+    pub streams: &'a [Stream],
+}
+
+impl Calls<'_> {
+    /// ccl refuses these too, but NCCL gives them a code of their own.
+    #[inline]
+    pub fn check_sends_to_self(&self, rank: usize) -> Result<()> {
+        let to_self = |kind| {
+            let calls = self.entries.iter().map(|(call, _)| call);
+            let calls = calls.filter(move |call| call.collective == kind && call.root == rank);
+            calls.map(|call| (call.data_type, &call.counts))
+        };
+        if to_self(Collective::Send).eq(to_self(Collective::Receive)) {
+            return Ok(());
+        }
+        Err(Failure::usage(
+            format_args!("rank {rank}'s sends to itself do not match its receives from itself"),
+            "put each in one group with its partner, with equal count and type",
+        ))
+    }
+}
+
+/// [`Calls`] that wait for the end of a group.
+#[derive(Default)]
+pub struct Batch {
+    entries: Vec<(Call, RawBuffers)>,
+    scalars: Vec<*const u8>,
+    streams: Vec<Stream>,
+}
+
+// SAFETY: buffers and streams belong to no thread.
+unsafe impl Send for Batch {}
+
+impl Batch {
+    #[inline]
+    pub fn extend(&mut self, more: Calls) -> Result<()> {
+        if self.entries.len() + more.entries.len() > MAX_GROUP_CALLS {
+            let remedy = format_args!("split it into groups of at most {MAX_GROUP_CALLS}");
+            return Err(Failure::usage("the group has too many calls on one communicator", remedy));
+        }
+        if !more.scalars.is_empty() || !self.scalars.is_empty() {
+            self.scalars.resize(self.entries.len(), std::ptr::null());
+            self.scalars.extend(more.scalars);
+            self.scalars.resize(self.entries.len() + more.entries.len(), std::ptr::null());
+        }
+        self.entries.extend_from_slice(more.entries);
+        for stream in more.streams {
+            if !self.streams.contains(stream) {
+                self.streams.push(*stream);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn calls(&self) -> Calls<'_> {
+        Calls { entries: &self.entries, scalars: &self.scalars, streams: &self.streams }
+    }
+}

@@ -1,0 +1,48 @@
+//! Communicators and allocations in host memory.
+
+use std::ffi::c_int;
+
+use ccl::Communicator;
+use memmap2::MmapMut;
+
+use super::{Backend, Calls, Resource};
+use crate::status::{Code, Failure, Result};
+
+impl Backend for Communicator {
+    super::forward_shared_methods!();
+
+    fn ordinal(&self) -> Option<c_int> {
+        None
+    }
+
+    fn prepare(&self, _: Calls) -> Result<()> {
+        Ok(())
+    }
+
+    fn run(&self, calls: Calls) -> Result<()> {
+        debug_assert!(calls.scalars.is_empty(), "the host reads factors at the call");
+        // SAFETY: C vouches for the buffers of `Calls`.
+        Ok(unsafe { self.run_raw(calls.entries) }?)
+    }
+
+    fn is_idle(&self) -> bool {
+        true
+    }
+
+    fn drain(&self) -> ccl::Result<()> {
+        self.check()
+    }
+
+    fn register(&self, _: *mut u8, _: usize) -> ccl::Result<Resource> {
+        Ok(Box::new(()))
+    }
+}
+
+/// Whole pages, since windows must start on one.
+pub fn allocate(len: usize) -> Result<(*mut u8, Resource)> {
+    let mut memory = MmapMut::map_anon(len).map_err(|cause| {
+        let text = format_args!("cannot allocate {len} bytes: {cause}; ask for fewer");
+        Failure::new(Code::SystemError, text)
+    })?;
+    Ok((memory.as_mut_ptr(), Box::new(memory)))
+}

@@ -1,0 +1,131 @@
+//! ccl's communicators for host and GPU memory, behind one interface.
+
+mod calls;
+#[path = "no_gpu.rs"]
+mod gpu;
+mod host;
+
+use std::ffi::c_int;
+use std::time::Duration;
+
+pub use calls::{Batch, Calls, Factor, Stream};
+use ccl::raw::Call;
+use ccl::{Builder, Result, Settings};
+
+use crate::status;
+
+/// Something that is given back when it is dropped: a registration or an allocation.
+pub type Resource = Box<dyn Send>;
+
+/// One rank that has joined. Most methods are those of [`ccl::Communicator`].
+pub trait Backend: Send + Sync {
+    fn rank(&self) -> usize;
+    fn size(&self) -> usize;
+    /// The GPU's number, or `None` on the host.
+    fn ordinal(&self) -> Option<c_int>;
+    fn transport_to(&self, peer: usize) -> Option<&str>;
+    fn estimate(&self, call: &Call) -> Duration;
+    fn check(&self) -> Result<()>;
+
+    /// Does all that could refuse `calls`, or wait for a rank that this thread drives too.
+    fn prepare(&self, calls: Calls) -> status::Result<()>;
+    /// Puts `calls` on their streams. On the host it completes them.
+    fn run(&self, calls: Calls) -> status::Result<()>;
+    /// Whether all that `run` has returned from is complete.
+    fn is_idle(&self) -> bool;
+    /// Waits until it is idle, or has failed.
+    fn drain(&self) -> Result<()>;
+    fn register(&self, start: *mut u8, len: usize) -> Result<Resource>;
+
+    fn abort(&self);
+    fn split(&self, color: Option<u32>, key: i64, settings: Settings) -> Result<Option<Child>>;
+}
+
+pub type Child = Box<dyn Backend>;
+
+/// The methods of [`Backend`] that both kinds of communicator have under the same name.
+macro_rules! forward_shared_methods {
+    () => {
+        fn rank(&self) -> usize {
+            self.rank()
+        }
+
+        fn size(&self) -> usize {
+            self.size()
+        }
+
+        fn transport_to(&self, peer: usize) -> Option<&str> {
+            self.transport_to(peer)
+        }
+
+        fn estimate(&self, call: &ccl::raw::Call) -> std::time::Duration {
+            self.planner().predict(call)
+        }
+
+        fn check(&self) -> ccl::Result<()> {
+            self.check()
+        }
+
+        fn abort(&self) {
+            self.abort();
+        }
+
+        fn split(
+            &self,
+            color: Option<u32>,
+            key: i64,
+            _: ccl::Settings,
+        ) -> ccl::Result<Option<super::Child>> {
+            let child = self.split(color, key)?;
+            Ok(child.map(|child| Box::new(child) as _))
+        }
+    };
+}
+
+use forward_shared_methods;
+
+/// Where a communicator's or an allocation's memory is.
+pub enum Device {
+    Host,
+    Gpu(gpu::Device),
+}
+
+impl Device {
+    /// The calling thread's.
+    pub fn current(is_host: bool) -> status::Result<Self> {
+        if is_host { Ok(Self::Host) } else { gpu::Device::current().map(Self::Gpu) }
+    }
+
+    pub fn numbered(ordinal: usize, is_host: bool) -> status::Result<Self> {
+        if is_host { Ok(Self::Host) } else { gpu::Device::numbered(ordinal).map(Self::Gpu) }
+    }
+
+    pub fn ordinal(&self) -> Option<c_int> {
+        match self {
+            Self::Host => None,
+            Self::Gpu(device) => Some(device.ordinal()),
+        }
+    }
+
+    /// Waits for all ranks.
+    pub fn build(&self, builder: Builder) -> Result<Box<dyn Backend>> {
+        match self {
+            Self::Host => Ok(Box::new(builder.build()?)),
+            Self::Gpu(device) => device.build(builder),
+        }
+    }
+
+    /// The start of `len` new bytes, and their owner.
+    pub fn allocate(&self, len: usize) -> status::Result<(*mut u8, Resource)> {
+        match self {
+            Self::Host => host::allocate(len),
+            Self::Gpu(device) => device.allocate(len),
+        }
+    }
+}
+
+/// For a process that asks for a GPU and can have none.
+fn no_gpu(why: impl std::fmt::Display) -> status::Failure {
+    let text = format_args!("{why}. To work on host memory instead, set CCL_DEVICE=cpu");
+    status::Failure::new(status::Code::UnhandledCudaError, text)
+}

@@ -1,0 +1,168 @@
+//! What a handle stands for: one rank, from before it has joined until it is freed.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use ccl::{Canceller, DataType};
+
+use crate::backend::{Backend, Factor, Resource};
+use crate::config::Options;
+use crate::handles::Handle;
+use crate::logger;
+use crate::status::{Failure, Result, lock};
+
+/// An operator from `ncclRedOpCreatePreMulSum`.
+#[derive(Clone, Copy)]
+pub struct Operator {
+    pub data_type: DataType,
+    pub factor: Factor,
+}
+
+pub struct Comm {
+    pub options: Options,
+    pub operators: Mutex<BTreeMap<i32, Operator>>,
+    pub registrations: Mutex<BTreeMap<Handle, Resource>>,
+    /// Empty until the ranks have met.
+    backend: OnceLock<Box<dyn Backend>>,
+    canceller: Canceller,
+    /// How many tasks are running in the background.
+    background: AtomicUsize,
+    /// Why the latest task failed, if it did.
+    task_failure: Mutex<Option<Failure>>,
+    is_finalized: AtomicBool,
+    is_revoked: AtomicBool,
+    /// Locked while a task hands back a result.
+    is_aborted: Mutex<bool>,
+}
+
+impl Comm {
+    /// A rank that has yet to join, and whose set-up `canceller` ends.
+    pub fn new(options: Options, canceller: Canceller) -> Arc<Self> {
+        Arc::new(Self {
+            options,
+            operators: Mutex::default(),
+            registrations: Mutex::default(),
+            backend: OnceLock::new(),
+            canceller,
+            background: AtomicUsize::new(0),
+            task_failure: Mutex::default(),
+            is_finalized: AtomicBool::new(false),
+            is_revoked: AtomicBool::new(false),
+            is_aborted: Mutex::new(false),
+        })
+    }
+
+    pub fn join(&self, backend: Box<dyn Backend>) {
+        logger::describe(&*backend, self.options.name.as_deref());
+        self.backend.get_or_init(|| backend);
+    }
+
+    /// For tasks, which were accepted while the communicator was [`ready`](Self::ready).
+    #[inline]
+    pub fn joined(&self) -> Result<&dyn Backend> {
+        let backend = self.backend.get().map(Box::as_ref);
+        backend.ok_or_else(|| lock(&self.task_failure).clone().unwrap_or_else(busy))
+    }
+
+    /// The back end, unless the caller should still be waiting for an earlier call.
+    #[inline]
+    pub fn ready(&self) -> Result<&dyn Backend> {
+        if self.background.load(Ordering::Acquire) > 0 { Err(busy()) } else { self.joined() }
+    }
+
+    /// The back end, if it takes communication.
+    #[inline]
+    pub fn open(&self) -> Result<&dyn Backend> {
+        let backend = self.ready()?;
+        if self.is_revoked.load(Ordering::Relaxed) {
+            return Err(Failure::usage("the communicator was revoked", "shrink or destroy it"));
+        }
+        if self.is_finalized.load(Ordering::Relaxed) {
+            return Err(Failure::usage("the communicator was finalized", "destroy it"));
+        }
+        Ok(backend)
+    }
+
+    /// What `ncclCommGetAsyncError` reports.
+    pub fn state(&self) -> Result<()> {
+        if self.background.load(Ordering::Acquire) > 0 {
+            return Err(Failure::in_progress());
+        }
+        lock(&self.task_failure).clone().map_or(Ok(()), Err)?;
+        match self.backend.get() {
+            None => Err(Failure::in_progress()),
+            // The caller knows, and waits for success before it shrinks.
+            Some(_) if self.is_revoked.load(Ordering::Relaxed) => Ok(()),
+            Some(backend) => Ok(backend.check()?),
+        }
+    }
+
+    pub fn is_in_progress(&self) -> bool {
+        self.background.load(Ordering::Acquire) > 0
+            || (self.backend.get().is_none() && lock(&self.task_failure).is_none())
+    }
+
+    pub fn start_background(&self) {
+        self.background.fetch_add(1, Ordering::Relaxed);
+        *lock(&self.task_failure) = None;
+    }
+
+    pub fn finish_background(&self, result: Result<()>) {
+        if let Err(failure) = result {
+            *lock(&self.task_failure) = Some(failure);
+        }
+        self.background.fetch_sub(1, Ordering::Release);
+    }
+
+    /// Records why this rank will never join, unless it has.
+    pub fn fail_set_up(&self, failure: &Failure) {
+        if self.backend.get().is_none() {
+            lock(&self.task_failure).get_or_insert_with(|| failure.clone());
+        }
+    }
+
+    /// Takes no more communication.
+    pub fn finalize(&self) -> Result<()> {
+        self.refuse_if_ended()?;
+        self.is_finalized.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub fn refuse_if_ended(&self) -> Result<()> {
+        let has = |flag: &AtomicBool| flag.load(Ordering::Relaxed);
+        if has(&self.is_finalized) || has(&self.is_revoked) {
+            let problem = "the communicator has been finalized or revoked already";
+            return Err(Failure::argument(problem, "destroy it"));
+        }
+        Ok(())
+    }
+
+    /// Ends all work. Clients also abort as their ordinary way out, so an idle rank only leaves,
+    /// and ranks that are still taking in its last messages are not disturbed.
+    pub fn abort(self: Arc<Self>) {
+        *lock(&self.is_aborted) = true;
+        let is_in_use = Arc::strong_count(&self) > 1;
+        match self.backend.get() {
+            None => self.canceller.cancel(),
+            Some(backend) if is_in_use || !backend.is_idle() => backend.abort(),
+            Some(_) => {}
+        }
+    }
+
+    /// Runs `hand_back`, unless the caller has aborted and may have freed the result's place.
+    pub fn unless_aborted(&self, hand_back: impl FnOnce()) -> Result<()> {
+        let is_aborted = lock(&self.is_aborted);
+        if *is_aborted {
+            return Err(Failure::usage("the communicator was aborted", "make a new one"));
+        }
+        hand_back();
+        Ok(())
+    }
+}
+
+#[cold]
+pub fn busy() -> Failure {
+    let remedy = "end the group, and poll ncclCommGetAsyncError until it reports success";
+    Failure::argument("an earlier call on the communicator is still in progress", remedy)
+}

@@ -1,0 +1,210 @@
+//! `ncclConfig_t` and `cclConfig_t`, of any version.
+
+use std::ffi::{c_char, c_int};
+use std::time::Duration;
+
+use ccl::Settings;
+
+use crate::pointers::{In, SelfSized, Versioned};
+use crate::status::{Failure, Result};
+
+const MAGIC: u32 = 0xcafe_beef;
+const UNDEFINED: c_int = c_int::MIN;
+/// Far beyond any job, and far from overflowing a clock.
+const LONGEST_WAIT_SECONDS: f64 = 1e9;
+
+/// `ncclConfig_t`, up to its last field that is checked.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct NcclConfig {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: c_int,
+    cga_cluster_size: c_int,
+    min_ctas: c_int,
+    max_ctas: c_int,
+    net_name: In<c_char>,
+    split_share: c_int,
+    traffic_class: c_int,
+    comm_name: In<c_char>,
+    collnet_enable: c_int,
+    cta_policy: c_int,
+    shrink_share: c_int,
+    nvls_ctas: c_int,
+}
+
+// SAFETY: the size comes first, and the fields are integers and pointers.
+unsafe impl SelfSized for NcclConfig {}
+
+/// `cclConfig_t`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct CclConfig {
+    size: usize,
+    device: c_int,
+    reproducible: c_int,
+    timeout: f64,
+    peer_timeout: f64,
+    nccl: Versioned<NcclConfig>,
+}
+
+// SAFETY: the size comes first, and the fields are numbers and a pointer.
+unsafe impl SelfSized for CclConfig {}
+
+/// What variables and configs together say about one communicator.
+#[derive(Clone)]
+pub struct Options {
+    pub settings: Settings,
+    pub is_blocking: bool,
+    pub name: Option<String>,
+}
+
+impl Options {
+    /// Variables override NCCL's config, as they do in NCCL.
+    pub fn from_nccl(config: Versioned<NcclConfig>) -> Result<Self> {
+        let config = NcclConfig::read(config)?.unwrap_or_else(NcclConfig::undefined);
+        let defined = |value: c_int| u32::try_from(value).ok();
+        let mut settings = Settings::from_env()?;
+        settings.min_ctas = settings.min_ctas.or(defined(config.min_ctas));
+        settings.max_ctas = settings.max_ctas.or(defined(config.max_ctas));
+        settings.network = settings.network.or(config.net_name.text());
+        let variables = &mut settings.transport_variables;
+        if let Some(class) = defined(config.traffic_class) {
+            variables.entry("NCCL_IB_TC".into()).or_insert(class.to_string());
+        }
+        let is_blocking = match variables.get("NCCL_COMM_BLOCKING").map(String::as_str) {
+            None => config.blocking != 0,
+            Some(flag @ ("0" | "1" | "false" | "true")) => matches!(flag, "1" | "true"),
+            Some(other) => {
+                let problem = format_args!("NCCL_COMM_BLOCKING is {other:?}");
+                return Err(Failure::usage(problem, "set it to 0 or 1"));
+            }
+        };
+        Ok(Self { settings, is_blocking, name: config.comm_name.text() })
+    }
+
+    /// ccl's config overrides variables, as code does everywhere in ccl.
+    pub fn from_ccl(config: Versioned<CclConfig>) -> Result<Self> {
+        let given = config.read_over(CclConfig::default());
+        if given.is_some_and(|config| config.size < size_of::<CclConfig>()) {
+            let remedy = "start from CCL_CONFIG_INITIALIZER";
+            return Err(Failure::argument("the config's size is wrong", remedy));
+        }
+        let config = given.unwrap_or_default();
+        let mut options = Self::from_nccl(config.nccl)?;
+        let settings = &mut options.settings;
+        match config.device {
+            0 => {}
+            1 | 2 => settings.host_device = config.device == 2,
+            other => return Err(bad_field("device", other, "a cclDevice_t")),
+        }
+        match config.reproducible {
+            0 => {}
+            1 | -1 => settings.reproducible = config.reproducible == 1,
+            other => return Err(bad_field("reproducible", other, "1, -1 or 0")),
+        }
+        settings.timeout = seconds("timeout", config.timeout)?.or(settings.timeout);
+        settings.peer_timeout =
+            seconds("peerTimeout", config.peer_timeout)?.unwrap_or(settings.peer_timeout);
+        Ok(options)
+    }
+
+    /// A child takes from `config` what is local to a rank, and inherits the rest.
+    pub fn for_child(&self, config: Versioned<NcclConfig>) -> Result<Self> {
+        if NcclConfig::read(config)?.is_none() {
+            return Ok(self.clone());
+        }
+        let own = Self::from_nccl(config)?;
+        let mut settings = self.settings.clone();
+        (settings.min_ctas, settings.max_ctas) = (own.settings.min_ctas, own.settings.max_ctas);
+        Ok(Self { settings, ..own })
+    }
+}
+
+impl NcclConfig {
+    fn undefined() -> Self {
+        Self {
+            size: 0,
+            magic: 0,
+            version: 0,
+            blocking: UNDEFINED,
+            cga_cluster_size: UNDEFINED,
+            min_ctas: UNDEFINED,
+            max_ctas: UNDEFINED,
+            net_name: In::default(),
+            split_share: UNDEFINED,
+            traffic_class: UNDEFINED,
+            comm_name: In::default(),
+            collnet_enable: UNDEFINED,
+            cta_policy: UNDEFINED,
+            shrink_share: UNDEFINED,
+            nvls_ctas: UNDEFINED,
+        }
+    }
+
+    fn read(config: Versioned<Self>) -> Result<Option<Self>> {
+        let Some(mut config) = config.read_over(Self::undefined()) else { return Ok(None) };
+        if config.magic != MAGIC {
+            let remedy = "start from NCCL_CONFIG_INITIALIZER";
+            return Err(Failure::argument("the config has not been initialised", remedy));
+        }
+        config.forget_later_fields();
+        config.check().map(|()| Some(config))
+    }
+
+    /// An older struct's padding counts in its size, and holds anything.
+    fn forget_later_fields(&mut self) {
+        if self.version < 21700 {
+            (self.cga_cluster_size, self.min_ctas, self.max_ctas) = [UNDEFINED; 3].into();
+            self.net_name = In::default();
+        }
+        if self.version < 21800 {
+            self.split_share = UNDEFINED;
+        }
+        if self.version < 22600 {
+            self.traffic_class = UNDEFINED;
+        }
+        if self.version < 22700 {
+            (self.collnet_enable, self.cta_policy, self.shrink_share, self.nvls_ctas) =
+                [UNDEFINED; 4].into();
+            self.comm_name = In::default();
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        let fields = [
+            ("blocking", self.blocking, 0..=1),
+            ("cgaClusterSize", self.cga_cluster_size, 0..=c_int::MAX),
+            ("minCTAs", self.min_ctas, 1..=c_int::MAX),
+            ("maxCTAs", self.max_ctas, self.min_ctas.max(1)..=c_int::MAX),
+            ("splitShare", self.split_share, 0..=1),
+            ("collnetEnable", self.collnet_enable, 0..=1),
+            ("CTAPolicy", self.cta_policy, 0..=3),
+            ("shrinkShare", self.shrink_share, 0..=1),
+            ("nvlsCTAs", self.nvls_ctas, 1..=c_int::MAX),
+        ];
+        for (name, value, allowed) in fields {
+            if value != UNDEFINED && !allowed.contains(&value) {
+                let expected = match allowed.into_inner() {
+                    (least, c_int::MAX) => format!("{least} or more"),
+                    (least, most) => format!("a value from {least} to {most}"),
+                };
+                return Err(bad_field(name, value, &expected));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn seconds(name: &str, value: f64) -> Result<Option<Duration>> {
+    if value.is_nan() || value < 0.0 {
+        return Err(bad_field(name, value, "a number of seconds, or 0 for the default"));
+    }
+    Ok((value > 0.0).then(|| Duration::from_secs_f64(value.min(LONGEST_WAIT_SECONDS))))
+}
+
+fn bad_field(name: &str, value: impl std::fmt::Display, expected: &str) -> Failure {
+    let problem = format_args!("the config's {name} is {value}");
+    Failure::argument(problem, format_args!("set it to {expected}"))
+}
