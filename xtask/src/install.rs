@@ -100,6 +100,12 @@ pub fn virtual_environment(folder: &Path) -> Result<()> {
     command("python3").args(["-m", "venv"]).arg(folder).run()
 }
 
+/// Where the Python environment in `folder` keeps its packages.
+pub fn site_packages(folder: &Path) -> Result<PathBuf> {
+    let site = "import sysconfig; print(sysconfig.get_path('purelib'))";
+    Ok(command(folder.join("bin/python")).args(["-c", site]).read()?.trim().into())
+}
+
 /// The kernel compiler: the one that is installed, or else one that we fetch.
 pub fn nvcc() -> Result<PathBuf> {
     let homes = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
@@ -114,10 +120,7 @@ pub fn nvcc() -> Result<PathBuf> {
     if conda_client().is_some() {
         return Ok(conda("ccl/cuda-12.9", &["cuda-nvcc-impl=12.9"])?.join("bin/nvcc"));
     }
-    let python = pip("ccl/cuda-13.0", CUDA_WHEELS)?.join("bin/python");
-    let site = "import sysconfig; print(sysconfig.get_path('purelib'))";
-    let nvcc =
-        Path::new(command(python).args(["-c", site]).read()?.trim()).join("nvidia/cu13/bin/nvcc");
+    let nvcc = site_packages(&pip("ccl/cuda-13.0", CUDA_WHEELS)?)?.join("nvidia/cu13/bin/nvcc");
     ensure!(nvcc.exists(), "the CUDA wheels hold no {}", nvcc.display());
     Ok(nvcc)
 }

@@ -5,6 +5,7 @@ mod cargo;
 mod compare;
 mod install;
 mod lint;
+mod mps;
 mod network;
 mod shell;
 mod suites;

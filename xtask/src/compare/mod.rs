@@ -1,5 +1,6 @@
 //! `cargo xtask compare`: times ccl and its peers side by side.
 
+mod gpu;
 mod host;
 mod mpi;
 mod plot;
@@ -11,10 +12,13 @@ use anyhow::Result;
 pub enum Comparison {
     /// Host buffers, against Open MPI, MPICH and Intel MPI
     Host(host::Args),
+    /// GPU buffers, against NCCL
+    Gpu(gpu::Args),
 }
 
 pub fn run(comparison: &Comparison) -> Result<()> {
     match comparison {
         Comparison::Host(args) => host::run(args),
+        Comparison::Gpu(args) => gpu::run(args),
     }
 }

@@ -77,7 +77,7 @@ impl Table {
     }
 }
 
-fn median(mut times: Vec<f64>) -> f64 {
+pub fn median(mut times: Vec<f64>) -> f64 {
     times.sort_by(f64::total_cmp);
     times[(times.len() - 1) / 2].midpoint(times[times.len() / 2])
 }
@@ -116,6 +116,11 @@ impl Results {
             columns.resize(table.contenders.len(), Vec::new());
             columns[column].push(time);
         }
+    }
+
+    /// Our lead at each size of each table.
+    pub fn leads(&self) -> Vec<f64> {
+        self.tables.iter().flat_map(Table::rows).map(|row| row.lead()).collect()
     }
 
     /// Prints the tables, and writes `name`.csv and `name`.svg.

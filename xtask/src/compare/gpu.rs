@@ -1,0 +1,189 @@
+//! ccl against NCCL, both timed by one program through NCCL's interface.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{self, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::results::{OURS, Results, median};
+use crate::mps::Mps;
+use crate::shell::{Run, command, target};
+use crate::{cargo, install};
+
+const PEER: &str = "NCCL";
+const NCCL_WHEEL: &str = "nvidia-nccl-cu12==2.32.7";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// COLLECTIVE/TYPE/MEMORY/LAUNCH, as in xtask/compare/nccl_timer.c
+    #[arg(value_name = "SERIES", default_values = [
+        "all_reduce/f32/plain/eager", "all_reduce/bf16/plain/eager",
+        "all_reduce/f32/shareable/eager", "all_reduce/f32/window/graph",
+        "all_gather/f32/plain/eager", "reduce_scatter/f32/plain/eager",
+        "broadcast/f32/plain/eager", "alltoall/f32/plain/eager", "sendrecv/f32/plain/eager",
+    ])]
+    series: Vec<String>,
+    /// Processes on this host, which take its GPUs in turn
+    #[arg(long, default_value = "2,4,8", value_delimiter = ',')]
+    ranks: Vec<u8>,
+    /// Split the ranks among this many host ids, which talk over loopback TCP
+    #[arg(long, default_value = "1")]
+    hosts: u8,
+    /// How often each contender runs
+    #[arg(long, default_value = "3", value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// The last size
+    #[arg(short = 'e', value_name = "BYTES", default_value = "268435456")]
+    last: u64,
+    /// Time this libnccl.so.2, and do not install NCCL
+    #[arg(long, value_name = "PATH")]
+    nccl: Option<PathBuf>,
+    /// Time nothing, and read the timer's output from these files
+    #[arg(long, value_name = "CSV", num_args = 1..)]
+    from: Vec<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let read = |path: &PathBuf| {
+        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+    };
+    let csv = match args.from.is_empty() {
+        true => measure(args)?,
+        false => args.from.iter().map(read).collect::<Result<Vec<_>>>()?.join("\n"),
+    };
+    let report = Report::parse(&csv)?;
+    for (name, results) in &report.series {
+        results.publish(&format!("gpu-{}", name.replace(|c: char| !c.is_alphanumeric(), "-")))?;
+    }
+    print!("\n{}", report.summary());
+    Ok(())
+}
+
+fn measure(args: &Args) -> Result<String> {
+    let timer = target("compare")?.join("nccl_timer");
+    let flags = ["-std=gnu11", "-O2", "xtask/compare/nccl_timer.c", "-ldl", "-o"];
+    command("cc").args(flags).arg(&timer).run()?;
+    cargo::cargo("build")?
+        .args(["--release", "--package", "ccl-ffi", "--features", "cuda"])
+        .run()?;
+    let nccl = args.nccl.as_ref().map_or_else(install_nccl, |path| Ok(path::absolute(path)?))?;
+    let libraries = [(OURS, target("release")?.join("libnccl.so")), (PEER, nccl)];
+
+    let (mps, mut csv) = (Mps::start()?, String::new());
+    for round in 1..=args.rounds {
+        for ranks in &args.ranks {
+            eprintln!("round {round} of {}: {ranks} ranks", args.rounds);
+            for (label, library) in &libraries {
+                let flags =
+                    [format!("-r{ranks}"), format!("-H{}", args.hosts), format!("-e{}", args.last)];
+                csv += &mps
+                    .serve(&mut command(&timer))
+                    .args(flags)
+                    .arg(library)
+                    .arg(label)
+                    .args(&args.series)
+                    .read()?;
+            }
+        }
+    }
+    Ok(csv)
+}
+
+fn install_nccl() -> Result<PathBuf> {
+    let folder = install::pip("ccl-peers/nccl", &["--no-deps", NCCL_WHEEL])?;
+    Ok(install::site_packages(&folder)?.join("nvidia/nccl/lib/libnccl.so.2"))
+}
+
+/// The rounds of each contender, ours first.
+type Rounds = [Vec<f64>; 2];
+
+struct Report {
+    /// Each with a table for each rank count.
+    series: BTreeMap<String, Results>,
+    /// Microseconds to make a communicator, by hosts and ranks.
+    creation: BTreeMap<(u32, u32), Rounds>,
+}
+
+impl Report {
+    /// Lines are `library,ranks,hosts,series,bytes,microseconds`. Only what both have timed counts.
+    fn parse(csv: &str) -> Result<Self> {
+        let mut times = BTreeMap::<_, Rounds>::new();
+        for line in csv.lines().map(str::trim) {
+            let fields: Vec<_> = line.split(',').map(str::trim).collect();
+            // Libraries may log to the same stream.
+            let Some(column) =
+                [OURS, PEER].iter().position(|name| name.eq_ignore_ascii_case(fields[0]))
+            else {
+                continue;
+            };
+            let parse = || {
+                let [_, ranks, hosts, series, bytes, time] = fields[..] else { return None };
+                let key = (
+                    series,
+                    hosts.parse::<u32>().ok()?,
+                    ranks.parse::<u32>().ok()?,
+                    bytes.parse::<u64>().ok()?,
+                );
+                Some((
+                    key,
+                    time.parse::<f64>().ok().filter(|time| time.is_normal() && *time > 0.0)?,
+                ))
+            };
+            let (key, time) =
+                parse().with_context(|| format!("`{line}` is not a line of nccl_timer's"))?;
+            times.entry(key).or_default()[column].push(time);
+        }
+        times.retain(|_, rounds| rounds.iter().all(|times| !times.is_empty()));
+        ensure!(!times.is_empty(), "nothing was timed under both labels, {OURS} and {PEER}");
+
+        let mut report = Self { series: BTreeMap::new(), creation: BTreeMap::new() };
+        for ((series, hosts, ranks, bytes), rounds) in times {
+            if series == "create" {
+                report.creation.insert((hosts, ranks), rounds);
+                continue;
+            }
+            let name =
+                if hosts > 1 { format!("{series} over TCP, {hosts} hosts") } else { series.into() };
+            let results = report.series.entry(name.clone()).or_insert_with(|| Results::new(name));
+            for (contender, times) in [OURS, PEER].into_iter().zip(rounds) {
+                let times: Vec<_> = times.into_iter().map(|time| (bytes, time)).collect();
+                results.add(&format!("{ranks} ranks"), contender, &times);
+            }
+        }
+        Ok(report)
+    }
+
+    fn summary(&self) -> String {
+        let mut text = format!("{PEER}'s time over ours, over all sizes and rank counts\n");
+        for (name, results) in &self.series {
+            let leads = results.leads();
+            let mean = (leads.iter().map(|lead| lead.ln()).sum::<f64>() / leads.len() as f64).exp();
+            let worst = leads.into_iter().fold(f64::INFINITY, f64::min);
+            text += &format!("{name:<48} geometric mean {mean:.2}, worst size {worst:.2}\n");
+        }
+        for ((hosts, ranks), rounds) in &self.creation {
+            let [ours, theirs] = rounds.clone().map(|times| median(times) / 1e3);
+            text += &format!(
+                "creating {ranks} ranks on {hosts} host ids: {OURS} {ours:.0} ms, {PEER} {theirs:.0} ms\n"
+            );
+        }
+        text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_both_have_timed_is_compared() {
+        let csv = "NCCL version 2.32\r\nNCCL,2,1,x,8,8.0\r\n\r\nccl,2,1,x,8,1.0\nccl,2,1,x,64,1.0\n\
+                   ccl,4,1,x,8,2.0\nNCCL,4,1,x,8,1.0\nccl,2,1,create,0,2000\nNCCL,2,1,create,0,9000";
+        let summary = Report::parse(csv).unwrap().summary();
+        assert!(summary.contains("geometric mean 2.00, worst size 0.50"), "{summary}");
+        assert!(summary.contains("ccl 2 ms, NCCL 9 ms"), "{summary}");
+        assert!(Report::parse("ccl,2,1,x,8").is_err_and(|error| error.to_string().contains("x,8")));
+        assert!(Report::parse("ccl,2,1,x,8,1.0").is_err());
+    }
+}
