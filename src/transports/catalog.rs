@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use ccl_core::transport::{Identity, Transport};
 use ccl_core::{Error, ErrorKind, Result};
 
-use super::{Added, Context, library};
+use super::{Added, Context, library, nccl_net, packaged};
 use crate::Settings;
 use crate::host::Heap;
 use crate::job::LocalAddress;
@@ -18,6 +18,10 @@ const BUILT_IN: &[BuiltIn] = &[
     #[cfg(feature = "shm")]
     ("shm", Standing::SharedMemory, |context| {
         Ok(Box::new(ccl_shm::ShmTransport::new(context.identity, &context.heap.shared)?))
+    }),
+    #[cfg(feature = "ib")]
+    ("ib", Standing::Hardware, |context| {
+        Ok(Box::new(<ccl_ib::IbTransport as super::Open>::open(&context.setup())?))
     }),
     #[cfg(feature = "tcp")]
     ("tcp", Standing::Sockets, |context| {
@@ -34,6 +38,8 @@ pub(super) enum Standing {
     SharedMemory,
     /// The user or the program brought it, so it must open.
     Requested,
+    /// Used where the host has what it needs.
+    Hardware,
     #[cfg(feature = "tcp")]
     Sockets,
 }
@@ -104,9 +110,12 @@ impl Catalog {
             }
             entries.push(entry);
         }
-        for &(name, standing, open) in BUILT_IN {
-            if entries.iter().all(|entry| entry.name != name) {
-                entries.push(Entry::new(name, standing, None, open));
+        let built_in =
+            BUILT_IN.iter().map(|&(name, standing, open)| Entry::new(name, standing, None, open));
+        for entry in packaged::verbs().into_iter().chain(built_in).chain(nccl_net::entry(settings))
+        {
+            if entries.iter().all(|other| other.name != entry.name) {
+                entries.push(entry);
             }
         }
         entries.sort_by_key(|entry| entry.standing);
@@ -145,7 +154,21 @@ impl Catalog {
                 log::warn!("the settings do not allow `{}`, from {}", entry.name, entry.origin());
             }
         }
-        chosen.iter().map(|entry| (entry.open)(context)).collect()
+        let is_expected = settings.transports.is_some() || settings.ib_hca.is_some();
+        let level = if is_expected { log::Level::Warn } else { log::Level::Info };
+        let mut opened = Vec::new();
+        for (position, entry) in chosen.iter().enumerate() {
+            let is_last_resort = position + 1 == chosen.len()
+                && (settings.transports.is_some() || settings.network.is_some());
+            let may_lack = entry.standing == Standing::Hardware && !is_last_resort;
+            match (entry.open)(context) {
+                Err(error) if may_lack && error.kind() == ErrorKind::Unavailable => {
+                    log::log!(level, "going on without `{}`: {error}", entry.name);
+                }
+                transport => opened.push(transport?),
+            }
+        }
+        Ok(opened)
     }
 
     fn find(&self, name: &str) -> Result<&Entry> {

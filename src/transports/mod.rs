@@ -3,6 +3,8 @@
 mod catalog;
 mod context;
 mod library;
+mod nccl_net;
+mod packaged;
 
 use std::fmt;
 use std::sync::Arc;

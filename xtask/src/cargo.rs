@@ -14,7 +14,7 @@ use crate::shell::{Run, command};
 use crate::test::Outcome;
 
 /// What the build scripts need from the system, by Debian's names.
-const BUILD_PACKAGES: &[&str] = &["g++", "pkg-config"];
+const BUILD_PACKAGES: &[&str] = &["g++", "libclang-dev", "libibverbs-dev", "pkg-config"];
 
 /// `cargo SUBCOMMAND`, with all that any crate's build needs installed.
 pub fn cargo(subcommand: &str) -> Result<Command> {

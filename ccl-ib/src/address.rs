@@ -1,0 +1,125 @@
+//! What a rank tells its peers about itself, and which ports two ranks pair up.
+
+use std::cmp::Reverse;
+
+use bytemuck::{Pod, Zeroable};
+use ccl_side_channel::Listeners;
+
+use crate::port::{Fabric, Gid, Port};
+
+/// Changes with anything that this crate puts on the wire.
+const PROTOCOL: u16 = 1;
+pub const MAX_PORTS: usize = 32;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Preamble {
+    protocol: u16,
+    ports: u16,
+    rank: u32,
+}
+
+/// A port as peers see it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Endpoint {
+    pub gid: [u8; 16],
+    pub bytes_per_us: u32,
+    pub lid: u16,
+    pub mtu: u8,
+    fabric: u8,
+    needs_route_header: u16,
+    /// 0 for a port that its rank prefers, else 1.
+    distance: u16,
+}
+
+impl Endpoint {
+    pub fn new(port: &Port, gid: Gid, preferred: bool) -> Self {
+        Self {
+            gid: gid.address.octets(),
+            bytes_per_us: port.bytes_per_us,
+            lid: port.lid,
+            mtu: port.mtu,
+            fabric: gid.fabric as u8,
+            needs_route_header: (port.needs_route_header || gid.fabric != Fabric::InfiniBand)
+                .into(),
+            distance: (!preferred).into(),
+        }
+    }
+
+    pub fn needs_route_header(&self) -> bool {
+        self.needs_route_header != 0
+    }
+
+    /// A GID does not hold its netmask, so this takes the usual /24 or /64.
+    fn shares_subnet(&self, other: &Self) -> bool {
+        let prefix = if self.fabric == Fabric::RoceV2Ipv4 as u8 { 15 } else { 8 };
+        self.gid[..prefix] == other.gid[..prefix]
+    }
+
+    fn can_reach(&self, other: &Self) -> bool {
+        let routed = self.fabric != Fabric::InfiniBand as u8;
+        self.fabric == other.fabric && (routed || self.shares_subnet(other))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub rank: usize,
+    pub ports: Vec<Endpoint>,
+    pub listeners: Listeners,
+}
+
+impl Address {
+    pub fn encode(&self) -> Vec<u8> {
+        let (ports, rank) = (self.ports.len() as u16, self.rank as u32);
+        let preamble = Preamble { protocol: PROTOCOL, ports, rank };
+        let ports = bytemuck::cast_slice(&self.ports);
+        [bytemuck::bytes_of(&preamble), ports, &self.listeners.encode()].concat()
+    }
+
+    pub fn decode(mut bytes: &[u8]) -> Option<Self> {
+        let Preamble { protocol, ports, rank } = take(&mut bytes)?;
+        (protocol == PROTOCOL && (1..=MAX_PORTS).contains(&ports.into())).then_some(())?;
+        let ports = (0..ports).map(|_| take(&mut bytes)).collect::<Option<_>>()?;
+        Some(Self { rank: rank as usize, ports, listeners: Listeners::decode(bytes)? })
+    }
+
+    /// The indices of the ports, here and at `peer`, that channels take in turn. The peer gets
+    /// the same pairs in the same order.
+    pub fn pairs(&self, peer: &Self) -> Vec<(usize, usize)> {
+        if peer.rank < self.rank {
+            return peer.pairs(self).into_iter().map(|(there, here)| (here, there)).collect();
+        }
+        let mut candidates = Vec::new();
+        for (here, near) in self.ports.iter().enumerate() {
+            for (there, far) in peer.ports.iter().enumerate().filter(|(_, p)| near.can_reach(p)) {
+                let grade = (
+                    Reverse(near.bytes_per_us.min(far.bytes_per_us)),
+                    !near.shares_subnet(far),
+                    u32::from(near.distance) + u32::from(far.distance),
+                );
+                // Like-numbered ports come first, as separate rails may not be joined at all.
+                candidates.push((grade, here != there, here, there));
+            }
+        }
+        candidates.sort_unstable();
+        let mut pairs: Vec<(usize, usize)> = Vec::new();
+        for &(_, _, here, there) in candidates.iter().take_while(|c| c.0 == candidates[0].0) {
+            if pairs.iter().all(|pair| pair.0 != here && pair.1 != there) {
+                pairs.push((here, there));
+            }
+        }
+        // Spreads the ranks of a host over its ports.
+        let first = self.rank % pairs.len().max(1);
+        pairs.rotate_left(first);
+        pairs
+    }
+}
+
+fn take<T: Pod>(bytes: &mut &[u8]) -> Option<T> {
+    bytes.split_off(..size_of::<T>()).map(bytemuck::pod_read_unaligned)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,142 @@
+//! Which of the host's ports to use, and with which GID.
+
+use std::fmt::{self, Display};
+use std::net::Ipv6Addr;
+
+use ccl_core::{Error, ErrorKind, Result};
+
+use crate::settings::Settings;
+
+/// What carries a port's packets. Only ports of one fabric can talk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Fabric {
+    InfiniBand,
+    RoceV1,
+    RoceV2Ipv4,
+    RoceV2Ipv6,
+}
+
+/// An entry in a port's table of addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gid {
+    pub index: u8,
+    pub address: Ipv6Addr,
+    pub fabric: Fabric,
+}
+
+impl Gid {
+    /// Lower is better: routable before link-local, and IPv4, which more fabrics route, first.
+    fn demerit(&self) -> (u8, u8) {
+        let link_local = self.address.is_unicast_link_local()
+            || self.address.to_ipv4_mapped().is_some_and(|address| address.is_link_local());
+        let class = match self.fabric {
+            Fabric::InfiniBand => 0,
+            Fabric::RoceV2Ipv4 | Fabric::RoceV2Ipv6 if link_local => 3,
+            Fabric::RoceV2Ipv4 => 1,
+            Fabric::RoceV2Ipv6 => 2,
+            Fabric::RoceV1 => 4,
+        };
+        (class, self.index)
+    }
+}
+
+impl Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match self.fabric {
+            Fabric::InfiniBand => "InfiniBand",
+            Fabric::RoceV1 => "RoCE v1",
+            Fabric::RoceV2Ipv4 | Fabric::RoceV2Ipv6 => "RoCE v2",
+        };
+        write!(f, "{} ({}, {kind})", self.index, self.address.to_canonical())
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Port {
+    pub device: String,
+    pub number: u8,
+    /// Why it cannot be used, if it cannot.
+    pub defect: Option<String>,
+    pub gids: Vec<Gid>,
+    pub lid: u16,
+    /// An `ibv_mtu`.
+    pub mtu: u8,
+    pub bytes_per_us: u32,
+    /// Whether InfiniBand packets need a global route header even within the subnet.
+    pub needs_route_header: bool,
+}
+
+impl Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.device, self.number)?;
+        self.defect.iter().try_for_each(|defect| write!(f, " ({defect})"))
+    }
+}
+
+/// The ports that the settings allow, each with its GID.
+pub fn choose<'a>(ports: &'a [Port], settings: &Settings) -> Result<Vec<(&'a Port, Gid)>> {
+    let filter = settings.ports.as_ref();
+    let allowed = |port: &&Port| filter.is_none_or(|only| only.accepts(&port.device, port.number));
+    let usable = ports.iter().filter(allowed).filter(|port| port.defect.is_none());
+    let with_gid = |port| Ok((port, choose_gid(port, settings.gid_index)?));
+    let (chosen, refused): (Vec<_>, Vec<_>) = usable.map(with_gid).partition(Result::is_ok);
+    // A port without the wanted GID is often one that has no address, and is not meant.
+    if !chosen.is_empty() {
+        for error in refused.iter().filter_map(|refusal: &Result<_>| refusal.as_ref().err()) {
+            log::warn!("verbs: leaving out a port, since {}", error.problem());
+        }
+        return chosen.into_iter().collect();
+    }
+    refused.into_iter().try_for_each(|refusal| refusal.map(drop))?;
+    let existing = match ports {
+        [] => "this host has no RDMA device".into(),
+        _ => format!("this host has {}", list(ports)),
+    };
+    Err(match filter {
+        Some(filter) if !filter.excludes => Error::new(
+            ErrorKind::InvalidSetting,
+            format_args!("{} names no usable port: {existing}", filter.text),
+            "name an active port, or unset it",
+        ),
+        Some(filter) => Error::new(
+            ErrorKind::Unavailable,
+            format_args!("{} leaves no usable port: {existing}", filter.text),
+            "exclude fewer ports, or use another transport",
+        ),
+        None => Error::new(
+            ErrorKind::Unavailable,
+            format_args!("verbs have no usable port: {existing}"),
+            "check the drivers and links with ibv_devinfo, or use another transport",
+        ),
+    })
+}
+
+fn choose_gid(port: &Port, index: Option<u8>) -> Result<Gid> {
+    // Scripts set the index for RoCE; InfiniBand routes by LID and may have no such entry.
+    let is_roce = port.gids.iter().any(|gid| gid.fabric != Fabric::InfiniBand);
+    let index = index.filter(|_| is_roce || port.needs_route_header);
+    let candidates = port.gids.iter().filter(|gid| index.is_none_or(|index| gid.index == index));
+    candidates.copied().min_by_key(Gid::demerit).ok_or_else(|| match index {
+        Some(index) => Error::new(
+            ErrorKind::InvalidSetting,
+            format_args!(
+                "NCCL_IB_GID_INDEX={index} names no GID of {port}, which has {}",
+                list(&port.gids)
+            ),
+            "name one of these, or unset it to have one chosen",
+        ),
+        None => Error::new(
+            ErrorKind::Unavailable,
+            format_args!("port {port} has no GID"),
+            "give its network interface an address in this network namespace",
+        ),
+    })
+}
+
+fn list(items: &[impl Display]) -> String {
+    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests;

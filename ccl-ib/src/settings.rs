@@ -1,0 +1,109 @@
+//! The settings of this transport, in NCCL's syntax where NCCL has them.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use ccl_core::plugin::Setup;
+use ccl_core::{Error, ErrorKind, Result};
+
+const PORTS: &str = "NCCL_IB_HCA";
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub ports: Option<PortFilter>,
+    /// The devices nearest to this rank, which are used alone wherever they reach the peer.
+    pub near: Vec<String>,
+    pub gid_index: Option<u8>,
+    pub partition_index: u8,
+    pub service_level: u8,
+    pub traffic_class: u8,
+    /// A packet is sent again after 4.096 µs times two to this power.
+    pub timeout: u8,
+    pub retries: u8,
+    /// The shortest payload for which unregistered memory is pinned and not copied.
+    pub pin_bytes: usize,
+}
+
+impl Settings {
+    pub fn new(setup: &Setup) -> Result<Self> {
+        let near = setup.setting("CCL_NEAR_NICS").into_iter().flat_map(|names| names.split(','));
+        let byte = |name, most: u8| Ok(number(setup, name, 0..=most.into())?.map(|n| n as u8));
+        let pin_bytes = number(setup, "CCL_IB_PIN_BYTES", 1..=u32::MAX)?;
+        Ok(Self {
+            ports: setup.setting(PORTS).map(PortFilter::new).transpose()?,
+            near: near.map(|name| name.trim().into()).collect(),
+            gid_index: byte("NCCL_IB_GID_INDEX", u8::MAX)?,
+            partition_index: byte("NCCL_IB_PKEY", u8::MAX)?.unwrap_or(0),
+            service_level: byte("NCCL_IB_SL", 15)?.unwrap_or(0),
+            traffic_class: byte("NCCL_IB_TC", u8::MAX)?.unwrap_or(0),
+            timeout: byte("NCCL_IB_TIMEOUT", 31)?.unwrap_or(20),
+            // The field has three bits, and cluster scripts often ask for more.
+            retries: byte("NCCL_IB_RETRY_CNT", u8::MAX)?.map_or(7, |count: u8| count.min(7)),
+            pin_bytes: pin_bytes.map_or(128 << 10, |bytes| bytes as usize),
+        })
+    }
+}
+
+/// `None` if the setting is unset or -1.
+fn number(setup: &Setup, name: &str, range: RangeInclusive<u32>) -> Result<Option<u32>> {
+    let Some(text) = setup.setting(name).filter(|text| *text != "-1") else { return Ok(None) };
+    let value = match text.to_ascii_lowercase().strip_prefix("0x") {
+        Some(digits) => u32::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    let value = value.ok().filter(|value| range.contains(value));
+    let (least, most) = range.into_inner();
+    let remedy = format_args!("give a whole number from {least} to {most}, or unset it");
+    value.map(Some).ok_or_else(|| malformed(name, text, remedy))
+}
+
+fn malformed(name: &str, text: &str, remedy: impl Display) -> Error {
+    Error::new(ErrorKind::InvalidSetting, format_args!("{name}={text:?} is not valid"), remedy)
+}
+
+/// `[^][=]device[:port],...`: names are prefixes unless `=` is given, and `^` excludes them.
+#[derive(Clone, Debug)]
+pub struct PortFilter {
+    pub text: String,
+    pub excludes: bool,
+    exact: bool,
+    entries: Vec<(String, Option<u8>)>,
+}
+
+impl PortFilter {
+    pub fn new(text: &str) -> Result<Self> {
+        let strip = |text: &'_ str, mark| text.trim_start().strip_prefix(mark).map(str::to_owned);
+        let excluded = strip(text, '^');
+        let list = excluded.as_deref().unwrap_or(text);
+        let exact = strip(list, '=');
+        let list = exact.as_deref().unwrap_or(list);
+        let entry = |entry: &str| {
+            // A rail and a plane may follow the port. They mean nothing here.
+            let mut fields = entry.split(':').map(str::trim);
+            let device = fields.next().filter(|device| !device.is_empty())?;
+            let port = fields.next().filter(|port| !port.is_empty()).map(str::parse).transpose();
+            Some((device.to_ascii_lowercase(), port.ok()?))
+        };
+        let entries = list.split(',').filter(|entry| !entry.trim().is_empty()).map(entry);
+        let entries = entries.collect::<Option<Vec<_>>>().filter(|entries| !entries.is_empty());
+        let remedy = "write it as in mlx5_0,mlx5_1:1, with ^ to exclude and = for whole names";
+        Ok(Self {
+            text: format!("{PORTS}={text}"),
+            excludes: excluded.is_some(),
+            exact: exact.is_some(),
+            entries: entries.ok_or_else(|| malformed(PORTS, text, remedy))?,
+        })
+    }
+
+    pub fn accepts(&self, device: &str, port: u8) -> bool {
+        let device = device.to_ascii_lowercase();
+        let listed = self.entries.iter().any(|(name, number)| {
+            let named = if self.exact { device == *name } else { device.starts_with(name) };
+            named && number.is_none_or(|number| number == port)
+        });
+        listed != self.excludes
+    }
+}
+
+#[cfg(test)]
+mod tests;

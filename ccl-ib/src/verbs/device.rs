@@ -1,0 +1,154 @@
+//! Devices and their ports.
+
+use std::ffi::CStr;
+use std::io;
+use std::net::Ipv6Addr;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use ibverbs::GidEntry;
+use ibverbs_sys as sys;
+
+use super::{done, made};
+use crate::port::{Fabric, Gid, Port};
+
+/// `IBV_QPF_GRH_REQUIRED`, which the bindings lack.
+const ROUTE_HEADER_REQUIRED: u8 = 1;
+
+/// An open device, with the protection domain of one transport.
+pub struct Device {
+    pub(super) context: NonNull<sys::ibv_context>,
+    pub(super) domain: NonNull<sys::ibv_pd>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
+/// Every port of this host by name, and those of their devices that could be opened.
+pub fn ports() -> (Vec<Port>, Vec<(String, Arc<Device>)>) {
+    let (mut ports, mut devices, mut count) = (Vec::new(), Vec::new(), 0);
+    // SAFETY: it only writes the count. It fails where the kernel has no RDMA support.
+    let list = unsafe { sys::ibv_get_device_list(&mut count) };
+    if list.is_null() {
+        return (ports, devices);
+    }
+    for index in 0..count as usize {
+        // SAFETY: the list holds `count` devices, each with a name, until it is freed.
+        let (name, opened) = unsafe {
+            let entry = *list.add(index);
+            let name = CStr::from_ptr(sys::ibv_get_device_name(entry));
+            (name.to_string_lossy().into_owned(), Device::open(entry))
+        };
+        match opened.and_then(|device| Ok((device.ports(&name)?, device))) {
+            Ok((found, device)) => {
+                ports.extend(found);
+                devices.push((name, Arc::new(device)));
+            }
+            Err(cause) => {
+                let defect = Some(format!("cannot be opened: {cause}"));
+                ports.push(Port { device: name, number: 1, defect, ..Port::default() });
+            }
+        }
+    }
+    // SAFETY: open devices outlive the list.
+    unsafe { sys::ibv_free_device_list(list) };
+    ports.sort_by_key(|port| (port.device.len(), port.device.clone(), port.number));
+    (ports, devices)
+}
+
+impl Device {
+    /// # Safety
+    ///
+    /// `entry` is in a device list that has not been freed.
+    unsafe fn open(entry: *mut sys::ibv_device) -> io::Result<Self> {
+        // SAFETY: the caller's promise, and the context is closed only if it is not returned.
+        unsafe {
+            if (*entry).transport_type != sys::IBV_TRANSPORT_IB {
+                return Err(io::Error::other("it is neither InfiniBand nor RoCE"));
+            }
+            let context = made(sys::ibv_open_device(entry))?;
+            let domain = made(sys::ibv_alloc_pd(context.as_ptr())).inspect_err(|_| {
+                sys::ibv_close_device(context.as_ptr());
+            })?;
+            Ok(Self { context, domain })
+        }
+    }
+
+    /// The provider's functions, which C reaches through inline wrappers.
+    pub(super) fn operations(&self) -> &sys::ibv_context_ops {
+        // SAFETY: the context is open, and its table never changes.
+        unsafe { &(*self.context.as_ptr()).ops }
+    }
+
+    fn ports(&self, name: &str) -> io::Result<Vec<Port>> {
+        let mut device = sys::ibv_device_attr::default();
+        // SAFETY: the context is open.
+        done(unsafe { sys::ibv_query_device(self.context.as_ptr(), &mut device) })?;
+        let query = |number| {
+            let mut port = sys::ibv_port_attr::default();
+            // SAFETY: the function fills in the older, shorter form of the struct.
+            done(unsafe {
+                sys::ibv_query_port(self.context.as_ptr(), number, (&raw mut port).cast())
+            })?;
+            Ok((number, port))
+        };
+        let ports = (1..=device.phys_port_cnt).map(query).collect::<io::Result<Vec<_>>>()?;
+        let gids = self.gids(ports.iter().map(|(_, port)| port.gid_tbl_len as usize).sum())?;
+        let describe = |(number, port): (u8, sys::ibv_port_attr)| Port {
+            device: name.into(),
+            number,
+            defect: (port.state != sys::ibv_port_state::IBV_PORT_ACTIVE).then(|| "down".into()),
+            gids: gids.iter().filter(|gid| gid.port_num == number.into()).filter_map(gid).collect(),
+            lid: port.lid,
+            mtu: port.active_mtu as u8,
+            bytes_per_us: bytes_per_us(&port),
+            needs_route_header: port.flags & ROUTE_HEADER_REQUIRED != 0,
+        };
+        Ok(ports.into_iter().map(describe).collect())
+    }
+
+    fn gids(&self, most: usize) -> io::Result<Vec<GidEntry>> {
+        let mut table = vec![sys::ibv_gid_entry::default(); most];
+        let (context, size) = (self.context.as_ptr(), size_of::<sys::ibv_gid_entry>());
+        // SAFETY: the table has room for `most` entries.
+        let count =
+            unsafe { sys::_ibv_query_gid_table(context, table.as_mut_ptr(), most, 0, size) };
+        done(count.min(0) as i32)?;
+        Ok(table.into_iter().take(count as usize).map(GidEntry::from).collect())
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: everything made from the device holds on to it, so all of that is gone.
+        unsafe {
+            sys::ibv_dealloc_pd(self.domain.as_ptr());
+            sys::ibv_close_device(self.context.as_ptr());
+        }
+    }
+}
+
+fn gid(entry: &GidEntry) -> Option<Gid> {
+    let address = Ipv6Addr::from(
+        u128::from(entry.gid.subnet_prefix()) << 64 | u128::from(entry.gid.interface_id()),
+    );
+    let fabric = match entry.gid_type {
+        sys::IBV_GID_TYPE_IB => Fabric::InfiniBand,
+        sys::IBV_GID_TYPE_ROCE_V1 => Fabric::RoceV1,
+        _ if address.to_ipv4_mapped().is_some() => Fabric::RoceV2Ipv4,
+        _ => Fabric::RoceV2Ipv6,
+    };
+    let index = entry.gid_index.try_into().ok()?;
+    (entry.gid.interface_id() != 0).then_some(Gid { index, address, fabric })
+}
+
+fn bytes_per_us(port: &sys::ibv_port_attr) -> u32 {
+    // Both fields have one bit set. Speeds run from SDR to NDR.
+    const LANES: [u32; 5] = [1, 4, 8, 12, 2];
+    const MEGABITS: [u32; 8] = [2_000, 4_000, 8_000, 10_000, 14_000, 25_000, 50_000, 100_000];
+    let pick =
+        |table: &[u32], bit: u8| *table.get(bit.trailing_zeros() as usize).unwrap_or(&table[0]);
+    pick(&LANES, port.active_width) * pick(&MEGABITS, port.active_speed) / 8
+}

@@ -1,0 +1,119 @@
+//! Memory that a device may reach.
+
+use std::io;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use ccl_core::transport::Region;
+use ibverbs_sys::{self as sys, ibv_access_flags as Flags};
+use memmap2::{Advice, MmapMut, MmapRaw};
+
+use super::{Device, made};
+
+/// Bytes as a work request names them.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub address: u64,
+    pub len: usize,
+    pub key: u32,
+}
+
+/// Who may do what. Only memory of our own is ever open to a peer's writes.
+#[derive(Clone, Copy)]
+pub enum Access {
+    /// Peers read it.
+    Source,
+    /// Our own reads land in it.
+    Target,
+    SourceAndTarget,
+    /// Both of those, and peers write to it.
+    Ring,
+}
+
+impl Access {
+    fn flags(self) -> u32 {
+        let (read, write) = (Flags::IBV_ACCESS_REMOTE_READ, Flags::IBV_ACCESS_LOCAL_WRITE);
+        let flags = match self {
+            Self::Source => read,
+            Self::Target => write,
+            Self::SourceAndTarget => read | write,
+            Self::Ring => read | write | Flags::IBV_ACCESS_REMOTE_WRITE,
+        };
+        // Nothing polls memory, so the order in which a payload's bytes land does not matter.
+        (flags | Flags::IBV_ACCESS_RELAXED_ORDERING).0
+    }
+}
+
+/// A memory region. It holds the pages that were mapped when it was made, so it must not outlast
+/// the allocation.
+pub struct Pinned {
+    region: NonNull<sys::ibv_mr>,
+    _device: Arc<Device>,
+}
+
+// SAFETY: libibverbs is thread-safe, and a region's keys never change.
+unsafe impl Send for Pinned {}
+// SAFETY: as above.
+unsafe impl Sync for Pinned {}
+
+impl Pinned {
+    /// # Safety
+    ///
+    /// The memory may be used as `access` says until this is dropped.
+    pub unsafe fn new(device: &Arc<Device>, memory: Region, access: Access) -> io::Result<Self> {
+        let (domain, flags) = (device.domain.as_ptr(), access.flags());
+        let (address, len) = (memory.data as u64, memory.len);
+        // SAFETY: the caller's promise.
+        let region = unsafe {
+            let by_descriptor = memory.dma_buf.and_then(|(fd, offset)| {
+                NonNull::new(sys::ibv_reg_dmabuf_mr(domain, offset, len, address, fd, flags as i32))
+            });
+            // GPU memory can also be named by its address, where a peer-memory module is loaded.
+            let by_address =
+                || sys::ibv_reg_mr_iova2(domain, memory.data.cast(), len, address, flags);
+            by_descriptor.map_or_else(|| made(by_address()), Ok)?
+        };
+        Ok(Self { region, _device: device.clone() })
+    }
+
+    /// Bytes inside the region, for work requests on its device.
+    pub fn local(&self, data: *const u8, len: usize) -> Span {
+        // SAFETY: the region is registered.
+        Span { address: data as u64, len, key: unsafe { self.region.as_ref() }.lkey }
+    }
+
+    /// The same, for the other end of a queue pair.
+    pub fn remote(&self, data: *const u8, len: usize) -> Span {
+        // SAFETY: the region is registered.
+        Span { address: data as u64, len, key: unsafe { self.region.as_ref() }.rkey }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: the region is registered, and is not used again.
+        unsafe { sys::ibv_dereg_mr(self.region.as_ptr()) };
+    }
+}
+
+/// Pinned memory of our own. The device writes to it at any time, so it lends no references.
+pub struct Buffer {
+    // Declared first, so that it is unpinned before it is unmapped.
+    pub pinned: Pinned,
+    memory: MmapRaw,
+}
+
+impl Buffer {
+    pub fn new(device: &Arc<Device>, len: usize) -> io::Result<Self> {
+        let memory = MmapRaw::from(MmapMut::map_anon(len)?);
+        // Before Linux 5.12, a fork could leave the device with the child's copy of a page.
+        memory.advise(Advice::DontFork)?;
+        let region = Region::host(memory.as_mut_ptr(), len);
+        // SAFETY: the mapping outlasts the region.
+        Ok(Self { pinned: unsafe { Pinned::new(device, region, Access::Ring) }?, memory })
+    }
+
+    pub fn at(&self, offset: usize) -> *mut u8 {
+        self.memory.as_mut_ptr().wrapping_add(offset)
+    }
+}

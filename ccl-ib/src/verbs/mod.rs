@@ -1,0 +1,25 @@
+//! Owners of libibverbs' objects. The `ibverbs` crate hides its handles and has no RDMA
+//! operations, so these use `ibverbs-sys`. Each keeps alive what it was made from.
+
+mod completion;
+mod device;
+mod memory;
+mod queue_pair;
+
+use std::io;
+use std::ptr::NonNull;
+
+pub use completion::{Completion, CompletionChannel, CompletionQueue};
+pub use device::{Device, ports};
+pub use memory::{Access, Buffer, Pinned, Span};
+pub use queue_pair::{Path, QueuePair, RECEIVE_DEPTH, SEND_DEPTH};
+
+/// For functions that return an object, or null with `errno` set.
+fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(io::Error::last_os_error)
+}
+
+/// For functions that return 0 or an error number, which some providers negate.
+fn done(status: i32) -> io::Result<()> {
+    if status == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(status.abs())) }
+}

@@ -1,0 +1,300 @@
+//! One link: how it opens, and the messages in its two rings.
+//!
+//! A request cannot be cancelled, and closing a connection that has one makes some plugins fail
+//! all others too. So a receive is posted only for a message that is sure to come: one that the
+//! caller asks for, or that the header of an earlier one has announced.
+
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::io;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use ccl_core::transport::Arrival;
+use ccl_core::{Error, ErrorKind, Result, Signature};
+
+use crate::NetPlugin;
+use crate::abi::Handle;
+use crate::connection::{Connection, DEPTH, Listener, Ring};
+
+/// The other slots wait their turn, so that these messages can announce them.
+const SENDS_IN_FLIGHT: u64 = DEPTH / 2;
+/// What a peer sent before it left may still be on its way. This much polling finds it.
+const LAST_MESSAGES: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Header {
+    signature: Signature,
+    /// The messages that were sent on this link when this one left, itself included.
+    announced: u64,
+}
+
+/// It keeps the payload on a cache line of its own.
+pub const HEADER_BYTES: usize = 64;
+
+/// One direction. Its messages are numbered from 0.
+struct Half {
+    /// `None` before it has opened, and after a failure.
+    connection: Option<Connection>,
+    ring: ManuallyDrop<Ring>,
+    failure: Option<Error>,
+    /// Whether it was closed with requests in flight, for which the plugin may still use the ring.
+    has_lost_requests: bool,
+    finished: u64,
+    /// The lengths of messages that wait to be posted, or that have arrived.
+    waiting: VecDeque<usize>,
+}
+
+impl Half {
+    fn new() -> io::Result<Self> {
+        let (ring, waiting) = (ManuallyDrop::new(Ring::new()?), VecDeque::new());
+        Ok(Self {
+            connection: None,
+            ring,
+            failure: None,
+            has_lost_requests: false,
+            finished: 0,
+            waiting,
+        })
+    }
+
+    fn is_opening(&self) -> bool {
+        self.connection.is_none() && self.failure.is_none()
+    }
+
+    fn posted(&self) -> u64 {
+        self.finished + self.connection.as_ref().map_or(0, Connection::in_flight)
+    }
+
+    fn close(&mut self) {
+        self.has_lost_requests |= self.connection.take().is_some_and(|it| it.in_flight() > 0);
+    }
+
+    fn fail(&mut self, failure: Error) {
+        self.failure.get_or_insert(failure);
+        self.close();
+    }
+
+    fn health(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+}
+
+impl Drop for Half {
+    fn drop(&mut self) {
+        self.close();
+        // SAFETY: the ring is not used again.
+        let ring = unsafe { ManuallyDrop::take(&mut self.ring) };
+        if self.has_lost_requests {
+            ring.abandon();
+        }
+    }
+}
+
+pub struct Link {
+    plugin: &'static NetPlugin,
+    peer: usize,
+    device: c_int,
+    /// The longest message, with its header.
+    limit: usize,
+    outgoing: Half,
+    incoming: Half,
+    listener: Option<Listener>,
+    /// Boxed, since a plugin may keep a pointer to it while it connects.
+    peer_handle: Option<Box<Handle>>,
+    announced: u64,
+    /// Set once the peer has left, with the time for which nothing has come since.
+    departure: Option<(Error, Duration)>,
+}
+
+impl Link {
+    /// Fills `handle`, for the peer.
+    pub fn new(
+        plugin: &'static NetPlugin,
+        (peer, device): (usize, c_int),
+        max_message: usize,
+        handle: &mut Handle,
+    ) -> Result<Self> {
+        let half = || Half::new().map_err(|cause| plugin.error(format!("has no ring: {cause}")));
+        Ok(Self {
+            plugin,
+            peer,
+            device,
+            limit: HEADER_BYTES + max_message,
+            outgoing: half()?,
+            incoming: half()?,
+            listener: Some(Listener::new(plugin, device, handle)?),
+            peer_handle: None,
+            announced: 0,
+            departure: None,
+        })
+    }
+
+    pub fn hear(&mut self, handle: Handle) {
+        self.peer_handle.get_or_insert_with(|| handle.into());
+    }
+
+    pub fn note_departure(&mut self, departure: &Error) {
+        self.departure.get_or_insert((departure.clone(), Duration::ZERO));
+    }
+
+    pub fn awaits_handle(&self) -> bool {
+        self.peer_handle.is_none() && self.incoming.failure.is_none()
+    }
+
+    /// Whether [`progress`](Self::progress) could have anything to do.
+    pub fn is_busy(&self) -> bool {
+        let is_active = |half: &Half| half.is_opening() || half.posted() > half.finished;
+        is_active(&self.outgoing)
+            || is_active(&self.incoming)
+            || (self.outgoing.failure.is_none() && !self.outgoing.waiting.is_empty())
+            || (self.incoming.failure.is_none() && self.departure.is_some())
+    }
+
+    /// `polled` is the time for which the caller has been polling since it last called this.
+    pub fn progress(&mut self, polled: Duration) {
+        let finished = (self.outgoing.finished, self.incoming.finished);
+        if let Err(failure) = self.push() {
+            self.outgoing.fail(self.blame(failure));
+        }
+        if let Err(failure) = self.pull() {
+            self.incoming.fail(self.blame(failure));
+        }
+        if let Some((departure, silence)) = &mut self.departure {
+            let moved = finished != (self.outgoing.finished, self.incoming.finished);
+            *silence = if moved { Duration::ZERO } else { *silence + polled };
+            if *silence > LAST_MESSAGES || self.peer_handle.is_none() {
+                self.outgoing.fail(departure.clone());
+                self.incoming.fail(departure.clone());
+            }
+        }
+    }
+
+    /// A plugin does not say whose fault a failed connection is. It is usually the peer's.
+    #[cold]
+    fn blame(&self, failure: Error) -> Error {
+        let peer = self.peer;
+        match &self.departure {
+            _ if failure.peer().is_some() => failure,
+            Some((departure, _)) => departure.clone(),
+            None => {
+                let problem = format_args!("the link to rank {peer} failed: {}", failure.problem());
+                Error::new(ErrorKind::PeerLost, problem, failure.remedy()).with_peer(peer)
+            }
+        }
+    }
+
+    fn push(&mut self) -> Result<()> {
+        let half = &mut self.outgoing;
+        if let (true, Some(handle)) = (half.is_opening(), &mut self.peer_handle) {
+            half.connection = Connection::connect(self.plugin, self.device, handle, &half.ring)?;
+        }
+        let Some(connection) = &mut half.connection else { return Ok(()) };
+        while connection.finish_oldest()?.is_some() {
+            half.finished += 1;
+        }
+        while let Some(&len) = half.waiting.front()
+            && connection.in_flight() < SENDS_IN_FLIGHT
+        {
+            let number = half.finished + connection.in_flight();
+            let slot = half.ring.slot(number);
+            // SAFETY: the slot is aligned, and `reserve` lends it again only after the request.
+            let posted = unsafe {
+                (*slot.cast::<Header>()).announced = number + half.waiting.len() as u64;
+                connection.send(slot, HEADER_BYTES + len)?
+            };
+            if !posted {
+                break;
+            }
+            half.waiting.pop_front();
+        }
+        Ok(())
+    }
+
+    fn pull(&mut self) -> Result<()> {
+        let half = &mut self.incoming;
+        if let (true, Some(listener)) = (half.is_opening(), &self.listener)
+            && self.peer_handle.is_some()
+        {
+            half.connection = listener.accept(&half.ring)?;
+            self.listener.take_if(|_| half.connection.is_some());
+        }
+        let Some(connection) = &mut half.connection else { return Ok(()) };
+        while let Some(len) = connection.finish_oldest()? {
+            let len = usize::try_from(len).ok().filter(|len| *len <= self.limit);
+            let len = len.and_then(|len| len.checked_sub(HEADER_BYTES));
+            half.waiting.push_back(len.ok_or_else(|| Error::garbled(self.peer, "a message"))?);
+            // SAFETY: the slot is aligned, and any bytes make a header.
+            let header = unsafe { half.ring.slot(half.finished).cast::<Header>().read() };
+            self.announced = self.announced.max(header.announced);
+            half.finished += 1;
+        }
+        let released = half.finished - half.waiting.len() as u64;
+        for number in half.finished + connection.in_flight()..self.announced.min(released + DEPTH) {
+            // SAFETY: the slot's last message was released, and it is read only after the request.
+            if !unsafe { connection.receive(half.ring.slot(number), self.limit) }? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn next_number(&self) -> u64 {
+        self.outgoing.posted() + self.outgoing.waiting.len() as u64
+    }
+
+    pub fn reserve(&mut self, len: usize) -> Result<Option<NonNull<u8>>> {
+        self.outgoing.health()?;
+        if let Some((departure, _)) = &self.departure {
+            return Err(departure.clone());
+        }
+        if len > self.limit - HEADER_BYTES {
+            let problem = format_args!("a message of {len} bytes is too long for the plugin");
+            return Err(Error::invalid(problem, "keep to max_message"));
+        }
+        // A sender may exit once it has flushed, so the peer's connection must be accepted by then.
+        let is_open = !self.outgoing.is_opening() && !self.incoming.is_opening();
+        let number = self.next_number();
+        let slot = self.outgoing.ring.slot(number).wrapping_add(HEADER_BYTES);
+        Ok(NonNull::new(slot).filter(|_| is_open && number < self.outgoing.finished + DEPTH))
+    }
+
+    /// # Safety
+    ///
+    /// `reserve` has lent a slot for `len` bytes.
+    pub unsafe fn send(&mut self, signature: Signature, len: usize) -> Result<()> {
+        self.outgoing.health()?;
+        let slot = self.outgoing.ring.slot(self.next_number());
+        // SAFETY: the slot is reserved, and aligned.
+        unsafe { slot.cast::<Header>().write(Header { signature, announced: 0 }) };
+        self.outgoing.waiting.push_back(len);
+        Ok(())
+    }
+
+    pub fn flush(&mut self) -> Result<bool> {
+        let half = &self.outgoing;
+        if half.waiting.is_empty() && half.posted() == half.finished && !half.has_lost_requests {
+            return Ok(true);
+        }
+        half.health().map(|()| false)
+    }
+
+    pub fn receive(&mut self) -> Result<Option<Arrival>> {
+        let half = &self.incoming;
+        let Some(&len) = half.waiting.front() else {
+            self.announced = self.announced.max(half.finished + 1);
+            return half.health().map(|()| None);
+        };
+        let slot = half.ring.slot(half.finished - half.waiting.len() as u64);
+        // SAFETY: the slot is aligned, and any bytes make a header.
+        let signature = unsafe { slot.cast::<Header>().read() }.signature;
+        Ok(Some(Arrival { signature, data: slot.wrapping_add(HEADER_BYTES), len }))
+    }
+
+    pub fn release(&mut self) {
+        self.incoming.waiting.pop_front();
+    }
+}

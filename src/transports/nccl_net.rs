@@ -1,0 +1,80 @@
+//! Finds the network plugin that NCCL would use.
+
+use std::path::Path;
+
+use ccl_core::transport::Transport;
+use ccl_core::{Error, ErrorKind, Result};
+
+use super::Context;
+use super::catalog::{Entry, Standing};
+use super::library::Library;
+use crate::Settings;
+
+const DEFAULT_FILE: &str = "libnccl-net.so";
+
+/// The transport for the plugins that `NCCL_NET_PLUGIN` lists, or else for one that is installed.
+pub(super) fn entry(settings: &Settings) -> Option<Entry> {
+    let list = settings.transport_variables.get("NCCL_NET_PLUGIN").map_or("", |list| list.trim());
+    let (list, standing) = match list {
+        _ if list.eq_ignore_ascii_case("none") => return None,
+        "" => {
+            (Library::open(DEFAULT_FILE.as_ref()).ok().and(Some(DEFAULT_FILE))?, Standing::Hardware)
+        }
+        _ => (list, Standing::Requested),
+    };
+    let names: Vec<String> = list.split(',').map(|name| name.trim().into()).collect();
+    let open = move |context: &Context| open_first(&names, context);
+    Some(Entry::new("nccl-net", standing, Some(list.into()), open))
+}
+
+fn open_first(names: &[String], context: &Context) -> Result<Box<dyn Transport>> {
+    let mut failures = Vec::new();
+    for name in names.iter().filter(|name| !name.is_empty()) {
+        match load(name).and_then(|(library, file)| open(&library, &file, context)) {
+            Ok(transport) => {
+                failures.iter().for_each(|failure| log::warn!("using {name}, since {failure}"));
+                return Ok(transport);
+            }
+            Err(failure) => failures.push(failure),
+        }
+    }
+    let Some(last) = failures.last() else {
+        let remedy = "give a file, or `none`";
+        return Err(Error::new(ErrorKind::InvalidSetting, "NCCL_NET_PLUGIN names nothing", remedy));
+    };
+    let problems: Vec<_> = failures.iter().map(Error::problem).collect();
+    Err(Error::new(last.kind(), problems.join(", and "), last.remedy()))
+}
+
+/// `name` is a file, or the suffix of one.
+fn load(name: &str) -> Result<(Library, String)> {
+    let by_suffix = (!name.contains('/')).then(|| format!("libnccl-net-{name}.so"));
+    let mut causes = Vec::new();
+    for file in [name.to_owned()].into_iter().chain(by_suffix) {
+        match Library::open(Path::new(&file)) {
+            Ok(library) => return Ok((library, file)),
+            Err(cause) => causes.push(format!("{file} cannot be loaded: {cause}")),
+        }
+    }
+    Err(Error::new(
+        ErrorKind::Unavailable,
+        format_args!("NCCL plugin {}", causes.join(", and ")),
+        "check NCCL_NET_PLUGIN and LD_LIBRARY_PATH, or set NCCL_NET_PLUGIN=none",
+    ))
+}
+
+#[cfg(feature = "nccl-net")]
+fn open(library: &Library, file: &str, context: &Context) -> Result<Box<dyn Transport>> {
+    // SAFETY: a library that exports NCCL's symbols promises to keep to its interface.
+    let plugin = unsafe { ccl_net_nccl::NetPlugin::start(|name| library.symbol(name), file) }?;
+    Ok(Box::new(ccl_net_nccl::NetTransport::new(plugin, &context.setup())?))
+}
+
+#[cfg(not(feature = "nccl-net"))]
+fn open(_: &Library, file: &str, _: &Context) -> Result<Box<dyn Transport>> {
+    Err(Error::new(
+        ErrorKind::Unavailable,
+        format_args!("this build cannot use the NCCL plugin {file}"),
+        "build ccl with the feature `nccl-net`, or set NCCL_NET_PLUGIN=none",
+    ))
+}
