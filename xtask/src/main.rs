@@ -3,6 +3,7 @@
 mod c_interface;
 mod cargo;
 mod compare;
+mod guest;
 mod install;
 mod lint;
 mod mps;
@@ -21,6 +22,8 @@ use clap::Parser;
 enum Task {
     /// Install what the tests need, and run them
     Test(test::Args),
+    /// Run a program in an emulated machine that has Soft-RoCE cards
+    Guest(guest::Args),
     /// Time ccl and its peers side by side
     #[command(subcommand)]
     Compare(compare::Comparison),
@@ -29,6 +32,7 @@ enum Task {
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Test(args) => test::run(&args),
+        Task::Guest(args) => guest::run(&args),
         Task::Compare(comparison) => compare::run(&comparison),
     };
     result.map_or_else(

@@ -13,4 +13,9 @@ pub const SUITES: &[Suite] = &[
     Suite::new("network", "jobs on hosts that are network namespaces", network::test),
     Suite::new("scale", "256 processes on 16 hosts", network::scale),
     Suite::new("outside", "a transport from outside the workspace", network::outside_transport),
+    Suite::new(
+        "verbs",
+        "the verbs transport, on Soft-RoCE in an emulated guest",
+        crate::guest::test,
+    ),
 ];

@@ -1,0 +1,68 @@
+//! Plugins of `ccl_transport.h`, loaded by `CCL_PLUGINS`.
+
+use std::path::PathBuf;
+
+use ccl::ErrorKind;
+
+use crate::support::Ranks;
+use crate::{check_collectives, check_death, compile, conformance, on_hosts, refusal, skipped};
+
+fn example() -> PathBuf {
+    compile("examples/c-plugin/unix_socket.c", &[], "c-unix.so")
+}
+
+fn with_example(ranks: Ranks) -> Ranks {
+    ranks.env("CCL_PLUGINS", example())
+}
+
+#[test]
+fn the_example_conforms() {
+    with_example(Ranks::new(1)).run(|_| assert_eq!(skipped(&conformance("c-unix")), [""; 0]));
+}
+
+#[test]
+fn a_plugin_is_preferred_to_tcp_wherever_it_reaches() {
+    let placement = [0, 0, 0, 1];
+    with_example(on_hosts(&placement)).env("NCCL_SHM_DISABLE", "1").run(|rank| {
+        check_collectives(|peer| if placement[peer] == placement[rank] { "c-unix" } else { "tcp" });
+    });
+}
+
+#[test]
+fn a_killed_rank_is_named() {
+    check_death(with_example(Ranks::new(3)).env("CCL_TRANSPORT", "c-unix"), "c-unix");
+}
+
+#[test]
+fn a_file_that_is_no_plugin_is_named_with_the_cause() {
+    let other = compile("tests/plugins/nccl_net.c", &["-DVERSION=10"], "libnccl-net.so");
+    for (file, cause) in [
+        ("/nowhere/plugin.so", "No such file"),
+        (concat!(env!("CARGO_MANIFEST_DIR"), "/LICENSE-MIT"), "invalid ELF header"),
+        (other.to_str().unwrap(), "lacks the symbol ccl_transport_plugin"),
+    ] {
+        let variables = [("CCL_PLUGINS", file), ("CCL_TRANSPORT", "shm")];
+        assert_eq!(refusal(&variables, &[file, cause]).kind(), ErrorKind::Unavailable);
+    }
+}
+
+#[test]
+fn a_faulty_plugin_is_named_with_the_cause() {
+    for (fault, cause) in [
+        ("table.version = 9", "version 9"),
+        ("return NULL", "has no table for version 1"),
+        ("table.flush = NULL", "no `flush` function"),
+        ("table.open = no_fabric", "the fabric is switched off"),
+    ] {
+        let file = compile("tests/plugins/faulty.c", &[&format!("-DSPOIL={fault}")], "faulty.so");
+        let file = file.to_str().unwrap();
+        refusal(&[("CCL_PLUGINS", file)], &[file, cause]);
+    }
+}
+
+#[test]
+fn two_plugins_cannot_share_a_name() {
+    let files = [example(), compile("tests/plugins/faulty.c", &["-DSPOIL="], "twin.so")];
+    let [one, other] = files.each_ref().map(|file| file.to_str().unwrap());
+    refusal(&[("CCL_PLUGINS", &format!("{one}, {other}"))], &[one, other, "`c-unix`"]);
+}

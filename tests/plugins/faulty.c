@@ -1,0 +1,17 @@
+/* The example plugin, with the change to its table that SPOIL makes. */
+#define ccl_transport_plugin sound_plugin
+#include "../../examples/c-plugin/unix_socket.c"
+#undef ccl_transport_plugin
+
+ccl_transport_status no_fabric(const ccl_transport_setup *setup, void **state,
+                               ccl_transport_error *error) {
+    strcpy(error->problem, "the fabric is switched off");
+    return CCL_TRANSPORT_UNAVAILABLE;
+}
+
+const ccl_transport_table *ccl_transport_plugin(uint32_t version) {
+    static ccl_transport_table table;
+    table = *sound_plugin(version);
+    SPOIL;
+    return &table;
+}

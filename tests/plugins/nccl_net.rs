@@ -1,0 +1,90 @@
+//! Network plugins for NCCL, loaded by `NCCL_NET_PLUGIN`.
+
+use std::path::PathBuf;
+
+use ccl::Communicator;
+
+use crate::support::Ranks;
+use crate::{
+    check_collectives, check_death, check_placement, compile, conformance, on_hosts, refusal,
+    skipped,
+};
+
+fn mock(flags: &[&str], name: &str) -> PathBuf {
+    compile("tests/plugins/nccl_net.c", flags, name)
+}
+
+fn sound() -> PathBuf {
+    mock(&["-DVERSION=11"], "mock.so")
+}
+
+fn failing_in(function: &str, name: &str) -> PathBuf {
+    mock(&["-DVERSION=11", &format!("-DFAULT={function:?}")], name)
+}
+
+#[test]
+fn the_adapter_conforms() {
+    // The interface has no descriptor to sleep on.
+    let body = |_| assert_eq!(skipped(&conformance("nccl-net")), ["wake-ups", "rest"]);
+    Ranks::new(1).env("NCCL_NET_PLUGIN", sound()).run(body);
+}
+
+#[test]
+fn version_10_is_found_by_its_suffix_after_one_that_is_missing() {
+    let (file, placement) =
+        (mock(&["-DVERSION=10", "-DNEAT=1"], "libnccl-net-mock.so"), [0, 0, 1, 1]);
+    let ranks = on_hosts(&placement).env("LD_LIBRARY_PATH", file.parent().unwrap());
+    ranks
+        .env("NCCL_NET_PLUGIN", "absent, mock")
+        .run(|rank| check_placement(&placement, rank, "nccl-net"));
+}
+
+#[test]
+fn version_11_is_found_under_the_usual_name() {
+    let file = mock(&["-DVERSION=11", "-DNEAT=1"], "libnccl-net.so");
+    let ranks = on_hosts(&[0, 1, 2]).env("LD_LIBRARY_PATH", file.parent().unwrap());
+    ranks.env("NCCL_IB_DISABLE", "1").run(|_| check_collectives(|_| "nccl-net"));
+}
+
+#[test]
+fn an_installed_plugin_is_passed_over_if_it_cannot_start_or_is_not_wanted() {
+    let unwanted = mock(&["-DVERSION=11"], "libnccl-net.so");
+    for (file, setting) in [(failing_in("init", "libnccl-net.so"), ""), (unwanted, "None")] {
+        let ranks = on_hosts(&[0, 1]).env("LD_LIBRARY_PATH", file.parent().unwrap());
+        ranks.env("NCCL_NET_PLUGIN", setting).env("NCCL_IB_DISABLE", "1").run(|rank| {
+            assert_eq!(Communicator::from_env().unwrap().transport_to(1 - rank), Some("tcp"));
+        });
+    }
+}
+
+#[test]
+fn a_killed_rank_is_named() {
+    check_death(on_hosts(&[0, 1, 2]).env("NCCL_NET_PLUGIN", sound()), "nccl-net");
+}
+
+#[test]
+fn a_plugin_that_was_asked_for_must_start() {
+    refusal(&[("NCCL_NET_PLUGIN", "absent")], &["libnccl-net-absent.so", "No such file"]);
+    for (file, cause) in [
+        (
+            mock(&["-DVERSION=10", "-DncclNetPlugin_v10=ncclNetPlugin_v8"], "old.so"),
+            "ncclNetPlugin_v10",
+        ),
+        (failing_in("init", "mock.so"), "system error (2) in `init`: cable 7 is cut"),
+    ] {
+        let file = file.to_str().unwrap();
+        refusal(&[("NCCL_NET_PLUGIN", file)], &[file, cause]);
+    }
+}
+
+#[test]
+fn a_failure_in_a_call_names_the_plugin_and_what_it_said() {
+    for function in ["connect", "test"] {
+        let file = failing_in(function, "mock.so");
+        on_hosts(&[0, 1]).env("NCCL_NET_PLUGIN", &file).run(|_| {
+            let error = Communicator::from_env().and_then(|comm| comm.barrier()).unwrap_err();
+            let expected = format!("{} had a system error (2) in `{function}`", file.display());
+            assert!(error.problem().contains(&format!("{expected}: cable 7 is cut")), "{error}");
+        });
+    }
+}

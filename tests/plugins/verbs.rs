@@ -1,0 +1,194 @@
+//! The verbs transport. `cargo xtask test verbs` runs the ignored tests in a guest whose cards are
+//! `rxe0` (192.0.2.10) and `rxe1` (192.0.2.11).
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use ccl::transports::{Borrow, Catalog, Identity, Region};
+use ccl::{Communicator, ErrorKind, Op, Settings};
+use memmap2::MmapMut;
+use nix::sys::resource::{Resource, setrlimit};
+use nix::unistd::{Uid, setuid};
+
+use crate::support::{Process, Ranks};
+use crate::{
+    check_collectives, check_death, check_placement, conformance, on_hosts, refusal, skipped,
+};
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn it_conforms() {
+    Ranks::new(1).run(|_| assert_eq!(skipped(&conformance("ib")), [""; 0]));
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn all_collectives_are_right_over_verbs_alone() {
+    Ranks::new(3).env("CCL_TRANSPORT", "ib").run(|_| check_collectives(|_| "ib"));
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn all_collectives_are_right_on_uneven_hosts() {
+    let placement = [0, 0, 0, 1, 2, 2];
+    let ranks = on_hosts(&placement).rank_env(3, "NCCL_IB_HCA", "=rxe1:1");
+    ranks.env("NCCL_IB_GID_INDEX", "1").run(|rank| check_placement(&placement, rank, "ib"));
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn all_collectives_are_right_on_two_hosts_through_the_packaged_plugin() {
+    let (prefix, placement) = (tempfile::tempdir().unwrap(), [0, 0, 1, 1]);
+    let (built, program) = (env::current_exe().unwrap(), prefix.path().join("bin/program"));
+    if !Ranks::is_rank() {
+        let plugin = built.with_file_name("libccl_ib_plugin.so");
+        for (from, to) in [(&built, &program), (&plugin, &prefix.path().join("lib/libccl-ib.so"))] {
+            fs::create_dir(to.parent().unwrap()).unwrap();
+            fs::copy(from, to).unwrap();
+        }
+    }
+    // The copy runs in place of the first word.
+    let instead = [Path::new("sh"), "-c".as_ref(), r#"shift; exec "$0" "$@""#.as_ref(), &program];
+    (0..4).fold(on_hosts(&placement), |ranks, rank| ranks.wrap(rank, instead)).run(|rank| {
+        check_placement(&placement, rank, "ib");
+        assert!(fs::read_to_string("/proc/self/maps").unwrap().contains("lib/libccl-ib.so"));
+    });
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_killed_rank_is_named() {
+    check_death(on_hosts(&[0, 1, 2]), "ib");
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_cut_cable_is_an_error_that_names_the_ports() {
+    let cable =
+        |state| Process::run(Command::new("ip").args(["link", "set", "cable1"]).args(state));
+    let ranks =
+        on_hosts(&[0, 1]).rank_env(0, "NCCL_IB_HCA", "rxe0").rank_env(1, "NCCL_IB_HCA", "rxe1");
+    let body = |_| {
+        let comm = Communicator::from_env().unwrap();
+        comm.barrier().unwrap();
+        println!("under way");
+        let error = std::iter::repeat_with(|| comm.barrier()).find_map(Result::err).unwrap();
+        assert_eq!(error.kind(), ErrorKind::PeerLost);
+        assert!(
+            ["192.0.2.10", "192.0.2.11"].iter().all(|ip| error.problem().contains(ip)),
+            "{error}"
+        );
+    };
+    // With 7 retries, Soft-RoCE never gives up.
+    ranks.env("NCCL_IB_RETRY_CNT", "6").env("NCCL_IB_TIMEOUT", "16").supervise(body, |job| {
+        (0..2).for_each(|rank| job[rank].wait_for("under way"));
+        cable(&["nomaster"][..]).success();
+        let exits = job.wait();
+        cable(&["master", "switch"]).success();
+        exits.into_iter().for_each(|exit| drop(exit.success()));
+    });
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn memory_that_comes_back_at_the_same_address_is_registered_anew() {
+    on_hosts(&[0, 1]).run(|rank| {
+        let (comm, mut addresses) = (Communicator::from_env().unwrap(), Vec::new());
+        for round in 1..=4 {
+            let mut memory = MmapMut::map_anon(1 << 20).unwrap();
+            addresses.push(memory.as_ptr());
+            if rank == 0 {
+                memory.fill(round);
+                comm.send(&memory, 1).unwrap();
+            } else {
+                comm.receive(&mut memory, 0).unwrap();
+                assert!(*memory == [round; 1 << 20]);
+            }
+        }
+        assert!(addresses.windows(2).any(|pair| pair[0] == pair[1]), "no address came back");
+    });
+}
+
+/// Host memory stands in for a GPU's, so this shows the logic and nothing of GPUDirect.
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn memory_registered_as_a_device_is_filled_by_the_card() {
+    const LEN: usize = 100;
+    let catalog = Catalog::load(&Settings::default()).unwrap();
+    let open = |rank| catalog.open("ib", &Identity::new(rank, 2, [0; 16], [1; 16])).unwrap();
+    let (mut source, mut target, mut sender, mut receiver) = ([7; LEN], [0; LEN], open(0), open(1));
+    let out = sender.connect(1, 0, &receiver.address()).unwrap();
+    let back = receiver.connect(0, 0, &sender.address()).unwrap();
+    let (from, to) = (source.as_mut_ptr(), std::ptr::NonNull::from(&mut target[..]));
+    // SAFETY: both arrays outlast their registrations and messages, and are used through pointers.
+    unsafe {
+        let _target =
+            receiver.register(Region::device(to.as_ptr().cast(), LEN, None)).unwrap().unwrap();
+        let registration = sender.register(Region::device(from, LEN, None)).unwrap().unwrap();
+        assert_eq!(sender.borrows(out, from, LEN), Borrow::UntilFlushed);
+        for (is_lent, expected) in [(true, 7), (false, 9)] {
+            let mut is_sent = false;
+            let arrival = loop {
+                if !is_sent && let Some(slot) = sender.reserve(out, LEN).unwrap() {
+                    slot.write_bytes(9, LEN);
+                    let data = if is_lent { from } else { slot.as_ptr() };
+                    sender.send(out, Default::default(), data, LEN).unwrap();
+                    is_sent = true;
+                }
+                sender.progress().and(receiver.progress()).unwrap();
+                if let Some(arrival) = receiver.receive(back, Some(to)).unwrap() {
+                    break arrival;
+                }
+            };
+            assert_eq!(
+                (arrival.data, to.as_ref()),
+                (to.as_ptr().cast_const().cast(), &[expected; LEN][..])
+            );
+            receiver.release(back).unwrap();
+        }
+        drop(registration);
+        assert_eq!(sender.borrows(out, from, LEN), Borrow::No);
+    }
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_missing_device_or_gid_lists_those_that_exist() {
+    refusal(&[("NCCL_IB_HCA", "mlx5")], &["NCCL_IB_HCA=mlx5", "rxe0:1, rxe1:1"]);
+    refusal(&[("NCCL_IB_GID_INDEX", "9")], &["NCCL_IB_GID_INDEX=9", "1 (192.0.2.10, RoCE v2)"]);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_low_limit_on_locked_memory_is_named_with_a_value_that_works() {
+    let attempt = |kibibytes: u64| {
+        setrlimit(Resource::RLIMIT_MEMLOCK, kibibytes << 10, u64::MAX).unwrap();
+        let mut settings = Settings::default();
+        settings.transports = Some(vec!["ib".into()]);
+        let sum =
+            |builder: ccl::Builder| builder.build()?.all_reduce(&mut vec![1u8; 1 << 20], Op::Sum);
+        let ranks = ccl::Builder::local_with(2, settings).unwrap().into_iter();
+        let ranks: Vec<_> = ranks.map(|builder| std::thread::spawn(move || sum(builder))).collect();
+        let results: Vec<_> = ranks.into_iter().map(|rank| rank.join().unwrap()).collect();
+        results.into_iter().collect::<ccl::Result<()>>()
+    };
+    Ranks::new(1).run(|_| {
+        // Root may lock any amount.
+        setuid(Uid::from_raw(65534)).unwrap();
+        let error = attempt(64).unwrap_err();
+        assert!(error.problem().contains("locked memory is limited to 64 KiB"), "{error}");
+        let needed = error.remedy().split_once("`ulimit -l ").unwrap().1.split_once('`').unwrap().0;
+        attempt(needed.parse().unwrap()).unwrap();
+    });
+}
+
+#[test]
+fn verbs_that_find_no_port_give_way_unless_nothing_follows() {
+    let every_device: String = ('a'..='z').flat_map(|initial| [initial, ',']).collect();
+    let nothing = ("NCCL_IB_HCA", &*format!("^{every_device}"));
+    refusal(&[nothing, ("CCL_TRANSPORT", "shm,ib")], &["no usable port"]);
+    on_hosts(&[0, 1]).env(nothing.0, nothing.1).env("CCL_TRANSPORT", "shm,ib,tcp").run(|rank| {
+        assert_eq!(Communicator::from_env().unwrap().transport_to(1 - rank), Some("tcp"));
+    });
+}
