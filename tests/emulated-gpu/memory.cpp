@@ -193,6 +193,7 @@ API cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdeviceptr ad
     case CU_POINTER_ATTRIBUTE_CONTEXT: return give(wide, mapping.kind == MAPPED ? nullptr : primary_context(mapping.device));
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: return give(word, mapping.kind >= PINNED ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: return give(wide, address);
+    case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID:
     case CU_POINTER_ATTRIBUTE_BUFFER_ID: return give(wide, mapping.id);
     case CU_POINTER_ATTRIBUTE_IS_MANAGED: return give(word, mapping.kind == MANAGED);
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: return give(word, mapping.device);

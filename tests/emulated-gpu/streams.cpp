@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <deque>
 #include <map>
@@ -64,34 +65,50 @@ void add_wait(const std::shared_ptr<Lane>& lane, Marker marker) {
   });
 }
 
-// A node runs on the branch of the stream that it was captured from, after node `after` if any.
-struct Node {
-  CUstream branch;
+}  // namespace
+
+struct CUgraphNode_st {
   Work work;
-  int after = -1;
+  std::vector<CUgraphNode> after;
   // Events outside the graph, which each replay waits for or records.
   std::shared_ptr<Marker> awaits, records;
 };
 
-struct Graph {
-  std::vector<Node> nodes;
-  std::vector<std::shared_ptr<void>> objects;
-};
-
-}  // namespace
-
-struct CUgraph_st : Graph {
+struct CUgraph_st {
   cuuint64_t id;
   CUstream origin;
   std::thread::id thread;
   CUstreamCaptureMode mode;
   bool invalid = false;
+  std::deque<CUgraphNode_st> nodes;
+  std::vector<std::shared_ptr<void>> objects;
 };
 
 struct CUgraphExec_st {
-  std::shared_ptr<Graph> graph;
-  std::map<CUstream, std::shared_ptr<Lane>> branches;
+  struct Step {
+    CUgraphNode_st node;
+    std::vector<size_t> after;
+    std::shared_ptr<Lane> lane;
+    bool is_last_of_lane = true;
+  };
+
+  // Each comes after those that it depends on.
+  std::vector<Step> steps;
+  std::vector<std::shared_ptr<void>> objects;
   Marker last_replay;
+
+  // A node goes on in the lane of one that it depends on, if no other has done so.
+  size_t place(CUgraphNode node, std::map<CUgraphNode, size_t>& placed) {
+    if (placed.count(node)) return placed[node];
+    Step step{*node};
+    for (CUgraphNode earlier : node->after) step.after.push_back(place(earlier, placed));
+    for (size_t earlier : step.after) {
+      if (!step.lane && std::exchange(steps[earlier].is_last_of_lane, false)) step.lane = steps[earlier].lane;
+    }
+    if (!step.lane) step.lane = std::make_shared<Lane>();
+    steps.push_back(step);
+    return placed[node] = steps.size() - 1;
+  }
 };
 
 struct CUuserObject_st {
@@ -103,13 +120,27 @@ struct CUstream_st {
   bool blocking;
   std::shared_ptr<Lane> lane = std::make_shared<Lane>();
   CUgraph capture = nullptr;
+  // The nodes that the next one will follow.
+  std::vector<CUgraphNode> frontier;
+
+  CUresult append(CUgraphNode_st node) {
+    REQUIRE(!capture->invalid, STREAM_CAPTURE_INVALIDATED);
+    node.after = frontier;
+    frontier = {&capture->nodes.emplace_back(node)};
+    return CUDA_SUCCESS;
+  }
+
+  void follow(const CUgraphNode* nodes, size_t count) {
+    std::copy_if(nodes, nodes + count, std::back_inserter(frontier),
+                 [&](CUgraphNode node) { return !std::count(frontier.begin(), frontier.end(), node); });
+  }
 };
 
 struct CUevent_st {
   std::shared_ptr<Marker> marker = std::make_shared<Marker>();
-  // Where it was last recorded in a capture: the capture's id and the node.
+  // Where it was last recorded in a capture: the capture's id and the stream's frontier.
   cuuint64_t capture = 0;
-  int node = 0;
+  std::vector<CUgraphNode> frontier;
 };
 
 namespace {
@@ -160,9 +191,7 @@ CUresult spoil(CUgraph capture, CUresult error = CUDA_ERROR_STREAM_CAPTURE_UNSUP
 CUresult emulated::enqueue(CUstream stream, Work work) {
   RESOLVE(stream);
   if (!stream->capture) return add(stream->lane, std::move(work)), CUDA_SUCCESS;
-  REQUIRE(!stream->capture->invalid, STREAM_CAPTURE_INVALIDATED);
-  stream->capture->nodes.push_back({stream, std::move(work)});
-  return CUDA_SUCCESS;
+  return stream->append({std::move(work)});
 }
 
 CUresult emulated::check_not_capturing() {
@@ -240,20 +269,13 @@ API cuEventDestroy(CUevent event) {
   return CUDA_SUCCESS;
 }
 
-API cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) {
+API cuEventRecord(CUevent event, CUstream stream) {
   RESOLVE(stream);
-  CUgraph capture = stream->capture;
-  if (flags & CU_EVENT_RECORD_EXTERNAL) {
-    REQUIRE(capture, ILLEGAL_STATE);
-    return capture->nodes.push_back({stream, nullptr, -1, nullptr, event->marker}), CUDA_SUCCESS;
-  }
-  event->capture = capture ? capture->id : 0;
-  if (!capture) return *event->marker = end_of(stream->lane), CUDA_SUCCESS;
-  event->node = capture->nodes.size();
-  return capture->nodes.push_back({stream}), CUDA_SUCCESS;
+  event->capture = stream->capture ? stream->capture->id : 0;
+  event->frontier = stream->frontier;
+  if (!stream->capture) *event->marker = end_of(stream->lane);
+  return CUDA_SUCCESS;
 }
-
-API cuEventRecord(CUevent event, CUstream stream) { return cuEventRecordWithFlags(event, stream, 0); }
 
 API cuEventQuery(CUevent event) {
   TRY(check_not_capturing());
@@ -274,7 +296,7 @@ API cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   RESOLVE(stream);
   if (flags & CU_EVENT_WAIT_EXTERNAL) {
     REQUIRE(stream->capture, ILLEGAL_STATE);
-    return stream->capture->nodes.push_back({stream, nullptr, -1, event->marker}), CUDA_SUCCESS;
+    return stream->append({nullptr, {}, event->marker});
   }
   if (!event->capture) {
     if (stream->capture && event->marker->lane) return spoil(stream->capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
@@ -284,7 +306,7 @@ API cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   CUgraph capture = captures[event->capture];
   REQUIRE(!stream->capture || stream->capture == capture, STREAM_CAPTURE_MERGE);
   stream->capture = capture;
-  capture->nodes.push_back({stream, nullptr, event->node});
+  stream->follow(event->frontier.data(), event->frontier.size());
   return CUDA_SUCCESS;
 }
 
@@ -295,7 +317,7 @@ API cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   RESOLVE(stream);
   REQUIRE(!stream->capture, ILLEGAL_STATE);
   static cuuint64_t ids;
-  stream->capture = new CUgraph_st{{}, ++ids, stream, std::this_thread::get_id(), mode};
+  stream->capture = new CUgraph_st{++ids, stream, std::this_thread::get_id(), mode};
   captures[ids] = stream->capture;
   return CUDA_SUCCESS;
 }
@@ -305,7 +327,7 @@ API cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   CUgraph capture = stream->capture;
   REQUIRE(capture && capture->origin == stream, ILLEGAL_STATE);
   for (CUstream other : streams) {
-    if (other->capture == capture) other->capture = nullptr;
+    if (other->capture == capture) other->capture = nullptr, other->frontier.clear();
   }
   captures.erase(capture->id);
   REQUIRE(!capture->invalid, STREAM_CAPTURE_INVALIDATED);
@@ -313,16 +335,45 @@ API cuStreamEndCapture(CUstream stream, CUgraph* graph) {
 }
 
 API cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
-                              const CUgraphNode**, size_t* dependencies) {
+                              const CUgraphNode** frontier, size_t* count) {
   RESOLVE(stream);
   CUgraph capture = stream->capture;
   if (!capture) return give(status, CU_STREAM_CAPTURE_STATUS_NONE);
-  give(id, capture->id), give(graph, capture), give(dependencies, 0);
+  give(id, capture->id), give(graph, capture), give(frontier, stream->frontier.data()), give(count, stream->frontier.size());
   return give(status, capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE);
 }
 
 API cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return cuStreamGetCaptureInfo_v2(stream, status, nullptr, nullptr, nullptr, nullptr);
+}
+
+#undef cuStreamUpdateCaptureDependencies
+#undef cuGraphAddDependencies
+#undef cuGraphRemoveDependencies
+
+API cuStreamUpdateCaptureDependencies(CUstream stream, CUgraphNode* nodes, size_t count, unsigned flags) {
+  RESOLVE(stream);
+  REQUIRE(stream->capture && flags == CU_STREAM_ADD_CAPTURE_DEPENDENCIES, ILLEGAL_STATE);
+  return stream->follow(nodes, count), CUDA_SUCCESS;
+}
+
+API cuGraphAddEventRecordNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count, CUevent event) {
+  LOCK;
+  return give(node, &graph->nodes.emplace_back(CUgraphNode_st{nullptr, {after, after + count}, nullptr, event->marker}));
+}
+
+API cuGraphAddDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to, size_t count) {
+  for (size_t i = 0; i < count; i++) to[i]->after.push_back(from[i]);
+  return CUDA_SUCCESS;
+}
+
+API cuGraphRemoveDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to, size_t count) {
+  for (size_t i = 0; i < count; i++) {
+    auto edge = std::find(to[i]->after.begin(), to[i]->after.end(), from[i]);
+    REQUIRE(edge != to[i]->after.end(), INVALID_VALUE);
+    to[i]->after.erase(edge);
+  }
+  return CUDA_SUCCESS;
 }
 
 API cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn destroy, unsigned references, unsigned) {
@@ -339,8 +390,9 @@ API cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned, unsign
 }
 
 API cuGraphInstantiateWithFlags(CUgraphExec* replayable, CUgraph graph, unsigned long long) {
-  *replayable = new CUgraphExec_st{std::make_shared<Graph>(*graph)};
-  for (Node& node : graph->nodes) (*replayable)->branches[node.branch] = std::make_shared<Lane>();
+  *replayable = new CUgraphExec_st{{}, graph->objects};
+  std::map<CUgraphNode, size_t> placed;
+  for (CUgraphNode_st& node : graph->nodes) (*replayable)->place(&node, placed);
   return CUDA_SUCCESS;
 }
 
@@ -351,18 +403,19 @@ API cuGraphLaunch(CUgraphExec replayable, CUstream stream) {
   RESOLVE(stream);
   REQUIRE(!stream->capture, NOT_SUPPORTED);
   add_wait(stream->lane, replayable->last_replay);
-  for (auto& [captured, branch] : replayable->branches) add_wait(branch, end_of(stream->lane));
   std::vector<Marker> ends;
-  for (Node& node : replayable->graph->nodes) {
-    auto& branch = replayable->branches[node.branch];
-    if (node.after >= 0) add_wait(branch, ends[node.after]);
-    if (node.awaits) add_wait(branch, *node.awaits);
-    if (node.work) add(branch, node.work);
-    if (node.records) *node.records = end_of(branch);
-    ends.push_back(end_of(branch));
+  for (auto& [node, after, lane, is_last] : replayable->steps) {
+    if (after.empty()) add_wait(lane, end_of(stream->lane));
+    for (size_t earlier : after) add_wait(lane, ends[earlier]);
+    if (node.awaits) add_wait(lane, *node.awaits);
+    if (node.work) add(lane, node.work);
+    if (node.records) *node.records = end_of(lane);
+    ends.push_back(end_of(lane));
   }
-  for (auto& [captured, branch] : replayable->branches) add_wait(stream->lane, end_of(branch));
-  add(stream->lane, [keep_alive = replayable->graph] {});
+  for (auto& step : replayable->steps) {
+    if (step.is_last_of_lane) add_wait(stream->lane, end_of(step.lane));
+  }
+  add(stream->lane, [keep_alive = replayable->objects] {});
   replayable->last_replay = end_of(stream->lane);
   return CUDA_SUCCESS;
 }
