@@ -8,6 +8,7 @@ mod abi;
 mod connection;
 mod link;
 mod logger;
+mod nap;
 mod plugin;
 mod transport;
 

@@ -69,6 +69,10 @@ impl Half {
         self.finished + self.connection.as_ref().map_or(0, Connection::in_flight)
     }
 
+    fn stage(&self) -> (bool, u64, u64) {
+        (self.is_opening(), self.posted(), self.finished)
+    }
+
     fn close(&mut self) {
         self.has_lost_requests |= self.connection.take().is_some_and(|it| it.in_flight() > 0);
     }
@@ -154,23 +158,25 @@ impl Link {
             || (self.incoming.failure.is_none() && self.departure.is_some())
     }
 
-    /// `polled` is the time for which the caller has been polling since it last called this.
-    pub fn progress(&mut self, polled: Duration) {
-        let finished = (self.outgoing.finished, self.incoming.finished);
+    /// Says whether anything moved. `polled` is the time for which the caller has been polling
+    /// since it last called this.
+    pub fn progress(&mut self, polled: Duration) -> bool {
+        let before = [self.outgoing.stage(), self.incoming.stage()];
         if let Err(failure) = self.push() {
             self.outgoing.fail(self.blame(failure));
         }
         if let Err(failure) = self.pull() {
             self.incoming.fail(self.blame(failure));
         }
+        let moved = before != [self.outgoing.stage(), self.incoming.stage()];
         if let Some((departure, silence)) = &mut self.departure {
-            let moved = finished != (self.outgoing.finished, self.incoming.finished);
             *silence = if moved { Duration::ZERO } else { *silence + polled };
             if *silence > LAST_MESSAGES || self.peer_handle.is_none() {
                 self.outgoing.fail(departure.clone());
                 self.incoming.fail(departure.clone());
             }
         }
+        moved
     }
 
     /// A plugin does not say whose fault a failed connection is. It is usually the peer's.

@@ -1,9 +1,10 @@
 //! All links of one rank.
 
 use std::collections::{BTreeSet, HashMap};
+use std::fmt::Display;
+use std::mem;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
 use bytemuck::{Pod, Zeroable};
 use ccl_core::plugin::Setup;
@@ -14,6 +15,7 @@ use ccl_side_channel::{Event, Listeners, SideChannel};
 use crate::NetPlugin;
 use crate::abi::Handle;
 use crate::link::{HEADER_BYTES, Link};
+use crate::nap::Nap;
 use crate::plugin::Device;
 
 /// Changes with anything that this crate puts on the wire.
@@ -51,6 +53,7 @@ pub struct NetTransport {
     side: SideChannel<Offer>,
     sockets_served: Instant,
     polled: Instant,
+    nap: Nap,
 }
 
 impl NetTransport {
@@ -86,6 +89,7 @@ impl NetTransport {
             side,
             sockets_served: Instant::now(),
             polled: Instant::now(),
+            nap: Nap::new().map_err(refused)?,
         })
     }
 
@@ -122,8 +126,9 @@ impl NetTransport {
     }
 }
 
-fn refused(cause: io::Error) -> Error {
-    let problem = format_args!("the side channel of an NCCL plugin failed: {cause}");
+fn refused(cause: impl Display) -> Error {
+    let problem =
+        format_args!("the adapter for NCCL plugins cannot use a socket or timer: {cause}");
     Error::new(ErrorKind::System, problem, "check NCCL_SOCKET_IFNAME, and raise `ulimit -n`")
 }
 
@@ -177,6 +182,7 @@ unsafe impl Transport for NetTransport {
         self.links.push(link);
         self.link_ids.insert((peer, channel), id);
         self.busy.insert(id);
+        self.nap.last_movement = Instant::now();
         Ok(id)
     }
 
@@ -220,9 +226,15 @@ unsafe impl Transport for NetTransport {
         }
         let polled = LONGEST_POLL.min(self.polled - before);
         self.busy.retain(|&link| {
-            self.links[link].progress(polled);
+            if self.links[link].progress(polled) {
+                self.nap.last_movement = self.polled;
+            }
             self.links[link].is_busy()
         });
         Ok(())
+    }
+
+    fn arm(&mut self) -> Result<Option<i32>> {
+        self.nap.start().map(Some).map_err(refused)
     }
 }

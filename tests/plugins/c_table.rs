@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use ccl::ErrorKind;
 
 use crate::support::Ranks;
-use crate::{check_collectives, check_death, compile, conformance, on_hosts, refusal, skipped};
+use crate::{check_collectives, check_conformance, check_death, compile, on_hosts, refusal};
 
 fn example() -> PathBuf {
     compile("examples/c-plugin/unix_socket.c", &[], "c-unix.so")
@@ -17,7 +17,7 @@ fn with_example(ranks: Ranks) -> Ranks {
 
 #[test]
 fn the_example_conforms() {
-    with_example(Ranks::new(1)).run(|_| assert_eq!(skipped(&conformance("c-unix")), [""; 0]));
+    with_example(Ranks::new(1)).run(|_| check_conformance("c-unix"));
 }
 
 #[test]

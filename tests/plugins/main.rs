@@ -17,7 +17,7 @@ use std::{env, fs};
 
 use ccl::transports::Catalog;
 use ccl::{Builder, Communicator, Error, ErrorKind, Op, Settings};
-use ccl_core::conformance::{Outcome, Report, Suite};
+use ccl_core::conformance::{Outcome, Suite};
 use nix::sys::signal::Signal;
 use support::reference::{KINDS, sweep};
 use support::{Process, Ranks};
@@ -42,18 +42,12 @@ fn compile(source: &str, flags: &[&str], name: &str) -> PathBuf {
 
 /// Runs the conformance suite with the environment's settings. Call it in a rank, which has no
 /// other thread at work.
-fn conformance(transport: &str) -> Report {
+fn check_conformance(transport: &str) {
     let catalog = Catalog::load(&Settings::from_env().unwrap()).unwrap();
     let suite = Suite::new(|identity| catalog.open(transport, identity));
     // SAFETY: no other thread holds a lock at the fork.
     let report = unsafe { suite.with_fork() }.run();
-    assert!(report.passed(), "{report}");
-    report
-}
-
-/// The skipped checks of `report`.
-fn skipped(report: &Report) -> Vec<&str> {
-    report.outcomes().filter(|it| *it.1 != Outcome::Passed).map(|it| it.0).collect()
+    assert!(report.outcomes().all(|(_, outcome)| *outcome == Outcome::Passed), "{report}");
 }
 
 /// Ranks on the given hosts, which are only told apart by name.

@@ -6,8 +6,7 @@ use ccl::Communicator;
 
 use crate::support::Ranks;
 use crate::{
-    check_collectives, check_death, check_placement, compile, conformance, on_hosts, refusal,
-    skipped,
+    check_collectives, check_conformance, check_death, check_placement, compile, on_hosts, refusal,
 };
 
 fn mock(flags: &[&str], name: &str) -> PathBuf {
@@ -24,9 +23,7 @@ fn failing_in(function: &str, name: &str) -> PathBuf {
 
 #[test]
 fn the_adapter_conforms() {
-    // The interface has no descriptor to sleep on.
-    let body = |_| assert_eq!(skipped(&conformance("nccl-net")), ["wake-ups", "rest"]);
-    Ranks::new(1).env("NCCL_NET_PLUGIN", sound()).run(body);
+    Ranks::new(1).env("NCCL_NET_PLUGIN", sound()).run(|_| check_conformance("nccl-net"));
 }
 
 #[test]

@@ -13,13 +13,13 @@ use nix::unistd::{Uid, setuid};
 
 use crate::support::{Process, Ranks};
 use crate::{
-    check_collectives, check_death, check_placement, conformance, on_hosts, refusal, skipped,
+    check_collectives, check_conformance, check_death, check_placement, on_hosts, refusal,
 };
 
 #[test]
 #[ignore = "needs Soft-RoCE"]
 fn it_conforms() {
-    Ranks::new(1).run(|_| assert_eq!(skipped(&conformance("ib")), [""; 0]));
+    Ranks::new(1).run(|_| check_conformance("ib"));
 }
 
 #[test]

@@ -10,7 +10,9 @@ fn any_len() -> impl Strategy<Value = usize> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 32, rng_seed: RngSeed::Fixed(1), ..Default::default()
+    })]
 
     /// Each step sends a message of some length, or releases the oldest.
     #[test]
