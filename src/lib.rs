@@ -20,6 +20,8 @@
 //! # Ok::<(), ccl::Error>(())
 //! ```
 
+#[cfg(feature = "cuda")]
+pub mod gpu;
 mod host;
 #[allow(dead_code, unused_imports)]
 mod job;

@@ -1,6 +1,6 @@
 //! The GPUs and network cards of this machine, and what joins them.
 
-#[expect(dead_code)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 mod layout;
 mod nics;
 mod nvlink;
@@ -12,6 +12,8 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 pub use ccl_core::Proximity;
+#[cfg(feature = "cuda")]
+pub(crate) use layout::lay_out;
 pub(crate) use nics::nearest_nics;
 use pci::{Place, read};
 

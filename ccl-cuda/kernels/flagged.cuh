@@ -1,0 +1,160 @@
+// Small collectives among ranks that all reach each other's memory, in one shot or two.
+//
+// Each thread owns eight bytes of every span. It writes them to peers as stamped lines and polls
+// for theirs, so a shot costs one trip through memory and no barrier.
+#pragma once
+
+#include "arithmetic.cuh"
+#include "launch.cuh"
+
+namespace flagged {
+
+constexpr u32 WORD = 8;
+
+OUTLINED u64 load_bytes(const char* from, u32 bytes) {
+  u64 word = 0;
+#pragma unroll
+  for (u32 i = 0; i < WORD; i++) {
+    if (i < bytes) word |= u64(load<u8>(from + i)) << 8 * i;
+  }
+  return word;
+}
+
+OUTLINED void store_bytes(char* to, u32 bytes, u64 word) {
+#pragma unroll
+  for (u32 i = 0; i < WORD; i++) {
+    if (i < bytes) store(to + i, u8(word >> 8 * i));
+  }
+}
+
+INLINE bool covers(const Span& span, u32 at) { return at < u32(span.bytes); }
+
+INLINE bool is_whole_word(const Span& span, u32 at) {
+  return low_bits(span.data) % WORD == 0 && at + WORD <= u32(span.bytes);
+}
+
+INLINE u64 load_word(const Span& span, u32 at) {
+  if (is_whole_word(span, at)) return load<u64>(span.data + at);
+  return load_bytes(span.data + at, u32(span.bytes) - at);
+}
+
+INLINE void store_word(const Span& span, u32 at, u64 word) {
+  if (is_whole_word(span, at)) store(span.data + at, word);
+  else store_bytes(span.data + at, u32(span.bytes) - at, word);
+}
+
+struct Words {
+  u64 of[MESH_RANKS];
+};
+
+// Reduces the first `count` words, of which number `own` is this rank's.
+OUTLINED u64 fold_words(Arithmetic how, Words words, u32 count, u32 own) {
+  return with_any_type(how.type, [&](auto type) {
+    using Folder = Fold<decltype(type), u64>;
+    typename Folder::Stack stack;
+    Folder fold(how, stack);
+#pragma unroll 1
+    for (u32 k = 0; k < count; k++) fold.add(words.of[k], k == own, true, k + 1 == count);
+    return fold.result(true);
+  });
+}
+
+// RANKS is the rank count rounded up, so that few ranks run through little code.
+template <u32 RANKS>
+struct Kernel {
+  const Fused& p;
+  const Launch& launch;
+
+#define EACH_RANK _Pragma("unroll") for (u32 rank = 0; rank < RANKS; rank++)
+#define EACH_WORD(bytes)                                                                \
+  _Pragma("unroll 1") for (u32 at = (blockIdx.x * p.team_threads + threadIdx.x) * WORD; \
+                           at < u32(bytes); at += gridDim.x * p.team_threads * WORD)
+
+  INLINE bool reduces() const { return p.pattern >= ONE_SHOT; }
+
+  INLINE char* inbox(u32 owner, u32 shot, u32 sender, u32 at) const {
+    u32 slot = (launch.parity() * 2 + shot) * p.call.arithmetic.ranks + sender;
+    return p.region + owner * p.arena_stride + (slot * p.slot_bytes + 2 * at);
+  }
+
+  INLINE void send() const {
+    const Arithmetic& how = p.call.arithmetic;
+    EACH_WORD(p.longest) {
+      u64 words[RANKS];
+      EACH_RANK if (covers(p.send[rank], at)) words[rank] = load_word(p.send[rank], at);
+      if (launch.failed) return;
+      if (how.op == PREMULSUM) {
+        EACH_RANK if (covers(p.send[rank], at)) words[rank] = fold_words(how, {{words[rank]}}, 1, 0);
+      }
+      EACH_RANK if (covers(p.send[rank], at)) {
+        if (rank != p.rank) Line::of(words[rank], launch.stamp()).write(inbox(rank, 0, p.rank, at));
+        else if (!reduces()) store_word(p.receive[rank], at, words[rank]);
+      }
+    }
+  }
+
+  // Polls the lines of the ranks in `senders`.
+  INLINE bool gather(u32 shot, u32 senders, u32 at, Line (&lines)[RANKS]) const {
+    return await(launch.state(), launch.signature(), [&] {
+      EACH_RANK if (senders >> rank & 1) lines[rank] = Line::read(inbox(p.rank, shot, rank, at));
+      EACH_RANK if (senders >> rank & 1 && lines[rank].has(launch.stamp())) senders ^= 1 << rank;
+      return senders ? __ffs(senders) - 1 : NOBODY;
+    });
+  }
+
+  INLINE u64 combine(const u64 (&words)[RANKS]) const {
+    const Arithmetic& how = p.call.arithmetic;
+    if (how.only_adds) {
+      return with_common_type(how.type, [&](auto type) { return add_up<decltype(type)>(words, how.ranks, how.share); });
+    }
+    Words all{};
+    EACH_RANK all.of[rank] = words[rank];
+    return fold_words(how, all, how.ranks, p.rank);
+  }
+
+  INLINE bool reduce() const {
+    EACH_WORD(p.send[p.rank].bytes) {
+      u64 own = load_word(p.send[p.rank], at);
+      Line lines[RANKS] = {};
+      if (!gather(0, ((1 << p.call.arithmetic.ranks) - 1) ^ (1 << p.rank), at, lines)) return false;
+      u64 words[RANKS];
+      EACH_RANK words[rank] = rank == p.rank ? own : lines[rank].payload();
+      u64 result = combine(words);
+      EACH_RANK if (p.listeners >> rank & 1) Line::of(result, launch.stamp()).write(inbox(rank, 1, p.rank, at));
+      if (p.receive[p.rank].data) store_word(p.receive[p.rank], at, result);
+    }
+    return true;
+  }
+
+  INLINE void collect() const {
+    EACH_WORD(p.longest) {
+      u32 senders = 0;
+      EACH_RANK if (rank != p.rank && covers(p.receive[rank], at)) senders |= 1 << rank;
+      Line lines[RANKS] = {};
+      if (!senders || !gather(reduces(), senders, at, lines)) return;
+      EACH_RANK if (senders >> rank & 1) store_word(p.receive[rank], at, lines[rank].payload());
+    }
+  }
+
+  INLINE void run() const {
+    send();
+    if (launch.failed || (reduces() && !reduce())) return;
+    if (p.pattern != ONE_SHOT) collect();
+  }
+};
+
+}  // namespace flagged
+
+ENTRY(ccl_flagged, Fused, FLAGGED_THREADS + WARP) {
+  Launch launch(p.call);
+  // The last warp only greets, and so delays no data.
+  if (Launch::in_last_warp()) {
+    launch.greet();
+    launch.check_greetings();
+  } else if (p.call.arithmetic.ranks <= 2) {
+    flagged::Kernel<2>{p, launch}.run();
+  } else {
+    flagged::Kernel<MESH_RANKS>{p, launch}.run();
+  }
+  launch.finish();
+}

@@ -1,0 +1,108 @@
+// What every launch does first and last.
+#pragma once
+
+#include "watch.cuh"
+
+// Counts the block as ended, which is how launches on other streams wait for this one. The last
+// block tells the host. The block must have synchronised since its last store.
+INLINE void hand_in(const Receipt& receipt) {
+  if (threadIdx.x != 0 || !receipt.number) return;
+  u32 ended = count_up(&receipt.state->blocks_ended);
+  if (gridDim.x == 1 || ended == u32(receipt.last_block)) poke_wide(&receipt.status->ended, receipt.number);
+}
+
+// One collective's launch. Its number comes from device memory, so that a graph can replay it.
+//
+// The last warp of block 0 sends the call's signature to every rank that shares memory with this
+// one, and checks theirs. That catches ranks that disagree, whatever protocol each has picked. It
+// also shows that they have all finished the previous call, so two buffers in turn need no credits.
+struct Launch {
+  const Collective& call;
+  u32 sequence;
+  bool failed;
+
+  INLINE explicit Launch(const Collective& call) : call(call) {
+    await_predecessor();
+    sequence = __ldcg(&state()->sequence[blockIdx.x]) + 1;
+    failed = __ldcg(&state()->failed);
+  }
+
+  INLINE State* state() const { return call.receipt.state; }
+  INLINE Signature signature() const { return {sequence, call.shape, call.count}; }
+  // Never zero, which is what fresh memory holds.
+  INLINE u32 stamp() const { return sequence | 1u << 31; }
+  INLINE u32 parity() const { return sequence & 1; }
+  INLINE static bool in_last_warp() { return threadIdx.x >= blockDim.x - WARP; }
+
+  // With any access but PRIVATE, each greeting also carries that rank's entry of `offers`.
+  INLINE void greet(Access access = PRIVATE, const Offer* offers = nullptr) const {
+    if (blockIdx.x != 0 || !in_last_warp()) return;
+    if (sequence % (1u << 30) < 2) scrub();
+    for (u32 i = threadIdx.x % WARP; i < call.neighbours; i += WARP) {
+      Neighbour neighbour = neighbours_of(state())[i];
+      if (failed) break;
+      char* at = neighbour.outgoing + parity() * GREETING_BYTES;
+      Header{signature(), 0, access}.write(at, stamp());
+      if (access == PRIVATE) continue;
+      Offer offer = offers[neighbour.rank];
+      Line::of(reinterpret_cast<u64>(offer.source), stamp()).write(at + Header::BYTES);
+      Line::of(reinterpret_cast<u64>(offer.target), stamp()).write(at + Header::BYTES + sizeof(Line));
+    }
+  }
+
+  INLINE bool check_greetings() const {
+    bool agreed = !failed;
+    if (blockIdx.x != 0 || !in_last_warp()) return agreed;
+    for (u32 i = threadIdx.x % WARP; agreed && i < call.neighbours; i += WARP) {
+      Neighbour neighbour = neighbours_of(state())[i];
+      agreed = Header{signature(), 0}.expect(state(), incoming(neighbour), stamp(), u32(neighbour.rank));
+    }
+    return __all_sync(~0u, agreed);
+  }
+
+  // Checks the greeting of neighbour `index`, lowers `access` to what it grants, and puts its offer
+  // in `offers`.
+  INLINE bool take_offer(u32 index, Access& access, Offer* offers) const {
+    Neighbour neighbour = neighbours_of(state())[index];
+    u32 peer = u32(neighbour.rank);
+    const char* at = incoming(neighbour);
+    Header header{signature(), 0};
+    if (!header.expect(state(), at, stamp(), peer)) return false;
+    if (header.access < access) access = header.access;
+    if (access == PRIVATE) return true;
+    Line source, target;
+    bool arrived = await(state(), signature(), [&] {
+      source = Line::read(at + Header::BYTES), target = Line::read(at + Header::BYTES + sizeof(Line));
+      return source.has(stamp()) && target.has(stamp()) ? NOBODY : peer;
+    });
+    offers[peer] = {reinterpret_cast<char*>(source.payload()), reinterpret_cast<char*>(target.payload())};
+    return arrived;
+  }
+
+  // Every thread of the block must get here.
+  INLINE void finish() const {
+    u32* numbers = state()->sequence;
+    if (blockIdx.x == 0) {
+      for (u32 idle = gridDim.x + threadIdx.x; idle < MAX_BLOCKS; idle += blockDim.x) numbers[idle] = sequence;
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) numbers[blockIdx.x] = sequence;
+    hand_in(call.receipt);
+  }
+
+ private:
+  INLINE const char* incoming(const Neighbour& neighbour) const {
+    return neighbour.incoming + parity() * GREETING_BYTES;
+  }
+
+  // Clears the idle half of the flagged buffers before stamps can repeat. No peer writes there
+  // until it has this call's greeting.
+  INLINE void scrub() const {
+    u32 bytes = state()->flagged_bytes / 2;
+    char* idle = state()->flagged + (parity() ^ 1) * bytes;
+#pragma unroll 1
+    for (u32 at = threadIdx.x % WARP * 16; at < bytes; at += WARP * 16) Line{}.write(idle + at);
+    fence();
+    __syncwarp();
+  }
+};

@@ -1,0 +1,42 @@
+// Small helpers for memory that other ranks use too.
+#pragma once
+
+#include "abi.cuh"
+#include "ptx.cuh"
+
+// Eight bytes of payload in sixteen. Each half carries the stamp, since only eight bytes are sure
+// to arrive together, so the reader needs no fence and no separate flag.
+struct Line {
+  u64 low, high;
+
+  INLINE static Line read(const char* at) {
+    Line line;
+    peek_pair(at, line.low, line.high);
+    return line;
+  }
+
+  INLINE static Line of(u64 payload, u32 stamp) {
+    return {u64(stamp) << 32 | u32(payload), u64(stamp) << 32 | payload >> 32};
+  }
+
+  INLINE void write(char* at) const { poke_pair(at, low, high); }
+  INLINE bool has(u32 stamp) const { return u32(low >> 32) == stamp && u32(high >> 32) == stamp; }
+  INLINE u64 payload() const { return high << 32 | u32(low); }
+};
+
+template <class Unit>
+INLINE Unit load(const char* at) {
+  return __ldcg(reinterpret_cast<const Unit*>(at));
+}
+
+template <class Unit>
+INLINE void store(char* at, Unit value) {
+  __stcg(reinterpret_cast<Unit*>(at), value);
+}
+
+INLINE u32 low_bits(const void* at) { return u32(reinterpret_cast<u64>(at)); }
+
+// The bytes of `total` from `at` on, up to `most`.
+INLINE u32 remaining(u64 total, u64 at, u32 most) {
+  return at >= total ? 0 : total - at < most ? u32(total - at) : most;
+}

@@ -1,0 +1,183 @@
+// One warp copies or reduces one tile. All of a tile's loads are in flight before the first is used.
+#pragma once
+
+#include "arithmetic.cuh"
+
+// A source or a destination, in shared memory. Null destinations are skipped.
+struct alignas(16) Place {
+  char* data;
+  // Whether it is a caller's buffer, which passes through the cache once.
+  bool streamed;
+  bool own;
+  bool raw;
+};
+
+// Reduces or copies sources into destinations, which follow them in a row of places.
+struct Move {
+  u16 sources;
+  u16 destinations;
+  bool copies;
+  bool final;
+};
+
+constexpr u32 VECTOR = sizeof(uint4);
+constexpr u32 ROW = WARP * VECTOR;
+#ifndef COPY_ROWS
+#define COPY_ROWS 4
+#endif
+#ifndef SUM_LOADS
+#define SUM_LOADS 8
+#endif
+
+// Fewer sources leave registers for more rows of each.
+INLINE u32 tile_bytes(Move move) {
+  if (move.copies) return COPY_ROWS * ROW;
+  return (move.sources <= 2 ? SUM_LOADS / 2 : move.sources <= 4 ? SUM_LOADS / 4 : SUM_LOADS / 8) * ROW;
+}
+
+// The part of a tile that one thread handles: a vector in each row, up to the end.
+struct Column {
+  u64 at;
+  int bytes;
+
+  INLINE bool has(u32 row) const { return int(row * ROW) < bytes; }
+};
+
+template <u32 ROWS>
+INLINE void store_rows(const Place* to, u32 count, Column column, const uint4 (&rows)[ROWS]) {
+#pragma unroll 1
+  for (u32 k = 0; k < count; k++) {
+    Place place = to[k];
+    if (!place.data) continue;
+#pragma unroll
+    for (u32 row = 0; row < ROWS; row++) {
+      if (column.has(row)) store_vector(place.data + column.at + row * ROW, rows[row], place.streamed);
+    }
+  }
+}
+
+INLINE void copy_rows(Move move, const Place* places, Column column) {
+  Place from = places[0];
+  uint4 rows[COPY_ROWS];
+#pragma unroll
+  for (u32 row = 0; row < COPY_ROWS; row++) {
+    if (column.has(row)) rows[row] = load_vector(from.data + column.at + row * ROW, from.streamed);
+  }
+  store_rows(places + 1, move.destinations, column, rows);
+}
+
+template <u32 WIDTH>
+INLINE void add_rows(const Arithmetic& how, Move move, const Place* places, Column column) {
+  constexpr u32 ROWS = SUM_LOADS / WIDTH;
+  uint4 units[ROWS][WIDTH] = {};
+#pragma unroll
+  for (u32 k = 0; k < WIDTH; k++) {
+    if (k >= move.sources) break;
+    Place from = places[k];
+#pragma unroll
+    for (u32 row = 0; row < ROWS; row++) {
+      if (column.has(row)) units[row][k] = load_vector(from.data + column.at + row * ROW, from.streamed);
+    }
+  }
+  uint4 sums[ROWS];
+  with_common_type(how.type, [&](auto type) {
+#pragma unroll
+    for (u32 row = 0; row < ROWS; row++) sums[row] = add_up<decltype(type)>(units[row], move.sources, how.share);
+  });
+  store_rows(places + move.sources, move.destinations, column, sums);
+}
+
+// The rare paths are kept out of line, so that the common ones have the registers to themselves.
+
+// Returns where the last whole unit ends.
+template <class Unit>
+OUTLINED u32 copy_narrow(const Place* places, u32 destinations, u64 offset, u32 done, u32 bytes) {
+  constexpr u32 DEPTH = 8, STRIDE = WARP * sizeof(Unit);
+  u32 end = bytes / sizeof(Unit) * sizeof(Unit);
+#pragma unroll 1
+  for (u32 at = done + threadIdx.x % WARP * sizeof(Unit); at < end; at += DEPTH * STRIDE) {
+    Unit units[DEPTH];
+#pragma unroll
+    for (u32 i = 0; i < DEPTH; i++) {
+      if (at + i * STRIDE < end) units[i] = load<Unit>(places[0].data + offset + at + i * STRIDE);
+    }
+#pragma unroll 1
+    for (u32 k = 1; k <= destinations; k++) {
+      char* to = places[k].data;
+#pragma unroll
+      for (u32 i = 0; i < DEPTH; i++) {
+        if (to && at + i * STRIDE < end) store(to + offset + at + i * STRIDE, units[i]);
+      }
+    }
+  }
+  return end;
+}
+
+template <class T>
+OUTLINED void fold_rows(Arithmetic how, Move move, const Place* places, u64 offset, u32 done, u32 bytes) {
+  using Unit = uint4;
+  using Bits = typename T::Bits;
+  typename Fold<T, Unit>::Stack stack;
+#pragma unroll 1
+  for (u32 at = done + threadIdx.x % WARP * VECTOR; at < bytes; at += ROW) {
+    auto is_vector = [&](const char* data) { return low_bits(data) % VECTOR == 0 && at + VECTOR <= bytes; };
+    Fold<T, Unit> fold(how, stack);
+    Elements<T, Unit> ahead;
+    // Each source is loaded while the one before it is added.
+#pragma unroll 1
+    for (u32 k = 0; k <= move.sources; k++) {
+      Unit unit = ahead.unit();
+      ahead = {};
+      if (k < move.sources) {
+        const char* from = places[k].data + offset + at;
+        if (is_vector(from)) ahead = Elements<T, Unit>(load_vector(from, places[k].streamed));
+        else EACH_ELEMENT if (at + i * sizeof(Bits) < bytes) ahead.set(i, load<Bits>(from + i * sizeof(Bits)));
+      }
+      if (k > 0) fold.add(unit, places[k - 1].own, places[k - 1].raw, k == move.sources);
+    }
+    Elements<T, Unit> result(fold.result(move.final));
+#pragma unroll 1
+    for (u32 k = move.sources; k < move.sources + move.destinations; k++) {
+      if (!places[k].data) continue;
+      char* to = places[k].data + offset + at;
+      if (is_vector(to)) store_vector(to, result.unit(), places[k].streamed);
+      else EACH_ELEMENT if (at + i * sizeof(Bits) < bytes) store(to + i * sizeof(Bits), result.get(i));
+    }
+  }
+}
+
+// The largest of 1, 2, 4 and 16 that divides every address.
+INLINE u32 alignment_of(Move move, const Place* places) {
+  u32 bits = 0;
+  for (u32 k = threadIdx.x % WARP; k < move.sources + move.destinations; k += WARP) bits |= low_bits(places[k].data);
+  if (__all_sync(~0u, bits % VECTOR == 0)) return VECTOR;
+  return __all_sync(~0u, bits % 4 == 0) ? 4 : __all_sync(~0u, bits % 2 == 0) ? 2 : 1;
+}
+
+INLINE Column column_of(u64 offset, u32 bytes) {
+  u32 start = threadIdx.x % WARP * VECTOR;
+  return {offset + start, int(bytes) - int(start)};
+}
+
+// `offset` is a multiple of VECTOR, and `bytes` at most a tile.
+INLINE void copy_tile(Move move, const Place* places, u64 offset, u32 bytes) {
+  u32 alignment = alignment_of(move, places), done = 0;
+  if (alignment == VECTOR) copy_rows(move, places, column_of(offset, done = bytes / VECTOR * VECTOR));
+  else if (alignment == 4) done = copy_narrow<u32>(places, move.destinations, offset, 0, bytes);
+  else if (alignment == 2) done = copy_narrow<u16>(places, move.destinations, offset, 0, bytes);
+  if (done < bytes) copy_narrow<u8>(places, move.destinations, offset, done, bytes);
+}
+
+// A destination may equal a source.
+INLINE void move_tile(const Arithmetic& how, Move move, const Place* places, u64 offset, u32 bytes) {
+  if (move.copies) return copy_tile(move, places, offset, bytes);
+  u32 done = 0;
+  if (how.only_adds && move.sources <= MESH_RANKS && alignment_of(move, places) == VECTOR) {
+    Column column = column_of(offset, done = bytes / VECTOR * VECTOR);
+    if (move.sources <= 2) add_rows<2>(how, move, places, column);
+    else if (move.sources <= 4) add_rows<4>(how, move, places, column);
+    else add_rows<8>(how, move, places, column);
+  }
+  if (done == bytes) return;
+  with_any_type(how.type, [&](auto type) { fold_rows<decltype(type)>(how, move, places, offset, done, bytes); });
+}

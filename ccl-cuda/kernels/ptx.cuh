@@ -1,0 +1,126 @@
+// Every line of PTX. The tests' emulated GPU defines CCL_PTX and brings these functions itself.
+#ifndef CCL_PTX
+#define CCL_PTX
+
+#include "abi.cuh"
+
+#define INLINE __device__ __forceinline__
+#define OUTLINED static __device__ __noinline__
+#define ENTRY(name, Params, max_threads) \
+  extern "C" __global__ void __launch_bounds__(max_threads, 1) name(const __grid_constant__ Params p)
+
+INLINE char* dynamic_shared() {
+  extern __shared__ uint4 memory[];
+  return reinterpret_cast<char*>(memory);
+}
+
+// Whatever another rank or the host looks at is ordered at system scope.
+
+INLINE u32 peek(const void* at) {
+  u32 value;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
+}
+
+INLINE u32 acquire(const void* at) {
+  u32 value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
+}
+
+INLINE void poke(void* at, u32 value) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
+}
+
+INLINE void release(void* at, u32 value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
+}
+
+INLINE u64 peek_wide(const void* at) {
+  u64 value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+  return value;
+}
+
+INLINE void poke_wide(void* at, u64 value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+
+// One access of sixteen bytes, of which each half arrives whole.
+
+INLINE void peek_pair(const void* at, u64& low, u64& high) {
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(at) : "memory");
+}
+
+INLINE void poke_pair(void* at, u64 low, u64 high) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(low), "l"(high) : "memory");
+}
+
+INLINE void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// Adds one after all earlier stores have reached the card's memory, and returns the new value.
+INLINE u32 count_up(u32* at) {
+  u32 before;
+  asm volatile("atom.release.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(at) : "memory");
+  return before + 1;
+}
+
+// Bulk data bypasses the L1 cache, which other ranks' stores do not reach. Data that is `streamed`
+// is the first to leave the L2 cache, so that staging buffers stay there.
+
+#if __CUDA_ARCH__ >= 800
+INLINE u64 cache_policy(bool streamed) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return streamed ? first : normal;
+}
+
+INLINE uint4 load_vector(const char* at, bool streamed) {
+  uint4 value;
+  asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(at), "l"(cache_policy(streamed)));
+  return value;
+}
+
+INLINE void store_vector(char* at, uint4 value, bool streamed) {
+  asm volatile("st.global.cg.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(at), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w), "l"(cache_policy(streamed)));
+}
+#else
+INLINE uint4 load_vector(const char* at, bool) { return __ldcg(reinterpret_cast<const uint4*>(at)); }
+INLINE void store_vector(char* at, uint4 value, bool) { __stcg(reinterpret_cast<uint4*>(at), value); }
+#endif
+
+// A barrier among `threads` threads of the block, which also says whether `ok` holds on all.
+INLINE bool barrier_all(u32 barrier, u32 threads, bool ok) {
+  u32 result;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.and.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(result)
+               : "r"(u32(ok)), "r"(barrier), "r"(threads)
+               : "memory");
+  return result;
+}
+
+// The host lets a launch start while its predecessor drains, so it must wait here.
+INLINE void await_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// Hides where a value came from. What follows from it is then computed anew in each turn of a
+// loop, and not kept in registers that the loop needs.
+INLINE u32 afresh(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+#endif

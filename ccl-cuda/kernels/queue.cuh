@@ -1,0 +1,66 @@
+// A bounded queue of messages from one rank to another. One thread at a time works each end.
+//
+// The slots are in the receiver's memory and the credits in the sender's, so both ends poll
+// locally. The other end is a peer's kernel, or this rank's proxy thread.
+#pragma once
+
+#include "watch.cuh"
+
+struct QueueCounters {
+  u32 slots;
+  u32 messages;
+};
+
+struct Queue {
+  State* state;
+  const Link& link;
+  u32 index;
+
+  INLINE QueueCounters& counters() const {
+    return reinterpret_cast<QueueCounters*>(state->queue_counters)[link.counters + index];
+  }
+
+  // The slot to fill, once there is room. Null on failure.
+  INLINE char* reserve(const Header& header) const {
+    u32 sent = counters().slots;
+    bool ok = await(state, header.signature, [&] { return sent - peek(credit()) < link.depth ? NOBODY : link.peer; });
+    return ok ? slot(sent) + HEADER_BYTES : nullptr;
+  }
+
+  // All threads that filled the slot must have met this one at a barrier.
+  INLINE void send(const Header& header) const {
+    u32 sent = counters().slots++;
+    fence();
+    header.write(slot(sent), sent + 1);
+  }
+
+  // The payload of the next message, which must have this header. Null on failure.
+  INLINE char* receive(Header& header) const {
+    u32 received = counters().slots;
+    if (!header.expect(state, slot(received), received + 1, link.peer)) return nullptr;
+    acquire(slot(received));
+    return slot(received) + HEADER_BYTES;
+  }
+
+  // The payload's loads have all returned before the barrier that leads here, so no fence is needed.
+  INLINE void give_back() const { poke(credit(), ++counters().slots); }
+
+  // Waits until the peer has given back every slot, or the proxy has passed everything on.
+  INLINE bool drain(const Signature& signature) const {
+    u32 sent = counters().slots;
+    const char* passed = credit() + (link.proxied ? sizeof(u32) : 0);
+    return await(state, signature, [&] { return peek(passed) == sent ? NOBODY : link.peer; });
+  }
+
+ private:
+  INLINE char* credit() const { return link.credits + index * CREDIT_BYTES; }
+
+  INLINE char* slot(u32 number) const {
+    return link.ring + u64(index * link.depth + (number & (link.depth - 1))) * (HEADER_BYTES + link.slot_bytes);
+  }
+};
+
+template <class Item>
+INLINE const Item* items_at(const Program& program, u32 offset) {
+  return reinterpret_cast<const Item*>((program.uploaded ? program.uploaded : program.bytes) + offset);
+}

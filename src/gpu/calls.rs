@@ -1,0 +1,273 @@
+//! The typed calls of a GPU communicator.
+
+use ccl_core::{Call, Collective, Counts, Element, Error, Op, Result};
+use ccl_cuda::{AsStream, DeviceMemory, Event};
+use smallvec::SmallVec;
+
+use super::{GpuCommunicator, Pending, Refused};
+use crate::shape::{Extent, Extents};
+
+/// The buffers of a call, by value: one [`DeviceMemory`] to work in place, or `(input, output)`.
+///
+/// In place, the buffer is the longer of the two, and the shorter is this rank's segment of it.
+pub trait GpuBuffers<T: Element, Arrangement>:
+    sealed::Sealed<T, Arrangement> + Send + 'static
+{
+}
+
+mod sealed {
+    pub struct InPlace;
+    pub struct Apart;
+
+    pub trait Sealed<T, Arrangement> {
+        fn extents(&self) -> crate::shape::Extents;
+    }
+}
+
+impl<T: Element, A, B: sealed::Sealed<T, A> + Send + 'static> GpuBuffers<T, A> for B {}
+
+impl<T, D: DeviceMemory<T>> sealed::Sealed<T, sealed::InPlace> for D {
+    fn extents(&self) -> Extents {
+        Extents::InPlace(extent(self))
+    }
+}
+
+impl<T, I: DeviceMemory<T>, O: DeviceMemory<T>> sealed::Sealed<T, sealed::Apart> for (I, O) {
+    fn extents(&self) -> Extents {
+        Extents::Apart { input: extent(&self.0), output: extent(&self.1) }
+    }
+}
+
+fn extent<T>(memory: &impl DeviceMemory<T>) -> Extent {
+    let (start, len) = memory.as_raw();
+    Extent { start: start.cast(), len }
+}
+
+type Started<B> = Result<Pending<B>, Refused<B>>;
+
+/// Each is the call of the same name on a host [`Communicator`](crate::Communicator), ordered on
+/// `stream`. For groups and graphs, see [`enqueue_raw`](Self::enqueue_raw).
+impl GpuCommunicator {
+    /// Reduces all ranks' inputs, element by element. Every rank gets the same bits.
+    pub fn all_reduce<T: Element, A, B: GpuBuffers<T, A>>(
+        &self,
+        buffers: B,
+        op: Op,
+        stream: &impl AsStream,
+    ) -> Started<B> {
+        self.start_one(even::<T>(Collective::AllReduce).with_op(op), buffers, stream)
+    }
+
+    /// Reduces all ranks' inputs into the output of `root`.
+    pub fn reduce<T: Element, A, B: GpuBuffers<T, A>>(
+        &self,
+        buffers: B,
+        op: Op,
+        root: usize,
+        stream: &impl AsStream,
+    ) -> Started<B> {
+        self.start_one(even::<T>(Collective::Reduce).with_op(op).with_root(root), buffers, stream)
+    }
+
+    /// Copies the input of `root` to every rank's output.
+    pub fn broadcast<T: Element, A, B: GpuBuffers<T, A>>(
+        &self,
+        buffers: B,
+        root: usize,
+        stream: &impl AsStream,
+    ) -> Started<B> {
+        self.start_one(even::<T>(Collective::Broadcast).with_root(root), buffers, stream)
+    }
+
+    /// Copies each rank's input to its segment of every rank's output.
+    pub fn all_gather<T: Element, A, B: GpuBuffers<T, A>>(
+        &self,
+        buffers: B,
+        stream: &impl AsStream,
+    ) -> Started<B> {
+        self.start_one(even::<T>(Collective::AllGather), buffers, stream)
+    }
+
+    /// Reduces all ranks' inputs, and gives each rank its segment of the result.
+    pub fn reduce_scatter<T: Element, A, B: GpuBuffers<T, A>>(
+        &self,
+        buffers: B,
+        op: Op,
+        stream: &impl AsStream,
+    ) -> Started<B> {
+        self.start_one(even::<T>(Collective::ReduceScatter).with_op(op), buffers, stream)
+    }
+
+    /// Copies each rank's input to its segment of the output of `root`.
+    pub fn gather<T: Element, A, B: GpuBuffers<T, A>>(
+        &self,
+        buffers: B,
+        root: usize,
+        stream: &impl AsStream,
+    ) -> Started<B> {
+        self.start_one(even::<T>(Collective::Gather).with_root(root), buffers, stream)
+    }
+
+    /// Gives each rank its segment of the input of `root`.
+    pub fn scatter<T: Element, A, B: GpuBuffers<T, A>>(
+        &self,
+        buffers: B,
+        root: usize,
+        stream: &impl AsStream,
+    ) -> Started<B> {
+        self.start_one(even::<T>(Collective::Scatter).with_root(root), buffers, stream)
+    }
+
+    /// Copies segment `j` of rank `i`'s input to segment `i` of rank `j`'s output.
+    pub fn all_to_all<T: Element, A, B: GpuBuffers<T, A>>(
+        &self,
+        buffers: B,
+        stream: &impl AsStream,
+    ) -> Started<B> {
+        self.start_one(even::<T>(Collective::AllToAll), buffers, stream)
+    }
+
+    /// [`all_gather`](Self::all_gather) where rank `i` has `counts[i]` elements.
+    pub fn all_gather_v<T: Element, A, B: GpuBuffers<T, A>>(
+        &self,
+        buffers: B,
+        counts: &[usize],
+        stream: &impl AsStream,
+    ) -> Started<B> {
+        let call = Call::new(Collective::AllGather, T::DATA_TYPE, Counts::per_rank(counts));
+        self.start_one(call, buffers, stream)
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) where rank `i` gets `counts[i]` elements.
+    pub fn reduce_scatter_v<T: Element, A, B: GpuBuffers<T, A>>(
+        &self,
+        buffers: B,
+        counts: &[usize],
+        op: Op,
+        stream: &impl AsStream,
+    ) -> Started<B> {
+        let call = Call::new(Collective::ReduceScatter, T::DATA_TYPE, Counts::per_rank(counts));
+        self.start_one(call.with_op(op), buffers, stream)
+    }
+
+    /// [`all_to_all`](Self::all_to_all) with a count for each rank, in each direction.
+    pub fn all_to_all_v<T: Element, A, B: GpuBuffers<T, A>>(
+        &self,
+        buffers: B,
+        send_counts: &[usize],
+        receive_counts: &[usize],
+        stream: &impl AsStream,
+    ) -> Started<B> {
+        let call = Call::new(
+            Collective::AllToAll,
+            T::DATA_TYPE,
+            Counts::per_pair(send_counts, receive_counts),
+        );
+        self.start_one(call, buffers, stream)
+    }
+
+    /// Sends `data` to `peer`. It may hold up later calls until the matching receive, so ranks that
+    /// send to each other use [`send_receive`](Self::send_receive).
+    pub fn send<T: Element, D: DeviceMemory<T>>(
+        &self,
+        data: D,
+        peer: usize,
+        stream: &impl AsStream,
+    ) -> Started<D> {
+        let call = message(Collective::Send, &data, peer);
+        self.start([call], data, stream)
+    }
+
+    /// Fills `data` with the next message from `peer`, which must have the same length and type.
+    pub fn receive<T: Element, D: DeviceMemory<T>>(
+        &self,
+        data: D,
+        peer: usize,
+        stream: &impl AsStream,
+    ) -> Started<D> {
+        let call = message(Collective::Receive, &data, peer);
+        self.start([call], data, stream)
+    }
+
+    /// A send and a receive that run side by side.
+    pub fn send_receive<T: Element, S: DeviceMemory<T>, R: DeviceMemory<T>>(
+        &self,
+        send: S,
+        to: usize,
+        receive: R,
+        from: usize,
+        stream: &impl AsStream,
+    ) -> Started<(S, R)> {
+        let calls =
+            [message(Collective::Send, &send, to), message(Collective::Receive, &receive, from)];
+        self.start(calls, (send, receive), stream)
+    }
+
+    /// Holds up `stream` until every rank's has reached the barrier.
+    pub fn barrier(&self, stream: &impl AsStream) -> Started<()> {
+        let nothing = Extents::InPlace(Extent { start: std::ptr::null_mut(), len: 0 });
+        self.start([(Call::barrier(), nothing)], (), stream)
+    }
+
+    fn start_one<T: Element, A, B: GpuBuffers<T, A>>(
+        &self,
+        call: Call,
+        buffers: B,
+        stream: &impl AsStream,
+    ) -> Started<B> {
+        self.start([(call, buffers.extents())], buffers, stream)
+    }
+
+    /// The extents are those of `buffers`.
+    fn start<B: Send + 'static>(
+        &self,
+        calls: impl IntoIterator<Item = (Call, Extents)>,
+        buffers: B,
+        stream: &impl AsStream,
+    ) -> Started<B> {
+        let (rank, stream) = (self.rank(), stream.as_raw());
+        let resolve = |(mut call, extents): (Call, Extents)| match extents.fit(
+            &mut call,
+            rank,
+            self.size(),
+        ) {
+            Ok(buffers) => Ok((call, buffers)),
+            Err(error) => Err(error.in_call(call.collective).on_rank(rank)),
+        };
+        let enqueue = || {
+            let calls: SmallVec<[_; 2]> = calls.into_iter().map(resolve).collect::<Result<_>>()?;
+            let end = Event::new(self.device())?;
+            // SAFETY: the stream is borrowed, and the buffers are kept until the event is reached.
+            unsafe {
+                if self.is_capturing(stream)? {
+                    let problem =
+                        "the stream is being captured, and a graph would outlive the buffers";
+                    return Err(
+                        Error::invalid(problem, "capture calls with enqueue_raw").on_rank(rank)
+                    );
+                }
+                self.enqueue_raw(&calls, stream)?;
+                // Only a context in which nothing runs any more refuses this.
+                end.record(stream).map_err(|error| self.shared.fail(error))?;
+            }
+            Ok(end)
+        };
+        match enqueue() {
+            Ok(end) => Ok(Pending::new(buffers, end, self.shared.clone())),
+            Err(error) => Err(Refused { error, buffers }),
+        }
+    }
+}
+
+/// A call whose count is still to be found from its buffers.
+fn even<T: Element>(collective: Collective) -> Call {
+    Call::new(collective, T::DATA_TYPE, Counts::Even(0))
+}
+
+fn message<T: Element>(
+    way: Collective,
+    data: &impl DeviceMemory<T>,
+    peer: usize,
+) -> (Call, Extents) {
+    (even::<T>(way).with_root(peer), Extents::InPlace(extent(data)))
+}

@@ -1,0 +1,271 @@
+//! Communicators over GPU memory.
+//!
+//! ```no_run
+//! use ccl::gpu::{Device, GpuBuffer, Stream};
+//! use ccl::{Builder, Op};
+//!
+//! let device = Device::new(Builder::local_rank().unwrap_or(0))?;
+//! let comm = Builder::new().build_gpu(&device)?;
+//! let stream = Stream::new(&device)?;
+//! let data = GpuBuffer::from_slice(&device, &[1.0_f32; 1024])?;
+//! let data = comm.all_reduce(data, Op::Sum, &stream)?.wait()?;
+//! assert_eq!(data.to_vec()?[0], comm.size() as f32);
+//! # Ok::<(), ccl::Error>(())
+//! ```
+
+mod calls;
+mod connect;
+mod pending;
+mod recovery;
+mod sentry;
+mod waiting;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use calls::GpuBuffers;
+use ccl_core::plan::Planner;
+use ccl_core::{Call, ErrorKind, RawBuffers, Result};
+pub use ccl_cuda::{ARCHITECTURES, Device, Entered, cust, device_count};
+pub use ccl_cuda::{AsStream, DeviceMemory, GpuBuffer, RawStream, Registration, Stream};
+use ccl_cuda::{Event, Executor, Recorder};
+pub use pending::{Pending, Refused};
+use sentry::Sentry;
+use waiting::{Backoff, Lookout};
+
+use crate::job::Job;
+use crate::{Builder, Error};
+
+/// One rank of a job, whose calls work on GPU memory and are ordered on the caller's streams.
+///
+/// A call returns once it is on its stream, and never waits for a peer. Calls run in the order in
+/// which they were made, even on different streams.
+///
+/// A call that is refused, with [`ErrorKind::InvalidArgument`], has launched nothing and leaves the
+/// communicator as it was. Any other error is final: it reaches all ranks, their streams drain, and
+/// the outputs of unfinished calls hold unspecified values.
+///
+/// Dropping it waits for no peer. Its calls go on, and its memory is freed once they have ended and
+/// every graph that captured one has been destroyed.
+pub struct GpuCommunicator {
+    // Dropped first, so that the sentry is the one to free it.
+    shared: Arc<Shared>,
+    sentry: Sentry,
+}
+
+struct Shared {
+    // Dropped first, so that peers hear of a clean exit before they see links close.
+    job: Job,
+    executor: Executor,
+    lookout: Lookout,
+}
+
+impl Shared {
+    /// Passes a kernel's fault on to all ranks, and returns the failure that stands.
+    fn report_fault(&self) -> Result<()> {
+        self.executor.status().fault().map_or(Ok(()), |error| Err(self.fail(error)))
+    }
+
+    #[cold]
+    fn fail(&self, error: Error) -> Error {
+        let known = self.job.health().check().err();
+        known.unwrap_or_else(|| self.job.fail(error)).on_rank(self.job.rank())
+    }
+
+    #[inline]
+    fn check(&self) -> Result<()> {
+        if self.executor.status().has_fault() {
+            return self.report_fault();
+        }
+        self.job.health().check().map_err(|error| error.on_rank(self.job.rank()))
+    }
+
+    #[cold]
+    fn refuse_or_fail(&self, error: Error) -> Error {
+        match error.kind() {
+            ErrorKind::InvalidArgument => error.on_rank(self.job.rank()),
+            _ => self.fail(error),
+        }
+    }
+}
+
+impl Recorder for Job {
+    #[inline]
+    fn record<'a>(&self, calls: impl Iterator<Item = &'a Call>, stream: u64) -> u64 {
+        self.record_launch(calls, stream)
+    }
+}
+
+impl Builder {
+    /// Waits for all ranks, and makes a communicator on `device`.
+    pub fn build_gpu(self, device: &Device) -> Result<GpuCommunicator> {
+        GpuCommunicator::new(self.join()?, device, false)
+    }
+}
+
+impl GpuCommunicator {
+    fn new(job: Job, device: &Device, holds: bool) -> Result<Self> {
+        match connect::connect(&job, device, holds) {
+            Ok(parts) => Ok(Self::assemble(job, parts)),
+            Err(error) => Err(job.fail(error).on_rank(job.rank())),
+        }
+    }
+
+    fn assemble(job: Job, (executor, sentry): (Executor, Sentry)) -> Self {
+        let shared = Arc::new(Shared { job, executor, lookout: Lookout::default() });
+        sentry.guard(shared.clone());
+        Self { shared, sentry }
+    }
+
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.shared.job.rank()
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.shared.job.size()
+    }
+
+    /// The GPU.
+    pub fn device(&self) -> &Device {
+        self.shared.executor.device()
+    }
+
+    /// The most thread blocks in one launch.
+    pub fn blocks(&self) -> usize {
+        self.shared.executor.blocks()
+    }
+
+    /// How data reaches `peer`: `p2p` through its device memory, `shm` through pinned host memory,
+    /// or the name of a transport. `None` if that is not another rank.
+    pub fn transport_to(&self, peer: usize) -> Option<&str> {
+        self.shared.executor.path_to(peer)
+    }
+
+    /// The planner, which also predicts how long calls take.
+    pub fn planner(&self) -> &Planner {
+        self.shared.executor.planner()
+    }
+
+    /// Puts a group of calls on `stream`, which may be being captured into a graph. Its collectives
+    /// run in order, and then its sends and receives together. If one is refused, none starts.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live. Until the calls have ended, and in every replay, each buffer stays
+    /// allocated, nothing else writes to an input, and nothing else uses an output.
+    #[inline]
+    pub unsafe fn enqueue_raw(
+        &self,
+        calls: &[(Call, RawBuffers)],
+        stream: RawStream,
+    ) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.enqueue_raw_with_scalars(calls, &[], stream) }
+    }
+
+    /// Like [`enqueue_raw`](Self::enqueue_raw). Unless it is null or missing, `scalars[i]` is the
+    /// device address of the scalar of call `i`, a pre-multiplied sum. It is read when the call runs.
+    ///
+    /// # Safety
+    ///
+    /// As for [`enqueue_raw`](Self::enqueue_raw), with each scalar as an input.
+    pub unsafe fn enqueue_raw_with_scalars(
+        &self,
+        calls: &[(Call, RawBuffers)],
+        scalars: &[*const u8],
+        stream: RawStream,
+    ) -> Result<()> {
+        let Shared { job, executor, .. } = &*self.shared;
+        self.shared.check()?;
+        // SAFETY: passed on from the caller. The sentry keeps the executor until it is unused.
+        unsafe { executor.enqueue(calls, scalars, stream, job) }
+            .map_err(|error| self.shared.refuse_or_fail(error))
+    }
+
+    /// Checks a group and opens its links, but launches nothing. A thread that drives several ranks
+    /// does this for all of them before it enqueues for the first.
+    pub fn prepare_raw(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
+        self.shared.check()?;
+        self.shared.executor.prepare(calls).map_err(|error| self.shared.refuse_or_fail(error))
+    }
+
+    /// Makes later work on `then` wait for what is on `first` now, also in a graph.
+    ///
+    /// # Safety
+    ///
+    /// Both streams are live, and `first` is of this communicator's context.
+    pub unsafe fn order_streams(&self, first: RawStream, then: RawStream) -> Result<()> {
+        let event = Event::new(self.device())?;
+        // SAFETY: passed on from the caller.
+        unsafe { event.record(first).and_then(|()| event.precede(then)) }
+    }
+
+    /// Whether `stream` is being captured into a graph.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.shared.executor.is_capturing(stream) }
+    }
+
+    /// Lets the ranks on this host read and write `len` bytes at `data` directly, in large calls.
+    /// Other ranks take no part in this, but a call gains only if all have buffers that they share.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays allocated until the registration is dropped. After a failed call, peers may
+    /// write to that call's output until they have learnt of the failure.
+    pub unsafe fn register(&self, data: *mut u8, len: usize) -> Result<Registration> {
+        let registration = self.shared.executor.register(data as u64, len);
+        registration.map_err(|error| error.in_call("register").on_rank(self.rank()))
+    }
+
+    /// Whether every call and replay so far has ended, well or not.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.shared.executor.is_idle().map_err(|error| self.shared.fail(error))
+    }
+
+    /// Waits until every call and replay so far has ended, or the communicator has failed.
+    pub fn synchronize(&self) -> Result<()> {
+        let mut backoff = Backoff::new();
+        while !self.is_idle()? {
+            if self.shared.executor.status().is_holding() {
+                self.check()?;
+            }
+            backoff.pause();
+        }
+        self.check()
+    }
+
+    /// From now on, a call that fails keeps its stream busy until [`abort`](Self::abort),
+    /// [`revoke`](Self::revoke), [`shrink`](Self::shrink) or drop. That is for programs that take a
+    /// finished stream for success. Children inherit it.
+    pub fn hold_streams_on_failure(&self) {
+        self.shared.executor.status().set_holding(true);
+    }
+
+    /// The failure that has ended this communicator, on this or any other rank. It makes no CUDA
+    /// call.
+    pub fn check(&self) -> Result<()> {
+        self.shared.check()
+    }
+}
+
+impl Drop for GpuCommunicator {
+    fn drop(&mut self) {
+        self.shared.executor.status().set_holding(false);
+        self.sentry.lingers = !self.shared.executor.is_unused();
+    }
+}
+
+impl fmt::Debug for GpuCommunicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "GpuCommunicator(rank {} of {}, {:?})", self.rank(), self.size(), self.device())
+    }
+}
