@@ -23,7 +23,6 @@
 #[cfg(feature = "cuda")]
 pub mod gpu;
 mod host;
-#[allow(dead_code, unused_imports)]
 mod job;
 pub mod machine;
 pub mod planning;
@@ -31,10 +30,10 @@ mod settings;
 mod shape;
 pub mod transports;
 
-pub use ccl_core::{DataType, Element, Error, ErrorKind, Op, Result, Scalar};
+pub use ccl_core::{CallRecord, DataType, Element, Error, ErrorKind, Op, Result, Scalar};
 pub use ccl_core::{F8E4M3, F8E5M2, bf16, f16};
 pub use host::{Buffers, Communicator, HostBuffer, Request};
-pub use job::{Builder, Canceller, UniqueId};
+pub use job::{Builder, Canceller, Child, Connecting, UniqueId, running_communicators};
 pub use settings::{CallFilter, Family, NameFilter, Secret, Settings, Variable};
 
 /// Calls as plain values, for runtimes that own their memory. See [`Communicator::run_raw`].

@@ -33,8 +33,24 @@ impl Series {
         }
     }
 
+    pub(crate) fn peer(self) -> Option<usize> {
+        match self {
+            Self::Collectives => None,
+            Self::Sends { peer } | Self::Receives { peer } => Some(peer),
+        }
+    }
+
+    /// The series in which other ranks answer this one of `rank`.
+    pub(crate) fn counterpart(self, rank: usize) -> Self {
+        match self {
+            Self::Collectives => Self::Collectives,
+            Self::Sends { .. } => Self::Receives { peer: rank },
+            Self::Receives { .. } => Self::Sends { peer: rank },
+        }
+    }
+
     #[inline]
-    pub(crate) fn index(self) -> usize {
+    fn index(self) -> usize {
         match self {
             Self::Collectives => 0,
             Self::Sends { peer } => 2 * peer + 1,
@@ -42,7 +58,7 @@ impl Series {
         }
     }
 
-    pub(crate) fn at(index: usize) -> Self {
+    fn at(index: usize) -> Self {
         match index {
             0 => Self::Collectives,
             _ if index % 2 == 1 => Self::Sends { peer: index / 2 },
@@ -51,7 +67,12 @@ impl Series {
     }
 }
 
-/// One call that a rank has made. It prints as `all_reduce #7 (1024 x f32, sum)`.
+/// Whether a series whose latest call is `latest` has got to `sequence`. The numbers wrap.
+pub(crate) fn has_reached(latest: u32, sequence: u32) -> bool {
+    latest.wrapping_sub(sequence).cast_signed() >= 0
+}
+
+/// One call that a rank has made. It prints as `all_reduce #7 (1024 x float, sum)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CallRecord {
     /// Counts all of the rank's calls, from 1.
@@ -69,6 +90,10 @@ impl CallRecord {
     /// Whether the call has succeeded on its rank.
     pub fn is_finished(&self) -> bool {
         self.is_finished
+    }
+
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        (self.series, self.signature) == (other.series, other.signature)
     }
 }
 
@@ -174,6 +199,21 @@ impl Journal {
         let kept = self.slots.get().map_or(0, |slots| slots.len() as u64);
         let numbers = posted.saturating_sub(kept).max(finished).saturating_add(1)..=posted;
         numbers.filter_map(move |it| self.read(it, finished)).filter(|call| !call.is_finished)
+    }
+
+    /// How far each series that has been used has finished.
+    pub(crate) fn finished(&self) -> Vec<(Series, u32)> {
+        let all = (0..self.sequences.len()).map(Series::at).map(|it| (it, self.sequence(it)));
+        let mut finished: Vec<_> = all.filter(|(_, sequence)| *sequence != 0).collect();
+        for call in self.unfinished() {
+            let found = finished.binary_search_by_key(&call.series.index(), |it| it.0.index());
+            if let Some((_, sequence)) = found.ok().map(|at| &mut finished[at])
+                && has_reached(*sequence, call.signature.sequence())
+            {
+                *sequence = call.signature.sequence().wrapping_sub(1);
+            }
+        }
+        finished
     }
 
     /// How many calls there have been.

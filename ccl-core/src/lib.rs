@@ -18,7 +18,6 @@ mod error;
 mod exchange;
 pub mod executor;
 mod health;
-#[allow(dead_code)]
 mod journal;
 mod minifloat;
 mod op;

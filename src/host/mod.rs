@@ -4,6 +4,7 @@ mod buffer;
 mod calls;
 mod crowding;
 mod driver;
+mod recovery;
 mod request;
 
 use std::fmt;
@@ -12,18 +13,18 @@ use std::sync::Arc;
 pub(crate) use buffer::Heap;
 pub use buffer::HostBuffer;
 use ccl_core::plan::Planner;
-use ccl_core::{Call, Element, Error, ErrorKind, RawBuffers, Result, Router, executor};
+use ccl_core::{Call, Element, Error, RawBuffers, Result, Router, executor};
 use driver::Driver;
 pub use request::{Buffers, Request};
 
 use crate::job::Job;
-use crate::{Builder, planning, transports};
+use crate::{Builder, Connecting, planning, transports};
 
 /// One rank of a job, whose calls work on host memory and run on the calling thread.
 ///
-/// A call that is refused, with [`ErrorKind::InvalidArgument`], has written nothing and leaves the
-/// communicator as it was. Any other error is final: it reaches all ranks, every later call
-/// returns it, and the outputs of the failed call hold unspecified values.
+/// A call that is refused, with [`InvalidArgument`](crate::ErrorKind::InvalidArgument), has written
+/// nothing and leaves the communicator as it was. Any other error is final: it reaches all ranks,
+/// every later call returns it, and the outputs of the failed call hold unspecified values.
 pub struct Communicator {
     // Dropped first, so that peers hear of a clean exit before they see links close.
     job: Job,
@@ -33,10 +34,25 @@ pub struct Communicator {
     transport_names: Vec<Option<Arc<str>>>,
 }
 
+/// What a communicator has beside its job.
+struct Parts {
+    driver: Driver,
+    heap: Heap,
+    planner: Planner,
+    transport_names: Vec<Option<Arc<str>>>,
+}
+
 impl Builder {
     /// Waits for all ranks, and makes a communicator over host memory.
     pub fn build(self) -> Result<Communicator> {
-        Communicator::new(self.join()?)
+        let job = self.join()?;
+        let parts = job.connect(Communicator::connect)?;
+        Ok(Communicator::assemble(job, parts))
+    }
+
+    /// Like [`build`](Self::build), without blocking the caller or its executor.
+    pub fn start(self) -> Connecting<Communicator> {
+        Connecting::spawn(self.canceller(), || self.build())
     }
 }
 
@@ -51,23 +67,19 @@ impl Communicator {
         Builder::new()
     }
 
-    pub(crate) fn new(job: Job) -> Result<Self> {
-        let heap = Heap::default();
-        match Self::connect(&job, &heap) {
-            Ok((driver, planner, transport_names)) => {
-                Ok(Self { job, driver, heap, planner, transport_names })
-            }
-            Err(error) => Err(job.fail(error).on_rank(job.rank())),
-        }
+    fn assemble(job: Job, parts: Parts) -> Self {
+        let Parts { driver, heap, planner, transport_names } = parts;
+        Self { job, driver, heap, planner, transport_names }
     }
 
-    fn connect(job: &Job, heap: &Heap) -> Result<(Driver, Planner, Vec<Option<Arc<str>>>)> {
-        let transports = transports::open(job, heap)?;
+    fn connect(job: &Job) -> Result<Parts> {
+        let heap = Heap::default();
+        let transports = transports::open(job, &heap)?;
         let names: Vec<Arc<str>> = transports.iter().map(|it| it.name().into()).collect();
         let mut exchange = job.exchange();
         let (router, topology) = Router::connect(transports, job.identity(), &mut exchange)?;
         let name = |peer| names.iter().find(|name| router.transport_name(peer) == Some(name));
-        let names = (0..job.size()).map(|peer| name(peer).cloned()).collect();
+        let transport_names = (0..job.size()).map(|peer| name(peer).cloned()).collect();
 
         let ranks_per_core = crowding::ranks_per_core(&mut exchange)?;
         let planner =
@@ -75,11 +87,8 @@ impl Communicator {
         let core =
             executor::Communicator::new(job.rank(), router, planner.clone(), job.health().clone());
         let core = core.with_journal(job.journal().clone());
-        Ok((
-            Driver::new(core, job.health(), ranks_per_core > 1, job.settings().timeout)?,
-            planner,
-            names,
-        ))
+        let driver = Driver::new(core, job.health(), ranks_per_core > 1, job.settings().timeout)?;
+        Ok(Parts { driver, heap, planner, transport_names })
     }
 
     /// This rank's number, from 0.
@@ -114,8 +123,7 @@ impl Communicator {
     /// Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by
     /// their rank here. All ranks call this; those that pass `None` get none.
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
-        let job = self.job.split(color, key);
-        job.map_err(|error| error.in_call("split").on_rank(self.rank()))?.map(Self::new).transpose()
+        self.child().split(color, key)
     }
 
     /// Runs a group of calls on memory that Rust does not know about.
@@ -137,11 +145,9 @@ impl Communicator {
     }
 
     /// Ends this communicator's work on all ranks. It returns at once, and so do calls that other
-    /// threads are blocked in, with [`ErrorKind::Aborted`].
+    /// threads are blocked in, with [`Aborted`](crate::ErrorKind::Aborted).
     pub fn abort(&self) {
-        let (rank, remedy) = (self.rank(), "make a new communicator");
-        let problem = format_args!("rank {rank} aborted the communicator");
-        self.job.fail(Error::new(ErrorKind::Aborted, problem, remedy).with_peer(rank));
+        self.job.abort();
     }
 
     /// The failure that has ended this communicator, on this or any other rank.

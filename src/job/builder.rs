@@ -3,11 +3,11 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
 
 use ccl_core::{Error, ErrorKind, Health, MAX_RANKS, Result};
 
 use super::launcher::Launcher;
+use super::own_exchange::OwnExchange;
 use super::place::{Hosted, Place, is_loopback};
 use super::rendezvous::Rendezvous;
 use super::{Job, Setup, UniqueId, launcher};
@@ -137,6 +137,21 @@ impl Builder {
         self.place(Place::File(path.into()))
     }
 
+    /// Joins as rank `rank` of `size`, and meets the others by the embedder's own means.
+    ///
+    /// `all_gather` is called once, with under 200 bytes, and returns what every rank passed, in
+    /// rank order. Those bytes hold the job's secret. Neither a timeout nor a [`Canceller`] can
+    /// interrupt it.
+    #[must_use]
+    pub fn exchange(
+        self,
+        rank: usize,
+        size: usize,
+        all_gather: impl FnOnce(&[u8]) -> Result<Vec<Vec<u8>>> + Send + 'static,
+    ) -> Self {
+        self.rank(rank, size).place(Place::Exchange(OwnExchange::new(all_gather)))
+    }
+
     /// Uses `settings` in place of the environment's.
     #[must_use]
     pub fn settings(mut self, settings: Settings) -> Self {
@@ -187,8 +202,7 @@ impl Builder {
     /// Waits for all ranks.
     pub(crate) fn join(self) -> Result<Job> {
         let (settings, (rank, size), place) = self.resolve()?;
-        let deadline = Instant::now() + settings.setup_timeout();
-        let join = |setup| Rendezvous { setup, rank, size, deadline, hosted: None }.join(&place);
+        let join = |setup| Rendezvous::new(setup, (rank, size)).join(&place);
         Setup::new(settings, self.canceller.0).and_then(join).map_err(|error| error.on_rank(rank))
     }
 }

@@ -21,6 +21,7 @@ impl Job {
 
     /// Records the checked calls of one launch on `stream`, and returns the last one's number.
     /// For one thread at a time.
+    #[allow(dead_code, reason = "only GPU communicators launch")]
     pub fn record_launch<'a>(&self, calls: impl IntoIterator<Item = &'a Call>, stream: u64) -> u64 {
         static LAUNCHES: AtomicU64 = AtomicU64::new(1);
         let launch = LAUNCHES.fetch_add(1, Ordering::Relaxed);

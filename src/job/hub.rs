@@ -28,6 +28,7 @@ const STAGGER: Duration = Duration::from_millis(250);
 const CALLS: u8 = 4;
 const ACCEPT_RETRY: Duration = Duration::from_millis(10);
 const LISTENERS: u64 = 0;
+const SIDE_DOOR: u64 = u64::MAX;
 
 pub(super) type Line = u64;
 
@@ -38,6 +39,8 @@ pub(super) enum Event {
     Unreached(Line, Attempts),
     /// This process is out of descriptors.
     Starved(Error),
+    /// The descriptor given to [`Hub::watch_side_door`] has stirred.
+    Knock,
 }
 
 /// What became of each address that was tried.
@@ -145,6 +148,15 @@ impl Hub {
         if bound.is_empty() { Err(ErrorKind::AddrNotAvailable.into()) } else { Ok(bound) }
     }
 
+    /// Changes the key that callers must know. No call has been accepted before the first poll.
+    pub fn set_key(&mut self, key: Key) {
+        self.key = key;
+    }
+
+    pub fn watch_side_door(&self, descriptor: impl AsFd) -> io::Result<()> {
+        self.watch(descriptor, SIDE_DOOR)
+    }
+
     pub fn stop_listening(&mut self) {
         self.listeners.clear();
     }
@@ -210,6 +222,7 @@ impl Hub {
         for event in &ready[..count] {
             match event.data() {
                 LISTENERS => self.accept_at = Some(now),
+                SIDE_DOOR => self.events.push(Event::Knock),
                 token => self.serve(token),
             }
         }

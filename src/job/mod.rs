@@ -1,41 +1,58 @@
 //! A set of ranks that have met, and the control channel that keeps them in touch.
 
+mod alarm;
 mod builder;
 mod calls;
+mod child;
+mod connecting;
 mod contact;
+mod door;
 mod fork;
+mod gather;
 mod hub;
 mod interfaces;
 mod key;
 mod launcher;
 mod node;
+mod own_exchange;
 mod place;
 mod rendezvous;
 mod root;
 mod service;
 mod socket;
+mod state;
+mod status;
 mod system;
 #[cfg(test)]
 mod tests;
 mod unique_id;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 pub use builder::{Builder, Canceller};
 pub(crate) use calls::this_thread;
-use ccl_core::control::{Limits, Table};
+use ccl_core::control::Table;
 use ccl_core::transport::Identity;
 use ccl_core::{Error, ErrorKind, Exchange, Health, Journal, Result};
+pub use child::Child;
+use child::Family;
+pub use connecting::Connecting;
+use door::Door;
 pub(crate) use interfaces::LocalAddress;
 use key::Key;
-use node::{Door, Node};
+use node::Node;
+use place::Place;
+use state::State;
+use status::StatusPort;
+pub use status::running_communicators;
 pub use unique_id::UniqueId;
 
 use crate::Settings;
 
 /// How long a rank that failed in set-up stays to pass on the reason.
-const FAREWELL: Duration = Duration::from_millis(500);
+const FAREWELL: Duration = Duration::from_millis(300);
 
 /// What a rank brings to a job.
 #[derive(Clone)]
@@ -44,13 +61,21 @@ struct Setup {
     addresses: Vec<LocalAddress>,
     host: [u8; 16],
     health: Arc<Health>,
+    /// Where the job first met, if it can meet there again to grow.
+    home: Option<Place>,
 }
 
 impl Setup {
     fn new(settings: Settings, health: Arc<Health>) -> Result<Self> {
         settings.check()?;
         let addresses = interfaces::local_addresses(&settings)?;
-        Ok(Self { addresses, host: system::host_identity(&settings)?, settings, health })
+        Ok(Self {
+            addresses,
+            host: system::host_identity(&settings)?,
+            settings,
+            health,
+            home: None,
+        })
     }
 
     fn door(&self, key: Key) -> Result<Door> {
@@ -59,11 +84,16 @@ impl Setup {
 
     /// A job that answers its peers, but is of no use until [`Job::form`] has succeeded.
     fn start(&self, door: Door, rank: usize, size: usize) -> Result<Job> {
-        let (key, limits) = (door.key, Limits::new(self.settings.peer_timeout));
-        let node = Node::start(door, (rank, size), limits, &self.addresses, self.health.clone())?;
-        let identity = Identity::new(rank, size, self.host, [0; 16]);
-        let journal = Arc::new(Journal::new(size));
-        Ok(Job { setup: self.clone(), identity, key, node, journal, process: std::process::id() })
+        Ok(Job {
+            setup: self.clone(),
+            identity: Identity::new(rank, size, self.host, [0; 16]),
+            key: door.key,
+            node: Node::start(door, (rank, size), self)?,
+            journal: Arc::new(Journal::new(size)),
+            family: Family::default(),
+            is_revoked: AtomicBool::new(false),
+            process: std::process::id(),
+        })
     }
 }
 
@@ -75,6 +105,8 @@ pub(crate) struct Job {
     key: Key,
     node: Arc<Node>,
     journal: Arc<Journal>,
+    family: Family,
+    is_revoked: AtomicBool,
     process: u32,
 }
 
@@ -113,81 +145,63 @@ impl Job {
     /// Fails the communicator on all ranks, and returns the failure that stands.
     ///
     /// A peer that a transport reports as lost may only have reacted to another rank's failure.
-    /// This finds out, which takes under half a second.
+    /// This finds out, which takes under a second.
     pub fn fail(&self, error: Error) -> Error {
         self.node.fail(error)
     }
 
-    /// The job of the ranks that pass the same `color`, ordered by `key` and then by rank.
-    pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
-        let setup = Setup { health: Arc::default(), ..self.setup.clone() };
-        let Some(color) = color.map(u32::to_be_bytes) else {
-            return self.gather(Vec::new()).map(|_| None);
-        };
-        let door = setup.door(self.key).map_err(|error| self.fail(error))?;
-        // Big-endian with the sign bit flipped, so that keys sort as bytes.
-        let order = (key ^ i64::MIN).to_be_bytes();
-        let all = self.gather([&color[..], &order, &door.card].concat())?;
-        let mut members: Vec<_> = all
-            .iter()
-            .filter_map(|all| all.strip_prefix(&color)?.split_first_chunk::<8>())
-            .collect();
-        members.sort_by_key(|(order, _)| *order);
-        let cards: Table = members.iter().map(|(_, card)| card.to_vec()).collect();
-        let rank = cards.iter().take_while(|card| **card != door.card).count();
-        let mut child = setup.start(door, rank, cards.len())?;
-        child.form(Some(cards)).map(|()| Some(child))
+    /// Ends the work of all ranks, and leaves the job able to make children.
+    pub fn revoke(&self) {
+        self.is_revoked.store(true, Ordering::Relaxed);
+        self.node.act(|state| state.member.revoke());
+    }
+
+    /// Fails the communicator on all ranks, and cancels the children that are being made.
+    pub fn abort(&self) {
+        let (rank, remedy) = (self.rank(), "make a new communicator");
+        let problem = format_args!("rank {rank} aborted the communicator");
+        let error = Error::new(ErrorKind::Aborted, problem, remedy).with_peer(rank);
+        self.health().fail(error.clone());
+        self.family.cancel(&error);
+        self.node.act(|_| ());
+    }
+
+    /// For each rank, its number in the communicator that this one was split or shrunk from.
+    pub fn parent_ranks(&self) -> &[usize] {
+        &self.family.parent_ranks
+    }
+
+    /// Runs the rest of a communicator's set-up, and tells the other ranks if that fails.
+    pub fn connect<T>(&self, connect: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        let parts = connect(self).map_err(|error| self.fail(error).on_rank(self.rank()))?;
+        alarm::install(self);
+        Ok(parts)
     }
 
     /// Connects the overlay and waits for all ranks. `cards` is the directory, unless a peer has
     /// supplied it.
     fn form(&mut self, cards: Option<Table>) -> Result<()> {
+        self.journal.set_caller(this_thread());
         self.identity.secret = self.node.act(|state| {
             cards.into_iter().for_each(|cards| state.member.set_directory(cards));
-            self.key.derive("secret", state.member.directory().map_or(&[][..], |cards| cards)).0
+            let secret =
+                self.key.derive("secret", state.member.directory().map_or(&[][..], |it| it));
+            let [a, b, c, d, ..] = secret.derive::<&[u8]>("name", &[]).0;
+            let name = u32::from_le_bytes([a, b, c, d]);
+            state.member.watch(self.journal.clone(), name, system::label());
+            state.status = StatusPort::open(name, (self.rank(), self.size()), &state.hub);
+            secret.0
         });
         let formed = self.settings().agree(&mut self.exchange());
-        if formed.is_err() {
-            let deadline = Instant::now() + FAREWELL;
-            self.node.wait(deadline, |state| state.member.has_told_everyone().then_some(()));
-        }
         self.node.act(|state| state.setting_up = false);
-        formed
+        formed.inspect_err(|_| self.pass_on_failure())
     }
 
-    fn gather(&self, mine: Vec<u8>) -> Result<Table> {
-        self.health().check()?;
-        let limit = self.settings().setup_timeout();
-        self.node.act(|state| state.member.start_gather(mine));
-        let mut table = None;
-        // This rank may exit as soon as it returns, so its part must have left by then.
-        let finished = self.node.wait_healthy(Instant::now() + limit, |state| {
-            table = table.take().or_else(|| state.member.take_gathered());
-            (table.is_some() && state.hub.is_flushed()).then_some(())
+    /// Stays a moment, since some ranks may be unable to hear of the failure from anyone else.
+    fn pass_on_failure(&self) {
+        self.node.wait(Instant::now() + FAREWELL, |State { member, .. }| {
+            (member.failure().is_none() || member.has_told_everyone()).then_some(())
         });
-        if let Some(table) = table {
-            return Ok(table);
-        }
-        finished?;
-        let peer = self.node.act(|state| state.member.awaited()).unwrap_or(self.rank());
-        let seconds = limit.as_secs_f64();
-        let problem = format_args!("rank {peer} did not take part in set-up within {seconds} s");
-        let remedy = "make the same calls on every rank, or raise CCL_TIMEOUT";
-        Err(self.fail(Error::new(ErrorKind::Timeout, problem, remedy).with_peer(peer)))
-    }
-}
-
-impl Exchange for &Job {
-    fn rank(&self) -> usize {
-        self.identity.rank
-    }
-
-    fn size(&self) -> usize {
-        self.identity.size
-    }
-
-    fn all_gather(&mut self, mine: &[u8]) -> Result<Table> {
-        self.gather(mine.to_vec())
     }
 }
 

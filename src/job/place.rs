@@ -12,6 +12,7 @@ use ccl_core::{Error, ErrorKind, Result};
 use super::contact::{Contact, MAX_ADDRESSES};
 use super::interfaces::local_addresses;
 use super::key::{Key, random};
+use super::own_exchange::OwnExchange;
 use super::root::Root;
 use super::system::system_error;
 use super::unique_id::UniqueId;
@@ -31,6 +32,7 @@ pub(crate) enum Place {
     },
     /// Rank 0 writes an id there.
     File(PathBuf),
+    Exchange(OwnExchange),
 }
 
 /// A root that this process runs for as long as it is setting up.

@@ -11,8 +11,9 @@ use ccl_core::{Error, ErrorKind, Result};
 use super::contact::Contact;
 use super::hub::Line;
 use super::key::Key;
-use super::node::{Node, Reply, State};
+use super::node::Node;
 use super::place::{Hosted, Place, fixed_contact, read_id, remove_id};
+use super::state::{Reply, State};
 use super::unique_id::{Listener, UniqueId};
 use super::{Job, Setup};
 
@@ -30,15 +31,23 @@ enum Visit<T> {
 }
 
 pub(super) struct Rendezvous {
-    pub setup: Setup,
-    pub rank: usize,
-    pub size: usize,
-    pub deadline: Instant,
-    pub hosted: Option<Arc<Hosted>>,
+    setup: Setup,
+    rank: usize,
+    size: usize,
+    deadline: Instant,
+    hosted: Option<Arc<Hosted>>,
 }
 
 impl Rendezvous {
+    pub fn new(setup: Setup, (rank, size): (usize, usize)) -> Self {
+        let deadline = Instant::now() + setup.settings.setup_timeout();
+        Self { setup, rank, size, deadline, hosted: None }
+    }
+
     pub fn join(mut self, place: &Place) -> Result<Job> {
+        if matches!(place, Place::File(_) | Place::Address { .. }) {
+            self.setup.home = Some(place.clone());
+        }
         let joined = self.find(place);
         if let (Err(error), Some(hosted)) = (&joined, &self.hosted) {
             let news = match error.kind() {
@@ -78,6 +87,9 @@ impl Rendezvous {
             Place::Own(hosted, id) => {
                 self.hosted = (self.rank == 0).then(|| hosted.clone());
                 self.try_place(&Place::Ids(vec![*id]))
+            }
+            Place::Exchange(exchange) => {
+                exchange.meet(&self.setup, self.rank, self.size).map(Visit::Done)
             }
             Place::File(path) => self.try_file(path),
             Place::Address { address, source, tag } => {
@@ -154,12 +166,16 @@ impl Rendezvous {
             let share = |index: usize| (index * self.size).div_ceil(roots.len());
             (check_in.start, check_in.end) = (share(index), share(index + 1));
         }
-        let mut visit = self.visit(&job.node, &roots[index], &check_in, index > 0)?;
+        let visit_root = |root, check_in: &CheckIn, is_secondary| {
+            self.visit(&job.node, root, check_in, is_secondary)
+                .inspect_err(|_| job.pass_on_failure())
+        };
+        let mut visit = visit_root(&roots[index], &check_in, index > 0)?;
         if let Visit::Done(Some(cards)) = &mut visit
             && index > 0
         {
             let share = self.check_in(check_in.start, std::mem::take(cards), 0..self.size);
-            visit = self.visit(&job.node, &roots[0], &share, false)?;
+            visit = visit_root(&roots[0], &share, false)?;
         }
         match visit {
             Visit::NoRoot(reason) => Ok(Visit::NoRoot(reason)),
@@ -222,6 +238,7 @@ impl Rendezvous {
                     missing = Some(error);
                     Intent::Ask { roster }
                 }
+                (_, Some(missing)) if Instant::now() >= self.deadline => return Err(missing),
                 (_, Some(missing)) => return self.outlast_root(node, &missing, is_secondary),
                 (Ok(Answer::Gone), None) => return Ok(Visit::NoRoot("its job is complete".into())),
                 (Err(reason), None) => return Ok(Visit::NoRoot(reason)),

@@ -8,12 +8,15 @@ use std::thread;
 use std::time::Instant;
 
 use ccl_core::Result;
+use ccl_core::control::Chase;
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 use super::system::system_error;
+
+pub(super) const THREAD_NAME: &str = "ccl-control";
 
 /// Something that the thread runs. No method blocks.
 pub(super) trait Task: Send + Sync {
@@ -25,6 +28,11 @@ pub(super) trait Task: Send + Sync {
 
     /// The process is about to exit.
     fn exit(&self) {}
+
+    /// See [`Member::chase`](ccl_core::control::Member::chase).
+    fn chase(&self, _: &Chase, _has_one_thread: bool) -> bool {
+        false
+    }
 }
 
 #[derive(Default)]
@@ -76,7 +84,7 @@ pub(super) fn start(task: Arc<dyn Task>) -> Result<()> {
     let bell = Arc::new(EventFd::from_flags(flags).map_err(|e| failed(e.into()))?);
     // The thread inherits a full mask, so that the application's signals go to its own threads.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
-    let spawned = thread::Builder::new().name("ccl-control".into()).spawn(|| service.run());
+    let spawned = thread::Builder::new().name(THREAD_NAME.into()).spawn(|| service.run());
     _ = mask.and_then(|mask| mask.thread_set_mask());
     spawned.map_err(failed)?;
     *running = Some(Running { tasks: vec![task], bell });
@@ -90,9 +98,12 @@ pub(super) fn wake() {
     }
 }
 
+pub(super) fn tasks() -> Vec<Arc<dyn Task>> {
+    lock(&service().running).as_ref().map(|running| running.tasks.clone()).unwrap_or_default()
+}
+
 extern "C" fn at_exit() {
-    let tasks = lock(&service().running).as_ref().map(|running| running.tasks.clone());
-    tasks.into_iter().flatten().for_each(|task| task.exit());
+    tasks().iter().for_each(|task| task.exit());
 }
 
 impl Service {

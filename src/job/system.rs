@@ -1,4 +1,4 @@
-//! Errors from the operating system, and this host's identity.
+//! Errors from the operating system, and what it says of this host and process.
 
 use std::fmt::Display;
 use std::{fs, io};
@@ -8,6 +8,7 @@ use nix::libc::EMFILE;
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::key::Key;
+use super::service::THREAD_NAME;
 use crate::Settings;
 
 /// Descriptors that cover a communicator of any size, until it talks to many peers directly.
@@ -41,4 +42,19 @@ pub(super) fn host_identity(settings: &Settings) -> Result<[u8; 16]> {
     let named = settings.host_id.as_deref().unwrap_or_default();
     let parts = [&boot, network.as_os_str().as_encoded_bytes(), named.as_bytes()];
     Ok(Key::PUBLIC.derive("host", &parts).0)
+}
+
+/// Whether the process has just one thread beside the control thread.
+pub(super) fn has_one_thread() -> bool {
+    let is_ours = |thread: &fs::DirEntry| {
+        fs::read_to_string(thread.path().join("comm")).is_ok_and(|name| name.trim() == THREAD_NAME)
+    };
+    let threads = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    threads.filter(|thread| !is_ours(thread)).take(2).count() == 1
+}
+
+/// Tells people where this process runs.
+pub(super) fn label() -> String {
+    let host = nix::unistd::gethostname().unwrap_or_default();
+    format!("{}, pid {}", host.display(), std::process::id())
 }

@@ -29,7 +29,8 @@ fn ranks_exchange_in_rank_order() {
 fn split_orders_by_key_and_gives_each_child_its_own_secret() {
     let children = on_each(Builder::local(5).unwrap(), |job| {
         let color = (job.rank() < 4).then_some(job.rank() as u32 % 2);
-        let child = job.split(color, 1 - job.rank() as i64).unwrap()?;
+        let child =
+            job.child(|_| Ok(()), |job, ()| job).split(color, 1 - job.rank() as i64).unwrap()?;
         assert_ne!(child.identity().secret, job.identity().secret);
         Some(child.exchange().all_gather(&[job.rank() as u8]).unwrap().concat())
     });

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use ccl_core::{Error, Result};
 
 use super::contact::Contact;
+use super::door::any_port;
 use super::interfaces::local_addresses;
 use super::key::Key;
-use super::node::any_port;
 use super::place::fixed_contact;
 use super::root::Root;
 use super::system::system_error;

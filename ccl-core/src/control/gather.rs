@@ -1,7 +1,7 @@
 //! Bruck's all-gather of small byte strings, in a logarithmic number of rounds.
 //!
 //! In round k a rank sends what it holds to the rank 2^k above it. These pairs are the overlay's
-//! links, so an all-gather opens no others.
+//! links, so an all-gather among all ranks opens no others.
 
 use alloc::collections::BTreeMap;
 use alloc::vec;
@@ -9,9 +9,14 @@ use alloc::vec::Vec;
 
 use super::Table;
 use super::message::Message;
+use super::overlay::Overlay;
 
+/// The all-gathers of one set of ranks. Ranks are numbered within that set, except in arguments
+/// and results.
 #[derive(Debug)]
 pub(super) struct Gather {
+    /// The ranks that take no part, in order.
+    excluded: Vec<usize>,
     rank: usize,
     size: usize,
     /// All-gathers finished so far.
@@ -23,14 +28,28 @@ pub(super) struct Gather {
 }
 
 impl Gather {
-    pub fn new(rank: usize, size: usize) -> Self {
-        Self { rank, size, number: 0, held: Vec::new(), arrived: BTreeMap::new() }
+    /// Gives `None` unless `excluded` lists other ranks, in order.
+    pub fn new(excluded: &[usize], overlay: &Overlay) -> Option<Self> {
+        let is_sound = excluded.is_sorted_by(|a, b| a < b) && excluded.last() < Some(&overlay.size);
+        let rank =
+            overlay.rank - excluded.binary_search(&overlay.rank).err().filter(|_| is_sound)?;
+        let (size, (held, arrived)) = (overlay.size - excluded.len(), Default::default());
+        Some(Self { excluded: excluded.into(), rank, size, number: 0, held, arrived })
     }
 
-    /// Returns the messages to send, as do the other steps.
-    pub fn start(&mut self, mine: Vec<u8>) -> Vec<(usize, Message)> {
+    pub fn includes(&self, rank: usize) -> bool {
+        self.excluded.binary_search(&rank).is_err()
+    }
+
+    /// The ranks whose blocks have come before this rank wanted them.
+    pub fn early_senders(&self) -> impl Iterator<Item = usize> {
+        self.arrived.keys().map(|(_, peer)| self.outer(*peer))
+    }
+
+    pub fn start(&mut self, mine: Vec<u8>, overlay: &mut Overlay) {
         self.held = vec![mine];
-        self.round().into_iter().chain(self.advance()).collect()
+        self.send_round(overlay);
+        self.advance(overlay);
     }
 
     /// Gives `None` for blocks that no correct peer sends.
@@ -39,21 +58,20 @@ impl Gather {
         peer: usize,
         number: u64,
         blocks: Table,
-    ) -> Option<Vec<(usize, Message)>> {
+        overlay: &mut Overlay,
+    ) -> Option<()> {
+        let peer = peer - self.excluded.binary_search(&peer).err()?;
         let distance = (self.rank + self.size - peer) % self.size;
         let fits = distance.is_power_of_two() && blocks.len() == self.blocks_sent_over(distance);
-        if !fits || number.wrapping_sub(self.number) > 1 {
-            return None;
-        }
-        self.arrived.insert((number, peer), blocks);
-        Some(self.advance())
+        (fits && number.wrapping_sub(self.number) <= 1).then(|| {
+            self.arrived.insert((number, peer), blocks);
+            self.advance(overlay);
+        })
     }
 
     /// The rank whose blocks are needed next.
     pub fn awaited(&self) -> Option<usize> {
-        let distance = self.held.len();
-        (0 < distance && distance < self.size)
-            .then(|| (self.rank + self.size - distance) % self.size)
+        self.next_sender().map(|peer| self.outer(peer))
     }
 
     pub fn take(&mut self) -> Option<Table> {
@@ -66,26 +84,37 @@ impl Gather {
         })
     }
 
-    fn advance(&mut self) -> Vec<(usize, Message)> {
-        let mut messages = Vec::new();
-        while let Some(peer) = self.awaited()
+    fn next_sender(&self) -> Option<usize> {
+        let distance = self.held.len();
+        (0 < distance && distance < self.size)
+            .then(|| (self.rank + self.size - distance) % self.size)
+    }
+
+    fn advance(&mut self, overlay: &mut Overlay) {
+        while let Some(peer) = self.next_sender()
             && let Some(blocks) = self.arrived.remove(&(self.number, peer))
         {
             self.held.extend(blocks);
-            messages.extend(self.round());
+            self.send_round(overlay);
         }
-        messages
     }
 
-    fn round(&self) -> Option<(usize, Message)> {
+    fn send_round(&self, overlay: &mut Overlay) {
         let distance = self.held.len();
-        (distance < self.size).then(|| {
+        if distance < self.size {
             let blocks = self.held[..self.blocks_sent_over(distance)].to_vec();
-            ((self.rank + distance) % self.size, Message::Blocks { number: self.number, blocks })
-        })
+            let message =
+                Message::Blocks { excluded: self.excluded.clone(), number: self.number, blocks };
+            overlay.send(self.outer((self.rank + distance) % self.size), &message);
+        }
     }
 
     fn blocks_sent_over(&self, distance: usize) -> usize {
         distance.min(self.size - distance)
+    }
+
+    /// A rank's number in the whole communicator.
+    fn outer(&self, inner: usize) -> usize {
+        self.excluded.iter().fold(inner, |rank, excluded| rank + usize::from(*excluded <= rank))
     }
 }

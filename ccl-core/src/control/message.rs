@@ -1,23 +1,26 @@
 //! What the members of a communicator say to each other.
 
+use alloc::vec::Vec;
+
 use super::Table;
+use super::agreement::Fact;
+use super::deadlock::Probe;
+use super::report::Report;
 use super::wire::wire_enum;
-use crate::Error;
+use crate::journal::Series;
+use crate::{Error, Signature};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Message {
     /// The sender is alive.
     Beat,
-    /// Asks for a `Pong`.
-    Ping,
-    /// The sender is alive, and has already reported any failure that it knows of.
-    Pong,
     WantDirectory,
     Directory {
         cards: Table,
     },
-    /// One round of an all-gather.
+    /// One round of an all-gather among the ranks that are not excluded.
     Blocks {
+        excluded: Vec<usize>,
         number: u64,
         blocks: Table,
     },
@@ -25,20 +28,50 @@ pub(super) enum Message {
     Failure {
         error: Error,
     },
-    /// The sender is leaving of its own accord.
-    Goodbye,
-    /// The sender has given the receiver up for silent.
+    /// The sender is leaving of its own accord, after finishing these calls.
+    Goodbye {
+        finished: Vec<(Series, u32)>,
+    },
+    /// The receiver is no longer a member, and may not go on by itself.
     Expelled,
+    /// Nobody may go on with this communicator. Each member passes this on once.
+    Disbanded,
+    Facts {
+        facts: Vec<Fact>,
+    },
+    /// The sender's latest collectives, and the one that it waits in.
+    Recent {
+        collectives: Vec<Signature>,
+        waiting: Option<u32>,
+    },
+    Probe {
+        probe: Probe,
+    },
+    /// Asks for the reports of `span` ranks, from the receiver up. `path` leads back to the asker.
+    Question {
+        census: u64,
+        path: Vec<usize>,
+        span: usize,
+    },
+    Answer {
+        census: u64,
+        path: Vec<usize>,
+        report: Report,
+    },
 }
 
 wire_enum!(Message {
     0 => Beat {},
-    1 => Ping {},
-    2 => Pong {},
-    3 => WantDirectory {},
-    4 => Directory { cards },
-    5 => Blocks { number, blocks },
-    6 => Failure { error },
-    7 => Goodbye {},
-    8 => Expelled {},
+    1 => WantDirectory {},
+    2 => Directory { cards },
+    3 => Blocks { excluded, number, blocks },
+    4 => Failure { error },
+    5 => Goodbye { finished },
+    6 => Expelled {},
+    7 => Facts { facts },
+    8 => Recent { collectives, waiting },
+    9 => Probe { probe },
+    10 => Question { census, path, span },
+    11 => Answer { census, path, report },
+    12 => Disbanded {},
 });

@@ -3,14 +3,24 @@
 //! These are state machines. Their owner feeds them bytes and the time, and carries out what they
 //! ask for, so the same logic runs over sockets and in a simulator.
 
+mod agreement;
+mod blame;
+mod census;
+mod deadlock;
 mod gather;
 mod member;
 mod message;
+mod overlay;
 mod ranks;
+mod report;
 mod roster;
+mod stalls;
 mod wire;
 
-pub use member::{Limits, Member, Output};
+pub use agreement::Ballots;
+pub use deadlock::Chase;
+pub use member::{Limits, Member};
+pub use overlay::Output;
 pub use roster::{Answer, CheckIn, Intent, Roster};
 
 /// A few bytes from each rank, in rank order.

@@ -3,7 +3,8 @@
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use crate::{Error, ErrorKind, Signature};
+use crate::journal::Series;
+use crate::{CallRecord, Error, ErrorKind, Signature};
 
 pub(super) trait Wire: Sized {
     fn put(&self, out: &mut Vec<u8>);
@@ -151,6 +152,17 @@ impl<T: Wire> Wire for Vec<T> {
     }
 }
 
+impl<A: Wire, B: Wire> Wire for (A, B) {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.0.put(out);
+        self.1.put(out);
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        A::take(bytes).zip(B::take(bytes))
+    }
+}
+
 impl Wire for String {
     fn put(&self, out: &mut Vec<u8>) {
         self.as_bytes().to_vec().put(out);
@@ -170,6 +182,9 @@ impl Wire for Signature {
         bytes.split_off(..size_of::<Self>()).map(bytemuck::pod_read_unaligned)
     }
 }
+
+wire_enum!(Series { 0 => Collectives {}, 1 => Sends { peer }, 2 => Receives { peer } });
+wire_struct!(CallRecord { number, signature, series, is_finished, caller, launch });
 
 wire_enum!(ErrorKind {
     0 => InvalidArgument {},

@@ -5,6 +5,7 @@ mod check_transport;
 mod launch;
 mod output;
 mod run;
+mod status;
 
 use std::process::ExitCode;
 
@@ -18,6 +19,8 @@ enum Command {
     Bench(bench::Args),
     /// Start a program as the ranks of a job on this host
     Run(run::Args),
+    /// Show what the ranks of your running jobs are doing, and who is holding up whom
+    Status(status::Args),
     /// Check that a transport keeps the contract of every transport
     CheckTransport(check_transport::Args),
 }
@@ -26,6 +29,7 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Bench(args) => bench::run(&args),
         Command::Run(args) => run::run(&args),
+        Command::Status(args) => status::run(&args),
         Command::CheckTransport(args) => check_transport::run(&args),
     };
     result.unwrap_or_else(|error| {

@@ -1,0 +1,26 @@
+//! The words for a failure, on the rank that meets it and on the others.
+
+use alloc::format;
+use core::fmt::Display;
+
+use crate::{Error, ErrorKind};
+
+pub(super) fn lost(peer: usize, what: impl Display) -> Error {
+    let remedy = "find the cause in that rank's output, then shrink or restart the job";
+    Error::new(ErrorKind::PeerLost, format_args!("rank {peer} {what}"), remedy).with_peer(peer)
+}
+
+pub(super) fn left_early(peer: usize) -> Error {
+    lost(peer, "exited or destroyed its communicator while others still needed it")
+}
+
+/// A failure of `rank`, as the other ranks are told of it.
+pub(super) fn news(rank: usize, error: &Error) -> Error {
+    let problem = error.problem().replace("this rank", &format!("rank {rank}"));
+    let problem = match error.kind() {
+        ErrorKind::Aborted => return lost(rank, "aborted the communicator"),
+        ErrorKind::PeerLost | ErrorKind::Mismatch if error.peer().is_some() => problem,
+        _ => format!("rank {rank} failed: {problem}"),
+    };
+    Error::new(error.kind(), problem, error.remedy()).with_peer(error.peer().unwrap_or(rank))
+}

@@ -1,0 +1,142 @@
+//! Asks ranks what they are doing, down a binomial tree of the overlay's links.
+//!
+//! Answers travel back one by one, so a frozen rank holds up no other's. The ranks behind it are
+//! asked directly.
+
+use alloc::collections::BTreeMap;
+use alloc::vec;
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use super::message::Message;
+use super::overlay::Overlay;
+use super::report::{Report, Reports};
+
+/// How long a rank has to answer before those behind it are asked directly.
+const ANSWER_TIME: Duration = Duration::from_millis(250);
+pub(super) const CENSUS_TIME: Duration = Duration::from_millis(800);
+/// Twice the depth of the tree in the largest job.
+const LONGEST_PATH: usize = 40;
+
+/// A question about `span` ranks, from `rank` up.
+#[derive(Debug)]
+struct Question {
+    census: u64,
+    /// From the asker to this rank.
+    path: Vec<usize>,
+    rank: usize,
+    span: usize,
+}
+
+#[derive(Debug)]
+struct Open<P> {
+    purpose: P,
+    span: usize,
+    reports: Reports,
+    deadline: Duration,
+}
+
+/// The censuses that this rank takes, each for a purpose `P`, and its part in those of others.
+#[derive(Debug)]
+pub(super) struct Censuses<P> {
+    started: u64,
+    open: BTreeMap<u64, Open<P>>,
+    unanswered: Vec<(Question, Duration)>,
+}
+
+impl<P> Censuses<P> {
+    pub fn new() -> Self {
+        Self { started: 0, open: BTreeMap::new(), unanswered: Vec::new() }
+    }
+
+    /// Asks `peer`, or else every rank. `mine` is this rank's own report.
+    pub fn start(&mut self, purpose: P, peer: Option<usize>, mine: Report, overlay: &mut Overlay) {
+        self.started += 1;
+        let (census, path, rank) = (self.started, vec![overlay.rank], overlay.rank);
+        let span = if peer.is_some() { 2 } else { overlay.size };
+        let (reports, deadline) = ([(rank, mine)].into(), overlay.now + CENSUS_TIME);
+        self.open.insert(census, Open { purpose, span, reports, deadline });
+        match peer {
+            Some(rank) => self.ask(Question { census, path, rank, span: 1 }, overlay),
+            None => self.ask_behind(&Question { census, path, rank, span }, overlay),
+        }
+    }
+
+    /// Gives `None` for a question that no correct peer asks.
+    pub fn question(
+        &mut self,
+        (census, mut path, span): (u64, Vec<usize>, usize),
+        mine: Report,
+        overlay: &mut Overlay,
+    ) -> Option<()> {
+        if span > overlay.size || !(1..LONGEST_PATH).contains(&path.len()) {
+            return None;
+        }
+        path.push(overlay.rank);
+        self.answer(census, path.clone(), mine, overlay)?;
+        self.ask_behind(&Question { census, path, rank: overlay.rank, span }, overlay);
+        Some(())
+    }
+
+    /// Takes in or passes back an answer, whose `path` ends at this rank.
+    pub fn answer(
+        &mut self,
+        census: u64,
+        mut path: Vec<usize>,
+        report: Report,
+        overlay: &mut Overlay,
+    ) -> Option<()> {
+        self.unanswered
+            .retain(|(it, _)| (it.census, it.rank, &it.path) != (census, report.rank, &path));
+        path.pop().filter(|last| *last == overlay.rank && report.rank < overlay.size)?;
+        match path.last() {
+            Some(&peer) if peer >= overlay.size || peer == overlay.rank => return None,
+            Some(&peer) => overlay.send(peer, &Message::Answer { census, path, report }),
+            None => {
+                self.open.get_mut(&census).map(|open| open.reports.insert(report.rank, report));
+            }
+        }
+        Some(())
+    }
+
+    /// A census that is complete or out of time.
+    pub fn finished(&mut self, overlay: &mut Overlay) -> Option<(P, Reports)> {
+        while let Some(at) = (self.unanswered.iter())
+            .position(|(question, due)| *due <= overlay.now || !overlay.is_present(question.rank))
+        {
+            let (question, _) = self.unanswered.swap_remove(at);
+            self.go_round(&question, overlay);
+        }
+        let is_over =
+            |open: &Open<P>| open.reports.len() >= open.span || open.deadline <= overlay.now;
+        let census = *self.open.iter().find(|(_, open)| is_over(open))?.0;
+        self.open.remove(&census).map(|open| (open.purpose, open.reports))
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        let questions = self.unanswered.iter().map(|(_, due)| *due);
+        self.open.values().map(|open| open.deadline).chain(questions).min()
+    }
+
+    fn ask(&mut self, question: Question, overlay: &mut Overlay) {
+        let Question { census, ref path, rank, span } = question;
+        overlay.send(rank, &Message::Question { census, path: path.clone(), span });
+        self.unanswered.push((question, overlay.now + ANSWER_TIME));
+    }
+
+    fn go_round(&mut self, question: &Question, overlay: &mut Overlay) {
+        if let Some(&absence) = overlay.absent.get(&question.rank) {
+            let report = Report::absent(question.rank, absence);
+            self.answer(question.census, question.path.clone(), report, overlay);
+        }
+        self.ask_behind(question, overlay);
+    }
+
+    fn ask_behind(&mut self, question: &Question, overlay: &mut Overlay) {
+        let Question { census, ref path, rank, span } = *question;
+        for distance in (0..usize::BITS).map(|k| 1 << k).take_while(|distance| *distance < span) {
+            let (rank, span) = (overlay.above(rank, distance), distance.min(span - distance));
+            self.ask(Question { census, path: path.clone(), rank, span }, overlay);
+        }
+    }
+}

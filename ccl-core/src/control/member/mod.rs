@@ -1,0 +1,279 @@
+//! One rank's end of a communicator's control channel: its links, heartbeats and failure.
+
+mod gathering;
+mod recovery;
+mod watchdog;
+
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+use core::fmt::Display;
+use core::time::Duration;
+
+use super::Table;
+use super::agreement::Agreement;
+use super::blame::{left_early, lost, news};
+use super::census::CENSUS_TIME;
+use super::gather::Gather;
+use super::message::Message;
+use super::overlay::{Absence, Link, Output, Overlay};
+use super::wire::Wire;
+use crate::{Error, ErrorKind};
+use watchdog::Watchdog;
+
+/// How long a suspicion waits for the true cause to arrive from elsewhere.
+const INQUIRY: Duration = Duration::from_millis(400);
+const BEATS_PER_TIMEOUT: u32 = 5;
+
+/// How patient a member is.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The silence after which a peer counts as lost.
+    pub peer_timeout: Duration,
+    /// How long a call waits before the ranks that are late for it are named in a warning.
+    pub late_warning: Duration,
+    /// How long a call on a stream may wait. Calls on the host time themselves.
+    pub stream_timeout: Option<Duration>,
+}
+
+impl Limits {
+    /// Gives up on a peer after `peer_timeout` of silence, and warns of a late one after a minute.
+    pub fn new(peer_timeout: Duration) -> Self {
+        Self { peer_timeout, late_warning: Duration::from_secs(60), stream_timeout: None }
+    }
+}
+
+/// The control logic of one rank. Times are measured from any fixed moment.
+///
+/// Call [`tick`](Self::tick) after every run of other calls.
+#[derive(Debug)]
+pub struct Member {
+    overlay: Overlay,
+    limits: Limits,
+    next_beat: Duration,
+    directory: Option<Table>,
+    asked_for_directory: Option<usize>,
+    /// Whether an all-gather has finished, which proves that every rank arrived.
+    formed: bool,
+    /// By the ranks that they exclude.
+    gathers: BTreeMap<Vec<usize>, Gather>,
+    /// The ranks that the latest all-gather excludes.
+    gathering: Vec<usize>,
+    agreement: Agreement,
+    watchdog: Option<Watchdog>,
+    suspicion: Option<(Error, Duration)>,
+    failure: Option<Error>,
+    /// A failure as peers are told of it. It waits here until the directory is known.
+    news: Option<Error>,
+    /// Why this rank is no longer a member.
+    expulsion: Option<Error>,
+}
+
+impl Member {
+    /// Rank `rank` of `size`, which cannot open links until it has the directory.
+    pub fn new(rank: usize, size: usize, limits: Limits, now: Duration) -> Self {
+        Self {
+            overlay: Overlay::new(rank, size, now),
+            limits,
+            next_beat: now,
+            directory: None,
+            asked_for_directory: None,
+            formed: false,
+            gathers: BTreeMap::new(),
+            gathering: Vec::new(),
+            agreement: Agreement::default(),
+            watchdog: None,
+            suspicion: None,
+            failure: None,
+            news: None,
+            expulsion: None,
+        }
+    }
+
+    /// The next thing to do.
+    pub fn output(&mut self) -> Option<Output> {
+        self.overlay.outputs.pop_front()
+    }
+
+    /// The communicator's first failure.
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    /// Whether every neighbour has confirmed that it knows of the failure.
+    pub fn has_told_everyone(&self) -> bool {
+        self.overlay.links.values().all(|link| link.knows_of_failure)
+    }
+
+    /// Records a failure of this rank's own, and tells all others.
+    pub fn fail(&mut self, error: Error) {
+        if self.failure.is_none() {
+            let news = news(self.overlay.rank, &error);
+            self.adopt(error, news);
+        }
+    }
+
+    /// Like [`fail`](Self::fail), but the verdict may take up to a second. A peer that a transport
+    /// reports as lost may only have passed on another's failure, and a call that has timed out
+    /// does not know who is late.
+    pub fn suspect(&mut self, error: Error) {
+        let Overlay { rank, size, now, .. } = self.overlay;
+        match (error.kind(), error.peer().filter(|peer| *peer < size && *peer != rank)) {
+            _ if self.failure.is_some() || self.suspicion.is_some() => {}
+            (ErrorKind::PeerLost, Some(peer)) => {
+                if self.overlay.absent.get(&peer) == Some(&Absence::Left) {
+                    return self.fail(left_early(peer));
+                }
+                self.suspicion = Some((error, now + INQUIRY));
+                self.overlay.send(peer, &Message::Beat);
+            }
+            (ErrorKind::Timeout, _) if self.seek_late_ranks() => {
+                self.suspicion = Some((error, now + CENSUS_TIME));
+            }
+            _ => self.fail(error),
+        }
+    }
+
+    /// Says goodbye. Nothing else may be called afterwards but [`output`](Self::output).
+    pub fn leave(&mut self) {
+        self.recover();
+        let finished = self.last_words();
+        self.overlay.close_all(&Message::Goodbye { finished });
+    }
+
+    /// Sets the time for the calls that follow.
+    pub fn set_time(&mut self, now: Duration) {
+        // A rank that was itself stopped, as when a whole job is suspended, cannot judge others.
+        if now > self.next_beat + self.beat_interval() {
+            self.overlay.links.values_mut().for_each(|link| link.opened = now);
+            self.next_beat = now;
+        }
+        self.overlay.now = now;
+    }
+
+    /// Does what is due, and returns when to call again. Deliver waiting messages first.
+    pub fn tick(&mut self) -> Duration {
+        let (now, patience) = (self.overlay.now, self.limits.peer_timeout);
+        if now >= self.next_beat {
+            self.next_beat = now + self.beat_interval();
+            self.overlay.send_to_all(&Message::Beat);
+        }
+        let expiry = |link: &Link| link.opened.max(link.heard.unwrap_or_default()) + patience;
+        while let Some((&peer, _)) = self.overlay.links.iter().find(|(_, it)| expiry(it) <= now) {
+            self.overlay.lose(peer, Absence::Silent);
+            let seconds = patience.as_secs_f64();
+            let what = format_args!(
+                "has been silent for {seconds} s (CCL_PEER_TIMEOUT): it is frozen or cut off"
+            );
+            self.fail(lost(peer, what));
+        }
+        let next_look = self.watch_calls();
+        if let Some((error, _)) = self.suspicion.take_if(|(_, until)| *until <= now) {
+            self.fail(error);
+        }
+        self.check_gather();
+        self.recover();
+        let others = self.suspicion.as_ref().map(|(_, until)| *until).into_iter().chain(next_look);
+        self.overlay.links.values().map(expiry).chain(others).fold(self.next_beat, Duration::min)
+    }
+
+    /// Handles a message from `peer`.
+    pub fn receive(&mut self, peer: usize, bytes: &[u8]) {
+        if peer >= self.overlay.size || peer == self.overlay.rank {
+            return;
+        }
+        if self.expulsion.is_some() {
+            return self.overlay.close(peer, &Message::Beat);
+        }
+        if let Some(&absence) = self.overlay.absent.get(&peer) {
+            return self.overlay.close(peer, &absence.last_message());
+        }
+        let now = self.overlay.now;
+        let is_new = self.overlay.link(peer).heard.replace(now).is_none();
+        if is_new && let Some(error) = self.news.clone().filter(|_| self.directory.is_some()) {
+            self.overlay.send(peer, &Message::Failure { error });
+        }
+        if Message::from_bytes(bytes).and_then(|message| self.handle(peer, message)).is_none() {
+            self.fail(Error::garbled(peer, "a control message"));
+        }
+        self.seek_directory();
+    }
+
+    /// Handles the end of the link to `peer`.
+    pub fn closed(&mut self, peer: usize) {
+        self.break_link(peer, true, lost(peer, "died: it was killed or crashed"));
+    }
+
+    /// Handles the failure to open a link to `peer`. `refused` says that its host answered.
+    pub fn unreached(&mut self, peer: usize, refused: bool, reason: &dyn Display) {
+        let rank = self.overlay.rank;
+        let problem = format_args!("rank {peer} died, or rank {rank} cannot reach it ({reason})");
+        let remedy = "check that it runs, and that NCCL_SOCKET_IFNAME names a shared network";
+        let error = Error::new(ErrorKind::PeerLost, problem, remedy).with_peer(peer);
+        self.break_link(peer, refused, error);
+    }
+
+    fn break_link(&mut self, peer: usize, has_answered: bool, error: Error) {
+        let Some(link) = self.overlay.links.get(&peer) else { return };
+        let was_heard = link.heard.is_some();
+        // After a cut, a rank that refuses a new link may have gone on without this side.
+        let is_dead = has_answered && (was_heard || self.overlay.silent().next().is_none());
+        self.overlay.lose(peer, if is_dead { Absence::Dead } else { Absence::Silent });
+        // A distant rank that never answered may have left in good order. Its neighbours know.
+        if !self.formed || was_heard || self.overlay.is_neighbour(peer) {
+            self.fail(error);
+        }
+        self.seek_directory();
+    }
+
+    /// Gives `None` for a message that no correct peer sends.
+    fn handle(&mut self, peer: usize, message: Message) -> Option<()> {
+        match message {
+            Message::Beat => {}
+            Message::WantDirectory => {
+                self.overlay.send(peer, &Message::Directory { cards: self.directory.clone()? });
+            }
+            Message::Directory { cards } => self.set_directory(cards),
+            Message::Blocks { excluded, number, blocks } => {
+                self.receive_blocks(peer, excluded, number, blocks)?;
+            }
+            Message::Failure { error } => {
+                self.overlay.link(peer).knows_of_failure = true;
+                self.adopt(error.clone(), error);
+            }
+            Message::Goodbye { finished } => {
+                self.overlay.lose(peer, Absence::Left);
+                self.remember_last_words(peer, finished);
+                let blames_it = |(error, _): &mut (Error, _)| error.peer() == Some(peer);
+                if self.suspicion.take_if(blames_it).is_some() {
+                    self.fail(left_early(peer));
+                }
+            }
+            Message::Expelled => self.be_expelled(),
+            Message::Disbanded => self.disband(),
+            Message::Facts { facts } => self.learn(facts)?,
+            Message::Recent { .. }
+            | Message::Probe { .. }
+            | Message::Question { .. }
+            | Message::Answer { .. } => self.handle_watchdog(peer, message)?,
+        }
+        Some(())
+    }
+
+    fn adopt(&mut self, error: Error, news: Error) {
+        if self.failure.is_none() {
+            (self.failure, self.news, self.suspicion) = (Some(error), Some(news), None);
+            self.spread();
+        }
+    }
+
+    fn spread(&mut self) {
+        if let Some(error) = self.news.clone().filter(|_| self.directory.is_some()) {
+            self.overlay.send_to_all(&Message::Failure { error });
+        }
+    }
+
+    fn beat_interval(&self) -> Duration {
+        self.limits.peer_timeout / BEATS_PER_TIMEOUT
+    }
+}

@@ -1,0 +1,96 @@
+//! A member's part in going on after a failure.
+
+use alloc::vec::Vec;
+
+use super::super::agreement::{Ballots, Fact, check_quorum};
+use super::super::blame::lost;
+use super::super::message::Message;
+use super::super::overlay::Absence;
+use super::Member;
+use crate::{Error, ErrorKind, Result};
+
+impl Member {
+    /// Ends the communicator's work on all ranks, and blames nobody.
+    pub fn revoke(&mut self) {
+        let problem = format_args!("rank {} revoked the communicator", self.overlay.rank);
+        let error = Error::new(ErrorKind::Aborted, problem, "shrink it, or make a new one");
+        self.adopt(error.clone(), error);
+    }
+
+    /// Whether the failure is that some rank has revoked the communicator.
+    pub fn is_revoked(&self) -> bool {
+        self.news.as_ref().is_some_and(|news| news.kind() == ErrorKind::Aborted)
+    }
+
+    /// Starts an all-gather that ends with the same result on all ranks that survive it, whether
+    /// or not the communicator has failed. The last one must have been taken.
+    ///
+    /// A rank that dies meanwhile may be in the result or not.
+    pub fn start_agreement(&mut self, mine: Vec<u8>) {
+        self.agreement.start(mine, &mut self.overlay);
+    }
+
+    /// The result of the agreement, once there is one. It is an error where this rank may not go
+    /// on: the others gave it up, or it is on the smaller side of a cut.
+    pub fn take_agreed(&mut self) -> Option<Result<Ballots>> {
+        if let Some(ballots) = self.agreement.take() {
+            let is_listed = ballots.iter().any(|(rank, _)| *rank == self.overlay.rank);
+            if is_listed {
+                return Some(Ok(ballots));
+            }
+            self.be_expelled();
+        }
+        self.expulsion.clone().or_else(|| check_quorum(&self.overlay).err()).map(Err)
+    }
+
+    /// Gives up the ranks that have not started the agreement, as if they were silent.
+    pub fn expel_laggards(&mut self) {
+        for rank in self.agreement.missing(&self.overlay) {
+            self.fail(lost(rank, "did not join the others in time, and was left out"));
+            self.overlay.lose(rank, Absence::Silent);
+        }
+    }
+
+    /// Stops being a member, for the reason `error`. To the others it is as if this rank had died.
+    pub fn withdraw(&mut self, error: Error) {
+        self.fail(error.clone());
+        self.expulsion.get_or_insert(error);
+        self.overlay.close_all(&Message::Beat);
+    }
+
+    /// Tells every rank that this communicator is void, so that none goes on with it by itself.
+    pub fn disband(&mut self) {
+        self.overlay.close_all(&Message::Disbanded);
+        let problem = "the job did not grow after all, and goes on without its newcomers";
+        self.withdraw(Error::new(ErrorKind::PeerLost, problem, "join again"));
+    }
+
+    /// It passes nothing on: what it believes of the others is out of date.
+    pub(super) fn be_expelled(&mut self) {
+        let error = lost(self.overlay.rank, "kept the others waiting until they gave it up");
+        self.overlay.close_all(&Message::Beat);
+        self.withdraw(error);
+    }
+
+    /// Gives `None` for a fact that no correct peer sends.
+    pub(super) fn learn(&mut self, facts: Vec<Fact>) -> Option<()> {
+        for fact in facts {
+            match fact {
+                Fact::Absent { rank, .. } if rank == self.overlay.rank => self.be_expelled(),
+                fact => self.agreement.learn(fact, &mut self.overlay)?,
+            }
+        }
+        Some(())
+    }
+
+    /// Absences are spread from the failure on, and not only once somebody shrinks. Later, the
+    /// far side of a cut could no longer be told from ranks that have died.
+    pub(super) fn recover(&mut self) {
+        let is_needed = self.failure.is_some() || self.agreement.is_open();
+        if is_needed && self.directory.is_some() && self.expulsion.is_none() {
+            self.overlay.repair();
+            self.agreement.advance(&mut self.overlay);
+            self.agreement.gossip(&mut self.overlay);
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! A member's watch over its calls, for what the data path cannot see: ranks that wait on
+//! different things, are late, or have left.
+
+use alloc::format;
+use alloc::string::String;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use super::super::census::Censuses;
+use super::super::deadlock::{Chase, Tracker};
+use super::super::message::Message;
+use super::super::overlay::{Output, Overlay};
+use super::super::report::{Report, Reports, describe_all, describe_late, late_ranks};
+use super::super::stalls::Stalls;
+use super::Member;
+use crate::journal::Series;
+use crate::{CallRecord, Error, ErrorKind, Journal, Result};
+
+/// A call counts as stalled at the second look, and its trail is complete by the third.
+const LOOK_INTERVAL: Duration = Duration::from_millis(400);
+/// Up to this size, any rank whose call times out asks all others.
+const SMALL_JOB: usize = 64;
+
+/// Why this rank asks the others what they are doing.
+#[derive(Debug)]
+enum Purpose {
+    Status,
+    Warning(CallRecord),
+    Timeout(CallRecord),
+}
+
+#[derive(Debug)]
+pub(super) struct Watchdog {
+    stalls: Stalls,
+    tracker: Tracker,
+    censuses: Censuses<Purpose>,
+    label: String,
+    last_look: Duration,
+    /// The collective that the rank below this one waits in.
+    waiting_below: Option<u32>,
+    status: Option<String>,
+}
+
+impl Watchdog {
+    fn report(&self, overlay: &Overlay) -> Report {
+        self.stalls.report(overlay.rank, self.label.clone(), overlay.now)
+    }
+
+    fn ask(&mut self, purpose: Purpose, peer: Option<usize>, overlay: &mut Overlay) {
+        let mine = self.report(overlay);
+        self.censuses.start(purpose, peer, mine, overlay);
+    }
+
+    /// Of each run of ranks that wait in one collective, only the first looks into it.
+    fn speaks_for(&self, call: &CallRecord, overlay: &Overlay) -> bool {
+        let is_follower = self.waiting_below == Some(call.signature.sequence());
+        call.series != Series::Collectives || overlay.rank == 0 || !is_follower
+    }
+}
+
+impl Member {
+    /// Starts to watch the calls in `journal`. `communicator` is a number that all ranks share,
+    /// and `label` tells people where this rank runs.
+    pub fn watch(&mut self, journal: Arc<Journal>, communicator: u32, label: String) {
+        self.watchdog = Some(Watchdog {
+            stalls: Stalls::new(journal),
+            tracker: Tracker { communicator, ..Tracker::default() },
+            censuses: Censuses::new(),
+            label,
+            last_look: self.overlay.now,
+            waiting_below: None,
+            status: None,
+        });
+    }
+
+    /// Asks every rank what it is doing.
+    pub fn start_status(&mut self) {
+        if let Some(dog) = &mut self.watchdog {
+            dog.ask(Purpose::Status, None, &mut self.overlay);
+        }
+    }
+
+    /// The answers as lines of text. They are there within a second.
+    pub fn take_status(&mut self) -> Option<String> {
+        self.watchdog.as_mut()?.status.take()
+    }
+
+    /// Takes `chase` on, if one of this communicator's calls is what it seeks. `has_one_thread`
+    /// says that the application has no other thread that could make calls.
+    pub fn chase(&mut self, chase: &Chase, has_one_thread: bool) -> bool {
+        let Some(dog) = self.watchdog.as_ref().filter(|_| self.failure.is_none()) else {
+            return false;
+        };
+        let (communicator, times) =
+            (dog.tracker.communicator, (self.overlay.now, self.limits.peer_timeout));
+        let obstacle = (dog.stalls.stalled(dog.last_look))
+            .find(|stall| chase.is_held_by((communicator, stall), times, has_one_thread));
+        let Some(call) = obstacle.map(|stall| stall.call) else { return false };
+        let outcome = dog.tracker.follow(call, Some(chase), &mut self.overlay);
+        self.conclude(outcome);
+        true
+    }
+
+    /// Takes back a `chase` of its own that no member took on.
+    pub fn resume(&mut self, chase: Chase) {
+        let outcome =
+            self.watchdog.as_ref().map(|dog| dog.tracker.resume(chase, &mut self.overlay));
+        self.conclude(outcome.unwrap_or(Ok(())));
+    }
+
+    /// Gives `None` for a message that no correct peer sends.
+    pub(super) fn handle_watchdog(&mut self, peer: usize, message: Message) -> Option<()> {
+        let (overlay, Some(dog)) = (&mut self.overlay, &mut self.watchdog) else { return Some(()) };
+        let outcome = match message {
+            Message::Recent { collectives, waiting } => {
+                if peer == overlay.below(overlay.rank) {
+                    dog.waiting_below = waiting;
+                }
+                dog.stalls.compare(overlay.rank, peer, &collectives).map_or(Ok(()), Err)
+            }
+            Message::Probe { probe } => dog.tracker.receive(probe, &dog.stalls.journal, overlay),
+            Message::Question { census, path, span } => {
+                let mine = dog.report(overlay);
+                return dog.censuses.question((census, path, span), mine, overlay);
+            }
+            Message::Answer { census, path, report } => {
+                return dog.censuses.answer(census, path, report, overlay);
+            }
+            _ => return None,
+        };
+        self.conclude(outcome);
+        Some(())
+    }
+
+    /// Does what is due, and returns when there is more.
+    pub(super) fn watch_calls(&mut self) -> Option<Duration> {
+        let (now, dog) = (self.overlay.now, self.watchdog.as_mut()?);
+        if self.failure.is_none() && now >= dog.last_look + LOOK_INTERVAL {
+            dog.last_look = now;
+            let outcome = self.look();
+            self.conclude(outcome);
+        }
+        loop {
+            let dog = self.watchdog.as_mut()?;
+            let Some((purpose, reports)) = dog.censuses.finished(&mut self.overlay) else {
+                let next_look = self.failure.is_none().then(|| dog.last_look + LOOK_INTERVAL);
+                return next_look.into_iter().chain(dog.censuses.deadline()).min();
+            };
+            self.use_reports(&purpose, &reports);
+        }
+    }
+
+    fn look(&mut self) -> Result<()> {
+        let (overlay, Some(dog)) = (&mut self.overlay, &mut self.watchdog) else { return Ok(()) };
+        let now = overlay.now;
+        if let Some(message) = dog.stalls.look(now) {
+            overlay.send_to_all(&message);
+        }
+        let stalls: Vec<_> = dog.stalls.stalled(now).copied().collect();
+        for stall in &stalls {
+            if dog.speaks_for(&stall.call, overlay) {
+                dog.tracker.follow(stall.call, None, overlay)?;
+            }
+        }
+        let Some(&oldest) = stalls.first() else { return Ok(()) };
+        let (call, waited) = (oldest.call, now - oldest.since);
+        if waited >= self.limits.late_warning && !oldest.is_reported {
+            dog.stalls.calls.iter_mut().for_each(|stall| stall.is_reported = true);
+            if dog.speaks_for(&call, overlay) {
+                dog.ask(Purpose::Warning(call), call.series.peer(), overlay);
+            }
+        }
+        if call.launch != 0 && self.limits.stream_timeout.is_some_and(|limit| waited >= limit) {
+            let problem = format_args!("{call} has waited for {:.1} s", waited.as_secs_f64());
+            let remedy = "check that all ranks make this call, or raise CCL_TIMEOUT";
+            self.suspect(Error::new(ErrorKind::Timeout, problem, remedy));
+        }
+        Ok(())
+    }
+
+    /// Starts to find out who is late for the oldest call. Returns `false` if there is no call.
+    pub(super) fn seek_late_ranks(&mut self) -> bool {
+        let (overlay, Some(dog)) = (&mut self.overlay, &mut self.watchdog) else { return false };
+        let Some(call) = dog.stalls.journal.unfinished().next() else { return false };
+        if overlay.size <= SMALL_JOB || dog.speaks_for(&call, overlay) {
+            dog.ask(Purpose::Timeout(call), call.series.peer(), overlay);
+        }
+        true
+    }
+
+    fn use_reports(&mut self, purpose: &Purpose, reports: &Reports) {
+        let Overlay { rank, size, .. } = self.overlay;
+        match purpose {
+            Purpose::Status => {
+                let failure = self.failure.as_ref().map(Error::problem);
+                let failure = failure.map(|problem| format!("  it has failed: {problem}\n"));
+                let text = describe_all(size, reports) + &failure.unwrap_or_default();
+                self.watchdog.iter_mut().for_each(|dog| dog.status = Some(text.clone()));
+            }
+            Purpose::Warning(call) => {
+                let waits = |it: &&Report| it.current.iter().any(|(it, _)| it.is_like(call));
+                // Several ranks may have asked. The lowest that still waits does the talking.
+                if reports.values().find(waits).is_some_and(|first| first.rank == rank) {
+                    let late = describe_late(&late_ranks(rank, call, size, reports), reports);
+                    let seconds = self.limits.late_warning.as_secs_f64();
+                    let text = format!("rank {rank}: {call} has waited for {seconds} s; {late}");
+                    self.overlay.outputs.push_back(Output::Warn { text });
+                }
+            }
+            Purpose::Timeout(call) => {
+                let Some((error, _)) = self.suspicion.take() else { return };
+                let late = late_ranks(rank, call, size, reports);
+                let problem = format!("{}; {}", error.problem(), describe_late(&late, reports));
+                let error = Error::new(error.kind(), problem, error.remedy());
+                self.fail(late.into_iter().take(1).fold(error, Error::with_peer));
+            }
+        }
+    }
+
+    /// Has the neighbours compare calls one last time, and returns what this rank has finished.
+    pub(super) fn last_words(&mut self) -> Vec<(Series, u32)> {
+        let Some(dog) = &self.watchdog else { return Vec::new() };
+        self.overlay.send_to_all(&dog.stalls.recent(None));
+        dog.stalls.journal.finished()
+    }
+
+    pub(super) fn remember_last_words(&mut self, peer: usize, finished: Vec<(Series, u32)>) {
+        if let Some(dog) = &mut self.watchdog {
+            dog.tracker.last_words.insert(peer, finished);
+        }
+    }
+
+    fn conclude(&mut self, outcome: Result<()>) {
+        outcome.unwrap_or_else(|error| self.fail(error));
+    }
+}

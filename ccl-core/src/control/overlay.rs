@@ -1,0 +1,160 @@
+//! A rank's control links, and which ranks are no longer there.
+//!
+//! Each rank keeps links to the ranks 1, 2, 4, ... places above and below it. News floods this
+//! overlay in a logarithmic number of hops, and goes round any rank that dies. Other links open
+//! when a rank has a question for a particular peer.
+
+use alloc::collections::{BTreeMap, VecDeque};
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use super::deadlock::Chase;
+use super::message::Message;
+use super::wire::{Wire, wire_enum};
+
+/// The most ranks to try at once beyond a run of silent ones.
+const WIDEST_REPAIR: usize = 16;
+
+/// What a [`Member`](super::Member) asks its owner to do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub enum Output {
+    /// Deliver `bytes` to `peer` in order, opening a link if there is none.
+    Send { peer: usize, bytes: Vec<u8> },
+    /// Send `bytes` if that is possible at once, and close the link.
+    Close { peer: usize, bytes: Vec<u8> },
+    /// Show this to the user.
+    Warn { text: String },
+    /// Offer this to each member in the process with [`Member::chase`](super::Member::chase). If
+    /// none takes it, hand it back with [`Member::resume`](super::Member::resume).
+    Chase(Chase),
+}
+
+#[derive(Debug)]
+pub(super) struct Link {
+    pub heard: Option<Duration>,
+    pub opened: Duration,
+    pub knows_of_failure: bool,
+    /// Whether it has been sent all facts of recovery, so that only new ones need follow.
+    pub is_briefed: bool,
+}
+
+/// Why a peer is no longer there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Absence {
+    Left,
+    /// Its link closed, or it refused a new one.
+    Dead,
+    /// It may be running still, beyond a cut in the network.
+    Silent,
+}
+
+wire_enum!(Absence { 0 => Left {}, 1 => Dead {}, 2 => Silent {} });
+
+impl Absence {
+    /// What to end the peer's link with. Only a silent rank can still be running.
+    pub fn last_message(self) -> Message {
+        if self == Self::Silent { Message::Expelled } else { Message::Beat }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Overlay {
+    pub rank: usize,
+    pub size: usize,
+    pub now: Duration,
+    pub links: BTreeMap<usize, Link>,
+    pub absent: BTreeMap<usize, Absence>,
+    /// Absences that other ranks have not been told of.
+    pub untold: Vec<usize>,
+    pub outputs: VecDeque<Output>,
+}
+
+impl Overlay {
+    pub fn new(rank: usize, size: usize, now: Duration) -> Self {
+        let (links, absent, untold, outputs) = Default::default();
+        Self { rank, size, now, links, absent, untold, outputs }
+    }
+
+    pub fn above(&self, rank: usize, distance: usize) -> usize {
+        (rank + distance) % self.size
+    }
+
+    pub fn below(&self, rank: usize) -> usize {
+        (rank + self.size - 1) % self.size
+    }
+
+    pub fn is_present(&self, rank: usize) -> bool {
+        !self.absent.contains_key(&rank)
+    }
+
+    pub fn present(&self) -> impl Iterator<Item = usize> {
+        (0..self.size).filter(|rank| self.is_present(*rank))
+    }
+
+    /// The ranks above `rank` that are still there, nearest first.
+    pub fn successors(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let ranks = (1..self.size).map(move |distance| self.above(rank, distance));
+        ranks.filter(|rank| self.is_present(*rank))
+    }
+
+    pub fn is_neighbour(&self, peer: usize) -> bool {
+        let distance = self.rank.abs_diff(peer);
+        distance.is_power_of_two() || (self.size - distance).is_power_of_two()
+    }
+
+    pub fn silent(&self) -> impl Iterator<Item = usize> {
+        self.absent.iter().filter(|(_, why)| **why == Absence::Silent).map(|(rank, _)| *rank)
+    }
+
+    pub fn link(&mut self, peer: usize) -> &mut Link {
+        let link =
+            Link { heard: None, opened: self.now, knows_of_failure: false, is_briefed: false };
+        self.links.entry(peer).or_insert(link)
+    }
+
+    pub fn send(&mut self, peer: usize, message: &Message) {
+        if self.is_present(peer) {
+            self.link(peer);
+            self.outputs.push_back(Output::Send { peer, bytes: message.to_bytes() });
+        }
+    }
+
+    pub fn send_to_all(&mut self, message: &Message) {
+        let bytes = message.to_bytes();
+        let sends = self.links.keys().map(|&peer| Output::Send { peer, bytes: bytes.clone() });
+        self.outputs.extend(sends);
+    }
+
+    pub fn close(&mut self, peer: usize, last: &Message) {
+        self.links.remove(&peer);
+        self.outputs.push_back(Output::Close { peer, bytes: last.to_bytes() });
+    }
+
+    pub fn close_all(&mut self, last: &Message) {
+        while let Some(&peer) = self.links.keys().next() {
+            self.close(peer, last);
+        }
+    }
+
+    pub fn lose(&mut self, peer: usize, absence: Absence) {
+        if self.is_present(peer) {
+            self.absent.insert(peer, absence);
+            self.untold.push(peer);
+            self.close(peer, &absence.last_message());
+        }
+    }
+
+    /// Links to the next rank that is still there, so that the survivors stay connected and each
+    /// rank is watched. Silence takes long to establish, so beyond it several are tried at once.
+    pub fn repair(&mut self) {
+        let passed = (1..self.size).map_while(|at| self.absent.get(&self.above(self.rank, at)));
+        let width = 1 + passed.filter(|why| **why == Absence::Silent).count().min(WIDEST_REPAIR);
+        let wanted = self.successors(self.rank).take(width);
+        for peer in wanted.filter(|peer| !self.links.contains_key(peer)).collect::<Vec<_>>() {
+            self.send(peer, &Message::Beat);
+        }
+    }
+}

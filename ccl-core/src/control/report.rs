@@ -1,0 +1,137 @@
+//! What a rank says of its calls when asked, and what people are told of the answers.
+
+use alloc::collections::BTreeMap;
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+
+use super::overlay::Absence;
+use super::ranks::name_ranks;
+use super::wire::wire_struct;
+use crate::CallRecord;
+use crate::journal::{Series, has_reached};
+
+/// The most late ranks whose last calls a message quotes.
+const MOST_QUOTED: usize = 4;
+/// Up to this many ranks each get a line of status. Beyond it, like ranks share one.
+const MOST_LISTED: usize = 64;
+const MOST_LINES: usize = 200;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Report {
+    pub rank: usize,
+    pub absence: Option<Absence>,
+    /// Its host and process.
+    pub label: String,
+    /// The sequence number of its latest collective.
+    pub collectives: u32,
+    pub last_finished: Option<CallRecord>,
+    /// Its oldest unfinished calls, and the seconds that each has been seen to last.
+    pub current: Vec<(CallRecord, u32)>,
+}
+
+wire_struct!(Report { rank, absence, label, collectives, last_finished, current });
+
+pub(super) type Reports = BTreeMap<usize, Report>;
+
+impl Report {
+    pub fn absent(rank: usize, absence: Absence) -> Self {
+        Self { rank, absence: Some(absence), ..Self::default() }
+    }
+
+    fn is_behind(&self, rank: usize, call: &CallRecord) -> bool {
+        let sequence = call.signature.sequence();
+        let is_in_counterpart = |(theirs, _): &(CallRecord, u32)| {
+            theirs.series == call.series.counterpart(rank)
+                && has_reached(theirs.signature.sequence(), sequence)
+        };
+        match call.series {
+            Series::Collectives => !has_reached(self.collectives, sequence),
+            _ => !self.current.iter().any(is_in_counterpart),
+        }
+    }
+}
+
+/// The ranks that have not arrived at `call` of `rank`, as far as they have answered.
+pub(super) fn late_ranks(
+    rank: usize,
+    call: &CallRecord,
+    size: usize,
+    reports: &Reports,
+) -> Vec<usize> {
+    let needed = call.series.peer().map_or(0..size, |peer| peer..peer + 1);
+    needed.filter(|peer| reports.get(peer).is_none_or(|it| it.is_behind(rank, call))).collect()
+}
+
+/// Names the `late` ranks and their last calls.
+pub(super) fn describe_late(late: &[usize], reports: &Reports) -> String {
+    if late.is_empty() {
+        return "every rank has made the call".into();
+    }
+    let quote = |rank: &usize| format!("rank {rank} {}", activity(reports.get(rank)));
+    let quotes: Vec<_> = late.iter().take(MOST_QUOTED).map(quote).collect();
+    let names = name_ranks(late.iter().copied(), late.len());
+    let verb = if late.len() == 1 { "has" } else { "have" };
+    format!("{names} {verb} not arrived: {}", quotes.join("; "))
+}
+
+/// Completes "rank 3 ...".
+fn activity(report: Option<&Report>) -> String {
+    let Some(report) = report else { return "does not answer".into() };
+    match (report.absence, report.current.first(), report.last_finished) {
+        (Some(Absence::Left), ..) => "has left".into(),
+        (Some(Absence::Dead), ..) => "has died or exited".into(),
+        (Some(Absence::Silent), ..) => "is frozen or cut off".into(),
+        (None, Some((call, _)), Some(last)) => format!("is in {call}, after {last}"),
+        (None, Some((call, _)), None) => format!("is in {call}"),
+        (None, None, Some(last)) => format!("last called {last}"),
+        (None, None, None) => "has made no call".into(),
+    }
+}
+
+/// What each rank is doing, and who is holding up whom.
+pub(super) fn describe_all(size: usize, reports: &Reports) -> String {
+    let mut lines = Vec::new();
+    let activities: Vec<_> = (0..size).map(|rank| (rank, activity(reports.get(&rank)))).collect();
+    for run in activities.chunk_by(|a, b| size > MOST_LISTED && a.1 == b.1) {
+        let (rank, activity) = &run[0];
+        let who = match reports.get(rank).filter(|it| !it.label.is_empty()) {
+            _ if run.len() > 1 => format!("each of ranks {rank} to {}", rank + run.len() - 1),
+            Some(report) => format!("rank {rank} ({})", report.label),
+            None => format!("rank {rank}"),
+        };
+        lines.push(format!("{who} {activity}"));
+    }
+    shorten(&mut lines);
+    lines.extend(hold_ups(size, reports));
+    lines.iter().flat_map(|line| ["  ", line, "\n"]).collect()
+}
+
+fn hold_ups(size: usize, reports: &Reports) -> Vec<String> {
+    let mut waits = BTreeMap::<String, (CallRecord, Vec<usize>, u32)>::new();
+    for report in reports.values() {
+        for (call, seconds) in &report.current {
+            let wait = waits.entry(call.to_string()).or_insert((*call, Vec::new(), 0));
+            wait.1.push(report.rank);
+            wait.2 = wait.2.max(*seconds);
+        }
+    }
+    let mut waits: Vec<_> = waits.into_values().collect();
+    waits.sort_by_key(|(_, waiting, seconds)| (u32::MAX - seconds, waiting[0]));
+    let describe = |(call, waiting, seconds): (CallRecord, Vec<usize>, u32)| {
+        let late = late_ranks(waiting[0], &call, size, reports);
+        let [late_names, waiting] =
+            [&late, &waiting].map(|ranks| name_ranks(ranks.iter().copied(), ranks.len()));
+        let verb = if late.len() == 1 { "holds" } else { "hold" };
+        (!late.is_empty())
+            .then(|| format!("{late_names} {verb} up {waiting} in {call}, for {seconds} s so far"))
+    };
+    waits.into_iter().take(MOST_LINES).filter_map(describe).collect()
+}
+
+fn shorten(lines: &mut Vec<String>) {
+    if let Some(more) = lines.len().checked_sub(MOST_LINES + 1) {
+        lines.truncate(MOST_LINES);
+        lines.push(format!("and {} more lines", more + 1));
+    }
+}

@@ -1,0 +1,45 @@
+//! Going on after a failure, with fewer ranks or with more.
+
+use ccl_core::{CallRecord, Result};
+
+use super::Communicator;
+use crate::{Child, UniqueId};
+
+impl Communicator {
+    /// Ends this communicator's work on all ranks, with [`Aborted`](crate::ErrorKind::Aborted). It
+    /// can still be split or shrunk.
+    pub fn revoke(&self) {
+        self.job.revoke();
+    }
+
+    /// Makes a communicator of the ranks that are left. See [`Child::shrink`].
+    pub fn shrink(&self) -> Result<Self> {
+        self.child().shrink()
+    }
+
+    /// Makes a communicator without the `excluded` ranks. See [`Child::shrink_excluding`].
+    pub fn shrink_excluding(&self, excluded: &[usize]) -> Result<Self> {
+        self.child().shrink_excluding(excluded)
+    }
+
+    /// Makes a communicator of `size` ranks: these, and then newcomers. See [`Child::grow`].
+    pub fn grow(&self, size: usize, id: Option<UniqueId>) -> Result<Self> {
+        self.child().grow(size, id)
+    }
+
+    /// Starts a split, shrink or grow whose communicator has settings of its own.
+    pub fn child(&self) -> Child<'_, Self> {
+        self.job.child(Self::connect, Self::assemble)
+    }
+
+    /// For each rank, its number in the communicator that this one was split or shrunk from. It is
+    /// empty if there is none.
+    pub fn parent_ranks(&self) -> &[usize] {
+        self.job.parent_ranks()
+    }
+
+    /// This rank's latest calls, finished or not, oldest first.
+    pub fn recent_calls(&self) -> Vec<CallRecord> {
+        self.job.recent_calls()
+    }
+}

@@ -1,0 +1,59 @@
+//! Going on with whoever is left.
+
+use ccl_core::{Error, ErrorKind, Result};
+
+use super::{Child, Job, Vote};
+
+impl<C> Child<'_, C> {
+    /// Makes a communicator of the ranks that are left, in their order. It revokes the parent,
+    /// which brings the other ranks out of their calls, and all of them then call this.
+    ///
+    /// All survivors get the same communicator, whoever dies meanwhile; a late death shows as its
+    /// first failure. A rank that does not call within the set-up timeout is left out.
+    ///
+    /// Silent ranks may be running beyond a cut in the network, so this fails unless the callers
+    /// outnumber them, or equal them and include the lowest rank.
+    pub fn shrink(self) -> Result<C> {
+        self.run("shrink", |has_shrunk| {
+            if *has_shrunk {
+                let problem = "the survivors have already gone on from this communicator";
+                return Err(Error::invalid(problem, "use the one that the first shrink made"));
+            }
+            let mut job = self.survivors(self.parent, has_shrunk)?;
+            loop {
+                let error = match job.form(None).and_then(|()| (self.connect)(&job)) {
+                    Ok(assemble) => return Ok(assemble(job)),
+                    Err(error) => error,
+                };
+                self.attempt.check()?;
+                if !matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Aborted) {
+                    return Err(error);
+                }
+                // Some ranks may have returned with this job, so there is no way back to the
+                // parent. They will shrink it in their turn.
+                let mut next = self.survivors(&job, has_shrunk)?;
+                next.family.parent_ranks.iter_mut().for_each(|it| *it = job.parent_ranks()[*it]);
+                job = next;
+            }
+        })
+    }
+
+    /// The job of the survivors of `job`, with its directory.
+    fn survivors(&self, job: &Job, has_shrunk: &mut bool) -> Result<Job> {
+        job.revoke();
+        let door = self.door()?;
+        *has_shrunk = true;
+        loop {
+            // A rank that was still growing has learnt of the failure now, and comes again.
+            let ballots = job.agree(Vote::Shrink, &door.card, &self.attempt)?;
+            let member = |(rank, bytes): &(usize, Vec<u8>)| {
+                Some((*rank, bytes.strip_prefix(&[Vote::Shrink as u8])?.to_vec()))
+            };
+            if let Some(members) = ballots.iter().map(member).collect::<Option<Vec<_>>>() {
+                let (child, cards) = self.start(door, members.into_iter())?;
+                child.node.act(|state| state.member.set_directory(cards));
+                return Ok(child);
+            }
+        }
+    }
+}
