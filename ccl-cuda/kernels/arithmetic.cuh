@@ -225,7 +225,7 @@ class Fold {
 
   const Arithmetic& how;
   Stack& stack;
-  Values top;
+  Values top = {};
   u32 added = 0;
   u32 depth = 0;
 };

@@ -37,10 +37,20 @@ INLINE u32 tile_bytes(Move move) {
 
 // The part of a tile that one thread handles: a vector in each row, up to the end.
 struct Column {
-  u64 at;
-  int bytes;
+  u64 tile;
+  u32 start;
+  u32 end;
 
-  INLINE bool has(u32 row) const { return int(row * ROW) < bytes; }
+  // The tile has at least one vector.
+  INLINE Column(u64 tile, u32 bytes) : tile(tile), start(afresh(threadIdx.x) % WARP * VECTOR), end(bytes) {}
+
+  INLINE bool has(u32 row) const { return start + row * ROW < end; }
+
+  // A load that is not needed reads the tile's first vector. If it were skipped, the compiler would
+  // keep its registers alive through the whole kernel.
+  INLINE uint4 load(const Place& from, u32 row, bool needed = true) const {
+    return load_vector(from.data + tile + (needed && has(row) ? start + row * ROW : 0), from.streamed);
+  }
 };
 
 template <u32 ROWS>
@@ -49,9 +59,11 @@ INLINE void store_rows(const Place* to, u32 count, Column column, const uint4 (&
   for (u32 k = 0; k < count; k++) {
     Place place = to[k];
     if (!place.data) continue;
+    char* at = place.data + column.tile + column.start;
 #pragma unroll
     for (u32 row = 0; row < ROWS; row++) {
-      if (column.has(row)) store_vector(place.data + column.at + row * ROW, rows[row], place.streamed);
+      if (!column.has(row)) break;
+      store_vector(at + row * ROW, rows[row], place.streamed);
     }
   }
 }
@@ -60,30 +72,29 @@ INLINE void copy_rows(Move move, const Place* places, Column column) {
   Place from = places[0];
   uint4 rows[COPY_ROWS];
 #pragma unroll
-  for (u32 row = 0; row < COPY_ROWS; row++) {
-    if (column.has(row)) rows[row] = load_vector(from.data + column.at + row * ROW, from.streamed);
-  }
+  for (u32 row = 0; row < COPY_ROWS; row++) rows[row] = column.load(from, row);
   store_rows(places + 1, move.destinations, column, rows);
 }
 
-template <u32 WIDTH>
-INLINE void add_rows(const Arithmetic& how, Move move, const Place* places, Column column) {
-  constexpr u32 ROWS = SUM_LOADS / WIDTH;
-  uint4 units[ROWS][WIDTH] = {};
+template <class T, u32 WIDTH, u32 ROWS>
+INLINE void add_rows(float share, Move move, const Place* places, Column column, uint4 (&sums)[ROWS]) {
+  uint4 units[ROWS][WIDTH];
 #pragma unroll
   for (u32 k = 0; k < WIDTH; k++) {
-    if (k >= move.sources) break;
-    Place from = places[k];
+    bool needed = (WIDTH > 2 && k <= WIDTH / 2) || k < move.sources;
+    Place from = places[needed ? k : 0];
 #pragma unroll
-    for (u32 row = 0; row < ROWS; row++) {
-      if (column.has(row)) units[row][k] = load_vector(from.data + column.at + row * ROW, from.streamed);
-    }
+    for (u32 row = 0; row < ROWS; row++) units[row][k] = column.load(from, row, needed);
   }
-  uint4 sums[ROWS];
-  with_common_type(how.type, [&](auto type) {
 #pragma unroll
-    for (u32 row = 0; row < ROWS; row++) sums[row] = add_up<decltype(type)>(units[row], move.sources, how.share);
-  });
+  for (u32 row = 0; row < ROWS; row++) sums[row] = add_up<T>(units[row], move.sources, share);
+}
+
+// For more than WIDTH / 2 sources, or for one.
+template <u32 WIDTH>
+INLINE void add_tile(const Arithmetic& how, Move move, const Place* places, Column column) {
+  uint4 sums[SUM_LOADS / WIDTH];
+  with_common_type(how.type, [&](auto type) { add_rows<decltype(type), WIDTH>(how.share, move, places, column, sums); });
   store_rows(places + move.sources, move.destinations, column, sums);
 }
 
@@ -99,7 +110,7 @@ OUTLINED u32 copy_narrow(const Place* places, u32 destinations, u64 offset, u32 
     Unit units[DEPTH];
 #pragma unroll
     for (u32 i = 0; i < DEPTH; i++) {
-      if (at + i * STRIDE < end) units[i] = load<Unit>(places[0].data + offset + at + i * STRIDE);
+      units[i] = load<Unit>(places[0].data + offset + (at + i * STRIDE < end ? at + i * STRIDE : at));
     }
 #pragma unroll 1
     for (u32 k = 1; k <= destinations; k++) {
@@ -114,7 +125,8 @@ OUTLINED u32 copy_narrow(const Place* places, u32 destinations, u64 offset, u32 
 }
 
 template <class T>
-OUTLINED void fold_rows(Arithmetic how, Move move, const Place* places, u64 offset, u32 done, u32 bytes) {
+OUTLINED void fold_rows(const Arithmetic& arithmetic, Move move, const Place* places, u64 offset, u32 done, u32 bytes) {
+  Arithmetic how = arithmetic;
   using Unit = uint4;
   using Bits = typename T::Bits;
   typename Fold<T, Unit>::Stack stack;
@@ -131,7 +143,7 @@ OUTLINED void fold_rows(Arithmetic how, Move move, const Place* places, u64 offs
       if (k < move.sources) {
         const char* from = places[k].data + offset + at;
         if (is_vector(from)) ahead = Elements<T, Unit>(load_vector(from, places[k].streamed));
-        else EACH_ELEMENT if (at + i * sizeof(Bits) < bytes) ahead.set(i, load<Bits>(from + i * sizeof(Bits)));
+        else EACH_ELEMENT ahead.set(i, load<Bits>(from + (at + i * sizeof(Bits) < bytes ? i * sizeof(Bits) : 0)));
       }
       if (k > 0) fold.add(unit, places[k - 1].own, places[k - 1].raw, k == move.sources);
     }
@@ -149,20 +161,16 @@ OUTLINED void fold_rows(Arithmetic how, Move move, const Place* places, u64 offs
 // The largest of 1, 2, 4 and 16 that divides every address.
 INLINE u32 alignment_of(Move move, const Place* places) {
   u32 bits = 0;
-  for (u32 k = threadIdx.x % WARP; k < move.sources + move.destinations; k += WARP) bits |= low_bits(places[k].data);
+#pragma unroll 1
+  for (u32 k = afresh(threadIdx.x) % WARP; k < move.sources + move.destinations; k += WARP) bits |= low_bits(places[k].data);
   if (__all_sync(~0u, bits % VECTOR == 0)) return VECTOR;
   return __all_sync(~0u, bits % 4 == 0) ? 4 : __all_sync(~0u, bits % 2 == 0) ? 2 : 1;
-}
-
-INLINE Column column_of(u64 offset, u32 bytes) {
-  u32 start = threadIdx.x % WARP * VECTOR;
-  return {offset + start, int(bytes) - int(start)};
 }
 
 // `offset` is a multiple of VECTOR, and `bytes` at most a tile.
 INLINE void copy_tile(Move move, const Place* places, u64 offset, u32 bytes) {
   u32 alignment = alignment_of(move, places), done = 0;
-  if (alignment == VECTOR) copy_rows(move, places, column_of(offset, done = bytes / VECTOR * VECTOR));
+  if (alignment == VECTOR && bytes >= VECTOR) copy_rows(move, places, {offset, done = bytes / VECTOR * VECTOR});
   else if (alignment == 4) done = copy_narrow<u32>(places, move.destinations, offset, 0, bytes);
   else if (alignment == 2) done = copy_narrow<u16>(places, move.destinations, offset, 0, bytes);
   if (done < bytes) copy_narrow<u8>(places, move.destinations, offset, done, bytes);
@@ -172,11 +180,11 @@ INLINE void copy_tile(Move move, const Place* places, u64 offset, u32 bytes) {
 INLINE void move_tile(const Arithmetic& how, Move move, const Place* places, u64 offset, u32 bytes) {
   if (move.copies) return copy_tile(move, places, offset, bytes);
   u32 done = 0;
-  if (how.only_adds && move.sources <= MESH_RANKS && alignment_of(move, places) == VECTOR) {
-    Column column = column_of(offset, done = bytes / VECTOR * VECTOR);
-    if (move.sources <= 2) add_rows<2>(how, move, places, column);
-    else if (move.sources <= 4) add_rows<4>(how, move, places, column);
-    else add_rows<8>(how, move, places, column);
+  if (how.only_adds && move.sources <= MESH_RANKS && bytes >= VECTOR && alignment_of(move, places) == VECTOR) {
+    Column column(offset, done = bytes / VECTOR * VECTOR);
+    if (move.sources <= 2) add_tile<2>(how, move, places, column);
+    else if (move.sources <= 4) add_tile<4>(how, move, places, column);
+    else add_tile<8>(how, move, places, column);
   }
   if (done == bytes) return;
   with_any_type(how.type, [&](auto type) { fold_rows<decltype(type)>(how, move, places, offset, done, bytes); });
