@@ -34,7 +34,7 @@ use sentry::Sentry;
 use waiting::{Backoff, Lookout};
 
 use crate::job::Job;
-use crate::{Builder, Error};
+use crate::{Builder, Connecting, Error};
 
 /// One rank of a job, whose calls work on GPU memory and are ordered on the caller's streams.
 ///
@@ -99,18 +99,19 @@ impl Recorder for Job {
 impl Builder {
     /// Waits for all ranks, and makes a communicator on `device`.
     pub fn build_gpu(self, device: &Device) -> Result<GpuCommunicator> {
-        GpuCommunicator::new(self.join()?, device, false)
+        let job = self.join()?;
+        let parts = job.connect(|job| connect::connect(job, device, false))?;
+        Ok(GpuCommunicator::assemble(job, parts))
+    }
+
+    /// Like [`Builder::build_gpu`], as a future that blocks no executor.
+    pub fn start_gpu(self, device: &Device) -> Connecting<GpuCommunicator> {
+        let device = device.clone();
+        Connecting::spawn(self.canceller(), move || self.build_gpu(&device))
     }
 }
 
 impl GpuCommunicator {
-    fn new(job: Job, device: &Device, holds: bool) -> Result<Self> {
-        match connect::connect(&job, device, holds) {
-            Ok(parts) => Ok(Self::assemble(job, parts)),
-            Err(error) => Err(job.fail(error).on_rank(job.rank())),
-        }
-    }
-
     fn assemble(job: Job, (executor, sentry): (Executor, Sentry)) -> Self {
         let shared = Arc::new(Shared { job, executor, lookout: Lookout::default() });
         sentry.guard(shared.clone());

@@ -1,23 +1,67 @@
 //! Ending a communicator's work, and making new communicators from it.
 
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{CallRecord, Result};
 
-use super::GpuCommunicator;
+use super::{GpuCommunicator, connect};
+use crate::{Child, UniqueId};
 
 impl GpuCommunicator {
-    /// Ends this communicator's work on all ranks, and lets this rank's streams drain.
+    /// Ends this communicator's work on all ranks, with [`Aborted`](crate::ErrorKind::Aborted), and
+    /// lets this rank's streams drain. It can still be split or shrunk.
+    pub fn revoke(&self) {
+        self.shared.job.revoke();
+        self.shared.executor.status().stop();
+    }
+
+    /// Like [`revoke`](Self::revoke), and also ends a split, shrink or grow that another thread is
+    /// in. It returns at once, and makes no CUDA call.
     pub fn abort(&self) {
-        let (rank, remedy) = (self.rank(), "make a new communicator");
-        let problem = format_args!("rank {rank} aborted the communicator");
-        self.shared.job.fail(Error::new(ErrorKind::Aborted, problem, remedy).with_peer(rank));
+        self.shared.job.abort();
         self.shared.executor.status().stop();
     }
 
     /// Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by
     /// their rank here. All ranks call this; those that pass `None` get none.
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
-        let holds = self.shared.executor.status().is_holding();
-        let job = self.shared.job.split(color, key)?;
-        job.map(|job| Self::new(job, self.device(), holds)).transpose()
+        self.child().split(color, key)
+    }
+
+    /// Makes a communicator of the ranks that are left. See [`Child::shrink`].
+    pub fn shrink(&self) -> Result<Self> {
+        self.child().shrink()
+    }
+
+    /// Makes a communicator without the `excluded` ranks. See [`Child::shrink_excluding`].
+    pub fn shrink_excluding(&self, excluded: &[usize]) -> Result<Self> {
+        self.child().shrink_excluding(excluded)
+    }
+
+    /// Makes a communicator of `size` ranks: these, and then newcomers. See [`Child::grow`].
+    pub fn grow(&self, size: usize, id: Option<UniqueId>) -> Result<Self> {
+        self.child().grow(size, id)
+    }
+
+    /// Starts a split, shrink or grow whose communicator has settings of its own.
+    pub fn child(&self) -> Child<'_, Self> {
+        let connect = |job: &_| {
+            let status = self.shared.executor.status();
+            // Set-up may wait for the GPU, so a failed parent must let go of it.
+            if self.shared.job.health().check().is_err() {
+                status.stop();
+            }
+            connect::connect(job, self.device(), status.is_holding())
+        };
+        self.shared.job.child(connect, Self::assemble)
+    }
+
+    /// For each rank, its number in the communicator that this one was split or shrunk from. It is
+    /// empty if there is none.
+    pub fn parent_ranks(&self) -> &[usize] {
+        self.shared.job.parent_ranks()
+    }
+
+    /// This rank's latest calls outside graphs, finished or not, oldest first.
+    pub fn recent_calls(&self) -> Vec<CallRecord> {
+        self.shared.job.recent_calls()
     }
 }
