@@ -66,7 +66,7 @@ struct Processor {
   void run_thread();
 };
 
-__thread Processor* processor __attribute__((tls_model("initial-exec")));
+__thread Processor* processor;
 const Kernel* kernels;
 
 void fiber_main() {

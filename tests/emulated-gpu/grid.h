@@ -30,7 +30,7 @@ struct Position {
   uint3 thread, block, threads, blocks;
   char* shared;
 };
-extern __thread Position position __attribute__((tls_model("initial-exec")));
+extern __thread Position position;
 
 // Waits for `threads` at barrier `number`, or with 0 for all that are alive. Counts their votes.
 unsigned barrier(unsigned number, unsigned threads, bool vote);
