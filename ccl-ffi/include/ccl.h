@@ -41,6 +41,9 @@ ncclResult_t cclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, 
                              const cclConfig_t* config);
 /* Joins the job that mpirun, srun, torchrun, `ccl run` or the CCL_* variables describe. */
 ncclResult_t cclCommInitFromEnv(ncclComm_t* comm, const cclConfig_t* config);
+/* Revokes `comm`, agrees with the other ranks that call this on who is left, and makes a
+ * communicator of them, in their old order. `comm` still has to be freed. */
+ncclResult_t cclCommShrinkToSurvivors(ncclComm_t comm, ncclComm_t* newcomm);
 
 /* ---- Collectives ----
  * Each list has one count for each rank, and is copied. Parts lie back to back in rank order. */

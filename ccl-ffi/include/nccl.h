@@ -173,6 +173,15 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ndev, const int* devlist);
  * NCCL_SPLIT_NOCOLOR gets NULL. */
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm,
                            ncclConfig_t* config);
+/* Only the ranks that stay call this. NCCL_SHRINK_ABORT first revokes `comm`. */
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksList, int excludeRanksCount,
+                            ncclComm_t* newcomm, ncclConfig_t* config, int shrinkFlags);
+/* One member makes the id for one ncclCommGrow. */
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* uniqueId);
+/* Members pass `comm` and rank -1, and the id's maker passes the id too. Newcomers pass NULL, the
+ * id and their rank. */
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId* uniqueId, int rank,
+                          ncclComm_t* newcomm, ncclConfig_t* config);
 
 /* ---- Asking and ending ---- */
 
@@ -188,6 +197,8 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm);
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 /* Stops all work and frees. Any thread may call this at any time. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);
+/* Stops all work, and leaves the communicator to be shrunk, split or destroyed. */
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
 
 /* ---- Communication ----
  * Counts are in elements, and N is the number of ranks. A call returns once it is on the stream.
@@ -263,6 +274,9 @@ NCCL_ALIAS_(ncclCommInitRankConfig);
 NCCL_ALIAS_(ncclCommInitRankScalable);
 NCCL_ALIAS_(ncclCommInitAll);
 NCCL_ALIAS_(ncclCommSplit);
+NCCL_ALIAS_(ncclCommShrink);
+NCCL_ALIAS_(ncclCommGetUniqueId);
+NCCL_ALIAS_(ncclCommGrow);
 NCCL_ALIAS_(ncclCommCount);
 NCCL_ALIAS_(ncclCommUserRank);
 NCCL_ALIAS_(ncclCommCuDevice);
@@ -270,6 +284,7 @@ NCCL_ALIAS_(ncclCommGetAsyncError);
 NCCL_ALIAS_(ncclCommFinalize);
 NCCL_ALIAS_(ncclCommDestroy);
 NCCL_ALIAS_(ncclCommAbort);
+NCCL_ALIAS_(ncclCommRevoke);
 NCCL_ALIAS_(ncclAllReduce);
 NCCL_ALIAS_(ncclReduce);
 NCCL_ALIAS_(ncclBroadcast);

@@ -138,6 +138,13 @@ impl Comm {
         Ok(())
     }
 
+    pub fn revoke(&self) -> Result<()> {
+        let backend = self.joined()?;
+        self.is_revoked.store(true, Ordering::Relaxed);
+        backend.revoke();
+        Ok(())
+    }
+
     /// Ends all work. Clients also abort as their ordinary way out, so an idle rank only leaves,
     /// and ranks that are still taking in its last messages are not disturbed.
     pub fn abort(self: Arc<Self>) {

@@ -5,17 +5,20 @@ use std::sync::Arc;
 
 use ccl::{Canceller, Settings};
 
-use crate::backend::Child;
+use super::init::{self, Id};
+use super::natural;
+use crate::backend::{Backend, Child};
 use crate::boundary::export;
 use crate::comm::Comm;
-use crate::config::NcclConfig;
+use crate::config::{NcclConfig, Options};
 use crate::group;
 use crate::handles::Handle;
-use crate::pointers::{Out, Versioned};
-use crate::status::Result;
+use crate::pointers::{In, Out, Versioned};
+use crate::status::{Failure, Result};
 use crate::task::Task;
 
 const NO_COLOR: c_int = -1;
+const SHRINK_ABORT: c_int = 1;
 
 export! {
     twice
@@ -31,6 +34,85 @@ export! {
             })
         })
     }
+
+    fn ncclCommShrink(
+        parent: Handle, excluded: In<c_int>, count: c_int, child: Out<Handle>,
+        config: Versioned<NcclConfig>, flags: c_int,
+    ) {
+        group::member(|| {
+            let parent = parent.comm()?;
+            if flags & !SHRINK_ABORT != 0 {
+                let remedy = "pass NCCL_SHRINK_DEFAULT or NCCL_SHRINK_ABORT";
+                return Err(Failure::argument(format_args!("`shrinkFlags` is {flags}"), remedy));
+            }
+            let excluded = excluded.slice("excludeRanksList", natural("excludeRanksCount", count)?)?;
+            let excluded = others(excluded, parent.ready()?)?;
+            derive(parent, child, config, move |parent, settings| {
+                if flags == SHRINK_ABORT {
+                    parent.revoke()?;
+                }
+                Ok(Some(parent.joined()?.shrink_excluding(&excluded, settings)?))
+            })
+        })
+    }
+
+    fn ncclCommGetUniqueId(comm: Handle, id: Out<Id>) {
+        let comm = comm.comm()?;
+        comm.ready()?;
+        id.slot("uniqueId")?.set(Id::new(&comm.options.settings)?);
+        Ok(())
+    }
+
+    fn ncclCommGrow(
+        parent: Handle, ranks: c_int, id: In<Id>, rank: c_int, child: Out<Handle>,
+        config: Versioned<NcclConfig>,
+    ) {
+        if parent == Handle::NULL {
+            return init::join(child, || {
+                Ok((Options::from_nccl(config)?, init::meet(rank, ranks, id.slice("uniqueId", 1)?)?))
+            });
+        }
+        group::member(|| {
+            let (parent, size) = (parent.comm()?, init::job_size(ranks)?);
+            let old_size = parent.ready()?.size();
+            if size <= old_size {
+                let problem = format_args!("the communicator has {old_size} ranks already");
+                return Err(Failure::argument(problem, format_args!("ask for more than {old_size}")));
+            }
+            if rank != -1 {
+                return Err(Failure::argument("a member keeps its rank", "pass rank -1"));
+            }
+            let id = if id.is_null() { None } else { Some(id.slice("uniqueId", 1)?[0].get()) };
+            derive(parent, child, config, move |parent, settings| {
+                Ok(Some(parent.joined()?.grow(size, id, settings)?))
+            })
+        })
+    }
+}
+
+export! {
+    fn cclCommShrinkToSurvivors(parent: Handle, child: Out<Handle>) {
+        group::member(|| {
+            derive(parent.comm()?, child, Versioned::default(), |parent, settings| {
+                parent.revoke()?;
+                Ok(Some(parent.joined()?.shrink(settings)?))
+            })
+        })
+    }
+}
+
+/// Checks a list of other ranks, before anything is revoked for it.
+fn others(ranks: &[c_int], backend: &dyn Backend) -> Result<Vec<usize>> {
+    let (own, size) = (backend.rank(), backend.size());
+    let remedy = format_args!("list ranks from 0 to {}, other than the caller's {own}", size - 1);
+    if ranks.is_empty() {
+        return Err(Failure::argument("no rank is excluded", remedy));
+    }
+    let other = |&rank: &c_int| {
+        let valid = usize::try_from(rank).ok().filter(|&rank| rank < size && rank != own);
+        valid.ok_or_else(|| Failure::argument(format_args!("rank {rank} is excluded"), remedy))
+    };
+    ranks.iter().map(other).collect()
 }
 
 /// Stores the child that `make` gives. It is the parent that shows progress and failure.

@@ -60,6 +60,18 @@ export! {
     fn ncclCommAbort(handle: Handle) {
         unless_null(handle, || handle.close().map(|comm| comm.abort()))
     }
+
+    fn ncclCommRevoke(handle: Handle, flags: c_int) {
+        unless_null(handle, || {
+            if flags != 0 {
+                let problem = format_args!("`revokeFlags` is {flags}");
+                return Err(Failure::argument(problem, "pass NCCL_REVOKE_DEFAULT"));
+            }
+            let comm = handle.comm()?;
+            comm.refuse_if_ended()?;
+            comm.revoke()
+        })
+    }
 }
 
 fn answer(comm: Handle, out: Out<c_int>, name: &str, ask: fn(&dyn Backend) -> c_int) -> Result<()> {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 pub use calls::{Batch, Calls, Factor, Stream};
 use ccl::raw::Call;
-use ccl::{Builder, Result, Settings};
+use ccl::{Builder, Result, Settings, UniqueId};
 
 use crate::status;
 
@@ -37,8 +37,12 @@ pub trait Backend: Send + Sync {
     fn drain(&self) -> Result<()>;
     fn register(&self, start: *mut u8, len: usize) -> Result<Resource>;
 
+    fn revoke(&self);
     fn abort(&self);
     fn split(&self, color: Option<u32>, key: i64, settings: Settings) -> Result<Option<Child>>;
+    fn shrink(&self, settings: Settings) -> Result<Child>;
+    fn shrink_excluding(&self, ranks: &[usize], settings: Settings) -> Result<Child>;
+    fn grow(&self, size: usize, id: Option<UniqueId>, settings: Settings) -> Result<Child>;
 }
 
 pub type Child = Box<dyn Backend>;
@@ -66,6 +70,10 @@ macro_rules! forward_shared_methods {
             self.check()
         }
 
+        fn revoke(&self) {
+            self.revoke();
+        }
+
         fn abort(&self) {
             self.abort();
         }
@@ -74,10 +82,31 @@ macro_rules! forward_shared_methods {
             &self,
             color: Option<u32>,
             key: i64,
-            _: ccl::Settings,
+            settings: ccl::Settings,
         ) -> ccl::Result<Option<super::Child>> {
-            let child = self.split(color, key)?;
+            let child = self.child().configure(|own| *own = settings).split(color, key)?;
             Ok(child.map(|child| Box::new(child) as _))
+        }
+
+        fn shrink(&self, settings: ccl::Settings) -> ccl::Result<super::Child> {
+            Ok(Box::new(self.child().configure(|own| *own = settings).shrink()?))
+        }
+
+        fn shrink_excluding(
+            &self,
+            ranks: &[usize],
+            settings: ccl::Settings,
+        ) -> ccl::Result<super::Child> {
+            Ok(Box::new(self.child().configure(|own| *own = settings).shrink_excluding(ranks)?))
+        }
+
+        fn grow(
+            &self,
+            size: usize,
+            id: Option<ccl::UniqueId>,
+            settings: ccl::Settings,
+        ) -> ccl::Result<super::Child> {
+            Ok(Box::new(self.child().configure(|own| *own = settings).grow(size, id)?))
         }
     };
 }
