@@ -30,6 +30,10 @@ pub(super) trait Isa: Copy {
         unsafe { to.copy_from(from, LINE) }
     }
 
+    /// Starts to fetch the line at `_at`, which may be any address.
+    #[inline(always)]
+    fn prefetch(self, _at: *const u8) {}
+
     /// Orders earlier streaming stores before later stores.
     #[inline(always)]
     fn fence(self) {}

@@ -11,6 +11,9 @@ use super::number::{Accumulator, Number, map};
 use crate::schedule::Form;
 use crate::{MAX_RANKS, Op};
 
+/// The processor's own prefetcher stops at the end of each page.
+const PREFETCH_DISTANCE: usize = 2048;
+
 /// What a kernel works on.
 pub(super) struct Pass<'a> {
     pub first: &'a Term,
@@ -162,6 +165,13 @@ pub(super) unsafe fn sweep<T: Number, O: Operator, const N: usize>(
     let (streamed, stored) = pass.destinations.split_at(usize::from(streaming));
     let mut at = start;
     while end - at >= block {
+        if block >= LINE && end - at > PREFETCH_DISTANCE {
+            for term in core::iter::once(pass.first).chain(pass.others) {
+                for line in 0..block / LINE {
+                    isa.prefetch(term.data.wrapping_add(at + PREFETCH_DISTANCE + line * LINE));
+                }
+            }
+        }
         // SAFETY: the block lies within the range, as for every access below.
         let mut total = unsafe {
             if O::IS_PAIRWISE {
