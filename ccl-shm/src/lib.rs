@@ -11,17 +11,25 @@
 //! |---|---|---|
 //! | up to 104 bytes | in the ring's cell, beside the ready flag | 2 |
 //! | larger | in the ring's data area | 2 |
-//! | large, where one process may read another | the receiver reads the sender's memory | 1 |
+//! | large, where that is allowed and measures quicker | the receiver reads the sender's memory | 1 |
 //! | in a [`SharedBuffer`] | the receiver has the buffer mapped | 0 |
 
+mod cache;
 mod heap;
 mod link;
 mod mailbox;
 mod memory;
 mod peer;
+mod race;
 mod ring;
+mod sender;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod transport;
+
+// The model checker builds the ring with atomics of its own under this name.
+use std::sync::atomic;
 
 pub use heap::{SharedBuffer, SharedHeap};
 pub use transport::ShmTransport;

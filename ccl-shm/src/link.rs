@@ -2,14 +2,19 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::time::Instant;
 
 use ccl_core::transport::Arrival;
 use ccl_core::{Error, Result};
 use memmap2::MmapRaw;
 
-use crate::memory;
 use crate::peer::Peer;
 use crate::ring::{Consumer, Corrupt, Loan, Payload, Producer};
+use crate::sender::Sender;
+use crate::{memory, race};
+
+/// In a stream, the producer is at least this many messages ahead most of the time.
+const READ_AHEAD: u32 = 3;
 
 /// A loan that has been read or mapped, and not yet released.
 struct Held {
@@ -36,7 +41,7 @@ pub struct Link {
     /// The peer's index in the mailbox.
     pub peer: usize,
     channel: u8,
-    pub outgoing: Producer,
+    pub outgoing: Sender,
     pub incoming: Option<Consumer>,
     /// Whether the link has changed since the peer's sleep flags were last checked.
     pub is_dirty: bool,
@@ -50,7 +55,7 @@ impl Link {
         Self {
             peer,
             channel,
-            outgoing,
+            outgoing: Sender::new(outgoing),
             incoming: None,
             is_dirty: false,
             held: None,
@@ -88,8 +93,12 @@ impl Link {
                         self.bounce.as_mut_ptr()
                     }
                 };
+                let start = Instant::now();
                 // SAFETY: `data` is the caller's target or the bounce buffer, `len` bytes each.
                 let is_read = unsafe { memory::read_process(peer.pid, address, data, len) };
+                // From the bounce buffer, the caller has to read it all again.
+                let weight = if data == self.bounce.as_mut_ptr() { 5 } else { 4 };
+                incoming.report_pace(race::pace(start.elapsed() * weight / 4, len));
                 is_read.then_some((data.cast_const(), None))
             }
             Loan::Mapped { region, offset } => match peer.regions.get(&region) {
@@ -113,20 +122,24 @@ impl Link {
         Ok(Look::Arrived(arrival))
     }
 
+    /// Returns whether the peer has something new to see.
     #[inline]
-    pub fn release(&mut self, peer: &Peer) -> Result<()> {
-        let Some(incoming) = &mut self.incoming else { return Ok(()) };
-        if self.held.take().is_some() && incoming.is_revoked() {
+    pub fn release(&mut self, peer: &Peer, is_one_way: bool) -> Result<bool> {
+        let Some(incoming) = &mut self.incoming else { return Ok(false) };
+        let was_lent = self.held.take().is_some();
+        if was_lent && incoming.is_revoked() {
             return Err(peer.lost("gave up the call while its buffer was being read"));
         }
-        incoming.release();
-        Ok(())
+        if is_one_way {
+            incoming.read_ahead(READ_AHEAD);
+        }
+        Ok(incoming.release(was_lent))
     }
 
     /// Whether the peer sleeps on either ring; see [`Sleeper::take`](crate::ring::Sleeper::take).
     #[inline]
     pub fn take_sleeper(&self) -> bool {
-        self.outgoing.peer_sleeper().take()
+        self.outgoing.ring.peer_sleeper().take()
             | self.incoming.as_ref().is_some_and(|incoming| incoming.peer_sleeper().take())
     }
 }

@@ -2,7 +2,6 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
 
 use ccl_core::transport::{Arrival, Borrow, Identity, LinkClass, LinkCost, LinkId, Transport};
 use ccl_core::{Error, Result, Signature};
@@ -10,14 +9,16 @@ use ccl_core::{Error, Result, Signature};
 use crate::heap::SharedHeap;
 use crate::link::{Link, Look};
 use crate::mailbox::Mailbox;
-use crate::ring::{Loan, MAX_MESSAGE, Producer};
+use crate::race::MIN_RACED;
+use crate::ring::{Loan, MAX_MESSAGE, Producer, Sleeper};
+use crate::sender::Sender;
 use crate::socket::Note;
 use crate::system_error;
 
 /// Below this, a copy through the ring is done before a loan would be back.
 const MIN_MAPPED_LOAN: usize = 4 << 10;
-/// Below this, two copies cost less than the system call that saves one.
-const MIN_REMOTE_LOAN: usize = 64 << 10;
+/// After this many sends or receives in a row, the rank is taken to be one end of a stream.
+const ONE_WAY_RUN: i32 = 24;
 /// A caller that never sleeps still has to notice a death, so look this often while nothing moves.
 const IDLE_POLLS_PER_LOOK: u32 = 1024;
 
@@ -33,6 +34,8 @@ pub struct ShmTransport {
     is_armed: bool,
     needs_notes: bool,
     idle_polls: u32,
+    /// How many messages in a row were sent, or if negative received.
+    run: i32,
 }
 
 impl ShmTransport {
@@ -47,6 +50,7 @@ impl ShmTransport {
             is_armed: false,
             needs_notes: false,
             idle_polls: 0,
+            run: 0,
         })
     }
 
@@ -63,8 +67,10 @@ impl ShmTransport {
     }
 
     #[inline]
-    fn moved(&mut self, id: LinkId) {
-        self.touch(id);
+    fn moved(&mut self, id: LinkId, is_visible: bool) {
+        if is_visible {
+            self.touch(id);
+        }
         self.is_armed = false;
         self.idle_polls = 0;
     }
@@ -75,12 +81,12 @@ impl ShmTransport {
     fn try_outgoing<T>(
         &mut self,
         id: LinkId,
-        mut attempt: impl FnMut(&mut Producer) -> Option<T>,
+        mut attempt: impl FnMut(&mut Sender) -> Option<T>,
     ) -> Result<Option<T>> {
         let link = &mut self.links[id];
         let mut outcome = attempt(&mut link.outgoing);
         if outcome.is_none() && self.is_armed {
-            link.outgoing.own_sleeper().announce();
+            link.outgoing.ring.own_sleeper().announce();
             outcome = attempt(&mut link.outgoing);
         }
         if outcome.is_none() {
@@ -89,25 +95,22 @@ impl ShmTransport {
         Ok(outcome)
     }
 
-    /// How to lend the `len` bytes at `data` on `id`, if at all.
-    fn loan(&mut self, id: LinkId, data: *const u8, len: usize) -> Result<Option<Loan>> {
+    /// The loan of the `len` bytes at `data`, if they are in a buffer that the peer can map.
+    fn mapped_loan(&mut self, id: LinkId, data: *const u8, len: usize) -> Result<Option<Loan>> {
         let link = &self.links[id];
-        if let Some(region) = self.heap.find(data, len) {
-            let offset = (data.addr() - region.start) as u64;
-            let loan = Loan::Mapped { region: region.id, offset };
-            if link.outgoing.may_lend(loan) && self.mailbox.peers[link.peer].share(&region)? {
-                self.mailbox.posted(link.peer);
-                return Ok(Some(loan));
-            }
+        let Some(region) = self.heap.find(data, len) else { return Ok(None) };
+        let loan = Loan::Mapped { region: region.id, offset: (data.addr() - region.start) as u64 };
+        if !link.outgoing.ring.may_lend(loan) || !self.mailbox.peers[link.peer].share(&region)? {
+            return Ok(None);
         }
-        let loan = Loan::Remote { address: data.addr() as u64 };
-        Ok((len >= MIN_REMOTE_LOAN && link.outgoing.may_lend(loan)).then_some(loan))
+        self.mailbox.posted(link.peer);
+        Ok(Some(loan))
     }
 
     fn copy_refused_loans(&mut self) {
         for at in (0..self.lending_links.len()).rev() {
             let id = self.lending_links[at];
-            let outgoing = &mut self.links[id].outgoing;
+            let outgoing = &mut self.links[id].outgoing.ring;
             if !outgoing.has_loans() {
                 self.lending_links.swap_remove(at);
                 continue;
@@ -124,8 +127,7 @@ impl ShmTransport {
 
     #[inline]
     fn wake_peers(&mut self) -> Result<()> {
-        // One fence serves all changes since the last call; see `Sleeper::announce`.
-        fence(Ordering::SeqCst);
+        Sleeper::settle();
         while let Some(id) = self.dirty_links.pop() {
             let link = &mut self.links[id];
             link.is_dirty = false;
@@ -154,7 +156,7 @@ unsafe impl Transport for ShmTransport {
         self.socket_name(address)?;
         let mut cost = LinkCost::typical(LinkClass::HostMemory);
         cost.max_message = MAX_MESSAGE as u32;
-        cost.best_message = 64 << 10;
+        cost.best_message = 128 << 10;
         Some(cost)
     }
 
@@ -180,10 +182,12 @@ unsafe impl Transport for ShmTransport {
     }
 
     fn borrows(&self, link: LinkId, data: *const u8, len: usize) -> Borrow {
-        let remote = Loan::Remote { address: 0 };
-        let is_worth_it = (len >= MIN_REMOTE_LOAN && self.links[link].outgoing.may_lend(remote))
-            || (len >= MIN_MAPPED_LOAN && self.heap.find(data, len).is_some());
-        if is_worth_it { Borrow::UntilFlushed } else { Borrow::No }
+        if len < MIN_RACED {
+            return Borrow::No;
+        }
+        let is_remote = self.links[link].outgoing.wants_loan(data, len, self.run >= ONE_WAY_RUN);
+        let is_mapped = || len >= MIN_MAPPED_LOAN && self.heap.find(data, len).is_some();
+        if is_remote || is_mapped() { Borrow::UntilFlushed } else { Borrow::Briefly }
     }
 
     unsafe fn send(
@@ -193,21 +197,26 @@ unsafe impl Transport for ShmTransport {
         data: *const u8,
         len: usize,
     ) -> Result<()> {
-        if self.links[link].outgoing.is_slot(data, len) {
-            self.links[link].outgoing.send(signature, len);
-        } else if let Some(loan) = self.loan(link, data, len)? {
-            // SAFETY: the caller keeps the memory as it is until the link is flushed.
-            unsafe { self.links[link].outgoing.lend(signature, data, len, loan) };
-            if !self.lending_links.contains(&link) {
-                self.lending_links.push(link);
-            }
-        } else if let Some(slot) = self.links[link].outgoing.reserve(len) {
-            // The peer has refused loans since `borrows` was asked.
-            // SAFETY: the caller vouches for `data`, and the slot holds `len` bytes.
-            unsafe { std::ptr::copy_nonoverlapping(data, slot, len) };
-            self.links[link].outgoing.send(signature, len);
+        let mapped = if len < MIN_MAPPED_LOAN { None } else { self.mapped_loan(link, data, len)? };
+        // In an exchange, the answer can travel while this message does.
+        if self.run < 0
+            && let Some(ring) = &self.links[link].incoming
+        {
+            ring.read_ahead(0);
         }
-        self.moved(link);
+        let outgoing = &mut self.links[link].outgoing;
+        // SAFETY: the caller keeps the memory as `borrows` asked.
+        unsafe {
+            match mapped {
+                Some(loan) => outgoing.ring.lend(signature, data, len, loan),
+                None => outgoing.send(signature, data, len, self.run >= ONE_WAY_RUN),
+            }
+        }
+        if outgoing.ring.has_loans() && !self.lending_links.contains(&link) {
+            self.lending_links.push(link);
+        }
+        self.run = self.run.clamp(0, ONE_WAY_RUN) + 1;
+        self.moved(link, true);
         Ok(())
     }
 
@@ -242,8 +251,9 @@ unsafe impl Transport for ShmTransport {
 
     fn release(&mut self, id: LinkId) -> Result<()> {
         let link = &mut self.links[id];
-        link.release(&self.mailbox.peers[link.peer])?;
-        self.moved(id);
+        self.run = self.run.clamp(-ONE_WAY_RUN, 0) - 1;
+        let is_visible = link.release(&self.mailbox.peers[link.peer], self.run < -ONE_WAY_RUN)?;
+        self.moved(id, is_visible);
         Ok(())
     }
 
@@ -280,6 +290,6 @@ unsafe impl Transport for ShmTransport {
     }
 
     fn cancel(&mut self) {
-        self.links.iter_mut().for_each(|link| link.outgoing.revoke());
+        self.links.iter_mut().for_each(|link| link.outgoing.ring.revoke());
     }
 }

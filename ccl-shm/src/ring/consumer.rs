@@ -2,12 +2,16 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::fence;
 
 use ccl_core::Signature;
 
-use super::{DATA_BYTES, INLINE_BYTES, Label, Loan, MAX_MESSAGE, Ring, Sleeper, kind};
+use super::{
+    DATA_ALIGN, DATA_BYTES, FIRST_LINE_BYTES, INLINE_BYTES, Label, Loan, MAX_MESSAGE,
+    PREFETCHED_BYTES, Ring, Sleeper, UNTOLD_BYTES, UNTOLD_CELLS, kind,
+};
+use crate::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::atomic::fence;
+use crate::cache;
 
 /// The producer wrote something that no producer of ours writes.
 #[derive(Debug)]
@@ -29,6 +33,12 @@ pub struct Message {
 pub struct Consumer {
     ring: Ring,
     released: u32,
+    /// The value of `released` that the producer can see, and the room that was freed since.
+    told: u32,
+    untold_bytes: usize,
+    /// The last message's length, which the next is likely to have.
+    last_len: usize,
+    last_offset: usize,
     /// A private copy of the shared word.
     refused: u32,
 }
@@ -36,12 +46,23 @@ pub struct Consumer {
 impl Consumer {
     /// Gives `None` if `descriptor` is not a ring.
     pub fn adopt(descriptor: OwnedFd) -> io::Result<Option<Self>> {
-        Ok(Ring::adopt(descriptor)?.map(|ring| Self { ring, released: 0, refused: 0 }))
+        Ok(Ring::adopt(descriptor)?.map(|ring| Self {
+            ring,
+            released: 0,
+            told: 0,
+            untold_bytes: 0,
+            last_len: 0,
+            last_offset: 0,
+            refused: 0,
+        }))
     }
 
     /// The oldest message. A loan of a kind that was refused counts only once it has been copied.
     #[inline]
-    pub fn peek(&self) -> Result<Option<Message>, Corrupt> {
+    pub fn peek(&mut self) -> Result<Option<Message>, Corrupt> {
+        if (FIRST_LINE_BYTES + 1..=INLINE_BYTES).contains(&self.last_len) {
+            self.read_ahead(0);
+        }
         let cell = self.ring.cell(self.released);
         let Label { number, kind, len } = Label::unpack(cell.label.load(Acquire));
         if number != self.released.wrapping_add(1) {
@@ -53,13 +74,20 @@ impl Consumer {
             kind::COPIED if len <= INLINE_BYTES => Payload::Copied(self.ring.inline(self.released)),
             kind::COPIED => match word(0) {
                 offset if offset > (DATA_BYTES - len) as u64 => return Err(Corrupt),
-                offset => Payload::Copied(self.ring.data(offset as usize)),
+                offset => {
+                    self.last_offset = offset as usize;
+                    Payload::Copied(self.ring.data(self.last_offset))
+                }
             },
             kind::REMOTE | kind::MAPPED if self.refused & 1 << kind != 0 => return Ok(None),
             kind::REMOTE => Payload::Lent(Loan::Remote { address: word(1) }),
             kind::MAPPED => Payload::Lent(Loan::Mapped { region: word(2), offset: word(1) }),
             _ => return Err(Corrupt),
         };
+        if let Payload::Copied(data) = payload {
+            cache::lines(data.cast_mut(), len.min(PREFETCHED_BYTES)).for_each(cache::expect_read);
+        }
+        self.last_len = len;
         let signature = bytemuck::cast([0, 1].map(|half| cell.signature[half].load(Relaxed)));
         Ok(Some(Message { signature, len, payload }))
     }
@@ -78,11 +106,37 @@ impl Consumer {
         self.ring.shared().flags.revoked.load(Relaxed) != 0
     }
 
-    /// Frees the oldest message.
+    /// Frees the message that was peeked at. Returns whether the producer can see that, which it
+    /// always can if `is_awaited`.
     #[inline]
-    pub fn release(&mut self) {
+    pub fn release(&mut self, is_awaited: bool) -> bool {
         self.released = self.released.wrapping_add(1);
-        self.ring.shared().released.0.store(self.released, Release);
+        self.untold_bytes += self.last_len.next_multiple_of(DATA_ALIGN);
+        // A refused loan comes as a copy, but its lender waits all the same.
+        let tells = is_awaited
+            || self.refused != 0
+            || self.untold_bytes >= UNTOLD_BYTES
+            || self.released.wrapping_sub(self.told) >= UNTOLD_CELLS;
+        if tells {
+            self.ring.shared().released.count.store(self.released, Release);
+            (self.told, self.untold_bytes) = (self.released, 0);
+        }
+        tells
+    }
+
+    /// Tells the producer, with the next release, how quickly its memory was read.
+    pub fn report_pace(&self, pace: u32) {
+        self.ring.shared().released.pace.store(pace, Relaxed);
+    }
+
+    /// Starts to fetch the message that comes `later` after the oldest, if it is like the last.
+    /// This slows the producer down if it has not yet written there.
+    #[inline]
+    pub fn read_ahead(&self, later: u32) {
+        let offset =
+            self.last_offset + (later as usize + 1) * self.last_len.next_multiple_of(DATA_ALIGN);
+        let lines = self.ring.lines(self.released.wrapping_add(later), offset, self.last_len);
+        lines.for_each(cache::expect_read);
     }
 
     pub fn own_sleeper(&self) -> &Sleeper {

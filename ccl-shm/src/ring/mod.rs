@@ -7,22 +7,32 @@ mod consumer;
 mod producer;
 
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use std::{iter, ptr};
 
 pub use consumer::{Consumer, Corrupt, Payload};
 use memmap2::MmapRaw;
 pub use producer::Producer;
 
-use crate::memory;
+use crate::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use crate::{cache, memory};
 
 /// The largest payload.
 pub const MAX_MESSAGE: usize = 256 << 10;
 /// Three payloads, since wrapping around can waste almost one and two must fit.
-const DATA_BYTES: usize = 3 * MAX_MESSAGE;
+const DATA_BYTES: usize = 3 * MAX_MESSAGE + UNTOLD_BYTES;
 const CELLS: usize = 64;
+/// The consumer keeps less than this much free room to itself, as telling moves a cache line.
+const UNTOLD_BYTES: usize = 32 << 10;
+const UNTOLD_CELLS: u32 = CELLS as u32 / 4;
+/// Payloads in the data area start on a pair of cache lines.
+const DATA_ALIGN: usize = 128;
+/// The most of a payload that is prefetched.
+const PREFETCHED_BYTES: usize = 1 << 10;
 const INLINE_WORDS: usize = 13;
 const INLINE_BYTES: usize = 8 * INLINE_WORDS;
+const FIRST_LINE_BYTES: usize = cache::LINE - offset_of!(Cell, words);
 const DATA_OFFSET: usize = size_of::<Shared>().next_multiple_of(4096);
 const RING_BYTES: usize = DATA_OFFSET + DATA_BYTES;
 
@@ -79,7 +89,7 @@ pub struct Sleeper(AtomicU32);
 
 impl Sleeper {
     /// Asks to be woken. Look at the ring once more afterwards: with the fence here and the one
-    /// before [`Sleeper::take`], either that look sees the change or the other side sees this.
+    /// in [`Sleeper::settle`], either that look sees the change or the other side sees this.
     pub fn announce(&self) {
         if self.0.load(Ordering::Relaxed) == 0 {
             self.0.store(1, Ordering::Relaxed);
@@ -87,7 +97,13 @@ impl Sleeper {
         fence(Ordering::SeqCst);
     }
 
-    /// Whether to ring. A sequentially consistent fence must follow the change and precede this.
+    /// Goes between changes to any number of rings and [`Sleeper::take`] on them.
+    #[inline]
+    pub fn settle() {
+        fence(Ordering::SeqCst);
+    }
+
+    /// Whether to ring.
     #[inline]
     pub fn take(&self) -> bool {
         self.0.load(Ordering::Relaxed) != 0 && self.0.swap(0, Ordering::Relaxed) != 0
@@ -106,12 +122,16 @@ struct Flags {
 }
 
 #[repr(C, align(128))]
-struct Released(AtomicU32);
+struct Released {
+    /// How many messages the consumer is done with.
+    count: AtomicU32,
+    /// How quickly it read the last remote loan.
+    pace: AtomicU32,
+}
 
 #[repr(C)]
 struct Shared {
     flags: Flags,
-    /// How many messages the consumer is done with.
     released: Released,
     cells: [Cell; CELLS],
 }
@@ -137,7 +157,22 @@ impl Ring {
 
     #[inline]
     fn cell(&self, index: u32) -> &Cell {
-        &self.shared().cells[index as usize % CELLS]
+        // Cells in a row would tempt the consumer's processor to fetch those that the producer is
+        // about to write. This polynomial permutes the numbers modulo any power of two.
+        let scattered = index.wrapping_mul(index.wrapping_mul(74).wrapping_add(37));
+        &self.shared().cells[scattered as usize % CELLS]
+    }
+
+    /// The cache lines that the `index`th message takes, if it has `len` bytes. A payload that is
+    /// not inline starts at `offset`, and counts only if it is short.
+    #[inline]
+    fn lines(&self, index: u32, offset: usize, len: usize) -> impl Iterator<Item = *mut u8> {
+        let (payload, len) = match len {
+            _ if len <= FIRST_LINE_BYTES || len > PREFETCHED_BYTES => (ptr::null_mut(), 0),
+            ..=INLINE_BYTES => (self.inline(index).wrapping_add(FIRST_LINE_BYTES), 1),
+            _ => (self.data(offset), len),
+        };
+        iter::once(self.inline(index)).chain(cache::lines(payload, len))
     }
 
     #[inline]

@@ -3,12 +3,15 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::ptr;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::fence;
 
 use ccl_core::Signature;
 
-use super::{CELLS, DATA_BYTES, INLINE_BYTES, Label, Loan, MAX_MESSAGE, Ring, Sleeper, kind};
+use super::{
+    CELLS, DATA_ALIGN, DATA_BYTES, INLINE_BYTES, Label, Loan, MAX_MESSAGE, Ring, Sleeper, kind,
+};
+use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use crate::atomic::fence;
+use crate::cache;
 
 /// What the producer remembers of a message until it is released.
 #[derive(Clone, Copy)]
@@ -72,7 +75,7 @@ impl Producer {
         if len <= INLINE_BYTES {
             return (0, self.written);
         }
-        let len = len.next_multiple_of(128);
+        let len = len.next_multiple_of(DATA_ALIGN);
         match (self.written % DATA_BYTES as u64) as usize {
             offset if offset + len <= DATA_BYTES => (offset, self.written + len as u64),
             offset => (0, self.written + (DATA_BYTES - offset + len) as u64),
@@ -89,7 +92,7 @@ impl Producer {
     }
 
     fn refresh(&mut self) {
-        let released = self.ring.shared().released.0.load(Acquire);
+        let released = self.ring.shared().released.count.load(Acquire);
         let newly = released.wrapping_sub(self.released);
         if newly <= self.sent.wrapping_sub(self.released) {
             self.loans_end.take_if(|end| end.wrapping_sub(self.released) <= newly);
@@ -97,10 +100,39 @@ impl Producer {
         }
     }
 
-    /// Whether `data` is the slot that [`reserve`](Self::reserve) gave for `len` bytes.
+    /// The slot that [`reserve`](Self::reserve) gave for `len` bytes.
     #[inline]
-    pub fn is_slot(&self, data: *const u8, len: usize) -> bool {
-        ptr::eq(data, self.slot(self.place(len).0, len))
+    pub fn reserved(&self, len: usize) -> *mut u8 {
+        self.slot(self.place(len).0, len)
+    }
+
+    /// Whether every page of the data area has been used, so that no more will fault.
+    pub fn is_warm(&self) -> bool {
+        self.written >= DATA_BYTES as u64
+    }
+
+    /// How quickly the consumer says that it read the last remote loan that is back.
+    pub fn remote_pace(&self) -> u32 {
+        self.ring.shared().released.pace.load(Relaxed)
+    }
+
+    /// Takes the lines that another message of `len` bytes would use, if they are free. The
+    /// consumer then gets that message in one transfer between cores, not two.
+    #[inline]
+    pub fn prepare_next(&self, len: usize, is_one_way: bool) {
+        let (offset, end) = self.place(len);
+        if !self.has_room(end) {
+            return;
+        }
+        for line in self.ring.lines(self.sent, offset, len) {
+            if is_one_way {
+                cache::expect_write(line);
+            } else {
+                // A store is surer than a prefetch, and this rank will wait for an answer anyway.
+                // SAFETY: the line is in the payload of a slot that is free.
+                unsafe { line.write_volatile(0) };
+            }
+        }
     }
 
     /// Publishes the reserved message, whose payload is in its slot.

@@ -1,0 +1,60 @@
+//! A ring's memory is the peer's to write, so any bytes there must be harmless.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use ccl_core::Signature;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::ring::{Consumer, MAX_MESSAGE, Payload, Producer};
+
+/// Where the consumer's count and the first cell are.
+const COUNT_AT: u64 = 128;
+const FIRST_CELL_AT: u64 = 256;
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn a_forged_message_is_refused_or_lies_within_the_ring(
+        kind in 0..4_u64,
+        len in prop_oneof![0..200_u64, 0..2 * MAX_MESSAGE as u64, 0..1_u64 << 24],
+        offset in prop_oneof![0..4 * MAX_MESSAGE as u64, any::<u64>()],
+    ) {
+        let memory = File::from(Producer::create().unwrap().1);
+        let cell = [1 | kind << 32 | len << 40, 0, 0, offset];
+        memory.write_all_at(bytemuck::bytes_of(&cell), FIRST_CELL_AT).unwrap();
+        let mut consumer = Consumer::adopt(memory.try_clone().unwrap().into()).unwrap().unwrap();
+        let start = std::ptr::from_ref(consumer.own_sleeper()).addr() as u64;
+        if let Ok(message) = consumer.peek() {
+            let message = message.unwrap();
+            prop_assert!(message.len <= MAX_MESSAGE);
+            if let Payload::Copied(data) = message.payload {
+                prop_assert!(data.addr() as u64 - start + len <= memory.metadata().unwrap().len());
+            }
+        }
+    }
+
+    #[test]
+    fn a_count_past_what_was_sent_frees_nothing(count in 4_u32..) {
+        let (mut producer, memory) = Producer::create().unwrap();
+        while producer.reserve(MAX_MESSAGE).is_some() {
+            producer.send(Signature::default(), MAX_MESSAGE);
+        }
+        let memory = File::from(memory);
+        memory.write_all_at(&count.to_ne_bytes(), COUNT_AT).unwrap();
+        prop_assert!(producer.reserve(MAX_MESSAGE).is_none());
+        memory.write_all_at(&1_u32.to_ne_bytes(), COUNT_AT).unwrap();
+        prop_assert!(producer.reserve(MAX_MESSAGE).is_some());
+    }
+}
+
+#[test]
+fn memory_that_could_shrink_is_not_taken_for_a_ring() {
+    let length = File::from(Producer::create().unwrap().1).metadata().unwrap().len();
+    let unsealed = nix::sys::memfd::memfd_create("test", nix::sys::memfd::MFdFlags::MFD_CLOEXEC);
+    let unsealed = File::from(unsealed.unwrap());
+    unsealed.set_len(length).unwrap();
+    assert!(Consumer::adopt(unsealed.into()).unwrap().is_none());
+}

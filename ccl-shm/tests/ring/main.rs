@@ -1,0 +1,168 @@
+//! Checks the ring's own source with loom, in every order and under the weakest memory allowed.
+
+// The ring has parts that no model needs.
+#![allow(dead_code, unused_imports)]
+
+mod atomic;
+#[path = "../../src/cache.rs"]
+mod cache;
+#[path = "../../src/memory.rs"]
+mod real_memory;
+#[path = "../../src/ring/mod.rs"]
+mod ring;
+
+use ccl_core::Signature;
+use loom::cell::UnsafeCell;
+use loom::sync::Arc;
+use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use ring::{Consumer, Loan, MAX_MESSAGE, Payload, Producer, Sleeper};
+
+/// Tells the atomics where each mapping is.
+mod memory {
+    use std::io::Result;
+    use std::os::fd::OwnedFd;
+
+    use memmap2::MmapRaw;
+
+    use crate::{atomic, real_memory};
+
+    pub fn create(len: usize) -> Result<(MmapRaw, OwnedFd)> {
+        real_memory::create(len).inspect(|(map, _)| atomic::add_mapping(map.as_ptr().addr()))
+    }
+
+    pub fn adopt(memory: OwnedFd, writable: bool) -> Result<Option<MmapRaw>> {
+        Ok(real_memory::adopt(memory, writable)?
+            .inspect(|it| atomic::add_mapping(it.as_ptr().addr())))
+    }
+}
+
+fn model(body: impl Fn(Producer, Consumer) + Send + Sync + 'static) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(move || {
+        atomic::reset();
+        let (producer, memory) = Producer::create().unwrap();
+        body(producer, Consumer::adopt(memory).unwrap().unwrap());
+    });
+}
+
+fn signature(number: u64) -> Signature {
+    bytemuck::cast([number, !number])
+}
+
+/// Stands for a socket: a ring stays until it is heard.
+#[derive(Clone, Default)]
+struct Doorbell(Arc<(loom::sync::Mutex<bool>, loom::sync::Condvar)>);
+
+impl Doorbell {
+    /// As the transport does after it has changed a ring.
+    fn ring_if(&self, sleeper: &Sleeper) {
+        Sleeper::settle();
+        if sleeper.take() {
+            *self.0.0.lock().unwrap() = true;
+            self.0.1.notify_one();
+        }
+    }
+
+    /// As the transport does before it sleeps. Loom reports a lost wake-up as a deadlock.
+    fn wait_for<End, T>(
+        &self,
+        end: &mut End,
+        sleeper: fn(&End) -> &Sleeper,
+        attempt: impl Fn(&mut End) -> Option<T>,
+    ) -> T {
+        loop {
+            if let Some(found) = attempt(end) {
+                return found;
+            }
+            sleeper(end).announce();
+            if let Some(found) = attempt(end) {
+                return found;
+            }
+            let mut has_rung = self.0.0.lock().unwrap();
+            while !std::mem::take(&mut *has_rung) {
+                has_rung = self.0.1.wait(has_rung).unwrap();
+            }
+        }
+    }
+}
+
+#[test]
+fn a_full_ring_loses_no_message_and_no_wake_up() {
+    // One more than fit, so the first slot is used again.
+    const MESSAGES: u64 = 4;
+    model(|mut producer, mut consumer| {
+        // Loom reports any access to one of these that is not ordered after the last.
+        let slots = std::rc::Rc::new([(); 3].map(|()| UnsafeCell::new(u64::MAX)));
+        let slot_at = |data: *const u8| atomic::offset(data.addr()) / MAX_MESSAGE;
+        let (for_producer, for_consumer) = (Doorbell::default(), Doorbell::default());
+        let copies = (slots.clone(), for_producer.clone(), for_consumer.clone());
+        let sender = loom::thread::spawn(move || {
+            let (slots, for_producer, for_consumer) = copies;
+            for number in 0..MESSAGES {
+                let reserve = |it: &mut Producer| it.reserve(MAX_MESSAGE);
+                let slot = for_producer.wait_for(&mut producer, Producer::own_sleeper, reserve);
+                // SAFETY: loom checks it.
+                slots[slot_at(slot)].with_mut(|slot| unsafe { *slot = number });
+                producer.send(signature(number), MAX_MESSAGE);
+                for_consumer.ring_if(producer.peer_sleeper());
+            }
+        });
+        for number in 0..MESSAGES {
+            let peek = |it: &mut Consumer| it.peek().unwrap();
+            let message = for_consumer.wait_for(&mut consumer, Consumer::own_sleeper, peek);
+            let Payload::Copied(data) = message.payload else { panic!("{message:?}") };
+            // SAFETY: loom checks it.
+            assert_eq!(slots[slot_at(data)].with(|slot| unsafe { *slot }), number);
+            assert_eq!((message.signature, message.len), (signature(number), MAX_MESSAGE));
+            if consumer.release(false) {
+                for_producer.ring_if(consumer.peer_sleeper());
+            }
+        }
+        sender.join().unwrap();
+    });
+}
+
+#[test]
+fn a_lender_gets_its_memory_back_only_after_the_last_read() {
+    model(|mut producer, mut consumer| {
+        let lent = std::rc::Rc::new(UnsafeCell::new(1));
+        let (borrowed, doorbell) = (lent.clone(), Doorbell::default());
+        let for_producer = doorbell.clone();
+        lend(&mut producer);
+        let lender = loom::thread::spawn(move || {
+            let flush = |it: &mut Producer| it.is_flushed().then_some(());
+            for_producer.wait_for(&mut producer, Producer::own_sleeper, flush);
+            // SAFETY: loom checks it.
+            lent.with_mut(|lent| unsafe { *lent = 2 });
+        });
+        assert!(matches!(consumer.peek().unwrap().unwrap().payload, Payload::Lent(_)));
+        // SAFETY: loom checks it.
+        assert_eq!(borrowed.with(|lent| unsafe { *lent }), 1);
+        assert!(consumer.release(true));
+        doorbell.ring_if(consumer.peer_sleeper());
+        lender.join().unwrap();
+    });
+}
+
+#[test]
+fn a_reader_notices_a_loan_that_was_taken_back_and_changed() {
+    model(|mut producer, consumer| {
+        let lent = Arc::new(AtomicU32::new(1));
+        let borrowed = lent.clone();
+        lend(&mut producer);
+        let lender = loom::thread::spawn(move || {
+            producer.revoke();
+            lent.store(2, Relaxed);
+        });
+        assert!(borrowed.load(Relaxed) == 1 || consumer.is_revoked());
+        lender.join().unwrap();
+    });
+}
+
+fn lend(producer: &mut Producer) {
+    static LENT: [u8; 4096] = [0; _];
+    producer.reserve(LENT.len()).unwrap();
+    // SAFETY: the bytes are static.
+    unsafe { producer.lend(signature(0), LENT.as_ptr(), LENT.len(), Loan::Remote { address: 0 }) };
+}
