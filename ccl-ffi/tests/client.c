@@ -9,15 +9,13 @@ enum { CUDA_NOT_READY = 600, STREAM_NON_BLOCKING = 1, PINNED_FOR_ALL_DEVICES = 3
 
 cudaStream_t stream;
 
-static void* driver_function(const char* name) {
+void* driver_function(const char* name) {
     void* driver = dlopen("libcuda.so.1", RTLD_NOW);
     CHECK(driver);
     void* function = dlsym(driver, name);
     CHECK(function);
     return function;
 }
-
-#define DRIVER(name, ...) ((int (*)(__VA_ARGS__))driver_function(#name))
 
 static void open_device(void) {
     if (!on_gpu || stream) return;

@@ -55,6 +55,10 @@ ncclComm_t join(void);
 /* Ends this process by SIGKILL, which does not fail the test. */
 __attribute__((noreturn)) void die(void);
 
+/* A function of the CUDA driver, with these parameter types. */
+#define DRIVER(name, ...) ((int (*)(__VA_ARGS__))driver_function(#name))
+void* driver_function(const char* name);
+
 /* Zeroed memory that communicators can reach. It lasts as long as the process. */
 void* buffer(size_t bytes);
 cudaStream_t new_stream(void);

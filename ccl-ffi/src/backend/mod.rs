@@ -1,7 +1,7 @@
 //! ccl's communicators for host and GPU memory, behind one interface.
 
 mod calls;
-#[path = "no_gpu.rs"]
+#[cfg_attr(not(feature = "cuda"), path = "no_gpu.rs")]
 mod gpu;
 mod host;
 
