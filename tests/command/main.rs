@@ -4,6 +4,7 @@
 
 mod bench;
 mod check_transport;
+mod planning;
 mod run;
 #[path = "../support/mod.rs"]
 mod support;

@@ -4,10 +4,10 @@ use crate::Topology;
 use crate::transport::{LinkClass, LinkCost, MIN_LINK_DEPTH};
 
 /// What a rank loses for each other rank that has to take a turn on its core before it.
-const SWITCH: u128 = 1_500_000;
+pub const SWITCH_NS: u32 = 1_500;
 
 /// A reduction reads its sources this many times faster than links within a host move them.
-const FOLD_SPEEDUP: u128 = 4;
+pub const FOLD_SPEEDUP: u32 = 4;
 
 /// A time that grows with the length of a block.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,6 +38,8 @@ pub(super) struct Medium {
     per_kib: u128,
     /// For links between hosts, how many of them one host can drive at full speed.
     nics: Option<u128>,
+    /// Whether each stripe has a processor of its own, as thread blocks do.
+    is_parallel: bool,
 }
 
 /// The links of a topology, by the kind of algorithm that uses them.
@@ -51,7 +53,7 @@ pub(super) struct Media {
 
 impl Media {
     pub fn new(topology: &Topology) -> Self {
-        let switches = SWITCH * (topology.ranks_per_core() as u128 - 1);
+        let switches = u128::from(SWITCH_NS) * 1000 * (topology.ranks_per_core() as u128 - 1);
         let medium = |cost: LinkCost, nics| Medium {
             wait: u128::from(cost.latency_ns.saturating_sub(cost.overhead_ns.saturating_mul(2)))
                 * 1000
@@ -59,6 +61,7 @@ impl Media {
             overhead: u128::from(cost.overhead_ns) * 1000,
             per_kib: 1_024_000_000 / u128::from(cost.bytes_per_us.max(1)),
             nics,
+            is_parallel: cost.class <= LinkClass::Pcie,
         };
         let within = topology.within();
         let local = |class: LinkClass, is_ring: bool| {
@@ -166,7 +169,7 @@ pub(super) struct Tally {
 impl Tally {
     pub fn new(media: &Media) -> Self {
         Self {
-            fold_per_kib: media.ring.per_kib / FOLD_SPEEDUP,
+            fold_per_kib: media.ring.per_kib / u128::from(FOLD_SPEEDUP),
             path: Linear::default(),
             path_wait: 0,
             longest_wait: 0,
@@ -179,12 +182,15 @@ impl Tally {
         if phase.fan == 0 || phase.repeats == 0 {
             return;
         }
-        let Medium { wait, overhead, per_kib, nics } = phase.medium;
+        let Medium { mut wait, mut overhead, per_kib, nics, is_parallel } = phase.medium;
         let [fan, span, repeats] = [phase.fan, phase.span, phase.repeats].map(u128::from);
         let queued = nics.map_or(0, |nics| u128::from(phase.per_host) * per_kib / nics);
         let fold = if phase.folds { self.fold_per_kib } else { 0 };
         let per_rank = span * (queued.max(fan * per_kib) + (fan + 1) * fold);
         let (own, other) = if phase.duplex { (2 * fan, 0) } else { (fan, 1) };
+        if is_parallel {
+            wait += (own + other) * core::mem::take(&mut overhead);
+        }
 
         self.path.add(repeats, Linear { fixed: (own + other) * overhead, per_kib: per_rank });
         self.path_wait += repeats * wait;

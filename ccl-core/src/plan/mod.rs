@@ -17,6 +17,8 @@ use crate::algorithm::Algorithm;
 use crate::schedule::CHUNK_ALIGN;
 use crate::{Call, Collective, Counts, Topology};
 use cost::Media;
+#[doc(hidden)]
+pub use cost::{FOLD_SPEEDUP, SWITCH_NS};
 use method::Method;
 pub use tuning::{LinkSpeed, Rule, Tuning};
 

@@ -3,9 +3,11 @@
 mod bench;
 mod check_transport;
 mod launch;
+mod model;
 mod output;
 mod run;
 mod status;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -17,6 +19,12 @@ use clap::Parser;
 enum Command {
     /// Time collectives and check their results
     Bench(bench::Args),
+    /// Show which algorithm a call gets on a described cluster, and why
+    Plan(model::plan::Args),
+    /// Time a collective on a modelled cluster of any size
+    Simulate(model::simulate::Args),
+    /// Measure a job's links and algorithms, and write a file for CCL_CONFIG
+    Tune(tune::Args),
     /// Start a program as the ranks of a job on this host
     Run(run::Args),
     /// Show what the ranks of your running jobs are doing, and who is holding up whom
@@ -28,6 +36,9 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Bench(args) => bench::run(&args),
+        Command::Plan(args) => model::plan::run(&args),
+        Command::Simulate(args) => model::simulate::run(&args),
+        Command::Tune(args) => tune::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Status(args) => status::run(&args),
         Command::CheckTransport(args) => check_transport::run(&args),

@@ -223,7 +223,7 @@ fn choose<T: Copy>(
 }
 
 /// Units are binary, as in nccl-tests, which also takes fractions.
-fn size(text: &str) -> Result<usize, String> {
+pub fn size(text: &str) -> Result<usize, String> {
     const LIMIT: f64 = (1_u64 << 50) as f64;
     let text = text.trim().to_ascii_uppercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));

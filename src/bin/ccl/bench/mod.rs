@@ -1,9 +1,9 @@
 //! `ccl bench`: times collectives and checks their results.
 
-mod args;
+pub mod args;
 mod backend;
 mod case;
-mod host;
+pub mod host;
 mod measure;
 mod pattern;
 mod report;
@@ -11,7 +11,7 @@ mod sweep;
 #[cfg(test)]
 mod tests;
 mod values;
-mod workload;
+pub mod workload;
 
 use std::process::ExitCode;
 

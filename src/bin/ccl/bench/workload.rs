@@ -28,6 +28,11 @@ impl Workload {
         Self::even("barrier", Collective::Barrier),
     ];
 
+    /// The even form of `collective`.
+    pub const fn of(collective: Collective) -> Self {
+        Self::even(collective.name(), collective)
+    }
+
     const fn even(name: &'static str, collective: Collective) -> Self {
         Self { name, collective, uneven: false }
     }

@@ -1,0 +1,204 @@
+//! The flags that describe a cluster, and its presets.
+
+use std::iter::repeat_n;
+
+use ccl::machine::Proximity;
+use ccl::planning::{self, Algorithm, Planner, Topology};
+use ccl::raw::{Collective, MAX_RANKS};
+use ccl::transports::{LinkClass, LinkCost};
+use ccl::{Error, Result, Settings};
+use clap::ValueEnum;
+use clap::builder::RangedU64ValueParser;
+
+use super::counted;
+
+/// Lining up a host's cards takes time that grows with the square of their number.
+const MAX_PCIE_CARDS: usize = 64;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Cluster")]
+pub struct Cluster {
+    /// The kind of hosts and network
+    #[arg(long, default_value = "infiniband", ignore_case = true)]
+    preset: Preset,
+    /// The number of hosts
+    #[arg(long, value_name = "H", default_value = "1", value_parser = count())]
+    hosts: usize,
+    /// The ranks on each host, or a list such as 3,1,2 with a number for each
+    #[arg(long, visible_alias = "ranks-per-host", value_name = "G", default_value = "8", value_parser = count(), value_delimiter = ',')]
+    gpus_per_host: Vec<usize>,
+    /// Deal the ranks out to the hosts in turn, and not in blocks
+    #[arg(long)]
+    round_robin: bool,
+    /// The network's latency, in microseconds
+    #[arg(long, value_name = "US", value_parser = thousandths)]
+    latency: Option<u32>,
+    /// Each network card's bandwidth in one direction, in GB/s
+    #[arg(long, value_name = "GB/S", value_parser = thousandths)]
+    bandwidth: Option<u32>,
+    /// The network cards of each host
+    #[arg(long, value_name = "N", value_parser = count())]
+    nics: Option<usize>,
+    /// The ranks that take turns on one core
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count())]
+    ranks_per_core: usize,
+    /// Use this algorithm, in place of the planner's choice
+    #[arg(long, value_name = "NAME")]
+    algorithm: Option<Algorithm>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Preset {
+    /// Two-socket servers with GPUs on PCIe switches, joined by 25 Gb/s Ethernet
+    Pcie,
+    /// NVSwitch nodes, joined by one 100 Gb/s Ethernet card each
+    Nvlink,
+    /// NVSwitch nodes, with a 400 Gb/s InfiniBand card for each GPU
+    Infiniband,
+    /// Host buffers: shared memory within hosts, and TCP between them
+    Cpu,
+}
+
+impl Preset {
+    /// The links within hosts and between them. Bandwidths are what programs commonly get.
+    fn links(self) -> [LinkCost; 2] {
+        use LinkClass::*;
+        let on_gpu = |class| {
+            let mut cost = LinkCost::typical(class);
+            cost.stripes = 16;
+            cost
+        };
+        let network = |latency_ns, overhead_ns, bytes_per_us| {
+            let mut cost = LinkCost::typical(Network);
+            (cost.latency_ns, cost.overhead_ns) = (latency_ns, overhead_ns);
+            cost.bytes_per_us = bytes_per_us;
+            cost
+        };
+        match self {
+            Self::Pcie => [on_gpu(Pcie), network(25_000, 2_000, 2_900)],
+            Self::Nvlink => [on_gpu(NvLink), network(20_000, 2_000, 11_000)],
+            Self::Infiniband => [on_gpu(NvLink), network(5_000, 300, 48_000)],
+            Self::Cpu => [HostMemory, Network].map(|class| {
+                let mut cost = LinkCost::typical(class);
+                cost.max_message = 256 << 10;
+                cost.best_message = if class == Network { cost.max_message } else { 64 << 10 };
+                cost
+            }),
+        }
+    }
+}
+
+impl Cluster {
+    /// The planner that a job on this cluster would have, under this process's settings.
+    pub fn planner(&self, collective: Collective) -> Result<Planner> {
+        let mut settings = Settings::from_env()?;
+        let across = &mut settings.tuning.across;
+        across.latency_ns = self.latency.or(across.latency_ns);
+        across.bytes_per_us = self.bandwidth.or(across.bytes_per_us);
+        let planner = match self.preset {
+            Preset::Cpu => planning::host_planner(self.topology()?, &settings),
+            _ => planning::planner(self.topology()?, &settings),
+        };
+        let Some(algorithm) = self.algorithm else { return Ok(planner) };
+        let planner = Planner::new(planner.topology().clone());
+        let candidates = planner.candidates(&super::call(collective, 0, 1));
+        let names: Vec<_> = candidates.iter().map(|it| it.plan.algorithm.name()).collect();
+        if !names.contains(&algorithm.name()) {
+            let problem = format_args!("{algorithm} cannot run {collective} on this cluster");
+            return Err(Error::invalid(problem, format_args!("use one of {}", names.join(", "))));
+        }
+        Ok(planner.with_algorithm(algorithm))
+    }
+
+    fn topology(&self) -> Result<Topology> {
+        let sizes = self.sizes()?;
+        let seats =
+            sizes.iter().enumerate().flat_map(|(host, &size)| repeat_n(host, size).zip(0..));
+        let mut seats: Vec<(usize, usize)> = seats.collect();
+        if self.round_robin {
+            seats.sort_by_key(|&(_, seat)| seat);
+        }
+        let names: Vec<_> = seats.iter().map(|&(host, _)| (host as u128).to_be_bytes()).collect();
+        let [within, across] = self.preset.links();
+        let fewest = sizes.iter().copied().min().unwrap_or(1);
+        let nics = if self.preset == Preset::Infiniband { fewest } else { 1 };
+        let topology = Topology::new(&names, within, across)
+            .with_nics_per_host(self.nics.unwrap_or(nics))
+            .with_ranks_per_core(self.ranks_per_core);
+        if self.preset != Preset::Pcie {
+            return Ok(topology);
+        }
+        if sizes.iter().any(|&size| size > MAX_PCIE_CARDS) {
+            let problem = format_args!("a PCIe server has at most {MAX_PCIE_CARDS} GPUs");
+            return Err(Error::invalid(problem, "lower --gpus-per-host"));
+        }
+        Ok(topology.with_proximity(|a, b| {
+            let ((host, a), (_, b)) = (seats[a], seats[b]);
+            match socket(a, sizes[host]) == socket(b, sizes[host]) {
+                true if a / 2 == b / 2 => Proximity::PcieSwitch,
+                true => Proximity::NumaNode,
+                false => Proximity::OtherNode,
+            }
+        }))
+    }
+
+    /// The ranks on each host.
+    fn sizes(&self) -> Result<Vec<usize>> {
+        let sizes = match self.gpus_per_host[..] {
+            [size] => vec![size; self.hosts],
+            ref sizes if [1, sizes.len()].contains(&self.hosts) => sizes.to_vec(),
+            ref sizes => {
+                let problem =
+                    format_args!("there are {} counts for {} hosts", sizes.len(), self.hosts);
+                return Err(Error::invalid(problem, "leave --hosts out"));
+            }
+        };
+        match sizes.iter().sum() {
+            ..=MAX_RANKS => Ok(sizes),
+            ranks => Err(Error::invalid(
+                format_args!("that is {ranks} ranks, and a job has at most {MAX_RANKS}"),
+                "lower --hosts or --gpus-per-host",
+            )),
+        }
+    }
+}
+
+/// The socket of a PCIe server's card number `seat`.
+pub fn socket(seat: usize, cards: usize) -> usize {
+    2 * seat / cards
+}
+
+/// A line on the ranks, and one on each kind of link that joins them.
+pub fn describe(topology: &Topology) -> Vec<String> {
+    let speed = |link: LinkCost| {
+        let [latency, bandwidth] =
+            [link.latency_ns, link.bytes_per_us].map(|it| f64::from(it) / 1e3);
+        format!("{latency} us, {bandwidth} GB/s")
+    };
+    let (ranks, hosts) = (topology.ranks(), topology.hosts());
+    let mut lines = vec![format!("{} on {}", counted(ranks, "rank"), counted(hosts, "host"))];
+    if ranks > hosts {
+        let medium = match topology.within().class {
+            LinkClass::NvLink => "NVLink",
+            LinkClass::Pcie => "PCIe",
+            _ => "shared memory",
+        };
+        lines.push(format!("within hosts: {medium}, {}", speed(topology.within())));
+    }
+    if hosts > 1 {
+        let nics = counted(topology.nics_per_host(), "card");
+        lines.push(format!("between hosts: {nics} on each, {} a card", speed(topology.across())));
+    }
+    lines
+}
+
+fn count() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=MAX_RANKS as u64)
+}
+
+fn thousandths(text: &str) -> Result<u32, &'static str> {
+    match text.trim().parse::<f64>() {
+        Ok(number @ 0.001..=1e6) => Ok((number * 1e3).round() as u32),
+        _ => Err("use a number from 0.001 to 1000000"),
+    }
+}

@@ -1,0 +1,50 @@
+//! `ccl plan` and `ccl simulate`: jobs that exist only as a description.
+
+mod cluster;
+mod network;
+mod picture;
+pub mod plan;
+mod replay;
+pub mod simulate;
+#[cfg(test)]
+mod tests;
+mod wiring;
+
+use ccl::DataType;
+use ccl::raw::{Call, Collective, Counts, Side};
+
+/// Parses a collective that has algorithms to choose from.
+pub fn collective(text: &str) -> Result<Collective, String> {
+    text.parse().ok().filter(|it: &Collective| !it.is_point_to_point()).ok_or_else(|| {
+        let all = Collective::ALL.iter().filter(|it| !it.is_point_to_point());
+        format!("use one of {}", all.map(|it| it.name()).collect::<Vec<_>>().join(", "))
+    })
+}
+
+/// The call on floats whose longer buffer has `bytes`, rounded down as `ccl bench` does.
+pub fn call(collective: Collective, bytes: usize, ranks: usize) -> Call {
+    if collective == Collective::Barrier {
+        return Call::barrier();
+    }
+    let count = bytes / size_of::<f32>() / segments(collective, ranks);
+    Call::new(collective, DataType::F32, Counts::Even(count))
+}
+
+fn longer_buffer(call: &Call, ranks: usize) -> usize {
+    call.counts.longest() * call.data_type.size() * segments(call.collective, ranks)
+}
+
+fn segments(collective: Collective, ranks: usize) -> usize {
+    let is_per_rank = collective.is_per_rank(Side::Input) || collective.is_per_rank(Side::Output);
+    if is_per_rank { ranks } else { 1 }
+}
+
+/// In the largest unit that divides it.
+pub fn size_text(bytes: usize) -> String {
+    let power = if bytes == 0 { 0 } else { (bytes.trailing_zeros() / 10).min(4) };
+    format!("{} {}", bytes >> (10 * power), ["B", "KiB", "MiB", "GiB", "TiB"][power as usize])
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

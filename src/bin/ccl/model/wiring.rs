@@ -1,0 +1,129 @@
+//! All ranks' schedules, unrolled and joined by their links, in a form that stays small.
+
+use std::ops::Range;
+
+use ccl::planning::{Algorithm, Topology};
+use ccl::raw::Call;
+use ccl_core::schedule::{self, Operand};
+
+/// The most steps and link operands of a round. It bounds memory to about 1 GiB.
+const MAX_SIZE: usize = 30_000_000;
+
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub block: u32,
+    pub span: u32,
+    /// How many values it combines.
+    pub sources: u32,
+    /// Its links in [`Wiring::operands`]: incoming from `first`, outgoing from `middle` to `end`.
+    pub first: u32,
+    pub middle: u32,
+    pub end: u32,
+}
+
+pub struct Lane {
+    pub rank: u32,
+    pub steps: Range<u32>,
+}
+
+/// One direction of a link, by the lanes at its ends.
+#[derive(Clone, Copy)]
+pub struct Wire {
+    pub sender: u32,
+    pub receiver: u32,
+}
+
+#[derive(Default)]
+pub struct Wiring {
+    pub parts: u32,
+    pub blocks: u32,
+    pub lanes: Vec<Lane>,
+    pub steps: Vec<Step>,
+    /// Numbers of wires.
+    pub operands: Vec<u32>,
+    pub wires: Vec<Wire>,
+}
+
+impl Wiring {
+    /// `None` if the algorithm does not apply, or if the schedules are too long to hold.
+    pub fn new(algorithm: Algorithm, call: &Call, topology: &Topology) -> Option<Self> {
+        let mut wiring = Self::default();
+        let ranks = topology.ranks();
+        // For each wire, the peer and channel by which its sender names it; sorted within a rank.
+        let (mut names, mut starts, mut outgoing) = (Vec::new(), vec![0], Vec::new());
+        for rank in 0..ranks {
+            let schedule = algorithm.schedule(call.collective, call.root, topology, rank)?;
+            (wiring.parts, wiring.blocks) = (schedule.parts, schedule.blocks);
+            for lane in &schedule.lanes {
+                wiring.add_lane(rank as u32, lane, &mut outgoing);
+            }
+            outgoing.sort_unstable();
+            outgoing.dedup();
+            for (name, sender) in outgoing.drain(..) {
+                names.push(name);
+                wiring.wires.push(Wire { sender, receiver: sender });
+            }
+            starts.push(names.len());
+            if wiring.size() > MAX_SIZE {
+                return None;
+            }
+        }
+        let find = |sender: u32, name: u32| {
+            let (start, end) = (starts[sender as usize], starts[sender as usize + 1]);
+            (start + names[start..end].partition_point(|&other| other < name)) as u32
+        };
+        for (index, lane) in wiring.lanes.iter().enumerate() {
+            for step in &wiring.steps[lane.steps.start as usize..lane.steps.end as usize] {
+                for operand in &mut wiring.operands[step.first as usize..step.middle as usize] {
+                    *operand = find(*operand >> 8, link_name(lane.rank, *operand as u8));
+                    wiring.wires[*operand as usize].receiver = index as u32;
+                }
+                for operand in &mut wiring.operands[step.middle as usize..step.end as usize] {
+                    *operand = find(lane.rank, *operand);
+                }
+            }
+        }
+        Some(wiring)
+    }
+
+    /// A measure of the work in simulating one round.
+    pub fn size(&self) -> usize {
+        self.steps.len() + self.operands.len()
+    }
+
+    /// The ranks that send and receive on `wire`.
+    pub fn ends(&self, wire: u32) -> [usize; 2] {
+        let Wire { sender, receiver } = self.wires[wire as usize];
+        [sender, receiver].map(|lane| self.lanes[lane as usize].rank as usize)
+    }
+
+    /// Leaves names of links where the numbers of wires will be.
+    fn add_lane(&mut self, rank: u32, lane: &schedule::Lane, outgoing: &mut Vec<(u32, u32)>) {
+        let name = |operand: &Operand| match *operand {
+            Operand::Link { peer, channel } => Some(link_name(peer, channel)),
+            _ => None,
+        };
+        let (index, start) = (self.lanes.len() as u32, self.steps.len() as u32);
+        for step in lane.steps() {
+            let first = self.operands.len() as u32;
+            self.operands.extend(step.sources.iter().filter_map(|source| name(&source.operand)));
+            let middle = self.operands.len() as u32;
+            self.operands.extend(step.destinations.iter().filter_map(name));
+            outgoing.extend(self.operands[middle as usize..].iter().map(|&name| (name, index)));
+            let (sources, end) = (step.sources.len() as u32, self.operands.len() as u32);
+            self.steps.push(Step {
+                block: step.block,
+                span: step.span,
+                sources,
+                first,
+                middle,
+                end,
+            });
+        }
+        self.lanes.push(Lane { rank, steps: start..self.steps.len() as u32 });
+    }
+}
+
+fn link_name(peer: u32, channel: u8) -> u32 {
+    peer << 8 | u32::from(channel)
+}

@@ -1,0 +1,87 @@
+//! `ccl tune`: measures a job's links and algorithms, and writes a file for `CCL_CONFIG`.
+
+mod file;
+mod links;
+mod race;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use ccl::planning::Tuning;
+use ccl::raw::Collective;
+use ccl::{Builder, CallFilter, Error, Result, Settings};
+
+use crate::bench::args::size;
+use crate::bench::host::check_fits;
+use crate::output::print;
+use crate::{launch, model};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The collectives whose algorithms to compare
+    #[arg(value_name = "COLLECTIVE", value_parser = model::collective, value_delimiter = ',',
+        default_value = "all_reduce,all_gather,reduce_scatter,broadcast,reduce,all_to_all")]
+    collectives: Vec<Collective>,
+    /// Processes to start on this host, where no launcher has [default: 2]
+    #[arg(long, value_name = "N", value_parser = launch::rank_count())]
+    ranks: Option<usize>,
+    /// The largest size to measure
+    #[arg(short = 'e', long, value_name = "SIZE", default_value = "32M", value_parser = size)]
+    maxbytes: usize,
+    /// The file that rank 0 writes
+    #[arg(short = 'o', long, value_name = "FILE", default_value = "ccl.toml")]
+    output: PathBuf,
+    /// Replace the file if it exists
+    #[arg(long)]
+    force: bool,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let mut settings = Settings::from_env()?;
+    if !Builder::is_launched() {
+        let ranks = args.ranks.unwrap_or(2);
+        check_ranks(ranks, None)?;
+        check_fits(ranks, args.maxbytes)?;
+        file::check(&args.output, args.force)?;
+        return launch::again(ranks, true);
+    }
+    (settings.tuning, settings.algorithms) = (Tuning::default(), CallFilter::default());
+    settings.reproducible = false;
+    let comm = Builder::new().settings(settings.clone()).build()?;
+    check_ranks(comm.size(), args.ranks)?;
+    let leads = comm.rank() == 0;
+    let show = |text: &str| if leads { print(text).map(drop) } else { Ok(()) };
+    if leads {
+        file::check(&args.output, args.force)?;
+    }
+
+    [settings.tuning.within, settings.tuning.across] = links::measure(&comm)?;
+    show(&links::report(&settings.tuning))?;
+    let mut collectives = args.collectives.clone();
+    collectives.sort();
+    collectives.dedup();
+    show(race::HEADING)?;
+    let heats = race::run(&comm, &settings, &collectives, args.maxbytes, |heat| show(&heat.row()))?;
+    settings.tuning.rules = race::rules(&heats, comm.planner().topology());
+    if leads {
+        file::write(
+            &args.output,
+            args.force,
+            &file::text(&settings.tuning, &Settings::variables()?),
+        )?;
+        let path = args.output.display();
+        show(&format!("\nWrote {path}. To use it, set CCL_CONFIG to its path on every rank.\n"))?;
+    }
+    comm.barrier().map(|()| ExitCode::SUCCESS)
+}
+
+fn check_ranks(ranks: usize, asked: Option<usize>) -> Result<()> {
+    if let Some(asked) = asked.filter(|&asked| asked != ranks) {
+        let problem = format_args!("--ranks is {asked}, but the launcher started {ranks}");
+        return Err(Error::invalid(problem, "leave --ranks out under a launcher"));
+    }
+    if ranks == 1 {
+        return Err(Error::invalid("one rank has no links to measure", "start at least two"));
+    }
+    Ok(())
+}
