@@ -9,6 +9,9 @@ pub const SWITCH_NS: u32 = 1_500;
 /// A reduction reads its sources this many times faster than links within a host move them.
 pub const FOLD_SPEEDUP: u32 = 4;
 
+/// While a processor's cache holds a call's segment, reducing hides behind the transfers.
+pub const CACHED_BYTES: usize = 1 << 20;
+
 /// A time that grows with the length of a block.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Linear {
@@ -43,12 +46,15 @@ pub(super) struct Medium {
 }
 
 /// The links of a topology, by the kind of algorithm that uses them.
+#[derive(Clone, Copy)]
 pub(super) struct Media {
     /// Between any two ranks of a host.
     pub any: Medium,
     pub ring: Medium,
     pub cube: Medium,
     pub across: Medium,
+    /// For each source of a reduction.
+    pub fold_per_kib: u128,
 }
 
 impl Media {
@@ -75,12 +81,19 @@ impl Media {
             }
             medium
         };
+        let ring = local(topology.ring_class, true);
         Self {
             any: local(within.class, false),
-            ring: local(topology.ring_class, true),
+            ring,
+            fold_per_kib: ring.per_kib / u128::from(FOLD_SPEEDUP),
             cube: local(topology.cube_class, false),
             across: medium(topology.across(), Some(topology.nics_per_host() as u128)),
         }
+    }
+
+    /// The same, for a call of at most [`CACHED_BYTES`].
+    pub fn in_cache(self) -> Self {
+        Self { fold_per_kib: if self.ring.is_parallel { self.fold_per_kib } else { 0 }, ..self }
     }
 }
 
@@ -169,7 +182,7 @@ pub(super) struct Tally {
 impl Tally {
     pub fn new(media: &Media) -> Self {
         Self {
-            fold_per_kib: media.ring.per_kib / u128::from(FOLD_SPEEDUP),
+            fold_per_kib: media.fold_per_kib,
             path: Linear::default(),
             path_wait: 0,
             longest_wait: 0,
@@ -182,11 +195,18 @@ impl Tally {
         if phase.fan == 0 || phase.repeats == 0 {
             return;
         }
-        let Medium { mut wait, mut overhead, per_kib, nics, is_parallel } = phase.medium;
+        let Medium { mut wait, mut overhead, mut per_kib, nics, is_parallel } = phase.medium;
         let [fan, span, repeats] = [phase.fan, phase.span, phase.repeats].map(u128::from);
+        // Processors move the bytes within a host, and each end of a link does half the work.
+        let is_copied = nics.is_none() && !is_parallel;
+        if is_copied && span > 1 {
+            // Several blocks in one message have to be packed, and cannot be lent.
+            per_kib += per_kib / 4;
+        }
+        let moved = fan * per_kib / if is_copied && !phase.duplex { 2 } else { 1 };
         let queued = nics.map_or(0, |nics| u128::from(phase.per_host) * per_kib / nics);
         let fold = if phase.folds { self.fold_per_kib } else { 0 };
-        let per_rank = span * (queued.max(fan * per_kib) + (fan + 1) * fold);
+        let per_rank = span * (queued.max(moved) + (fan + 1) * fold);
         let (own, other) = if phase.duplex { (2 * fan, 0) } else { (fan, 1) };
         if is_parallel {
             wait += (own + other) * core::mem::take(&mut overhead);
@@ -208,12 +228,11 @@ impl Tally {
             Linear { fixed: per_core(self.total.fixed), per_kib: per_core(self.total.per_kib) };
         let [within, across] = self.busiest;
         let (later, wait) = match flow {
-            // Ranks that take turns on a core cannot keep a pipeline full.
-            Flow::Pipelined if topology.ranks_per_core() == 1 => (
+            Flow::Lockstep => (self.path, self.path_wait),
+            Flow::Pipelined => (
                 Linear { fixed: within.fixed + across.fixed, ..within.max(across) },
                 self.longest_wait / MIN_LINK_DEPTH as u128,
             ),
-            _ => (self.path, self.path_wait),
         };
         let mut first = self.path.max(core);
         first.fixed += self.path_wait;

@@ -1,6 +1,6 @@
 //! One algorithm for one collective, prepared so that planning a call is a little arithmetic.
 
-use super::cost::{Estimate, Media};
+use super::cost::{CACHED_BYTES, Estimate, Media};
 use super::footprint::Footprint;
 use super::{Plan, phases};
 use crate::algorithm::Algorithm;
@@ -17,8 +17,9 @@ pub(super) const MAX_NETWORK_LINKS: u32 = 48;
 /// Each peer costs memory for its links.
 const MAX_PEERS: u32 = 72;
 
-/// Chunks are not made smaller than this for the sake of pipelining or stripes.
-const SMALL_CHUNK: usize = 4096;
+/// Chunks are not made smaller than these for the sake of stripes, or of pipelining.
+const SMALL_CHUNK: usize = 4 << 10;
+const PIPELINED_CHUNK: usize = 16 << 10;
 
 /// A stripe pays once its chunk takes this many times as long as handling a message does.
 const STRIPE_PAYOFF: u64 = 4;
@@ -28,7 +29,8 @@ pub(super) struct Method {
     pub algorithm: Algorithm,
     /// Whether it keeps within the limits on peers.
     pub is_frugal: bool,
-    estimate: Estimate,
+    /// For segments that fit in the cache, and for longer ones.
+    estimates: [Estimate; 2],
     parts: usize,
     largest_chunk: usize,
     most_stripes: usize,
@@ -72,7 +74,8 @@ impl Method {
         (largest_chunk >= CHUNK_ALIGN).then(|| Self {
             algorithm,
             is_frugal: network_peers <= MAX_NETWORK_LINKS && near_peers + far_peers <= MAX_PEERS,
-            estimate: phases::estimate(algorithm, collective, topology, media),
+            estimates: [media.in_cache(), *media]
+                .map(|it| phases::estimate(algorithm, collective, topology, &it)),
             parts: algorithm.parts(collective, topology) as usize,
             largest_chunk: largest_chunk / CHUNK_ALIGN * CHUNK_ALIGN,
             most_stripes,
@@ -84,9 +87,10 @@ impl Method {
     #[inline]
     pub fn plan(&self, bytes: usize) -> (Plan, u128) {
         let block = if self.parts == 1 { bytes } else { bytes.div_ceil(self.parts) };
+        let estimate = &self.estimates[usize::from(bytes > CACHED_BYTES)];
         let mut chunk = self.largest_chunk;
         if block > SMALL_CHUNK {
-            chunk = chunk.min(self.estimate.best_chunk(block).max(SMALL_CHUNK));
+            chunk = chunk.min(estimate.best_chunk(block).max(PIPELINED_CHUNK));
             if self.most_stripes > 1 {
                 let striped = block.div_ceil(self.most_stripes).max(self.least_striped_chunk);
                 chunk = chunk.min(striped.next_multiple_of(CHUNK_ALIGN));
@@ -95,6 +99,6 @@ impl Method {
         let rounds = if block <= chunk { 1 } else { block.div_ceil(chunk) };
         let stripes = rounds.min(self.most_stripes);
         let plan = Plan { algorithm: self.algorithm, chunk_bytes: chunk, stripes: stripes as u8 };
-        (plan, self.estimate.time(block, chunk, rounds, stripes))
+        (plan, estimate.time(block, chunk, rounds, stripes))
     }
 }

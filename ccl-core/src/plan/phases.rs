@@ -38,7 +38,8 @@ pub(super) fn estimate(
         _ => model.flat(algorithm, collective, topology),
     }
     let pipelined = match algorithm {
-        Algorithm::Tree | Algorithm::TwoLevel(_, Across::Tree) => true,
+        // Ranks that take turns on a core cannot keep four lanes busy.
+        Algorithm::Tree | Algorithm::TwoLevel(_, Across::Tree) => topology.ranks_per_core() == 1,
         Algorithm::TwoShot => false,
         _ => collective.is_rooted(),
     };

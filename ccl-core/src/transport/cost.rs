@@ -55,7 +55,12 @@ impl LinkCost {
             bytes_per_us,
             max_message: message,
             best_message: message,
-            stripes: 1,
+            // One thread block cannot fill a GPU's links.
+            stripes: if matches!(class, LinkClass::HostMemory | LinkClass::Network) {
+                1
+            } else {
+                16
+            },
         }
     }
 }

@@ -63,11 +63,6 @@ impl Preset {
     /// The links within hosts and between them. Bandwidths are what programs commonly get.
     fn links(self) -> [LinkCost; 2] {
         use LinkClass::*;
-        let on_gpu = |class| {
-            let mut cost = LinkCost::typical(class);
-            cost.stripes = 16;
-            cost
-        };
         let network = |latency_ns, overhead_ns, bytes_per_us| {
             let mut cost = LinkCost::typical(Network);
             (cost.latency_ns, cost.overhead_ns) = (latency_ns, overhead_ns);
@@ -75,9 +70,9 @@ impl Preset {
             cost
         };
         match self {
-            Self::Pcie => [on_gpu(Pcie), network(25_000, 2_000, 2_900)],
-            Self::Nvlink => [on_gpu(NvLink), network(20_000, 2_000, 11_000)],
-            Self::Infiniband => [on_gpu(NvLink), network(5_000, 300, 48_000)],
+            Self::Pcie => [LinkCost::typical(Pcie), network(25_000, 2_000, 2_900)],
+            Self::Nvlink => [LinkCost::typical(NvLink), network(20_000, 2_000, 11_000)],
+            Self::Infiniband => [LinkCost::typical(NvLink), network(5_000, 300, 48_000)],
             Self::Cpu => [HostMemory, Network].map(|class| {
                 let mut cost = LinkCost::typical(class);
                 cost.max_message = 256 << 10;

@@ -11,6 +11,7 @@ fn cluster(hosts: u8, ranks_per_host: usize) -> Topology {
     let [mut within, mut across] = [LinkClass::NvLink, LinkClass::Network].map(LinkCost::typical);
     (within.latency_ns, within.overhead_ns, within.bytes_per_us) = (0, 0, u32::MAX);
     (across.latency_ns, across.overhead_ns, across.bytes_per_us) = (10_000, 0, 1000);
+    within.stripes = 1;
     let names: Vec<_> = (0..hosts).flat_map(|host| vec![[host; 16]; ranks_per_host]).collect();
     Topology::new(&names, within, across)
 }

@@ -20,6 +20,10 @@ const LAPS: usize = 7;
 const LAPS_OF_SLOW_CALLS: usize = 3;
 const SLOW_CALL: Duration = Duration::from_millis(20);
 const LAP_TIME: Duration = Duration::from_millis(1);
+/// Links touch their memory for the first time while this many messages of this size pass.
+const WARM_UP_CALLS: usize = 64;
+const WARM_UP_BYTES: usize = 16 << 10;
+const WARM_UP_TIME: Duration = Duration::from_millis(200);
 /// A rule needs a win by this factor in three laps out of four, so that noise seldom makes one.
 const CLEAR_WIN: f64 = 1.1;
 
@@ -85,11 +89,14 @@ pub fn run(
     mut report: impl FnMut(&Heat) -> Result<()>,
 ) -> Result<Vec<Heat>> {
     let planner = planning::host_planner(Topology::clone(comm.planner().topology()), settings);
-    let largest = largest.max(8);
-    let [input, mut output] = [0, 1].map(|_| vec![1_f32; largest / size_of::<f32>()]);
+    let (largest, warm_up_size) = (largest.max(8), WARM_UP_BYTES * comm.size().min(64));
+    let [input, mut output] =
+        [0, 1].map(|_| vec![1_f32; largest.max(warm_up_size) / size_of::<f32>()]);
     let buffers = RawBuffers { input: input.as_ptr().cast(), output: output.as_mut_ptr().cast() };
-    let (mut heats, mut siblings) = (Vec::new(), BTreeMap::new());
+    let mut heats = Vec::new();
     for &collective in collectives {
+        let mut siblings = BTreeMap::new();
+        let warm_up_call = [(model::call(collective, warm_up_size, comm.size()), buffers)];
         let sizes = std::iter::successors(Some(8), |size| Some(size * SIZE_FACTOR));
         let calls = sizes.take_while(|&size| size <= largest);
         let mut calls: Vec<_> =
@@ -106,7 +113,9 @@ pub fn run(
             siblings.retain(|algorithm, _| laps.iter().any(|it| it.0 == *algorithm));
             for &(algorithm, _) in &laps {
                 if let Entry::Vacant(entry) = siblings.entry(algorithm) {
-                    entry.insert(sibling(comm, settings, algorithm)?);
+                    let sibling = entry.insert(sibling(comm, settings, algorithm)?);
+                    // SAFETY: both buffers hold this size, and nothing else uses them.
+                    unsafe { warm_up(sibling, &warm_up_call)? };
                 }
             }
             let segment_bytes = call.counts.longest() * call.data_type.size();
@@ -135,30 +144,49 @@ fn sibling(comm: &Communicator, settings: &Settings, algorithm: Algorithm) -> Re
     builder.rank(comm.rank(), comm.size()).build()
 }
 
-/// Fills `laps` with the slowest rank's seconds for one call.
+/// The slowest rank's seconds for each of `repeats` calls.
 ///
 /// # Safety
 ///
 /// As for [`Communicator::run_raw`].
+unsafe fn lap(comm: &Communicator, call: &[(Call, RawBuffers)], repeats: u32) -> Result<f64> {
+    comm.barrier()?;
+    let start = Instant::now();
+    // SAFETY: passed on from the caller.
+    (0..repeats).try_for_each(|_| unsafe { comm.run_raw(call) })?;
+    let mut seconds = [start.elapsed().as_secs_f64() / f64::from(repeats)];
+    comm.all_reduce(&mut seconds, Op::Max).map(|()| seconds[0])
+}
+
+/// # Safety
+///
+/// As for [`lap`].
+unsafe fn warm_up(comm: &Communicator, call: &[(Call, RawBuffers)]) -> Result<()> {
+    let mut seconds = 0.0;
+    for _ in 0..WARM_UP_CALLS {
+        // SAFETY: passed on from the caller.
+        seconds += unsafe { lap(comm, call, 1)? };
+        if seconds > WARM_UP_TIME.as_secs_f64() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Fills `laps`.
+///
+/// # Safety
+///
+/// As for [`lap`].
 unsafe fn time(
     siblings: &BTreeMap<Algorithm, Communicator>,
     call: &[(Call, RawBuffers)],
     laps: &mut [(Algorithm, Vec<f64>)],
 ) -> Result<()> {
-    let lap = |algorithm, repeats: u32| {
-        let comm: &Communicator = &siblings[&algorithm];
-        comm.barrier()?;
-        let start = Instant::now();
-        // SAFETY: passed on from the caller.
-        (0..repeats).try_for_each(|_| unsafe { comm.run_raw(call) })?;
-        let mut seconds = [start.elapsed().as_secs_f64() / f64::from(repeats)];
-        comm.all_reduce(&mut seconds, Op::Max).map(|()| seconds[0])
-    };
+    // SAFETY: passed on from the caller.
+    let lap = |algorithm, repeats| unsafe { lap(&siblings[&algorithm], call, repeats) };
     let (mut repeats, mut seconds) = (1, 0.0);
-    // The first call opens links.
-    for (algorithm, _) in laps.iter().rev() {
-        lap(*algorithm, 1)?;
-    }
+    // Each try gives a better guess at the calls in a lap.
     for _ in 0..3 {
         seconds = lap(laps[0].0, repeats)?;
         repeats = (LAP_TIME.as_secs_f64() / seconds).clamp(1.0, 1e5) as u32;
