@@ -19,6 +19,8 @@ pub const MAX_SOURCES: usize = 255;
 /// What comes before the payload in each slot of a queue.
 pub const HEADER_BYTES: usize = 128;
 pub const CREDIT_BYTES: usize = 64;
+/// In place of a length, says that no more messages will come.
+pub const BROKEN_LINK: u32 = u32::MAX;
 pub const GREETING_BYTES: usize = 128;
 pub const TURN_BYTES: usize = 32;
 pub const INLINE_PROGRAM_BYTES: usize = 1792;

@@ -45,6 +45,8 @@ pub struct Executor {
     pub(crate) chooser: Chooser,
     /// The slowest link within an island.
     pub(crate) class: LinkClass,
+    /// By peer, if there are other islands.
+    pub(crate) transport_names: Vec<Option<Box<str>>>,
     pub(crate) porter: Option<Porter>,
     pub(crate) launcher: Mutex<Launcher>,
     pub(crate) workspace: Workspace,
@@ -97,7 +99,9 @@ impl Executor {
 
     /// How data reaches `peer`, or `None` if that is not another rank.
     pub fn path_to(&self, peer: usize) -> Option<&str> {
-        self.lock().links.neighbour(peer)?;
+        if self.lock().links.neighbour(peer).is_none() {
+            return self.transport_names.get(peer)?.as_deref();
+        }
         Some(if self.class == LinkClass::HostMemory { "shm" } else { "p2p" })
     }
 
@@ -184,6 +188,7 @@ impl Executor {
                 let receipt = self.receipt(&mut launcher.order, calls, grid, target, recorder);
                 let program = self.program(&launch.program, stream)?;
                 let arguments = abi::Messages { receipt, routes, team_threads, program };
+                launcher.links.announce(grid.blocks);
                 self.kernels.launch(&arguments, grid, stream)?;
             }
             if id.is_some() {
@@ -298,6 +303,7 @@ impl Executor {
                     launch.arguments.call = collective(launch.grid);
                     launch.arguments.scratch = self.workspace.scratch();
                     launch.arguments.program = self.program(&launch.program, target.stream)?;
+                    links.announce(launch.grid.blocks);
                     self.kernels.launch(&launch.arguments, launch.grid, target.stream)
                 }
             }

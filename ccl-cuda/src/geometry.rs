@@ -24,11 +24,17 @@ pub struct Row {
 
 impl Row {
     /// The row with the largest slots, up to `largest`, of which `rows` fit in `budget` bytes.
-    fn fitting(budget: usize, rows: usize, queues: usize, depth: usize, largest: usize) -> Self {
+    pub fn fitting(
+        budget: usize,
+        rows: usize,
+        queues: usize,
+        depth: usize,
+        largest: usize,
+    ) -> Self {
         const SMALLEST: usize = 8 * KIB;
         let per_queue = budget / rows.max(1) / depth;
         let queues = queues.min(per_queue / SMALLEST).max(1);
-        let slot_bytes = 1 << (per_queue / queues).clamp(SMALLEST, largest).ilog2();
+        let slot_bytes = 1 << (per_queue / queues).max(SMALLEST).min(largest).ilog2();
         Self { queues, depth, slot_bytes }
     }
 

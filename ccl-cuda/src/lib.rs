@@ -9,6 +9,8 @@
 //! | `ccl_staged` | large ones, if their links are fast too | `fused` |
 //! | `ccl_interpreter` | any schedule of the core | `interpreted` |
 //! | `ccl_send_receive` | the sends and receives of a group | `messages` |
+//!
+//! Ranks on different islands talk through queues in pinned memory, which a `proxy` thread serves.
 
 mod abi;
 mod arena;
@@ -26,6 +28,8 @@ mod messages;
 mod order;
 mod pointer;
 mod porter;
+mod proxy;
+mod remote;
 mod setup;
 mod sharing;
 mod socket;
@@ -38,6 +42,7 @@ pub use cust;
 pub use device::{Device, Entered, device_count};
 pub use executor::{Executor, Recorder};
 pub use kernels::ARCHITECTURES;
+pub use remote::Network;
 pub use setup::{Config, Site};
 pub use sharing::Registration;
 pub use status::Status;

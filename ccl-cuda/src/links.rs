@@ -1,13 +1,14 @@
 //! The queues between this rank and its peers.
 
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::Result;
 
 use crate::abi::{self, CREDIT_BYTES};
 use crate::arena::Arenas;
 use crate::geometry::{Geometry, Row};
+use crate::remote::Remote;
 
 /// What a link carries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Purpose {
     /// Sends and receives.
     Messages,
@@ -29,6 +30,8 @@ pub struct Links {
     /// The ranks of this rank's island, in order.
     pub island: Vec<usize>,
     pub seat: usize,
+    /// The way to other islands, if there are any.
+    pub remote: Option<Remote>,
 }
 
 impl Links {
@@ -38,15 +41,17 @@ impl Links {
         Some(other(seat, self.seat))
     }
 
+    /// Says that a launch of `blocks` is on its way, which may need the proxy.
+    #[inline]
+    pub fn announce(&self, blocks: u32) {
+        self.remote.iter().for_each(|remote| remote.wake(blocks));
+    }
+
     /// The link to `peer`, which is another rank.
     pub fn to(&mut self, peer: usize, purpose: Purpose) -> Result<Ends> {
-        match self.island.binary_search(&peer) {
-            Ok(seat) => Ok(self.local(peer, seat, purpose)),
-            Err(_) => Err(Error::new(
-                ErrorKind::Unavailable,
-                format_args!("rank {peer} shares no memory with this one"),
-                "run all ranks on one host",
-            )),
+        match (self.island.binary_search(&peer), &mut self.remote) {
+            (Ok(seat), _) => Ok(self.local(peer, seat, purpose)),
+            (Err(_), remote) => remote.as_mut().expect("there are other islands").to(peer, purpose),
         }
     }
 

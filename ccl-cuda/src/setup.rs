@@ -19,6 +19,7 @@ use crate::kernels::Kernels;
 use crate::links::Links;
 use crate::order::Order;
 use crate::porter::Porter;
+use crate::remote::{Network, Remote};
 use crate::sharing::Sharing;
 use crate::socket::Listener;
 use crate::workspace::Workspace;
@@ -51,6 +52,9 @@ pub trait Site {
 
     /// The slowest link between this rank's card and the others, given by their PCI bus ids.
     fn slowest_link(&self, own: &str, others: &[&str]) -> LinkClass;
+
+    /// The transports to other islands. This rank's is named `island`.
+    fn network(&self, island: [u8; 16], bus_id: &str) -> Result<Network>;
 
     /// The planner for ranks whose islands are the hosts of `topology`.
     fn planner(&self, topology: Topology, bus_id: &str) -> Result<Planner>;
@@ -120,6 +124,8 @@ struct Survey {
     /// Each rank's island, named by its lowest rank.
     islands: Vec<usize>,
     seats: usize,
+    /// The most ranks that any has outside its island.
+    strangers: usize,
     blocks: usize,
     allows_peer_memory: bool,
     allows_host_memory: bool,
@@ -146,8 +152,18 @@ impl Survey {
             *tenants.entry(card.uuid).or_insert(0) += 1;
         }
         let blocks = cards.iter().map(|card| card.blocks(tenants[&card.uuid])).min().unwrap_or(1);
+        let strangers =
+            islands.iter().map(|island| cards.len() - sizes[*island]).max().unwrap_or(0);
         let seats = sizes.into_iter().max().unwrap_or(1);
-        Ok(Self { cards, islands, seats, blocks, allows_peer_memory, allows_host_memory })
+        Ok(Self {
+            cards,
+            islands,
+            seats,
+            strangers,
+            blocks,
+            allows_peer_memory,
+            allows_host_memory,
+        })
     }
 
     /// The slowest link within any island, if peer memory works.
@@ -185,8 +201,12 @@ impl Survey {
         Ok((meeting.share(&geometry, true)??, geometry))
     }
 
+    fn host(&self, rank: usize) -> [u8; 16] {
+        (self.islands[rank] as u128).to_le_bytes()
+    }
+
     fn topology(&self, within: LinkCost, across: LinkCost) -> Topology {
-        let hosts: Vec<_> = self.islands.iter().map(|it| (*it as u128).to_le_bytes()).collect();
+        let hosts: Vec<_> = (0..self.cards.len()).map(|rank| self.host(rank)).collect();
         Topology::new(&hosts, within, across)
     }
 }
@@ -218,11 +238,13 @@ impl Executor {
             exchange,
         };
         let (arenas, geometry) = survey.share(meeting, class)?;
-        let mut links = Links { arenas, geometry, island, seat };
-        if let Some(stranger) = (0..ranks).find(|peer| !links.island.contains(peer)) {
-            links.to(stranger, crate::links::Purpose::Messages)?;
-        }
-        let topology = survey.topology(geometry.cost(), geometry.cost());
+        let network = (island.len() < ranks).then(|| site.network(survey.host(rank), own.bus_id()));
+        let names = network.iter().flatten().map(|it| it.transport_names(ranks)).next();
+        let remote = |network| Remote::new(device, network, &status, &geometry, survey.strangers);
+        let remote = network.transpose()?.map(remote).transpose()?;
+        let across = remote.as_ref().map_or(geometry.cost(), Remote::cost);
+        let topology = survey.topology(geometry.cost(), across);
+        let links = Links { arenas, geometry, island, seat, remote };
         let planner = site.planner(topology, own.bus_id())?;
         let workspace = Workspace::new(device, &stream, &links, &status)?;
 
@@ -243,6 +265,7 @@ impl Executor {
             chooser: Chooser::new(geometry, &planner, |collective| site.allows_flags(collective)),
             planner,
             class: geometry.demand.class,
+            transport_names: names.unwrap_or_default(),
             porter,
             launcher: Mutex::new(Launcher { links, library: Library::new(rank), order }),
             workspace,

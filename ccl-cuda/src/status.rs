@@ -2,6 +2,7 @@
 //! since any may block behind a kernel that waits.
 
 use std::mem::offset_of;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
@@ -16,6 +17,7 @@ use crate::memory::Pinned;
 pub struct Status {
     memory: Pinned,
     has_failed: AtomicBool,
+    network_fault: OnceLock<Error>,
     timeout: Option<Duration>,
 }
 
@@ -29,7 +31,12 @@ macro_rules! field {
 impl Status {
     pub(crate) fn new(device: &Device, ranks: usize, timeout: Option<Duration>) -> Result<Self> {
         let memory = Pinned::new(device, size_of::<abi::Status>() + 4 * ranks.div_ceil(32))?;
-        let status = Self { memory, has_failed: AtomicBool::new(false), timeout };
+        let status = Self {
+            memory,
+            has_failed: AtomicBool::new(false),
+            network_fault: OnceLock::new(),
+            timeout,
+        };
         let ticks = timeout.map_or(0, |limit| limit.as_nanos().div_ceil(1 << 20));
         field!(status, AtomicU32, timeout_ticks).store(ticks.try_into().unwrap_or(0), Relaxed);
         Ok(status)
@@ -99,8 +106,17 @@ impl Status {
         field!(self, AtomicU32, fault).load(Acquire) != 0
     }
 
-    /// Why the first kernel that gave up did so.
+    /// Records why the proxy has given up.
+    pub(crate) fn fail_network(&self, error: Error) {
+        self.network_fault.get_or_init(|| error);
+    }
+
+    /// Why the proxy, or else the first kernel that gave up, did so.
     pub fn fault(&self) -> Option<Error> {
+        self.network_fault.get().cloned().or_else(|| self.kernel_fault())
+    }
+
+    fn kernel_fault(&self) -> Option<Error> {
         let code = Some(field!(self, AtomicU32, fault).load(Acquire)).filter(|code| *code != 0)?;
         // SAFETY: the kernel wrote these before the code, and never does again.
         let [mine, theirs] = [offset_of!(abi::Status, mine), offset_of!(abi::Status, theirs)]

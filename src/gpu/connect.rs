@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ccl_core::plan::Planner;
 use ccl_core::transport::{Identity, LinkClass};
 use ccl_core::{Collective, Exchange, Proximity, Result, Topology};
-use ccl_cuda::{Config, Device, Executor, Site};
+use ccl_cuda::{Config, Device, Executor, Network, Site};
 
 use super::sentry::Sentry;
 use crate::job::Job;
@@ -28,6 +28,10 @@ impl Site for Job {
         let is_fast =
             |other| matches!(path(other), Some(Proximity::NvLink(_) | Proximity::SameCard));
         if others.iter().copied().all(is_fast) { LinkClass::NvLink } else { LinkClass::Pcie }
+    }
+
+    fn network(&self, island: [u8; 16], bus_id: &str) -> Result<Network> {
+        super::network::connect(self, island, bus_id)
     }
 
     fn planner(&self, topology: Topology, bus_id: &str) -> Result<Planner> {

@@ -15,6 +15,7 @@
 
 mod calls;
 mod connect;
+mod network;
 mod pending;
 mod recovery;
 mod sentry;

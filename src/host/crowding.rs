@@ -9,10 +9,19 @@ use nix::unistd::Pid;
 const MACHINE_BYTES: usize = 36;
 
 /// The most ranks per core on any machine of the job, rounded up. All ranks call this together.
-///
+pub(super) fn ranks_per_core(exchange: &mut dyn Exchange) -> Result<usize> {
+    Ok(most_per_core(&reports(exchange)?))
+}
+
+/// The fewest cores per rank on any machine of the job, rounded down. All ranks call this together.
+#[cfg(feature = "cuda")]
+pub(crate) fn cores_per_rank(exchange: &mut dyn Exchange) -> Result<usize> {
+    Ok(machines(&reports(exchange)?).map(|(ranks, cores)| cores / ranks).min().unwrap_or(1))
+}
+
 /// Launchers often bind each rank to a core, so a machine's cores are those that any of its ranks
 /// may use. Containers on one machine share its cores, whatever host they count as.
-pub(super) fn ranks_per_core(exchange: &mut dyn Exchange) -> Result<usize> {
+fn reports(exchange: &mut dyn Exchange) -> Result<Vec<Vec<u8>>> {
     let mut mine = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     mine.resize(MACHINE_BYTES, 0);
     let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
@@ -20,18 +29,25 @@ pub(super) fn ranks_per_core(exchange: &mut dyn Exchange) -> Result<usize> {
         mine.resize(MACHINE_BYTES + core / 8 + 1, 0);
         mine[MACHINE_BYTES + core / 8] |= 1 << (core % 8);
     }
-    Ok(most_per_core(&exchange.all_gather(&mine)?))
+    exchange.all_gather(&mine)
 }
 
 fn most_per_core(reports: &[Vec<u8>]) -> usize {
+    machines(reports).map(|(ranks, cores)| ranks.div_ceil(cores)).max().unwrap_or(1)
+}
+
+/// The ranks and cores of each machine whose cores are known.
+fn machines(reports: &[Vec<u8>]) -> impl Iterator<Item = (usize, usize)> {
     let mut machines = BTreeMap::<&[u8], (usize, BTreeSet<usize>)>::new();
     for (machine, mask) in reports.iter().filter_map(|it| it.split_at_checked(MACHINE_BYTES)) {
         let (ranks, cores) = machines.entry(machine).or_default();
         *ranks += 1;
         cores.extend((0..8 * mask.len()).filter(|core| mask[core / 8] >> (core % 8) & 1 != 0));
     }
-    let known = machines.values().filter(|(_, cores)| !cores.is_empty());
-    known.map(|(ranks, cores)| ranks.div_ceil(cores.len())).max().unwrap_or(1)
+    machines
+        .into_values()
+        .map(|(ranks, cores)| (ranks, cores.len()))
+        .filter(|(_, cores)| *cores > 0)
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 mod buffer;
 mod calls;
-mod crowding;
+pub(crate) mod crowding;
 mod driver;
 mod recovery;
 mod request;

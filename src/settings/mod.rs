@@ -103,6 +103,8 @@ pub struct Settings {
     pub min_ctas: Option<u32>,
     /// `NCCL_MAX_CTAS`: the most thread blocks in a launch.
     pub max_ctas: Option<u32>,
+    /// `NCCL_SOCKET_NTHREADS`: the threads, up to 4, that carry a GPU's data over the network.
+    pub socket_threads: Option<u32>,
     /// `NCCL_PROTO`: the protocols that GPUs may use. `LL` has flags inside the data.
     pub protocols: CallFilter,
     /// `CCL_ALGO` or `NCCL_ALGO`: the algorithms to use, for the calls that any of them can run.
@@ -180,6 +182,7 @@ impl Settings {
             ib_gid_index: variables.index("NCCL_IB_GID_INDEX")?,
             min_ctas: blocks("NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS")?,
             max_ctas: blocks("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS")?,
+            socket_threads: variables.index("NCCL_SOCKET_NTHREADS")?,
             protocols: variables.call_filter("NCCL_PROTO", &["LL", "LL128", "Simple"])?,
             algorithms: tuning::algorithms(variables)?,
             tuning: Tuning::default(),

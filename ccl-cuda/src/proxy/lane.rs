@@ -1,0 +1,128 @@
+//! One link of a transport, between a kernel's outgoing and incoming queues.
+
+use std::ptr::NonNull;
+
+use ccl_core::transport::{Arrival, Borrow, Registration, Transport};
+use ccl_core::{Error, Link, Result, Router};
+
+use super::{Opening, Queue};
+
+/// After a message either way, the link is asked for input on this many turns in a row.
+const LIVELY_TURNS: u32 = 256;
+
+pub(super) struct Lane {
+    pub link: Link,
+    outgoing: Queue,
+    incoming: Queue,
+    /// These count messages, and wrap.
+    sent: u32,
+    flushed: u32,
+    received: u32,
+    /// Whether the transport still reads slots of the outgoing queue.
+    has_lent: bool,
+    /// A transport fills a target only if its length is right, and most chunks are like the last.
+    likely_len: usize,
+    is_broken: bool,
+    lively_turns: u32,
+    _registrations: [Option<Registration>; 2],
+}
+
+impl Lane {
+    pub fn open(router: &mut Router, opening: Opening) -> Result<Self> {
+        let Opening { peer, channel, queues: [outgoing, incoming] } = opening;
+        let link = router.link(peer, channel)?;
+        // SAFETY: the queues' memory outlives the lane.
+        let mut register =
+            |queue: &Queue| unsafe { router.transport(link).register(queue.region()) };
+        Ok(Self {
+            _registrations: [register(&outgoing)?, register(&incoming)?],
+            link,
+            outgoing,
+            incoming,
+            sent: 0,
+            flushed: 0,
+            received: 0,
+            has_lent: false,
+            likely_len: 0,
+            is_broken: false,
+            lively_turns: LIVELY_TURNS,
+        })
+    }
+
+    pub fn is_lively(&self) -> bool {
+        self.lively_turns > 0
+    }
+
+    /// Passes on the kernel's next message, or else flushes. Says whether anything moved.
+    pub fn send(&mut self, transport: &mut dyn Transport) -> Result<bool> {
+        let id = self.link.id;
+        let mut moved = false;
+        if let Some((signature, len)) = self.outgoing.peek(self.sent) {
+            let Some(slot) = transport.reserve(id, len)? else { return Ok(false) };
+            let mut data = self.outgoing.payload(self.sent);
+            match transport.borrows(id, data.as_ptr(), len) {
+                Borrow::No => {
+                    // SAFETY: both slots hold `len` bytes, and the kernel is done with its own.
+                    unsafe { slot.copy_from_nonoverlapping(data, len) };
+                    data = slot;
+                }
+                borrow => self.has_lent |= borrow != Borrow::Briefly,
+            }
+            // SAFETY: the kernel gets the slot back only once the transport has no more use for it.
+            unsafe { transport.send(id, signature, data.as_ptr(), len) }?;
+            self.sent = self.sent.wrapping_add(1);
+            if !self.has_lent {
+                self.outgoing.give_back(self.sent);
+            }
+            (moved, self.lively_turns) = (true, LIVELY_TURNS);
+        }
+        let is_due = self.flushed != self.sent && self.outgoing.peek(self.sent).is_none();
+        if is_due && transport.flush(id)? {
+            (moved, self.flushed, self.has_lent) = (true, self.sent, false);
+            self.outgoing.mark_flushed(self.sent);
+        }
+        Ok(moved)
+    }
+
+    /// Hands the kernel the link's next message, and says whether there was one. A peer may leave
+    /// when it is done, so an error here is for the kernel to meet, if it still expects something.
+    pub fn receive(&mut self, transport: &mut dyn Transport) -> bool {
+        self.lively_turns = self.lively_turns.saturating_sub(1);
+        if self.is_broken || !self.incoming.has_room(self.received) {
+            return false;
+        }
+        match self.fetch(transport) {
+            Ok(None) => return false,
+            Ok(Some(Arrival { signature, len, .. })) => {
+                self.incoming.publish(self.received, signature, len as u32);
+                self.received = self.received.wrapping_add(1);
+                (self.likely_len, self.lively_turns) = (len, LIVELY_TURNS);
+            }
+            Err(error) => {
+                log::info!("a link has closed: {error}");
+                self.incoming.publish_broken(self.received);
+                self.is_broken = true;
+            }
+        }
+        true
+    }
+
+    /// Gets the next payload into its slot.
+    fn fetch(&self, transport: &mut dyn Transport) -> Result<Option<Arrival>> {
+        let slot = self.incoming.payload(self.received);
+        let target =
+            (self.likely_len > 0).then(|| NonNull::slice_from_raw_parts(slot, self.likely_len));
+        // SAFETY: the slot is ours until it is published, and the target changes only after that.
+        let Some(arrival) = (unsafe { transport.receive(self.link.id, target) })? else {
+            return Ok(None);
+        };
+        if arrival.len > self.incoming.slot_bytes {
+            return Err(Error::garbled(self.link.peer as usize, "short enough for a GPU's queue"));
+        }
+        if arrival.data != slot.as_ptr() {
+            // SAFETY: the transport lends `len` bytes, which fit the slot.
+            unsafe { slot.as_ptr().copy_from_nonoverlapping(arrival.data, arrival.len) };
+        }
+        transport.release(self.link.id).map(|()| Some(arrival))
+    }
+}

@@ -1,0 +1,119 @@
+//! The proxy's loop: which lanes it looks at, and when it sleeps.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError};
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use ccl_core::{Result, Router};
+use nix::poll::{PollFd, PollFlags, ppoll};
+
+use super::Shared;
+use super::lane::Lane;
+use crate::Status;
+
+/// Silence for this long means that the next message is not part of the same exchange.
+const BUSY: Duration = Duration::from_micros(50);
+const SPIN: Duration = Duration::from_millis(1);
+/// A kernel cannot wake a thread, so the thread naps for this share of the silence so far. That
+/// bounds the delay to 3% of the time between calls.
+const NAP_DIVISOR: u32 = 32;
+/// Long enough for an idle thread to take well under 1% of a core.
+const LONGEST_NAP: Duration = Duration::from_millis(4);
+
+pub(super) struct Worker {
+    router: Router,
+    status: Arc<Status>,
+    shared: Arc<Shared>,
+    lanes: Vec<Lane>,
+    /// The lane whose turn it is to be asked although it has been quiet.
+    next_quiet: usize,
+}
+
+impl Worker {
+    pub fn new(router: Router, status: Arc<Status>, shared: Arc<Shared>) -> Self {
+        Self { router, status, shared, lanes: Vec::new(), next_quiet: 0 }
+    }
+
+    pub fn run(mut self) -> Router {
+        if let Err(error) = self.serve() {
+            self.status.fail_network(error);
+        }
+        self.router.cancel();
+        self.router
+    }
+
+    fn serve(&mut self) -> Result<()> {
+        let mut last_work = Instant::now();
+        while !self.shared.must_stop.load(Ordering::SeqCst) && !self.status.is_troubled() {
+            let is_called = self.answer_call()?;
+            if self.turn(false)? || is_called {
+                last_work = Instant::now();
+                continue;
+            }
+            let silence = last_work.elapsed();
+            if silence > SPIN {
+                if self.nap((silence / NAP_DIVISOR).min(LONGEST_NAP))? {
+                    last_work = Instant::now();
+                }
+            } else if silence > BUSY {
+                thread::yield_now();
+            }
+        }
+        Ok(())
+    }
+
+    fn answer_call(&mut self) -> Result<bool> {
+        let Shared { is_called, openings, .. } = &*self.shared;
+        if !is_called.load(Ordering::Relaxed) || !is_called.swap(false, Ordering::SeqCst) {
+            return Ok(false);
+        }
+        let openings = mem::take(&mut *openings.lock().unwrap_or_else(PoisonError::into_inner));
+        for opening in openings {
+            self.lanes.push(Lane::open(&mut self.router, opening)?);
+        }
+        Ok(true)
+    }
+
+    /// Moves up to one message each way on each lane, and says whether any moved. Asking a
+    /// transport for input can cost a system call, so quiet lanes take turns unless `thorough`.
+    fn turn(&mut self, thorough: bool) -> Result<bool> {
+        let mut moved = false;
+        self.next_quiet = (self.next_quiet + 1) % self.lanes.len().max(1);
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            let transport = self.router.transport(lane.link);
+            moved |= lane.send(transport)?;
+            if thorough || lane.is_lively() || index == self.next_quiet {
+                moved |= lane.receive(transport);
+            }
+        }
+        self.router.progress()?;
+        Ok(moved)
+    }
+
+    /// Sleeps until the network or a caller has something, for at most `limit`. Says whether it
+    /// found work instead.
+    fn nap(&mut self, limit: Duration) -> Result<bool> {
+        let mut descriptors = Vec::new();
+        self.router.arm(&mut descriptors)?;
+        if self.turn(true)? {
+            return Ok(true);
+        }
+        let Shared { is_called, is_asleep, bell, .. } = &*self.shared;
+        // SAFETY: a transport keeps its descriptor open for as long as the router has it.
+        let sources = descriptors.iter().map(|&raw| unsafe { BorrowedFd::borrow_raw(raw) });
+        let watch = |source| PollFd::new(source, PollFlags::POLLIN);
+        let mut sources: Vec<_> = sources.chain([bell.as_fd()]).map(watch).collect();
+        is_asleep.store(true, Ordering::SeqCst);
+        if !is_called.load(Ordering::SeqCst) {
+            // A signal only ends the nap early.
+            let _ = ppoll(&mut sources, Some(limit.into()), None);
+        }
+        is_asleep.store(false, Ordering::SeqCst);
+        if sources.last().and_then(PollFd::any) == Some(true) {
+            let _ = bell.read();
+        }
+        Ok(false)
+    }
+}
