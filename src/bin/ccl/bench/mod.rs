@@ -3,6 +3,8 @@
 pub mod args;
 mod backend;
 mod case;
+#[cfg(feature = "cuda")]
+mod cuda;
 pub mod host;
 mod measure;
 mod pattern;
@@ -15,7 +17,7 @@ pub mod workload;
 
 use std::process::ExitCode;
 
-use ccl::{Builder, Error, ErrorKind, Result, Settings};
+use ccl::{Builder, Result, Settings};
 
 use crate::{launch, output};
 pub use args::Args;
@@ -53,8 +55,11 @@ fn start_ranks(args: &Args) -> Result<ExitCode> {
 fn open(args: &Args, builder: Builder) -> Result<Box<dyn Backend>> {
     match args.device {
         Device::Cpu => host::open(builder, args.memory),
-        Device::Cuda => Err(Error::new(
-            ErrorKind::Unavailable,
+        #[cfg(feature = "cuda")]
+        Device::Cuda => cuda::open(builder, args.memory, args.ngpus),
+        #[cfg(not(feature = "cuda"))]
+        Device::Cuda => Err(ccl::Error::new(
+            ccl::ErrorKind::Unavailable,
             "this build of ccl has no GPU support",
             "build it with `--features cuda`",
         )),
