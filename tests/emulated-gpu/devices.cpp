@@ -23,7 +23,6 @@ int setting(const char* name, int usual) {
 
 int device_count() { return std::min(setting("EMULATED_GPUS", 1), MAX_DEVICES); }
 bool exists(CUdevice device) { return device >= 0 && device < device_count(); }
-bool are_peers(CUdevice a, CUdevice b) { return a != b && setting("EMULATED_PEER_ACCESS", 1); }
 
 thread_local std::vector<CUcontext> contexts;
 
@@ -56,10 +55,6 @@ API cuDeviceGetCount(int* count) { return give(count, device_count()); }
 API cuDeviceGet(CUdevice* device, int ordinal) { return exists(ordinal) ? give(device, ordinal) : CUDA_ERROR_INVALID_DEVICE; }
 API cuDeviceGetName(char* name, int room, CUdevice) { return snprintf(name, room, "emulated GPU"), CUDA_SUCCESS; }
 API cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, 16ull << 30); }
-API cuDeviceCanAccessPeer(int* can, CUdevice a, CUdevice b) { return give(can, are_peers(a, b)); }
-API cuDeviceGetP2PAttribute(int* value, CUdevice_P2PAttribute which, CUdevice a, CUdevice b) {
-  return give(value, which == CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED && are_peers(a, b));
-}
 
 API cuDeviceGetPCIBusId(char* id, int room, CUdevice device) {
   return snprintf(id, room, "0000:%02X:00.0", 0xe0 + device), CUDA_SUCCESS;
@@ -125,16 +120,6 @@ API cuCtxSynchronize() {
   return CUDA_SUCCESS;
 }
 
-API cuCtxEnablePeerAccess(CUcontext peer, unsigned) {
-  NEEDS_CONTEXT;
-  LOCK;
-  REQUIRE(peer != context(), INVALID_DEVICE);
-  REQUIRE(are_peers(peer->device, context()->device), PEER_ACCESS_UNSUPPORTED);
-  REQUIRE(!(context()->peers >> peer->device & 1), PEER_ACCESS_ALREADY_ENABLED);
-  context()->peers |= 1 << peer->device;
-  return CUDA_SUCCESS;
-}
-
 // The image is ignored: its kernels are linked into this library. Loading may wait for the device.
 API cuModuleLoadData(CUmodule* module, const void* image) {
   NEEDS_CONTEXT;
@@ -143,16 +128,11 @@ API cuModuleLoadData(CUmodule* module, const void* image) {
 }
 
 API cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned, CUjit_option*, void**) { return cuModuleLoadData(module, image); }
-API cuModuleLoadFatBinary(CUmodule* module, const void* image) { return cuModuleLoadData(module, image); }
 API cuModuleUnload(CUmodule) { return cuCtxSynchronize(); }
 
 API cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
   const Kernel* kernel = Kernel::find(name);
   return kernel ? give(function, kernel) : CUDA_ERROR_NOT_FOUND;
-}
-
-API cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction function) {
-  return give(value, which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? reinterpret_cast<Kernel*>(function)->max_threads : 0);
 }
 
 API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,

@@ -19,8 +19,6 @@
 struct CUctx_st {
   int device;
   unsigned references;
-  // One bit for each device.
-  unsigned peers;
 };
 
 namespace emulated {

@@ -3,6 +3,7 @@
 mod c_interface;
 mod cargo;
 mod compare;
+mod gpu;
 mod guest;
 mod install;
 mod lint;

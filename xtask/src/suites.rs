@@ -10,6 +10,8 @@ pub const SUITES: &[Suite] = &[
     Suite::new("python", "ruff and mypy", lint::python),
     Suite::new("rust", "every Rust test that needs nothing special", || cargo::test(&[])),
     Suite::new("c", "libnccl.so.2 from C, on host memory", c_interface::on_host),
+    Suite::new("emulated", "the GPU tests, on an emulated GPU", crate::gpu::test_emulated),
+    Suite::new("gpu", "the GPU tests, on a real GPU", crate::gpu::test).needs_gpu(),
     Suite::new("network", "jobs on hosts that are network namespaces", network::test),
     Suite::new("scale", "256 processes on 16 hosts", network::scale),
     Suite::new("outside", "a transport from outside the workspace", network::outside_transport),

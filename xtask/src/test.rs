@@ -49,7 +49,6 @@ impl Suite {
     }
 
     /// Is skipped where there is no GPU, which CI accepts.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub const fn needs_gpu(self) -> Self {
         Self { needs_gpu: true, ..self }
     }

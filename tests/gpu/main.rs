@@ -1,0 +1,18 @@
+//! Tests that need a GPU, or the emulated one. All ranks may share one card; MPS makes that faster.
+
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+#[macro_use]
+mod driver;
+mod fixture;
+
+mod bad_input;
+mod collectives;
+mod failures;
+mod memory;
+mod network;
+mod reproducible;
+mod streams;

@@ -1,0 +1,122 @@
+//! Working memory is bounded, nothing leaks, and buffers may be freed and their addresses reused.
+
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use crate::driver::Kind;
+use crate::fixture::{Batch, GpuJob, Rank, sized};
+
+const MIB: usize = 1 << 20;
+
+/// By all processes on a real card, and by this one on the emulated one.
+fn device_bytes(rank: &Rank) -> usize {
+    let (free, total) = rank.comm.device().memory().unwrap();
+    total - free
+}
+
+fn resident_bytes() -> usize {
+    let pages = fs::read_to_string("/proc/self/statm").unwrap();
+    pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * 4096
+}
+
+fn count(folder: &str) -> usize {
+    fs::read_dir(folder).unwrap().count()
+}
+
+/// ccl frees in the background.
+#[track_caller]
+fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(sized(10, 60));
+    while !holds() {
+        assert!(Instant::now() < deadline, "{what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn working_memory_is_bounded_at_8_ranks() {
+    GpuJob::alone(8).run(|parent| {
+        let cases = crate::support::reference::sweep(1, parent.size, 13, sized(16 * MIB, MIB / 4));
+        let batch = Batch::new(
+            &[&cases[..], &[parent.all_reduce(2, sized(64 * MIB, MIB))]].concat(),
+            parent.rank,
+            Kind::Plain,
+        );
+        // The first communicator pays for what the driver keeps: code, stacks and threads.
+        batch.run(&parent);
+        parent.barrier();
+        let before = (device_bytes(&parent), resident_bytes());
+        parent.barrier();
+        let rank = parent.with(|_| {});
+        batch.enqueue(&rank);
+        rank.barrier();
+        let sharers = sized(rank.size.div_ceil(ccl::gpu::device_count().unwrap()), 1);
+        let device = device_bytes(&rank).saturating_sub(before.0) / sharers;
+        let host = resident_bytes().saturating_sub(before.1);
+        rank.barrier();
+        println!("{} MiB on the device, {} MiB on the host", device / MIB, host / MIB);
+        assert!(0 < device && device <= 128 * MIB);
+        // The emulated device's memory is the host's.
+        assert!(host <= sized(32, 128 + 32) * MIB);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn communicators_leak_nothing() {
+    GpuJob::alone(3).hosts(&[0, 0, 1]).run(|parent| {
+        let batch = Batch::new(&[parent.all_reduce(1, 64 << 10)], parent.rank, Kind::Plain);
+        let cycle = |aborts: bool| {
+            let rank = Rank { stream: parent.stream, ..parent.with(|_| {}) };
+            batch.run(&rank);
+            parent.barrier();
+            if aborts {
+                rank.comm.abort();
+            }
+        };
+        cycle(false);
+        let before = (device_bytes(&parent), count("/proc/self/fd"), count("/proc/self/task"));
+        (0..sized(30, 10)).for_each(|round| cycle(round % 2 == 0));
+        // The figures from before may include the first communicator, so this allows for one.
+        eventually("device memory leaked", || device_bytes(&parent) <= before.0 + 8 * MIB);
+        eventually("descriptors leaked", || count("/proc/self/fd") <= before.1 + 4);
+        eventually("threads leaked", || count("/proc/self/task") <= before.2 + 2);
+        parent.barrier();
+    });
+}
+
+/// Runs often enough for peers to have mapped the buffers.
+fn run_until_shared(rank: &Rank, batch: &Batch) {
+    for _ in 0..3 {
+        batch.load();
+        batch.run(rank);
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn freed_buffers_come_back_and_their_addresses_can_be_reused() {
+    GpuJob::alone(2).env("CCL_SHARE_CUDA_MALLOC", "1").run(|rank| {
+        let bytes = sized(16 * MIB, 2 * MIB);
+        let batch = |seed, kind| Batch::new(&[rank.all_reduce(seed, bytes)], rank.rank, kind);
+        let kept = batch(0, Kind::Expandable);
+        run_until_shared(&rank, &kept);
+        let before = (device_bytes(&rank), count("/proc/self/fd"));
+        for seed in 1..sized(7, 3) {
+            for kind in [Kind::Shareable, Kind::Expandable, Kind::Plain] {
+                run_until_shared(&rank, &batch(seed, kind));
+            }
+            // A peer that kept the old mapping would read this, and not the inputs.
+            if rank.rank == seed as usize % 2 {
+                kept.memory.write(0, &vec![0; kept.memory.bytes]);
+                kept.memory.remap();
+            }
+            run_until_shared(&rank, &kept);
+        }
+        eventually("freed memory is still held", || device_bytes(&rank) <= before.0 + bytes);
+        eventually("peers' buffers are still open", || count("/proc/self/fd") <= before.1 + 8);
+        rank.barrier();
+    });
+}

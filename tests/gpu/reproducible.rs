@@ -1,0 +1,65 @@
+//! In reproducible mode, the GPU gives the host's bits.
+
+use ccl::raw::{Call, Collective, Counts, RawBuffers};
+use ccl::{Builder, Communicator, DataType, Op};
+
+use crate::driver::{Kind, Memory};
+use crate::fixture::{GpuJob, Rank, sized};
+use crate::support::values::Random;
+
+/// Any bits at all, so with NaNs, infinities, subnormals and much rounding.
+fn compare(rank: &Rank, host: &Communicator, call: &Call) {
+    let bytes = call.len(ccl::raw::Side::Input, rank.rank, rank.size) * call.data_type.size();
+    let mut random = Random::new(&[rank.rank as u64]);
+    // Every other word has exponents that are close together, whatever the type.
+    let word = |index: usize| match random.bits() {
+        bits if index.is_multiple_of(2) => bits,
+        bits => bits & 0x8387_8387_8387_8387 | 0x3C38_3C38_3C38_3C38,
+    };
+    let period: Vec<u64> = (0..1009).map(word).collect();
+    let mut words = period.repeat(bytes.div_ceil(8 * period.len()));
+    let data = &mut bytemuck::cast_slice_mut::<_, u8>(&mut words)[..bytes];
+
+    let memory = Memory::new(Kind::Plain, bytes);
+    memory.write(0, data);
+    let in_place = |start| [(call.clone(), RawBuffers::in_place(start, call, rank.rank))];
+    rank.run(&in_place(memory.start)).unwrap();
+    unsafe { host.run_raw(&in_place(data.as_mut_ptr())) }.unwrap();
+    let found = memory.read(0, bytes);
+    if found != data {
+        let size = call.data_type.size();
+        let mut pairs = found.chunks(size).zip(data.chunks(size)).enumerate();
+        panic!(
+            "{call:?}: (element, (GPU, host)) = {:02x?}",
+            pairs.find(|(_, (gpu, host))| gpu != host)
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_and_host_give_the_same_bits() {
+    use DataType::*;
+    for hosts in [&[0, 0, 0, 0, 0][..], &[0, 1, 0]] {
+        GpuJob::new(hosts.len()).hosts(hosts).env("CCL_REPRODUCIBLE", "1").run(|rank| {
+            let host = Builder::new().build().unwrap();
+            let collectives =
+                [Collective::AllReduce, Collective::Reduce, Collective::ReduceScatter];
+            let mut shapes = [7, 5003, sized(600_011, 40_009), 333]
+                .into_iter()
+                .cycle()
+                .zip(collectives.iter().cycle());
+            for data_type in [F16, BF16, F32, F64, F8E4M3, F8E5M2] {
+                for op in [Op::Sum, Op::Avg, Op::Prod, Op::Max, Op::Min] {
+                    for (count, &collective) in shapes.by_ref().take(sized(12, 1)) {
+                        compare(
+                            &rank,
+                            &host,
+                            &Call::new(collective, data_type, Counts::Even(count)).with_op(op),
+                        );
+                    }
+                }
+            }
+        });
+    }
+}

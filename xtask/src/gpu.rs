@@ -1,0 +1,39 @@
+//! The GPU tests, on a real card or on the emulated one.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::mps::Mps;
+use crate::shell::{Run, command, target};
+use crate::test::Outcome;
+use crate::{cargo, install};
+
+fn tests() -> Result<Command> {
+    let mut cargo = cargo::workspace("test")?;
+    cargo.args(["--test", "gpu", "--", "--ignored"]);
+    Ok(cargo)
+}
+
+pub fn test() -> Result<Outcome> {
+    let (mps, mut tests) = (Mps::start()?, tests()?);
+    cargo::count_tests(mps.serve(&mut tests))
+}
+
+/// Builds the emulated GPU's driver, and gives the folder to put in `LD_LIBRARY_PATH`.
+pub fn emulated_driver() -> Result<PathBuf> {
+    install::apt(&["g++", "make"])?;
+    let folder = target("emulated-gpu")?;
+    let mut make = command("make");
+    make.args(["-sj4", "-C", "tests/emulated-gpu"]);
+    make.env("NVCC", install::nvcc()?).env("OUT", &folder).run()?;
+    Ok(folder)
+}
+
+/// This checks the logic of kernels and host code, and says nothing about a real card.
+pub fn test_emulated() -> Result<Outcome> {
+    let mut tests = tests()?;
+    tests.args(["--skip", "above_32_bits"]).env("LD_LIBRARY_PATH", emulated_driver()?);
+    cargo::count_tests(tests.env("EMULATED_GPUS", "2"))
+}
