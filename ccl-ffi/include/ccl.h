@@ -45,6 +45,14 @@ ncclResult_t cclCommInitFromEnv(ncclComm_t* comm, const cclConfig_t* config);
  * communicator of them, in their old order. `comm` still has to be freed. */
 ncclResult_t cclCommShrinkToSurvivors(ncclComm_t comm, ncclComm_t* newcomm);
 
+/* ---- Asking ---- */
+
+/* The number that `rank` had in the communicator that this one was made from, or -1 if none. */
+ncclResult_t cclCommParentRank(ncclComm_t comm, int rank, int* parentRank);
+/* This rank's recent calls, a line each and the latest first, cut to fit `size` bytes with the
+ * final zero. Any thread may call this. */
+ncclResult_t cclCommGetRecentCalls(ncclComm_t comm, char* text, size_t size);
+
 /* ---- Collectives ----
  * Each list has one count for each rank, and is copied. Parts lie back to back in rank order. */
 

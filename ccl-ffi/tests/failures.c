@@ -103,8 +103,16 @@ TEST(survivors_shrink_and_a_newcomer_grows, 4) {
 TEST(survivors_agree_on_who_is_left, 4) {
     ncclComm_t comm = join(), child;
     lose(comm, 2);
+    char calls[256];
+    OK(cclCommGetRecentCalls(comm, calls, sizeof calls));
+    CONTAINS(calls, "all_reduce");
+    OK(cclCommGetRecentCalls(comm, calls, 4));
+    EQUAL(strlen(calls), 3);
     OK(cclCommShrinkToSurvivors(comm, &child));
     OK(ncclCommDestroy(comm));
+    int old;
+    OK(cclCommParentRank(child, 2, &old));
+    EQUAL(old, 3);
     check_works(child, rank - (rank > 2), 3);
 }
 

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 
+use super::natural;
 use crate::backend::Backend;
 use crate::boundary::export;
 use crate::handles::Handle;
@@ -71,6 +72,30 @@ export! {
             comm.refuse_if_ended()?;
             comm.revoke()
         })
+    }
+}
+
+export! {
+    fn cclCommParentRank(comm: Handle, rank: c_int, parent_rank: Out<c_int>) {
+        let (comm, slot) = (comm.comm()?, parent_rank.slot("parentRank")?);
+        let (backend, rank) = (comm.ready()?, natural("rank", rank)?);
+        if rank >= backend.size() {
+            let remedy = format_args!("pass one below {}", backend.size());
+            return Err(Failure::argument(format_args!("there is no rank {rank}"), remedy));
+        }
+        slot.set(backend.parent_ranks().get(rank).map_or(-1, |&old| old as c_int));
+        Ok(())
+    }
+
+    fn cclCommGetRecentCalls(comm: Handle, text: Out<u8>, size: usize) {
+        let calls = comm.comm()?.joined()?.recent_calls();
+        let Some(room) = size.checked_sub(1) else {
+            return Err(Failure::argument("`size` is 0", "pass room for at least one byte"));
+        };
+        let lines: String = calls.iter().rev().map(|call| format!("{call}\n")).collect();
+        let bytes: Vec<_> = lines.bytes().take(room).chain([0]).collect();
+        text.slots("text", bytes.len())?.iter().zip(bytes).for_each(|(slot, byte)| slot.set(byte));
+        Ok(())
     }
 }
 

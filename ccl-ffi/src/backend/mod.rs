@@ -10,7 +10,7 @@ use std::time::Duration;
 
 pub use calls::{Batch, Calls, Factor, Stream};
 use ccl::raw::Call;
-use ccl::{Builder, Result, Settings, UniqueId};
+use ccl::{Builder, CallRecord, Result, Settings, UniqueId};
 
 use crate::status;
 
@@ -26,6 +26,8 @@ pub trait Backend: Send + Sync {
     fn transport_to(&self, peer: usize) -> Option<&str>;
     fn estimate(&self, call: &Call) -> Duration;
     fn check(&self) -> Result<()>;
+    fn recent_calls(&self) -> Vec<CallRecord>;
+    fn parent_ranks(&self) -> &[usize];
 
     /// Does all that could refuse `calls`, or wait for a rank that this thread drives too.
     fn prepare(&self, calls: Calls) -> status::Result<()>;
@@ -68,6 +70,14 @@ macro_rules! forward_shared_methods {
 
         fn check(&self) -> ccl::Result<()> {
             self.check()
+        }
+
+        fn recent_calls(&self) -> Vec<ccl::CallRecord> {
+            self.recent_calls()
+        }
+
+        fn parent_ranks(&self) -> &[usize] {
+            self.parent_ranks()
         }
 
         fn revoke(&self) {
