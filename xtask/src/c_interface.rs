@@ -1,4 +1,4 @@
-//! The suites that test `libnccl.so.2` from C.
+//! The suites that test `libnccl.so.2` from C and from PyTorch.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -7,10 +7,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use crate::cargo::{count_tests, workspace};
+use crate::cargo::{cargo, count_tests, workspace};
+use crate::mps::Mps;
 use crate::shell::{Run, command, root, target};
 use crate::test::Outcome;
+use crate::{gpu, install};
 
+const NCCL_WHEEL: &str = "nvidia-nccl-cu12==2.32.7";
 const WARNINGS: [&str; 4] = ["-Wall", "-Wextra", "-Werror", "-Iccl-ffi/include"];
 
 pub fn on_host() -> Result<Outcome> {
@@ -18,6 +21,36 @@ pub fn on_host() -> Result<Outcome> {
     check_headers()?;
     check_exports(&folder.join("libnccl.so.2"))?;
     count_tests(command(folder.join("tests")).env("CCL_DEVICE", "cpu"))
+}
+
+pub fn on_emulated_gpu() -> Result<Outcome> {
+    let mut tests = command(build()?.join("tests"));
+    count_tests(tests.env_remove("CCL_DEVICE").env("LD_LIBRARY_PATH", gpu::emulated_driver()?))
+}
+
+/// Runs without MPS, whose server may not survive the tests that kill a rank.
+pub fn on_gpu() -> Result<Outcome> {
+    count_tests(command(build()?.join("tests")).env_remove("CCL_DEVICE"))
+}
+
+pub fn pytorch() -> Result<Outcome> {
+    let python = install::pip("ccl-peers/pytorch", &["torch==2.11.*", "numpy"])?.join("bin/python");
+    let mut compare = command(python);
+    compare.arg("ccl-ffi/tests/pytorch/compare.py");
+    compare.arg("--ccl").arg(release_library()?).arg("--nccl").arg(install_nccl()?);
+    count_tests(Mps::start()?.serve(&mut compare))
+}
+
+/// Builds the library for timing.
+pub fn release_library() -> Result<PathBuf> {
+    cargo("build")?.args(["--release", "--package", "ccl-ffi", "--features", "cuda"]).run()?;
+    Ok(target("release")?.join("libnccl.so"))
+}
+
+/// NVIDIA's library, in a version whose ranks can share a card.
+pub fn install_nccl() -> Result<PathBuf> {
+    let folder = install::pip("ccl-peers/nccl", &["--no-deps", NCCL_WHEEL])?;
+    Ok(install::site_packages(&folder)?.join("nvidia/nccl/lib/libnccl.so.2"))
 }
 
 /// The folder that holds the library under its real name, and the test program.

@@ -12,6 +12,15 @@ pub const SUITES: &[Suite] = &[
     Suite::new("c", "libnccl.so.2 from C, on host memory", c_interface::on_host),
     Suite::new("emulated", "the GPU tests, on an emulated GPU", crate::gpu::test_emulated),
     Suite::new("gpu", "the GPU tests, on a real GPU", crate::gpu::test).needs_gpu(),
+    Suite::new(
+        "c-emulated",
+        "libnccl.so.2 from C, on an emulated GPU",
+        c_interface::on_emulated_gpu,
+    ),
+    Suite::new("c-gpu", "libnccl.so.2 from C, on a real GPU", c_interface::on_gpu).needs_gpu(),
+    Suite::new("pytorch", "PyTorch on ccl and on NCCL", c_interface::pytorch)
+        .needs_gpu()
+        .optional(),
     Suite::new("network", "jobs on hosts that are network namespaces", network::test),
     Suite::new("scale", "256 processes on 16 hosts", network::scale),
     Suite::new("outside", "a transport from outside the workspace", network::outside_transport),

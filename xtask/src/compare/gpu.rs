@@ -7,12 +7,11 @@ use std::path::{self, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::results::{OURS, Results, median};
+use crate::c_interface::{install_nccl, release_library};
 use crate::mps::Mps;
 use crate::shell::{Run, command, target};
-use crate::{cargo, install};
 
 const PEER: &str = "NCCL";
-const NCCL_WHEEL: &str = "nvidia-nccl-cu12==2.32.7";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -64,11 +63,8 @@ fn measure(args: &Args) -> Result<String> {
     let timer = target("compare")?.join("nccl_timer");
     let flags = ["-std=gnu11", "-O2", "xtask/compare/nccl_timer.c", "-ldl", "-o"];
     command("cc").args(flags).arg(&timer).run()?;
-    cargo::cargo("build")?
-        .args(["--release", "--package", "ccl-ffi", "--features", "cuda"])
-        .run()?;
     let nccl = args.nccl.as_ref().map_or_else(install_nccl, |path| Ok(path::absolute(path)?))?;
-    let libraries = [(OURS, target("release")?.join("libnccl.so")), (PEER, nccl)];
+    let libraries = [(OURS, release_library()?), (PEER, nccl)];
 
     let (mps, mut csv) = (Mps::start()?, String::new());
     for round in 1..=args.rounds {
@@ -88,11 +84,6 @@ fn measure(args: &Args) -> Result<String> {
         }
     }
     Ok(csv)
-}
-
-fn install_nccl() -> Result<PathBuf> {
-    let folder = install::pip("ccl-peers/nccl", &["--no-deps", NCCL_WHEEL])?;
-    Ok(install::site_packages(&folder)?.join("nvidia/nccl/lib/libnccl.so.2"))
 }
 
 /// The rounds of each contender, ours first.

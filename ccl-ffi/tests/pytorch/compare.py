@@ -1,0 +1,134 @@
+"""Runs stock PyTorch on ccl and on NVIDIA's NCCL, checks that they agree, and times both.
+
+Ranks share GPUs where there are too few, so run this under MPS there.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+# Long enough for a cold start: only a hang should reach it.
+DEADLINE_SECONDS = 300
+# The two libraries add in different orders, and training carries the rounding forward.
+LOSS_TOLERANCE = 1e-4
+# By default PyTorch ends the process when a call has been aborted.
+SURVIVE_ABORTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+
+
+def sharing_settings(ranks):
+    """What NCCL needs to share one card. ccl is given the same blocks."""
+    blocks = str(128 // ranks)
+    return {
+        "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+        "NCCL_NVLS_ENABLE": "0",
+        "NCCL_CGA_CLUSTER_SIZE": "0",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_MIN_CTAS": blocks,
+        "NCCL_MAX_CTAS": blocks,
+    }
+
+
+class Job:
+    """Ranks that load PyTorch at once, and keep off the GPU until it is their turn."""
+
+    def __init__(self, part, library, ranks, scratch, settings):
+        self.folder = Path(tempfile.mkdtemp(dir=scratch))
+        environment = {
+            **os.environ,
+            **settings,
+            "LD_PRELOAD": str(library.resolve()),
+            "NCCL_SOCKET_IFNAME": "lo",
+            "NCCL_DEBUG": "INFO",
+            "NCCL_DEBUG_FILE": str(self.folder / "log.%p"),
+            "OMP_NUM_THREADS": "1",
+        }
+        worker = [sys.executable, "-B", Path(__file__).with_name("worker.py"), part, self.folder]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.processes = [
+            subprocess.Popen([*worker, str(rank), str(ranks)], env=environment, **pipes)
+            for rank in range(ranks)
+        ]
+
+    def await_start(self):
+        for process in self.processes:
+            process.stdout.readline()
+
+    def run(self, deadline):
+        """Rank 0's findings, and whether every rank ended well."""
+        for process in self.processes:
+            if process.poll() is None:
+                print(deadline, file=process.stdin, flush=True)
+        ended_well = [process.wait() == 0 for process in self.processes]
+        if not all(ended_well):
+            for log in self.folder.glob("log.*"):
+                lines = log.read_text().splitlines()
+                print(*[line for line in lines if " WARN " in line][:20], sep="\n")
+        findings = self.folder / "findings.json"
+        return json.loads(findings.read_text()) if findings.exists() else {}, all(ended_well)
+
+
+def losses_agree(ours, theirs):
+    close = (math.isclose(a, b, rel_tol=LOSS_TOLERANCE) for a, b in zip(ours, theirs))
+    return len(ours) == len(theirs) > 0 and all(close) and ours[-1] < 0.9 * ours[0]
+
+
+def judge(ranks, results):
+    """Yields each check's name and outcome, and prints the times."""
+    (theirs, nccl_ended), (ours, ccl_ended), (features, features_ended) = results
+    yield "nccl_ran", nccl_ended and theirs.get("library") == "nccl"
+    yield "ccl_is_loaded", ours.get("library") == features.get("library") == "ccl"
+    yield "clean_exit", ccl_ended and features_ended
+    yield from features.get("checks", {}).items()
+    for style in ("ddp", "fsdp", "fsdp2"):
+        pair = [findings.get("losses", {}).get(style, []) for findings in (ours, theirs)]
+        yield f"{style}_losses", losses_agree(*pair)
+        if all(pair):
+            gap = max(abs(a / b - 1) for a, b in zip(*pair))
+            print(
+                f"{ranks} ranks, {style}: loss {pair[0][0]:.4f} to {pair[0][-1]:.4f}, gap {gap:.1e}"
+            )
+    for name, time in ours.get("milliseconds", {}).items():
+        if peer := theirs.get("milliseconds", {}).get(name):
+            print(
+                f"{ranks} ranks, {name}: ccl {time:.2f} ms, NCCL {peer:.2f} ms, {peer / time:.2f}x"
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ccl", type=Path, required=True, help="ccl's libnccl.so.2")
+    parser.add_argument("--nccl", type=Path, required=True, help="NVIDIA's, 2.30 or later")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--deadline", type=int, default=DEADLINE_SECONDS, help="seconds a job")
+    arguments = parser.parse_args()
+
+    outcomes = []
+    with tempfile.TemporaryDirectory() as scratch:
+        jobs = {
+            ranks: [
+                Job("training", arguments.nccl, ranks, scratch, sharing_settings(ranks)),
+                Job("training", arguments.ccl, ranks, scratch, sharing_settings(ranks)),
+                Job("features", arguments.ccl, ranks, scratch, SURVIVE_ABORTS),
+            ]
+            for ranks in arguments.ranks
+        }
+        for job in sum(jobs.values(), []):
+            job.await_start()
+        for ranks, trio in jobs.items():
+            for name, passed in judge(ranks, [job.run(arguments.deadline) for job in trio]):
+                print(
+                    f"test {name}_on_{ranks}_ranks ... {'ok' if passed else 'FAILED'}", flush=True
+                )
+                outcomes.append(passed)
+    verdict = "ok" if all(outcomes) else "FAILED"
+    print(f"test result: {verdict}. {outcomes.count(True)} passed; {outcomes.count(False)} failed")
+    sys.exit(not all(outcomes))
+
+
+if __name__ == "__main__":
+    main()
