@@ -250,10 +250,14 @@ fn nccl_file(path: &Path) -> Result<Vec<Variable>> {
             return Err(Error::new(ErrorKind::InvalidSetting, problem, "repair or remove it"));
         }
     };
-    let text = String::from_utf8_lossy(&bytes);
+    let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
     let parse = |(index, line): (usize, &str)| {
-        let (name, value) = line.split_once('=').filter(|(name, _)| is_ours(name.trim()))?;
-        Some(Variable::new(name.trim(), value, &format!("{}, line {}", path.display(), index + 1)))
+        // NCCL reads a number up to its last digit, so people have comments behind theirs.
+        let (name, value) = line.split(" #").next()?.split_once('=')?;
+        let (name, value) = (name.trim(), value.trim().trim_matches(['"', '\'']));
+        let origin = format!("{}, line {}", path.display(), index + 1);
+        is_ours(name).then(|| Variable::new(name, value, &origin))
     };
-    Ok(text.trim_start_matches('\u{feff}').lines().enumerate().filter_map(parse).collect())
+    let lines = text.trim_start_matches('\u{feff}').split(['\n', '\r']);
+    Ok(lines.enumerate().filter_map(parse).collect())
 }

@@ -115,7 +115,7 @@ fn a_file_reads_like_variables() {
 #[test]
 fn the_environment_overrides_our_file_which_overrides_nccls() {
     let nccl =
-        "# NCCL_IB_DISABLE=1\nNCCL_HOSTID=a\nNCCL_IB_HCA=a\nNCCL_COMM_ID = a \r\nNCCL_PROTO=?";
+        "# NCCL_IB_DISABLE=1\nNCCL_HOSTID=a\nNCCL_IB_HCA=a\rNCCL_COMM_ID = 'a' # b\r\nNCCL_PROTO=?";
     let own = "hostid = 'b'\nib_hca = 'b'\nmax_ctas = 4\nproto = 'LL'";
     let settings = with_files(own, nccl, &[("NCCL_HOSTID", "c"), ("NCCL_MAX_NCHANNELS", "8")]);
     let Settings { comm_id, ib_hca, host_id, max_ctas, ib_disable, .. } = settings.unwrap();
