@@ -4,6 +4,8 @@
 
 mod bench;
 mod check_transport;
+mod doctor;
+mod install;
 mod planning;
 mod run;
 #[path = "../support/mod.rs"]

@@ -4,6 +4,7 @@
 
 mod bad_input;
 mod collectives;
+mod doctor;
 mod paths;
 mod scale;
 #[path = "../support/mod.rs"]

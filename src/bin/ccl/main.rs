@@ -2,6 +2,11 @@
 
 mod bench;
 mod check_transport;
+mod doctor;
+mod exec;
+mod hardware;
+mod home;
+mod info;
 mod launch;
 mod model;
 mod output;
@@ -29,6 +34,12 @@ enum Command {
     Run(run::Args),
     /// Show what the ranks of your running jobs are doing, and who is holding up whom
     Status(status::Args),
+    /// Run a program on ccl in place of NCCL
+    Exec(exec::Args),
+    /// Show this installation, every NCCL on this machine, and its GPUs and NICs
+    Info(info::Args),
+    /// Find what would go wrong here or across a job's hosts, and how to fix it
+    Doctor(doctor::Args),
     /// Check that a transport keeps the contract of every transport
     CheckTransport(check_transport::Args),
 }
@@ -41,6 +52,9 @@ fn main() -> ExitCode {
         Command::Tune(args) => tune::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Status(args) => status::run(&args),
+        Command::Exec(args) => exec::run(&args),
+        Command::Info(args) => info::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::CheckTransport(args) => check_transport::run(&args),
     };
     result.unwrap_or_else(|error| {

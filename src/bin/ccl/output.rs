@@ -5,6 +5,13 @@ use std::io::{self, Write};
 
 use ccl::{Error, ErrorKind, Result};
 
+/// The forms of a report.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
 /// Writes to standard output. Returns whether anyone still reads it.
 pub fn print(text: &str) -> Result<bool> {
     let mut stdout = io::stdout().lock();

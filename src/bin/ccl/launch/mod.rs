@@ -85,7 +85,7 @@ pub fn cannot_start(program: &OsString, error: &io::Error) -> ExitCode {
 }
 
 /// The root file holds the job's secret, so no other user may get at it.
-fn private_folder() -> Result<tempfile::TempDir> {
+pub fn private_folder() -> Result<tempfile::TempDir> {
     let mut builder = tempfile::Builder::new();
     builder.prefix("ccl-").permissions(Permissions::from_mode(0o700)).tempdir().map_err(|error| {
         let problem = format_args!("cannot make a folder for the ranks to meet in: {error}");

@@ -1,0 +1,47 @@
+//! Runs a real all-reduce on the GPUs, and looks at the paths that it took.
+
+use ccl::gpu::{Device, GpuBuffer, Stream};
+use ccl::{Builder, Op, Result};
+
+use super::finding::{Finding, Level};
+use super::team::Team;
+use super::trial::{check_sums, judge};
+
+const TOPIC: &str = "peer access";
+
+/// The ranks of a host take its `gpus` in turn.
+pub fn run(team: &Team, gpus: usize) -> Result<Vec<Finding>> {
+    let (builder, mut findings) = (team.rebuild(&team.comm)?, Vec::new());
+    let outcome = all_reduce(team, builder, gpus, &mut findings);
+    findings.push(judge("cuda", team.comm.size(), outcome));
+    Ok(findings)
+}
+
+fn all_reduce(
+    team: &Team,
+    builder: Builder,
+    gpus: usize,
+    findings: &mut Vec<Finding>,
+) -> Result<()> {
+    let (rank, size) = (team.comm.rank(), team.comm.size());
+    let neighbours: Vec<_> = (0..size).filter(|&it| team.hosts[it] == team.hosts[rank]).collect();
+    let ordinal = |rank| neighbours.partition_point(|&other| other < rank) % gpus;
+    let device = Device::new(ordinal(rank))?;
+    let (comm, stream) = (builder.build_gpu(&device)?, Stream::new(&device)?);
+
+    for &peer in neighbours.iter().filter(|&&peer| peer > rank) {
+        findings.push(match comm.transport_to(peer).unwrap_or_default() {
+            "p2p" => Finding::ok(TOPIC, "ranks reach each other's GPU memory"),
+            path => {
+                let (mine, theirs) = (ordinal(rank), ordinal(peer));
+                let text = format_args!("GPU {mine} reaches GPU {theirs} only by way of {path}");
+                let fix = "unset NCCL_P2P_DISABLE, and turn off PCIe ACS and the IOMMU; \
+                    GeForce cards have no peer access";
+                Level::Warning.finding(TOPIC, text, fix)
+            }
+        });
+    }
+    check_sums(rank, size, |data| {
+        comm.all_reduce(GpuBuffer::from_slice(&device, &data)?, Op::Sum, &stream)?.wait()?.to_vec()
+    })
+}

@@ -1,0 +1,119 @@
+//! `ccl doctor`: what will go wrong here, and how to fix it.
+
+mod finding;
+#[cfg(feature = "cuda")]
+mod gpu;
+mod host;
+mod pairs;
+mod team;
+mod trial;
+mod variables;
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use ccl::{Builder, Error, ErrorKind, Result, Settings};
+
+use crate::home::Home;
+use crate::launch::{self, Launch};
+use crate::output::{Format, print};
+use finding::{Finding, Level};
+use host::Host;
+use team::Team;
+
+/// How long a check may wait, unless `CCL_TIMEOUT` says.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How to print the findings
+    #[arg(long, default_value = "text", ignore_case = true)]
+    format: Format,
+    /// Marks a rank that the command started itself, and says where it reports.
+    #[arg(long, hide = true)]
+    report_to: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let findings = match Settings::from_env() {
+        Err(error) => {
+            let others = Host::check(&Settings::default()).findings.into_iter();
+            let others = others.filter(|it| it.topic != "settings" || it.level != Level::Ok);
+            [Level::Failure.error("settings", &error)].into_iter().chain(others).collect()
+        }
+        Ok(mut settings) => {
+            settings.timeout.get_or_insert(PATIENCE);
+            settings.exit_on_failure = false;
+            let host = Host::check(&settings);
+            match &args.report_to {
+                Some(file) => return report_trials(settings, &host, file),
+                None if Builder::is_launched() => across_hosts(settings, host),
+                None => on_this_host(host),
+            }
+        }
+    };
+    if !findings.is_empty() {
+        print(&finding::render(&findings, args.format))?;
+    }
+    Ok(if has_failure(&findings) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn has_failure(findings: &[Finding]) -> bool {
+    findings.iter().any(|finding| finding.level == Level::Failure)
+}
+
+/// Adds the trials, which a rank for each GPU runs, or else two.
+fn on_this_host(Host { mut findings, gpus, .. }: Host) -> Vec<Finding> {
+    let trials = || {
+        let folder = launch::private_folder()?;
+        let file = folder.path().join("findings");
+        let command: [OsString; 4] =
+            [Home::find()?.program.into(), "doctor".into(), "--report-to".into(), (&file).into()];
+        let (ranks, command) = (gpus.max(2), &command);
+        Launch { ranks, pin: false, keep_going: false, command, ranks_explain: true }.run()?;
+        fs::read(file).ok().and_then(|bytes| finding::decode(&bytes)).ok_or_else(|| {
+            let remedy = "see the messages above, and run `ccl bench`";
+            Error::new(ErrorKind::PeerLost, "the trial ranks ended without a result", remedy)
+        })
+    };
+    findings.extend(trials().unwrap_or_else(|it| vec![Level::Failure.error("all-reduce", &it)]));
+    findings
+}
+
+fn report_trials(settings: Settings, host: &Host, file: &Path) -> Result<ExitCode> {
+    let findings = Team::join(settings).and_then(|team| trial::run(&team, host));
+    let findings = findings.unwrap_or_else(|it| vec![Level::Failure.error("all-reduce", &it)]);
+    if Builder::local_rank() == Some(0) {
+        fs::write(file, finding::encode(&findings)).map_err(|error| {
+            let problem = format_args!("cannot write {}: {error}", file.display());
+            Error::new(ErrorKind::System, problem, "set TMPDIR to a folder with room")
+        })?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Rank 0 reports for all. Ranks that cannot even meet each report for themselves.
+fn across_hosts(settings: Settings, host: Host) -> Vec<Finding> {
+    const TOPIC: &str = "job";
+    let team = match Team::join(settings) {
+        Ok(team) => team,
+        Err(error) => return [host.findings, vec![Level::Failure.error(TOPIC, &error)]].concat(),
+    };
+    let mut findings = host.findings.clone();
+    let mut check = || {
+        findings = team.share_findings(&host.findings)?;
+        findings.extend(pairs::run(&team)?);
+        findings.extend(trial::run(&team, &host)?);
+        Ok::<_, Error>(())
+    };
+    if let Err(error) = check() {
+        let mut failure = Level::Failure.error(TOPIC, &error);
+        let known = error.peer().filter(|&peer| peer < team.hosts.len());
+        failure.hosts.extend(known.map(|peer| team.name(peer)));
+        findings.push(failure);
+    }
+    if team.comm.rank() == 0 { findings } else { Vec::new() }
+}

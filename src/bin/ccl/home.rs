@@ -1,0 +1,36 @@
+//! Where the rest of this installation is.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use ccl::{Error, ErrorKind, Result};
+
+pub const SONAME: &str = "libnccl.so.2";
+
+/// The files that belong with this program.
+pub struct Home {
+    pub program: PathBuf,
+    /// The folder with `bin`, `lib` and `include`, if this is an archive or a wheel.
+    pub prefix: Option<PathBuf>,
+    pub library: Option<PathBuf>,
+}
+
+impl Home {
+    pub fn find() -> Result<Self> {
+        let program = env::current_exe().map_err(|error| {
+            let problem = format_args!("cannot find this program: {error}");
+            Error::new(ErrorKind::System, problem, "mount /proc")
+        })?;
+        // NVIDIA's library may lie in the same place, as in /usr/local. It has no `ccl.h`.
+        let is_ours = |prefix: &&Path| {
+            prefix.join("include/ccl.h").is_file() && prefix.join("lib").join(SONAME).is_file()
+        };
+        let prefix = program.ancestors().nth(2).filter(is_ours).map(PathBuf::from);
+        let library = match &prefix {
+            Some(prefix) => Some(prefix.join("lib").join(SONAME)),
+            // Where cargo builds it.
+            None => Some(program.with_file_name("libnccl.so")).filter(|file| file.is_file()),
+        };
+        Ok(Self { program, prefix, library })
+    }
+}
