@@ -27,6 +27,8 @@ pub mod reduce;
 mod router;
 pub mod schedule;
 mod signature;
+#[cfg(feature = "simulator")]
+pub mod simulator;
 mod topology;
 pub mod transport;
 pub mod verify;

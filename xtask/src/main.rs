@@ -10,6 +10,7 @@ mod lint;
 mod mps;
 mod network;
 mod shell;
+mod simulator;
 mod suites;
 mod test;
 
@@ -25,6 +26,8 @@ enum Task {
     Test(test::Args),
     /// Run a program in an emulated machine that has Soft-RoCE cards
     Guest(guest::Args),
+    /// Tell what happens in one job of the deterministic simulator
+    Replay(simulator::Args),
     /// Time ccl and its peers side by side
     #[command(subcommand)]
     Compare(compare::Comparison),
@@ -34,6 +37,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Test(args) => test::run(&args),
         Task::Guest(args) => guest::run(&args),
+        Task::Replay(args) => simulator::replay(&args),
         Task::Compare(comparison) => compare::run(&comparison),
     };
     result.map_or_else(

@@ -25,6 +25,12 @@ pub const SUITES: &[Suite] = &[
     Suite::new("scale", "256 processes on 16 hosts", network::scale),
     Suite::new("outside", "a transport from outside the workspace", network::outside_transport),
     Suite::new(
+        "simulator",
+        "100,000 simulated jobs, and set-up at 4,096 ranks",
+        crate::simulator::test,
+    )
+    .optional(),
+    Suite::new(
         "verbs",
         "the verbs transport, on Soft-RoCE in an emulated guest",
         crate::guest::test,
