@@ -30,14 +30,16 @@ mod settings;
 mod shape;
 pub mod transports;
 
-pub use ccl_core::{CallRecord, DataType, Element, Error, ErrorKind, Op, Result, Scalar};
+pub use ccl_core::{
+    CallRecord, DataType, Element, Error, ErrorKind, Op, Reduction, Result, Scalar,
+};
 pub use ccl_core::{F8E4M3, F8E5M2, bf16, f16};
-pub use host::{Buffers, Communicator, HostBuffer, Request};
+pub use host::{Buffers, Communicator, HostBuffer, HostElement, Pending, Request};
 pub use job::{Builder, Canceller, Child, Connecting, UniqueId, running_communicators};
 pub use settings::{CallFilter, Family, NameFilter, Secret, Settings, Variable};
 
 /// Calls as plain values, for runtimes that own their memory. See [`Communicator::run_raw`].
 pub mod raw {
     pub use ccl_core::executor::MAX_GROUP_CALLS;
-    pub use ccl_core::{Call, Collective, Counts, MAX_RANKS, RawBuffers, Side};
+    pub use ccl_core::{Call, Collective, Counts, CustomOp, MAX_RANKS, RawBuffers, Side};
 }

@@ -286,6 +286,9 @@ impl Call {
         if !matches!(self.counts, Counts::Even(_)) {
             self.check_uneven(rank, ranks)?;
         }
+        if let Op::Custom(op) = self.op {
+            self.check_whole_elements(op.element_bytes(), ranks)?;
+        }
         let limit = isize::MAX as usize >> self.data_type.size().trailing_zeros();
         // Every rank checks the root's length, so that all of them refuse the call or none.
         let longest = |side| self.len(side, self.root, ranks).max(self.len(side, rank, ranks));
@@ -296,6 +299,31 @@ impl Call {
             ));
         }
         Ok(())
+    }
+
+    fn check_whole_elements(&self, element_bytes: usize, ranks: usize) -> Result<()> {
+        let segments = if matches!(self.counts, Counts::Even(_)) { 1 } else { ranks };
+        let count = |index| self.counts.segment(Side::Input, index).len();
+        if (0..segments).all(|index| {
+            (count(index) % element_bytes * self.data_type.size()).is_multiple_of(element_bytes)
+        }) {
+            return Ok(());
+        }
+        Err(Error::invalid(
+            format_args!(
+                "a segment ends within one of the operator's elements of {element_bytes} bytes"
+            ),
+            "pass whole elements",
+        ))
+    }
+
+    /// Chunks and parts are multiples of this many bytes.
+    #[inline]
+    pub(crate) fn granule(&self) -> usize {
+        match self.op {
+            Op::Custom(op) => op.element_bytes(),
+            _ => crate::schedule::CHUNK_ALIGN,
+        }
     }
 
     fn check_uneven(&self, rank: usize, ranks: usize) -> Result<()> {

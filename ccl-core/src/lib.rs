@@ -13,6 +13,7 @@ mod call;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 pub mod control;
+mod custom;
 mod element;
 mod error;
 mod exchange;
@@ -35,6 +36,7 @@ pub mod verify;
 
 pub use buffers::RawBuffers;
 pub use call::{Call, Collective, Counts, MAX_RANKS, Side};
+pub use custom::{CustomOp, Reduction};
 pub use element::{DataType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use exchange::Exchange;

@@ -1,6 +1,6 @@
 //! Reduction operators.
 
-use crate::{DataType, Element};
+use crate::{CustomOp, DataType, Element, Reduction};
 
 /// How a reduction combines the ranks' values. Integers wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,12 +18,20 @@ pub enum Op {
     Avg,
     /// The sum, after each rank has multiplied its values by a scalar of its own.
     PreMulSum(Scalar),
+    /// The program's own, for host buffers. See [`Op::custom`].
+    Custom(CustomOp),
 }
 
 impl Op {
-    pub(crate) const NAMES: [&'static str; 6] = ["sum", "prod", "max", "min", "avg", "mulsum"];
+    pub(crate) const NAMES: [&'static str; 7] =
+        ["sum", "prod", "max", "min", "avg", "mulsum", "custom"];
 
-    /// The operator's number: NCCL's, and 5 for any pre-multiplied sum.
+    /// The operator that reduces by `R`.
+    pub const fn custom<R: Reduction>() -> Self {
+        Self::Custom(CustomOp::of::<R>())
+    }
+
+    /// The operator's number: NCCL's, 5 for any pre-multiplied sum and 6 for any custom one.
     pub const fn code(self) -> u8 {
         match self {
             Self::Sum => 0,
@@ -32,6 +40,7 @@ impl Op {
             Self::Min => 3,
             Self::Avg => 4,
             Self::PreMulSum(_) => 5,
+            Self::Custom(_) => 6,
         }
     }
 

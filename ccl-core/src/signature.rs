@@ -22,6 +22,8 @@ pub struct Signature {
 }
 
 const UNEVEN: u32 = 1 << 11;
+/// With a custom operator, the count has a hash of its name from this bit on.
+const CUSTOM_SHIFT: u32 = 44;
 
 impl Signature {
     /// The signature of `call`, the `sequence`th collective or the `sequence`th message of its
@@ -40,6 +42,14 @@ impl Signature {
                 (UNEVEN, hasher.finish())
             }
             Counts::PerPair { .. } => (UNEVEN, 0),
+        };
+        let count = if let Op::Custom(op) = call.op {
+            let mut hasher = SipHasher13::new();
+            hasher.write(op.name().as_bytes());
+            hasher.write_usize(op.element_bytes());
+            count ^ hasher.finish() << CUSTOM_SHIFT
+        } else {
+            count
         };
         let shape = collective as u32
             | (call.data_type as u32) << 4
@@ -93,6 +103,9 @@ impl fmt::Display for Signature {
         }
         if shape & UNEVEN != 0 && collective != Collective::AllToAll {
             write!(f, "{data_type}, uneven counts with hash {count:016x}")?;
+        } else if *op == "custom" {
+            let (count, name) = (count % (1 << CUSTOM_SHIFT), count >> CUSTOM_SHIFT);
+            write!(f, "{count} x {data_type}, name with hash {name:05x}")?;
         } else {
             write!(f, "{count} x {data_type}")?;
         }

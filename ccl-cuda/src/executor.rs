@@ -212,6 +212,10 @@ impl Executor {
     #[inline]
     fn check(&self, calls: &[(Call, RawBuffers)], scalars: &[*const u8]) -> Result<()> {
         check_group(calls, self.rank, self.ranks)?;
+        if calls.iter().any(|(call, _)| matches!(call.op, Op::Custom(_))) {
+            let problem = "a custom operator cannot run on a GPU";
+            return Err(ccl_core::Error::invalid(problem, "use it on host buffers"));
+        }
         calls.iter().enumerate().try_for_each(|(index, (call, buffers))| {
             let size = call.data_type.size();
             let range = |side, start: u64| (start, call.len(side, self.rank, self.ranks) * size);

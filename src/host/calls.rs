@@ -1,9 +1,9 @@
 //! The typed calls of a host communicator.
 
-use ccl_core::{Element, Op, Result};
+use ccl_core::{Op, Result};
 use smallvec::SmallVec;
 
-use super::{Buffers, Communicator, Request};
+use super::{Buffers, Communicator, HostElement, Request};
 
 /// All ranks make the same collective calls, in the same order. Each returns when this rank's
 /// buffers are free again. Below, a *segment* is one rank's share of a buffer; segments lie back
@@ -11,12 +11,16 @@ use super::{Buffers, Communicator, Request};
 impl Communicator {
     /// Reduces all ranks' inputs, element by element. Every rank gets the same bits.
     #[inline]
-    pub fn all_reduce<'a, T: Element>(&self, buffers: impl Buffers<'a, T>, op: Op) -> Result<()> {
+    pub fn all_reduce<'a, T: HostElement>(
+        &self,
+        buffers: impl Buffers<'a, T>,
+        op: Op,
+    ) -> Result<()> {
         self.run(Request::all_reduce(buffers, op))
     }
 
     /// Reduces all ranks' inputs into the output of `root`.
-    pub fn reduce<'a, T: Element>(
+    pub fn reduce<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
         op: Op,
@@ -26,7 +30,7 @@ impl Communicator {
     }
 
     /// Copies the input of `root` to every rank's output.
-    pub fn broadcast<'a, T: Element>(
+    pub fn broadcast<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
         root: usize,
@@ -35,12 +39,12 @@ impl Communicator {
     }
 
     /// Copies each rank's input to its segment of every rank's output.
-    pub fn all_gather<'a, T: Element>(&self, buffers: impl Buffers<'a, T>) -> Result<()> {
+    pub fn all_gather<'a, T: HostElement>(&self, buffers: impl Buffers<'a, T>) -> Result<()> {
         self.run(Request::all_gather(buffers))
     }
 
     /// Reduces all ranks' inputs, and gives each rank its segment of the result.
-    pub fn reduce_scatter<'a, T: Element>(
+    pub fn reduce_scatter<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
         op: Op,
@@ -50,23 +54,31 @@ impl Communicator {
 
     /// Copies each rank's input to its segment of the output of `root`. In place, the other ranks
     /// pass their one segment.
-    pub fn gather<'a, T: Element>(&self, buffers: impl Buffers<'a, T>, root: usize) -> Result<()> {
+    pub fn gather<'a, T: HostElement>(
+        &self,
+        buffers: impl Buffers<'a, T>,
+        root: usize,
+    ) -> Result<()> {
         self.run(Request::gather(buffers, root))
     }
 
     /// Gives each rank its segment of the input of `root`. In place, the other ranks pass room
     /// for their one segment.
-    pub fn scatter<'a, T: Element>(&self, buffers: impl Buffers<'a, T>, root: usize) -> Result<()> {
+    pub fn scatter<'a, T: HostElement>(
+        &self,
+        buffers: impl Buffers<'a, T>,
+        root: usize,
+    ) -> Result<()> {
         self.run(Request::scatter(buffers, root))
     }
 
     /// Copies segment `j` of rank `i`'s input to segment `i` of rank `j`'s output.
-    pub fn all_to_all<'a, T: Element>(&self, buffers: impl Buffers<'a, T>) -> Result<()> {
+    pub fn all_to_all<'a, T: HostElement>(&self, buffers: impl Buffers<'a, T>) -> Result<()> {
         self.run(Request::all_to_all(buffers))
     }
 
     /// [`all_gather`](Self::all_gather) where rank `i` has `counts[i]` elements.
-    pub fn all_gather_v<'a, T: Element>(
+    pub fn all_gather_v<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
         counts: &[usize],
@@ -75,7 +87,7 @@ impl Communicator {
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) where rank `i` gets `counts[i]` elements.
-    pub fn reduce_scatter_v<'a, T: Element>(
+    pub fn reduce_scatter_v<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
         counts: &[usize],
@@ -86,7 +98,7 @@ impl Communicator {
 
     /// [`all_to_all`](Self::all_to_all) where this rank sends `send_counts[i]` elements to rank
     /// `i` and gets `receive_counts[i]` from it. In place, the two lists must be equal.
-    pub fn all_to_all_v<'a, T: Element>(
+    pub fn all_to_all_v<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
         send_counts: &[usize],
@@ -97,12 +109,12 @@ impl Communicator {
 
     /// Sends `data` to `peer`. It may wait for the matching receive, so ranks that send to each
     /// other put their sends and receives in a [`group`](Self::group).
-    pub fn send<T: Element>(&self, data: &[T], peer: usize) -> Result<()> {
+    pub fn send<T: HostElement>(&self, data: &[T], peer: usize) -> Result<()> {
         self.run(Request::send(data, peer))
     }
 
     /// Fills `data` with the next message from `peer`, which must have the same length and type.
-    pub fn receive<T: Element>(&self, data: &mut [T], peer: usize) -> Result<()> {
+    pub fn receive<T: HostElement>(&self, data: &mut [T], peer: usize) -> Result<()> {
         self.run(Request::receive(data, peer))
     }
 

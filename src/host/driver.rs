@@ -1,8 +1,9 @@
 //! Drives the core's state machine from callers' threads: spins, then yields, then sleeps.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
 use ccl_core::executor::{Communicator, Submission};
@@ -14,19 +15,30 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 const SPINS: u32 = 128;
 /// How long a wait only spins. After that it lets other threads run between polls.
 const SPIN_TIME: Duration = Duration::from_micros(50);
-/// How long a wait stays awake. Waking costs tens of microseconds, which is little beside this.
-const WAKE_TIME: Duration = Duration::from_millis(2);
+/// How long a caller's wait stays awake. Waking costs tens of microseconds, which is little
+/// beside this.
+pub(super) const WAKE_TIME: Duration = Duration::from_millis(2);
+/// A yield that takes this long gave the core to other work, which keeps it for a whole time
+/// slice. A sleeper would have got it back at once.
+const SLOW_YIELD: Duration = Duration::from_micros(1500);
+/// How long waits then sleep where they would have yielded.
+const SLEEPY_TIME: Duration = Duration::from_millis(30);
 /// The length of a sleep that no descriptor is sure to end.
 const NAP: Duration = Duration::from_millis(1);
 
-struct State {
-    core: Communicator,
+pub(super) struct State {
+    pub core: Communicator,
     /// Threads that are in a call, but have let go of the lock.
     waiters: usize,
+    sleepy_until: Instant,
 }
+
+pub(super) type Guard<'a> = MutexGuard<'a, State>;
 
 pub(super) struct Driver {
     state: Mutex<State>,
+    /// Threads that are blocked on the lock.
+    contenders: AtomicUsize,
     /// Ends a sleep, on failure or when another thread enters.
     alarm: Arc<EventFd>,
     is_crowded: bool,
@@ -47,7 +59,8 @@ impl Driver {
         })?);
         let weak = Arc::downgrade(&alarm);
         health.on_failure(move |_| _ = weak.upgrade().map(|alarm| alarm.write(1)));
-        Ok(Self { state: Mutex::new(State { core, waiters: 0 }), alarm, is_crowded, timeout })
+        let state = Mutex::new(State { core, waiters: 0, sleepy_until: Instant::now() });
+        Ok(Self { state, contenders: AtomicUsize::new(0), alarm, is_crowded, timeout })
     }
 
     /// Runs a group of calls to its end. However this returns, no buffer is in use afterwards.
@@ -57,102 +70,143 @@ impl Driver {
     /// As for [`Communicator::submit`], until this returns.
     #[inline]
     pub unsafe fn run(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
-        let run = || {
-            let mut state = self.lock();
-            if state.waiters > 0 {
-                let _ = self.alarm.write(1);
-            }
+        self.enter(|mut state| {
             state.core.journal().set_caller(crate::job::this_thread());
             // SAFETY: passed on from the caller; every error below cancels the communicator.
             let submission = unsafe { state.core.submit(calls)? };
-            self.finish(state, submission)
+            self.wait(state, WAKE_TIME, |core| (!core.is_done(submission)).then_some(submission))
+        })
+    }
+
+    /// Runs `work`, which may use the links. Transports and reductions may be anyone's code, so
+    /// if it panics the communicator is cancelled and no buffer is in use.
+    #[inline]
+    pub fn enter<T>(&self, work: impl FnOnce(Guard<'_>) -> T) -> T {
+        let entered = || {
+            let state = self.lock();
+            // This thread may take the event that another sleeps for.
+            if state.waiters > 0 {
+                self.ring();
+            }
+            work(state)
         };
-        // A transport may be anyone's code, and must not keep the buffers if it panics.
-        catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+        catch_unwind(AssertUnwindSafe(entered)).unwrap_or_else(|panic| {
             self.lock().core.cancel();
             resume_unwind(panic)
         })
     }
 
-    /// Whether a call has failed, as opposed to being refused.
-    pub fn has_failed(&self) -> bool {
-        self.lock().core.is_cancelled()
+    /// Wakes the thread that sleeps.
+    pub fn ring(&self) {
+        let _ = self.alarm.write(1);
     }
 
     #[inline]
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(|poisoned| {
+    pub fn lock(&self) -> Guard<'_> {
+        let locked = match self.state.try_lock() {
+            Ok(state) => return state,
+            Err(TryLockError::Poisoned(poisoned)) => Err(poisoned),
+            Err(TryLockError::WouldBlock) => {
+                self.contenders.fetch_add(1, Relaxed);
+                let locked = self.state.lock();
+                self.contenders.fetch_sub(1, Relaxed);
+                locked
+            }
+        };
+        locked.unwrap_or_else(|poisoned| {
             let mut state = poisoned.into_inner();
             state.core.cancel();
             state
         })
     }
 
+    /// Polls for as long as `awaited` names a submission, and sleeps after `wake_time` without
+    /// progress.
     #[inline]
-    fn finish<'a>(
+    pub fn wait<'a>(
         &'a self,
-        mut state: MutexGuard<'a, State>,
-        submission: Submission,
+        mut state: Guard<'a>,
+        wake_time: Duration,
+        mut awaited: impl FnMut(&mut Communicator) -> Option<Submission>,
     ) -> Result<()> {
         let mut spins = 0;
         let mut idle_since = None;
-        while !state.core.is_done(submission) {
+        while let Some(submission) = awaited(&mut state.core) {
+            if self.contenders.load(Relaxed) > 0 {
+                state = self.unlocked(state, || self.let_contender_in());
+                if awaited(&mut state.core).is_none() {
+                    break;
+                }
+            }
             if state.core.poll()? {
                 (spins, idle_since) = (0, None);
-                // Threads that share the communicator get their turn between chunks.
-                if state.waiters > 0 {
-                    state = self.unlocked(state, std::thread::yield_now);
-                }
             } else if spins < SPINS && !self.is_crowded {
                 spins += 1;
             } else {
                 spins = 0;
-                let idle = idle_since.get_or_insert_with(Instant::now).elapsed();
-                if idle >= WAKE_TIME {
+                let now = Instant::now();
+                let idle = now - *idle_since.get_or_insert(now);
+                if idle < SPIN_TIME && !self.is_crowded {
+                    continue;
+                }
+                if idle >= wake_time || now < state.sleepy_until {
                     let moved;
-                    (state, moved) = self.sleep(state, submission, idle)?;
+                    (state, moved) = self.sleep(state, submission, idle, &mut awaited)?;
                     idle_since = idle_since.filter(|_| !moved);
-                } else if idle >= SPIN_TIME || self.is_crowded {
+                } else {
                     state = self.unlocked(state, std::thread::yield_now);
+                    if now.elapsed() >= SLOW_YIELD {
+                        state.sleepy_until = Instant::now() + SLEEPY_TIME;
+                    }
                 }
             }
         }
         Ok(())
     }
 
+    /// The lock is not fair, so without a pause this thread would only take it again.
+    #[cold]
+    fn let_contender_in(&self) {
+        let (before, start) = (self.contenders.load(Relaxed), Instant::now());
+        while self.contenders.load(Relaxed) >= before.max(1) && start.elapsed() < NAP {
+            std::thread::yield_now();
+        }
+    }
+
     /// Sleeps until something may have changed. Also returns whether it had already.
     #[cold]
     fn sleep<'a>(
         &'a self,
-        mut state: MutexGuard<'a, State>,
+        mut state: Guard<'a>,
         submission: Submission,
         idle: Duration,
-    ) -> Result<(MutexGuard<'a, State>, bool)> {
+        awaited: &mut dyn FnMut(&mut Communicator) -> Option<Submission>,
+    ) -> Result<(Guard<'a>, bool)> {
         let left = self.timeout.map(|timeout| timeout.saturating_sub(idle));
         if left == Some(Duration::ZERO) {
             return Err(time_out(&mut state.core, submission, idle));
         }
-        // Only a lone thread clears the alarm, since it may be meant for one that still sleeps.
-        let is_alone = state.waiters == 0;
-        let mut descriptors = Vec::new();
-        let mut will_be_woken = false;
-        if is_alone {
-            let _ = self.alarm.read();
-            descriptors.push(self.alarm.as_raw_fd());
-            will_be_woken = state.core.arm(&mut descriptors)?;
-        }
-        if state.core.poll()? {
+        let descriptors = self.arm(&mut state)?;
+        // The alarm has just been cleared, so look at all that it may have rung for.
+        if state.core.poll()? || awaited(&mut state.core).is_none() {
             return Ok((state, true));
         }
-        let limit = if will_be_woken { left } else { Some(NAP) };
-        Ok((self.unlocked(state, || wait_for(&descriptors, limit)), false))
+        let limit = if descriptors.is_some() { left } else { Some(NAP) };
+        Ok((self.unlocked(state, || wait_for(&descriptors.unwrap_or_default(), limit)), false))
     }
 
-    fn unlocked<'a>(
-        &'a self,
-        mut state: MutexGuard<'a, State>,
-        pause: impl FnOnce(),
-    ) -> MutexGuard<'a, State> {
+    /// The descriptors that will end a sleep, if there are such. Poll once more before sleeping.
+    pub fn arm(&self, state: &mut State) -> Result<Option<Vec<RawFd>>> {
+        // Only a lone thread clears the alarm, since it may be meant for one that still sleeps.
+        if state.waiters > 0 {
+            return Ok(None);
+        }
+        let _ = self.alarm.read();
+        let mut descriptors = vec![self.alarm.as_raw_fd()];
+        Ok(state.core.arm(&mut descriptors)?.then_some(descriptors))
+    }
+
+    fn unlocked<'a>(&'a self, mut state: Guard<'a>, pause: impl FnOnce()) -> Guard<'a> {
         state.waiters += 1;
         drop(state);
         pause();
@@ -168,14 +222,12 @@ fn time_out(core: &mut Communicator, submission: Submission, idle: Duration) -> 
         format_args!("nothing has moved for {:.1} s", idle.as_secs_f64()),
         "check that all ranks make this call, or raise CCL_TIMEOUT",
     );
-    let call = core.waiting_call(submission);
-    core.cancel();
-    call.into_iter().fold(error, Error::in_call)
+    core.stop(core.waiting_call(submission).into_iter().fold(error, Error::in_call))
 }
 
 /// Returns when a descriptor is readable, after `limit`, or on a signal.
-fn wait_for(descriptors: &[i32], limit: Option<Duration>) {
-    let watch = |fd: &i32| libc::pollfd { fd: *fd, events: libc::POLLIN, revents: 0 };
+fn wait_for(descriptors: &[RawFd], limit: Option<Duration>) {
+    let watch = |fd: &RawFd| libc::pollfd { fd: *fd, events: libc::POLLIN, revents: 0 };
     let mut watched: Vec<_> = descriptors.iter().map(watch).collect();
     let millis =
         limit.map_or(-1, |it| it.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX));

@@ -1,20 +1,26 @@
 //! Communicators over host memory.
 
+mod background;
 mod buffer;
 mod calls;
 pub(crate) mod crowding;
 mod driver;
+mod element;
+mod pending;
 mod recovery;
 mod request;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use background::Background;
 pub(crate) use buffer::Heap;
 pub use buffer::HostBuffer;
 use ccl_core::plan::Planner;
 use ccl_core::{Call, Element, Error, RawBuffers, Result, Router, executor};
 use driver::Driver;
+pub use element::HostElement;
+pub use pending::Pending;
 pub use request::{Buffers, Request};
 
 use crate::job::Job;
@@ -28,7 +34,8 @@ use crate::{Builder, Connecting, planning, transports};
 pub struct Communicator {
     // Dropped first, so that peers hear of a clean exit before they see links close.
     job: Job,
-    driver: Driver,
+    background: OnceLock<Result<Background>>,
+    driver: Arc<Driver>,
     heap: Heap,
     planner: Planner,
     transport_names: Vec<Option<Arc<str>>>,
@@ -69,7 +76,14 @@ impl Communicator {
 
     fn assemble(job: Job, parts: Parts) -> Self {
         let Parts { driver, heap, planner, transport_names } = parts;
-        Self { job, driver, heap, planner, transport_names }
+        Self {
+            job,
+            background: OnceLock::new(),
+            driver: Arc::new(driver),
+            heap,
+            planner,
+            transport_names,
+        }
     }
 
     fn connect(job: &Job) -> Result<Parts> {
@@ -141,7 +155,8 @@ impl Communicator {
 
     #[cold]
     fn report(&self, error: Error) -> Error {
-        if self.driver.has_failed() { self.job.fail(error) } else { error }.on_rank(self.rank())
+        let has_failed = self.driver.lock().core.is_cancelled();
+        if has_failed { self.job.fail(error) } else { error }.on_rank(self.rank())
     }
 
     /// Ends this communicator's work on all ranks. It returns at once, and so do calls that other

@@ -1,9 +1,11 @@
 //! Calls on borrowed host memory, as values that can be grouped.
 
+use std::any::{TypeId, type_name};
 use std::marker::PhantomData;
 
-use ccl_core::{Call, Collective, Counts, Element, Op, RawBuffers, Result};
+use ccl_core::{Call, Collective, Counts, DataType, Error, Op, RawBuffers, Result};
 
+use super::HostElement;
 use crate::shape::{Extent, Extents};
 
 /// The buffers of a call: `&mut data` to work in place, or `(&input, &mut output)`.
@@ -11,7 +13,7 @@ use crate::shape::{Extent, Extents};
 /// Each may be a slice, an array, a `Vec` or a [`HostBuffer`](crate::HostBuffer). In place, `data`
 /// is the longer of the two buffers, and the shorter is this rank's segment of it. A buffer that a
 /// rank does not use, such as the output of a reduce away from its root, may be empty.
-pub trait Buffers<'a, T: Element>: sealed::Sealed<T> + 'a {}
+pub trait Buffers<'a, T: HostElement>: sealed::Sealed<T> + 'a {}
 
 mod sealed {
     pub trait Sealed<T> {
@@ -19,23 +21,23 @@ mod sealed {
     }
 }
 
-impl<'a, T: Element, D: AsMut<[T]> + ?Sized> Buffers<'a, T> for &'a mut D {}
+impl<'a, T: HostElement, D: AsMut<[T]> + ?Sized> Buffers<'a, T> for &'a mut D {}
 
-impl<T: Element, D: AsMut<[T]> + ?Sized> sealed::Sealed<T> for &mut D {
+impl<T: HostElement, D: AsMut<[T]> + ?Sized> sealed::Sealed<T> for &mut D {
     #[inline]
     fn extents(self) -> Extents {
         Extents::InPlace(writable(self.as_mut()))
     }
 }
 
-impl<'a, T: Element, I, O> Buffers<'a, T> for (&'a I, &'a mut O)
+impl<'a, T: HostElement, I, O> Buffers<'a, T> for (&'a I, &'a mut O)
 where
     I: AsRef<[T]> + ?Sized,
     O: AsMut<[T]> + ?Sized,
 {
 }
 
-impl<T: Element, I, O> sealed::Sealed<T> for (&I, &mut O)
+impl<T: HostElement, I, O> sealed::Sealed<T> for (&I, &mut O)
 where
     I: AsRef<[T]> + ?Sized,
     O: AsMut<[T]> + ?Sized,
@@ -61,98 +63,140 @@ fn writable<T>(data: &mut [T]) -> Extent {
 pub struct Request<'a> {
     call: Call,
     extents: Extents,
+    /// Set if the program's own type or operator is involved.
+    custom: Option<fn(&mut Call) -> Result<()>>,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
 #[allow(missing_docs)]
 impl<'a> Request<'a> {
     #[inline]
-    pub fn all_reduce<T: Element>(buffers: impl Buffers<'a, T>, op: Op) -> Self {
-        Self::new(even::<T>(Collective::AllReduce).with_op(op), buffers.extents())
+    pub fn all_reduce<T: HostElement>(buffers: impl Buffers<'a, T>, op: Op) -> Self {
+        Self::new::<T>(even(Collective::AllReduce).with_op(op), buffers.extents())
     }
 
-    pub fn reduce<T: Element>(buffers: impl Buffers<'a, T>, op: Op, root: usize) -> Self {
-        Self::new(even::<T>(Collective::Reduce).with_op(op).with_root(root), buffers.extents())
+    pub fn reduce<T: HostElement>(buffers: impl Buffers<'a, T>, op: Op, root: usize) -> Self {
+        Self::new::<T>(even(Collective::Reduce).with_op(op).with_root(root), buffers.extents())
     }
 
-    pub fn broadcast<T: Element>(buffers: impl Buffers<'a, T>, root: usize) -> Self {
-        Self::new(even::<T>(Collective::Broadcast).with_root(root), buffers.extents())
+    pub fn broadcast<T: HostElement>(buffers: impl Buffers<'a, T>, root: usize) -> Self {
+        Self::new::<T>(even(Collective::Broadcast).with_root(root), buffers.extents())
     }
 
-    pub fn all_gather<T: Element>(buffers: impl Buffers<'a, T>) -> Self {
-        Self::new(even::<T>(Collective::AllGather), buffers.extents())
+    pub fn all_gather<T: HostElement>(buffers: impl Buffers<'a, T>) -> Self {
+        Self::new::<T>(even(Collective::AllGather), buffers.extents())
     }
 
-    pub fn reduce_scatter<T: Element>(buffers: impl Buffers<'a, T>, op: Op) -> Self {
-        Self::new(even::<T>(Collective::ReduceScatter).with_op(op), buffers.extents())
+    pub fn reduce_scatter<T: HostElement>(buffers: impl Buffers<'a, T>, op: Op) -> Self {
+        Self::new::<T>(even(Collective::ReduceScatter).with_op(op), buffers.extents())
     }
 
-    pub fn gather<T: Element>(buffers: impl Buffers<'a, T>, root: usize) -> Self {
-        Self::new(even::<T>(Collective::Gather).with_root(root), buffers.extents())
+    pub fn gather<T: HostElement>(buffers: impl Buffers<'a, T>, root: usize) -> Self {
+        Self::new::<T>(even(Collective::Gather).with_root(root), buffers.extents())
     }
 
-    pub fn scatter<T: Element>(buffers: impl Buffers<'a, T>, root: usize) -> Self {
-        Self::new(even::<T>(Collective::Scatter).with_root(root), buffers.extents())
+    pub fn scatter<T: HostElement>(buffers: impl Buffers<'a, T>, root: usize) -> Self {
+        Self::new::<T>(even(Collective::Scatter).with_root(root), buffers.extents())
     }
 
-    pub fn all_to_all<T: Element>(buffers: impl Buffers<'a, T>) -> Self {
-        Self::new(even::<T>(Collective::AllToAll), buffers.extents())
+    pub fn all_to_all<T: HostElement>(buffers: impl Buffers<'a, T>) -> Self {
+        Self::new::<T>(even(Collective::AllToAll), buffers.extents())
     }
 
-    pub fn all_gather_v<T: Element>(buffers: impl Buffers<'a, T>, counts: &[usize]) -> Self {
-        let call = Call::new(Collective::AllGather, T::DATA_TYPE, Counts::per_rank(counts));
-        Self::new(call, buffers.extents())
+    pub fn all_gather_v<T: HostElement>(buffers: impl Buffers<'a, T>, counts: &[usize]) -> Self {
+        let call = Call::new(Collective::AllGather, DataType::U8, Counts::per_rank(counts));
+        Self::new::<T>(call, buffers.extents())
     }
 
-    pub fn reduce_scatter_v<T: Element>(
+    pub fn reduce_scatter_v<T: HostElement>(
         buffers: impl Buffers<'a, T>,
         counts: &[usize],
         op: Op,
     ) -> Self {
-        let call = Call::new(Collective::ReduceScatter, T::DATA_TYPE, Counts::per_rank(counts));
-        Self::new(call.with_op(op), buffers.extents())
+        let call = Call::new(Collective::ReduceScatter, DataType::U8, Counts::per_rank(counts));
+        Self::new::<T>(call.with_op(op), buffers.extents())
     }
 
-    pub fn all_to_all_v<T: Element>(
+    pub fn all_to_all_v<T: HostElement>(
         buffers: impl Buffers<'a, T>,
         send_counts: &[usize],
         receive_counts: &[usize],
     ) -> Self {
         let counts = Counts::per_pair(send_counts, receive_counts);
-        Self::new(Call::new(Collective::AllToAll, T::DATA_TYPE, counts), buffers.extents())
+        Self::new::<T>(Call::new(Collective::AllToAll, DataType::U8, counts), buffers.extents())
     }
 
-    pub fn send<T: Element>(data: &'a [T], peer: usize) -> Self {
+    pub fn send<T: HostElement>(data: &'a [T], peer: usize) -> Self {
         let extents = Extents::Apart { input: readable(data), output: writable::<T>(&mut []) };
-        Self::new(even::<T>(Collective::Send).with_root(peer), extents)
+        Self::new::<T>(even(Collective::Send).with_root(peer), extents)
     }
 
-    pub fn receive<T: Element>(data: &'a mut [T], peer: usize) -> Self {
-        Self::new(even::<T>(Collective::Receive).with_root(peer), Extents::InPlace(writable(data)))
+    pub fn receive<T: HostElement>(data: &'a mut [T], peer: usize) -> Self {
+        Self::new::<T>(even(Collective::Receive).with_root(peer), Extents::InPlace(writable(data)))
     }
 
     pub fn barrier() -> Self {
-        Self::new(Call::barrier(), Extents::InPlace(writable::<u8>(&mut [])))
+        Self::new::<u8>(Call::barrier(), Extents::InPlace(writable::<u8>(&mut [])))
     }
 
     #[inline]
-    fn new(call: Call, extents: Extents) -> Self {
-        Self { call, extents, borrow: PhantomData }
+    fn new<T: HostElement>(mut call: Call, extents: Extents) -> Self {
+        let built_in = T::BUILT_IN.0.filter(|it| it.size() == size_of::<T>());
+        let is_custom = built_in.is_none() || matches!(call.op, Op::Custom(_));
+        call.data_type = built_in.filter(|_| !is_custom).unwrap_or(DataType::U8);
+        Self { call, extents, custom: is_custom.then_some(count_bytes::<T>), borrow: PhantomData }
     }
 
     /// The call, with buffers that are valid for it for `'a`.
     #[inline]
     pub(super) fn resolve(self, rank: usize, ranks: usize) -> Result<(Call, RawBuffers)> {
-        let Self { mut call, extents, .. } = self;
-        match extents.fit(&mut call, rank, ranks) {
+        let Self { mut call, extents, custom, .. } = self;
+        let buffers = match custom {
+            None => extents.fit(&mut call, rank, ranks),
+            Some(count_bytes) => {
+                let op = std::mem::replace(&mut call.op, Op::Sum);
+                extents.fit(&mut call, rank, ranks).and_then(|buffers| {
+                    call.op = op;
+                    count_bytes(&mut call)?;
+                    Ok(match extents {
+                        Extents::InPlace(data) => RawBuffers::in_place(data.start, &call, rank),
+                        Extents::Apart { .. } => buffers,
+                    })
+                })
+            }
+        };
+        match buffers {
             Ok(buffers) => Ok((call, buffers)),
             Err(error) => Err(error.in_call(call.collective).on_rank(rank)),
         }
     }
 }
 
-/// A call whose count is still to be found from its buffers.
+/// Turns a checked call's counts of `T` into counts of bytes.
+fn count_bytes<T: HostElement>(call: &mut Call) -> Result<()> {
+    let is_for_it = matches!(call.op, Op::Custom(op) if op.element() == TypeId::of::<T>());
+    if call.collective.reduces() && !is_for_it {
+        return Err(Error::invalid(
+            format_args!("the operator {:?} is not for {}", call.op, type_name::<T>()),
+            "pass `Op::custom` of a reduction whose element is that type",
+        ));
+    }
+    let bytes = |count: &usize| count.saturating_mul(size_of::<T>());
+    let lists = match &mut call.counts {
+        Counts::Even(count) => {
+            *count = bytes(count);
+            vec![]
+        }
+        Counts::PerRank(ends) => vec![ends],
+        Counts::PerPair { send, receive } => vec![send, receive],
+        _ => unreachable!("requests have no other counts"),
+    };
+    lists.into_iter().for_each(|ends| *ends = ends.iter().map(bytes).collect());
+    Ok(())
+}
+
+/// A call whose type and count are still to be found from its buffers.
 #[inline]
-fn even<T: Element>(collective: Collective) -> Call {
-    Call::new(collective, T::DATA_TYPE, Counts::Even(0))
+fn even(collective: Collective) -> Call {
+    Call::new(collective, DataType::U8, Counts::Even(0))
 }

@@ -150,6 +150,12 @@ impl Job {
         self.node.fail(error)
     }
 
+    /// [`fail`](Self::fail), for a thread that may outlive the job.
+    pub fn reporter(&self) -> impl Fn(Error) + Send + 'static {
+        let node = Arc::downgrade(&self.node);
+        move |error| drop(node.upgrade().map(|node| node.fail(error)))
+    }
+
     /// Ends the work of all ranks, and leaves the job able to make children.
     pub fn revoke(&self) {
         self.is_revoked.store(true, Ordering::Relaxed);

@@ -5,8 +5,10 @@ mod support;
 
 mod bad_input;
 mod confined;
+mod custom;
 mod groups;
 mod huge;
+mod pending;
 mod reproducible;
 mod rounding;
 mod split;

@@ -21,5 +21,5 @@ pub mod reference;
 pub mod values;
 
 pub use hosts::Hosts;
-pub use process::{Exit, Process};
+pub use process::{DEADLINE, Exit, Process};
 pub use ranks::{Job, Ranks};

@@ -64,7 +64,7 @@ impl Library {
         let reducer = Reducer::new(call.data_type, call.op, ranks);
         let reducer = if self.planner.is_reproducible() { reducer.pairwise() } else { reducer };
         let needs = Needs::new(call, self.rank, ranks);
-        let chunk_bytes = chunk_bytes - chunk_bytes % crate::schedule::CHUNK_ALIGN;
+        let chunk_bytes = chunk_bytes - chunk_bytes % call.granule();
         let recipe = Rc::new(Recipe::new(call, needs, reducer, program, queue, chunk_bytes));
         Ok(self.recipes[slot(call)].insert(recipe).clone())
     }

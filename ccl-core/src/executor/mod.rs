@@ -28,8 +28,14 @@ struct Queue {
 }
 
 /// Stands for a group of calls that was submitted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Submission(u64);
+
+struct Unfinished {
+    group: u64,
+    calls: usize,
+    is_watched: bool,
+}
 
 /// One rank of a communicator over host memory. It never blocks: submit calls, then poll.
 ///
@@ -45,10 +51,12 @@ pub struct Communicator {
     workspace: Workspace,
     queues: Vec<Queue>,
     busy_queues: Vec<usize>,
-    /// Each unfinished submission, oldest first, and how many of its calls are left.
-    unfinished: VecDeque<(u64, usize)>,
+    /// Oldest first.
+    unfinished: VecDeque<Unfinished>,
+    watched_and_done: Vec<Submission>,
     submissions: u64,
-    is_cancelled: bool,
+    /// Why it was cancelled.
+    failure: Option<Error>,
 }
 
 // SAFETY: the pointers inside are to callers' buffers, which `submit` has them hand over until the
@@ -70,8 +78,9 @@ impl Communicator {
             queues: Vec::new(),
             busy_queues: Vec::new(),
             unfinished: VecDeque::new(),
+            watched_and_done: Vec::new(),
             submissions: 0,
-            is_cancelled: false,
+            failure: None,
         }
     }
 
@@ -128,7 +137,8 @@ impl Communicator {
             }
         }
         if left > 0 {
-            self.unfinished.push_back((self.submissions, left));
+            let group = self.submissions;
+            self.unfinished.push_back(Unfinished { group, calls: left, is_watched: false });
         }
         self.router.progress()
     }
@@ -193,11 +203,15 @@ impl Communicator {
                 if !is_complete.map_err(|error| error.in_call(task.signature()))? {
                     break;
                 }
-                if let Ok(at) = self.unfinished.binary_search_by_key(&task.group, |it| it.0) {
-                    match &mut self.unfinished[at].1 {
-                        1 if at == 0 => drop(self.unfinished.pop_front()),
-                        1 => drop(self.unfinished.remove(at)),
-                        left => *left -= 1,
+                if let Some(at) = position(&self.unfinished, task.group) {
+                    let Unfinished { group, calls, is_watched } = &mut self.unfinished[at];
+                    *calls -= 1;
+                    if *calls == 0 {
+                        self.watched_and_done.extend(is_watched.then_some(Submission(*group)));
+                        match at {
+                            0 => drop(self.unfinished.pop_front()),
+                            _ => drop(self.unfinished.remove(at)),
+                        }
                     }
                 }
                 self.journal.finish(task.record);
@@ -216,7 +230,19 @@ impl Communicator {
     /// Whether every call of `submission` has succeeded.
     #[inline]
     pub fn is_done(&self, submission: Submission) -> bool {
-        self.unfinished.binary_search_by_key(&submission.0, |it| it.0).is_err()
+        position(&self.unfinished, submission.0).is_none()
+    }
+
+    /// Has [`take_done`](Self::take_done) report `submission`, unless it is done already.
+    pub fn watch(&mut self, submission: Submission) {
+        if let Some(at) = position(&self.unfinished, submission.0) {
+            self.unfinished[at].is_watched = true;
+        }
+    }
+
+    /// A watched submission that is done. Each is reported once.
+    pub fn take_done(&mut self) -> Option<Submission> {
+        self.watched_and_done.pop()
     }
 
     /// The first unfinished call of `submission`, for messages.
@@ -233,14 +259,13 @@ impl Communicator {
 
     /// Gives up every unfinished call, for good. On return no buffer is in use.
     pub fn cancel(&mut self) {
-        if !core::mem::replace(&mut self.is_cancelled, true) {
-            self.router.cancel();
-        }
+        let remedy = "create a new communicator";
+        self.stop(Error::new(crate::ErrorKind::Aborted, "an earlier call failed", remedy));
     }
 
     /// Whether a call has failed, or [`cancel`](Self::cancel) has been called.
     pub fn is_cancelled(&self) -> bool {
-        self.is_cancelled
+        self.failure.is_some()
     }
 
     #[inline]
@@ -248,16 +273,16 @@ impl Communicator {
         if let Err(error) = self.health.check() {
             return Err(self.stop(error));
         }
-        if self.is_cancelled {
-            let remedy = "create a new communicator";
-            return Err(Error::new(crate::ErrorKind::Aborted, "an earlier call failed", remedy));
-        }
-        Ok(())
+        self.failure.clone().map_or(Ok(()), Err)
     }
 
+    /// Like [`cancel`](Self::cancel), for the reason that `error` gives. Returns it.
     #[cold]
-    fn stop(&mut self, error: Error) -> Error {
-        self.cancel();
+    pub fn stop(&mut self, error: Error) -> Error {
+        if self.failure.is_none() {
+            self.router.cancel();
+            self.failure = Some(error.clone());
+        }
         error
     }
 }
@@ -268,6 +293,14 @@ impl Drop for Communicator {
             self.cancel();
         }
     }
+}
+
+#[inline]
+fn position(unfinished: &VecDeque<Unfinished>, group: u64) -> Option<usize> {
+    if unfinished.front()?.group == group {
+        return Some(0);
+    }
+    unfinished.binary_search_by_key(&group, |it| it.group).ok()
 }
 
 /// The one buffer that a send or receive has.

@@ -78,7 +78,8 @@ impl Kernel {
         macro_rules! by_op {
             ($number:ty, $unsigned:ty) => {
                 match op {
-                    Op::Sum => kernel!(level, $unsigned, Sum),
+                    // A custom operator brings its own loop.
+                    Op::Sum | Op::Custom(_) => kernel!(level, $unsigned, Sum),
                     Op::Prod => kernel!(level, $unsigned, Prod),
                     Op::Max => kernel!(level, $number, Max),
                     Op::Min => kernel!(level, $number, Min),
@@ -113,7 +114,7 @@ impl Kernel {
                         Some(kernel!(level, $number, PairwiseSum))
                     }
                     Op::Prod => Some(kernel!(level, $number, PairwiseProd)),
-                    Op::Max | Op::Min => None,
+                    Op::Max | Op::Min | Op::Custom(_) => None,
                 }
             };
         }

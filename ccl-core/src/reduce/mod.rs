@@ -84,7 +84,7 @@ impl Reducer {
             _ if source.form == Form::Final => true,
             Op::PreMulSum(_) => !source.own,
             Op::Avg => source.form == result || self.ranks == 1,
-            Op::Sum | Op::Prod | Op::Max | Op::Min => true,
+            Op::Sum | Op::Prod | Op::Max | Op::Min | Op::Custom(_) => true,
         }
     }
 
@@ -110,7 +110,9 @@ impl Reducer {
         // SAFETY: passed on from the caller.
         unsafe {
             if !(others.is_empty() && self.is_copy(first, result)) {
-                if bytes < self.kernel.large_block {
+                if let Op::Custom(op) = op {
+                    op.run(sources, destinations, bytes);
+                } else if bytes < self.kernel.large_block {
                     (self.kernel.edge)(&pass(), 0, bytes);
                 } else {
                     run_kernel(self.kernel, self.data_type.size(), pass(), bytes);

@@ -19,7 +19,8 @@ pub struct Layout<'a> {
 }
 
 impl<'a> Layout<'a> {
-    /// `chunk_bytes` is a positive multiple of [`CHUNK_ALIGN`], and `call` has been checked.
+    /// `chunk_bytes` is a positive multiple of [`CHUNK_ALIGN`], or of a custom operator's element.
+    /// `call` has been checked.
     #[inline]
     pub fn new(call: &'a Call, parts: u32, chunk_bytes: usize) -> Self {
         Self { call, parts: parts as usize, chunk_bytes }
@@ -59,7 +60,7 @@ impl<'a> Layout<'a> {
     fn part_bytes(&self, segment_bytes: usize) -> usize {
         match self.parts {
             1 => segment_bytes,
-            parts => segment_bytes.div_ceil(parts).next_multiple_of(CHUNK_ALIGN),
+            parts => segment_bytes.div_ceil(parts).next_multiple_of(self.call.granule()),
         }
     }
 }

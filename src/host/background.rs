@@ -1,0 +1,119 @@
+//! The thread that drives calls which no caller is blocked in: those awaited, and those dropped.
+
+use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use ccl_core::executor::Submission;
+use ccl_core::{Error, ErrorKind, Result};
+
+use super::driver::{Driver, State};
+
+/// What to do when a submission has ended.
+pub(super) enum Watch {
+    Wake(Waker),
+    /// Buffers, which leak if their end is never seen.
+    Free(ManuallyDrop<Box<dyn Send>>),
+}
+
+impl Watch {
+    fn fire(self) {
+        match self {
+            Self::Wake(waker) => waker.wake(),
+            Self::Free(buffers) => drop(ManuallyDrop::into_inner(buffers)),
+        }
+    }
+}
+
+struct Shared {
+    driver: Arc<Driver>,
+    /// Locked after the driver, if both are.
+    watches: Mutex<BTreeMap<Submission, Watch>>,
+    is_closed: AtomicBool,
+}
+
+/// Dropping it ends the thread, and waits for nothing.
+pub(super) struct Background {
+    shared: Arc<Shared>,
+    thread: Thread,
+}
+
+impl Background {
+    /// `report` is told of a failure before any task is.
+    pub fn start(driver: Arc<Driver>, report: impl Fn(Error) + Send + 'static) -> Result<Self> {
+        let shared =
+            Arc::new(Shared { driver, watches: Mutex::default(), is_closed: false.into() });
+        let theirs = shared.clone();
+        let thread = thread::Builder::new().name("ccl-progress".into());
+        let thread = thread.spawn(move || theirs.serve(report)).map_err(|cause| {
+            let problem = format_args!("cannot start a thread: {cause}");
+            Error::new(ErrorKind::System, problem, "raise `ulimit -u`")
+        })?;
+        Ok(Self { shared, thread: thread.thread().clone() })
+    }
+
+    /// Watches a submission that is not done. Returns the watch that this replaces, which may
+    /// run anyone's code when dropped.
+    pub fn watch(&self, state: &mut State, submission: Submission, watch: Watch) -> Option<Watch> {
+        state.core.watch(submission);
+        let replaced = self.shared.watches().insert(submission, watch);
+        self.thread.unpark();
+        replaced
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.shared.is_closed.store(true, Relaxed);
+        self.shared.driver.ring();
+        self.thread.unpark();
+    }
+}
+
+impl Shared {
+    fn watches(&self) -> MutexGuard<'_, BTreeMap<Submission, Watch>> {
+        self.watches.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn serve(&self, report: impl Fn(Error)) {
+        while !self.is_closed.load(Relaxed) {
+            if self.watches().is_empty() {
+                thread::park();
+                continue;
+            }
+            let mut due = Vec::new();
+            let outcome =
+                catch_unwind(AssertUnwindSafe(|| self.drive(&mut due))).unwrap_or_else(|_| {
+                    let problem = "a transport or a custom reduction panicked";
+                    Err(Error::new(ErrorKind::Aborted, problem, "see the panic's message"))
+                });
+            if let Err(error) = outcome {
+                report(error);
+                due.extend(std::mem::take(&mut *self.watches()).into_values());
+            }
+            due.into_iter().for_each(Watch::fire);
+        }
+        self.driver.lock().core.cancel();
+        let left = std::mem::take(&mut *self.watches());
+        left.into_values().for_each(Watch::fire);
+    }
+
+    /// Runs until a watch is `due`. After an error, no buffer is in use.
+    fn drive(&self, due: &mut Vec<Watch>) -> Result<()> {
+        self.driver.enter(|state| {
+            self.driver.wait(state, Duration::ZERO, |core| {
+                let mut watches = self.watches();
+                while let Some(done) = core.take_done() {
+                    due.extend(watches.remove(&done));
+                }
+                let goes_on = due.is_empty() && !self.is_closed.load(Relaxed);
+                watches.keys().next().copied().filter(|_| goes_on)
+            })
+        })
+    }
+}
