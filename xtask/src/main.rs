@@ -5,6 +5,7 @@ mod cargo;
 mod compare;
 mod gpu;
 mod guest;
+mod host;
 mod install;
 mod lint;
 mod mps;

@@ -9,6 +9,12 @@ pub const SUITES: &[Suite] = &[
     Suite::new("doc", "rustdoc, with warnings denied", lint::rustdoc),
     Suite::new("python", "ruff and mypy", lint::python),
     Suite::new("rust", "every Rust test that needs nothing special", || cargo::test(&[])),
+    Suite::new(
+        "containers",
+        "shared memory with a tiny or read-only /dev/shm",
+        crate::host::containers,
+    ),
+    Suite::new("huge", "counts above 2^32, in 10 GiB of memory", crate::host::huge).optional(),
     Suite::new("c", "libnccl.so.2 from C, on host memory", c_interface::on_host),
     Suite::new("emulated", "the GPU tests, on an emulated GPU", crate::gpu::test_emulated),
     Suite::new("gpu", "the GPU tests, on a real GPU", crate::gpu::test).needs_gpu(),

@@ -1,0 +1,18 @@
+//! Tests of host collectives that need more than a plain process has.
+
+use anyhow::Result;
+
+use crate::cargo;
+use crate::shell::{Run, command};
+use crate::test::Outcome;
+
+pub fn containers() -> Result<Outcome> {
+    if !command("unshare").args(["--map-root-user", "--mount", "true"]).succeeds() {
+        return Ok(Outcome::Skipped("user and mount namespaces are not allowed here".into()));
+    }
+    cargo::test(&["--test", "host", "--", "--ignored", "confined::"])
+}
+
+pub fn huge() -> Result<Outcome> {
+    cargo::test(&["--test", "host", "--", "--ignored", "huge::"])
+}
