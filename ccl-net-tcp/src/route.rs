@@ -11,7 +11,7 @@ use crate::address::{Address, Endpoint};
 use crate::frame::MAX_PAYLOAD;
 
 /// About what one thread can copy through sockets, in megabytes per second.
-const THREAD_BANDWIDTH: u32 = 3_000;
+const THREAD_BANDWIDTH: u32 = 2_500;
 const BEST_PAYLOAD: u32 = 256 << 10;
 
 /// How one of a peer's addresses relates to ours, most promising first.
@@ -75,7 +75,7 @@ impl Route {
         let best = &self.ways[0];
         let mut cost = LinkCost::typical(LinkClass::Network);
         if matches!(best.distance, Distance::SameHost | Distance::Ours) {
-            (cost.latency_ns, cost.bytes_per_us) = (7_000, THREAD_BANDWIDTH);
+            cost.bytes_per_us = THREAD_BANDWIDTH;
         } else if best.megabits > 0 {
             let bandwidth = (best.megabits / 8).saturating_mul(self.rails as u32);
             cost.bytes_per_us = bandwidth.clamp(1, THREAD_BANDWIDTH);

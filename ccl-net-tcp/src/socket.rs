@@ -3,12 +3,13 @@
 use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::libc::{self, c_int};
 use nix::sys::epoll::{EpollEvent, EpollFlags};
 use nix::sys::socket::{
-    self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, SockaddrStorage,
+    self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, SockaddrStorage, sockopt,
 };
 
 /// The kernel keeps a connection that says nothing to itself for about this many seconds.
@@ -54,6 +55,17 @@ pub(crate) fn dial(address: SocketAddr) -> io::Result<TcpStream> {
         Ok(()) | Err(Errno::EINPROGRESS) => Ok(stream.into()),
         Err(errno) => Err(errno.into()),
     }
+}
+
+/// Makes the socket fail once the peer's host has not answered for longer than `patience`.
+pub(crate) fn keep_alive(stream: &TcpStream, patience: Duration) {
+    const PROBES: c_int = 5;
+    const LONGEST_INTERVAL: u64 = 32_767;
+    let interval = (patience.as_secs() / (PROBES as u64 - 1) + 1).min(LONGEST_INTERVAL) as c_int;
+    tune(stream, libc::TCP_KEEPIDLE, &interval);
+    tune(stream, libc::TCP_KEEPINTVL, &interval);
+    tune(stream, libc::TCP_KEEPCNT, &PROBES);
+    let _ = socket::setsockopt(stream, sockopt::KeepAlive, &true);
 }
 
 /// Sends as much of `first` and then `second` as the kernel has room for, which may be nothing.

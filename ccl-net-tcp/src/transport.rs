@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
+use std::time::Duration;
 use std::{io, process, slice};
 
 use ccl_core::transport::{Arrival, Borrow, Identity, LinkCost, LinkId, Transport};
@@ -28,6 +29,8 @@ const DOOR_INTERVAL: u32 = 256;
 pub struct TcpTransport {
     identity: Identity,
     endpoints: Vec<Endpoint>,
+    sockets_per_interface: u8,
+    peer_timeout: Duration,
     opener: Opener,
     links: Vec<Link>,
     ids: HashMap<LinkKey, LinkId>,
@@ -56,6 +59,8 @@ impl TcpTransport {
             Ok(Self {
                 identity: identity.clone(),
                 endpoints,
+                sockets_per_interface: 1,
+                peer_timeout: Duration::from_secs(30),
                 opener,
                 links: Vec::new(),
                 ids: HashMap::new(),
@@ -68,6 +73,22 @@ impl TcpTransport {
             })
         };
         new().map_err(|error| refused(identity, &error))
+    }
+
+    /// Spreads large messages over `sockets` connections on each interface, and not one. That
+    /// helps where the network limits each flow, as clouds and bonded links do.
+    #[must_use]
+    pub fn with_sockets_per_interface(mut self, sockets: u8) -> Self {
+        self.sockets_per_interface = sockets.max(1);
+        self
+    }
+
+    /// Gives up an idle link when the peer's host has been silent for somewhat over `timeout`, and
+    /// not 30 s. Nothing else watches a peer that has left while its last data is on the way.
+    #[must_use]
+    pub fn with_peer_timeout(mut self, timeout: Duration) -> Self {
+        self.peer_timeout = timeout;
+        self
     }
 
     fn own_address(&self) -> Address<'_> {
@@ -94,6 +115,7 @@ impl TcpTransport {
             match opening {
                 Opening::Open(stream) => {
                     self.sleep.add(&stream, socket::edges(0))?;
+                    socket::keep_alive(&stream, self.peer_timeout);
                     self.links[id].open(stream);
                 }
                 Opening::OutOfFiles => self.links[id].fail(out_of_files(&self.identity)),
@@ -146,7 +168,9 @@ unsafe impl Transport for TcpTransport {
     }
 
     fn reach(&self, address: &[u8]) -> Option<LinkCost> {
-        Some(self.route(address)?.cost())
+        let mut cost = self.route(address)?.cost();
+        cost.stripes = cost.stripes.saturating_mul(self.sockets_per_interface);
+        Some(cost)
     }
 
     fn connect(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {

@@ -105,6 +105,8 @@ pub struct Settings {
     pub max_ctas: Option<u32>,
     /// `NCCL_SOCKET_NTHREADS`: the threads, up to 4, that carry a GPU's data over the network.
     pub socket_threads: Option<u32>,
+    /// `NCCL_NSOCKS_PERTHREAD`: the TCP connections to a peer on each interface, up to 8 in all.
+    pub sockets: Option<u32>,
     /// `NCCL_PROTO`: the protocols that GPUs may use. `LL` has flags inside the data.
     pub protocols: CallFilter,
     /// `CCL_ALGO` or `NCCL_ALGO`: the algorithms to use, for the calls that any of them can run.
@@ -183,6 +185,7 @@ impl Settings {
             min_ctas: blocks("NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS")?,
             max_ctas: blocks("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS")?,
             socket_threads: variables.index("NCCL_SOCKET_NTHREADS")?,
+            sockets: variables.index("NCCL_NSOCKS_PERTHREAD")?,
             protocols: variables.call_filter("NCCL_PROTO", &["LL", "LL128", "Simple"])?,
             algorithms: tuning::algorithms(variables)?,
             tuning: Tuning::default(),

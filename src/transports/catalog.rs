@@ -28,7 +28,10 @@ const BUILT_IN: &[BuiltIn] = &[
         let interface =
             |it: &LocalAddress| ccl_net_tcp::Interface::new(&it.interface, it.ip, it.prefix);
         let interfaces: Vec<_> = context.addresses.iter().map(interface).collect();
-        Ok(Box::new(ccl_net_tcp::TcpTransport::new(context.identity, &interfaces)?))
+        let sockets = context.settings.sockets.unwrap_or(1).try_into().unwrap_or(u8::MAX);
+        let tcp = ccl_net_tcp::TcpTransport::new(context.identity, &interfaces)?;
+        let tcp = tcp.with_peer_timeout(context.settings.peer_timeout);
+        Ok(Box::new(tcp.with_sockets_per_interface(sockets)))
     }),
 ];
 

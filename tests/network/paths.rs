@@ -1,8 +1,15 @@
 //! Ranks find a way to each other, and keep to the one that they are given.
 
-use ccl::{Communicator, ErrorKind};
+use std::process::Command;
+use std::thread;
+use std::time::Duration;
 
-use crate::support::{Hosts, Ranks};
+use ccl::transports::{Identity, Transport};
+use ccl::{Communicator, ErrorKind};
+use ccl_core::Signature;
+use ccl_net_tcp::{Interface, TcpTransport};
+
+use crate::support::{Hosts, Process, Ranks};
 use crate::{join_and_sum, sum};
 
 /// What `join_and_sum` sends between two hosts is more than this, and set-up far less.
@@ -131,6 +138,58 @@ fn ranks_meet_at_nccl_comm_id() {
 fn equal_interfaces_share_large_messages() {
     let hosts = two_networks();
     expect_data_on(&hosts, hosts.ranks(&[0, 1]), [true, true]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn large_messages_take_as_many_sockets_as_asked() {
+    Hosts::new(2).ranks(&[0, 1]).env("NCCL_NSOCKS_PERTHREAD", "3").run(|_| {
+        let comm = join_and_sum();
+        let listed = Process::run(Command::new("ss").arg("-Hti")).success();
+        let received =
+            listed.split_whitespace().filter_map(|it| it.strip_prefix("bytes_received:"));
+        let busy = received.filter(|bytes| bytes.parse::<u64>().unwrap() > 100_000);
+        assert_eq!(busy.count(), 3, "{listed}");
+        comm.barrier().unwrap();
+    });
+}
+
+/// The control channel no longer watches a rank that has said goodbye, so the link itself must.
+#[test]
+#[ignore = "needs root"]
+fn a_link_to_a_host_that_has_gone_silent_fails() {
+    let hosts = Hosts::new(2);
+    let body = |rank| {
+        let own = Interface::new("eth0", Hosts::address(rank).parse().unwrap(), 24);
+        let tcp = TcpTransport::new(&Identity::new(rank, 2, [rank as u8; 16], [1; 16]), &[own]);
+        let mut tcp = tcp.unwrap().with_peer_timeout(Duration::from_secs(1));
+        let mut addresses = tcp.address().repeat(2);
+        Communicator::from_env().unwrap().all_gather(&mut addresses).unwrap();
+        let theirs = addresses.chunks(addresses.len() / 2).nth(1 - rank).unwrap();
+        let link = tcp.connect(1 - rank, 0, theirs).unwrap();
+        let slot = tcp.reserve(link, 0).unwrap().unwrap();
+        // SAFETY: the slot was reserved for this length.
+        unsafe { tcp.send(link, Signature::default(), slot.as_ptr(), 0) }.unwrap();
+        let next = |tcp: &mut TcpTransport| loop {
+            tcp.progress().unwrap();
+            // SAFETY: there is no target.
+            if let Some(arrival) = unsafe { tcp.receive(link, None) }.transpose() {
+                break arrival.and_then(|_| tcp.release(link));
+            }
+            thread::sleep(Duration::from_millis(10));
+        };
+        next(&mut tcp).unwrap();
+        // Keep-alive starts once all that was sent has been acknowledged.
+        while !Process::run(Command::new("ss").arg("-Hto")).success().contains("keepalive") {}
+        println!("linked");
+        let error = next(&mut tcp).unwrap_err();
+        assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(1 - rank)));
+    };
+    hosts.ranks(&[0, 1]).supervise(body, |job| {
+        (0..2).for_each(|rank| job[rank].wait_for("linked"));
+        hosts.cut("eth0", 1);
+        job.expect_success();
+    });
 }
 
 #[test]
