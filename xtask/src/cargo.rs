@@ -10,7 +10,7 @@ use std::{env, io};
 use anyhow::{Result, anyhow, ensure};
 
 use crate::install;
-use crate::shell::{Run, command};
+use crate::shell::{Run, command, target};
 use crate::test::Outcome;
 
 /// What the build scripts need from the system, by Debian's names.
@@ -44,6 +44,13 @@ pub fn workspace(subcommand: &str) -> Result<Command> {
     let mut cargo = cargo(subcommand)?;
     cargo.args(["--workspace", "--all-features", "--locked"]);
     Ok(cargo)
+}
+
+/// Builds every program and library, and gives their folder.
+pub fn build_all() -> Result<PathBuf> {
+    // With the tests selected, dependencies have the features that the other suites build.
+    workspace("build")?.args(["--lib", "--bins", "--tests"]).run()?;
+    target("debug")
 }
 
 /// Runs `cargo test ARGUMENTS` on the workspace. Pick tests by `--test NAME` and by filters, as

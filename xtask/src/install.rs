@@ -92,6 +92,11 @@ pub fn pip(name: &str, arguments: &[&str]) -> Result<PathBuf> {
     })
 }
 
+/// The folder with ruff, mypy and wheel.
+pub fn python_tools() -> Result<PathBuf> {
+    Ok(pip("ccl/python-tools", &["ruff==0.14.*", "mypy==1.18.*", "wheel==0.45.*"])?.join("bin"))
+}
+
 /// Makes an empty Python environment.
 pub fn virtual_environment(folder: &Path) -> Result<()> {
     if !command("python3").args(["-c", "import ensurepip"]).succeeds() {

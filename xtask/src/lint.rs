@@ -24,7 +24,7 @@ pub fn rustdoc() -> Result<Outcome> {
 
 /// Runs ruff on all Python files, and mypy on those that are not tests.
 pub fn python() -> Result<Outcome> {
-    let tools = install::pip("ccl/python-lint", &["ruff==0.14.*", "mypy==1.18.*"])?.join("bin");
+    let tools = install::python_tools()?;
     let ruff = || {
         let mut ruff = command(tools.join("ruff"));
         ruff.env("RUFF_NO_CACHE", "true");

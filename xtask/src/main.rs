@@ -3,6 +3,8 @@
 mod c_interface;
 mod cargo;
 mod compare;
+mod dist;
+mod features;
 mod gpu;
 mod guest;
 mod host;
@@ -10,6 +12,7 @@ mod install;
 mod lint;
 mod mps;
 mod network;
+mod outside;
 mod shell;
 mod simulator;
 mod suites;
@@ -29,6 +32,8 @@ enum Task {
     Guest(guest::Args),
     /// Tell what happens in one job of the deterministic simulator
     Replay(simulator::Args),
+    /// Build the archive and the Python wheel, in target/dist
+    Dist,
     /// Time ccl and its peers side by side
     #[command(subcommand)]
     Compare(compare::Comparison),
@@ -39,6 +44,7 @@ fn main() -> ExitCode {
         Task::Test(args) => test::run(&args),
         Task::Guest(args) => guest::run(&args),
         Task::Replay(args) => simulator::replay(&args),
+        Task::Dist => dist::run(),
         Task::Compare(comparison) => compare::run(&comparison),
     };
     result.map_or_else(

@@ -1,10 +1,8 @@
 //! Tests of transports, most of them on hosts that are network namespaces.
 
-use std::fs;
-
 use anyhow::Result;
 
-use crate::shell::{Run, command, root, target};
+use crate::shell::{Run, command};
 use crate::test::Outcome;
 use crate::{cargo, install};
 
@@ -24,13 +22,4 @@ pub fn test() -> Result<Outcome> {
 /// It has the machine to itself, or it would starve the other tests.
 pub fn scale() -> Result<Outcome> {
     with_hosts(&["--test", "network", "--", "--ignored", "--nocapture", "scale::"])
-}
-
-pub fn outside_transport() -> Result<Outcome> {
-    let folder = root().join("examples/unix-transport");
-    // The workspace's versions are then used, and most of them are built already.
-    fs::copy(root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
-    cargo::plain("fmt").arg("--check").current_dir(&folder).run()?;
-    let mut test = cargo::plain("test");
-    cargo::count_tests(test.arg("--target-dir").arg(target("")?).current_dir(folder))
 }

@@ -20,6 +20,13 @@ pub fn target(name: &str) -> Result<PathBuf> {
     Ok(folder)
 }
 
+/// Makes `folder`, or empties it.
+pub fn empty_folder(folder: &Path) -> Result<()> {
+    let removed = if folder.exists() { fs::remove_dir_all(folder) } else { Ok(()) };
+    let made = removed.and_then(|()| fs::create_dir_all(folder));
+    made.with_context(|| format!("cannot empty {}", folder.display()))
+}
+
 /// A command that runs at the top of the checkout.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);

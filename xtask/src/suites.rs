@@ -1,7 +1,7 @@
 //! Every suite of `cargo xtask test`, in the order that they run.
 
 use crate::test::Suite;
-use crate::{c_interface, cargo, lint, network};
+use crate::{c_interface, cargo, dist, features, lint, network, outside};
 
 pub const SUITES: &[Suite] = &[
     Suite::new("fmt", "rustfmt", lint::rustfmt),
@@ -29,7 +29,6 @@ pub const SUITES: &[Suite] = &[
         .optional(),
     Suite::new("network", "jobs on hosts that are network namespaces", network::test),
     Suite::new("scale", "256 processes on 16 hosts", network::scale),
-    Suite::new("outside", "a transport from outside the workspace", network::outside_transport),
     Suite::new(
         "simulator",
         "100,000 simulated jobs, and set-up at 4,096 ranks",
@@ -41,4 +40,15 @@ pub const SUITES: &[Suite] = &[
         "the verbs transport, on Soft-RoCE in an emulated guest",
         crate::guest::test,
     ),
+    Suite::new("outside", "a transport from outside the workspace", || {
+        outside::test("unix-transport")
+    }),
+    Suite::new("no-std", "an all-reduce without the standard library", outside::no_std),
+    Suite::new("tokio", "a service on tokio", || outside::test("tokio-service")),
+    Suite::new("candle", "data-parallel training with candle", outside::candle).optional(),
+    Suite::new("cudarc", "GPU buffers of cudarc's", outside::cudarc).optional().needs_gpu(),
+    Suite::new("features", "builds with few features", features::few),
+    Suite::new("feature-sets", "every set of features", features::every_combination).optional(),
+    Suite::new("packages", "an archive and a wheel of the test build", dist::check::quick),
+    Suite::new("dist", "the real packages, and cargo install", dist::check::release).optional(),
 ];

@@ -43,7 +43,6 @@ impl Suite {
     }
 
     /// Runs only when it is named.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub const fn optional(self) -> Self {
         Self { optional: true, ..self }
     }

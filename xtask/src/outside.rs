@@ -1,0 +1,51 @@
+//! The crates in `examples`, which use ccl from outside the workspace.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::cargo::{self, count_tests};
+use crate::shell::{Run, command, root, target};
+use crate::test::Outcome;
+
+/// Turns `cargo` to the example `name`.
+fn in_example(name: &str, mut cargo: Command) -> Result<Command> {
+    let folder = root().join("examples").join(name);
+    // The workspace's versions are then used, and most of them are built already.
+    fs::copy(root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
+    cargo::plain("fmt").arg("--check").current_dir(&folder).run()?;
+    cargo.arg("--target-dir").arg(target("")?).current_dir(folder);
+    Ok(cargo)
+}
+
+pub fn test(name: &str) -> Result<Outcome> {
+    count_tests(&mut in_example(name, cargo::plain("test"))?)
+}
+
+fn build(name: &str, cargo: Command) -> Result<PathBuf> {
+    in_example(name, cargo)?.run()?;
+    Ok(target("debug")?.join(format!("ccl-{name}")))
+}
+
+/// Runs `program` as the ranks of a job. It checks its own results.
+fn run_ranks(ranks: &str, program: PathBuf) -> Result<Outcome> {
+    let mut ccl = command(cargo::build_all()?.join("ccl"));
+    ccl.args(["run", "-n", ranks]).arg(program).env("CCL_TIMEOUT", "120").run()?;
+    Ok(Outcome::PASSED)
+}
+
+pub fn no_std() -> Result<Outcome> {
+    command("timeout").arg("120").arg(build("no-std", cargo::plain("build"))?).run()?;
+    Ok(Outcome::PASSED)
+}
+
+pub fn candle() -> Result<Outcome> {
+    run_ranks("3", build("candle-training", cargo::plain("build"))?)
+}
+
+/// It has no `[patch]`, so it also shows that the `cuda` feature works on cust as published.
+pub fn cudarc() -> Result<Outcome> {
+    run_ranks("2", build("cudarc-buffers", cargo::cargo("build")?)?)
+}
