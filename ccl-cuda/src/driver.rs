@@ -191,7 +191,7 @@ pub fn load() -> Result<()> {
         cust::init(cust::CudaFlags::empty()).map_err(|cause| {
             Error::new(
                 ErrorKind::Unavailable,
-                format_args!("no GPU can be used: {cause}"),
+                format_args!("no GPU can be used: {}", cause.to_string().trim_matches('"')),
                 "check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES; or use host memory",
             )
         })?;
