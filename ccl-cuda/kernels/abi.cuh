@@ -7,11 +7,11 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 constexpr u32 WARP = 32;
-constexpr u32 MAX_THREADS = 1024;
-constexpr u32 INTERPRETER_THREADS = 512;
+constexpr u32 MAX_THREADS = 512;
+constexpr u32 INTERPRETER_THREADS = MAX_THREADS - WARP;
 constexpr u32 FLAGGED_THREADS = 512;
 constexpr u32 MAX_BLOCKS = 64;
-constexpr u32 MAX_TEAMS = 8;
+constexpr u32 STAGE_TEAMS = 2;
 constexpr u32 MESH_RANKS = 8;
 constexpr u32 MAX_SOURCES = 255;
 constexpr u32 HEADER_BYTES = 128;
@@ -21,6 +21,10 @@ constexpr u32 TURN_BYTES = 32;
 constexpr u32 CHUNK_ALIGN = 64;
 constexpr u32 BROKEN_LINK = ~0u;
 constexpr u32 INLINE_PROGRAM_BYTES = 1792;
+constexpr u32 SHORT_PROGRAM_BYTES = 384;
+constexpr u32 FLAGGED_CHUNK_BYTES = 4096;
+constexpr u32 FLAGGED_QUEUES = 16;
+constexpr u32 BULK_DEPTH = 2;
 constexpr u32 UPLOAD_BYTES = 4032;
 
 struct Signature {
@@ -39,6 +43,7 @@ struct Status {
   u32 fault;
   Signature mine;
   Signature theirs;
+  u64 issued;
   u64 ended;
   u64 succeeded;
   u64 peer;
@@ -62,14 +67,16 @@ struct State {
   u32 flagged_bytes;
   u32 rank;
   u64 neighbours;
+  u64 ended_before;
   u32 sequence[MAX_BLOCKS];
-  u32 turn[MAX_BLOCKS * MAX_TEAMS];
+  u32 turn[MAX_BLOCKS * STAGE_TEAMS];
 };
 
 struct Receipt {
   State* state;
   Status* status;
   u64 number;
+  u64 previous;
   u64 last_block;
 };
 
@@ -112,7 +119,7 @@ struct Fused {
   u32 listeners;
   u32 slot_bytes;
   u32 team_threads;
-  u32 teams;
+  u32 contributors;
   Span send[MESH_RANKS];
   Span receive[MESH_RANKS];
 };
@@ -131,8 +138,6 @@ struct Staged {
   u32 chunk_bytes;
   u32 direct_chunk_bytes;
   Access access;
-  u32 first_contributor;
-  u32 contributors;
   Offer offers[MESH_RANKS];
 };
 
@@ -146,9 +151,11 @@ struct Link {
   u16 proxied;
 };
 
+template <u32 INLINE_BYTES>
 struct Program {
   const char* uploaded;
-  alignas(8) char bytes[INLINE_PROGRAM_BYTES];
+  u64 length;
+  alignas(8) char bytes[INLINE_BYTES];
 };
 
 enum Store : u8 { INPUT, OUTPUT, SCRATCH, INCOMING, OUTGOING };
@@ -198,7 +205,7 @@ struct Interpreted {
   u32 operands_at;
   u32 links_at;
   u64 pair_element_bytes;
-  Program program;
+  Program<INLINE_PROGRAM_BYTES> program;
 };
 
 struct Message {
@@ -210,24 +217,29 @@ struct Message {
   u64 count;
 };
 
-enum Way : u32 { SENDS, RECEIVES, TO_SELF };
+enum Way : u16 { SENDS, RECEIVES, TO_SELF };
 
 struct Route {
   Link link;
-  u32 queues;
+  u32 bulk_bytes;
   u32 first_message;
   u32 messages;
   u32 first_team;
   u32 teams;
+  u16 queues;
   Way way;
 };
 
-struct Messages {
+template <u32 INLINE_BYTES>
+struct MessagesUpTo {
   Receipt receipt;
   u32 routes;
   u32 team_threads;
-  Program program;
+  Program<INLINE_BYTES> program;
 };
+
+using Messages = MessagesUpTo<INLINE_PROGRAM_BYTES>;
+using FewMessages = MessagesUpTo<SHORT_PROGRAM_BYTES>;
 
 struct Upload {
   u64* target;
@@ -235,7 +247,7 @@ struct Upload {
   u64 data[UPLOAD_BYTES / 8];
 };
 
-static_assert(sizeof(Status) == 72 && sizeof(State) == 2360 && sizeof(Neighbour) == 32);
-static_assert(sizeof(Collective) == 72 && sizeof(Fused) == 376 && sizeof(Staged) == 536);
-static_assert(sizeof(Link) == 32 && sizeof(Step) == 24 && sizeof(Interpreted) == 1976);
-static_assert(sizeof(Message) == 40 && sizeof(Route) == 56 && sizeof(Messages) == 1840);
+static_assert(sizeof(Status) == 80 && sizeof(State) == 832 && sizeof(Neighbour) == 32);
+static_assert(sizeof(Collective) == 80 && sizeof(Fused) == 384 && sizeof(Staged) == 536);
+static_assert(sizeof(Link) == 32 && sizeof(Step) == 24 && sizeof(Interpreted) == 1992);
+static_assert(sizeof(Message) == 40 && sizeof(Route) == 56 && sizeof(Messages) == 1856 && sizeof(FewMessages) == 448);

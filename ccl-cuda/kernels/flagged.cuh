@@ -6,42 +6,9 @@
 
 #include "arithmetic.cuh"
 #include "launch.cuh"
+#include "words.cuh"
 
 namespace flagged {
-
-constexpr u32 WORD = 8;
-
-OUTLINED u64 load_bytes(const char* from, u32 bytes) {
-  u64 word = 0;
-#pragma unroll
-  for (u32 i = 0; i < WORD; i++) {
-    if (i < bytes) word |= u64(load<u8>(from + i)) << 8 * i;
-  }
-  return word;
-}
-
-OUTLINED void store_bytes(char* to, u32 bytes, u64 word) {
-#pragma unroll
-  for (u32 i = 0; i < WORD; i++) {
-    if (i < bytes) store(to + i, u8(word >> 8 * i));
-  }
-}
-
-INLINE bool covers(const Span& span, u32 at) { return at < u32(span.bytes); }
-
-INLINE bool is_whole_word(const Span& span, u32 at) {
-  return low_bits(span.data) % WORD == 0 && at + WORD <= u32(span.bytes);
-}
-
-INLINE u64 load_word(const Span& span, u32 at) {
-  if (is_whole_word(span, at)) return load<u64>(span.data + at);
-  return load_bytes(span.data + at, u32(span.bytes) - at);
-}
-
-INLINE void store_word(const Span& span, u32 at, u64 word) {
-  if (is_whole_word(span, at)) store(span.data + at, word);
-  else store_bytes(span.data + at, u32(span.bytes) - at, word);
-}
 
 struct Words {
   u64 of[MESH_RANKS];
@@ -104,6 +71,12 @@ struct Kernel {
 
   INLINE u64 combine(const u64 (&words)[RANKS]) const {
     const Arithmetic& how = p.call.arithmetic;
+    // All words but a lone contributor's are zero.
+    if (__popc(p.contributors) == 1) {
+      u64 lone = 0;
+      EACH_RANK lone |= words[rank];
+      return lone;
+    }
     if (how.only_adds) {
       return with_common_type(how.type, [&](auto type) { return add_up<decltype(type)>(words, how.ranks, how.share); });
     }
@@ -113,10 +86,11 @@ struct Kernel {
   }
 
   INLINE bool reduce() const {
-    EACH_WORD(p.send[p.rank].bytes) {
-      u64 own = load_word(p.send[p.rank], at);
+    bool contributes = p.contributors >> p.rank & 1;
+    EACH_WORD((contributes ? p.send : p.receive)[p.rank].bytes) {
+      u64 own = contributes ? load_word(p.send[p.rank], at) : 0;
       Line lines[RANKS] = {};
-      if (!gather(0, ((1 << p.call.arithmetic.ranks) - 1) ^ (1 << p.rank), at, lines)) return false;
+      if (!gather(0, p.contributors & ~(1 << p.rank), at, lines)) return false;
       u64 words[RANKS];
       EACH_RANK words[rank] = rank == p.rank ? own : lines[rank].payload();
       u64 result = combine(words);

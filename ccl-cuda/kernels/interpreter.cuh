@@ -3,6 +3,7 @@
 
 #include "launch.cuh"
 #include "move.cuh"
+#include "program.cuh"
 #include "queue.cuh"
 #include "team.cuh"
 
@@ -15,11 +16,11 @@ struct Chunk {
 };
 
 // The device's copy of ccl_core::schedule::Layout.
-OUTLINED Chunk chunk_of(const Interpreted& p, Store side, u32 block, u64 round) {
+OUTLINED Chunk chunk_of(const Interpreted& p, Tables tables, Store side, u32 block, u64 round) {
   u32 index = block / p.parts, part = block % p.parts;
   u64 start = index * p.segment_bytes, bytes = p.segment_bytes;
   if (p.ends[side]) {
-    const u64* ends = items_at<u64>(p.program, p.ends[side]);
+    const u64* ends = tables.at<u64>(p.ends[side]);
     start = index ? ends[index - 1] : 0;
     bytes = ends[index] - start;
   }
@@ -39,12 +40,13 @@ INLINE bool is_copy(const Arithmetic& how, Operand source, Form result) {
 
 struct Kernel {
   const Interpreted& p;
+  Tables tables;
   const Launch& launch;
   Team team;
   // Where each operand of the current step is.
   Place* places;
 
-  INLINE Queue queue(u32 link) const { return {launch.state(), items_at<Link>(p.program, p.links_at)[link], blockIdx.x}; }
+  INLINE Queue queue(u32 link) const { return {launch.state(), tables.at<Link>(p.links_at)[link], blockIdx.x}; }
 
   INLINE u32 block_of(const Step& step, u32 piece) const {
     u32 block = step.block + piece;
@@ -54,7 +56,7 @@ struct Kernel {
   INLINE Header header_of(const Step& step, u64 round) const {
     Header header{launch.signature(), 0};
     for (u32 piece = 0; piece < step.span; piece++) {
-      Chunk chunk = chunk_of(p, step.side, block_of(step, piece), round);
+      Chunk chunk = chunk_of(p, tables, step.side, block_of(step, piece), round);
       header.bytes += chunk.bytes;
       if (p.pair_element_bytes) header.signature.count = chunk.segment_bytes / p.pair_element_bytes;
     }
@@ -75,7 +77,7 @@ struct Kernel {
   INLINE bool run(const Step& step, u64 round) const {
     Header header = header_of(step, round);
     if (round > 0 && header.bytes == 0) return true;
-    const Operand* operands = items_at<Operand>(p.program, p.operands_at) + step.operands;
+    const Operand* operands = tables.at<Operand>(p.operands_at) + step.operands;
 #define EACH_OPERAND for (u32 k = team.thread; k < step.sources + step.destinations; k += team.threads)
 
     bool ok = true;
@@ -84,7 +86,7 @@ struct Kernel {
       places[k] = {nullptr, operand.store < SCRATCH, operand.store == INPUT, operand.form == RAW};
       if (!ok || operand.store < INCOMING) continue;
       Queue link = queue(operand.index);
-      ok = places[k].data = operand.store == INCOMING ? link.receive(header) : link.reserve(header);
+      ok = places[k].data = operand.store == INCOMING ? link.receive(header) : link.reserve(header, link.link.depth);
     }
 #pragma unroll 1
     for (u32 piece = 0; piece < step.span; piece++) {
@@ -95,10 +97,10 @@ struct Kernel {
           u64 lane = blockIdx.x * p.lanes + team.index;
           places[k].data = p.scratch + lane * p.lane_scratch_bytes + u64(operand.index + piece) * p.chunk_bytes;
         } else if (operand.store < SCRATCH) {
-          places[k].data = p.buffers[operand.store] + chunk_of(p, operand.store, block, round).start;
+          places[k].data = p.buffers[operand.store] + chunk_of(p, tables, operand.store, block, round).start;
         }
       }
-      u32 bytes = step.span == 1 ? header.bytes : chunk_of(p, step.side, block, round).bytes;
+      u32 bytes = step.span == 1 ? header.bytes : chunk_of(p, tables, step.side, block, round).bytes;
       if (!team.all(ok)) return false;
       move(step, operands[0], bytes);
       team.sync();
@@ -114,8 +116,8 @@ struct Kernel {
   }
 
   INLINE void run() const {
-    const Lane& lane = items_at<Lane>(p.program, 0)[team.index];
-    const Step* steps = items_at<Step>(p.program, p.steps_at) + lane.first_step;
+    const Lane& lane = tables.at<Lane>(0)[team.index];
+    const Step* steps = tables.at<Step>(p.steps_at) + lane.first_step;
     for (u64 round = blockIdx.x; round < p.rounds; round += gridDim.x) {
       for (u32 step = 0; step < lane.steps; step++) {
         if (!run(steps[step], round)) return;
@@ -132,6 +134,7 @@ struct Kernel {
 }  // namespace interpreter
 
 ENTRY(ccl_interpreter, Interpreted, INTERPRETER_THREADS + WARP) {
+  Tables tables(p.program);
   Launch launch(p.call);
   launch.failed = __syncthreads_or(launch.failed);
   // The warp after the last lane only greets.
@@ -141,7 +144,7 @@ ENTRY(ccl_interpreter, Interpreted, INTERPRETER_THREADS + WARP) {
   } else if (!launch.failed) {
     Team team(p.team_threads);
     Place* places = reinterpret_cast<Place*>(dynamic_shared()) + team.index * p.widest_step;
-    interpreter::Kernel{p, launch, team, places}.run();
+    interpreter::Kernel{p, tables, launch, team, places}.run();
   }
   launch.finish();
 }

@@ -3,13 +3,39 @@
 
 #include "watch.cuh"
 
-// Counts the block as ended, which is how launches on other streams wait for this one. The last
-// block tells the host. The block must have synchronised since its last store.
-INLINE void hand_in(const Receipt& receipt) {
-  if (threadIdx.x != 0 || !receipt.number) return;
-  u32 ended = count_up(&receipt.state->blocks_ended);
-  if (gridDim.x == 1 || ended == u32(receipt.last_block)) poke_wide(&receipt.status->ended, receipt.number);
-}
+// Tells other streams and the host when a launch outside a graph has ended.
+//
+// A store to host memory delays the next launch by a microsecond or two. So the last block asks
+// early on whether the host has issued a later launch, and if so leaves the telling to that one.
+struct Reporter {
+  INLINE static uint4& issued() {
+    __shared__ uint4 fetched;
+    return fetched;
+  }
+
+  INLINE static bool is_last_block() { return blockIdx.x == gridDim.x - 1; }
+
+  // Returns once the launch before this one has ended.
+  INLINE static void begin(const Receipt& receipt) {
+    bool reports = threadIdx.x == 0 && receipt.number;
+    if (reports && is_last_block()) start_fetch(&issued(), &receipt.status->issued);
+    await_predecessor();
+    if (reports) receipt.state->ended_before = receipt.previous;
+  }
+
+  // The block must have synchronised since its last store.
+  INLINE static void end(const Receipt& receipt) {
+    if (threadIdx.x != 0 || !receipt.number) return;
+    u32* blocks_ended = &receipt.state->blocks_ended;
+    await_fetch();
+    if (is_last_block() && (u64(issued().y) << 32 | issued().x) <= receipt.number) {
+      while (gridDim.x > 1 && peek(blocks_ended) + 1 != u32(receipt.last_block)) {}
+      fence();
+      poke_wide(&receipt.status->ended, receipt.number);
+    }
+    count_up(blocks_ended);
+  }
+};
 
 // One collective's launch. Its number comes from device memory, so that a graph can replay it.
 //
@@ -22,22 +48,21 @@ struct Launch {
   bool failed;
 
   INLINE explicit Launch(const Collective& call) : call(call) {
-    await_predecessor();
+    Reporter::begin(call.receipt);
     sequence = __ldcg(&state()->sequence[blockIdx.x]) + 1;
     failed = __ldcg(&state()->failed);
   }
 
   INLINE State* state() const { return call.receipt.state; }
   INLINE Signature signature() const { return {sequence, call.shape, call.count}; }
-  // Never zero, which is what fresh memory holds.
-  INLINE u32 stamp() const { return sequence | 1u << 31; }
+  INLINE u32 stamp() const { return stamp_of(sequence); }
   INLINE u32 parity() const { return sequence & 1; }
   INLINE static bool in_last_warp() { return threadIdx.x >= blockDim.x - WARP; }
 
   // With any access but PRIVATE, each greeting also carries that rank's entry of `offers`.
   INLINE void greet(Access access = PRIVATE, const Offer* offers = nullptr) const {
     if (blockIdx.x != 0 || !in_last_warp()) return;
-    if (sequence % (1u << 30) < 2) scrub();
+    if (sequence % SCRUB_PERIOD >= SCRUB_PERIOD - 2) scrub();
     for (u32 i = threadIdx.x % WARP; i < call.neighbours; i += WARP) {
       Neighbour neighbour = neighbours_of(state())[i];
       if (failed) break;
@@ -87,7 +112,7 @@ struct Launch {
     }
     __syncthreads();
     if (threadIdx.x == 0) numbers[blockIdx.x] = sequence;
-    hand_in(call.receipt);
+    Reporter::end(call.receipt);
   }
 
  private:

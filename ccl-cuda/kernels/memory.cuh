@@ -15,6 +15,13 @@ struct Line {
     return line;
   }
 
+  // Later loads see what the writer had stored before its fence.
+  INLINE static Line read_and_acquire(const char* at) {
+    Line line;
+    acquire_pair(at, line.low, line.high);
+    return line;
+  }
+
   INLINE static Line of(u64 payload, u32 stamp) {
     return {u64(stamp) << 32 | u32(payload), u64(stamp) << 32 | payload >> 32};
   }
@@ -23,6 +30,12 @@ struct Line {
   INLINE bool has(u32 stamp) const { return u32(low >> 32) == stamp && u32(high >> 32) == stamp; }
   INLINE u64 payload() const { return high << 32 | u32(low); }
 };
+
+// The stamp for use number `number` of a buffer. It is never zero, which is what fresh memory holds.
+INLINE u32 stamp_of(u32 number) { return number | 1u << 31; }
+
+// Buffers of lines are cleared this often, so that an old line is gone before its stamp returns.
+constexpr u32 SCRUB_PERIOD = 1u << 30;
 
 template <class Unit>
 INLINE Unit load(const char* at) {

@@ -2,49 +2,80 @@
 // routes never wait for each other.
 //
 // Chunk i of a message belongs to queue i % queues of its link. So the two ends need not agree on
-// how many teams work on it. If the receiver has the sender's buffer mapped, each queue carries
-// only the address, and the receiver fetches that queue's chunks itself.
+// how many teams work on it. Within an island the slots hold only headers, and a chunk travels
+//
+// - as stamped lines, if the message is small, which takes no fence;
+// - not at all, if the receiver has the sender's buffer mapped: each queue carries one header with
+//   the address, and the receiver fetches that queue's chunks itself;
+// - or through the queue's bulk buffers, which are few so that they stay in the L2 cache.
 #pragma once
 
 #include "launch.cuh"
 #include "move.cuh"
+#include "program.cuh"
 #include "queue.cuh"
 #include "team.cuh"
+#include "words.cuh"
 
 namespace messages {
+
+constexpr u32 LINES_BYTES = 2 * FLAGGED_CHUNK_BYTES;
+// Where a header's slot has the address of a buffer.
+constexpr u32 ADDRESS_AT = 64;
 
 // What a team's first thread tells the others.
 struct Errand {
   Place places[2];
+  QueueCounters counters;
   bool is_direct;
 };
 
 struct Courier {
   State* state;
-  const Route& route;
+  Route route;
   Team team;
   u32 place;
   Errand& errand;
 
   INLINE u64 lap_bytes(const Message& message) const { return u64(route.queues) * message.chunk_bytes; }
 
+  // The ring has all headers, then the lines of the first queues, then the bulk buffers.
+  INLINE char* lines(u32 queue, u32 slot) const {
+    u32 depth = route.link.depth;
+    return route.link.ring + route.queues * depth * HEADER_BYTES + (queue * depth + (slot & (depth - 1))) * LINES_BYTES;
+  }
+
+  INLINE char* payload(const Queue& queue, u32 slot) const {
+    if (!route.bulk_bytes) return queue.slot(slot) + HEADER_BYTES;
+    char* bulk = lines(min(u32(route.queues), FLAGGED_QUEUES), 0);
+    return bulk + u64(queue.index * BULK_DEPTH + slot % BULK_DEPTH) * route.bulk_bytes;
+  }
+
+  INLINE bool reserve(const Queue& queue, const Header& header, bool needs_bulk) const {
+    if (!queue.reserve(header, needs_bulk && route.bulk_bytes ? BULK_DEPTH : route.link.depth)) return false;
+    u32 slot = errand.counters.slots;
+    if (route.bulk_bytes && queue.index < FLAGGED_QUEUES && slot % SCRUB_PERIOD >= SCRUB_PERIOD - route.link.depth) {
+#pragma unroll 1
+      for (u32 at = 0; at < LINES_BYTES; at += sizeof(Line)) Line{}.write(lines(queue.index, slot) + at);
+      fence();
+    }
+    return true;
+  }
+
   // Secures the slot for the chunk that starts at `at`.
   INLINE bool prepare(const Message& message, const Queue& queue, Header& header, u64 at) const {
+    u32 slot = errand.counters.slots;
     Place own{message.data + at, true};
-    if (route.way == TO_SELF) {
-      errand = {{own, {message.other + at, true}}, true};
-      return true;
-    }
-    char* slot = route.way == SENDS ? queue.reserve(header) : queue.receive(header);
-    if (!slot) return false;
     if (route.way == SENDS) {
-      if (message.other) header.access = READABLE, store(slot, reinterpret_cast<u64>(message.other));
-      errand = {{own, {slot}}, message.other != nullptr};
-    } else if (header.access == READABLE) {
-      errand = {{{reinterpret_cast<char*>(load<u64>(slot)) + at, true}, own}, true};
+      if (!reserve(queue, header, !message.other)) return false;
+      if (message.other) header.access = READABLE, store(queue.slot(slot) + ADDRESS_AT, reinterpret_cast<u64>(message.other));
+      errand.places[0] = own, errand.places[1] = {payload(queue, slot)};
     } else {
-      errand = {{{slot}, own}, false};
+      if (!queue.receive(header)) return false;
+      errand.places[0] = {payload(queue, slot)}, errand.places[1] = own;
+      if (header.access) errand.places[0] = {reinterpret_cast<char*>(load<u64>(queue.slot(slot) + ADDRESS_AT)) + at, true};
     }
+    errand.is_direct = header.access;
     return true;
   }
 
@@ -63,12 +94,13 @@ struct Courier {
     } while (all && at + lap < message.bytes);
   }
 
-  INLINE bool carry(const Message& message, u32 number, u32 index, u64 at, bool& is_direct) const {
-    Queue queue{state, route.link, index};
-    Header header{{0, message.shape, message.count}, remaining(message.bytes, at, message.chunk_bytes)};
+  INLINE bool carry(const Message& message, const Queue& queue, Header header, u64 at, bool& is_direct) const {
     bool ok = true;
-    if (team.thread == 0) {
-      if (route.way != TO_SELF) header.signature.sequence = queue.counters().messages + number + 1;
+    if (team.thread == 0 && route.way == TO_SELF) {
+      errand = {{{message.data + at, true}, {message.other + at, true}}, {}, true};
+    } else if (team.thread == 0) {
+      errand.counters = queue.counters();
+      header.signature.sequence += errand.counters.messages;
       ok = prepare(message, queue, header, at);
     }
     if (!team.all(ok)) return false;
@@ -82,18 +114,59 @@ struct Courier {
     return true;
   }
 
+  INLINE bool carry_flagged(Span chunk, const Queue& queue, Header header) const {
+    bool sends = route.way == SENDS, ok = true;
+    u32 first = team.thread * WORD, stride = team.threads * WORD;
+    u64 ahead = sends && covers(chunk, first) ? load_word(chunk, first) : 0;
+    if (team.thread == 0) {
+      errand.counters = queue.counters();
+      Header named = header;
+      named.signature.sequence += errand.counters.messages;
+      if (sends) ok = reserve(queue, named, false);
+    }
+    if (!team.all(ok)) return false;
+    u32 slot = errand.counters.slots, stamp = stamp_of(slot);
+    header.signature.sequence += errand.counters.messages;
+    // The last thread is the likeliest to have no data.
+    if (team.thread == team.threads - 1) {
+      if (sends) header.write(queue.slot(slot), slot + 1);
+      else ok = header.expect(state, queue.slot(slot), slot + 1, route.link.peer);
+    }
+#pragma unroll 1
+    for (u32 at = first; ok && covers(chunk, at); at += stride) {
+      char* place = lines(queue.index, slot) + 2 * at;
+      if (sends) {
+        u64 word = ahead;
+        if (covers(chunk, at + stride)) ahead = load_word(chunk, at + stride);
+        Line::of(word, stamp).write(place);
+      } else {
+        Line line;
+        ok = await(state, header.signature, [&] { return (line = Line::read(place)).has(stamp) ? NOBODY : route.link.peer; });
+        store_word(chunk, at, line.payload());
+      }
+    }
+    if (!team.all(ok)) return false;
+    if (team.thread == 0 && sends) queue.counters().slots = slot + 1;
+    if (team.thread == 0 && !sends) queue.give_back();
+    return true;
+  }
+
   INLINE void run(const Message* messages) const {
     bool has_lent = false;
     for (u32 number = 0; number < route.messages; number++) {
       const Message& message = messages[number];
+      bool is_flagged = route.bulk_bytes && message.chunk_bytes == FLAGGED_CHUNK_BYTES, is_direct = false;
       // Even an empty message has a first chunk, so that it is matched.
       u64 end = max(message.bytes, 1ull);
-      bool is_direct = false;
       for (u64 lap = 0; lap < end && !is_direct; lap += lap_bytes(message)) {
         for (u32 index = place; index < route.queues; index += route.teams) {
           u64 at = lap + u64(index) * message.chunk_bytes;
           if (at >= end) break;
-          if (!carry(message, number, index, at, is_direct)) return;
+          Queue queue{state, route.link, index};
+          Header header{{number + 1, message.shape, message.count}, remaining(message.bytes, at, message.chunk_bytes)};
+          bool ok = is_flagged ? carry_flagged({message.data + at, header.bytes}, queue, header)
+                               : carry(message, queue, header, at, is_direct);
+          if (!ok) return;
         }
       }
       has_lent |= is_direct;
@@ -103,35 +176,42 @@ struct Courier {
     const Message& last = messages[route.messages - 1];
     for (u32 index = place + team.thread * route.teams; index < route.queues; index += team.threads * route.teams) {
       Queue queue{state, route.link, index};
-      u32 sequence = queue.counters().messages += route.messages;
-      if (route.way == SENDS && (has_lent || route.link.proxied)) queue.drain({sequence, last.shape, last.count});
+      if (route.way == SENDS && (has_lent || route.link.proxied)) {
+        queue.drain({queue.counters().messages + route.messages, last.shape, last.count});
+      }
+      atomicAdd(&queue.counters().messages, route.messages);
     }
   }
 };
 
-}  // namespace messages
-
-ENTRY(ccl_send_receive, Messages, MAX_THREADS) {
-  __shared__ messages::Errand errands[MAX_THREADS / WARP];
+template <class Arguments>
+INLINE void deliver(const Arguments& p) {
+  __shared__ Errand errands[MAX_THREADS / WARP];
+  Tables tables(p.program);
+  Reporter::begin(p.receipt);
+  bool failed = __syncthreads_or(__ldcg(&p.receipt.state->failed));
   Team team(p.team_threads);
   u32 number = team.index * gridDim.x + blockIdx.x;
-  const Route* routes = items_at<Route>(p.program, 0);
-  await_predecessor();
-  bool failed = __ldcg(&p.receipt.state->failed);
   // Routes are in the order of their teams, so a warp finds its own by counting.
+  const Route* routes = tables.at<Route>(0);
   u32 found = 0;
   for (u32 first = 0; first == found && first < p.routes; first += WARP) {
     u32 index = first + threadIdx.x % WARP;
     found += __popc(__ballot_sync(~0u, index < p.routes && routes[index].first_team + routes[index].teams <= number));
   }
-  if (!__syncthreads_or(failed) && found < p.routes) {
-    const Route& route = routes[found];
-    messages::Courier courier{p.receipt.state, route, team, number - route.first_team, errands[team.index]};
-    courier.run(items_at<Message>(p.program, p.routes * sizeof(Route)) + route.first_message);
+  if (!failed && found < p.routes) {
+    Route route = routes[found];
+    Courier courier{p.receipt.state, route, team, number - route.first_team, errands[team.index]};
+    courier.run(tables.at<Message>(p.routes * sizeof(Route)) + route.first_message);
   }
   __syncthreads();
-  hand_in(p.receipt);
+  Reporter::end(p.receipt);
 }
+
+}  // namespace messages
+
+ENTRY(ccl_send_receive, Messages, MAX_THREADS) { messages::deliver(p); }
+ENTRY(ccl_send_receive_few, FewMessages, MAX_THREADS) { messages::deliver(p); }
 
 // Puts its arguments in device memory, in stream order and also from a graph.
 ENTRY(ccl_upload, Upload, MAX_THREADS) {

@@ -52,17 +52,32 @@ INLINE void peek_pair(const void* at, u64& low, u64& high) {
   asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(at) : "memory");
 }
 
+INLINE void acquire_pair(const void* at, u64& low, u64& high) {
+  asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(at) : "memory");
+}
+
 INLINE void poke_pair(void* at, u64 low, u64 high) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(low), "l"(high) : "memory");
 }
 
 INLINE void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
-// Adds one after all earlier stores have reached the card's memory, and returns the new value.
-INLINE u32 count_up(u32* at) {
-  u32 before;
-  asm volatile("atom.release.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(at) : "memory");
-  return before + 1;
+// Adds one after all earlier stores have reached the card's memory.
+INLINE void count_up(u32* at) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(at) : "memory"); }
+
+// Starts to copy sixteen bytes into shared memory. Nothing waits for them before `await_fetch`.
+INLINE void start_fetch(uint4* to, const void* from) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(to))), "l"(from) : "memory");
+#else
+  *to = __ldcv(static_cast<const uint4*>(from));
+#endif
+}
+
+INLINE void await_fetch() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
 }
 
 // Bulk data bypasses the L1 cache, which other ranks' stores do not reach. Data that is `streamed`

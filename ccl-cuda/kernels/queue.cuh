@@ -20,10 +20,10 @@ struct Queue {
     return reinterpret_cast<QueueCounters*>(state->queue_counters)[link.counters + index];
   }
 
-  // The slot to fill, once there is room. Null on failure.
-  INLINE char* reserve(const Header& header) const {
+  // The slot to fill, once fewer than `limit` are in use. Null on failure.
+  INLINE char* reserve(const Header& header, u32 limit) const {
     u32 sent = counters().slots;
-    bool ok = await(state, header.signature, [&] { return sent - peek(credit()) < link.depth ? NOBODY : link.peer; });
+    bool ok = await(state, header.signature, [&] { return sent - peek(credit()) < limit ? NOBODY : link.peer; });
     return ok ? slot(sent) + HEADER_BYTES : nullptr;
   }
 
@@ -37,8 +37,7 @@ struct Queue {
   // The payload of the next message, which must have this header. Null on failure.
   INLINE char* receive(Header& header) const {
     u32 received = counters().slots;
-    if (!header.expect(state, slot(received), received + 1, link.peer)) return nullptr;
-    acquire(slot(received));
+    if (!header.expect<true>(state, slot(received), received + 1, link.peer)) return nullptr;
     return slot(received) + HEADER_BYTES;
   }
 
@@ -52,15 +51,10 @@ struct Queue {
     return await(state, signature, [&] { return peek(passed) == sent ? NOBODY : link.peer; });
   }
 
- private:
-  INLINE char* credit() const { return link.credits + index * CREDIT_BYTES; }
-
   INLINE char* slot(u32 number) const {
     return link.ring + u64(index * link.depth + (number & (link.depth - 1))) * (HEADER_BYTES + link.slot_bytes);
   }
-};
 
-template <class Item>
-INLINE const Item* items_at(const Program& program, u32 offset) {
-  return reinterpret_cast<const Item*>((program.uploaded ? program.uploaded : program.bytes) + offset);
-}
+ private:
+  INLINE char* credit() const { return link.credits + index * CREDIT_BYTES; }
+};

@@ -47,31 +47,31 @@ class Clerk {
   const Fused& p;
   const Terms& terms;
   u32 team, round, turn;
-  u32 ranks;
+  u32 ranks, contributors;
   bool pipelined;
   u32 chunk_bytes;
 
  public:
   INLINE Clerk(const Staged& s, const Terms& terms, u32 team, u32 round, u32 turn)
       : s(s), p(s.fused), terms(terms), team(afresh(team)), round(round), turn(turn),
-        ranks(p.call.arithmetic.ranks), pipelined(is_pipelined(p, terms.access)),
+        ranks(p.call.arithmetic.ranks), contributors(__popc(p.contributors)), pipelined(is_pipelined(p, terms.access)),
         chunk_bytes(pipelined ? s.chunk_bytes : s.direct_chunk_bytes) {}
 
   INLINE void write(Agenda& agenda) const {
     u32 index = afresh(threadIdx.x) % WARP, bytes = 0;
     Move move{1, 1, true, true};
     if (index == 0) {
-      move = {u16(s.contributors), u16(ranks), s.contributors == 1, true};
+      move = {u16(contributors), u16(ranks), contributors == 1, true};
       bytes = remaining(own_bytes(), position(own_lag()), chunk_bytes);
     } else if (index < ranks) {
       move.copies = p.call.arithmetic.op != PREMULSUM;
       bytes = send(peer_of(index), agenda.others[index]);
     } else if (index < 2 * ranks - 1) {
       bytes = collect(peer_of(index - ranks + 1), agenda.others[index]);
-    } else if (index >= TASKS && index - TASKS < s.contributors) {
-      agenda.own[index - TASKS] = source(s.first_contributor + index - TASKS);
-    } else if (index >= TASKS && index - TASKS < s.contributors + ranks) {
-      agenda.own[index - TASKS] = destination(index - TASKS - s.contributors);
+    } else if (index >= TASKS && index - TASKS < contributors) {
+      agenda.own[index - TASKS] = source(__ffs(p.contributors) - 1 + index - TASKS);
+    } else if (index >= TASKS && index - TASKS < contributors + ranks) {
+      agenda.own[index - TASKS] = destination(index - TASKS - contributors);
     }
 
     u32 tile = tile_bytes(move), tiles = (bytes + tile - 1) >> (__ffs(tile) - 1), end = tiles;
@@ -97,7 +97,7 @@ class Clerk {
   INLINE u32 collect_lag() const { return pipelined ? own_lag() + 1 : 0; }
 
   INLINE u64 chunk_start(u32 number) const {
-    return (u64(number) * (p.teams * gridDim.x) + team * gridDim.x + blockIdx.x) * chunk_bytes;
+    return (u64(number) * (STAGE_TEAMS * gridDim.x) + team * gridDim.x + blockIdx.x) * chunk_bytes;
   }
 
   INLINE u64 position(u32 lag) const { return round < lag ? ~0ull : chunk_start(round - lag); }
@@ -108,7 +108,7 @@ class Clerk {
     return {p.region + owner * p.arena_stride + offset, false, false, true};
   }
 
-  INLINE bool is_in_place() const { return s.contributors == 1 && p.send[p.rank].data == p.receive[p.rank].data; }
+  INLINE bool is_in_place() const { return contributors == 1 && p.send[p.rank].data == p.receive[p.rank].data; }
 
   INLINE u64 own_bytes() const {
     if (p.pattern == TWO_SHOTS && p.receive[p.rank].data) return p.receive[p.rank].bytes;
@@ -118,7 +118,7 @@ class Clerk {
 
   INLINE Place source(u32 rank) const {
     u64 at = position(own_lag());
-    // In one shot, peers read the same bytes soon.
+    // What is spread is soon read by peers too.
     if (rank == p.rank) return {p.send[rank].data + at, terms.access != READABLE || p.pattern != SPREAD, true, true};
     if (terms.access == PRIVATE) return slot(p.rank, rank, turn - 1);
     return {terms.offers[rank].source + at, true, false, true};
@@ -172,9 +172,7 @@ INLINE bool meet(const Staged& s, const Launch& launch, const Team& team, u32 tu
   char* turns = s.turns + stage_of(s, team.index) * TURN_BYTES;
   release(turns + peer * p.arena_stride + p.rank * sizeof(u32), turn);
   const char* theirs = turns + p.rank * p.arena_stride + peer * sizeof(u32);
-  bool ok = await(launch.state(), launch.signature(), [&] { return int(peek(theirs) - turn) >= 0 ? NOBODY : peer; });
-  acquire(theirs);
-  return ok;
+  return await(launch.state(), launch.signature(), [&] { return int(acquire(theirs) - turn) >= 0 ? NOBODY : peer; });
 }
 
 // A rank that offers nothing knows the outcome, and starts without waiting for greetings.
@@ -194,10 +192,10 @@ INLINE bool settle(const Staged& s, const Launch& launch, Terms& terms) {
 
 ENTRY(ccl_staged, Staged, MAX_THREADS) {
   using namespace staged;
-  __shared__ Agenda agendas[MAX_TEAMS];
+  __shared__ Agenda agendas[STAGE_TEAMS];
   __shared__ Terms terms;
   Launch launch(p.fused.call);
-  Team team(p.fused.team_threads);
+  Team team(MAX_THREADS / STAGE_TEAMS);
   Agenda& agenda = agendas[team.index];
   u32 turn = __ldcg(&launch.state()->turn[stage_of(p, team.index)]);
   launch.greet(p.access, p.offers);

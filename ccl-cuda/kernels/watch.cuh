@@ -5,6 +5,13 @@
 
 INLINE const Neighbour* neighbours_of(const State* state) { return reinterpret_cast<const Neighbour*>(state + 1); }
 
+// Tells the host of the launches before this one, which may have left that to their successors.
+INLINE u64 catch_up(State* state) {
+  u64 told = peek_wide(&state->status->ended), ended = peek_wide(&state->ended_before);
+  if (ended > told) poke_wide(&state->status->ended, ended);
+  return max(ended, told);
+}
+
 // Records the communicator's first fault. Later kernels then do nothing.
 OUTLINED void report(State* state, Fault fault, u32 peer, Signature mine, Signature theirs) {
   if (atomicExch(&state->failed, 1)) return;
@@ -14,7 +21,7 @@ OUTLINED void report(State* state, Fault fault, u32 peer, Signature mine, Signat
   status->peer = peer;
   status->mine = mine;
   status->theirs = theirs;
-  status->succeeded = peek_wide(&status->ended);
+  status->succeeded = catch_up(state);
   release(&status->fault, fault);
   fence();
   while (peek(&status->hold) && !peek(&status->stop)) __nanosleep(100000);
@@ -44,6 +51,7 @@ OUTLINED bool may_go_on(State* state, u64 polls, u32 peer, Signature mine, LongW
   if (polls % POLLS_PER_HOST_LOOK) return true;
 
   Status* status = state->status;
+  if (polls == POLLS_PER_HOST_LOOK) catch_up(state);
   u32 limit = peek(&status->timeout_ticks);
   Fault fault = limit && now - wait.since > limit ? TIMED_OUT : NO_FAULT;
   // What a peer wrote before it left may have arrived since the last poll, so look twice.
@@ -80,10 +88,13 @@ struct Header {
   }
 
   // Waits for the header of `peer`, takes its access, and reports any other difference.
+  // With ACQUIRES, later loads see what the peer stored before the fence that led its header.
+  template <bool ACQUIRES = false>
   INLINE bool expect(State* state, const char* at, u32 stamp, u32 peer) {
     Line call, count, length;
     bool arrived = await(state, signature, [&] {
-      call = Line::read(at), count = Line::read(at + 16), length = Line::read(at + 32);
+      call = Line::read(at), count = Line::read(at + 16);
+      length = ACQUIRES ? Line::read_and_acquire(at + 32) : Line::read(at + 32);
       return call.has(stamp) && count.has(stamp) && length.has(stamp) ? NOBODY : peer;
     });
     if (!arrived) return false;

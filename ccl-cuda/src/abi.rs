@@ -6,12 +6,13 @@ use bytemuck::{Pod, Zeroable};
 use ccl_core::Signature;
 
 pub const WARP: u32 = 32;
-pub const MAX_THREADS: u32 = 1024;
+pub const MAX_THREADS: u32 = 512;
 /// The interpreter and the flagged kernel have one more warp, which only greets.
-pub const INTERPRETER_THREADS: u32 = 512;
+pub const INTERPRETER_THREADS: u32 = MAX_THREADS - WARP;
 pub const FLAGGED_THREADS: u32 = 512;
 pub const MAX_BLOCKS: usize = 64;
-pub const MAX_TEAMS: usize = 8;
+/// The teams in each block of the staged kernel.
+pub const STAGE_TEAMS: usize = 2;
 /// The most ranks in a fused kernel.
 pub const MESH_RANKS: usize = 8;
 /// The most sources in one step.
@@ -24,6 +25,12 @@ pub const BROKEN_LINK: u32 = u32::MAX;
 pub const GREETING_BYTES: usize = 128;
 pub const TURN_BYTES: usize = 32;
 pub const INLINE_PROGRAM_BYTES: usize = 1792;
+pub const SHORT_PROGRAM_BYTES: usize = 384;
+/// A message in chunks of this size travels as stamped lines, which only the first queues have.
+pub const FLAGGED_CHUNK_BYTES: usize = 4096;
+pub const FLAGGED_QUEUES: usize = 16;
+/// The buffers that each queue has for longer chunks.
+pub const BULK_DEPTH: usize = 2;
 pub const UPLOAD_BYTES: usize = 4032;
 /// The shared memory that the interpreter needs for each operand of a step.
 pub const PLACE_BYTES: usize = 16;
@@ -83,14 +90,23 @@ pub mod store {
 
 /// What a route does.
 pub mod way {
-    pub const SENDS: u32 = 0;
-    pub const RECEIVES: u32 = 1;
-    pub const TO_SELF: u32 = 2;
+    pub const SENDS: u16 = 0;
+    pub const RECEIVES: u16 = 1;
+    pub const TO_SELF: u16 = 2;
+}
+
+/// Tables that travel as arguments if they fit, and else are uploaded first.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
+pub struct Program<const INLINE: usize> {
+    pub uploaded: u64,
+    pub length: u64,
+    pub bytes: [u8; INLINE],
 }
 
 shared! {
     /// In pinned host memory. One bit for each rank follows, which is set once that rank has left.
-    Status = 72 {
+    Status = 80 {
         /// Set by the host to end every wait.
         stop: u32,
         /// Whether a kernel that fails waits for `stop`.
@@ -101,7 +117,9 @@ shared! {
         fault: u32,
         mine: Signature,
         theirs: Signature,
-        /// The number of the last launch that has ended, outside graphs.
+        /// The number of the last launch outside graphs.
+        issued: u64,
+        /// That of one that has ended. It lags only while a later launch is still to run or wait.
         ended: u64,
         /// What `ended` was at the fault.
         succeeded: u64,
@@ -119,7 +137,7 @@ shared! {
     }
 
     /// In device memory. The neighbours follow.
-    State = 2360 {
+    State = 832 {
         failed: u32,
         /// Counts the blocks of all launches outside graphs.
         blocks_ended: u32,
@@ -133,10 +151,12 @@ shared! {
         flagged_bytes: u32,
         rank: u32,
         neighbours: u64,
+        /// The running launch's [`Receipt::previous`].
+        ended_before: u64,
         /// Each block's copy of the number of collectives so far.
         sequence: [u32; MAX_BLOCKS],
         /// How often each team of the staged kernel has met its peers.
-        turn: [u32; MAX_BLOCKS * MAX_TEAMS],
+        turn: [u32; MAX_BLOCKS * STAGE_TEAMS],
     }
 
     /// How a launch reports its end.
@@ -145,6 +165,7 @@ shared! {
         status: u64,
         /// For [`Status::ended`], or 0 in a graph.
         number: u64,
+        previous: u64,
         /// What [`State::blocks_ended`] will be afterwards.
         last_block: u64,
     }
@@ -163,7 +184,7 @@ shared! {
         unused: u32,
     }
 
-    Collective = 72 {
+    Collective = 80 {
         receipt: Receipt,
         /// The call's signature, but for its number.
         count: u64,
@@ -178,7 +199,7 @@ shared! {
     }
 
     /// The arguments of the flagged kernel.
-    Fused = 376 {
+    Fused = 384 {
         call: Collective,
         /// The kernel's buffers in the arena of rank 0.
         region: u64,
@@ -191,7 +212,8 @@ shared! {
         listeners: u32,
         slot_bytes: u32,
         team_threads: u32,
-        teams: u32,
+        /// A bit for each rank whose span goes into this rank's result: one or all.
+        contributors: u32,
         /// What this rank contributes to each rank.
         send: [Span; MESH_RANKS],
         /// Where each rank's contribution or result goes.
@@ -214,9 +236,6 @@ shared! {
         /// For a call that turns out to need no staging.
         direct_chunk_bytes: u32,
         access: u32,
-        /// The ranks whose spans make this rank's result.
-        first_contributor: u32,
-        contributors: u32,
         offers: [Offer; MESH_RANKS],
     }
 
@@ -232,12 +251,6 @@ shared! {
         depth: u16,
         /// Whether the other end is the proxy.
         proxied: u16,
-    }
-
-    /// Tables that travel as arguments if they fit, and else are uploaded first.
-    Program {
-        uploaded: u64,
-        bytes: [u8; INLINE_PROGRAM_BYTES],
     }
 
     Operand {
@@ -270,7 +283,7 @@ shared! {
     }
 
     /// The arguments of the interpreter. Its program starts with the lanes.
-    Interpreted = 1976 {
+    Interpreted = 1992 {
         call: Collective,
         buffers: [u64; 2],
         scratch: u64,
@@ -291,7 +304,7 @@ shared! {
         links_at: u32,
         /// The element size if each pair has a count of its own, or else 0.
         pair_element_bytes: u64,
-        program: Program,
+        program: Program<INLINE_PROGRAM_BYTES>,
     }
 
     Message = 40 {
@@ -307,20 +320,30 @@ shared! {
     /// The messages in one direction of a pair, and the teams that carry them.
     Route = 56 {
         link: Link,
-        queues: u32,
+        /// The size of a bulk buffer, or 0 if chunks travel in the slots.
+        bulk_bytes: u32,
         first_message: u32,
         messages: u32,
         first_team: u32,
         teams: u32,
-        way: u32,
+        queues: u16,
+        way: u16,
     }
 
     /// The arguments for sends and receives. The program is the routes, then the messages.
-    Messages = 1840 {
+    Messages = 1856 {
         receipt: Receipt,
         routes: u32,
         team_threads: u32,
-        program: Program,
+        program: Program<INLINE_PROGRAM_BYTES>,
+    }
+
+    /// The same for a short program, since longer arguments take longer to launch.
+    FewMessages = 448 {
+        receipt: Receipt,
+        routes: u32,
+        team_threads: u32,
+        program: Program<SHORT_PROGRAM_BYTES>,
     }
 
     Upload {

@@ -1,32 +1,24 @@
 //! Turns groups of calls into launches.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use bytemuck::Zeroable;
 use ccl_core::executor::check_group;
 use ccl_core::plan::Planner;
 use ccl_core::transport::LinkClass;
-use ccl_core::{Call, DataType, Error, Op, RawBuffers, Result, Side};
+use ccl_core::{Call, Error, Op, RawBuffers, Result, Side};
 use smallvec::SmallVec;
 
-use crate::fused::{self, Choice, Chooser};
-use crate::interpreted::{self, Library};
-use crate::kernels::{Grid, Kernels};
+use crate::batch::{Batch, Method, Recorder};
+use crate::fused::Chooser;
+use crate::interpreted::Library;
+use crate::kernels::Kernels;
 use crate::links::Links;
 use crate::messages::{self, Dispatcher};
 use crate::order::{Capture, Order};
 use crate::porter::Porter;
 use crate::sharing::Sharing;
 use crate::workspace::Workspace;
-use crate::{Device, RawStream, Registration, Status, Stream, abi, pointer};
-
-/// Keeps the record of recent calls.
-pub trait Recorder {
-    /// Notes one launch on the stream with the given number. Returns the launch's number, which is
-    /// above 0 and above all earlier ones.
-    fn record<'a>(&self, calls: impl Iterator<Item = &'a Call>, stream: u64) -> u64;
-}
+use crate::{Device, RawStream, Registration, Status, Stream, pointer};
 
 /// What launches change.
 pub(crate) struct Launcher {
@@ -56,24 +48,11 @@ pub struct Executor {
     pub(crate) device: Device,
 }
 
-enum Method {
-    Fused(Choice),
-    Interpreted(Box<interpreted::Launch>),
-}
-
 /// A group that has been accepted.
 struct Prepared {
     /// By their place in the group.
     collectives: SmallVec<[(usize, Method); 2]>,
     messages: SmallVec<[messages::Launch; 1]>,
-}
-
-/// Where launches go.
-#[derive(Clone, Copy)]
-struct Target {
-    stream: RawStream,
-    /// The stream's number, or `None` if it is being captured.
-    id: Option<u64>,
 }
 
 impl Executor {
@@ -177,20 +156,13 @@ impl Executor {
                 Some(capture) => launcher.order.begin_captured(stream, capture, &self.stream)?,
                 None => launcher.order.begin(stream, id.unwrap_or_default())?,
             }
-            let target = Target { stream, id };
+            let Launcher { links, order, .. } = launcher;
+            let mut batch = Batch { executor: self, links, order, stream, id, recorder };
             for (index, method) in collectives {
                 let scalar = scalars.get(index).map_or(0, |scalar| *scalar as u64);
-                self.launch_collective(launcher, &calls[index], scalar, method, target, recorder)?;
+                batch.collective(&calls[index], scalar, method)?;
             }
-            for launch in messages {
-                let messages::Launch { routes, team_threads, grid, .. } = launch;
-                let calls = launch.calls.iter().map(|index| &calls[*index].0);
-                let receipt = self.receipt(&mut launcher.order, calls, grid, target, recorder);
-                let program = self.program(&launch.program, stream)?;
-                let arguments = abi::Messages { receipt, routes, team_threads, program };
-                launcher.links.announce(grid.blocks);
-                self.kernels.launch(&arguments, grid, stream)?;
-            }
+            messages.iter().try_for_each(|launch| batch.messages(launch, calls))?;
             if id.is_some() {
                 launcher.order.end(stream)
             } else {
@@ -205,7 +177,7 @@ impl Executor {
     }
 
     /// Only over fast links does reading a peer's memory beat having it written here.
-    fn sharing(&self) -> Option<&Arc<Sharing>> {
+    pub(crate) fn sharing(&self) -> Option<&Arc<Sharing>> {
         self.porter.as_ref().filter(|_| self.class <= LinkClass::NvLink).map(|it| &it.sharing)
     }
 
@@ -214,7 +186,7 @@ impl Executor {
         check_group(calls, self.rank, self.ranks)?;
         if calls.iter().any(|(call, _)| matches!(call.op, Op::Custom(_))) {
             let problem = "a custom operator cannot run on a GPU";
-            return Err(ccl_core::Error::invalid(problem, "use it on host buffers"));
+            return Err(Error::invalid(problem, "use it on host buffers"));
         }
         calls.iter().enumerate().try_for_each(|(index, (call, buffers))| {
             let size = call.data_type.size();
@@ -265,111 +237,5 @@ impl Executor {
             prepared.messages = dispatcher.prepare()?;
         }
         Ok(prepared)
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Executor::enqueue`], with the context current.
-    #[inline]
-    unsafe fn launch_collective(
-        &self,
-        Launcher { links, order, .. }: &mut Launcher,
-        entry @ (call, buffers): &(Call, RawBuffers),
-        scalar: u64,
-        method: Method,
-        target: Target,
-        recorder: &impl Recorder,
-    ) -> Result<()> {
-        let (shape, count) = abi::shape_and_count(call);
-        let arithmetic = arithmetic(call, self.ranks, scalar, matches!(method, Method::Fused(_)));
-        let neighbours = links.island.len() as u32 - 1;
-        let mut collective = |grid| {
-            let receipt = self.receipt(order, [call].into_iter(), grid, target, recorder);
-            abi::Collective { receipt, count, shape, neighbours, arithmetic }
-        };
-        // SAFETY: the arguments point to the communicator's memory and to the caller's buffers.
-        unsafe {
-            match method {
-                Method::Fused(choice) if choice.is_flagged => {
-                    let (mut arguments, grid) = fused::flagged(call, *buffers, choice, links);
-                    arguments.call = collective(grid);
-                    self.kernels.launch(&arguments, grid, target.stream)
-                }
-                Method::Fused(choice) => {
-                    let (mut arguments, grid) = fused::staged(call, *buffers, choice, links);
-                    arguments.fused.call = collective(grid);
-                    if let Some(sharing) = self.sharing() {
-                        fused::offer(&mut arguments, entry, sharing, target.id.is_none());
-                    }
-                    self.kernels.launch(&arguments, grid, target.stream)
-                }
-                Method::Interpreted(mut launch) => {
-                    launch.arguments.call = collective(launch.grid);
-                    launch.arguments.scratch = self.workspace.scratch();
-                    launch.arguments.program = self.program(&launch.program, target.stream)?;
-                    links.announce(launch.grid.blocks);
-                    self.kernels.launch(&launch.arguments, launch.grid, target.stream)
-                }
-            }
-        }
-    }
-
-    #[inline]
-    fn receipt<'a>(
-        &self,
-        order: &mut Order,
-        calls: impl Iterator<Item = &'a Call>,
-        grid: Grid,
-        target: Target,
-        recorder: &impl Recorder,
-    ) -> abi::Receipt {
-        let (state, status) = (self.workspace.state(), self.status.address());
-        let Some(id) = target.id else {
-            return abi::Receipt { state, status, ..Zeroable::zeroed() };
-        };
-        let number = recorder.record(calls, id);
-        self.sharing().inspect(|sharing| sharing.last_launch.store(number, Relaxed));
-        abi::Receipt { state, status, number, last_block: order.count(number, grid.blocks).into() }
-    }
-
-    /// # Safety
-    ///
-    /// The context is current, and `stream` is live and waits for all earlier launches.
-    unsafe fn program(&self, bytes: &[u8], stream: RawStream) -> Result<abi::Program> {
-        let mut program = abi::Program::zeroed();
-        if let Some(inline) = program.bytes.get_mut(..bytes.len()) {
-            inline.copy_from_slice(bytes);
-        } else {
-            program.uploaded = self.workspace.program();
-            // SAFETY: no program is longer than its place, which earlier launches are done with.
-            unsafe { self.kernels.upload(program.uploaded, bytes, stream)? };
-        }
-        Ok(program)
-    }
-}
-
-/// `is_fused` promises that every reduction has all ranks' raw values as its sources.
-#[inline]
-fn arithmetic(call: &Call, ranks: usize, scalar_address: u64, is_fused: bool) -> abi::Arithmetic {
-    use DataType::*;
-    let op = if call.collective.reduces() { call.op } else { Op::Sum };
-    let is_float = matches!(call.data_type, F16 | BF16 | F32 | F64);
-    let only_adds = match op {
-        Op::Sum => is_float || matches!(call.data_type, I32 | U32 | I64 | U64),
-        Op::Avg => is_float && is_fused && ranks.is_power_of_two(),
-        _ => false,
-    };
-    abi::Arithmetic {
-        scalar: match op {
-            Op::PreMulSum(scalar) if scalar_address == 0 => u64::from_ne_bytes(scalar.to_bytes()),
-            _ => scalar_address,
-        },
-        ranks: ranks as u32,
-        share: if op == Op::Avg { 1.0 / ranks.next_power_of_two() as f32 } else { 1.0 },
-        data_type: call.data_type as u8,
-        op: op.code(),
-        only_adds: only_adds.into(),
-        scalar_is_address: (scalar_address != 0).into(),
-        unused: 0,
     }
 }

@@ -5,18 +5,18 @@ use ccl_core::algorithm::Algorithm;
 use ccl_core::plan::Planner;
 use ccl_core::{Call, Collective, Counts, DataType, Op, RawBuffers, Side};
 
-use crate::abi::{self, FLAGGED_THREADS, MAX_THREADS, Span, WARP, access, pattern};
-use crate::geometry::{Geometry, STAGE_TEAMS};
+use crate::abi::{self, FLAGGED_THREADS, MAX_THREADS, STAGE_TEAMS, Span, WARP, access, pattern};
+use crate::geometry::Geometry;
 use crate::kernels::Grid;
 use crate::links::Links;
 use crate::sharing::{Sharing, Usage};
 
 /// The flagged bytes that one block moves in the time of a second shot.
-const SHOT_BYTES: usize = 12 << 10;
+const SHOT_BYTES: usize = 8 << 10;
 /// The flagged bytes that one block moves before staging, with its meetings, becomes faster.
 const STAGING_BYTES: usize = 64 << 10;
 /// Direct access needs rounds only so that ranks read the same bytes at about the same time.
-const DIRECT_CHUNK_BYTES: usize = 64 << 10;
+const DIRECT_CHUNK_BYTES: usize = 256 << 10;
 /// What a warp moves with one instruction. Chunks are multiples of it.
 const ROW_BYTES: usize = 512;
 /// Parts of a segment start on cache lines.
@@ -83,11 +83,7 @@ impl Chooser {
         };
         let options = [
             (cost(whole, 1).filter(|_| one_shot), single, whole),
-            (
-                cost(part, 2).filter(|_| two_shots && call.collective.reduces()),
-                pattern::TWO_SHOTS,
-                part,
-            ),
+            (cost(part, 2).filter(|_| two_shots), pattern::TWO_SHOTS, part),
         ];
         let can_stage = self.geometry.staged_slot_bytes > 0;
         let best =
@@ -154,6 +150,11 @@ fn spans(call: &Call, buffers: RawBuffers, choice: Choice, links: &Links) -> abi
         let everyone = if call.collective == Reduce { 1 << call.root } else { (1 << ranks) - 1 };
         fused.listeners = everyone & !(1 << rank);
     }
+    fused.contributors = match call.collective {
+        Broadcast if splits => 1 << call.root,
+        collective if collective.reduces() => (1 << ranks) - 1,
+        _ => 1 << rank,
+    };
     fused.arena_stride = links.arenas.stride as u64;
     fused.longest = choice.longest as u64;
     (fused.rank, fused.pattern) = (rank as u32, choice.pattern);
@@ -190,7 +191,6 @@ pub fn staged(
     let mut fused = spans(call, buffers, choice, links);
     fused.region = links.arenas.at(0, geometry.staging());
     fused.slot_bytes = geometry.staged_slot_bytes as u32;
-    (fused.teams, fused.team_threads) = (STAGE_TEAMS as u32, MAX_THREADS / STAGE_TEAMS as u32);
 
     // All teams get the same number of rounds.
     let per_team = choice.longest.div_ceil(geometry.demand.blocks * STAGE_TEAMS).max(1);
@@ -199,11 +199,6 @@ pub fn staged(
     let chunk_bytes = chunk(geometry.staged_slot_bytes);
     let blocks =
         choice.longest.div_ceil(chunk_bytes * STAGE_TEAMS).clamp(1, geometry.demand.blocks);
-    let (first_contributor, contributors) = match call.collective {
-        Collective::Broadcast if choice.pattern == pattern::TWO_SHOTS => (call.root, 1),
-        collective if collective.reduces() => (0, links.island.len()),
-        _ => (links.seat, 1),
-    };
     let staged = abi::Staged {
         fused,
         turns: links.arenas.at(0, Geometry::TURNS),
@@ -211,8 +206,6 @@ pub fn staged(
         chunk_bytes: chunk_bytes as u32,
         direct_chunk_bytes: chunk(DIRECT_CHUNK_BYTES) as u32,
         access: access::PRIVATE,
-        first_contributor: first_contributor as u32,
-        contributors: contributors as u32,
         offers: Zeroable::zeroed(),
     };
     (staged, Grid::new(blocks as u32, MAX_THREADS))

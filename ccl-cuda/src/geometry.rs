@@ -2,15 +2,12 @@
 
 use ccl_core::transport::{LinkClass, LinkCost};
 
-use crate::abi::{
-    CREDIT_BYTES, GREETING_BYTES, HEADER_BYTES, MAX_BLOCKS, MAX_TEAMS, MESH_RANKS, TURN_BYTES,
-};
+use crate::abi::{BULK_DEPTH, FLAGGED_CHUNK_BYTES, FLAGGED_QUEUES, STAGE_TEAMS};
+use crate::abi::{CREDIT_BYTES, GREETING_BYTES, HEADER_BYTES, MAX_BLOCKS, MESH_RANKS, TURN_BYTES};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-/// The teams in each block of the staged kernel.
-pub const STAGE_TEAMS: usize = 4;
 /// What one block of the staged kernel can receive in one round.
 const STAGE_BYTES: usize = 128 * KIB;
 
@@ -43,6 +40,38 @@ impl Row {
     }
 }
 
+/// The queues for sends and receives, whose slots hold only headers.
+#[derive(Clone, Copy, Debug)]
+pub struct MessageRow {
+    pub headers: Row,
+    pub bulk_bytes: usize,
+}
+
+impl MessageRow {
+    /// How many small messages a sender can be ahead by. It is what NCCL's users are used to.
+    const DEPTH: usize = 8;
+
+    fn fitting(budget: usize, rows: usize, queues: usize, largest: usize) -> Self {
+        let lines = Self::DEPTH * 2 * FLAGGED_CHUNK_BYTES;
+        // Lines get a quarter of the budget at most, and queues come in powers of two.
+        let lined = (budget / 4 / rows.max(1) / lines).max(1);
+        let queues = if lined < FLAGGED_QUEUES { queues.min(lined) } else { queues };
+        let bulk = Row::fitting(budget * 3 / 4, rows, queues, BULK_DEPTH, largest);
+        let headers = Row { queues: 1 << bulk.queues.ilog2(), depth: Self::DEPTH, slot_bytes: 0 };
+        Self { headers, bulk_bytes: bulk.slot_bytes }
+    }
+
+    /// The longest message that travels as stamped lines.
+    pub fn flagged_bytes(self) -> usize {
+        self.headers.queues.min(FLAGGED_QUEUES) * FLAGGED_CHUNK_BYTES
+    }
+
+    pub fn ring_bytes(self) -> usize {
+        let bulk = self.headers.queues * BULK_DEPTH * self.bulk_bytes;
+        self.headers.ring_bytes() + Self::DEPTH * 2 * self.flagged_bytes() + bulk
+    }
+}
+
 /// What the layout depends on.
 #[derive(Clone, Copy, Debug)]
 pub struct Demand {
@@ -59,7 +88,7 @@ pub struct Demand {
 pub struct Geometry {
     pub demand: Demand,
     /// For sends and receives.
-    pub messages: Row,
+    pub messages: MessageRow,
     /// For each of the interpreter's channels. A queue serves a stripe.
     pub stripes: Row,
     pub channels: usize,
@@ -73,7 +102,7 @@ impl Geometry {
     /// The word that [`State::abandoned`](crate::abi::State::abandoned) points to.
     pub const ABANDONED: usize = 0;
     pub const TURNS: usize = 128;
-    const GREETINGS: usize = Self::TURNS + MAX_BLOCKS * MAX_TEAMS * TURN_BYTES;
+    const GREETINGS: usize = Self::TURNS + MAX_BLOCKS * STAGE_TEAMS * TURN_BYTES;
 
     pub fn new(demand: Demand) -> Self {
         let Demand { ranks, seats, blocks, class } = demand;
@@ -84,12 +113,12 @@ impl Geometry {
         let channels = if is_alone { 2 } else { 4 };
         let budget = if class == LinkClass::HostMemory { 12 * MIB } else { 32 * MIB };
         // A few blocks fill a bus or a network, and do best with long messages.
-        let (queues, slot_bytes) = if is_fast { (2 * blocks, 32 * KIB) } else { (4, 128 * KIB) };
+        let (queues, slot_bytes) = if is_fast { (2 * blocks, 64 * KIB) } else { (4, 128 * KIB) };
         let stripes = blocks.min(if is_fast && is_alone { 32 } else { 4 });
-        let flagged_payload = if is_fast { 2 * MIB / ranks } else { 16 * KIB };
+        let flagged_payload = if is_fast { MIB / ranks } else { 16 * KIB };
         Self {
             demand,
-            messages: Row::fitting(budget, peers, 1 << queues.ilog2(), 4, slot_bytes),
+            messages: MessageRow::fitting(budget * 5 / 4, peers, queues, slot_bytes),
             stripes: Row::fitting(budget, peers * channels, stripes, 2, 256 * KIB),
             channels,
             flagged_slot_bytes: if is_mesh { 2 * flagged_payload.next_multiple_of(KIB) } else { 0 },
@@ -110,6 +139,8 @@ impl Geometry {
             cost = bus;
             cost.bytes_per_us = bus.bytes_per_us / 2;
         }
+        // Besides the trip of its header, a step of the interpreter waits for a fence and its loads.
+        cost.latency_ns += 4_000;
         cost.max_message = self.stripes.slot_bytes as u32;
         cost.best_message = cost.max_message;
         cost.stripes = self.stripes.queues as u8;
@@ -128,7 +159,7 @@ impl Geometry {
 
     /// The queues to one peer: first those for messages, then each channel's.
     pub fn queues_per_peer(&self) -> usize {
-        self.messages.queues + self.channels * self.stripes.queues
+        self.messages.headers.queues + self.channels * self.stripes.queues
     }
 
     /// The credits for the queues to the rank in `seat`.

@@ -16,8 +16,8 @@ use crate::workspace::Workspace;
 
 /// With more programs than this, all are thrown away. Each root has its own.
 const MAX_PROGRAMS: usize = 512;
-/// What every card gives a block without being asked.
-const MAX_SHARED_BYTES: usize = 48 << 10;
+/// What every card gives a block without being asked, less the kernel's own needs.
+const MAX_SHARED_BYTES: usize = 44 << 10;
 /// A block has 16 barriers, of which one is its own.
 const MAX_LANES: usize = 15;
 

@@ -20,8 +20,14 @@ struct Aligned<T: ?Sized>(T);
 static FATBIN: &Aligned<[u8]> =
     &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
 
-const NAMES: [&str; 5] =
-    ["ccl_flagged", "ccl_staged", "ccl_interpreter", "ccl_send_receive", "ccl_upload"];
+const NAMES: [&str; 6] = [
+    "ccl_flagged",
+    "ccl_staged",
+    "ccl_interpreter",
+    "ccl_send_receive",
+    "ccl_send_receive_few",
+    "ccl_upload",
+];
 
 /// The arguments of a kernel, which also say which kernel that is.
 pub trait Arguments: Pod {
@@ -36,7 +42,7 @@ macro_rules! arguments {
     )*};
 }
 
-arguments!(0 => Fused, 1 => Staged, 2 => Interpreted, 3 => Messages, 4 => Upload);
+arguments!(0 => Fused, 1 => Staged, 2 => Interpreted, 3 => Messages, 4 => FewMessages, 5 => Upload);
 
 /// The size of a launch.
 #[derive(Clone, Copy, Debug)]

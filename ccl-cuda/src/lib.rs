@@ -14,6 +14,7 @@
 
 mod abi;
 mod arena;
+mod batch;
 mod buffer;
 mod device;
 mod driver;
@@ -37,10 +38,11 @@ mod status;
 mod stream;
 mod workspace;
 
+pub use batch::Recorder;
 pub use buffer::{DeviceMemory, GpuBuffer};
 pub use cust;
 pub use device::{Device, Entered, device_count};
-pub use executor::{Executor, Recorder};
+pub use executor::Executor;
 pub use kernels::ARCHITECTURES;
 pub use remote::Network;
 pub use setup::{Config, Site};

@@ -58,11 +58,11 @@ impl Links {
     fn local(&self, peer: usize, seat: usize, purpose: Purpose) -> Ends {
         let Geometry { messages, stripes, .. } = self.geometry;
         let (Row { queues, depth, slot_bytes }, first_queue, ring) = match purpose {
-            Purpose::Messages => (messages, 0, 0),
+            Purpose::Messages => (messages.headers, 0, 0),
             Purpose::Channel(channel) => {
                 let before = usize::from(channel);
                 let ring = messages.ring_bytes() + before * stripes.ring_bytes();
-                (stripes, messages.queues + before * stripes.queues, ring)
+                (stripes, messages.headers.queues + before * stripes.queues, ring)
             }
         };
         let end = |sender: usize, receiver: usize| {

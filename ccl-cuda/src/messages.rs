@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 use ccl_core::{Call, Collective, RawBuffers, Result};
 use smallvec::SmallVec;
 
-use crate::abi::{self, MAX_THREADS, WARP, way};
+use crate::abi::{self, FLAGGED_CHUNK_BYTES, MAX_THREADS, WARP, way};
 use crate::kernels::Grid;
 use crate::links::{Links, Purpose};
 use crate::sharing::{Sharing, Usage};
@@ -14,7 +14,7 @@ const TEAMS: usize = 4;
 /// A shorter chunk would spend more time on its header than on its bytes.
 const SMALL_CHUNK: usize = 16 << 10;
 /// What one warp copies at a time.
-const TILE_BYTES: usize = 2048;
+const TILE_BYTES: usize = 4096;
 /// From this size on, the copy that direct access saves outweighs the wait for the receiver.
 const DIRECT_BYTES: usize = 256 << 10;
 
@@ -69,8 +69,8 @@ impl Dispatcher<'_> {
         for indices in order.chunk_by(|a, b| pair(a) == pair(b)) {
             routes.push(self.route(indices, &mut messages)?);
         }
-        let longest = messages.iter().map(|it| it.bytes.min(it.chunk_bytes.into())).max();
-        let (grid, team_threads) = self.deal(&mut routes, longest.unwrap_or(0) as usize);
+        let warps = messages.iter().map(useful_warps).max().unwrap_or(1);
+        let (grid, team_threads) = self.deal(&mut routes, warps);
         let program =
             [bytemuck::cast_slice(&routes), bytemuck::cast_slice::<_, u8>(&messages)].concat();
         Ok(Launch { calls: order.into(), routes: routes.len() as u32, team_threads, program, grid })
@@ -84,16 +84,18 @@ impl Dispatcher<'_> {
     ) -> Result<abi::Route> {
         let Call { collective, root: peer, .. } = self.calls[indices[0]].0;
         let mut route = abi::Route { first_message: messages.len() as u32, ..Zeroable::zeroed() };
+        let row = self.links.geometry.messages;
         let (mut indices, mut targets) = (indices, &[][..]);
         if peer == self.rank {
             // The sends come first, and each has its receive.
             (indices, targets) = indices.split_at(indices.len() / 2);
-            route.link.slot_bytes = self.links.geometry.messages.slot_bytes as u32;
-            route.queues = self.links.geometry.messages.queues as u32;
+            route.link.slot_bytes = row.bulk_bytes as u32;
+            route.queues = row.headers.queues as u16;
             route.way = way::TO_SELF;
         } else {
             let ends = self.links.to(peer, Purpose::Messages)?;
-            route.queues = ends.queues as u32;
+            route.queues = ends.queues as u16;
+            route.bulk_bytes = if ends.outgoing.proxied == 0 { row.bulk_bytes as u32 } else { 0 };
             (route.link, route.way) = match collective {
                 Collective::Send => (ends.outgoing, way::SENDS),
                 _ => (ends.incoming, way::RECEIVES),
@@ -115,8 +117,12 @@ impl Dispatcher<'_> {
             if route.way == way::TO_SELF && other == data {
                 bytes = 0;
             }
-            let chunk = bytes.div_ceil(route.queues as usize).max(SMALL_CHUNK);
-            let chunk = chunk.next_multiple_of(TILE_BYTES).min(route.link.slot_bytes as usize);
+            let chunk = if route.bulk_bytes > 0 && bytes <= row.flagged_bytes() {
+                FLAGGED_CHUNK_BYTES
+            } else {
+                let even = bytes.div_ceil(route.queues.into()).next_multiple_of(TILE_BYTES);
+                even.max(SMALL_CHUNK).min(route.link.slot_bytes.max(route.bulk_bytes) as usize)
+            };
             let (shape, count) = abi::shape_and_count(call);
             let (bytes, chunk_bytes) = (bytes as u64, chunk as u32);
             messages.push(abi::Message { data, other, bytes, shape, chunk_bytes, count });
@@ -135,7 +141,7 @@ impl Dispatcher<'_> {
     }
 
     /// Cuts the routes' teams down to what the blocks hold. Returns the threads in a team too.
-    fn deal(&self, routes: &mut [abi::Route], longest_chunk: usize) -> (Grid, u32) {
+    fn deal(&self, routes: &mut [abi::Route], useful_warps: u32) -> (Grid, u32) {
         let budget = self.links.geometry.demand.blocks;
         let room = (budget * TEAMS).max(routes.len());
         let wanted: usize = routes.iter().map(|route| route.teams as usize).sum();
@@ -153,7 +159,16 @@ impl Dispatcher<'_> {
         let per_block = teams.div_ceil(blocks);
         // Only teams of one warp do without one of the block's few barriers.
         let warps = if per_block > 8 { 1 } else { MAX_THREADS / WARP / per_block };
-        let threads = warps.min(longest_chunk.div_ceil(TILE_BYTES).max(1) as u32) * WARP;
+        let threads = warps.min(useful_warps) * WARP;
         (Grid::new(blocks, per_block * threads), threads)
+    }
+}
+
+/// How many warps can work on one chunk of `message`, with one more for a flagged chunk's header.
+fn useful_warps(message: &abi::Message) -> u32 {
+    let bytes = message.bytes.min(message.chunk_bytes.into()) as u32;
+    match message.chunk_bytes as usize {
+        FLAGGED_CHUNK_BYTES => bytes.div_ceil(8 * WARP) + 1,
+        _ => bytes.div_ceil(TILE_BYTES as u32).max(1),
     }
 }

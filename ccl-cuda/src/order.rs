@@ -10,7 +10,7 @@ use std::{ptr, slice};
 use ccl_core::{Error, Result};
 
 use crate::driver::{Handle, cuda};
-use crate::{AsStream, Device, Event, RawStream, Status, Stream};
+use crate::{AsStream, Device, Event, RawStream, Status, Stream, abi};
 
 /// The graph that a stream is being captured into.
 pub struct Capture {
@@ -121,12 +121,20 @@ impl Order {
         Ok(())
     }
 
-    /// Counts a launch outside any graph, and returns what the count of blocks will be after it.
+    /// How launch `number`, of `blocks` blocks, reports its end. In a graph, the number is 0.
     #[inline]
-    pub fn count(&mut self, number: u64, blocks: u32) -> u32 {
-        self.last_number = number;
-        self.blocks = self.blocks.wrapping_add(blocks);
-        self.blocks
+    pub fn receipt(&self, state: u64, number: u64, blocks: u32) -> abi::Receipt {
+        let (status, last_block) = (self.status.address(), self.blocks.wrapping_add(blocks).into());
+        abi::Receipt { state, status, number, previous: self.last_number, last_block }
+    }
+
+    /// Counts a launch that has been made.
+    #[inline]
+    pub fn count(&mut self, receipt: &abi::Receipt) {
+        if receipt.number != 0 {
+            (self.last_number, self.blocks) = (receipt.number, receipt.last_block as u32);
+            self.status.set_issued(receipt.number);
+        }
     }
 
     /// Follows the launches that came after [`Order::begin`].

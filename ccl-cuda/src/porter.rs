@@ -14,7 +14,6 @@ use ccl_core::{Error, Result};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::Status;
 use crate::driver::{IpcHandle, system_error};
 use crate::memory::{Mapping, Physical, Plain};
 use crate::pointer::Piece;
@@ -35,7 +34,6 @@ impl Porter {
     /// `neighbours` are ranks and their sockets.
     pub fn start(
         sharing: Sharing,
-        status: Arc<Status>,
         neighbours: impl Iterator<Item = (usize, Socket)>,
     ) -> Result<Self> {
         let (sharing, is_dismissed) = (Arc::new(sharing), Arc::new(AtomicBool::new(false)));
@@ -46,7 +44,7 @@ impl Porter {
             imports: HashMap::new(),
         };
         let neighbours = neighbours.map(neighbour).collect();
-        let desk = Desk { sharing: sharing.clone(), status, neighbours, sent: HashMap::new() };
+        let desk = Desk { sharing: sharing.clone(), neighbours, sent: HashMap::new() };
         let flag = is_dismissed.clone();
         let thread =
             thread::Builder::new().name("ccl-porter".into()).spawn(move || desk.run(&flag));
@@ -130,7 +128,6 @@ impl Neighbour {
 
 struct Desk {
     sharing: Arc<Sharing>,
-    status: Arc<Status>,
     neighbours: Vec<Neighbour>,
     /// The shares that some neighbour may have mapped.
     sent: HashMap<u64, Arc<Share>>,
@@ -165,7 +162,7 @@ impl Desk {
                 Err(Errno::EAGAIN | Errno::EINTR) => return,
                 Err(_) => {
                     neighbour.socket = None;
-                    return self.status.mark_departed(neighbour.rank);
+                    return self.sharing.status.mark_departed(neighbour.rank);
                 }
             };
             let address = match note.kind {
@@ -191,9 +188,9 @@ impl Desk {
             share.pieces.iter().any(|piece| Piece::at(piece.start) != Some(*piece))
         };
         let freed: Vec<_> = self.sent.values().filter(|it| must_sweep && is_freed(it)).collect();
-        let ended = self.status.ended();
+        let ended = self.sharing.status.ended();
         // After a failure, a call may have ended here while a neighbour's kernel still reads.
-        if self.status.is_troubled() {
+        if self.sharing.status.is_troubled() {
             return;
         }
         let mut table = self.sharing.table();

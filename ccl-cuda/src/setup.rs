@@ -251,8 +251,9 @@ impl Executor {
         let start_porter = || {
             let shares_context = |peer: &usize| survey.cards[*peer].context == own.context;
             let shares_context = neighbours.iter().map(shares_context).collect();
-            let sharing = Sharing::new(device, shares_context, config.shares_cuda_malloc)?;
-            Porter::start(sharing, status.clone(), neighbours.iter().copied().zip(sockets))
+            let sharing =
+                Sharing::new(device, shares_context, config.shares_cuda_malloc, status.clone())?;
+            Porter::start(sharing, neighbours.iter().copied().zip(sockets))
         };
         let porter = (!neighbours.is_empty()).then(start_porter).transpose()?;
         // No rank launches while another in its process still allocates, which could wait for that.

@@ -17,7 +17,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use crate::driver::{IpcHandle, cuda, system_error};
 use crate::memory::Physical;
 use crate::pointer::{self, Pieces};
-use crate::{Device, buffer};
+use crate::{Device, Status, buffer};
 
 /// Further buffers go through staging, until some of these are freed.
 pub const MAX_SHARES: usize = 1024;
@@ -88,16 +88,20 @@ pub struct Sharing {
     /// For each neighbour, whether it uses this rank's context.
     pub shares_context: Vec<bool>,
     shares_malloc: bool,
-    /// The number of the latest launch.
-    pub last_launch: AtomicU64,
+    pub status: Arc<Status>,
 }
 
 impl Sharing {
-    pub fn new(device: &Device, shares_context: Vec<bool>, shares_malloc: bool) -> Result<Self> {
+    pub fn new(
+        device: &Device,
+        shares_context: Vec<bool>,
+        shares_malloc: bool,
+        status: Arc<Status>,
+    ) -> Result<Self> {
         let alarm = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let alarm = alarm.map_err(system_error("make an event descriptor"))?;
-        let (table, last_launch, device) = (Mutex::default(), AtomicU64::new(0), device.clone());
-        Ok(Self { table, alarm, device, shares_context, shares_malloc, last_launch })
+        let (table, device) = (Mutex::default(), device.clone());
+        Ok(Self { table, alarm, device, shares_context, shares_malloc, status })
     }
 
     pub fn table(&self) -> MutexGuard<'_, Table> {
@@ -186,7 +190,7 @@ impl Sharing {
         let Some((_, share)) = shares.extract_if(|_, share| is_unwanted(share)).next() else {
             return;
         };
-        retired.push((share.clone(), self.last_launch.load(Relaxed)));
+        retired.push((share.clone(), self.status.issued()));
         drop(table);
         let _ = self.alarm.write(1);
         share.await_neighbours(false);

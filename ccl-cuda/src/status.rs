@@ -88,7 +88,18 @@ impl Status {
         unsafe { AtomicU32::from_ptr(word.cast()) }.fetch_or(1 << (rank % 32), Release);
     }
 
-    /// The number of the last launch that has ended, well or not.
+    /// Lets earlier launches leave it to launch `number` to say that they have ended.
+    #[inline]
+    pub(crate) fn set_issued(&self, number: u64) {
+        field!(self, AtomicU64, issued).store(number, Relaxed);
+    }
+
+    /// The number of the last launch.
+    pub(crate) fn issued(&self) -> u64 {
+        field!(self, AtomicU64, issued).load(Relaxed)
+    }
+
+    /// The number of a launch that has ended, well or not. In time it is that of the last.
     #[inline]
     pub(crate) fn ended(&self) -> u64 {
         field!(self, AtomicU64, ended).load(Acquire)

@@ -71,7 +71,10 @@ inline void poke(void* at, emulated::Word value) { emulated::publish(at, value);
 inline void poke_wide(void* at, emulated::Wide value) { emulated::publish(at, value); }
 inline void release(void* at, emulated::Word value) { poke(at, value); }
 inline void fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
-inline unsigned count_up(unsigned* at) { return __atomic_add_fetch(at, 1, __ATOMIC_SEQ_CST); }
+inline unsigned atomicAdd(unsigned* at, unsigned value) { return __atomic_fetch_add(at, value, __ATOMIC_SEQ_CST); }
+inline void count_up(unsigned* at) { atomicAdd(at, 1), emulated::progressed(); }
+inline void start_fetch(uint4* to, const void* from) { *to = *emulated::aligned<uint4>(from); }
+inline void await_fetch() {}
 inline bool barrier_all(unsigned number, unsigned threads, bool ok) { return !emulated::barrier(number, threads, !ok); }
 inline void await_predecessor() {}
 inline unsigned afresh(unsigned value) { return value; }
@@ -84,6 +87,8 @@ inline void peek_pair(const void* at, emulated::Wide& low, emulated::Wide& high)
   auto halves = emulated::aligned<emulated::Wide, 16>(at);
   low = peek_wide(halves), high = __atomic_load_n(halves + 1, __ATOMIC_ACQUIRE);
 }
+
+inline void acquire_pair(const void* at, emulated::Wide& low, emulated::Wide& high) { peek_pair(at, low, high); }
 
 inline void poke_pair(void* at, emulated::Wide low, emulated::Wide high) {
   auto halves = emulated::aligned<emulated::Wide, 16>(at);
