@@ -14,6 +14,9 @@ use super::hub::{Event, Hub};
 use super::key::{Key, random};
 use super::service::{self, Task, lock};
 
+/// How long a root outlives a failed attempt, for ranks that try again with the same id.
+const SECOND_CHANCE: Duration = Duration::from_secs(5);
+
 /// It closes by itself once all ranks have met, or when none has called for `patience`.
 pub(super) struct Root {
     epoll: Arc<Epoll>,
@@ -77,7 +80,8 @@ impl Task for Root {
                     hub.stop_listening();
                 }
                 hub.send(line, &answer);
-                *expiry = Instant::now() + self.patience;
+                let limit = if roster.is_abandoned() { SECOND_CHANCE } else { Duration::MAX };
+                *expiry = Instant::now() + self.patience.min(limit);
                 self.changed.notify_all();
             }
         }

@@ -28,8 +28,8 @@ pub(super) enum Listener {
 /// Where the ranks of one communicator meet, and their secret: NCCL's `ncclUniqueId`.
 ///
 /// One process makes it, hands it to every rank by its own means, and stays alive until they have
-/// met. It serves until one communicator has been formed, or until nobody has used it for the
-/// set-up timeout.
+/// met. It serves until one communicator has been formed, until nobody has used it for the set-up
+/// timeout, or until five seconds after all who used it have failed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct UniqueId([u8; Self::BYTES]);
 

@@ -6,6 +6,7 @@ mod bench;
 mod check_transport;
 mod doctor;
 mod install;
+mod launchers;
 mod planning;
 mod run;
 #[path = "../support/mod.rs"]

@@ -2,6 +2,7 @@
 
 mod c_interface;
 mod cargo;
+mod chaos;
 mod compare;
 mod dist;
 mod features;
@@ -9,6 +10,7 @@ mod gpu;
 mod guest;
 mod host;
 mod install;
+mod launchers;
 mod lint;
 mod mps;
 mod network;
@@ -34,6 +36,8 @@ enum Task {
     Replay(simulator::Args),
     /// Build the archive and the Python wheel, in target/dist
     Dist,
+    /// Kill ranks at random while their job shrinks and grows, and time its recovery
+    Chaos(chaos::Args),
     /// Time ccl and its peers side by side
     #[command(subcommand)]
     Compare(compare::Comparison),
@@ -45,6 +49,7 @@ fn main() -> ExitCode {
         Task::Guest(args) => guest::run(&args),
         Task::Replay(args) => simulator::replay(&args),
         Task::Dist => dist::run(),
+        Task::Chaos(args) => chaos::run(&args),
         Task::Compare(comparison) => compare::run(&comparison),
     };
     result.map_or_else(

@@ -6,17 +6,21 @@ use crate::shell::{Run, command};
 use crate::test::Outcome;
 use crate::{cargo, install};
 
+/// Installs what hosts need, or gives a suite's outcome if this process cannot make any.
+pub fn prepare_hosts() -> Result<Option<Outcome>> {
+    if !command("unshare").args(["--net", "true"]).succeeds() {
+        return Ok(Some(Outcome::Skipped("only root can make network namespaces".into())));
+    }
+    install::apt(&["iproute2"]).map(|()| None)
+}
+
 /// Runs `cargo test ARGUMENTS` if this process can make hosts.
 pub fn with_hosts(arguments: &[&str]) -> Result<Outcome> {
-    if !command("unshare").args(["--net", "true"]).succeeds() {
-        return Ok(Outcome::Skipped("only root can make network namespaces".into()));
-    }
-    install::apt(&["iproute2"])?;
-    cargo::test(arguments)
+    prepare_hosts()?.map_or_else(|| cargo::test(arguments), Ok)
 }
 
 pub fn test() -> Result<Outcome> {
-    with_hosts(&["--test", "network", "--", "--ignored", "--skip", "scale::"])
+    with_hosts(&["--test", "network", "--test", "failures", "--", "--ignored", "--skip", "scale::"])
 }
 
 /// It has the machine to itself, or it would starve the other tests.

@@ -28,6 +28,10 @@ pub const SUITES: &[Suite] = &[
         .needs_gpu()
         .optional(),
     Suite::new("network", "jobs on hosts that are network namespaces", network::test),
+    Suite::new("chaos", "60 random kills, with shrink and grow", crate::chaos::test),
+    Suite::new("mpi", "jobs under Open MPI, MPICH and Intel MPI", crate::launchers::mpi),
+    Suite::new("slurm", "jobs under a one-node Slurm", crate::launchers::slurm).optional(),
+    Suite::new("torchrun", "jobs under torchrun", crate::launchers::torchrun).optional(),
     Suite::new("scale", "256 processes on 16 hosts", network::scale),
     Suite::new(
         "simulator",

@@ -148,6 +148,11 @@ impl Roster {
         self.complete
     }
 
+    /// Whether ranks have come, and all have given up or been told of a failure since.
+    pub fn is_abandoned(&self) -> bool {
+        self.size > 0 && self.cards.is_empty() && self.has_told_everyone() && !self.complete
+    }
+
     /// Whether every rank of a failed attempt has heard of its failure.
     pub fn has_told_everyone(&self) -> bool {
         self.failure.as_ref().is_none_or(|(_, untold)| untold.is_empty())

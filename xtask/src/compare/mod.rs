@@ -7,6 +7,7 @@ mod plot;
 mod results;
 
 use anyhow::Result;
+pub use mpi::Mpi;
 
 #[derive(clap::Subcommand)]
 pub enum Comparison {

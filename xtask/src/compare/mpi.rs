@@ -38,16 +38,21 @@ impl Mpi {
         }
     }
 
-    /// Installs the library, and builds the timing program against it.
-    pub fn install(self) -> Result<Installed> {
-        let prefix = match self {
-            Self::Openmpi => install::conda("ccl-peers/openmpi", &["openmpi=5"])?,
-            Self::Mpich => install::conda("ccl-peers/mpich", &["mpich=5"])?,
+    /// Installs the library, and gives its folder.
+    pub fn prefix(self) -> Result<PathBuf> {
+        match self {
+            Self::Openmpi => install::conda("ccl-peers/openmpi", &["openmpi=5"]),
+            Self::Mpich => install::conda("ccl-peers/mpich", &["mpich=5"]),
             Self::Impi => install::pip(
                 "ccl-peers/impi",
                 &["--no-deps", "impi-rt==2021.18.1", "impi-devel==2021.18.1"],
-            )?,
-        };
+            ),
+        }
+    }
+
+    /// Installs the library, and builds the timing program against it.
+    pub fn install(self) -> Result<Installed> {
+        let prefix = self.prefix()?;
         let timer =
             target("compare")?.join(format!("mpi_timer for {}", self.title()).replace(' ', "_"));
         let mut cc = command("cc");

@@ -1,0 +1,164 @@
+//! Kills workers at random, supplies replacements, and checks that the survivors stay one job.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use crate::crew::{Crew, Report, mix, now, quantile};
+
+/// The longest pause before a kill. It is about as long as a shrink and a grow together.
+const LONGEST_PAUSE_MICROS: u64 = 15_000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many processes to kill
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
+    kills: u32,
+    /// Chooses the victims and the pauses
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+}
+
+struct Chaos {
+    crew: Crew,
+    draws: u64,
+    /// The newest communicator on which a sum has succeeded, and its workers.
+    generation: u64,
+    members: Vec<u32>,
+    /// When each of them had that first sum.
+    good: BTreeMap<u32, Duration>,
+    killed: BTreeSet<u32>,
+    /// The kills from which the job has yet to recover.
+    open: Vec<(u32, Duration)>,
+    recoveries: Vec<f64>,
+    spare: u32,
+    /// The worker that is joining, and what it was told.
+    newcomer: Option<(u32, Vec<u64>)>,
+}
+
+pub fn run(mut crew: Crew, args: &Args) {
+    let members = (0..crew.ranks).map(|rank| crew.start(&["survivor"], Some(rank))).collect();
+    let spare = crew.start(&["survivor"], None);
+    let (good, killed, open, recoveries, newcomer) = Default::default();
+    let draws = mix(args.seed);
+    let mut chaos = Chaos {
+        crew,
+        draws,
+        generation: 0,
+        members,
+        good,
+        killed,
+        open,
+        recoveries,
+        spare,
+        newcomer,
+    };
+    let (mut kills, mut in_recovery, start) = (0, 0, now());
+    while kills < args.kills {
+        chaos.await_full_strength();
+        // Every third death is followed by more, and some worker is always left.
+        let most = (chaos.crew.ranks as u32 - 1).min(args.kills - kills);
+        for index in 0..most {
+            if index > 0 && chaos.draw(3) != 0 {
+                break;
+            }
+            chaos.pause();
+            in_recovery += u32::from(!chaos.is_at_full_strength());
+            chaos.kill_one();
+            kills += 1;
+        }
+    }
+    chaos.await_full_strength();
+    let Chaos { crew, mut recoveries, .. } = chaos;
+    let [median, high, most] = [0.5, 0.99, 1.0].map(|share| quantile(&mut recoveries, share));
+    println!(
+        "{} ranks over {} survived {kills} kills in {:.0} s, {in_recovery} of them during a \
+         recovery; every sum was right\nfrom the kill of a rank to the next good all-reduce on all \
+         survivors: median {median:.1} ms, 99th percentile {high:.1} ms, longest {most:.1} ms",
+        crew.ranks,
+        crew.transport,
+        (now() - start).as_secs_f64(),
+    );
+}
+
+impl Chaos {
+    fn draw(&mut self, limit: u64) -> u64 {
+        self.draws = self.draws.wrapping_add(1);
+        mix(self.draws) % limit
+    }
+
+    fn living(&self) -> impl Iterator<Item = u32> {
+        self.members.iter().copied().filter(|worker| !self.killed.contains(worker))
+    }
+
+    fn is_at_full_strength(&self) -> bool {
+        self.good.len() == self.crew.ranks && self.living().count() == self.crew.ranks
+    }
+
+    fn await_full_strength(&mut self) {
+        while !self.is_at_full_strength() {
+            let report = self.crew.next();
+            self.handle(report);
+        }
+        self.crew.reap();
+        self.killed.clear();
+    }
+
+    fn pause(&mut self) {
+        let end = now() + Duration::from_micros(self.draw(LONGEST_PAUSE_MICROS));
+        while let Some(report) = end.checked_sub(now()).and_then(|it| self.crew.next_within(it)) {
+            self.handle(report);
+        }
+    }
+
+    fn kill_one(&mut self) {
+        let newcomer = self.newcomer.as_ref().map(|(worker, _)| *worker);
+        let candidates: Vec<_> = self.living().chain(newcomer).collect();
+        let victim = candidates[self.draw(candidates.len() as u64) as usize];
+        let time = now();
+        self.crew.kill(victim);
+        self.killed.insert(victim);
+        match self.newcomer.take_if(|(worker, _)| *worker == victim) {
+            Some((_, seat)) => self.fill(seat),
+            None => self.open.push((victim, time)),
+        }
+    }
+
+    fn fill(&mut self, seat: Vec<u64>) {
+        // Its grow has been called off, and nobody is going to come.
+        if let Some((worker, _)) = self.newcomer.take() {
+            self.crew.kill(worker);
+            self.killed.insert(worker);
+        }
+        self.crew.tell(self.spare, &seat);
+        self.newcomer = Some((self.spare, seat));
+        self.spare = self.crew.start(&["survivor"], None);
+    }
+
+    fn handle(&mut self, Report { event, worker, time, numbers }: Report) {
+        if event == "seat" {
+            return self.fill(numbers);
+        }
+        let members: Vec<_> = numbers[1..].iter().map(|worker| *worker as u32).collect();
+        if numbers[0] < self.generation {
+            return;
+        }
+        let is_whole = self.living().all(|worker| members.contains(&worker));
+        let is_new = numbers[0] > self.generation;
+        assert!(
+            is_whole && (is_new || members == self.members),
+            "the job has split: {:?} and {members:?}",
+            self.members
+        );
+        if is_new {
+            self.newcomer.take_if(|(worker, _)| members.contains(worker));
+            (self.generation, self.members, self.good) = (numbers[0], members, BTreeMap::new());
+        }
+        self.good.insert(worker, time);
+        if self.good.len() == self.members.len() {
+            let end = *self.good.values().max().unwrap();
+            let recovered = self.open.extract_if(.., |(victim, _)| !self.members.contains(victim));
+            let millis = |(_, start)| end.saturating_sub(start).as_secs_f64() * 1e3;
+            self.recoveries.extend(recovered.map(millis));
+        }
+    }
+}

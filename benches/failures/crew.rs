@@ -1,0 +1,134 @@
+//! Starts and ends worker processes, and reads what they report.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufRead, BufReader, PipeWriter, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{self, Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, SystemTime};
+use std::{env, thread};
+
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+use tempfile::TempDir;
+
+/// Only a hang keeps all workers quiet for so long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A time that all processes agree on.
+pub fn now() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap()
+}
+
+/// Tells the supervisor of `event`, in one piece, since all workers share one pipe.
+pub fn report(event: &str, numbers: impl IntoIterator<Item = u64>) {
+    let head = [process::id().into(), now().as_nanos() as u64];
+    let numbers: Vec<_> = head.into_iter().chain(numbers).map(|it| it.to_string()).collect();
+    io::stdout().write_all(format!("{event} {}\n", numbers.join(" ")).as_bytes()).unwrap();
+}
+
+pub struct Report {
+    pub event: String,
+    pub worker: u32,
+    pub time: Duration,
+    pub numbers: Vec<u64>,
+}
+
+impl Report {
+    fn parse(line: &str) -> Self {
+        let (event, numbers) = line.split_once(' ').unwrap();
+        let mut numbers = numbers.split(' ').map(|number| number.parse().unwrap());
+        let (worker, time) = (numbers.next().unwrap() as u32, numbers.next().unwrap());
+        let time = Duration::from_nanos(time);
+        Self { event: event.into(), worker, time, numbers: numbers.collect() }
+    }
+}
+
+pub struct Crew {
+    pub ranks: usize,
+    pub transport: String,
+    workers: BTreeMap<u32, Child>,
+    pipe: PipeWriter,
+    reports: Receiver<Report>,
+    folder: TempDir,
+}
+
+impl Crew {
+    pub fn new(ranks: usize, transport: &str) -> Self {
+        let ((reader, pipe), (sender, reports)) = (io::pipe().unwrap(), channel());
+        let mut lines = BufReader::new(reader).lines().map_while(Result::ok);
+        thread::spawn(move || lines.try_for_each(|line| sender.send(Report::parse(&line))));
+        let (transport, folder) = (transport.into(), tempfile::tempdir().unwrap());
+        Self { ranks, transport, workers: BTreeMap::new(), pipe, reports, folder }
+    }
+
+    /// Starts a worker, which is a rank of the first job if it is given one.
+    pub fn start(&mut self, role: &[&str], rank: Option<usize>) -> u32 {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command.args(role).args(["--ranks", &self.ranks.to_string()]);
+        command.env("CCL_TRANSPORT", &self.transport).env("NCCL_SOCKET_IFNAME", "=lo");
+        command.env("CCL_RANK", rank.map(|rank| rank.to_string()).unwrap_or_default());
+        command.env("CCL_WORLD_SIZE", self.ranks.to_string());
+        command.env("CCL_ROOT", format!("file:{}", self.folder.path().join("root").display()));
+        command.stdin(Stdio::piped()).stdout(self.pipe.try_clone().unwrap());
+        // SAFETY: the closure makes one system call, which is safe between fork and exec.
+        unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
+        let worker = command.spawn().unwrap();
+        self.workers.entry(worker.id()).or_insert(worker).id()
+    }
+
+    pub fn tell(&mut self, worker: u32, numbers: &[u64]) {
+        let input = self.workers.get_mut(&worker).and_then(|worker| worker.stdin.take());
+        input.unwrap().write_all(bytemuck::cast_slice(numbers)).unwrap();
+    }
+
+    /// Sends SIGKILL, and returns without waiting for its effect.
+    pub fn kill(&mut self, worker: u32) {
+        self.workers.get_mut(&worker).map(Child::kill);
+    }
+
+    /// Forgets the workers that have ended. None may have ended by a panic.
+    pub fn reap(&mut self) {
+        self.workers.retain(|id, worker| {
+            let status = worker.try_wait().unwrap();
+            let code = status.and_then(|status| status.code());
+            assert!(code.is_none_or(|code| code == 0), "worker {id} failed");
+            status.is_none()
+        });
+    }
+
+    pub fn next_within(&self, limit: Duration) -> Option<Report> {
+        self.reports.recv_timeout(limit).ok()
+    }
+
+    pub fn next(&mut self) -> Report {
+        let seconds = 0..PATIENCE.as_secs();
+        let report = seconds.into_iter().find_map(|_| {
+            self.next_within(Duration::from_secs(1)).or_else(|| {
+                self.reap();
+                None
+            })
+        });
+        report.expect("the job hangs")
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.workers.values_mut().for_each(|worker| _ = worker.kill());
+        self.workers.values_mut().for_each(|worker| _ = worker.wait());
+    }
+}
+
+/// The value that `share` of `values` do not exceed.
+pub fn quantile(values: &mut [f64], share: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[((values.len() - 1) as f64 * share).round() as usize]
+}
+
+/// SplitMix64, which turns a counter into well-mixed bits.
+pub fn mix(seed: u64) -> u64 {
+    let stir = |bits: u64, (shift, factor): (u32, u64)| (bits ^ bits >> shift).wrapping_mul(factor);
+    let steps = [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)];
+    steps.into_iter().fold(seed.wrapping_add(0x9e37_79b9_7f4a_7c15), stir)
+}

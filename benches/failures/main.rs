@@ -1,0 +1,46 @@
+//! Times failures and recovery with real processes, which are this program again.
+
+mod chaos;
+mod crew;
+mod figures;
+mod survivor;
+
+use clap::{Parser, Subcommand};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo bench --bench failures --")]
+struct Args {
+    /// Ranks in the job
+    #[arg(long, global = true, default_value_t = 4, value_parser = clap::value_parser!(u8).range(3..))]
+    ranks: u8,
+    /// The transport between them
+    #[arg(long, global = true, default_value = "shm")]
+    transport: String,
+    /// Passed by cargo
+    #[arg(long, global = true, hide = true)]
+    bench: bool,
+    #[command(subcommand)]
+    role: Option<Role>,
+}
+
+#[derive(Subcommand)]
+enum Role {
+    /// Kill ranks at random, while the others shrink, grow and check every result
+    #[command(override_usage = "cargo xtask chaos [OPTIONS]")]
+    Chaos(chaos::Args),
+    #[command(hide = true)]
+    Survivor,
+    #[command(hide = true)]
+    Actor { scene: usize },
+}
+
+fn main() {
+    let Args { ranks, transport, role, .. } = Args::parse();
+    let crew = || crew::Crew::new(ranks.into(), &transport);
+    match role {
+        None => figures::run(crew),
+        Some(Role::Chaos(args)) => chaos::run(crew(), &args),
+        Some(Role::Survivor) => survivor::run(ranks.into()),
+        Some(Role::Actor { scene }) => figures::act(scene),
+    }
+}
