@@ -6,9 +6,10 @@
 //! The last rank crashes at step 20. Rank 0 starts the replacement here, where a cluster's
 //! scheduler normally would.
 
-use std::process::{self, Child, Command};
+use std::process::{Child, Command};
 
 use ccl::{Communicator, Op, Result};
+use nix::sys::signal::{Signal, raise};
 
 const STEPS: u32 = 60;
 const CRASH_AT: u32 = 20;
@@ -82,7 +83,7 @@ fn train(comm: &Communicator, model: &mut Model, full_size: usize) -> Result<()>
     }
     while model.step < if comm.size() < full_size { REPLACE_AT } else { STEPS } {
         if model.step == CRASH_AT && comm.rank() + 1 == full_size {
-            process::abort();
+            _ = raise(Signal::SIGKILL);
         }
         model.train(comm)?;
     }

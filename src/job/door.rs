@@ -1,6 +1,7 @@
 //! A rank's listener before it knows its place in the job. Callers wait in the kernel meanwhile.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use ccl_core::Result;
 
@@ -8,12 +9,15 @@ use super::contact::Contact;
 use super::hub::Hub;
 use super::interfaces::LocalAddress;
 use super::key::{Key, random};
+use super::state::clock;
 use super::system::system_error;
 
 pub(super) struct Door {
     pub hub: Hub,
     pub key: Key,
     pub card: Vec<u8>,
+    /// No other rank waits behind it before this time.
+    pub promised_at: Duration,
     contact: Contact,
 }
 
@@ -23,7 +27,7 @@ impl Door {
         let mut hub = Hub::new(contact.card_key(&key))?;
         contact.addresses =
             hub.listen(&contact.addresses).map_err(|e| system_error("listen", e))?;
-        Ok(Self { hub, key, card: contact.encode(), contact })
+        Ok(Self { hub, key, card: contact.encode(), promised_at: clock(), contact })
     }
 
     /// For a job whose key is settled only as its cards are exchanged.

@@ -64,9 +64,9 @@ impl State {
     pub fn new(door: Door, (rank, size): (usize, usize), setup: &Setup) -> Self {
         let settings = &setup.settings;
         let mut limits = Limits::new(settings.peer_timeout);
-        (limits.late_warning, limits.stream_timeout) = (settings.late_warning, settings.timeout);
+        (limits.late_warning, limits.timeout) = (settings.late_warning, settings.timeout);
         Self {
-            member: Member::new(rank, size, limits, clock()),
+            member: Member::new(rank, size, limits, door.promised_at),
             hub: door.hub,
             question: None,
             setting_up: true,
@@ -103,7 +103,10 @@ impl State {
             return;
         }
         self.carry_out();
-        for event in self.hub.poll() {
+        // A line may end before another to the same peer has been read for the first time.
+        let mut events = self.hub.poll();
+        events.sort_by_key(|event| !matches!(event, Event::Frame(..)));
+        for event in events {
             self.handle(event);
             self.carry_out();
         }

@@ -1,5 +1,9 @@
 use std::thread;
 
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
 use super::*;
 
 fn on_each<T: Send>(builders: Vec<Builder>, rank: impl Fn(Job) -> T + Sync) -> Vec<T> {
@@ -36,4 +40,27 @@ fn split_orders_by_key_and_gives_each_child_its_own_secret() {
     });
     let (even, odd) = (Some(vec![2, 0]), Some(vec![3, 1]));
     assert_eq!(children, [even.clone(), odd.clone(), even, odd, None]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn any_card_is_refused_or_reads_back_alike(bytes in vec(any::<u8>(), 0..200)) {
+        if let Some(contact) = contact::Contact::decode(&bytes) {
+            prop_assert!(contact::Contact::decode(&contact.encode()) == Some(contact));
+        }
+    }
+
+    #[test]
+    fn an_id_is_read_only_from_its_own_text(bytes in any::<[u8; 128]>(), noise in "\\PC{1,3}") {
+        let id = UniqueId::from_bytes(bytes);
+        let text = id.to_hex();
+        prop_assert_eq!(UniqueId::from_hex(&format!("{text}\r\n")), Some(id));
+        prop_assert_eq!(UniqueId::from_hex(&format!("{}{noise}{}", &text[..9], &text[9..])), None);
+    }
 }

@@ -1,11 +1,12 @@
 //! `cargo xtask chaos`: kills the ranks of a job at random, while it shrinks and grows.
 
 use std::ffi::OsString;
+use std::process::Stdio;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::cargo;
-use crate::shell::Run;
+use crate::shell::{Run, command, target};
 use crate::test::Outcome;
 
 #[derive(clap::Args)]
@@ -20,11 +21,19 @@ pub fn run(args: &Args) -> Result<()> {
     cargo::plain("bench").args(["--bench", "failures", "--", "chaos"]).args(&args.options).run()
 }
 
-/// A few kills, with the build that the other tests use.
+/// A few kills and the example, with the build that the other tests use.
 pub fn test() -> Result<Outcome> {
     for transport in ["shm", "tcp"] {
         let words = ["--bench", "failures", "--", "chaos", "--kills=30", "--transport", transport];
         cargo::workspace("test")?.args(words).run()?;
     }
-    Ok(Outcome::Ran { passed: 2, failed: 0 })
+    cargo::workspace("build")?.args(["--bins", "--tests", "--example", "elastic"]).run()?;
+    let built = target("debug")?;
+    let mut job = command(built.join("ccl"));
+    job.args(["run", "-n", "4", "--keep-going", "--"]).arg(built.join("examples/elastic"));
+    // The status is that of the rank that crashed.
+    let output = String::from_utf8(job.stderr(Stdio::inherit()).output()?.stdout)?;
+    let end = "4 ranks from step 40\ny = 3.000 x + 1.000\n";
+    ensure!(output.contains("3 ranks") && output.ends_with(end), "the example printed {output}");
+    Ok(Outcome::Ran { passed: 3, failed: 0 })
 }

@@ -11,9 +11,10 @@
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::mem::take;
+use core::time::Duration;
 
 use super::message::Message;
-use super::overlay::{Absence, Output, Overlay};
+use super::overlay::{Absence, Overlay};
 use super::ranks::name_ranks;
 use super::wire::{Wire, wire_enum};
 use crate::{Error, ErrorKind, Result};
@@ -48,6 +49,8 @@ pub(super) struct Agreement {
     acceptances: BTreeMap<usize, usize>,
     last_decision: Option<Ballots>,
     is_taken: bool,
+    /// When this rank first accepted a proposal, in the latest round in which it has.
+    pub accepted_at: Duration,
     /// Facts to pass on. They go out together, once a turn.
     fresh: Vec<Fact>,
 }
@@ -109,7 +112,9 @@ impl Agreement {
                     && overlay.is_present(leader)
                     && self.accepted.as_ref().is_none_or(|(former, _)| *former < leader) =>
             {
-                self.accepted = Some((leader, ballots.clone()));
+                if self.accepted.replace((leader, ballots.clone())).is_none() {
+                    self.accepted_at = overlay.now;
+                }
                 self.fresh.push(fact);
                 self.learn(Fact::Accepted { round, rank: overlay.rank, leader }, overlay);
             }
@@ -120,8 +125,8 @@ impl Agreement {
                 self.fresh.push(fact);
             }
             Fact::Decision { round, ref ballots } if round == self.round => {
-                let last_decision = Some(ballots.clone());
-                *self = Self { round: round + 1, last_decision, ..Self::default() };
+                let (last_decision, accepted_at) = (Some(ballots.clone()), self.accepted_at);
+                *self = Self { round: round + 1, last_decision, accepted_at, ..Self::default() };
                 self.fresh.push(fact);
             }
             _ => {}
@@ -164,10 +169,9 @@ impl Agreement {
         let has_new_link = overlay.links.values().any(|link| !link.is_briefed);
         let all = has_new_link.then(|| overlay.absent.keys().map(absent).chain(self.facts()));
         let all = all.and_then(|facts| encode(facts.collect()));
-        for (&peer, link) in &mut overlay.links {
-            let bytes = if core::mem::replace(&mut link.is_briefed, true) { &news } else { &all };
-            overlay.outputs.extend(bytes.clone().map(|bytes| Output::Send { peer, bytes }));
-        }
+        overlay.send_to_each(|link| {
+            if core::mem::replace(&mut link.is_briefed, true) { &news } else { &all }.clone()
+        });
     }
 
     fn facts(&self) -> impl Iterator<Item = Fact> {

@@ -28,8 +28,9 @@ pub(super) enum Message {
     Failure {
         error: Error,
     },
-    /// The sender is leaving of its own accord, after finishing these calls.
+    /// The sender is leaving of its own accord, after `sent` other messages and these calls.
     Goodbye {
+        sent: u64,
         finished: Vec<(Series, u32)>,
     },
     /// The receiver is no longer a member, and may not go on by itself.
@@ -66,7 +67,7 @@ wire_enum!(Message {
     2 => Directory { cards },
     3 => Blocks { excluded, number, blocks },
     4 => Failure { error },
-    5 => Goodbye { finished },
+    5 => Goodbye { sent, finished },
     6 => Expelled {},
     7 => Facts { facts },
     8 => Recent { collectives, waiting },

@@ -15,6 +15,8 @@ mod ranks;
 mod report;
 mod roster;
 mod stalls;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 pub use agreement::Ballots;

@@ -12,6 +12,7 @@ use core::time::Duration;
 use super::deadlock::Chase;
 use super::message::Message;
 use super::wire::{Wire, wire_enum};
+use crate::journal::Series;
 
 /// The most ranks to try at once beyond a run of silent ones.
 const WIDEST_REPAIR: usize = 16;
@@ -23,7 +24,7 @@ const WIDEST_REPAIR: usize = 16;
 pub enum Output {
     /// Deliver `bytes` to `peer` in order, opening a link if there is none.
     Send { peer: usize, bytes: Vec<u8> },
-    /// Send `bytes` if that is possible at once, and close the link.
+    /// Send `bytes` if that is possible at once, and close the link. They may overtake others.
     Close { peer: usize, bytes: Vec<u8> },
     /// Show this to the user.
     Warn { text: String },
@@ -32,13 +33,17 @@ pub enum Output {
     Chase(Chase),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Link {
     pub heard: Option<Duration>,
     pub opened: Duration,
     pub knows_of_failure: bool,
     /// Whether it has been sent all facts of recovery, so that only new ones need follow.
     pub is_briefed: bool,
+    pub sent: u64,
+    pub received: u64,
+    /// A goodbye that has overtaken other messages: their number, and what the peer had finished.
+    pub goodbye: Option<(u64, Vec<(Series, u32)>)>,
 }
 
 /// Why a peer is no longer there.
@@ -110,22 +115,26 @@ impl Overlay {
     }
 
     pub fn link(&mut self, peer: usize) -> &mut Link {
-        let link =
-            Link { heard: None, opened: self.now, knows_of_failure: false, is_briefed: false };
-        self.links.entry(peer).or_insert(link)
+        self.links.entry(peer).or_insert(Link { opened: self.now, ..Link::default() })
     }
 
     pub fn send(&mut self, peer: usize, message: &Message) {
         if self.is_present(peer) {
-            self.link(peer);
+            self.link(peer).sent += 1;
             self.outputs.push_back(Output::Send { peer, bytes: message.to_bytes() });
         }
     }
 
     pub fn send_to_all(&mut self, message: &Message) {
         let bytes = message.to_bytes();
-        let sends = self.links.keys().map(|&peer| Output::Send { peer, bytes: bytes.clone() });
-        self.outputs.extend(sends);
+        self.send_to_each(|_| Some(bytes.clone()));
+    }
+
+    pub fn send_to_each(&mut self, mut bytes: impl FnMut(&mut Link) -> Option<Vec<u8>>) {
+        for (&peer, link) in &mut self.links {
+            let bytes = bytes(link).inspect(|_| link.sent += 1);
+            self.outputs.extend(bytes.map(|bytes| Output::Send { peer, bytes }));
+        }
     }
 
     pub fn close(&mut self, peer: usize, last: &Message) {

@@ -50,7 +50,7 @@ impl Job {
         Self { world, process, node, rank: 0, size: 0, name: 0, nodes: vec![], health, journal }
     }
 
-    fn start(&mut self, rank: usize, size: usize) {
+    fn start(&mut self, rank: usize, size: usize, agreed_at: Option<Duration>) {
         (self.rank, self.size, self.journal) = (rank, size, Arc::new(Journal::new(size)));
         let Self { process, node, .. } = *self;
         self.world.with(|world| {
@@ -58,7 +58,7 @@ impl Job {
             if let Err(error) = world.processes[process].abort.check() {
                 self.health.fail(error);
             }
-            world.start_node(node, rank, size);
+            world.start_node(node, rank, size, agreed_at);
         });
     }
 
@@ -66,7 +66,7 @@ impl Job {
     pub async fn meet(world: &Shared, process: usize) -> Result<Self> {
         let (size, roots) = world.with(|world| (world.processes.len(), world.roots.len()));
         let mut job = Self::open(world, process);
-        job.start(process, size);
+        job.start(process, size, None);
         let root = process * roots / size;
         let share = |root: usize| (root * size).div_ceil(roots);
         let (start, end) = if root == 0 { (0, size) } else { (share(root), share(root + 1)) };
@@ -209,7 +209,8 @@ impl Job {
         let cards: Table = ballots.into_iter().map(|(_, card)| card).collect();
         let nodes: Vec<_> = cards.iter().map(|card| node_on(card)).collect();
         self.world.with(|world| world.judge_shrink(self.name, &nodes));
-        child.start(nodes.iter().take_while(|node| **node != child.node).count(), nodes.len());
+        let rank = nodes.iter().take_while(|node| **node != child.node).count();
+        child.start(rank, nodes.len(), Some(self.act(|member| member.agreed_at())));
         child.act(|member| member.set_directory(cards));
         Ok(child)
     }

@@ -79,8 +79,14 @@ impl World {
         self.nodes.len() - 1
     }
 
-    pub(super) fn start_node(&mut self, node: usize, rank: usize, size: usize) {
-        let member = Member::new(rank, size, Limits::new(PEER_TIMEOUT), self.now);
+    pub(super) fn start_node(
+        &mut self,
+        node: usize,
+        rank: usize,
+        size: usize,
+        since: Option<Duration>,
+    ) {
+        let member = Member::new(rank, size, Limits::new(PEER_TIMEOUT), since.unwrap_or(self.now));
         (self.nodes[node].rank, self.nodes[node].member) = (rank, Some(Box::new(member)));
         self.act(node, |_| ());
     }

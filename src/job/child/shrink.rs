@@ -41,7 +41,7 @@ impl<C> Child<'_, C> {
     /// The job of the survivors of `job`, with its directory.
     fn survivors(&self, job: &Job, has_shrunk: &mut bool) -> Result<Job> {
         job.revoke();
-        let door = self.door()?;
+        let mut door = self.door()?;
         *has_shrunk = true;
         loop {
             // A rank that was still growing has learnt of the failure now, and comes again.
@@ -50,6 +50,7 @@ impl<C> Child<'_, C> {
                 Some((*rank, bytes.strip_prefix(&[Vote::Shrink as u8])?.to_vec()))
             };
             if let Some(members) = ballots.iter().map(member).collect::<Option<Vec<_>>>() {
+                door.promised_at = job.node.act(|state| state.member.agreed_at());
                 let (child, cards) = self.start(door, members.into_iter())?;
                 child.node.act(|state| state.member.set_directory(cards));
                 return Ok(child);

@@ -32,14 +32,14 @@ pub struct Limits {
     pub peer_timeout: Duration,
     /// How long a call waits before the ranks that are late for it are named in a warning.
     pub late_warning: Duration,
-    /// How long a call on a stream may wait. Calls on the host time themselves.
-    pub stream_timeout: Option<Duration>,
+    /// How long any wait may last. The member itself times only calls on streams.
+    pub timeout: Option<Duration>,
 }
 
 impl Limits {
     /// Gives up on a peer after `peer_timeout` of silence, and warns of a late one after a minute.
     pub fn new(peer_timeout: Duration) -> Self {
-        Self { peer_timeout, late_warning: Duration::from_secs(60), stream_timeout: None }
+        Self { peer_timeout, late_warning: Duration::from_secs(60), timeout: None }
     }
 }
 
@@ -51,6 +51,8 @@ pub struct Member {
     overlay: Overlay,
     limits: Limits,
     next_beat: Duration,
+    /// The earliest that other ranks can have started to wait for this one.
+    expected_since: Duration,
     directory: Option<Table>,
     asked_for_directory: Option<usize>,
     /// Whether an all-gather has finished, which proves that every rank arrived.
@@ -70,12 +72,14 @@ pub struct Member {
 }
 
 impl Member {
-    /// Rank `rank` of `size`, which cannot open links until it has the directory.
+    /// Rank `rank` of `size`, which cannot open links until it has the directory. Where the ranks
+    /// come from an agreement, `now` is the parent's [`agreed_at`](Self::agreed_at).
     pub fn new(rank: usize, size: usize, limits: Limits, now: Duration) -> Self {
         Self {
             overlay: Overlay::new(rank, size, now),
             limits,
             next_beat: now,
+            expected_since: now,
             directory: None,
             asked_for_directory: None,
             formed: false,
@@ -138,7 +142,9 @@ impl Member {
     pub fn leave(&mut self) {
         self.recover();
         let finished = self.last_words();
-        self.overlay.close_all(&Message::Goodbye { finished });
+        while let Some((peer, Link { sent, .. })) = self.overlay.links.pop_first() {
+            self.overlay.close(peer, &Message::Goodbye { sent, finished: finished.clone() });
+        }
     }
 
     /// Sets the time for the calls that follow.
@@ -189,13 +195,16 @@ impl Member {
             return self.overlay.close(peer, &absence.last_message());
         }
         let now = self.overlay.now;
-        let is_new = self.overlay.link(peer).heard.replace(now).is_none();
+        let link = self.overlay.link(peer);
+        link.received += 1;
+        let is_new = link.heard.replace(now).is_none();
         if is_new && let Some(error) = self.news.clone().filter(|_| self.directory.is_some()) {
             self.overlay.send(peer, &Message::Failure { error });
         }
         if Message::from_bytes(bytes).and_then(|message| self.handle(peer, message)).is_none() {
             self.fail(Error::garbled(peer, "a control message"));
         }
+        self.accept_goodbye(peer, false);
         self.seek_directory();
     }
 
@@ -214,16 +223,38 @@ impl Member {
     }
 
     fn break_link(&mut self, peer: usize, has_answered: bool, error: Error) {
+        self.accept_goodbye(peer, true);
         let Some(link) = self.overlay.links.get(&peer) else { return };
         let was_heard = link.heard.is_some();
-        // After a cut, a rank that refuses a new link may have gone on without this side.
-        let is_dead = has_answered && (was_heard || self.overlay.silent().next().is_none());
+        let is_dead = has_answered && (was_heard || !self.may_have_been_given_up());
         self.overlay.lose(peer, if is_dead { Absence::Dead } else { Absence::Silent });
         // A distant rank that never answered may have left in good order. Its neighbours know.
         if !self.formed || was_heard || self.overlay.is_neighbour(peer) {
             self.fail(error);
         }
         self.seek_directory();
+    }
+
+    /// If so, a rank that refuses a new link may have gone on without this one.
+    fn may_have_been_given_up(&self) -> bool {
+        let Limits { peer_timeout, timeout, .. } = self.limits;
+        let patience = timeout.map_or(peer_timeout, |timeout| timeout.min(peer_timeout));
+        let is_late = !self.formed && self.overlay.now >= self.expected_since + patience;
+        is_late || self.overlay.silent().next().is_some()
+    }
+
+    /// Lets `peer` go if it has said goodbye, and all else that it said has come or never will.
+    fn accept_goodbye(&mut self, peer: usize, is_closed: bool) {
+        let Some(Link { goodbye, received, .. }) = self.overlay.links.get_mut(&peer) else {
+            return;
+        };
+        if let Some((_, finished)) = goodbye.take_if(|(sent, _)| is_closed || *sent <= *received) {
+            self.overlay.lose(peer, Absence::Left);
+            self.remember_last_words(peer, finished);
+            if self.suspicion.take_if(|(error, _)| error.peer() == Some(peer)).is_some() {
+                self.fail(left_early(peer));
+            }
+        }
     }
 
     /// Gives `None` for a message that no correct peer sends.
@@ -241,13 +272,10 @@ impl Member {
                 self.overlay.link(peer).knows_of_failure = true;
                 self.adopt(error.clone(), error);
             }
-            Message::Goodbye { finished } => {
-                self.overlay.lose(peer, Absence::Left);
-                self.remember_last_words(peer, finished);
-                let blames_it = |(error, _): &mut (Error, _)| error.peer() == Some(peer);
-                if self.suspicion.take_if(blames_it).is_some() {
-                    self.fail(left_early(peer));
-                }
+            Message::Goodbye { sent, finished } => {
+                let link = self.overlay.link(peer);
+                link.received -= 1;
+                link.goodbye = Some((sent, finished));
             }
             Message::Expelled => self.be_expelled(),
             Message::Disbanded => self.disband(),

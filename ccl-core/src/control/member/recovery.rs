@@ -1,6 +1,7 @@
 //! A member's part in going on after a failure.
 
 use alloc::vec::Vec;
+use core::time::Duration;
 
 use super::super::agreement::{Ballots, Fact, check_quorum};
 use super::super::blame::lost;
@@ -41,6 +42,11 @@ impl Member {
             self.be_expelled();
         }
         self.expulsion.clone().or_else(|| check_quorum(&self.overlay).err()).map(Err)
+    }
+
+    /// The earliest that any rank can have had the last agreement's result.
+    pub fn agreed_at(&self) -> Duration {
+        self.agreement.accepted_at
     }
 
     /// Gives up the ranks that have not started the agreement, as if they were silent.

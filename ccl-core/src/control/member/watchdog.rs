@@ -171,7 +171,7 @@ impl Member {
                 dog.ask(Purpose::Warning(call), call.series.peer(), overlay);
             }
         }
-        if call.launch != 0 && self.limits.stream_timeout.is_some_and(|limit| waited >= limit) {
+        if call.launch != 0 && self.limits.timeout.is_some_and(|limit| waited >= limit) {
             let problem = format_args!("{call} has waited for {:.1} s", waited.as_secs_f64());
             let remedy = "check that all ranks make this call, or raise CCL_TIMEOUT";
             self.suspect(Error::new(ErrorKind::Timeout, problem, remedy));
