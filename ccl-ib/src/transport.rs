@@ -74,7 +74,7 @@ impl Open for IbTransport {
             log::info!("verbs: rank {} has port {name} with GID {gid}", identity.rank);
         }
         let assemble = || {
-            let side = SideChannel::new(identity, setup.listen())?;
+            let side = SideChannel::new(setup)?;
             let sleep = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
             let alarm = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
             sleep.add(&side, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;

@@ -73,7 +73,7 @@ impl NetTransport {
         if max_message < MIN_MESSAGE_LIMIT {
             return Err(plugin.error(format_args!("carries only {max_message} bytes at a time")));
         }
-        let side = SideChannel::new(setup.identity(), setup.listen()).map_err(refused)?;
+        let side = SideChannel::new(setup).map_err(refused)?;
         Ok(Self {
             plugin,
             rank: setup.identity().rank,

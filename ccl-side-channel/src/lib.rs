@@ -5,26 +5,31 @@
 //! It calls all the peer's addresses at once and keeps the one that answers its ticket.
 
 mod listeners;
+mod sockets;
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 use bytemuck::Pod;
 use ccl_core::Error;
+use ccl_core::plugin::Setup;
 use ccl_core::transport::{Identity, Ticket};
 use nix::errno::Errno;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, SockaddrStorage};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
+use nix::sys::socket::{self, MsgFlags};
 
 pub use crate::listeners::Listeners;
 use crate::listeners::MAX_LISTENERS;
+use crate::sockets::{interest, is_out_of_files, read_some, start_connecting};
 
 /// Connections that have shown no ticket yet. One more pushes out the oldest.
 const MAX_STRANGERS: usize = 64;
 /// A genuine call can be pushed out too, so one that is cut off unanswered is made again.
 const REDIALS: u8 = 8;
+/// The range of seconds that Linux takes for a keepalive.
+const PATIENCE: (f64, f64) = (1.0, 32_767.0);
 
 /// What a side channel has to report of a peer.
 #[derive(Debug, PartialEq, Eq)]
@@ -74,6 +79,8 @@ struct Call {
 /// One rank's connections, which carry frames of one size. No method blocks.
 pub struct SideChannel<Frame> {
     process: u32,
+    /// `CCL_PEER_TIMEOUT`, in whole seconds.
+    patience: u32,
     identity: Identity,
     epoll: Epoll,
     listeners: Vec<TcpListener>,
@@ -85,8 +92,9 @@ pub struct SideChannel<Frame> {
 }
 
 impl<Frame: Pod> SideChannel<Frame> {
-    /// Listens on those of `addresses` that work.
-    pub fn new(identity: &Identity, addresses: &[IpAddr]) -> io::Result<Self> {
+    /// Listens on those of the setup's addresses that work.
+    pub fn new(setup: &Setup) -> io::Result<Self> {
+        let timeout = setup.setting("CCL_PEER_TIMEOUT").and_then(|text| text.parse::<f64>().ok());
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let listen = |&ip: &IpAddr| {
             let listener = TcpListener::bind((ip, 0))?;
@@ -95,14 +103,15 @@ impl<Frame: Pod> SideChannel<Frame> {
             Ok(listener)
         };
         let (working, failed): (Vec<io::Result<_>>, _) =
-            addresses.iter().take(MAX_LISTENERS).map(listen).partition(Result::is_ok);
+            setup.listen().iter().take(MAX_LISTENERS).map(listen).partition(Result::is_ok);
         if working.is_empty() {
             let cause = failed.into_iter().find_map(Result::err);
             return Err(cause.unwrap_or(ErrorKind::AddrNotAvailable.into()));
         }
         Ok(Self {
             process: std::process::id(),
-            identity: identity.clone(),
+            patience: timeout.unwrap_or(PATIENCE.1).ceil().clamp(PATIENCE.0, PATIENCE.1) as u32,
+            identity: setup.identity().clone(),
             epoll,
             listeners: working.into_iter().flatten().collect(),
             connections: HashMap::new(),
@@ -186,7 +195,7 @@ impl<Frame: Pod> SideChannel<Frame> {
     }
 
     fn dial(&mut self, peer: usize, to: SocketAddr, redials: u8) -> io::Result<()> {
-        match start_connecting(to) {
+        match start_connecting(to, self.patience) {
             Ok(stream) => {
                 let fd = self.add(stream, Role::Outgoing { peer, to, written: 0, redials })?;
                 self.call_mut(peer).connections.push(fd);
@@ -329,34 +338,6 @@ impl<Frame> AsFd for SideChannel<Frame> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.0.as_fd()
     }
-}
-
-fn interest(socket: &impl AsRawFd, to_write: bool) -> EpollEvent {
-    let writable = if to_write { EpollFlags::EPOLLOUT } else { EpollFlags::empty() };
-    EpollEvent::new(EpollFlags::EPOLLIN | writable, socket.as_raw_fd() as u64)
-}
-
-fn start_connecting(to: SocketAddr) -> io::Result<TcpStream> {
-    let family = if to.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
-    let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
-    let stream = TcpStream::from(socket::socket(family, SockType::Stream, flags, None)?);
-    stream.set_nodelay(true)?;
-    match socket::connect(stream.as_raw_fd(), &SockaddrStorage::from(to)) {
-        Ok(()) | Err(Errno::EINPROGRESS) => Ok(stream),
-        Err(errno) => Err(errno.into()),
-    }
-}
-
-/// Like `read`, but the end of the stream is an error.
-fn read_some(stream: &mut TcpStream, buffer: &mut [u8]) -> io::Result<usize> {
-    match stream.read(buffer)? {
-        0 => Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")),
-        count => Ok(count),
-    }
-}
-
-fn is_out_of_files(cause: &io::Error) -> bool {
-    matches!(cause.raw_os_error().map(Errno::from_raw), Some(Errno::EMFILE | Errno::ENFILE))
 }
 
 #[cfg(test)]

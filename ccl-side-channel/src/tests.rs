@@ -12,7 +12,7 @@ type Side = SideChannel<[u8; 32]>;
 
 fn side(rank: usize, secret: u8, listeners: usize) -> Side {
     let identity = Identity::new(rank, 2, [0; 16], [secret; 16]);
-    SideChannel::new(&identity, &vec![LOOPBACK; listeners]).unwrap()
+    SideChannel::new(&Setup::new(identity, vec![LOOPBACK; listeners])).unwrap()
 }
 
 /// Serves all sides until the first has something to report.

@@ -38,6 +38,7 @@ const BUILT_IN: &[BuiltIn] = &[
 /// The default order of preference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Standing {
+    #[cfg(feature = "shm")]
     SharedMemory,
     /// The user or the program brought it, so it must open.
     Requested,

@@ -25,5 +25,6 @@ impl Context<'_> {
             .fold(setup, |setup, (name, value)| setup.with_setting(name, value))
             .with_setting("NCCL_IB_HCA", self.settings.ib_hca.as_deref().unwrap_or_default())
             .with_setting("NCCL_IB_GID_INDEX", gid_index.unwrap_or_default())
+            .with_setting("CCL_PEER_TIMEOUT", self.settings.peer_timeout.as_secs_f64())
     }
 }

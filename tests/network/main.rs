@@ -7,6 +7,7 @@ mod collectives;
 mod doctor;
 mod paths;
 mod scale;
+mod side_channel;
 #[path = "../support/mod.rs"]
 mod support;
 
