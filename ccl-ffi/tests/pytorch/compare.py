@@ -16,20 +16,21 @@ from pathlib import Path
 DEADLINE_SECONDS = 300
 # The two libraries add in different orders, and training carries the rounding forward.
 LOSS_TOLERANCE = 1e-4
+# NCCL is slower over TCP with more blocks than this.
+TCP_BLOCKS = 4
 # By default PyTorch ends the process when a call has been aborted.
 SURVIVE_ABORTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
 
 
-def sharing_settings(ranks):
+def sharing_settings(blocks):
     """What NCCL needs to share one card. ccl is given the same blocks."""
-    blocks = str(128 // ranks)
     return {
         "NCCL_MULTI_RANK_GPU_ENABLE": "1",
         "NCCL_NVLS_ENABLE": "0",
         "NCCL_CGA_CLUSTER_SIZE": "0",
         "NCCL_IB_DISABLE": "1",
-        "NCCL_MIN_CTAS": blocks,
-        "NCCL_MAX_CTAS": blocks,
+        "NCCL_MIN_CTAS": str(blocks),
+        "NCCL_MAX_CTAS": str(blocks),
     }
 
 
@@ -77,26 +78,24 @@ def losses_agree(ours, theirs):
     return len(ours) == len(theirs) > 0 and all(close) and ours[-1] < 0.9 * ours[0]
 
 
-def judge(ranks, results):
-    """Yields each check's name and outcome, and prints the times."""
-    (theirs, nccl_ended), (ours, ccl_ended), (features, features_ended) = results
-    yield "nccl_ran", nccl_ended and theirs.get("library") == "nccl"
-    yield "ccl_is_loaded", ours.get("library") == features.get("library") == "ccl"
-    yield "clean_exit", ccl_ended and features_ended
-    yield from features.get("checks", {}).items()
-    for style in ("ddp", "fsdp", "fsdp2"):
-        pair = [findings.get("losses", {}).get(style, []) for findings in (ours, theirs)]
-        yield f"{style}_losses", losses_agree(*pair)
-        if all(pair):
-            gap = max(abs(a / b - 1) for a, b in zip(*pair))
+def judge(part, ranks, results):
+    """Yields each check's name and outcome, and prints the times. ccl's result is the first."""
+    for name, (findings, ended_well) in zip(("ccl", "nccl"), results):
+        yield f"{name}_is_loaded", findings.get("library") == name
+        yield f"{name}_exits_cleanly", ended_well
+    ours, theirs = results[0][0], results[-1][0]
+    yield from ours.get("checks", {}).items()
+    for style in ("ddp", "fsdp", "fsdp2") if part == "training" else ():
+        losses, wanted = (findings.get("losses", {}).get(style, []) for findings in (ours, theirs))
+        yield f"{style}_losses", losses_agree(losses, wanted)
+        if losses and wanted:
+            gap = max(abs(a / b - 1) for a, b in zip(losses, wanted))
             print(
-                f"{ranks} ranks, {style}: loss {pair[0][0]:.4f} to {pair[0][-1]:.4f}, gap {gap:.1e}"
+                f"{ranks} ranks, {style}: loss {losses[0]:.3f} to {losses[-1]:.3f}, gap {gap:.1e}"
             )
     for name, time in ours.get("milliseconds", {}).items():
         if peer := theirs.get("milliseconds", {}).get(name):
-            print(
-                f"{ranks} ranks, {name}: ccl {time:.2f} ms, NCCL {peer:.2f} ms, {peer / time:.2f}x"
-            )
+            print(f"{ranks} ranks, {name}: ccl {time:.1f} ms, NCCL {peer:.1f}, {peer / time:.2f}x")
 
 
 def main():
@@ -107,22 +106,24 @@ def main():
     parser.add_argument("--deadline", type=int, default=DEADLINE_SECONDS, help="seconds a job")
     arguments = parser.parse_args()
 
+    both = [arguments.ccl, arguments.nccl]
+    plan = [("tcp", 2, both, sharing_settings(TCP_BLOCKS))]
+    for ranks in arguments.ranks:
+        plan.append(("features", ranks, [arguments.ccl], SURVIVE_ABORTS))
+        plan.append(("training", ranks, both, sharing_settings(128 // ranks)))
     outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
         jobs = {
-            ranks: [
-                Job("training", arguments.nccl, ranks, scratch, sharing_settings(ranks)),
-                Job("training", arguments.ccl, ranks, scratch, sharing_settings(ranks)),
-                Job("features", arguments.ccl, ranks, scratch, SURVIVE_ABORTS),
-            ]
-            for ranks in arguments.ranks
+            (part, ranks): [Job(part, library, ranks, scratch, settings) for library in libraries]
+            for part, ranks, libraries, settings in plan
         }
         for job in sum(jobs.values(), []):
             job.await_start()
-        for ranks, trio in jobs.items():
-            for name, passed in judge(ranks, [job.run(arguments.deadline) for job in trio]):
+        for (part, ranks), rivals in jobs.items():
+            results = [job.run(arguments.deadline) for job in rivals]
+            for name, passed in judge(part, ranks, results):
                 print(
-                    f"test {name}_on_{ranks}_ranks ... {'ok' if passed else 'FAILED'}", flush=True
+                    f"test {part}_on_{ranks}::{name} ... {'ok' if passed else 'FAILED'}", flush=True
                 )
                 outcomes.append(passed)
     verdict = "ok" if all(outcomes) else "FAILED"

@@ -181,7 +181,7 @@ def graphs():
 def registered_memory():
     rank, ranks = place()
     backend = dist.group.WORLD._get_backend(torch.get_default_device())
-    pool = torch.cuda.MemPool(backend.mem_allocator)
+    pool = torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(pool):
         data = torch.zeros(4_000_000)
     backend.register_mem_pool(pool)

@@ -12,8 +12,6 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 WORDS, WIDTH, LENGTH, BATCH = 256, 256, 64, 8
-# Four square layers of this width hold 1 GiB of weights, and see only one batch of rows.
-HEAVY_WIDTH = 8192
 
 
 def transformer():
@@ -31,10 +29,10 @@ def transformer():
     return model, loss, layer
 
 
-def heavy():
-    """A model whose step is mostly the exchange of its weights and gradients."""
-    model = nn.Sequential(*[nn.Linear(HEAVY_WIDTH, HEAVY_WIDTH, bias=False) for _ in range(4)])
-    rows = torch.randn(BATCH, HEAVY_WIDTH)
+def heavy(width):
+    """Four large layers that see few rows, so that weights and gradients are all the work."""
+    model = nn.Sequential(*[nn.Linear(width, width, bias=False) for _ in range(4)])
+    rows = torch.randn(BATCH, width)
     return model, lambda model: model(rows).square().mean(), nn.Linear
 
 
@@ -73,15 +71,15 @@ def stepper(make, spread, rank):
 
 
 def step_time(step):
-    """The median of 7 batches of 4 steps, on the slowest rank, in milliseconds a step."""
+    """The median of 5 batches of 3 steps, on the slowest rank, in milliseconds a step."""
     times = []
-    for _ in range(1 + 7):
+    for _ in range(1 + 5):
         dist.barrier()
         start = time.perf_counter()
-        for _ in range(4):
+        for _ in range(3):
             step()
         torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1e3 / 4)
+        times.append((time.perf_counter() - start) * 1e3 / 3)
     slowest = torch.tensor(times[1:], device="cuda")
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     return statistics.median(slowest.tolist())
@@ -91,23 +89,26 @@ def warm_up():
     stepper(transformer, lambda model, _: model, 0)().item()
 
 
-def run(losses, milliseconds):
-    """Fills in the two tables, and yields after each entry."""
-    rank = dist.get_rank()
+def time_heavy(width, label, milliseconds):
     for spread in (ddp, fsdp, fsdp2):
-        step = stepper(transformer, spread, rank)
+        step = stepper(lambda: heavy(width), spread, dist.get_rank())
+        milliseconds[f"{16 * width**2 >> 20} MiB model, {spread.__name__}{label}"] = step_time(step)
+        del step
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def on_one_host(losses, milliseconds):
+    for spread in (ddp, fsdp, fsdp2):
+        step = stepper(transformer, spread, dist.get_rank())
         mean = torch.stack([step() for _ in range(30)])
         dist.all_reduce(mean, dist.ReduceOp.AVG)
         losses[spread.__name__] = mean.tolist()
-        milliseconds[f"transformer step, {spread.__name__}"] = step_time(step)
-        yield
-    for is_expandable in (False, True):
-        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{is_expandable}")
-        memory = ", expandable segments" if is_expandable else ""
-        for spread in (ddp, fsdp, fsdp2):
-            del step
-            gc.collect()
-            torch.cuda.empty_cache()
-            step = stepper(heavy, spread, rank)
-            milliseconds[f"heavy step, {spread.__name__}{memory}"] = step_time(step)
-            yield
+        milliseconds[f"transformer, {spread.__name__}"] = step_time(step)
+    time_heavy(12288, "", milliseconds)
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    time_heavy(12288, ", expandable segments", milliseconds)
+
+
+def over_tcp(milliseconds):
+    time_heavy(2048, ", over TCP", milliseconds)

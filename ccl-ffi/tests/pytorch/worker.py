@@ -35,10 +35,12 @@ def run_checks(checks, save, outcomes):
 def main(part, folder, rank, ranks):
     device = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    if part == "training":
-        training.warm_up()
-    else:
+    if part == "features":
         torch.set_default_device(device)
+    else:
+        training.warm_up()
+    if part == "tcp":
+        os.environ["NCCL_HOSTID"] = f"host {rank}"
     print("ready", flush=True)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     faulthandler.dump_traceback_later(int(input()), exit=True)
@@ -54,11 +56,12 @@ def main(part, folder, rank, ranks):
     dist.barrier()
     findings["library"] = library_in_use(folder)
     passed = True
-    if part == "training":
-        for _ in training.run(findings["losses"], findings["milliseconds"]):
-            save()
-    else:
+    if part == "features":
         passed = run_checks(features.CHECKS, save, findings["checks"])
+    elif part == "tcp":
+        training.over_tcp(findings["milliseconds"])
+    else:
+        training.on_one_host(findings["losses"], findings["milliseconds"])
     save()
     dist.destroy_process_group()
     sys.exit(not passed)
