@@ -68,7 +68,8 @@ fn communicators_leak_nothing() {
     GpuJob::alone(3).hosts(&[0, 0, 1]).run(|parent| {
         let batch = Batch::new(&[parent.all_reduce(1, 64 << 10)], parent.rank, Kind::Plain);
         let cycle = |aborts: bool| {
-            let rank = Rank { stream: parent.stream, ..parent.with(|_| {}) };
+            // A new stream would take memory of its own.
+            let rank = Rank { comm: parent.comm.split(Some(0), 0).unwrap().unwrap(), ..parent };
             batch.run(&rank);
             parent.barrier();
             if aborts {
