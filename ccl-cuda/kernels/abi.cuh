@@ -19,9 +19,10 @@ constexpr u32 CREDIT_BYTES = 64;
 constexpr u32 GREETING_BYTES = 128;
 constexpr u32 TURN_BYTES = 32;
 constexpr u32 CHUNK_ALIGN = 64;
+constexpr u32 ON_CARD_BYTES = 32 << 10;
 constexpr u32 BROKEN_LINK = ~0u;
 constexpr u32 INLINE_PROGRAM_BYTES = 1792;
-constexpr u32 SHORT_PROGRAM_BYTES = 384;
+constexpr u32 SHORT_PROGRAM_BYTES = 416;
 constexpr u32 FLAGGED_CHUNK_BYTES = 4096;
 constexpr u32 FLAGGED_QUEUES = 16;
 constexpr u32 BULK_DEPTH = 2;
@@ -124,7 +125,7 @@ struct Fused {
   Span receive[MESH_RANKS];
 };
 
-enum Access : u32 { PRIVATE, READABLE, WRITABLE };
+enum Access : u32 { PRIVATE, READABLE, WRITABLE, ON_CARD };
 
 struct Offer {
   char* source;
@@ -144,6 +145,7 @@ struct Staged {
 struct Link {
   char* ring;
   char* credits;
+  u64 twin;
   u32 counters;
   u32 peer;
   u32 slot_bytes;
@@ -249,5 +251,5 @@ struct Upload {
 
 static_assert(sizeof(Status) == 80 && sizeof(State) == 832 && sizeof(Neighbour) == 32);
 static_assert(sizeof(Collective) == 80 && sizeof(Fused) == 384 && sizeof(Staged) == 536);
-static_assert(sizeof(Link) == 32 && sizeof(Step) == 24 && sizeof(Interpreted) == 1992);
-static_assert(sizeof(Message) == 40 && sizeof(Route) == 56 && sizeof(Messages) == 1856 && sizeof(FewMessages) == 448);
+static_assert(sizeof(Link) == 40 && sizeof(Step) == 24 && sizeof(Interpreted) == 1992);
+static_assert(sizeof(Message) == 40 && sizeof(Route) == 64 && sizeof(Messages) == 1856 && sizeof(FewMessages) == 480);

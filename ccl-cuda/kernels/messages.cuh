@@ -45,34 +45,36 @@ struct Courier {
     return route.link.ring + route.queues * depth * HEADER_BYTES + (queue * depth + (slot & (depth - 1))) * LINES_BYTES;
   }
 
-  INLINE char* payload(const Queue& queue, u32 slot) const {
-    if (!route.bulk_bytes) return queue.slot(slot) + HEADER_BYTES;
+  // Links without bulk buffers use the place that the queue has `offered`.
+  INLINE char* payload(const Queue& queue, u32 slot, char* offered) const {
+    if (!route.bulk_bytes) return offered;
     char* bulk = lines(min(u32(route.queues), FLAGGED_QUEUES), 0);
     return bulk + u64(queue.index * BULK_DEPTH + slot % BULK_DEPTH) * route.bulk_bytes;
   }
 
-  INLINE bool reserve(const Queue& queue, const Header& header, bool needs_bulk) const {
-    if (!queue.reserve(header, needs_bulk && route.bulk_bytes ? BULK_DEPTH : route.link.depth)) return false;
+  INLINE char* reserve(const Queue& queue, const Header& header, bool needs_bulk) const {
+    char* offered = queue.reserve(header, needs_bulk && route.bulk_bytes ? BULK_DEPTH : route.link.depth);
+    if (!offered) return nullptr;
     u32 slot = errand.counters.slots;
     if (route.bulk_bytes && queue.index < FLAGGED_QUEUES && slot % SCRUB_PERIOD >= SCRUB_PERIOD - route.link.depth) {
 #pragma unroll 1
       for (u32 at = 0; at < LINES_BYTES; at += sizeof(Line)) Line{}.write(lines(queue.index, slot) + at);
       fence();
     }
-    return true;
+    return offered;
   }
 
   // Secures the slot for the chunk that starts at `at`.
   INLINE bool prepare(const Message& message, const Queue& queue, Header& header, u64 at) const {
     u32 slot = errand.counters.slots;
     Place own{message.data + at, true};
+    char* offered = route.way == SENDS ? reserve(queue, header, !message.other) : queue.receive(header);
+    if (!offered) return false;
     if (route.way == SENDS) {
-      if (!reserve(queue, header, !message.other)) return false;
       if (message.other) header.access = READABLE, store(queue.slot(slot) + ADDRESS_AT, reinterpret_cast<u64>(message.other));
-      errand.places[0] = own, errand.places[1] = {payload(queue, slot)};
+      errand.places[0] = own, errand.places[1] = {payload(queue, slot, offered)};
     } else {
-      if (!queue.receive(header)) return false;
-      errand.places[0] = {payload(queue, slot)}, errand.places[1] = own;
+      errand.places[0] = {payload(queue, slot, offered)}, errand.places[1] = own;
       if (header.access) errand.places[0] = {reinterpret_cast<char*>(load<u64>(queue.slot(slot) + ADDRESS_AT)) + at, true};
     }
     errand.is_direct = header.access;

@@ -6,9 +6,11 @@
 
 #include "watch.cuh"
 
-struct QueueCounters {
+struct alignas(16) QueueCounters {
   u32 slots;
   u32 messages;
+  // Slots that are known to be free again. That spares a look at the credit, which may cross a bus.
+  u32 drained;
 };
 
 struct Queue {
@@ -22,9 +24,11 @@ struct Queue {
 
   // The slot to fill, once fewer than `limit` are in use. Null on failure.
   INLINE char* reserve(const Header& header, u32 limit) const {
-    u32 sent = counters().slots;
-    bool ok = await(state, header.signature, [&] { return sent - peek(credit()) < limit ? NOBODY : link.peer; });
-    return ok ? slot(sent) + HEADER_BYTES : nullptr;
+    QueueCounters known = counters();
+    u32 sent = known.slots;
+    bool ok = (link.proxied && sent - known.drained < limit) ||
+              await(state, header.signature, [&] { return sent - peek(credit()) < limit ? NOBODY : link.peer; });
+    return ok ? payload(sent, header.bytes >= ON_CARD_BYTES) : nullptr;
   }
 
   // All threads that filled the slot must have met this one at a barrier.
@@ -38,7 +42,9 @@ struct Queue {
   INLINE char* receive(Header& header) const {
     u32 received = counters().slots;
     if (!header.expect<true>(state, slot(received), received + 1, link.peer)) return nullptr;
-    return slot(received) + HEADER_BYTES;
+    bool on_card = header.access == ON_CARD;
+    if (on_card) header.access = PRIVATE;
+    return payload(received, on_card);
   }
 
   // The payload's loads have all returned before the barrier that leads here, so no fence is needed.
@@ -47,6 +53,7 @@ struct Queue {
   // Waits until the peer has given back every slot, or the proxy has passed everything on.
   INLINE bool drain(const Signature& signature) const {
     u32 sent = counters().slots;
+    counters().drained = sent;
     const char* passed = credit() + (link.proxied ? sizeof(u32) : 0);
     return await(state, signature, [&] { return peek(passed) == sent ? NOBODY : link.peer; });
   }
@@ -56,5 +63,6 @@ struct Queue {
   }
 
  private:
+  INLINE char* payload(u32 number, bool on_card) const { return slot(number) + HEADER_BYTES + (on_card ? link.twin : 0); }
   INLINE char* credit() const { return link.credits + index * CREDIT_BYTES; }
 };

@@ -22,10 +22,14 @@ pub const HEADER_BYTES: usize = 128;
 pub const CREDIT_BYTES: usize = 64;
 /// In place of a length, says that no more messages will come.
 pub const BROKEN_LINK: u32 = u32::MAX;
+/// Outgoing payloads this long go to the ring's twin, if it has one.
+pub const ON_CARD_BYTES: usize = 32 << 10;
+/// In place of an access, says that an incoming payload is in the ring's twin.
+pub const ON_CARD: u32 = 3;
 pub const GREETING_BYTES: usize = 128;
 pub const TURN_BYTES: usize = 32;
 pub const INLINE_PROGRAM_BYTES: usize = 1792;
-pub const SHORT_PROGRAM_BYTES: usize = 384;
+pub const SHORT_PROGRAM_BYTES: usize = 416;
 /// A message in chunks of this size travels as stamped lines, which only the first queues have.
 pub const FLAGGED_CHUNK_BYTES: usize = 4096;
 pub const FLAGGED_QUEUES: usize = 16;
@@ -240,9 +244,11 @@ shared! {
     }
 
     /// One end of a row of queues to or from a peer.
-    Link = 32 {
+    Link = 40 {
         ring: u64,
         credits: u64,
+        /// How far the ring's twin is from it, wrapping, or 0. See [`crate::gpudirect`].
+        twin: u64,
         /// The first queue's place in [`State::queue_counters`].
         counters: u32,
         peer: u32,
@@ -318,7 +324,7 @@ shared! {
     }
 
     /// The messages in one direction of a pair, and the teams that carry them.
-    Route = 56 {
+    Route = 64 {
         link: Link,
         /// The size of a bulk buffer, or 0 if chunks travel in the slots.
         bulk_bytes: u32,
@@ -339,7 +345,7 @@ shared! {
     }
 
     /// The same for a short program, since longer arguments take longer to launch.
-    FewMessages = 448 {
+    FewMessages = 480 {
         receipt: Receipt,
         routes: u32,
         team_threads: u32,

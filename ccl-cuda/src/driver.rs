@@ -131,6 +131,7 @@ functions! {
     cuMemsetD8Async(u64, u8, usize, Handle);
     cuPointerGetAttributes(u32, *const u32, *const *mut u64, u64);
     cuMemGetAddressRange(*mut u64, *mut usize, u64);
+    cuMemGetHandleForAddressRange(*mut i32, u64, usize, u32, u64);
 
     cuMemGetAllocationGranularity(*mut usize, *const AllocationProperties, u32);
     cuMemCreate(*mut u64, usize, *const AllocationProperties, u64);

@@ -21,6 +21,7 @@ mod driver;
 mod executor;
 mod fused;
 mod geometry;
+mod gpudirect;
 mod interpreted;
 mod kernels;
 mod links;

@@ -71,6 +71,7 @@ impl Links {
             abi::Link {
                 ring: self.arenas.at(receiver, self.geometry.rings(other(sender, receiver)) + ring),
                 credits: self.arenas.at(sender, credits),
+                twin: 0,
                 counters: (row * self.geometry.queues_per_peer() + first_queue) as u32,
                 peer: peer as u32,
                 slot_bytes: slot_bytes as u32,

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ccl_core::transport::{LinkClass, LinkCost};
+use ccl_core::transport::{LinkClass, LinkCost, MIN_MESSAGE_LIMIT};
 use ccl_core::{Error, Result, Router};
 
 use crate::abi::{self, CREDIT_BYTES};
 use crate::geometry::{Geometry, Row};
+use crate::gpudirect::Pool;
 use crate::links::{Ends, Purpose};
 use crate::memory::Pinned;
 use crate::proxy::{Proxy, Queue};
@@ -25,6 +26,8 @@ pub struct Network {
     pub routers: Vec<Router>,
     /// The slowest link of any rank, as all agree on it.
     pub cost: LinkCost,
+    /// Whether to offer device memory to the transports.
+    pub tries_gpudirect: bool,
 }
 
 impl Network {
@@ -37,11 +40,15 @@ pub struct Remote {
     /// They are dropped, and so have stopped, before the memory is.
     proxies: Vec<Proxy>,
     memory: Vec<Pinned>,
+    on_card: Option<Pool>,
+    /// For each proxy, the lowest number of a queue that it serves.
+    first_queues: Vec<usize>,
     open: HashMap<(usize, Purpose), Ends>,
     messages: Row,
     stripes: Row,
     cost: LinkCost,
     next_counter: usize,
+    rank: usize,
     device: Device,
 }
 
@@ -52,10 +59,15 @@ impl Remote {
         network: Network,
         status: &Arc<Status>,
         geometry: &Geometry,
+        rank: usize,
         strangers: usize,
     ) -> Result<Self> {
-        let Network { routers, cost } = network;
-        let largest = (cost.best_message.min(cost.max_message) as usize).min(256 << 10);
+        let peers = network.transport_names(geometry.demand.ranks);
+        let Network { mut routers, cost, tries_gpudirect } = network;
+        let on_card =
+            tries_gpudirect.then(|| Pool::offer(device, &mut routers, &peers, BUDGET_BYTES));
+        let largest =
+            (cost.best_message.min(cost.max_message) as usize).clamp(MIN_MESSAGE_LIMIT, 256 << 10);
         // A peer takes a link for messages and two for schedules, in two directions. Only sends and
         // all-to-all reach every peer of a large job, so the schedules' links shrink no further.
         let row = |peers: usize, queues| {
@@ -64,6 +76,8 @@ impl Remote {
         let messages = row(strangers, geometry.stripes.queues);
         let start = |router| Proxy::start(router, Arc::clone(status));
         Ok(Self {
+            on_card: on_card.transpose()?.flatten(),
+            first_queues: vec![usize::MAX; routers.len()],
             proxies: routers.into_iter().map(start).collect::<Result<_>>()?,
             memory: Vec::new(),
             open: HashMap::new(),
@@ -71,6 +85,7 @@ impl Remote {
             stripes: row(strangers.min(7), geometry.stripes.queues),
             cost,
             next_counter: 2 * geometry.demand.seats * geometry.queues_per_peer(),
+            rank,
             device: device.clone(),
         })
     }
@@ -89,7 +104,12 @@ impl Remote {
 
     /// Wakes the threads that serve a launch of `blocks`.
     pub fn wake(&self, blocks: u32) {
-        self.proxies.iter().take(blocks as usize).for_each(Proxy::wake);
+        let needed = self
+            .proxies
+            .iter()
+            .zip(&self.first_queues)
+            .filter(|(_, first)| **first < blocks as usize);
+        needed.for_each(|(proxy, _)| proxy.wake());
     }
 
     pub fn to(&mut self, peer: usize, purpose: Purpose) -> Result<Ends> {
@@ -108,11 +128,14 @@ impl Remote {
         let credit_bytes = (row.queues * CREDIT_BYTES).next_multiple_of(abi::HEADER_BYTES);
         let way_bytes = credit_bytes + row.ring_bytes();
         let memory = Pinned::new(&self.device, 2 * way_bytes)?;
+        let on_card = self.on_card.as_mut().and_then(|pool| pool.take(peer, 2 * way_bytes));
+        let twin = on_card.map_or(0, |start| start.wrapping_sub(memory.as_ptr() as u64));
         let [outgoing, incoming] = [0, 1].map(|way| {
             let credits = (memory.as_ptr() as usize + way * way_bytes) as u64;
             abi::Link {
                 ring: credits + credit_bytes as u64,
                 credits,
+                twin,
                 counters: (self.next_counter + way * row.queues) as u32,
                 peer: peer as u32,
                 slot_bytes: row.slot_bytes as u32,
@@ -126,7 +149,10 @@ impl Remote {
             let channel = (number * self.stripes.queues + index) as u8;
             // SAFETY: the memory is zeroed, outlives the proxy, and is given to no other thread.
             let queues = [outgoing, incoming].map(|link| unsafe { Queue::new(&link, index) });
-            self.proxies[index % self.proxies.len()].open(peer, channel, queues);
+            // Both ends pick alike. Short messages to different peers get different threads.
+            let proxy = (index + self.rank + peer) % self.proxies.len();
+            self.first_queues[proxy] = self.first_queues[proxy].min(index);
+            self.proxies[proxy].open(peer, channel, queues);
         }
         let ends = Ends { outgoing, incoming, queues: row.queues };
         self.open.insert((peer, purpose), ends);

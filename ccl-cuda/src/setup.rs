@@ -240,7 +240,8 @@ impl Executor {
         let (arenas, geometry) = survey.share(meeting, class)?;
         let network = (island.len() < ranks).then(|| site.network(survey.host(rank), own.bus_id()));
         let names = network.iter().flatten().map(|it| it.transport_names(ranks)).next();
-        let remote = |network| Remote::new(device, network, &status, &geometry, survey.strangers);
+        let remote =
+            |network| Remote::new(device, network, &status, &geometry, rank, survey.strangers);
         let remote = network.transpose()?.map(remote).transpose()?;
         let across = remote.as_ref().map_or(geometry.cost(), Remote::cost);
         let topology = survey.topology(geometry.cost(), across);

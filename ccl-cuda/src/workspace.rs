@@ -21,7 +21,7 @@ impl Workspace {
     pub const QUEUE_ENDS: usize = 1 << 17;
 
     const COUNTERS: usize = 1 << 20;
-    const PROGRAM: usize = Self::COUNTERS + 8 * Self::QUEUE_ENDS;
+    const PROGRAM: usize = Self::COUNTERS + 16 * Self::QUEUE_ENDS;
     const SCRATCH: usize = Self::PROGRAM + Self::PROGRAM_BYTES;
     pub const BYTES: usize = Self::SCRATCH + Self::SCRATCH_BYTES;
 

@@ -1,10 +1,11 @@
 //! Opens the transports that a GPU's proxy threads use.
 
-use ccl_core::{Exchange, Result, Router};
+use ccl_core::{Exchange, Proximity, Result, Router};
 use ccl_cuda::Network;
 
 use crate::host::{Heap, crowding};
 use crate::job::Job;
+use crate::machine::Machine;
 use crate::transports;
 
 /// A link to a peer has no more queues than this, and each belongs to one thread.
@@ -23,11 +24,24 @@ pub(super) fn connect(job: &Job, island: [u8; 16], bus_id: &str) -> Result<Netwo
     };
     let (router, topology) = open()?;
     let threads = threads(job, &router)?;
+    let tries_gpudirect = suits_gpudirect(job, &router, bus_id);
     let mut routers = vec![router];
     while routers.len() < threads {
         routers.push(open()?.0);
     }
-    Ok(Network { routers, cost: topology.across() })
+    Ok(Network { routers, cost: topology.across(), tries_gpudirect })
+}
+
+/// Across a host bridge, a network card often reads a GPU more slowly than it reads host memory.
+fn suits_gpudirect(job: &Job, router: &Router, bus_id: &str) -> bool {
+    let level = job.settings().gpudirect_level;
+    let has_near_card = || {
+        let machine = Machine::discover();
+        let gpu = machine.gpus().iter().find(|gpu| gpu.bus_id() == bus_id);
+        gpu.is_some_and(|gpu| machine.nics().iter().any(|nic| gpu.path_to(nic) <= level))
+    };
+    (0..job.size()).filter_map(|peer| router.transport_name(peer)).any(|name| name != "tcp")
+        && (level == Proximity::OtherNode || has_near_card())
 }
 
 /// TCP copies on the calling thread, so one thread cannot fill a fast network. Half the cores are

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 pub use call_filter::CallFilter;
 use ccl_core::plan::Tuning;
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Error, ErrorKind, Proximity, Result};
 pub use filter::NameFilter;
 use sources::Sources;
 pub use sources::Variable;
@@ -27,6 +27,24 @@ const DEFAULT_SETUP_TIMEOUT: Duration = Duration::from_secs(600);
 /// The format of the file that `CCL_CONFIG` names.
 const FILE_VERSION: u32 = 1;
 const SECRET: &str = "CCL_SECRET";
+/// NCCL's names for distances, and its older numbers.
+const LEVELS: [(&str, Proximity); 12] = {
+    use Proximity::*;
+    [
+        ("LOC", SameCard),
+        ("PIX", PcieSwitch),
+        ("PXB", PcieSwitch),
+        ("PXN", PcieSwitch),
+        ("PHB", NumaNode),
+        ("SYS", OtherNode),
+        ("0", SameCard),
+        ("1", PcieSwitch),
+        ("2", PcieSwitch),
+        ("3", NumaNode),
+        ("4", OtherNode),
+        ("5", OtherNode),
+    ]
+};
 
 /// A version of the Internet Protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,6 +123,9 @@ pub struct Settings {
     pub max_ctas: Option<u32>,
     /// `NCCL_SOCKET_NTHREADS`: the threads, up to 4, that carry a GPU's data over the network.
     pub socket_threads: Option<u32>,
+    /// `NCCL_NET_GDR_LEVEL`: how far a network card may be from a GPU whose memory it reads and
+    /// writes. `LOC`, which is [`Proximity::SameCard`], means never.
+    pub gpudirect_level: Proximity,
     /// `NCCL_NSOCKS_PERTHREAD`: the TCP connections to a peer on each interface, up to 8 in all.
     pub sockets: Option<u32>,
     /// `NCCL_PROTO`: the protocols that GPUs may use. `LL` has flags inside the data.
@@ -185,6 +206,9 @@ impl Settings {
             min_ctas: blocks("NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS")?,
             max_ctas: blocks("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS")?,
             socket_threads: variables.index("NCCL_SOCKET_NTHREADS")?,
+            gpudirect_level: variables
+                .choice("NCCL_NET_GDR_LEVEL", &LEVELS)?
+                .unwrap_or(Proximity::PcieSwitch),
             sockets: variables.index("NCCL_NSOCKS_PERTHREAD")?,
             protocols: variables.call_filter("NCCL_PROTO", &["LL", "LL128", "Simple"])?,
             algorithms: tuning::algorithms(variables)?,

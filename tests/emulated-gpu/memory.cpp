@@ -183,6 +183,8 @@ API cuMemGetAddressRange(CUdeviceptr* start, size_t* bytes, CUdeviceptr address)
   return give(start, found->first), give(bytes, found->second.bytes), CUDA_SUCCESS;
 }
 
+API cuMemGetHandleForAddressRange(void*, CUdeviceptr, size_t, CUmemRangeHandleType, unsigned long long) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 API cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdeviceptr address) {
   LOCK;
   REQUIRE(find(address), INVALID_VALUE);

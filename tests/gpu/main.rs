@@ -12,6 +12,7 @@ mod fixture;
 mod bad_input;
 mod collectives;
 mod failures;
+mod gpudirect;
 mod memory;
 mod network;
 mod reproducible;

@@ -9,7 +9,7 @@ use crate::fixture::{self, Batch, GpuJob, Rank, sized};
 use crate::streams::mix_graphs_and_calls;
 use crate::support::Process;
 
-fn sweep(rank: &Rank) {
+pub fn sweep(rank: &Rank) {
     rank.sweep(1, sized(130, 13), 16 << 10, Kind::Plain);
     rank.sweep(2, sized(39, 13), sized(8 << 20, 1 << 20), Kind::Plain);
 }

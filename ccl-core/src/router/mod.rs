@@ -7,7 +7,7 @@ use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use crate::transport::{Identity, LinkCost, LinkId, Transport};
+use crate::transport::{Identity, LinkCost, LinkId, Region, Registration, Transport};
 use crate::{Error, Exchange, Result, Topology};
 
 /// An open link, and the transport that it belongs to.
@@ -86,6 +86,17 @@ impl Router {
     /// differ, so plan by the [`Topology`].
     pub fn cost(&self, peer: usize) -> Option<LinkCost> {
         Some(self.routes.get(peer)?.as_ref()?.cost)
+    }
+
+    /// Offers `region` to the transport to `peer`, if that is a peer.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Transport::register`].
+    pub unsafe fn register(&mut self, peer: usize, region: Region) -> Result<Option<Registration>> {
+        let Some(Some(route)) = self.routes.get(peer) else { return Ok(None) };
+        // SAFETY: passed on from the caller.
+        unsafe { self.transports[route.transport].register(region) }
     }
 
     /// Calls [`Transport::progress`] on every transport.

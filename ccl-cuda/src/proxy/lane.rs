@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use ccl_core::transport::{Arrival, Borrow, Registration, Transport};
-use ccl_core::{Error, Link, Result, Router};
+use ccl_core::{Error, ErrorKind, Link, Result, Router};
 
 use super::{Opening, Queue};
 
@@ -59,8 +59,10 @@ impl Lane {
         let mut moved = false;
         if let Some((signature, len)) = self.outgoing.peek(self.sent) {
             let Some(slot) = transport.reserve(id, len)? else { return Ok(false) };
-            let mut data = self.outgoing.payload(self.sent);
+            let on_card = self.outgoing.payload_on_card(self.sent, len);
+            let mut data = on_card.unwrap_or(self.outgoing.payload(self.sent));
             match transport.borrows(id, data.as_ptr(), len) {
+                Borrow::No if on_card.is_some() => return Err(refuses_device_memory(transport)),
                 Borrow::No => {
                     // SAFETY: both slots hold `len` bytes, and the kernel is done with its own.
                     unsafe { slot.copy_from_nonoverlapping(data, len) };
@@ -93,8 +95,7 @@ impl Lane {
         }
         match self.fetch(transport) {
             Ok(None) => return false,
-            Ok(Some(Arrival { signature, len, .. })) => {
-                self.incoming.publish(self.received, signature, len as u32);
+            Ok(Some(len)) => {
                 self.received = self.received.wrapping_add(1);
                 (self.likely_len, self.lively_turns) = (len, LIVELY_TURNS);
             }
@@ -107,22 +108,34 @@ impl Lane {
         true
     }
 
-    /// Gets the next payload into its slot.
-    fn fetch(&self, transport: &mut dyn Transport) -> Result<Option<Arrival>> {
+    /// Gets the next payload into its slot or that slot's twin, and publishes it. Gives its length.
+    fn fetch(&self, transport: &mut dyn Transport) -> Result<Option<usize>> {
         let slot = self.incoming.payload(self.received);
-        let target =
-            (self.likely_len > 0).then(|| NonNull::slice_from_raw_parts(slot, self.likely_len));
+        let twin = self.incoming.payload_on_card(self.received, self.likely_len);
+        let target = NonNull::slice_from_raw_parts(twin.unwrap_or(slot), self.likely_len);
         // SAFETY: the slot is ours until it is published, and the target changes only after that.
-        let Some(arrival) = (unsafe { transport.receive(self.link.id, target) })? else {
-            return Ok(None);
-        };
-        if arrival.len > self.incoming.slot_bytes {
+        let arrival =
+            unsafe { transport.receive(self.link.id, Some(target).filter(|it| !it.is_empty())) }?;
+        let Some(Arrival { signature, data, len }) = arrival else { return Ok(None) };
+        if len > self.incoming.slot_bytes {
             return Err(Error::garbled(self.link.peer as usize, "short enough for a GPU's queue"));
         }
-        if arrival.data != slot.as_ptr() {
+        let is_in_target = data == target.as_ptr().cast();
+        if !is_in_target {
             // SAFETY: the transport lends `len` bytes, which fit the slot.
-            unsafe { slot.as_ptr().copy_from_nonoverlapping(arrival.data, arrival.len) };
+            unsafe { slot.as_ptr().copy_from_nonoverlapping(data, len) };
         }
-        transport.release(self.link.id).map(|()| Some(arrival))
+        transport.release(self.link.id)?;
+        self.incoming.publish(self.received, signature, len as u32, is_in_target && twin.is_some());
+        Ok(Some(len))
     }
+}
+
+#[cold]
+fn refuses_device_memory(transport: &dyn Transport) -> Error {
+    let problem = format_args!(
+        "the transport {} has registered GPU memory, but cannot send from it",
+        transport.name()
+    );
+    Error::new(ErrorKind::Unavailable, problem, "set NCCL_NET_GDR_LEVEL=LOC")
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use ccl_core::Signature;
 use ccl_core::transport::Region;
 
-use crate::abi::{self, BROKEN_LINK, CREDIT_BYTES, HEADER_BYTES};
+use crate::abi::{self, BROKEN_LINK, CREDIT_BYTES, HEADER_BYTES, ON_CARD, ON_CARD_BYTES};
 
 /// Where one queue lies in pinned memory.
 pub struct Queue {
@@ -17,6 +17,8 @@ pub struct Queue {
     /// A power of two.
     depth: u32,
     pub slot_bytes: usize,
+    /// How far the ring's twin on the card is from it, or 0.
+    twin: usize,
 }
 
 // SAFETY: `Queue::new` gets the only host end of the queue, for any one thread.
@@ -36,7 +38,7 @@ impl Queue {
         let (depth, slot_bytes) = (u32::from(link.depth), link.slot_bytes as usize);
         let ring = link.ring as usize + index * depth as usize * (HEADER_BYTES + slot_bytes);
         let credits = link.credits as usize + index * CREDIT_BYTES;
-        Self { ring: ring as _, credits: credits as _, depth, slot_bytes }
+        Self { ring: ring as _, credits: credits as _, depth, slot_bytes, twin: link.twin as usize }
     }
 
     /// All its slots.
@@ -63,6 +65,12 @@ impl Queue {
     pub fn payload(&self, number: u32) -> NonNull<u8> {
         // SAFETY: the payload follows the header.
         unsafe { self.slot(number).add(HEADER_BYTES) }
+    }
+
+    /// Where a payload of `len` bytes goes in place of that, if it is on the card.
+    pub fn payload_on_card(&self, number: u32, len: usize) -> Option<NonNull<u8>> {
+        let twin = self.payload(number).as_ptr().addr().wrapping_add(self.twin);
+        NonNull::new(twin as *mut u8).filter(|_| self.twin != 0 && len >= ON_CARD_BYTES)
     }
 
     /// The signature and length of message `number`, once the kernel has sent it.
@@ -97,16 +105,18 @@ impl Queue {
 
     /// Hands the kernel message `number`. It never grants access, so a peer on the network cannot
     /// make the kernel follow an address.
-    pub fn publish(&self, number: u32, signature: Signature, len: u32) {
+    pub fn publish(&self, number: u32, signature: Signature, len: u32, is_on_card: bool) {
         let [a, b, c, d]: [u32; 4] = bytemuck::cast(signature);
         let stamp = u64::from(number.wrapping_add(1)) << 32;
-        for (word, part) in self.header(number).iter().zip([a, b, c, d, len, 0]) {
+        for (word, part) in
+            self.header(number).iter().zip([a, b, c, d, len, if is_on_card { ON_CARD } else { 0 }])
+        {
             word.store(stamp | u64::from(part), Ordering::Release);
         }
     }
 
     /// Fails the call that needs message `number`, if there ever is one.
     pub fn publish_broken(&self, number: u32) {
-        self.publish(number, Signature::default(), BROKEN_LINK);
+        self.publish(number, Signature::default(), BROKEN_LINK, false);
     }
 }
