@@ -56,12 +56,12 @@ impl Model<'_> {
             groups: 1,
             groups_per_host: 1,
         };
+        let scattered = Level { together: 1, groups_per_host: placement.most, ..all };
         // Rank order keeps neighbours on one host only if the launcher did.
-        let by_rank = if placement.is_in_blocks() {
-            all
-        } else {
-            Level { together: 1, groups_per_host: placement.most, ..all }
-        };
+        let by_rank = if placement.is_in_blocks() { all } else { scattered };
+        // A hypercube's short edges stay within hosts only if each host is a face of it.
+        let is_aligned = placement.fewest == placement.most && placement.most.is_power_of_two();
+        let cube = if is_aligned || placement.hosts() == 1 { all } else { scattered };
         let moves_segments = matches!(collective, Collective::Gather | Collective::Scatter);
         match algorithm {
             OneShot if collective.is_rooted() => self.star(all, 1),
@@ -81,10 +81,10 @@ impl Model<'_> {
             Ring => self.ring(all, 1),
             Tree => self.there_and_back(|model| model.double_tree(all)),
             Binomial if moves_segments => self.binomial(by_rank, true),
-            Binomial if collective.is_rooted() => self.binomial(all, false),
-            Binomial => self.there_and_back(|model| model.binomial(all, false)),
-            Doubling => self.doubling(all),
-            Halving => self.there_and_back(|model| model.halving(all)),
+            Binomial if collective.is_rooted() => self.binomial(cube, false),
+            Binomial => self.there_and_back(|model| model.binomial(cube, false)),
+            Doubling => self.doubling(cube),
+            Halving => self.there_and_back(|model| model.halving(cube)),
             Bruck => self.bruck(by_rank),
             TwoLevel(..) => {}
         }

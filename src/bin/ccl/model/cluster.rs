@@ -76,7 +76,7 @@ impl Preset {
             Self::Cpu => [HostMemory, Network].map(|class| {
                 let mut cost = LinkCost::typical(class);
                 cost.max_message = 256 << 10;
-                cost.best_message = if class == Network { cost.max_message } else { 64 << 10 };
+                cost.best_message = if class == Network { cost.max_message } else { 128 << 10 };
                 cost
             }),
         }
