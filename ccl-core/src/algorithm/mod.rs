@@ -153,6 +153,21 @@ impl Algorithm {
         matches!(self, Self::OneShot | Self::TwoShot | Self::Star)
     }
 
+    /// Whether on `topology`, each step joins neighbouring subtrees of the balanced binary tree
+    /// over the ranks. That needs far fewer links than a single step does.
+    pub(crate) fn reduces_in_subtrees(self, topology: &Topology) -> bool {
+        let placement = match self {
+            Self::Doubling | Self::Halving => &topology.cube,
+            Self::TwoLevel(Within::Star | Within::Direct, Across::Doubling | Across::Halving)
+                if topology.placement.fewest == topology.placement.most =>
+            {
+                &topology.placement
+            }
+            _ => return false,
+        };
+        placement.ranks().is_power_of_two() && placement.line.is_sorted()
+    }
+
     pub(crate) fn channels(self) -> u8 {
         match self {
             Self::TwoLevel(_, Across::Tree) => 4,

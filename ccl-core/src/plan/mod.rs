@@ -15,7 +15,7 @@ use core::time::Duration;
 
 use crate::algorithm::Algorithm;
 use crate::schedule::CHUNK_ALIGN;
-use crate::{Call, Collective, Counts, Topology};
+use crate::{Call, Collective, Counts, Op, Topology};
 use cost::Media;
 #[doc(hidden)]
 pub use cost::{FOLD_SPEEDUP, SWITCH_NS};
@@ -68,10 +68,9 @@ impl Planner {
         Self { methods, topology, rules: Vec::new(), is_reproducible: false }
     }
 
-    /// Reduces each element in one step that has all ranks as its sources, in rank order, whatever
-    /// the size and the placement. An executor that combines a step's sources in a fixed way then
-    /// gives bits that depend on the values and the rank count alone. This overrules other
-    /// restrictions and rules.
+    /// Reduces each element by one fixed tree over the ranks, whatever the size and the placement.
+    /// Of `n` ranks, its left subtree has the largest power of two below `n`. The executor must
+    /// combine the sources of each step by the same rule. This overrules other restrictions.
     #[must_use]
     pub fn reproducible(mut self) -> Self {
         let is_fixed = |method: &Method| method.algorithm.reduces_in_rank_order();
@@ -80,7 +79,7 @@ impl Planner {
             if !allowed.iter().any(is_fixed) {
                 *allowed = methods(collective, &self.topology);
             }
-            allowed.retain(is_fixed);
+            allowed.retain(|it| is_fixed(it) || it.algorithm.reduces_in_subtrees(&self.topology));
         }
         Self { is_reproducible: true, ..self }
     }
@@ -126,11 +125,12 @@ impl Planner {
     /// The plan for `call`, which has passed [`Call::check`]. Sends and receives have no schedule,
     /// and only the chunk size of their plan means anything.
     pub fn plan(&self, call: &Call) -> Plan {
-        let (methods, bytes) = (&self.methods[call.collective as usize], segment_bytes(call));
-        if let Some(method) = self.ruled(call.collective, bytes) {
+        let (mut methods, bytes) = (self.allowed(call).peekable(), segment_bytes(call));
+        if let Some(method) = self.ruled(call, bytes) {
             return method.plan(bytes).0;
         }
-        let eligible = methods.iter().take_while(|it| it.is_frugal == methods[0].is_frugal);
+        let has_frugal = methods.peek().is_some_and(|first| first.is_frugal);
+        let eligible = methods.take_while(|it| it.is_frugal == has_frugal);
         let best = eligible.map(|method| method.plan(bytes)).min_by_key(|&(_, time)| time);
         best.map_or_else(|| self.transfer(), |(plan, _)| plan)
     }
@@ -138,7 +138,7 @@ impl Planner {
     /// Every plan that `call` could have, starting with the one that it gets.
     pub fn candidates(&self, call: &Call) -> Vec<Candidate> {
         let timed = |method: &Method| (!method.is_frugal, method.plan(segment_bytes(call)));
-        let mut plans: Vec<_> = self.methods[call.collective as usize].iter().map(timed).collect();
+        let mut plans: Vec<_> = self.allowed(call).map(timed).collect();
         let chosen = self.plan(call);
         plans.sort_by_key(|&(has_many_peers, (plan, time))| (plan != chosen, has_many_peers, time));
         let candidate = |(has_many_peers, (plan, time)): (bool, (Plan, u128))| {
@@ -159,10 +159,18 @@ impl Planner {
         })
     }
 
-    fn ruled(&self, collective: Collective, bytes: usize) -> Option<&Method> {
-        let fits = |rule: &&Rule| rule.collective == collective && bytes <= rule.max_bytes;
+    fn allowed(&self, call: &Call) -> impl Iterator<Item = &Method> {
+        // Narrow floats would be rounded at the top of each subtree, and not just once.
+        let is_exact = call.data_type.size() >= 4 && matches!(call.op, Op::Sum | Op::Avg);
+        let needs_one_step = self.is_reproducible && call.collective.reduces() && !is_exact;
+        let methods = self.methods[call.collective as usize].iter();
+        methods.filter(move |it| !needs_one_step || it.algorithm.reduces_in_rank_order())
+    }
+
+    fn ruled(&self, call: &Call, bytes: usize) -> Option<&Method> {
+        let fits = |rule: &&Rule| rule.collective == call.collective && bytes <= rule.max_bytes;
         let algorithm = self.rules.iter().find(fits)?.algorithm;
-        self.methods[collective as usize].iter().find(|method| method.algorithm == algorithm)
+        self.allowed(call).find(|method| method.algorithm == algorithm)
     }
 
     fn transfer(&self) -> Plan {

@@ -1,11 +1,10 @@
 use alloc::collections::BTreeSet;
-use alloc::string::ToString;
+use alloc::string::{String, ToString};
 use alloc::{format, vec};
 
 use super::footprint::Footprint;
 use super::method::{MAX_NETWORK_LINKS, MAX_SCRATCH_BYTES};
 use super::*;
-use crate::DataType;
 use crate::algorithm::{Across, Within};
 use crate::schedule::{Lane, Schedule};
 use crate::topology::fixtures::{
@@ -13,6 +12,7 @@ use crate::topology::fixtures::{
 };
 use crate::transport::{LinkClass, LinkCost, MIN_MESSAGE_LIMIT};
 use crate::verify::verify;
+use crate::{DataType, Proximity};
 
 const SIZES: [usize; 8] = [0, 8, 1000, 8 << 10, 100_000, 1 << 20, 128 << 20, 1 << 40];
 
@@ -140,6 +140,24 @@ fn small_calls_take_few_hops_and_large_ones_move_little() {
 }
 
 #[test]
+fn a_large_all_reduce_on_a_slow_network_keeps_each_hosts_traffic_low() {
+    let slow = LinkSpeed { bytes_per_us: Some(50), ..LinkSpeed::default() };
+    let blocks = [&[3, 1, 2][..], &[3, 3], &[2; 3], &[4; 4], &[6; 4], &[1, 7]].map(in_blocks);
+    for topology in blocks.into_iter().chain([round_robin(12, 4), round_robin(7, 3)]) {
+        let topology = topology.with_speeds(LinkSpeed::default(), slow);
+        let algorithm = all_reduce(&topology, 16 << 20);
+        let schedules = schedules(algorithm, Collective::AllReduce, 0, &topology);
+        let mut sent = vec![0; topology.hosts()];
+        for (from, to, span) in messages(&schedules) {
+            if topology.host_of(from) != topology.host_of(to) {
+                sent[topology.host_of(from)] += span;
+            }
+        }
+        assert!(sent.iter().all(|it| *it <= 2 * schedules[0].parts), "{algorithm}: {sent:?}");
+    }
+}
+
+#[test]
 fn a_very_large_job_uses_trees() {
     let topology = placed_on((0..131_072).map(|rank| rank / 8), LinkClass::NvLink);
     let algorithm = all_reduce(&topology.with_nics_per_host(8), 1 << 30);
@@ -198,24 +216,69 @@ fn a_restriction_holds_wherever_it_can() {
     assert_eq!(planner.plan(&call(Collective::AllToAll, 8)).algorithm, Algorithm::OneShot);
 }
 
+/// `terms`, bracketed as the fixed tree.
+fn fixed_tree(terms: &[String]) -> String {
+    if let [only] = terms {
+        return only.clone();
+    }
+    let (left, right) = terms.split_at(terms.len().next_power_of_two() / 2);
+    format!("({} {})", fixed_tree(left), fixed_tree(right))
+}
+
+/// A proof's order, with the sources of each step combined as a reproducible executor does.
+fn pairwise(order: &str) -> String {
+    let mut open = vec![Vec::new()];
+    for word in order.replace('(', "( ").replace(')', " )").split(' ').filter(|it| *it != "+") {
+        let term = match word {
+            "(" => {
+                open.push(Vec::new());
+                continue;
+            }
+            ")" => fixed_tree(&open.pop().unwrap()),
+            rank => rank.to_string(),
+        };
+        open.last_mut().unwrap().push(term);
+    }
+    open.concat().concat()
+}
+
 #[test]
-fn reproducible_plans_reduce_in_rank_order_whatever_else_is_asked() {
-    for topology in [one_host(7), in_blocks(&[3, 1, 2]), round_robin(9, 4)] {
-        let (ranks, hosts) = (topology.ranks(), topology.hosts());
-        let terms: Vec<_> = (0..ranks).map(|rank| rank.to_string()).collect();
-        let rules = [Rule::new(Collective::AllReduce, ranks, hosts, Algorithm::Tree)];
-        let planner = planner(topology.clone()).with_algorithm(Algorithm::Ring);
-        let planner = planner.reproducible().with_rules(&rules);
+fn every_reproducible_candidate_reduces_by_the_fixed_tree() {
+    let far = |a: usize, b: usize| {
+        if a % 2 == b % 2 { Proximity::NumaNode } else { Proximity::OtherNode }
+    };
+    let lined_up = in_blocks(&[4, 4]).with_proximity(far);
+    let clusters = [&[3, 1, 2][..], &[3, 5], &[2, 6], &[4; 4], &[2; 3], &[8, 8]].map(in_blocks);
+    let others = [round_robin(9, 4), round_robin(8, 2), lined_up];
+    for topology in (2..=17).map(one_host).chain(clusters).chain(others) {
+        let ranks: Vec<_> = (0..topology.ranks()).map(|rank| rank.to_string()).collect();
+        let planner = planner(topology.clone()).reproducible();
         for collective in collectives().filter(|it| it.reduces()) {
-            for bytes in SIZES {
-                let algorithm = planner.plan(&call(collective, bytes)).algorithm;
-                let proof = verify(algorithm, collective, 2, &topology).unwrap();
-                let orders: BTreeSet<_> = (0..).map_while(|block| proof.order(block)).collect();
-                assert_eq!(orders, [format!("({})", terms.join(" + "))].into(), "{algorithm}");
+            for data_type in [DataType::F32, DataType::BF16] {
+                let call = Call::new(collective, data_type, Counts::Even(1000));
+                for Candidate { plan: Plan { algorithm, .. }, .. } in planner.candidates(&call) {
+                    let proof = verify(algorithm, collective, 1, &topology).unwrap();
+                    let orders: BTreeSet<_> = (0..).map_while(|block| proof.order(block)).collect();
+                    let trees: BTreeSet<_> = orders.iter().map(|order| pairwise(order)).collect();
+                    assert_eq!(trees, [fixed_tree(&ranks)].into(), "{algorithm}");
+                    let is_one_step = orders.iter().all(|order| order.matches('(').count() == 1);
+                    assert!(is_one_step || data_type == DataType::F32, "{algorithm}");
+                }
             }
         }
-        assert_eq!(planner.plan(&call(Collective::AllGather, 8)).algorithm, Algorithm::Ring);
     }
+}
+
+#[test]
+fn reproducible_plans_overrule_restrictions_and_keep_large_jobs_frugal() {
+    let rules = [Rule::new(Collective::AllReduce, 6, 3, Algorithm::Tree)];
+    let ringed = planner(in_blocks(&[3, 1, 2])).with_algorithm(Algorithm::Ring);
+    let ringed = ringed.reproducible().with_rules(&rules);
+    assert!(ringed.plan(&call(Collective::AllReduce, 8)).algorithm.reduces_in_rank_order());
+    assert_eq!(ringed.plan(&call(Collective::AllGather, 8)).algorithm, Algorithm::Ring);
+
+    let sum = Call::new(Collective::AllReduce, DataType::F32, Counts::Even(1 << 20));
+    assert!(!planner(in_blocks(&[8; 64])).reproducible().candidates(&sum)[0].has_many_peers);
 }
 
 #[test]
