@@ -153,6 +153,14 @@ impl Catalog {
             None => self.entries.iter().collect(),
         };
         chosen.retain(|entry| settings.allows(&entry.name));
+        if let (Some(network), None) = (&settings.network, &settings.transports)
+            && chosen.iter().all(|entry| entry.name == "shm")
+        {
+            let problem =
+                format_args!("NCCL_NET is {network:?}, and there is no such network here");
+            let remedy = "unset it, set it to Socket, or load that network's plugin";
+            return Err(Error::new(ErrorKind::InvalidSetting, problem, remedy));
+        }
         for entry in self.entries.iter().filter(|entry| entry.standing == Standing::Requested) {
             if !settings.allows(&entry.name) {
                 log::warn!("the settings do not allow `{}`, from {}", entry.name, entry.origin());
