@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ccl::Settings;
 
+use crate::backend::Blocks;
 use crate::pointers::{In, SelfSized, Versioned};
 use crate::status::{Failure, Result};
 
@@ -73,9 +74,11 @@ impl Options {
         if let Some(class) = defined(config.traffic_class) {
             variables.entry("NCCL_IB_TC".into()).or_insert(class.to_string());
         }
-        let is_blocking = match variables.get("NCCL_COMM_BLOCKING").map(String::as_str) {
+        let blocking = variables.get("NCCL_COMM_BLOCKING").map(|flag| flag.to_lowercase());
+        let is_blocking = match blocking.as_deref() {
             None => config.blocking != 0,
-            Some(flag @ ("0" | "1" | "false" | "true")) => matches!(flag, "1" | "true"),
+            Some("0" | "false" | "no" | "off") => false,
+            Some("1" | "true" | "yes" | "on") => true,
             Some(other) => {
                 let problem = format_args!("NCCL_COMM_BLOCKING is {other:?}");
                 return Err(Failure::usage(problem, "set it to 0 or 1"));
@@ -117,7 +120,7 @@ impl Options {
         }
         let own = Self::from_nccl(config)?;
         let mut settings = self.settings.clone();
-        (settings.min_ctas, settings.max_ctas) = (own.settings.min_ctas, own.settings.max_ctas);
+        Blocks::of(&own.settings).apply(&mut settings);
         Ok(Self { settings, ..own })
     }
 }

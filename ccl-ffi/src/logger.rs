@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Mutex, Once};
 
 use ccl::Settings;
@@ -15,13 +15,14 @@ use crate::status::lock;
 /// The target of errors that the caller also gets as results.
 pub const RETURNED: &str = "returned";
 
-static SINK: Mutex<Sink> = Mutex::new(Sink::Unasked);
+static SINK: Mutex<Sink> = Mutex::new(Sink::Stderr);
+/// Whether errors that the caller gets as results are logged too.
+static LOGS_RESULTS: AtomicBool = AtomicBool::new(false);
 static DEVICE: AtomicI32 = AtomicI32::new(0);
 
 enum Sink {
-    /// Without `NCCL_DEBUG`, what no result tells the caller goes to standard error: a stalled or
-    /// failed job must not be silent.
-    Unasked,
+    /// Without `NCCL_DEBUG`, warnings go here: a stalled or failed job must not be silent.
+    Stderr,
     Stdout,
     File(File),
 }
@@ -29,11 +30,14 @@ enum Sink {
 struct Logger;
 
 impl Log for Logger {
-    fn enabled(&self, _: &Metadata) -> bool {
-        true
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.target() != RETURNED || LOGS_RESULTS.load(Ordering::Relaxed)
     }
 
     fn log(&self, record: &Record) {
+        if !self.enabled(record.metadata()) {
+            return;
+        }
         let level = match record.level() {
             Level::Error | Level::Warn => "WARN",
             Level::Info => "INFO",
@@ -43,20 +47,21 @@ impl Log for Logger {
         let prefix = format!("{}:{process}:{} [{device}] NCCL {level}", host(), gettid());
         let text = record.args().to_string();
         let lines: String = text.lines().map(|line| format!("{prefix} {line}\n")).collect();
-        write(&lines, record.target() != RETURNED);
+        lock(&SINK).write(&lines);
     }
 
     fn flush(&self) {}
 }
 
-fn write(lines: &str, even_unasked: bool) {
-    // There is nowhere to report that the log cannot be written.
-    let _ = match &mut *lock(&SINK) {
-        Sink::Unasked if even_unasked => io::stderr().write_all(lines.as_bytes()),
-        Sink::Unasked => Ok(()),
-        Sink::Stdout => io::stdout().write_all(lines.as_bytes()),
-        Sink::File(file) => file.write_all(lines.as_bytes()),
-    };
+impl Sink {
+    fn write(&mut self, lines: &str) {
+        // There is nowhere to report that the log cannot be written.
+        let _ = match self {
+            Self::Stderr => io::stderr().write_all(lines.as_bytes()),
+            Self::Stdout => io::stdout().write_all(lines.as_bytes()),
+            Self::File(file) => file.write_all(lines.as_bytes()),
+        };
+    }
 }
 
 fn host() -> String {
@@ -69,20 +74,21 @@ pub fn configure() {
     let _ = log::set_logger(&Logger);
     let asked = Settings::variable("NCCL_DEBUG").map(|level| level.to_uppercase());
     let (level, sink) = match asked.as_deref() {
-        None => (LevelFilter::Warn, Sink::Unasked),
-        Some("NONE") => (LevelFilter::Off, Sink::Unasked),
-        Some("VERSION") => (LevelFilter::Error, Sink::Stdout),
-        Some("WARN") => (LevelFilter::Warn, Sink::Stdout),
+        None => (LevelFilter::Warn, Sink::Stderr),
+        Some("NONE") => (LevelFilter::Off, Sink::Stderr),
+        Some("VERSION" | "WARN") => (LevelFilter::Warn, Sink::Stdout),
         Some("INFO" | "ABORT") => (LevelFilter::Info, Sink::Stdout),
         Some("TRACE") => (LevelFilter::Trace, Sink::Stdout),
         Some(other) => {
             let remedy = "set it to NONE, VERSION, WARN, INFO or TRACE";
             let _ = writeln!(io::stderr(), "ccl: NCCL_DEBUG is {other:?}; {remedy}");
-            (LevelFilter::Warn, Sink::Unasked)
+            (LevelFilter::Warn, Sink::Stderr)
         }
     };
     log::set_max_level(level);
-    let pattern = Settings::variable("NCCL_DEBUG_FILE").filter(|_| matches!(sink, Sink::Stdout));
+    let is_asked = matches!(sink, Sink::Stdout);
+    LOGS_RESULTS.store(is_asked && asked.as_deref() != Some("VERSION"), Ordering::Relaxed);
+    let pattern = Settings::variable("NCCL_DEBUG_FILE").filter(|_| is_asked);
     *lock(&SINK) = sink;
     if let Some(pattern) = pattern {
         let path = pattern.replace("%h", &host()).replace("%p", &std::process::id().to_string());
@@ -99,7 +105,9 @@ pub fn introduce(device: Option<i32>) {
     static ONCE: Once = Once::new();
     DEVICE.store(device.unwrap_or(0), Ordering::Relaxed);
     ONCE.call_once(|| {
-        write(concat!("NCCL version 2.27.7+ccl", env!("CARGO_PKG_VERSION"), "\n"), false);
+        if let sink @ (Sink::Stdout | Sink::File(_)) = &mut *lock(&SINK) {
+            sink.write(concat!("NCCL version 2.27.7+ccl", env!("CARGO_PKG_VERSION"), "\n"));
+        }
         log::info!("this is ccl {}, in place of NCCL", env!("CARGO_PKG_VERSION"));
         for variable in Settings::variables().into_iter().flatten() {
             if !variable.is_known {

@@ -87,6 +87,8 @@ TEST(bad_set_ups_are_refused, 1) {
     REFUSED(settle(other), "non-blocking");
     OK(ncclCommDestroy(other));
 
+    config = good, config.netName = "Pigeon";
+    MISUSED(ncclCommInitRankConfig(&comm, 1, new_id(), 0, &config), "Pigeon");
     setenv("CCL_TIMEOUT", "soon", true);
     MISUSED(ncclCommInitRank(&comm, 1, id, 0), "CCL_TIMEOUT");
 }

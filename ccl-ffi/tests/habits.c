@@ -25,6 +25,18 @@ TEST(a_healthy_job_prints_nothing, 2) {
     EQUAL(strlen(captured()), 0);
 }
 
+TEST_ON(HOST_ONLY, a_late_rank_is_named_even_when_only_the_version_is_asked_for, 2) {
+    setenv("NCCL_DEBUG", "VERSION", true);
+    setenv("CCL_LATE_WARNING", "0.1", true);
+    capture_output();
+    ncclComm_t comm = join();
+    CONTAINS(captured(), "NCCL version 2.27.7+ccl");
+    if (rank == 1) {
+        while (!strstr(read_file(temporary("output.0")), "rank 1")) usleep(10000);
+    }
+    check_works(comm, rank, ranks);
+}
+
 TEST(info_shows_ccl_the_paths_and_ignored_variables, 3) {
     setenv("NCCL_DEBUG", " info ", true);
     setenv("NCCL_HOSTID", rank == 2 ? "far" : "near", true);

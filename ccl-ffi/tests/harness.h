@@ -72,7 +72,7 @@ ncclResult_t await_error(ncclComm_t comm);
 /* Checks that an all-reduce works on `comm`, of which this is rank `own` of `size`. */
 void check_works(ncclComm_t comm, int own, int size);
 
-/* Sends standard output and error to a file, whose text captured() gives. */
+/* Sends standard output and error to temporary("output.RANK"), whose text captured() gives. */
 void capture_output(void);
 const char* captured(void);
 /* A path in a folder that is removed after the test. */

@@ -3,11 +3,11 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use ccl::{Canceller, Settings};
+use ccl::Canceller;
 
 use super::init::{self, Id};
 use super::natural;
-use crate::backend::{Backend, Child};
+use crate::backend::{Backend, Blocks, Child};
 use crate::boundary::export;
 use crate::comm::Comm;
 use crate::config::{NcclConfig, Options};
@@ -29,8 +29,8 @@ export! {
         group::member(|| {
             // Other negative colours are ordinary ones, as in NCCL.
             let color = (color != NO_COLOR).then_some(color.cast_unsigned());
-            derive(parent.comm()?, child, config, move |parent, settings| {
-                Ok(parent.joined()?.split(color, key.into(), settings)?)
+            derive(parent.comm()?, child, config, move |parent, blocks| {
+                Ok(parent.joined()?.split(color, key.into(), blocks)?)
             })
         })
     }
@@ -47,11 +47,11 @@ export! {
             }
             let excluded = excluded.slice("excludeRanksList", natural("excludeRanksCount", count)?)?;
             let excluded = others(excluded, parent.ready()?)?;
-            derive(parent, child, config, move |parent, settings| {
+            derive(parent, child, config, move |parent, blocks| {
                 if flags == SHRINK_ABORT {
                     parent.revoke()?;
                 }
-                Ok(Some(parent.joined()?.shrink_excluding(&excluded, settings)?))
+                Ok(Some(parent.joined()?.shrink_excluding(&excluded, blocks)?))
             })
         })
     }
@@ -59,7 +59,10 @@ export! {
     fn ncclCommGetUniqueId(comm: Handle, id: Out<Id>) {
         let comm = comm.comm()?;
         comm.ready()?;
-        id.slot("uniqueId")?.set(Id::new(&comm.options.settings)?);
+        let mut settings = comm.options.settings.clone();
+        // That address stands for the job's first communicator.
+        settings.comm_id = None;
+        id.slot("uniqueId")?.set(Id::new(&settings)?);
         Ok(())
     }
 
@@ -83,8 +86,8 @@ export! {
                 return Err(Failure::argument("a member keeps its rank", "pass rank -1"));
             }
             let id = if id.is_null() { None } else { Some(id.slice("uniqueId", 1)?[0].get()) };
-            derive(parent, child, config, move |parent, settings| {
-                Ok(Some(parent.joined()?.grow(size, id, settings)?))
+            derive(parent, child, config, move |parent, blocks| {
+                Ok(Some(parent.joined()?.grow(size, id, blocks)?))
             })
         })
     }
@@ -93,9 +96,9 @@ export! {
 export! {
     fn cclCommShrinkToSurvivors(parent: Handle, child: Out<Handle>) {
         group::member(|| {
-            derive(parent.comm()?, child, Versioned::default(), |parent, settings| {
+            derive(parent.comm()?, child, Versioned::default(), |parent, blocks| {
                 parent.revoke()?;
-                Ok(Some(parent.joined()?.shrink(settings)?))
+                Ok(Some(parent.joined()?.shrink(blocks)?))
             })
         })
     }
@@ -120,14 +123,14 @@ fn derive(
     parent: Arc<Comm>,
     out: Out<Handle>,
     config: Versioned<NcclConfig>,
-    make: impl FnOnce(&Comm, Settings) -> Result<Option<Child>> + Send + 'static,
+    make: impl FnOnce(&Comm, Blocks) -> Result<Option<Child>> + Send + 'static,
 ) -> Result<()> {
     let slot = out.slot("newcomm")?;
     parent.ready()?;
     let options = parent.options.for_child(config)?;
     slot.set(Handle::NULL);
     group::perform(vec![Task::new(parent, move |parent| {
-        let Some(backend) = make(parent, options.settings.clone())? else { return Ok(()) };
+        let Some(backend) = make(parent, Blocks::of(&options.settings))? else { return Ok(()) };
         let child = Comm::new(options, Canceller::default());
         child.join(backend);
         parent.unless_aborted(|| slot.set(Handle::open(child)))

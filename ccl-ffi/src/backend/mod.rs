@@ -41,13 +41,27 @@ pub trait Backend: Send + Sync {
 
     fn revoke(&self);
     fn abort(&self);
-    fn split(&self, color: Option<u32>, key: i64, settings: Settings) -> Result<Option<Child>>;
-    fn shrink(&self, settings: Settings) -> Result<Child>;
-    fn shrink_excluding(&self, ranks: &[usize], settings: Settings) -> Result<Child>;
-    fn grow(&self, size: usize, id: Option<UniqueId>, settings: Settings) -> Result<Child>;
+    fn split(&self, color: Option<u32>, key: i64, blocks: Blocks) -> Result<Option<Child>>;
+    fn shrink(&self, blocks: Blocks) -> Result<Child>;
+    fn shrink_excluding(&self, ranks: &[usize], blocks: Blocks) -> Result<Child>;
+    fn grow(&self, size: usize, id: Option<UniqueId>, blocks: Blocks) -> Result<Child>;
 }
 
 pub type Child = Box<dyn Backend>;
+
+/// The limits on thread blocks, which are the only settings that a child does not inherit.
+#[derive(Clone, Copy)]
+pub struct Blocks(Option<u32>, Option<u32>);
+
+impl Blocks {
+    pub fn of(settings: &Settings) -> Self {
+        Self(settings.min_ctas, settings.max_ctas)
+    }
+
+    pub fn apply(self, settings: &mut Settings) {
+        (settings.min_ctas, settings.max_ctas) = (self.0, self.1);
+    }
+}
 
 /// The methods of [`Backend`] that both kinds of communicator have under the same name.
 macro_rules! forward_shared_methods {
@@ -92,31 +106,31 @@ macro_rules! forward_shared_methods {
             &self,
             color: Option<u32>,
             key: i64,
-            settings: ccl::Settings,
+            blocks: super::Blocks,
         ) -> ccl::Result<Option<super::Child>> {
-            let child = self.child().configure(|own| *own = settings).split(color, key)?;
+            let child = self.child().configure(|it| blocks.apply(it)).split(color, key)?;
             Ok(child.map(|child| Box::new(child) as _))
         }
 
-        fn shrink(&self, settings: ccl::Settings) -> ccl::Result<super::Child> {
-            Ok(Box::new(self.child().configure(|own| *own = settings).shrink()?))
+        fn shrink(&self, blocks: super::Blocks) -> ccl::Result<super::Child> {
+            Ok(Box::new(self.child().configure(|it| blocks.apply(it)).shrink()?))
         }
 
         fn shrink_excluding(
             &self,
             ranks: &[usize],
-            settings: ccl::Settings,
+            blocks: super::Blocks,
         ) -> ccl::Result<super::Child> {
-            Ok(Box::new(self.child().configure(|own| *own = settings).shrink_excluding(ranks)?))
+            Ok(Box::new(self.child().configure(|it| blocks.apply(it)).shrink_excluding(ranks)?))
         }
 
         fn grow(
             &self,
             size: usize,
             id: Option<ccl::UniqueId>,
-            settings: ccl::Settings,
+            blocks: super::Blocks,
         ) -> ccl::Result<super::Child> {
-            Ok(Box::new(self.child().configure(|own| *own = settings).grow(size, id)?))
+            Ok(Box::new(self.child().configure(|it| blocks.apply(it)).grow(size, id)?))
         }
     };
 }
