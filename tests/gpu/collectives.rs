@@ -94,6 +94,27 @@ fn every_kind_of_memory_works_also_where_ranks_differ() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn registered_buffers_work_also_where_only_some_ranks_register() {
+    GpuJob::new(3).run(|rank| {
+        let mut cases = reference::sweep(80, rank.size, sized(26, 13), sized(8 << 20, 1 << 20));
+        cases.push(rank.all_reduce(81, sized(8 << 20, 1 << 20)));
+        let batch = Batch::new(&cases, rank.rank, Kind::Plain);
+        let register = || unsafe { rank.comm.register(batch.memory.start, batch.memory.bytes) };
+        let mut registration = Some(register().unwrap());
+        for round in 0..3 {
+            if round == 2 && rank.rank == 1 {
+                registration = None;
+            }
+            batch.load();
+            batch.run(&rank);
+        }
+        drop(registration);
+        rank.barrier();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_group_holds_many_collectives_and_messages() {
     GpuJob::new(3).run(|rank| {
         let mut cases = reference::sweep(70, rank.size, 13, 256 << 10);

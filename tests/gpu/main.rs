@@ -11,6 +11,7 @@ mod fixture;
 
 mod bad_input;
 mod collectives;
+mod command;
 mod failures;
 mod gpudirect;
 mod memory;
