@@ -19,8 +19,8 @@ const SPIN: Duration = Duration::from_millis(1);
 /// A kernel cannot wake a thread, so the thread naps for this share of the silence so far. That
 /// bounds the delay to 3% of the time between calls.
 const NAP_DIVISOR: u32 = 32;
-/// Long enough for an idle thread to take well under 1% of a core.
-const LONGEST_NAP: Duration = Duration::from_millis(4);
+/// Waking with cold caches can take 80 µs, and an idle thread should use under 1% of a core.
+const LONGEST_NAP: Duration = Duration::from_millis(16);
 
 pub(super) struct Worker {
     router: Router,
