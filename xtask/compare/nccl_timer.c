@@ -267,13 +267,14 @@ static void set_default(const char *name, int value) {
 
 // Ranks that share a card need these, and get equal shares of it whatever the library.
 static void share_card(int device, int sharers) {
-    int multiprocessors, blocks = 64;
+    // Over TCP, more blocks make NCCL slower, and ccl uses no more.
+    int multiprocessors, blocks = hosts > 1 ? 4 : 64;
     CUDA(cuDeviceGetAttribute, &multiprocessors, 16, device);
     while (blocks > 1 && blocks * sharers > multiprocessors) blocks /= 2;
     set_default("NCCL_MULTI_RANK_GPU_ENABLE", 1);
     set_default("NCCL_NVLS_ENABLE", 0);
     set_default("NCCL_CGA_CLUSTER_SIZE", 0);
-    set_default("NCCL_MIN_CTAS", blocks);
+    set_default("NCCL_MIN_CTAS", hosts > 1 ? 1 : blocks);
     set_default("NCCL_MAX_CTAS", blocks);
 }
 
