@@ -22,6 +22,8 @@ pub(super) struct Lane {
     has_lent: bool,
     /// A transport fills a target only if its length is right, and most chunks are like the last.
     likely_len: usize,
+    /// Whether the incoming queue had no room at the last look.
+    is_full: bool,
     is_broken: bool,
     lively_turns: u32,
     _registrations: [Option<Registration>; 2],
@@ -44,6 +46,7 @@ impl Lane {
             received: 0,
             has_lent: false,
             likely_len: 0,
+            is_full: false,
             is_broken: false,
             lively_turns: LIVELY_TURNS,
         })
@@ -51,6 +54,12 @@ impl Lane {
 
     pub fn is_lively(&self) -> bool {
         self.lively_turns > 0
+    }
+
+    /// Whether a kernel has sent a message, or made room for one.
+    pub fn has_news(&self) -> bool {
+        self.outgoing.peek(self.sent).is_some()
+            || (self.is_full && self.incoming.has_room(self.received))
     }
 
     /// Passes on the kernel's next message, or else flushes. Says whether anything moved.
@@ -90,7 +99,8 @@ impl Lane {
     /// when it is done, so an error here is for the kernel to meet, if it still expects something.
     pub fn receive(&mut self, transport: &mut dyn Transport) -> bool {
         self.lively_turns = self.lively_turns.saturating_sub(1);
-        if self.is_broken || !self.incoming.has_room(self.received) {
+        self.is_full = !self.incoming.has_room(self.received);
+        if self.is_broken || self.is_full {
             return false;
         }
         match self.fetch(transport) {

@@ -19,7 +19,7 @@ const SPIN: Duration = Duration::from_millis(1);
 /// A kernel cannot wake a thread, so the thread naps for this share of the silence so far. That
 /// bounds the delay to 3% of the time between calls.
 const NAP_DIVISOR: u32 = 32;
-/// Waking with cold caches can take 80 µs, and an idle thread should use under 1% of a core.
+/// Long enough for an idle thread to take well under 1% of a core.
 const LONGEST_NAP: Duration = Duration::from_millis(16);
 
 pub(super) struct Worker {
@@ -54,7 +54,7 @@ impl Worker {
             }
             let silence = last_work.elapsed();
             if silence > SPIN {
-                if self.nap((silence / NAP_DIVISOR).min(LONGEST_NAP))? {
+                if self.rest(last_work)? {
                     last_work = Instant::now();
                 }
             } else if silence > BUSY {
@@ -92,11 +92,11 @@ impl Worker {
         Ok(moved)
     }
 
-    /// Sleeps until the network or a caller has something, for at most `limit`. Says whether it
-    /// found work instead.
-    fn nap(&mut self, limit: Duration) -> Result<bool> {
+    /// Naps until the network, a caller or a kernel may have something. Says whether it found work
+    /// before the first nap.
+    fn rest(&mut self, last_work: Instant) -> Result<bool> {
         let mut descriptors = Vec::new();
-        self.router.arm(&mut descriptors)?;
+        let network_wakes = self.router.arm(&mut descriptors)?;
         if self.turn(true)? {
             return Ok(true);
         }
@@ -106,9 +106,12 @@ impl Worker {
         let watch = |source| PollFd::new(source, PollFlags::POLLIN);
         let mut sources: Vec<_> = sources.chain([bell.as_fd()]).map(watch).collect();
         is_asleep.store(true, Ordering::SeqCst);
-        if !is_called.load(Ordering::SeqCst) {
-            // A signal only ends the nap early.
-            let _ = ppoll(&mut sources, Some(limit.into()), None);
+        while !is_called.load(Ordering::SeqCst) && !self.status.is_troubled() {
+            let nap = (last_work.elapsed() / NAP_DIVISOR).min(LONGEST_NAP);
+            let is_woken = ppoll(&mut sources, Some(nap.into()), None) != Ok(0);
+            if is_woken || !network_wakes || self.lanes.iter().any(Lane::has_news) {
+                break;
+            }
         }
         is_asleep.store(false, Ordering::SeqCst);
         if sources.last().and_then(PollFd::any) == Some(true) {
