@@ -69,6 +69,7 @@ struct State {
   u32 rank;
   u64 neighbours;
   u64 ended_before;
+  u64 issued;
   u32 sequence[MAX_BLOCKS];
   u32 turn[MAX_BLOCKS * STAGE_TEAMS];
 };
@@ -139,6 +140,7 @@ struct Staged {
   u32 chunk_bytes;
   u32 direct_chunk_bytes;
   Access access;
+  u64 teams;
   Offer offers[MESH_RANKS];
 };
 
@@ -249,7 +251,7 @@ struct Upload {
   u64 data[UPLOAD_BYTES / 8];
 };
 
-static_assert(sizeof(Status) == 80 && sizeof(State) == 832 && sizeof(Neighbour) == 32);
-static_assert(sizeof(Collective) == 80 && sizeof(Fused) == 384 && sizeof(Staged) == 536);
+static_assert(sizeof(Status) == 80 && sizeof(State) == 840 && sizeof(Neighbour) == 32);
+static_assert(sizeof(Collective) == 80 && sizeof(Fused) == 384 && sizeof(Staged) == 544);
 static_assert(sizeof(Link) == 40 && sizeof(Step) == 24 && sizeof(Interpreted) == 1992);
 static_assert(sizeof(Message) == 40 && sizeof(Route) == 64 && sizeof(Messages) == 1856 && sizeof(FewMessages) == 480);

@@ -5,8 +5,9 @@
 
 // Tells other streams and the host when a launch outside a graph has ended.
 //
-// A store to host memory delays the next launch by a microsecond or two. So the last block asks
-// early on whether the host has issued a later launch, and if so leaves the telling to that one.
+// A trip to host memory delays the next launch by about two microseconds. So a launch leaves the
+// telling to a later one if the host has issued any. It asks the host about that early on, and only
+// if the last answer does not settle it.
 struct Reporter {
   INLINE static uint4& issued() {
     __shared__ uint4 fetched;
@@ -18,7 +19,11 @@ struct Reporter {
   // Returns once the launch before this one has ended.
   INLINE static void begin(const Receipt& receipt) {
     bool reports = threadIdx.x == 0 && receipt.number;
-    if (reports && is_last_block()) start_fetch(&issued(), &receipt.status->issued);
+    if (reports && is_last_block()) {
+      u64 known = peek_wide(&receipt.state->issued);
+      if (known > receipt.number) issued() = {u32(known), u32(known >> 32)};
+      else start_fetch(&issued(), &receipt.status->issued);
+    }
     await_predecessor();
     if (reports) receipt.state->ended_before = receipt.previous;
   }
@@ -27,11 +32,15 @@ struct Reporter {
   INLINE static void end(const Receipt& receipt) {
     if (threadIdx.x != 0 || !receipt.number) return;
     u32* blocks_ended = &receipt.state->blocks_ended;
-    await_fetch();
-    if (is_last_block() && (u64(issued().y) << 32 | issued().x) <= receipt.number) {
-      while (gridDim.x > 1 && peek(blocks_ended) + 1 != u32(receipt.last_block)) {}
-      fence();
-      poke_wide(&receipt.status->ended, receipt.number);
+    if (is_last_block()) {
+      await_fetch();
+      u64 latest = u64(issued().y) << 32 | issued().x;
+      poke_wide(&receipt.state->issued, latest);
+      if (latest <= receipt.number) {
+        while (gridDim.x > 1 && peek(blocks_ended) + 1 != u32(receipt.last_block)) {}
+        fence();
+        poke_wide(&receipt.status->ended, receipt.number);
+      }
     }
     count_up(blocks_ended);
   }

@@ -39,6 +39,8 @@ INLINE bool is_pipelined(const Fused& p, Access access) {
   return access == PRIVATE || (access == READABLE && p.pattern == TWO_SHOTS);
 }
 
+INLINE u32 teams_of(const Staged& s, Access access) { return is_pipelined(s.fused, access) ? u32(s.teams) : 1; }
+
 INLINE u32 stage_of(const Staged& s, u32 team) { return team * s.stage_blocks + blockIdx.x; }
 
 // One warp writes the agenda: its first half a task each, its second the own task's places.
@@ -97,7 +99,7 @@ class Clerk {
   INLINE u32 collect_lag() const { return pipelined ? own_lag() + 1 : 0; }
 
   INLINE u64 chunk_start(u32 number) const {
-    return (u64(number) * (STAGE_TEAMS * gridDim.x) + team * gridDim.x + blockIdx.x) * chunk_bytes;
+    return (u64(number) * (teams_of(s, terms.access) * gridDim.x) + team * gridDim.x + blockIdx.x) * chunk_bytes;
   }
 
   INLINE u64 position(u32 lag) const { return round < lag ? ~0ull : chunk_start(round - lag); }
@@ -195,11 +197,14 @@ ENTRY(ccl_staged, Staged, MAX_THREADS) {
   __shared__ Agenda agendas[STAGE_TEAMS];
   __shared__ Terms terms;
   Launch launch(p.fused.call);
-  Team team(MAX_THREADS / STAGE_TEAMS);
-  Agenda& agenda = agendas[team.index];
-  u32 turn = __ldcg(&launch.state()->turn[stage_of(p, team.index)]);
+  static_assert(STAGE_TEAMS == 2);
+  u32* turns = launch.state()->turn;
+  u32 first_turn = __ldcg(&turns[stage_of(p, 0)]), second_turn = __ldcg(&turns[stage_of(p, 1)]);
   launch.greet(p.access, p.offers);
   bool ok = settle(p, launch, terms);
+  Team team(teams_of(p, terms.access) == 1 ? MAX_THREADS : MAX_THREADS / 2);
+  Agenda& agenda = agendas[team.index];
+  u32 turn = team.index ? second_turn : first_turn;
 #pragma unroll 1
   for (u32 round = 0;; round++) {
     bool meets = round > 0 && is_pipelined(p.fused, terms.access);
@@ -217,6 +222,6 @@ ENTRY(ccl_staged, Staged, MAX_THREADS) {
     if (team.thread == WARP) sources_held(launch.state(), launch.signature());
     if (!is_pipelined(p.fused, terms.access)) meet(p, launch, team, ++turn);
   }
-  if (team.thread == 0) launch.state()->turn[stage_of(p, team.index)] = turn;
+  if (team.thread == 0) turns[stage_of(p, team.index)] = turn;
   launch.finish();
 }

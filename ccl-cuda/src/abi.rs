@@ -11,7 +11,7 @@ pub const MAX_THREADS: u32 = 512;
 pub const INTERPRETER_THREADS: u32 = MAX_THREADS - WARP;
 pub const FLAGGED_THREADS: u32 = 512;
 pub const MAX_BLOCKS: usize = 64;
-/// The teams in each block of the staged kernel.
+/// The most teams in a block of the staged kernel.
 pub const STAGE_TEAMS: usize = 2;
 /// The most ranks in a fused kernel.
 pub const MESH_RANKS: usize = 8;
@@ -141,7 +141,7 @@ shared! {
     }
 
     /// In device memory. The neighbours follow.
-    State = 832 {
+    State = 840 {
         failed: u32,
         /// Counts the blocks of all launches outside graphs.
         blocks_ended: u32,
@@ -157,6 +157,8 @@ shared! {
         neighbours: u64,
         /// The running launch's [`Receipt::previous`].
         ended_before: u64,
+        /// What a kernel last saw of [`Status::issued`].
+        issued: u64,
         /// Each block's copy of the number of collectives so far.
         sequence: [u32; MAX_BLOCKS],
         /// How often each team of the staged kernel has met its peers.
@@ -231,7 +233,7 @@ shared! {
     }
 
     /// The arguments of the staged kernel.
-    Staged = 536 {
+    Staged = 544 {
         fused: Fused,
         /// Where teams meet, in the arena of rank 0.
         turns: u64,
@@ -240,6 +242,8 @@ shared! {
         /// For a call that turns out to need no staging.
         direct_chunk_bytes: u32,
         access: u32,
+        /// The teams in a block, if the call is staged. Otherwise there is one.
+        teams: u64,
         offers: [Offer; MESH_RANKS],
     }
 

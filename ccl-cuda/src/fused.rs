@@ -15,6 +15,8 @@ use crate::sharing::{Sharing, Usage};
 const SHOT_BYTES: usize = 8 << 10;
 /// The flagged bytes that one block moves before staging, with its meetings, becomes faster.
 const STAGING_BYTES: usize = 64 << 10;
+/// The bytes that one block stages in the time that a meeting takes.
+const MEETING_BYTES: usize = 32 << 10;
 /// Direct access needs rounds only so that ranks read the same bytes at about the same time.
 const DIRECT_CHUNK_BYTES: usize = 256 << 10;
 /// What a warp moves with one instruction. Chunks are multiples of it.
@@ -91,8 +93,10 @@ impl Chooser {
         if let Some((_, pattern, longest)) = best.filter(|it| it.0 <= STAGING_BYTES || !can_stage) {
             return Some(Choice { is_flagged: true, pattern, longest });
         }
-        // A second shot spreads a root's work over all ranks, which two ranks gain nothing by.
-        let splits = two_shots && (!one_shot || ranks > 2 || call.collective.reduces());
+        // With two ranks a second shot moves no less between them. It only saves each a pass over
+        // half of what it reduces, at the price of one more meeting.
+        let saves = ranks > 2 || call.collective.reduces() && whole / blocks > MEETING_BYTES;
+        let splits = two_shots && (saves || !one_shot);
         let (pattern, longest) = if splits { (pattern::TWO_SHOTS, part) } else { (single, whole) };
         can_stage.then_some(Choice { is_flagged: false, pattern, longest })
     }
@@ -192,20 +196,23 @@ pub fn staged(
     fused.region = links.arenas.at(0, geometry.staging());
     fused.slot_bytes = geometry.staged_slot_bytes as u32;
 
+    // A second team works while the first meets, which pays only if there are several rounds.
+    let per_block = choice.longest.div_ceil(geometry.demand.blocks).max(1);
+    let teams = if per_block > geometry.staged_slot_bytes { STAGE_TEAMS } else { 1 };
     // All teams get the same number of rounds.
-    let per_team = choice.longest.div_ceil(geometry.demand.blocks * STAGE_TEAMS).max(1);
     let chunk =
-        |most: usize| per_team.div_ceil(per_team.div_ceil(most)).next_multiple_of(ROW_BYTES);
-    let chunk_bytes = chunk(geometry.staged_slot_bytes);
-    let blocks =
-        choice.longest.div_ceil(chunk_bytes * STAGE_TEAMS).clamp(1, geometry.demand.blocks);
+        |bytes: usize, most| bytes.div_ceil(bytes.div_ceil(most)).next_multiple_of(ROW_BYTES);
+    let chunk_bytes = chunk(per_block.div_ceil(teams), geometry.staged_slot_bytes);
+    let blocks = choice.longest.div_ceil(chunk_bytes * teams).clamp(1, geometry.demand.blocks);
     let staged = abi::Staged {
         fused,
         turns: links.arenas.at(0, Geometry::TURNS),
         stage_blocks: geometry.demand.blocks as u32,
         chunk_bytes: chunk_bytes as u32,
-        direct_chunk_bytes: chunk(DIRECT_CHUNK_BYTES) as u32,
+        direct_chunk_bytes: chunk(choice.longest.div_ceil(blocks).max(1), DIRECT_CHUNK_BYTES)
+            as u32,
         access: access::PRIVATE,
+        teams: teams as u64,
         offers: Zeroable::zeroed(),
     };
     (staged, Grid::new(blocks as u32, MAX_THREADS))

@@ -9,10 +9,11 @@ use crate::kernels::Grid;
 use crate::links::{Links, Purpose};
 use crate::sharing::{Sharing, Usage};
 
-/// The teams in a block, unless there are more routes than that allows.
+/// The teams in a block, unless there are more routes than that allows. With many routes, twice as
+/// many keep each route's chunks from queueing.
 const TEAMS: usize = 4;
 /// A shorter chunk would spend more time on its header than on its bytes.
-const SMALL_CHUNK: usize = 16 << 10;
+const SMALL_CHUNK: usize = 32 << 10;
 /// What one warp copies at a time.
 const TILE_BYTES: usize = 4096;
 /// From this size on, the copy that direct access saves outweighs the wait for the receiver.
@@ -143,7 +144,7 @@ impl Dispatcher<'_> {
     /// Cuts the routes' teams down to what the blocks hold. Returns the threads in a team too.
     fn deal(&self, routes: &mut [abi::Route], useful_warps: u32) -> (Grid, u32) {
         let budget = self.links.geometry.demand.blocks;
-        let room = (budget * TEAMS).max(routes.len());
+        let room = (budget * TEAMS * if routes.len() > 2 { 2 } else { 1 }).max(routes.len());
         let wanted: usize = routes.iter().map(|route| route.teams as usize).sum();
         let (spare, mut teams) = (room - routes.len(), 0);
         for route in routes.iter_mut() {

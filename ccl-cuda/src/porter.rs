@@ -17,7 +17,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use crate::driver::{IpcHandle, system_error};
 use crate::memory::{Mapping, Physical, Plain};
 use crate::pointer::Piece;
-use crate::sharing::{Export, MAX_SHARES, Share, Sharing};
+use crate::sharing::{Export, MAX_SHARES, REFUSED, Share, Sharing};
 use crate::socket::{Note, Socket};
 
 /// How soon a buffer that was freed is let go of, so that its memory comes back.
@@ -162,6 +162,7 @@ impl Desk {
                 Err(Errno::EAGAIN | Errno::EINTR) => return,
                 Err(_) => {
                     neighbour.socket = None;
+                    self.sent.values().for_each(|it| it.addresses[index].store(REFUSED, Release));
                     return self.sharing.status.mark_departed(neighbour.rank);
                 }
             };
@@ -174,7 +175,7 @@ impl Desk {
                 Note::FORGET => neighbour.imports.remove(&note.share).map(|_| 0),
                 _ => neighbour.import(&self.sharing, &note, attached).unwrap_or_else(|error| {
                     log::debug!("a buffer of rank {} stays staged: {error}", neighbour.rank);
-                    None
+                    Some(REFUSED)
                 }),
             };
             let reply = |address| (Note::new(Note::MAPPED, note.share, [address, 0]), None);
@@ -227,7 +228,9 @@ impl Desk {
                 Vec::new()
             });
             for (neighbour, address) in self.neighbours.iter_mut().zip(&share.addresses) {
-                if address.load(Acquire) == 0 {
+                if notes.is_empty() || neighbour.socket.is_none() {
+                    address.store(REFUSED, Release);
+                } else if address.load(Acquire) == 0 {
                     neighbour.outbox.extend(notes.iter().cloned());
                 }
             }

@@ -24,12 +24,15 @@ pub const MAX_SHARES: usize = 1024;
 /// How long a registration or a capture waits for the neighbours' porters.
 const PATIENCE: Duration = Duration::from_millis(500);
 
+/// In place of an address, says that a neighbour will never have one.
+pub const REFUSED: u64 = 1;
+
 /// A run of pieces that the neighbours have been asked to map.
 pub struct Share {
     pub id: u64,
     pub pieces: Pieces,
     pub is_from_malloc: bool,
-    /// Each neighbour's address for its start, or 0.
+    /// Each neighbour's address for its start, 0 while it has none, or [`REFUSED`].
     pub addresses: Box<[AtomicU64]>,
     /// Whether a graph has its addresses, and may use them at any time.
     pub is_captured: AtomicBool,
@@ -43,14 +46,16 @@ impl Share {
 
     /// Neighbour `index`'s address for `address`, if it has the buffer mapped.
     pub fn translate(&self, index: usize, address: u64) -> Option<u64> {
-        let start = Some(self.addresses[index].load(Acquire)).filter(|start| *start != 0)?;
+        let start = Some(self.addresses[index].load(Acquire)).filter(|start| *start > REFUSED)?;
         Some(start + (address - self.pieces[0].start))
     }
 
-    fn await_neighbours(&self, mapped: bool) {
+    /// Waits a little while, until no neighbour's address `is_behind`.
+    fn await_neighbours(&self, is_behind: impl Fn(u64) -> bool) {
         let deadline = Instant::now() + PATIENCE;
-        let is_behind = |address: &AtomicU64| (address.load(Acquire) != 0) != mapped;
-        while self.addresses.iter().any(is_behind) && Instant::now() < deadline {
+        while self.addresses.iter().any(|it| is_behind(it.load(Acquire)))
+            && Instant::now() < deadline
+        {
             thread::sleep(Duration::from_micros(100));
         }
     }
@@ -124,7 +129,7 @@ impl Sharing {
         drop(table);
         // A graph keeps whichever way it is captured with.
         if usage.is_captured && !share.is_captured.swap(true, Relaxed) {
-            share.await_neighbours(true);
+            share.await_neighbours(|address| address == 0);
         }
         Some(share)
     }
@@ -168,7 +173,7 @@ impl Sharing {
         let range = start..start + bytes as u64;
         self.table().registered.push(range.clone());
         if let Some(share) = self.find(start, bytes, Usage::default()) {
-            share.await_neighbours(true);
+            share.await_neighbours(|address| address == 0);
         }
         Registration { sharing: Arc::downgrade(self), range }
     }
@@ -190,10 +195,14 @@ impl Sharing {
         let Some((_, share)) = shares.extract_if(|_, share| is_unwanted(share)).next() else {
             return;
         };
-        retired.push((share.clone(), self.status.issued()));
+        let launch = self.status.issued();
+        retired.push((share.clone(), launch));
         drop(table);
         let _ = self.alarm.write(1);
-        share.await_neighbours(false);
+        // Otherwise the porter cannot ask yet, and may never.
+        if !self.status.is_troubled() && self.status.ended() >= launch {
+            share.await_neighbours(|address| address > REFUSED);
+        }
     }
 }
 

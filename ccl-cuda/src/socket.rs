@@ -35,7 +35,7 @@ impl Note {
     pub const PIECE: u64 = 3;
     /// Has the handle of a `cudaMalloc` buffer in its blob.
     pub const HANDLE: u64 = 4;
-    /// The first value is the sender's address for the buffer, or 0 once it has none.
+    /// The first value is the sender's entry in the buffer's addresses.
     pub const MAPPED: u64 = 5;
     /// Asks the receiver to unmap the buffer.
     pub const FORGET: u64 = 6;

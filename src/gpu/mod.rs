@@ -261,8 +261,7 @@ impl GpuCommunicator {
 
 impl Drop for GpuCommunicator {
     fn drop(&mut self) {
-        self.shared.executor.status().set_holding(false);
-        self.sentry.lingers = !self.shared.executor.is_unused();
+        self.sentry.dismiss(&self.shared.executor);
     }
 }
 

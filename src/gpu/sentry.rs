@@ -6,6 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use ccl_core::{Error, ErrorKind, Result};
+use ccl_cuda::Executor;
 
 use super::Shared;
 
@@ -18,8 +19,9 @@ pub(super) struct Sentry {
     orders: Option<Sender<Arc<Shared>>>,
     /// Closes when the thread has finished.
     finished: std::sync::Mutex<Receiver<()>>,
-    /// Whether the communicator is still in use when it is dropped.
-    pub lingers: bool,
+    /// Whether the thread can be expected to finish as soon as this is dropped.
+    is_prompt: bool,
+    process: u32,
 }
 
 impl Sentry {
@@ -35,18 +37,31 @@ impl Sentry {
             let problem = format_args!("cannot start a thread: {cause}");
             Error::new(ErrorKind::System, problem, "raise `ulimit -u`")
         })?;
-        Ok(Self { orders: Some(orders), finished: finished.into(), lingers: false })
+        Ok(Self {
+            orders: Some(orders),
+            finished: finished.into(),
+            is_prompt: false,
+            process: std::process::id(),
+        })
     }
 
     pub fn guard(&self, shared: Arc<Shared>) {
         self.orders.as_ref().map(|orders| orders.send(shared));
+    }
+
+    /// Prepares for the drop. A forked child has neither the thread nor the GPU, and does nothing.
+    pub fn dismiss(&mut self, executor: &Executor) {
+        if self.process == std::process::id() {
+            executor.status().set_holding(false);
+            self.is_prompt = executor.is_unused();
+        }
     }
 }
 
 impl Drop for Sentry {
     fn drop(&mut self) {
         self.orders = None;
-        if let (false, Ok(finished)) = (self.lingers, self.finished.get_mut()) {
+        if let (true, Ok(finished)) = (self.is_prompt, self.finished.get_mut()) {
             let _ = finished.recv_timeout(PATIENCE);
         }
     }
