@@ -3,19 +3,15 @@
 //! Each is passed by descriptor, and lives until the last rank lets go of it. So a rank may leave
 //! or die while others still write to its arena.
 
-use std::fs::File;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use ccl_core::{Error, ErrorKind, Exchange, Result};
-use memmap2::{MmapOptions, MmapRaw};
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::libc;
-use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use crate::driver::{cuda, system_error};
+use crate::driver::system_error;
 use crate::geometry::Geometry;
+use crate::host_memory::HostMemory;
 use crate::kernels::Kernels;
-use crate::memory::{Mapping, PORTABLE_AND_MAPPED, Physical};
+use crate::memory::{Mapping, Physical};
 use crate::socket::{Note, Socket};
 use crate::{AsStream, Device, Stream};
 
@@ -24,7 +20,7 @@ const PAGE: usize = 2 << 20;
 
 enum Backing {
     Device(Mapping),
-    Host(HostMapping),
+    Host(HostMemory),
 }
 
 pub struct Arenas {
@@ -48,7 +44,7 @@ impl Arenas {
     pub fn at(&self, seat: usize, offset: usize) -> u64 {
         let start = match &self.backing {
             Backing::Device(mapping) => mapping.address(),
-            Backing::Host(mapping) => mapping.address,
+            Backing::Host(mapping) => mapping.address(),
         };
         start + (seat * self.stride + offset) as u64
     }
@@ -81,7 +77,7 @@ impl Meeting<'_> {
 
     fn offer(&self, bytes: usize, on_host: bool) -> Result<OwnedFd> {
         let own = if on_host {
-            host_memory(bytes).map_err(system_error("allocate shared host memory"))?
+            HostMemory::file(bytes)?
         } else {
             Physical::new(self.device, bytes)?.export()?
         };
@@ -103,7 +99,7 @@ impl Meeting<'_> {
             Error::new(ErrorKind::Unavailable, "a peer's memory did not arrive", remedy)
         })?;
         if on_host {
-            let backing = Backing::Host(HostMapping::new(self.device, all, stride)?);
+            let backing = Backing::Host(HostMemory::side_by_side(self.device, &all, stride)?);
             return Ok(Arenas { backing, stride });
         }
         let mut mapping = Mapping::reserve(self.device, all.len() * stride)?;
@@ -147,57 +143,4 @@ impl Meeting<'_> {
 
 fn proof(writer: usize, owner: usize) -> u64 {
     0x6363_6c00_0000_0000 | (writer as u64) << 20 | owner as u64
-}
-
-fn host_memory(bytes: usize) -> std::io::Result<OwnedFd> {
-    let file =
-        File::from(memfd_create("ccl", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
-    file.set_len(bytes as u64)?;
-    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
-    Ok(file.into())
-}
-
-/// Host arenas, pinned.
-struct HostMapping {
-    memory: MmapRaw,
-    /// Where kernels see it.
-    address: u64,
-    device: Device,
-}
-
-impl HostMapping {
-    fn new(device: &Device, arenas: Vec<OwnedFd>, stride: usize) -> Result<Self> {
-        let failed = system_error("map shared host memory");
-        let whole = MmapOptions::new().len(arenas.len() * stride).map_anon();
-        let memory = MmapRaw::from(whole.map_err(&failed)?);
-        let (usage, kind) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
-        for (seat, arena) in arenas.iter().enumerate() {
-            let at = memory.as_mut_ptr().wrapping_add(seat * stride).cast();
-            // SAFETY: this replaces a part of the mapping above, which nothing uses yet.
-            if unsafe { libc::mmap(at, stride, usage, kind, arena.as_raw_fd(), 0) } != at {
-                return Err(failed(std::io::Error::last_os_error()));
-            }
-        }
-        let _entered = device.enter_relaxed()?;
-        // SAFETY: the range stays mapped until it is unregistered, on drop.
-        unsafe {
-            (cuda().cuMemHostRegister)(memory.as_mut_ptr(), memory.len(), PORTABLE_AND_MAPPED)
-        }
-        .or("pin shared host memory")?;
-        let mut mapping = Self { memory, address: 0, device: device.clone() };
-        let start = mapping.memory.as_mut_ptr();
-        // SAFETY: the driver only stores the address.
-        unsafe { (cuda().cuMemHostGetDevicePointer)(&mut mapping.address, start, 0) }
-            .or("reach shared host memory")?;
-        Ok(mapping)
-    }
-}
-
-impl Drop for HostMapping {
-    fn drop(&mut self) {
-        let _entered = self.device.enter_relaxed();
-        // SAFETY: the range was registered in `new`.
-        unsafe { (cuda().cuMemHostUnregister)(self.memory.as_mut_ptr()) };
-    }
 }

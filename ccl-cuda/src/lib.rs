@@ -22,6 +22,7 @@ mod executor;
 mod fused;
 mod geometry;
 mod gpudirect;
+mod host_memory;
 mod interpreted;
 mod kernels;
 mod links;

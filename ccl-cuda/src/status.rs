@@ -11,11 +11,11 @@ use ccl_core::{Error, ErrorKind, Result, Signature};
 
 use crate::Device;
 use crate::abi::{self, fault};
-use crate::memory::Pinned;
+use crate::host_memory::HostMemory;
 
 /// What a communicator's kernels have reported, and the means to end them.
 pub struct Status {
-    memory: Pinned,
+    memory: HostMemory,
     has_failed: AtomicBool,
     network_fault: OnceLock<Error>,
     timeout: Option<Duration>,
@@ -30,7 +30,7 @@ macro_rules! field {
 
 impl Status {
     pub(crate) fn new(device: &Device, ranks: usize, timeout: Option<Duration>) -> Result<Self> {
-        let memory = Pinned::new(device, size_of::<abi::Status>() + 4 * ranks.div_ceil(32))?;
+        let memory = HostMemory::zeroed(device, size_of::<abi::Status>() + 4 * ranks.div_ceil(32))?;
         let status = Self {
             memory,
             has_failed: AtomicBool::new(false),
@@ -47,7 +47,7 @@ impl Status {
     }
 
     pub(crate) fn address(&self) -> u64 {
-        self.at(0) as u64
+        self.memory.address()
     }
 
     /// Says whether a failure keeps the stream busy until [`Status::stop`].
