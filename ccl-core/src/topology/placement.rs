@@ -23,11 +23,18 @@ pub(crate) struct Placement {
 
 impl Placement {
     pub fn new(names: &[[u8; 16]]) -> Self {
-        let mut numbers = BTreeMap::new();
+        let (mut numbers, mut known) = (BTreeMap::new(), Vec::new());
         let mut host = Vec::with_capacity(names.len());
         for run in names.chunk_by(|a, b| a == b) {
-            let next = numbers.len() as u32;
-            let number = *numbers.entry(u128::from_be_bytes(run[0])).or_insert(next);
+            // Round-robin placement goes through the hosts in order, which saves most searches.
+            let guess = host.last().map_or(0, |last| last + 1);
+            let number = match known.get(guess as usize) {
+                Some(name) if *name == run[0] => guess,
+                _ => *numbers.entry(u128::from_be_bytes(run[0])).or_insert_with(|| {
+                    known.push(run[0]);
+                    known.len() as u32 - 1
+                }),
+            };
             host.resize(host.len() + run.len(), number);
         }
 
