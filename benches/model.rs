@@ -13,6 +13,7 @@ const CCL: &str = env!("CARGO_BIN_EXE_ccl");
 const COLLECTIVES: [&str; 5] =
     ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "alltoall"];
 const SIZES: &str = "-b 512 -e 2M -f 16 --format csv";
+const SIZE_NAMES: [&str; 4] = ["512 B", "8 KiB", "128 KiB", "2 MiB"];
 /// The ranks on each host, and each host's megabits per second.
 const CLUSTERS: [(&[usize], u32); 4] =
     [(&[1, 1], 200), (&[2, 2], 400), (&[1, 1, 1, 1], 1000), (&[3, 1, 2], 400)];
@@ -73,7 +74,7 @@ fn column<'a>(csv: &'a str, name: &str) -> Vec<&'a str> {
 
 fn main() {
     // For each size, the error of every case.
-    let mut errors = Vec::<Vec<f64>>::new();
+    let mut errors = SIZE_NAMES.map(|_| Vec::new());
     println!("ranks,megabits,collective,bytes,algorithm,measured_us,modelled_us,error");
     for (sizes, megabits) in CLUSTERS {
         let hosts = Hosts::new(sizes.len()).slow("eth0", megabits);
@@ -84,7 +85,6 @@ fn main() {
             let model = cluster.simulate(collective);
             let [bytes, algorithms, modelled] =
                 ["bytes", "algorithm", "modelled_time_us"].map(|name| column(&model, name));
-            errors.resize(bytes.len(), Vec::new());
             for (row, measured) in column(&real, "time_us").into_iter().enumerate() {
                 let [measured, modelled] =
                     [measured, modelled[row]].map(|it| it.parse::<f64>().unwrap());
@@ -96,13 +96,12 @@ fn main() {
             }
         }
     }
-    for (row, errors) in errors.iter_mut().enumerate() {
+    for (size, mut errors) in SIZE_NAMES.into_iter().zip(errors) {
         errors.sort_by(f64::total_cmp);
         let [median, worst] = [errors.len() / 2, errors.len() - 1].map(|at| 100.0 * errors[at]);
         let close = errors.iter().filter(|&&error| error <= 0.25).count();
         eprintln!(
-            "size {}: median error {median:.0}%, worst {worst:.0}%, {close} of {} within 25%",
-            row + 1,
+            "{size}: median error {median:.0}%, worst {worst:.0}%, {close} of {} within 25%",
             errors.len(),
         );
     }
