@@ -3,6 +3,7 @@
 
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs};
 
 use ccl::transports::{Borrow, Catalog, Identity, Region};
@@ -16,10 +17,13 @@ use crate::{
     check_collectives, check_conformance, check_death, check_placement, on_hosts, refusal,
 };
 
+/// For the longest tests, as the guest is emulated on a machine that may be busy.
+const DEADLINE: Duration = Duration::from_secs(600);
+
 #[test]
 #[ignore = "needs Soft-RoCE"]
 fn it_conforms() {
-    Ranks::new(1).run(|_| check_conformance("ib"));
+    Ranks::new(1).deadline(DEADLINE).run(|_| check_conformance("ib"));
 }
 
 #[test]
@@ -32,7 +36,7 @@ fn all_collectives_are_right_over_verbs_alone() {
 #[ignore = "needs Soft-RoCE"]
 fn all_collectives_are_right_on_uneven_hosts() {
     let placement = [0, 0, 0, 1, 2, 2];
-    let ranks = on_hosts(&placement).rank_env(3, "NCCL_IB_HCA", "=rxe1:1");
+    let ranks = on_hosts(&placement).deadline(DEADLINE).rank_env(3, "NCCL_IB_HCA", "=rxe1:1");
     ranks.env("NCCL_IB_GID_INDEX", "1").run(|rank| check_placement(&placement, rank, "ib"));
 }
 
@@ -50,7 +54,8 @@ fn all_collectives_are_right_on_two_hosts_through_the_packaged_plugin() {
     }
     // The copy runs in place of the first word.
     let instead = [Path::new("sh"), "-c".as_ref(), r#"shift; exec "$0" "$@""#.as_ref(), &program];
-    (0..4).fold(on_hosts(&placement), |ranks, rank| ranks.wrap(rank, instead)).run(|rank| {
+    let ranks = on_hosts(&placement).deadline(DEADLINE);
+    (0..4).fold(ranks, |ranks, rank| ranks.wrap(rank, instead)).run(|rank| {
         check_placement(&placement, rank, "ib");
         assert!(fs::read_to_string("/proc/self/maps").unwrap().contains("lib/libccl-ib.so"));
     });
