@@ -111,6 +111,7 @@ def main():
     for ranks in arguments.ranks:
         plan.append(("features", ranks, [arguments.ccl], SURVIVE_ABORTS))
         plan.append(("training", ranks, both, sharing_settings(128 // ranks)))
+    plan.append(("death", 2, [arguments.ccl], {"TORCH_NCCL_BLOCKING_WAIT": "1"}))
     outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
         jobs = {

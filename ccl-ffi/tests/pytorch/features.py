@@ -1,5 +1,6 @@
 """What PyTorch asks of the library besides training."""
 
+import os
 import time
 
 import torch
@@ -208,3 +209,18 @@ def abort_ends_a_stuck_call():
     if rank != 0:
         _abort_process_group(group)
     sums_in(None, range(ranks))
+
+
+def a_lost_rank_is_named():
+    """Ends the job, so it is not among the other checks."""
+    rank, _ = place()
+    data = part(rank)
+    if rank == 1:
+        time.sleep(0.3)
+        os._exit(0)
+    try:
+        dist.all_reduce(data, async_op=True).wait()
+    except dist.DistBackendError as error:
+        assert "rank 1 " in str(error), error
+    else:
+        raise AssertionError("the call seemed to succeed")

@@ -35,7 +35,7 @@ def run_checks(checks, save, outcomes):
 def main(part, folder, rank, ranks):
     device = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    if part == "features":
+    if part in ("features", "death"):
         torch.set_default_device(device)
     else:
         training.warm_up()
@@ -58,6 +58,8 @@ def main(part, folder, rank, ranks):
     passed = True
     if part == "features":
         passed = run_checks(features.CHECKS, save, findings["checks"])
+    elif part == "death":
+        passed = run_checks([features.a_lost_rank_is_named], save, findings["checks"])
     elif part == "tcp":
         training.over_tcp(findings["milliseconds"])
     else:
