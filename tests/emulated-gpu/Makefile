@@ -2,7 +2,9 @@
 
 NVCC ?= nvcc
 OUT ?= ../../target/emulated-gpu
-KERNELS ?= ../../ccl-cuda/kernels
+# The dependency files name their targets, so one folder must have one spelling.
+override OUT := $(abspath $(OUT))
+KERNELS := ../../ccl-cuda/kernels
 
 TOOLKIT := $(dir $(realpath $(shell command -v $(NVCC))))..
 HEADERS := $(dir $(firstword $(wildcard $(TOOLKIT)/include/cuda.h $(TOOLKIT)/targets/*/include/cuda.h)))
