@@ -152,8 +152,8 @@ impl Comm {
         let is_in_use = Arc::strong_count(&self) > 1;
         match self.backend.get() {
             None => self.canceller.cancel(),
-            Some(backend) if is_in_use || !backend.is_idle() => backend.abort(),
-            Some(_) => {}
+            Some(backend) if is_in_use => backend.abort(),
+            Some(backend) => backend.abort_if_busy(),
         }
     }
 

@@ -1,12 +1,18 @@
 //! Communicators and allocations on a GPU.
 
 use std::ffi::c_int;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 use ccl::Builder;
 use ccl::gpu::{self, GpuBuffer, GpuCommunicator};
 
 use super::{Backend, Calls, Resource, no_gpu};
 use crate::status::{Failure, Result};
+
+/// Well within the second that an abort may take.
+const PATIENCE: Duration = Duration::from_millis(200);
 
 pub struct Device(gpu::Device);
 
@@ -70,8 +76,19 @@ impl Backend for GpuCommunicator {
         Ok(())
     }
 
-    fn is_idle(&self) -> bool {
-        self.is_idle().unwrap_or(false)
+    /// Asking makes CUDA calls, which may queue behind another thread that waits for a stuck kernel.
+    /// Aborting makes none, so a second thread does that unless it hears in time that all is done.
+    fn abort_if_busy(&self) {
+        let (answer, inbox) = mpsc::channel();
+        let guard = move || {
+            if inbox.recv_timeout(PATIENCE) != Ok(true) {
+                self.abort();
+            }
+        };
+        thread::scope(|scope| match thread::Builder::new().spawn_scoped(scope, guard) {
+            Ok(_) => _ = answer.send(self.is_idle().unwrap_or(false)),
+            Err(_) => self.abort(),
+        });
     }
 
     fn drain(&self) -> ccl::Result<()> {

@@ -25,9 +25,7 @@ impl Backend for Communicator {
         Ok(unsafe { self.run_raw(calls.entries) }?)
     }
 
-    fn is_idle(&self) -> bool {
-        true
-    }
+    fn abort_if_busy(&self) {}
 
     fn drain(&self) -> ccl::Result<()> {
         self.check()

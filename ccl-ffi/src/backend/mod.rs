@@ -33,9 +33,9 @@ pub trait Backend: Send + Sync {
     fn prepare(&self, calls: Calls) -> status::Result<()>;
     /// Puts `calls` on their streams. On the host it completes them.
     fn run(&self, calls: Calls) -> status::Result<()>;
-    /// Whether all that `run` has returned from is complete.
-    fn is_idle(&self) -> bool;
-    /// Waits until it is idle, or has failed.
+    /// Aborts, unless all that `run` has returned from is complete.
+    fn abort_if_busy(&self);
+    /// Waits until all that is complete, or has failed.
     fn drain(&self) -> Result<()>;
     fn register(&self, start: *mut u8, len: usize) -> Result<Resource>;
 
