@@ -11,6 +11,7 @@ use super::sentry::Sentry;
 use crate::job::Job;
 use crate::machine::{self, Machine};
 use crate::planning;
+use crate::transports::Catalog;
 
 impl Site for Job {
     fn identity(&self) -> &Identity {
@@ -45,6 +46,8 @@ impl Site for Job {
 
 pub(super) fn connect(job: &Job, device: &Device, holds: bool) -> Result<(Executor, Sentry)> {
     let settings = job.settings();
+    // A job on one host opens no transport, but a mistake should not wait for a larger job.
+    Catalog::check(settings)?;
     let lists_shm = |names: &Vec<String>| names.iter().any(|name| name.eq_ignore_ascii_case("shm"));
     let config = Config {
         min_blocks: settings.min_ctas,

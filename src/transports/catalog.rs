@@ -145,8 +145,14 @@ impl Catalog {
         (self.find(name)?.open)(&Context { identity, addresses: &loopback, settings, heap })
     }
 
-    /// Opens those that the settings allow, best first.
-    pub(super) fn open_allowed(&self, context: &Context) -> Result<Vec<Box<dyn Transport>>> {
+    /// Refuses settings that ask for a transport that is not there.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn check(settings: &Settings) -> Result<()> {
+        Self::load(settings)?.allowed().map(drop)
+    }
+
+    /// Those that the settings allow, best first.
+    fn allowed(&self) -> Result<Vec<&Entry>> {
         let settings = &self.settings;
         let mut chosen: Vec<_> = match &settings.transports {
             Some(names) => names.iter().map(|name| self.find(name)).collect::<Result<_>>()?,
@@ -161,6 +167,12 @@ impl Catalog {
             let remedy = "unset it, set it to Socket, or load that network's plugin";
             return Err(Error::new(ErrorKind::InvalidSetting, problem, remedy));
         }
+        Ok(chosen)
+    }
+
+    /// Opens those that the settings allow, best first.
+    pub(super) fn open_allowed(&self, context: &Context) -> Result<Vec<Box<dyn Transport>>> {
+        let (settings, chosen) = (&self.settings, self.allowed()?);
         for entry in self.entries.iter().filter(|entry| entry.standing == Standing::Requested) {
             if !settings.allows(&entry.name) {
                 log::warn!("the settings do not allow `{}`, from {}", entry.name, entry.origin());
