@@ -9,6 +9,7 @@ use clap::ValueEnum;
 
 use super::mpi::{Installed, Mpi, Placement};
 use super::results::{OURS, Results};
+use super::steady::Steady;
 use crate::shell::{Run, command, target};
 use crate::{cargo, install};
 
@@ -66,22 +67,27 @@ pub fn run(args: &Args) -> Result<()> {
     let ccl = args.ccl.as_ref().map_or_else(build_ccl, |ccl| Ok(path::absolute(ccl)?))?;
 
     let Args { transport, memory, rounds, .. } = args;
+    let mut steady = Steady::new()?;
     let mut results = Results::new(format!(
-        "f32, {ranks} ranks on {cores} cores, {transport}, {memory} memory, median of {rounds} rounds"
+        "f32, {ranks} ranks on {cores} cores {:.0} ns apart, {transport}, {memory} memory, median of {rounds} rounds",
+        steady.usual
     ));
     let is_chosen = |name: &&str| args.collectives.iter().any(|arg| arg == name || arg == "all");
     // The machine's speed drifts, so the contenders take turns.
     for round in 1..=*rounds {
         for collective in COLLECTIVES.into_iter().filter(is_chosen) {
             eprintln!("round {round} of {rounds}: {collective}");
-            let ours = time_ccl(&ccl, args, collective)?;
+            let ours = steady.run(|| time_ccl(&ccl, args, collective))?;
             let sizes: Vec<_> = ours.iter().map(|&(bytes, _)| bytes).collect();
             results.add(collective, OURS, &ours);
             for peer in &peers {
-                let times = time_mpi(peer, placement, collective, &sizes)?;
+                let times = steady.run(|| time_mpi(peer, placement, collective, &sizes))?;
                 results.add(collective, peer.mpi.title(), &times);
             }
         }
+    }
+    if steady.unsteady > 0 {
+        println!("{} runs count although the cores had moved", steady.unsteady);
     }
     results.publish(&format!("host-{transport}-{ranks}-{memory}-{}", args.collectives.join("-")))
 }

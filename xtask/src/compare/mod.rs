@@ -5,6 +5,7 @@ mod host;
 mod mpi;
 mod plot;
 mod results;
+mod steady;
 
 use anyhow::Result;
 pub use mpi::Mpi;
