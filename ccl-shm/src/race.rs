@@ -41,6 +41,8 @@ struct Runner {
     paces: [u32; 2],
     /// Payloads since its last turn.
     rested: u64,
+    /// Whether it has not run for a while before the payload that is to be timed.
+    is_cold: bool,
 }
 
 /// The race among payloads of about one length.
@@ -109,14 +111,16 @@ impl Race {
     pub fn count(&mut self, len: usize, way: Way) {
         let heat = &mut self.heats[heat_of(len)];
         heat.runners.iter_mut().for_each(|runner| runner.rested = (runner.rested + 1).min(1 << 20));
-        heat.runners[way as usize].rested = 0;
+        let runner = &mut heat.runners[way as usize];
+        runner.is_cold = std::mem::take(&mut runner.rested) > PATIENCE / 2;
         heat.untimed_bytes = heat.untimed_bytes.saturating_add(len);
     }
 
     pub fn record(&mut self, len: usize, way: Way, pace: u32) {
         let heat = &mut self.heats[heat_of(len)];
-        let paces = &mut heat.runners[way as usize].paces;
-        *paces = [pace.max(1), paces[0]];
+        let Runner { paces, is_cold, .. } = &mut heat.runners[way as usize];
+        // Cold page tables can double a time. If the way is slow after all, it soon loses again.
+        *paces = [(pace >> u32::from(std::mem::take(is_cold))).max(1), paces[0]];
         heat.untimed_bytes = 0;
     }
 }

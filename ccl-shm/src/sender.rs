@@ -20,6 +20,7 @@ pub struct Sender {
     requested: Cell<Option<usize>>,
     /// The length of a remote loan whose pace is still to be recorded.
     unpaced_loan: Option<usize>,
+    last_remote_pace: u32,
 }
 
 impl Sender {
@@ -30,6 +31,7 @@ impl Sender {
             staging: Vec::new(),
             requested: Cell::new(None),
             unpaced_loan: None,
+            last_remote_pace: 0,
         }
     }
 
@@ -84,6 +86,7 @@ impl Sender {
         }
         let Turn { way, is_timed } = self.turn(len, is_one_way);
         self.race.count(len, way);
+        self.record_loan();
         if self.requested.take() == Some(data.addr()) && way == Way::Remote {
             self.unpaced_loan = Some(len);
             let loan = Loan::Remote { address: data.addr() as u64 };
@@ -110,9 +113,20 @@ impl Sender {
     #[inline]
     pub fn is_flushed(&mut self) -> bool {
         let is_flushed = self.ring.is_flushed();
-        if is_flushed && let Some(len) = self.unpaced_loan.take() {
-            self.race.record(len, Way::Remote, self.ring.remote_pace());
+        if is_flushed {
+            self.record_loan();
         }
         is_flushed
+    }
+
+    /// Records the pace of a remote loan, if the receiver has reported a new one.
+    #[inline]
+    fn record_loan(&mut self) {
+        let Some(len) = self.unpaced_loan else { return };
+        let pace = self.ring.remote_pace();
+        if pace != std::mem::replace(&mut self.last_remote_pace, pace) || !self.ring.has_loans() {
+            self.race.record(len, Way::Remote, pace);
+            self.unpaced_loan = None;
+        }
     }
 }

@@ -156,7 +156,7 @@ unsafe impl Transport for ShmTransport {
         self.socket_name(address)?;
         let mut cost = LinkCost::typical(LinkClass::HostMemory);
         cost.max_message = MAX_MESSAGE as u32;
-        cost.best_message = 128 << 10;
+        cost.best_message = MAX_MESSAGE as u32;
         Some(cost)
     }
 
