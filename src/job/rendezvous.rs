@@ -62,12 +62,15 @@ impl Rendezvous {
 
     fn find(&mut self, place: &Place) -> Result<Job> {
         let mut pause = FIRST_PAUSE;
+        let mut earlier = None;
         loop {
             let reason = match self.try_place(place)? {
                 Visit::Done(job) => return Ok(job),
                 Visit::NoRoot(reason) => reason,
             };
             if Instant::now() >= self.deadline {
+                // The last try may have been cut short.
+                let reason = earlier.unwrap_or(reason);
                 return Err(Error::new(
                     ErrorKind::Timeout,
                     format_args!("rank 0 did not join ({reason})"),
@@ -76,6 +79,7 @@ impl Rendezvous {
                 )
                 .with_peer(0));
             }
+            earlier = Some(reason);
             std::thread::sleep(pause);
             self.setup.health.check()?;
             pause = LONGEST_PAUSE.min(pause * 2);

@@ -77,7 +77,9 @@ impl StatusPort {
 #[doc(hidden)]
 pub fn running_communicators(process: Option<u32>) -> Result<Vec<String>> {
     const SOCKETS: &str = "/proc/net/unix";
-    let sockets = fs::read(SOCKETS).map_err(|e| system_error(format_args!("read {SOCKETS}"), e))?;
+    // The kernel may pass over an entry while other sockets come and go.
+    let readings: io::Result<Vec<_>> = (0..3).map(|_| fs::read(SOCKETS)).collect();
+    let sockets = readings.map_err(|e| system_error(format_args!("read {SOCKETS}"), e))?.concat();
     let (sockets, prefix) = (String::from_utf8_lossy(&sockets), prefix());
     let mut communicators = BTreeMap::<&str, BTreeMap<usize, (&str, u32)>>::new();
     for name in sockets.lines().filter_map(|line| Some(line.rsplit_once(" @")?.1)) {

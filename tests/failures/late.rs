@@ -98,11 +98,15 @@ fn status_is_for_the_jobs_own_user() {
         if rank == 1 {
             // Asks for the socket of this test's own rank 0, as another user.
             let id = eventually(|| std::fs::read_to_string(std::env::var("ID").unwrap()).ok());
-            let sockets = std::fs::read_to_string("/proc/net/unix").unwrap();
-            let mut names = sockets.lines().filter_map(|line| Some(line.split_once(" @")?.1));
-            let name = names.find(|it| it.starts_with("ccl-status/") && it.ends_with(&id)).unwrap();
+            let name = eventually(|| {
+                let sockets = std::fs::read_to_string("/proc/net/unix").unwrap();
+                let mut names = sockets.lines().filter_map(|line| Some(line.split_once(" @")?.1));
+                names
+                    .find(|it| it.starts_with("ccl-status/") && it.ends_with(&id))
+                    .map(String::from)
+            });
             let visit = || {
-                let address = SocketAddr::from_abstract_name(name).unwrap();
+                let address = SocketAddr::from_abstract_name(&name).unwrap();
                 UnixStream::connect_addr(&address).unwrap().read_to_end(&mut Vec::new()).unwrap()
             };
             assert!(visit() > 0);

@@ -18,6 +18,7 @@ use crate::{die, eventually, expect, join, side_by_side, succeed, sum};
 fn on_loopback() -> Settings {
     let mut settings = Settings::default();
     settings.interfaces = Some("=lo".parse().unwrap());
+    settings.timeout = Some(Duration::from_secs(90));
     settings
 }
 
@@ -25,8 +26,11 @@ fn builder(rank: usize, size: usize) -> Builder {
     Builder::new().settings(on_loopback()).rank(rank, size)
 }
 
-fn free_address() -> String {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+/// Below the ports that the system hands out, which another test could be given meanwhile.
+fn free_address(test: u32) -> String {
+    let first = 20_000 + 5000 * test + std::process::id() % 4000;
+    let mut addresses = (first..).map(|port| format!("127.0.0.1:{port}"));
+    addresses.find(|address| TcpListener::bind(address).is_ok()).unwrap()
 }
 
 fn briefly(builder: Builder) -> Builder {
@@ -36,7 +40,7 @@ fn briefly(builder: Builder) -> Builder {
 #[test]
 fn ranks_start_in_any_order_at_a_file_or_an_address() {
     let folder = tempfile::tempdir().unwrap();
-    let (file, address) = (folder.path().join("root"), free_address());
+    let (file, address) = (folder.path().join("root"), free_address(0));
     for order in [[0, 1, 2], [2, 1, 0], [1, 0, 2]] {
         side_by_side(order.into_iter().enumerate(), |(place, rank)| {
             for builder in [builder(rank, 3).file(&file), builder(rank, 3).address(&address)] {
@@ -100,7 +104,7 @@ fn twins_and_different_sizes_are_named() {
 
 #[test]
 fn strangers_and_other_jobs_do_not_get_in_or_in_the_way() {
-    let address = free_address();
+    let address = free_address(1);
     let member = |rank, secret: &str| {
         let builder = builder(rank, 2).address(&address);
         builder.configure(|settings| settings.secret = Some(Secret::new(secret)))
@@ -112,7 +116,7 @@ fn strangers_and_other_jobs_do_not_get_in_or_in_the_way() {
         for noise in [&b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"[..], &[0xff; 1 << 16], b"x"] {
             _ = call().write_all(noise);
         }
-        scope.spawn(|| expect(member(0, "theirs").build(), InvalidSetting, &["another program"]));
+        expect(member(0, "theirs").build(), InvalidSetting, &["another program"]);
         expect(briefly(member(1, "theirs")).build(), Timeout, &["another program, job or secret"]);
         sum(&member(1, "ours").build().unwrap(), 1).unwrap();
         drop(silent);

@@ -5,7 +5,7 @@ mod shrink;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ccl_core::control::{Ballots, Table};
 use ccl_core::{Error, Health, Result};
@@ -14,6 +14,9 @@ use super::door::Door;
 use super::service::{self, lock};
 use super::{Job, Ordering, Setup};
 use crate::Settings;
+
+/// How long a rank may need to come out of a call or a meeting that has failed.
+const UNWINDING: Duration = Duration::from_secs(2);
 
 /// The first byte of a rank's part in an agreement. Ranks may be in different calls.
 #[derive(Clone, Copy)]
@@ -80,7 +83,7 @@ impl Job {
     fn agree(&self, vote: Vote, card: &[u8], attempt: &Health) -> Result<Ballots> {
         self.node.act(|state| state.member.start_agreement([&[vote as u8], card].concat()));
         loop {
-            let deadline = Instant::now() + self.settings().setup_timeout();
+            let deadline = Instant::now() + self.settings().setup_timeout() + UNWINDING;
             let outcome = self.node.wait(deadline, |state| {
                 state.member.take_agreed().or_else(|| attempt.check().err().map(Err))
             });
