@@ -53,7 +53,12 @@ fn a_forked_child_neither_harms_the_job_nor_hides_a_death() {
             let mut comm = Some(join());
             sum(comm.as_ref().unwrap(), 1000).unwrap();
             for drops in [false, true] {
-                on_one_thread(|| drop(comm.take_if(|_| drops)));
+                on_one_thread(|| {
+                    drop(comm.take_if(|_| drops));
+                    side_by_side(Builder::local(2).unwrap(), |own| {
+                        sum(&own.build().unwrap(), 1).unwrap()
+                    });
+                });
                 sum(comm.as_ref().unwrap(), 1000).unwrap();
             }
             let comm: Communicator = comm.unwrap();

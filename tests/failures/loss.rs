@@ -1,6 +1,8 @@
 //! Ranks that die, finish early, freeze or are cut off.
 
 use std::mem;
+use std::thread::sleep;
+use std::time::Duration;
 
 use ccl::ErrorKind::PeerLost;
 use nix::sys::signal::Signal;
@@ -159,4 +161,22 @@ fn after_a_cut_only_one_side_goes_on() {
             job.expect_success();
         });
     }
+}
+
+#[test]
+fn a_job_that_is_suspended_as_a_whole_goes_on() {
+    let body = |_| {
+        let comm = join();
+        println!("ready");
+        // Sleeps run on while a process is stopped, so the second gives the others time to judge.
+        [2500, 500].map(Duration::from_millis).into_iter().for_each(sleep);
+        sum(&comm, 1).unwrap();
+    };
+    Ranks::new(2).env("CCL_PEER_TIMEOUT", "2").supervise(body, |job| {
+        (0..2).for_each(|rank| job[rank].wait_for("ready"));
+        (0..2).for_each(|rank| job[rank].signal(Signal::SIGSTOP));
+        sleep(Duration::from_millis(2500));
+        (0..2).for_each(|rank| job[rank].signal(Signal::SIGCONT));
+        job.expect_success();
+    });
 }

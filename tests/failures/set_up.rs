@@ -189,3 +189,15 @@ fn one_thread_awaits_the_set_up_of_several_ranks() {
     };
     side_by_side(comms, |comm| sum(&comm, 1).unwrap());
 }
+
+#[test]
+fn the_file_of_a_job_that_is_gone_is_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("root");
+    let abandoned = builder(0, 2).file(&file).start();
+    let stale = eventually(|| std::fs::read(&file).ok());
+    drop(abandoned);
+    eventually(|| (!file.exists()).then_some(()));
+    std::fs::write(&file, stale).unwrap();
+    side_by_side(0..2, |rank| sum(&builder(rank, 2).file(&file).build().unwrap(), 1).unwrap());
+}

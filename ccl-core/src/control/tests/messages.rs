@@ -9,8 +9,8 @@ use proptest::collection::vec as list;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::wire::Wire;
-use super::*;
+use crate::control::wire::Wire;
+use crate::control::*;
 use crate::{Call, ErrorKind, Journal, Signature};
 
 const SIZE: usize = 4;
