@@ -157,10 +157,6 @@ impl Hub {
         self.watch(descriptor, SIDE_DOOR)
     }
 
-    pub fn stop_listening(&mut self) {
-        self.listeners.clear();
-    }
-
     pub fn close_all(&mut self) {
         self.listeners.clear();
         self.connections.clear();

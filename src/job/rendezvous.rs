@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ccl_core::control::{Answer, CheckIn, Intent, Table};
+use ccl_core::control::{Answer, CheckIn, Intent, Roster, Table};
 use ccl_core::{Error, ErrorKind, Result};
 
 use super::contact::Contact;
@@ -15,7 +15,7 @@ use super::node::Node;
 use super::place::{Hosted, Place, fixed_contact, read_id, remove_id};
 use super::state::{Reply, State};
 use super::unique_id::{Listener, UniqueId};
-use super::{Job, Setup};
+use super::{Job, Setup, service};
 
 /// The pause before looking again for a root that is not there yet. It doubles up to a limit.
 const FIRST_PAUSE: Duration = Duration::from_micros(500);
@@ -54,7 +54,7 @@ impl Rendezvous {
                 ErrorKind::Aborted => root_lost("rank 0 cancelled set-up"),
                 _ => error.clone(),
             };
-            let asked_within = self.asking_interval() + GRACE;
+            let asked_within = Roster::asking_interval(self.size) + GRACE;
             hosted.root.fail(&news, if news == *error { asked_within } else { GRACE });
         }
         joined
@@ -183,7 +183,11 @@ impl Rendezvous {
         }
         match visit {
             Visit::NoRoot(reason) => Ok(Visit::NoRoot(reason)),
-            Visit::Done(cards) => job.form(cards).map(|()| Visit::Done(job)),
+            Visit::Done(cards) => {
+                job.form(cards)?;
+                service::tasks().iter().for_each(|task| task.all_have_met(job.key));
+                Ok(Visit::Done(job))
+            }
         }
     }
 
@@ -192,7 +196,7 @@ impl Rendezvous {
         CheckIn { intent: Intent::Join, size: self.size, start, end, rank, cards }
     }
 
-    /// Gives the root's cards if this check-in was its last, or `None` once the directory has come
+    /// Gives the root's cards once it has all of them, or `None` once the directory has come
     /// from a peer.
     fn visit(
         &self,
@@ -230,7 +234,8 @@ impl Rendezvous {
                     }
                 }
                 (Ok(Answer::Waiting { roster, missing: error }), _) => {
-                    let until = self.deadline.min(Instant::now() + self.asking_interval());
+                    let until =
+                        self.deadline.min(Instant::now() + Roster::asking_interval(self.size));
                     let arrived = await_directory(node, until);
                     if arrived == Ok(true) {
                         return Ok(Visit::Done(None));
@@ -265,11 +270,6 @@ impl Rendezvous {
         let root = if is_secondary { "the first root" } else { "the root (normally rank 0)" };
         let last = missing.problem();
         Err(root_lost(format_args!("{root} died or gave up during set-up; at last report, {last}")))
-    }
-
-    /// Long enough that a root answers at most a few thousand questions a second.
-    fn asking_interval(&self) -> Duration {
-        Duration::from_millis(250 + self.size as u64 * 4).min(Duration::from_secs(60))
     }
 }
 

@@ -17,9 +17,10 @@ use super::service::{self, Task, lock};
 /// How long a root outlives a failed attempt, for ranks that try again with the same id.
 const SECOND_CHANCE: Duration = Duration::from_secs(5);
 
-/// It closes by itself once all ranks have met, or when none has called for `patience`.
+/// It closes by itself soon after all ranks have met, or when none has called for `patience`.
 pub(super) struct Root {
     epoll: Arc<Epoll>,
+    key: Key,
     patience: Duration,
     state: Mutex<State>,
     changed: Condvar,
@@ -45,7 +46,7 @@ impl Root {
         };
         let (epoll, roster) = (hub.epoll(), Roster::new(u128::from_ne_bytes(random()?)));
         let state = Mutex::new(State { hub, roster, expiry: Instant::now() + patience });
-        let root = Arc::new(Self { epoll, patience, state, changed: Condvar::new() });
+        let root = Arc::new(Self { epoll, key, patience, state, changed: Condvar::new() });
         service::start(root.clone())?;
         Ok(Ok((root, bound)))
     }
@@ -71,21 +72,31 @@ impl Task for Root {
         self.epoll.0.as_fd()
     }
 
+    fn all_have_met(&self, key: Key) {
+        // Where ranks meet at one address again and again, the next root has the same key.
+        if key == self.key && lock(&self.state).roster.is_complete() {
+            self.close();
+        }
+    }
+
     fn turn(&self) -> Option<Instant> {
         let State { hub, roster, expiry } = &mut *lock(&self.state);
         for event in hub.poll() {
             if let Event::Frame(line, request) = event {
                 let answer = roster.answer(&request);
-                if roster.is_complete() {
-                    hub.stop_listening();
-                }
                 hub.send(line, &answer);
-                let limit = if roster.is_abandoned() { SECOND_CHANCE } else { Duration::MAX };
+                let limit = match roster.is_abandoned() {
+                    true => SECOND_CHANCE,
+                    false if roster.is_complete() => roster.afterlife(),
+                    false => self.patience,
+                };
                 *expiry = Instant::now() + self.patience.min(limit);
                 self.changed.notify_all();
             }
         }
-        if (roster.is_complete() && hub.is_flushed()) || *expiry <= Instant::now() {
+        // A long list may still be on its way out.
+        let expiry = &(*expiry + if hub.is_flushed() { Duration::ZERO } else { self.patience });
+        if *expiry <= Instant::now() {
             hub.close_all();
             return None;
         }

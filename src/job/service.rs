@@ -14,6 +14,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
+use super::key::Key;
 use super::system::system_error;
 
 pub(super) const THREAD_NAME: &str = "ccl-control";
@@ -28,6 +29,9 @@ pub(super) trait Task: Send + Sync {
 
     /// The process is about to exit.
     fn exit(&self) {}
+
+    /// The job whose first root has this key has formed.
+    fn all_have_met(&self, _: Key) {}
 
     /// See [`Member::chase`](ccl_core::control::Member::chase).
     fn chase(&self, _: &Chase, _has_one_thread: bool) -> bool {

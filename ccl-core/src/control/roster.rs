@@ -2,12 +2,14 @@
 //!
 //! A root only ever answers, so it holds no connection open for a rank that waits. The rank whose
 //! check-in completes the list is handed all of it, and passes it on to the others. A rank that
-//! waits long asks again now and then, which is how it learns of a failure.
+//! waits long asks again now and then, which is how it learns of a failure, and how it gets
+//! the list if the last rank died with it.
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::format;
 use alloc::vec::Vec;
 use core::ops::Range;
+use core::time::Duration;
 
 use super::ranks::name_ranks;
 use super::wire::{Wire, wire_enum, wire_struct};
@@ -96,7 +98,7 @@ pub enum Answer {
         /// That process's card.
         card: Vec<u8>,
     },
-    /// This check-in was the last.
+    /// Every rank has checked in.
     Complete {
         /// The cards of all ranks that meet here.
         cards: Table,
@@ -143,9 +145,24 @@ impl Roster {
         Self { id, size, span, cards, first_missing, withdrawn, failure: None, complete: false }
     }
 
-    /// Whether the full list has been handed out, after which the root can close.
+    /// How often a waiting rank asks again: seldom enough that a root gets at most a few thousand
+    /// questions a second.
+    pub fn asking_interval(size: usize) -> Duration {
+        Duration::from_millis(250 + size as u64 * 4).min(Duration::from_secs(60))
+    }
+
+    /// Whether the full list has been handed out.
     pub fn is_complete(&self) -> bool {
         self.complete
+    }
+
+    /// How long a complete roster is of use to ranks that ask again.
+    pub fn afterlife(&self) -> Duration {
+        if self.is_first() { 4 * Self::asking_interval(self.size) } else { Duration::ZERO }
+    }
+
+    fn is_first(&self) -> bool {
+        self.span.len() == self.size
     }
 
     /// Whether ranks have come, and all have given up or been told of a failure since.
@@ -160,6 +177,9 @@ impl Roster {
 
     /// Fails the attempt for all ranks that are listed.
     pub fn fail(&mut self, error: Error) {
+        if self.complete {
+            return;
+        }
         let mut untold = self.failure.take().map(|(_, untold)| untold).unwrap_or_default();
         untold.extend(core::mem::take(&mut self.cards).into_values());
         self.failure = Some((error, untold));
@@ -169,6 +189,11 @@ impl Roster {
     pub fn answer(&mut self, mut request: &[u8]) -> Vec<u8> {
         let version = u32::take(&mut request).unwrap_or(0);
         let answer = match CheckIn::from_bytes(request).filter(CheckIn::is_sound) {
+            Some(CheckIn { intent: Intent::Ask { roster }, .. })
+                if self.complete && self.is_first() && roster == self.id =>
+            {
+                self.full_list()
+            }
             _ if self.complete => Answer::Gone,
             Some(check_in) if version == PROTOCOL_VERSION => self.handle(check_in),
             _ if version == PROTOCOL_VERSION => Answer::Failed {
@@ -247,7 +272,11 @@ impl Roster {
             return self.waiting();
         }
         self.complete = true;
-        Answer::Complete { cards: core::mem::take(&mut self.cards).into_values().collect() }
+        self.full_list()
+    }
+
+    fn full_list(&self) -> Answer {
+        Answer::Complete { cards: self.cards.values().cloned().collect() }
     }
 
     fn conflict(&mut self, problem: &str, remedy: &str) -> Answer {

@@ -141,3 +141,13 @@ fn a_goodbye_waits_for_what_it_has_overtaken() {
     said.iter().for_each(|bytes| hearer.receive(0, bytes));
     assert_eq!(hearer.failure().and_then(crate::Error::peer), Some(2));
 }
+
+#[test]
+fn the_list_outlives_the_rank_that_completed_it() {
+    let mut roster = Roster::new(1);
+    let mut answer = |check_in: CheckIn| Answer::decode(&roster.answer(&check_in.encode()));
+    let complete = (0..SIZE).map(check_in).filter_map(&mut answer).last();
+    assert_eq!(complete, Some(Answer::Complete { cards: vec![vec![9]; SIZE] }));
+    assert_eq!(answer(CheckIn { intent: Intent::Ask { roster: 1 }, ..check_in(0) }), complete);
+    assert_eq!(answer(check_in(0)), Some(Answer::Gone));
+}
