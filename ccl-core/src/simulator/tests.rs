@@ -16,6 +16,12 @@ fn sweep(seeds: impl Iterator<Item = u64>) -> [usize; 3] {
 }
 
 #[test]
+fn a_thousand_jobs_keep_every_promise() {
+    let [calls, faults, shrinks] = sweep(0..1_000);
+    assert!(calls > 10_000 && faults > 1_000 && shrinks > 300, "{calls} {faults} {shrinks}");
+}
+
+#[test]
 #[ignore = "takes minutes"]
 fn a_hundred_thousand_jobs_keep_every_promise() {
     const SEEDS: Range<u64> = 0..100_000;
@@ -73,7 +79,7 @@ fn set_up_takes_one_check_in_a_rank_and_logarithmic_rounds() {
 }
 
 #[test]
-#[ignore = "takes 2 GiB"]
+#[ignore = "takes 1.5 GiB"]
 fn so_it_does_at_4096_ranks() {
     check_set_up(4096, 1);
     check_set_up(4096, 16);
