@@ -53,6 +53,8 @@ pub struct Member {
     next_beat: Duration,
     /// The earliest that other ranks can have started to wait for this one.
     expected_since: Duration,
+    /// Whether this rank has stood still for so long that a caller may have given it up unheard.
+    was_stopped: bool,
     directory: Option<Table>,
     asked_for_directory: Option<usize>,
     /// Whether an all-gather has finished, which proves that every rank arrived.
@@ -80,6 +82,7 @@ impl Member {
             limits,
             next_beat: now,
             expected_since: now,
+            was_stopped: false,
             directory: None,
             asked_for_directory: None,
             formed: false,
@@ -154,6 +157,7 @@ impl Member {
             self.overlay.links.values_mut().for_each(|link| link.opened = now);
             self.next_beat = now;
         }
+        self.was_stopped |= now > self.overlay.now + self.limits.peer_timeout / 2;
         self.overlay.now = now;
     }
 
@@ -240,7 +244,7 @@ impl Member {
         let Limits { peer_timeout, timeout, .. } = self.limits;
         let patience = timeout.map_or(peer_timeout, |timeout| timeout.min(peer_timeout));
         let is_late = !self.formed && self.overlay.now >= self.expected_since + patience;
-        is_late || self.overlay.silent().next().is_some()
+        is_late || self.was_stopped || self.overlay.silent().next().is_some()
     }
 
     /// Lets `peer` go if it has said goodbye, and all else that it said has come or never will.
