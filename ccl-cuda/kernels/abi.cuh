@@ -44,7 +44,7 @@ struct Status {
   u32 fault;
   Signature mine;
   Signature theirs;
-  u64 issued;
+  u64 run;
   u64 ended;
   u64 succeeded;
   u64 peer;
@@ -69,7 +69,7 @@ struct State {
   u32 rank;
   u64 neighbours;
   u64 ended_before;
-  u64 issued;
+  u64 run;
   u32 sequence[MAX_BLOCKS];
   u32 turn[MAX_BLOCKS * STAGE_TEAMS];
 };

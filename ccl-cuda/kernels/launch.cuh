@@ -5,42 +5,45 @@
 
 // Tells other streams and the host when a launch outside a graph has ended.
 //
-// A trip to host memory delays the next launch by about two microseconds. So a launch leaves the
-// telling to a later one if the host has issued any. It asks the host about that early on, and only
-// if the last answer does not settle it.
-struct Reporter {
-  INLINE static uint4& issued() {
-    __shared__ uint4 fetched;
-    return fetched;
+// That delays the next launch by about two microseconds, so a launch leaves it to the next on its
+// stream if the host has issued one. Asking the host costs as much, so kernels keep its last answer.
+class Reporter {
+  // Kept in shared memory: the run of launches that this block knows of.
+  INLINE static uint4& run() {
+    __shared__ uint4 known;
+    return known;
   }
 
+  INLINE static bool is_followed(const Receipt& receipt) { return u32(receipt.number) - run().x < run().y - run().x; }
   INLINE static bool is_last_block() { return blockIdx.x == gridDim.x - 1; }
 
+ public:
   // Returns once the launch before this one has ended.
   INLINE static void begin(const Receipt& receipt) {
     bool reports = threadIdx.x == 0 && receipt.number;
-    if (reports && is_last_block()) {
-      u64 known = peek_wide(&receipt.state->issued);
-      if (known > receipt.number) issued() = {u32(known), u32(known >> 32)};
-      else start_fetch(&issued(), &receipt.status->issued);
+    if (reports) {
+      u64 known = peek_wide(&receipt.state->run);
+      run() = {u32(known), u32(known >> 32)};
+      if (is_last_block() && !is_followed(receipt)) start_fetch(&run(), &receipt.status->run);
     }
     await_predecessor();
-    if (reports) receipt.state->ended_before = receipt.previous;
+    if (reports && blockIdx.x == 0) receipt.state->ended_before = receipt.previous;
   }
 
   // The block must have synchronised since its last store.
   INLINE static void end(const Receipt& receipt) {
     if (threadIdx.x != 0 || !receipt.number) return;
     u32* blocks_ended = &receipt.state->blocks_ended;
+    await_fetch();
+    if (is_last_block()) poke_wide(&receipt.state->run, u64(run().y) << 32 | run().x);
+    if (is_followed(receipt)) {
+      atomicAdd(blocks_ended, 1);
+      return;
+    }
     if (is_last_block()) {
-      await_fetch();
-      u64 latest = u64(issued().y) << 32 | issued().x;
-      poke_wide(&receipt.state->issued, latest);
-      if (latest <= receipt.number) {
-        while (gridDim.x > 1 && peek(blocks_ended) + 1 != u32(receipt.last_block)) {}
-        fence();
-        poke_wide(&receipt.status->ended, receipt.number);
-      }
+      while (gridDim.x > 1 && peek(blocks_ended) + 1 != u32(receipt.last_block)) {}
+      fence();
+      poke_wide(&receipt.status->ended, receipt.number);
     }
     count_up(blocks_ended);
   }
@@ -55,8 +58,11 @@ struct Launch {
   const Collective& call;
   u32 sequence;
   bool failed;
+  // In the last warp, the first that this thread greets.
+  Neighbour neighbour{};
 
   INLINE explicit Launch(const Collective& call) : call(call) {
+    if (in_last_warp() && threadIdx.x % WARP < call.neighbours) neighbour = neighbours_of(state())[threadIdx.x % WARP];
     Reporter::begin(call.receipt);
     sequence = __ldcg(&state()->sequence[blockIdx.x]) + 1;
     failed = __ldcg(&state()->failed);
@@ -73,14 +79,15 @@ struct Launch {
     if (blockIdx.x != 0 || !in_last_warp()) return;
     if (sequence % SCRUB_PERIOD >= SCRUB_PERIOD - 2) scrub();
     for (u32 i = threadIdx.x % WARP; i < call.neighbours; i += WARP) {
-      Neighbour neighbour = neighbours_of(state())[i];
       if (failed) break;
-      char* at = neighbour.outgoing + parity() * GREETING_BYTES;
+      Neighbour peer = neighbour_at(i);
+      char* at = peer.outgoing + parity() * GREETING_BYTES;
+      if (access != PRIVATE) {
+        Offer offer = offers[peer.rank];
+        Line::of(reinterpret_cast<u64>(offer.source), stamp()).write(at + Header::BYTES);
+        Line::of(reinterpret_cast<u64>(offer.target), stamp()).write(at + Header::BYTES + sizeof(Line));
+      }
       Header{signature(), 0, access}.write(at, stamp());
-      if (access == PRIVATE) continue;
-      Offer offer = offers[neighbour.rank];
-      Line::of(reinterpret_cast<u64>(offer.source), stamp()).write(at + Header::BYTES);
-      Line::of(reinterpret_cast<u64>(offer.target), stamp()).write(at + Header::BYTES + sizeof(Line));
     }
   }
 
@@ -88,27 +95,25 @@ struct Launch {
     bool agreed = !failed;
     if (blockIdx.x != 0 || !in_last_warp()) return agreed;
     for (u32 i = threadIdx.x % WARP; agreed && i < call.neighbours; i += WARP) {
-      Neighbour neighbour = neighbours_of(state())[i];
-      agreed = Header{signature(), 0}.expect(state(), incoming(neighbour), stamp(), u32(neighbour.rank));
+      Neighbour peer = neighbour_at(i);
+      agreed = Header{signature(), 0}.expect(state(), incoming(peer), stamp(), u32(peer.rank));
     }
     return __all_sync(~0u, agreed);
   }
 
-  // Checks the greeting of neighbour `index`, lowers `access` to what it grants, and puts its offer
-  // in `offers`.
-  INLINE bool take_offer(u32 index, Access& access, Offer* offers) const {
-    Neighbour neighbour = neighbours_of(state())[index];
+  // Checks the greeting of this thread's neighbour, lowers `access` to what it grants, and puts its
+  // offer in `offers`.
+  INLINE bool take_offer(Access& access, Offer* offers) const {
     u32 peer = u32(neighbour.rank);
     const char* at = incoming(neighbour);
+    Line source, target;
+    auto read_offer = [&] { source = Line::read(at + Header::BYTES), target = Line::read(at + Header::BYTES + sizeof(Line)); };
+    auto has_offer = [&] { return source.has(stamp()) && target.has(stamp()); };
     Header header{signature(), 0};
-    if (!header.expect(state(), at, stamp(), peer)) return false;
+    if (!header.expect(state(), at, stamp(), peer, read_offer)) return false;
     if (header.access < access) access = header.access;
     if (access == PRIVATE) return true;
-    Line source, target;
-    bool arrived = await(state(), signature(), [&] {
-      source = Line::read(at + Header::BYTES), target = Line::read(at + Header::BYTES + sizeof(Line));
-      return source.has(stamp()) && target.has(stamp()) ? NOBODY : peer;
-    });
+    bool arrived = has_offer() || await(state(), signature(), [&] { return read_offer(), has_offer() ? NOBODY : peer; });
     offers[peer] = {reinterpret_cast<char*>(source.payload()), reinterpret_cast<char*>(target.payload())};
     return arrived;
   }
@@ -125,9 +130,8 @@ struct Launch {
   }
 
  private:
-  INLINE const char* incoming(const Neighbour& neighbour) const {
-    return neighbour.incoming + parity() * GREETING_BYTES;
-  }
+  INLINE Neighbour neighbour_at(u32 index) const { return index < WARP ? neighbour : neighbours_of(state())[index]; }
+  INLINE const char* incoming(const Neighbour& peer) const { return peer.incoming + parity() * GREETING_BYTES; }
 
   // Clears the idle half of the flagged buffers before stamps can repeat. No peer writes there
   // until it has this call's greeting.

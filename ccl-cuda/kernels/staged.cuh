@@ -166,13 +166,16 @@ INLINE void work(const Arithmetic& how, const Agenda& agenda, const Team& team) 
   }
 }
 
-// Tells each peer that the team has reached `turn`, and waits until the peer's team has too.
-INLINE bool meet(const Staged& s, const Launch& launch, const Team& team, u32 turn) {
+// Tells each peer that the team has reached `turn`, and waits until the peer's team has too. A team
+// that has only read from its peers needs no fence, since its loads have all returned.
+INLINE bool meet(const Staged& s, const Launch& launch, const Team& team, u32 turn, bool has_written = true) {
   const Fused& p = s.fused;
   u32 peer = afresh(team.thread);
   if (peer >= p.call.arithmetic.ranks || peer == p.rank) return true;
   char* turns = s.turns + stage_of(s, team.index) * TURN_BYTES;
-  release(turns + peer * p.arena_stride + p.rank * sizeof(u32), turn);
+  char* ours = turns + peer * p.arena_stride + p.rank * sizeof(u32);
+  if (has_written) release(ours, turn);
+  else poke(ours, turn);
   const char* theirs = turns + p.rank * p.arena_stride + peer * sizeof(u32);
   return await(launch.state(), launch.signature(), [&] { return int(acquire(theirs) - turn) >= 0 ? NOBODY : peer; });
 }
@@ -183,7 +186,7 @@ INLINE bool settle(const Staged& s, const Launch& launch, Terms& terms) {
   if (Launch::in_last_warp()) {
     Access access = s.access;
     u32 lane = threadIdx.x % WARP;
-    if (ok && access != PRIVATE && lane < s.fused.call.neighbours) ok = launch.take_offer(lane, access, terms.offers);
+    if (ok && access != PRIVATE && lane < s.fused.call.neighbours) ok = launch.take_offer(access, terms.offers);
     bool readable = __all_sync(~0u, access >= READABLE), writable = __all_sync(~0u, access == WRITABLE);
     if (lane == 0) terms.access = writable ? WRITABLE : readable ? READABLE : PRIVATE;
   }
@@ -220,7 +223,7 @@ ENTRY(ccl_staged, Staged, MAX_THREADS) {
   }
   if (ok && terms.access != PRIVATE) {
     if (team.thread == WARP) sources_held(launch.state(), launch.signature());
-    if (!is_pipelined(p.fused, terms.access)) meet(p, launch, team, ++turn);
+    if (!is_pipelined(p.fused, terms.access)) meet(p, launch, team, ++turn, terms.access == WRITABLE);
   }
   if (team.thread == 0) turns[stage_of(p, team.index)] = turn;
   launch.finish();

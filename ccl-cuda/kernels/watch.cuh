@@ -73,6 +73,10 @@ INLINE bool await(State* state, const Signature& mine, Awaited awaited) {
   }
 }
 
+struct Nothing {
+  INLINE void operator()() const {}
+};
+
 // Says which call a message or a launch belongs to. Both ends must agree on all but `access`.
 struct Header {
   static constexpr u32 BYTES = 3 * sizeof(Line);
@@ -89,12 +93,14 @@ struct Header {
 
   // Waits for the header of `peer`, takes its access, and reports any other difference.
   // With ACQUIRES, later loads see what the peer stored before the fence that led its header.
-  template <bool ACQUIRES = false>
-  INLINE bool expect(State* state, const char* at, u32 stamp, u32 peer) {
+  // Each poll also runs `meanwhile`, whose loads then take no trip of their own.
+  template <bool ACQUIRES = false, class Meanwhile = Nothing>
+  INLINE bool expect(State* state, const char* at, u32 stamp, u32 peer, Meanwhile meanwhile = {}) {
     Line call, count, length;
     bool arrived = await(state, signature, [&] {
       call = Line::read(at), count = Line::read(at + 16);
       length = ACQUIRES ? Line::read_and_acquire(at + 32) : Line::read(at + 32);
+      meanwhile();
       return call.has(stamp) && count.has(stamp) && length.has(stamp) ? NOBODY : peer;
     });
     if (!arrived) return false;

@@ -121,9 +121,10 @@ shared! {
         fault: u32,
         mine: Signature,
         theirs: Signature,
-        /// The number of the last launch outside graphs.
-        issued: u64,
-        /// That of one that has ended. It lags only while a later launch is still to run or wait.
+        /// The latest launches outside graphs that are all on one stream: the low halves of the first
+        /// one's number, and above that of the last one's.
+        run: u64,
+        /// The number of a launch that has ended. It lags only while a later one is still to run.
         ended: u64,
         /// What `ended` was at the fault.
         succeeded: u64,
@@ -157,8 +158,8 @@ shared! {
         neighbours: u64,
         /// The running launch's [`Receipt::previous`].
         ended_before: u64,
-        /// What a kernel last saw of [`Status::issued`].
-        issued: u64,
+        /// What a kernel last saw of [`Status::run`].
+        run: u64,
         /// Each block's copy of the number of collectives so far.
         sequence: [u32; MAX_BLOCKS],
         /// How often each team of the staged kernel has met its peers.

@@ -65,6 +65,8 @@ pub struct Order {
     blocks: u32,
     last_number: u64,
     last_stream: Option<u64>,
+    /// The number of the first launch since the stream changed.
+    run_start: Option<u64>,
     /// There as long as a graph may be replayed, or be running.
     event: Option<Event>,
     graphs: Vec<Graph>,
@@ -72,9 +74,17 @@ pub struct Order {
 
 impl Order {
     pub fn new(device: &Device, status: Arc<Status>, counter: u64) -> Self {
-        let (device, graphs) = (device.clone(), Vec::new());
-        let (blocks, last_number, last_stream, event) = (0, 0, None, None);
-        Self { device, status, counter, blocks, last_number, last_stream, event, graphs }
+        Self {
+            device: device.clone(),
+            status,
+            counter,
+            blocks: 0,
+            last_number: 0,
+            last_stream: None,
+            run_start: None,
+            event: None,
+            graphs: Vec::new(),
+        }
     }
 
     /// The driver's number for `stream`, which must be of this context.
@@ -107,6 +117,8 @@ impl Order {
     #[inline]
     pub unsafe fn begin(&mut self, stream: RawStream, id: u64) -> Result<()> {
         let has_switched = self.last_stream.replace(id) != Some(id);
+        // Kernels compare only the low halves of numbers, so a run is kept short.
+        self.run_start.take_if(|start| has_switched || self.last_number - *start >= 1 << 30);
         // SAFETY: passed on from the caller.
         unsafe {
             if let Some(event) = &self.event {
@@ -133,7 +145,7 @@ impl Order {
     pub fn count(&mut self, receipt: &abi::Receipt) {
         if receipt.number != 0 {
             (self.last_number, self.blocks) = (receipt.number, receipt.last_block as u32);
-            self.status.set_issued(receipt.number);
+            self.status.set_run(*self.run_start.get_or_insert(receipt.number), receipt.number);
         }
     }
 

@@ -17,6 +17,7 @@ use crate::host_memory::HostMemory;
 pub struct Status {
     memory: HostMemory,
     has_failed: AtomicBool,
+    issued: AtomicU64,
     network_fault: OnceLock<Error>,
     timeout: Option<Duration>,
 }
@@ -34,6 +35,7 @@ impl Status {
         let status = Self {
             memory,
             has_failed: AtomicBool::new(false),
+            issued: AtomicU64::new(0),
             network_fault: OnceLock::new(),
             timeout,
         };
@@ -88,15 +90,17 @@ impl Status {
         unsafe { AtomicU32::from_ptr(word.cast()) }.fetch_or(1 << (rank % 32), Release);
     }
 
-    /// Lets earlier launches leave it to launch `number` to say that they have ended.
+    /// Says that the launches from `first` to `last` follow each other on one stream, so that only
+    /// the last need say that it has ended.
     #[inline]
-    pub(crate) fn set_issued(&self, number: u64) {
-        field!(self, AtomicU64, issued).store(number, Relaxed);
+    pub(crate) fn set_run(&self, first: u64, last: u64) {
+        self.issued.store(last, Relaxed);
+        field!(self, AtomicU64, run).store(last << 32 | u64::from(first as u32), Relaxed);
     }
 
     /// The number of the last launch.
     pub(crate) fn issued(&self) -> u64 {
-        field!(self, AtomicU64, issued).load(Relaxed)
+        self.issued.load(Relaxed)
     }
 
     /// The number of a launch that has ended, well or not. In time it is that of the last.
