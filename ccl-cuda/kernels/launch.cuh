@@ -102,12 +102,16 @@ struct Launch {
   }
 
   // Checks the greeting of this thread's neighbour, lowers `access` to what it grants, and puts its
-  // offer in `offers`.
-  INLINE bool take_offer(Access& access, Offer* offers) const {
+  // offer in `offers`. The greeting may be an old one, from a rank that has given up since.
+  INLINE bool take_offer(Access& access, Offer* offers, const u32* abandoned) const {
     u32 peer = u32(neighbour.rank);
     const char* at = incoming(neighbour);
     Line source, target;
-    auto read_offer = [&] { source = Line::read(at + Header::BYTES), target = Line::read(at + Header::BYTES + sizeof(Line)); };
+    u32 culprit;
+    auto read_offer = [&] {
+      source = Line::read(at + Header::BYTES), target = Line::read(at + Header::BYTES + sizeof(Line));
+      culprit = peek(abandoned);
+    };
     auto has_offer = [&] { return source.has(stamp()) && target.has(stamp()); };
     Header header{signature(), 0};
     if (!header.expect(state(), at, stamp(), peer, read_offer)) return false;
@@ -115,7 +119,7 @@ struct Launch {
     if (access == PRIVATE) return true;
     bool arrived = has_offer() || await(state(), signature(), [&] { return read_offer(), has_offer() ? NOBODY : peer; });
     offers[peer] = {reinterpret_cast<char*>(source.payload()), reinterpret_cast<char*>(target.payload())};
-    return arrived;
+    return arrived && (!culprit || sources_held(state(), signature()));
   }
 
   // Every thread of the block must get here.

@@ -32,6 +32,7 @@ struct Agenda {
 // What the greetings have settled.
 struct Terms {
   Offer offers[MESH_RANKS];
+  const u32* abandoned;
   Access access;
 };
 
@@ -166,16 +167,18 @@ INLINE void work(const Arithmetic& how, const Agenda& agenda, const Team& team) 
   }
 }
 
-// Tells each peer that the team has reached `turn`, and waits until the peer's team has too. A team
-// that has only read from its peers needs no fence, since its loads have all returned.
-INLINE bool meet(const Staged& s, const Launch& launch, const Team& team, u32 turn, bool has_written = true) {
+// Tells each peer that the team has reached `turn`, and waits until the peer's team has too.
+INLINE bool meet(const Staged& s, const Launch& launch, const Terms& terms, const Team& team, u32 turn) {
   const Fused& p = s.fused;
   u32 peer = afresh(team.thread);
   if (peer >= p.call.arithmetic.ranks || peer == p.rank) return true;
+  // What was read from a rank that has given up must not count as done. The fence hides this load.
+  u32 culprit = terms.access == PRIVATE ? 0 : peek(terms.abandoned);
+  // A team that has only read needs no fence, since its loads have all returned.
+  if (terms.access == WRITABLE || is_pipelined(p, terms.access)) fence();
+  if (culprit) return sources_held(launch.state(), launch.signature());
   char* turns = s.turns + stage_of(s, team.index) * TURN_BYTES;
-  char* ours = turns + peer * p.arena_stride + p.rank * sizeof(u32);
-  if (has_written) release(ours, turn);
-  else poke(ours, turn);
+  poke(turns + peer * p.arena_stride + p.rank * sizeof(u32), turn);
   const char* theirs = turns + p.rank * p.arena_stride + peer * sizeof(u32);
   return await(launch.state(), launch.signature(), [&] { return int(acquire(theirs) - turn) >= 0 ? NOBODY : peer; });
 }
@@ -185,9 +188,11 @@ INLINE bool settle(const Staged& s, const Launch& launch, Terms& terms) {
   bool ok = !launch.failed;
   if (Launch::in_last_warp()) {
     Access access = s.access;
+    const u32* abandoned = access == PRIVATE ? nullptr : launch.state()->abandoned;
     u32 lane = threadIdx.x % WARP;
-    if (ok && access != PRIVATE && lane < s.fused.call.neighbours) ok = launch.take_offer(access, terms.offers);
+    if (ok && access != PRIVATE && lane < s.fused.call.neighbours) ok = launch.take_offer(access, terms.offers, abandoned);
     bool readable = __all_sync(~0u, access >= READABLE), writable = __all_sync(~0u, access == WRITABLE);
+    if (lane == 0) terms.abandoned = abandoned;
     if (lane == 0) terms.access = writable ? WRITABLE : readable ? READABLE : PRIVATE;
   }
   return !__syncthreads_or(!ok);
@@ -213,7 +218,7 @@ ENTRY(ccl_staged, Staged, MAX_THREADS) {
     bool meets = round > 0 && is_pipelined(p.fused, terms.access);
     turn += meets;
     if (team.warp() == 1) Clerk(p, terms, team.index, round, turn).write(agenda);
-    if (meets) ok = meet(p, launch, team, turn) && ok;
+    if (meets) ok = meet(p, launch, terms, team, turn) && ok;
     if (!(ok = team.all(ok))) break;
     work(p.fused.call.arithmetic, agenda, team);
     if (round == 0 && p.access == PRIVATE) ok = launch.check_greetings();
@@ -221,10 +226,7 @@ ENTRY(ccl_staged, Staged, MAX_THREADS) {
     team.sync();
     if (last) break;
   }
-  if (ok && terms.access != PRIVATE) {
-    if (team.thread == WARP) sources_held(launch.state(), launch.signature());
-    if (!is_pipelined(p.fused, terms.access)) meet(p, launch, team, ++turn, terms.access == WRITABLE);
-  }
+  if (ok && !is_pipelined(p.fused, terms.access)) meet(p, launch, terms, team, ++turn);
   if (team.thread == 0) turns[stage_of(p, team.index)] = turn;
   launch.finish();
 }

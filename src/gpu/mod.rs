@@ -221,8 +221,8 @@ impl GpuCommunicator {
     ///
     /// # Safety
     ///
-    /// The memory stays allocated until the registration is dropped. After a failed call, peers may
-    /// write to that call's output until they have learnt of the failure.
+    /// The memory stays allocated until the registration is dropped. After a failed call, a peer that
+    /// was in the middle of it may write to its output until that peer's kernel ends.
     pub unsafe fn register(&self, data: *mut u8, len: usize) -> Result<Registration> {
         let registration = self.shared.executor.register(data as u64, len);
         registration.map_err(|error| error.in_call("register").on_rank(self.rank()))
