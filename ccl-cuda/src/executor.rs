@@ -132,7 +132,8 @@ impl Executor {
     /// # Safety
     ///
     /// `stream` is live. Until the launches have ended, the buffers and scalars stay allocated,
-    /// nothing else writes to an input, and nothing else uses an output.
+    /// nothing else writes to an input, and nothing else uses an output. The executor
+    /// is not dropped until it [is unused](Executor::is_unused).
     #[inline]
     pub unsafe fn enqueue(
         &self,
