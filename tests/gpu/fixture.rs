@@ -69,6 +69,12 @@ impl GpuJob {
         Self { processes: self.processes.env(name, value), ..self }
     }
 
+    /// Two emulated cards count as joined by PCIe, which rules out staging and direct access. So
+    /// most jobs have one. A real driver ignores this.
+    pub fn on_two_emulated_cards(self) -> Self {
+        self.env("EMULATED_GPUS", "2")
+    }
+
     /// Puts each process on the host with the given number.
     pub fn hosts(mut self, hosts: &[usize]) -> Self {
         for (process, host) in hosts.iter().enumerate() {

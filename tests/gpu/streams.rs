@@ -97,7 +97,7 @@ fn calls_stay_in_order_across_streams() {
 #[ignore = "needs a GPU"]
 fn one_thread_drives_several_ranks() {
     for (processes, each) in [(1, 4), (2, 2)] {
-        GpuJob::spread(processes, 4).run_divided(each, |ranks| {
+        GpuJob::spread(processes, 4).on_two_emulated_cards().run_divided(each, |ranks| {
             fixture::sweep_together(&ranks, 6, sized(65, 13), sized(4 << 20, 512 << 10));
         });
     }

@@ -34,6 +34,6 @@ pub fn emulated_driver() -> Result<PathBuf> {
 /// This checks the logic of kernels and host code, and says nothing about a real card.
 pub fn test_emulated() -> Result<Outcome> {
     let mut tests = tests()?;
-    tests.args(["--skip", "above_32_bits"]).env("LD_LIBRARY_PATH", emulated_driver()?);
-    cargo::count_tests(tests.env("EMULATED_GPUS", "2"))
+    tests.args(["--skip", "above_32_bits"]);
+    cargo::count_tests(tests.env("LD_LIBRARY_PATH", emulated_driver()?))
 }
