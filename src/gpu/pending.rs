@@ -9,7 +9,7 @@ use ccl_core::{Error, Result};
 use ccl_cuda::Event;
 
 use super::Shared;
-use super::waiting::Backoff;
+use super::waiting::{Backoff, End};
 
 /// A call that did not start, and its buffers. `?` turns it into an [`Error`].
 #[non_exhaustive]
@@ -47,29 +47,29 @@ impl<B> std::error::Error for Refused<B> {}
 #[must_use = "this owns the call's buffers"]
 pub struct Pending<B: Send + 'static> {
     buffers: Option<B>,
-    end: Arc<Event>,
-    shared: Arc<Shared>,
+    end: Arc<End>,
 }
 
 impl<B: Send + 'static> Pending<B> {
-    pub(super) fn new(buffers: B, end: Event, shared: Arc<Shared>) -> Self {
-        Self { buffers: Some(buffers), end: Arc::new(end), shared }
+    pub(super) fn new(buffers: B, event: Event, shared: Arc<Shared>) -> Self {
+        Self { buffers: Some(buffers), end: Arc::new(End { event, shared }) }
     }
 
     /// Whether the call has ended, well or not.
     pub fn is_done(&self) -> bool {
-        has_ended(&self.end)
+        self.end.is_reached()
     }
 
     /// Waits for the call.
-    pub fn wait(self) -> Result<B> {
-        let (buffers, outcome) = self.finish();
-        outcome.map(|()| buffers)
+    pub fn wait(mut self) -> Result<B> {
+        wait_until(|| self.end.has_outcome());
+        self.outcome()
     }
 
-    /// Waits for the call, and gives the buffers back even if it failed.
+    /// Waits for the call, and gives the buffers back even if it failed. If its stream is
+    /// [held](super::GpuCommunicator::hold_streams_on_failure), that is only once it is let go.
     pub fn finish(mut self) -> (B, Result<()>) {
-        await_end(&self.end);
+        wait_until(|| self.is_done());
         self.conclude()
     }
 
@@ -87,9 +87,20 @@ impl<B: Send + 'static> Pending<B> {
         self.buffers.take().expect("a call that has given its buffers back is not polled again")
     }
 
+    /// Once [`End::has_outcome`]. A call that has not ended keeps its buffers.
+    fn outcome(&mut self) -> Result<B> {
+        if !self.is_done() {
+            self.end.shared.check()?;
+        }
+        let (buffers, outcome) = self.conclude();
+        outcome.map(|()| buffers)
+    }
+
     fn conclude(&mut self) -> (B, Result<()>) {
-        let reached = self.end.is_reached().map_err(|error| self.shared.fail(error));
-        (self.take_buffers(), reached.and_then(|_| self.shared.report_fault()))
+        let End { event, shared } = &*self.end;
+        let reached = event.is_reached().map_err(|error| shared.fail(error));
+        let outcome = reached.and_then(|_| shared.report_fault());
+        (self.take_buffers(), outcome)
     }
 }
 
@@ -99,12 +110,11 @@ impl<B: Send + 'static> Future for Pending<B> {
     type Output = Result<B>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
-        if !self.is_done() {
-            self.shared.lookout.watch(&self.end, context.waker());
+        if !self.end.has_outcome() {
+            self.end.shared.lookout.watch(&self.end, context.waker());
             return Poll::Pending;
         }
-        let (buffers, outcome) = self.conclude();
-        Poll::Ready(outcome.map(|()| buffers))
+        Poll::Ready(self.outcome())
     }
 }
 
@@ -117,7 +127,7 @@ impl<B: Send + 'static> Drop for Pending<B> {
             // Without a thread they leak, since the GPU may still use them.
             let (buffers, end) = (mem::ManuallyDrop::new(buffers), self.end.clone());
             let _ = thread::Builder::new().name("ccl-orphan".into()).spawn(move || {
-                await_end(&end);
+                wait_until(|| end.is_reached());
                 drop(mem::ManuallyDrop::into_inner(buffers));
             });
         }
@@ -130,14 +140,9 @@ impl<B: Send + 'static> fmt::Debug for Pending<B> {
     }
 }
 
-/// After an error of the context, nothing runs in it.
-fn has_ended(end: &Event) -> bool {
-    end.is_reached().unwrap_or(true)
-}
-
-fn await_end(end: &Event) {
+fn wait_until(is_over: impl Fn() -> bool) {
     let mut backoff = Backoff::new();
-    while !has_ended(end) {
+    while !is_over() {
         backoff.pause();
     }
 }

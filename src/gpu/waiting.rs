@@ -7,6 +7,27 @@ use std::time::{Duration, Instant};
 
 use ccl_cuda::Event;
 
+use super::Shared;
+
+/// The point in its stream at which a call has ended.
+pub(super) struct End {
+    pub event: Event,
+    pub shared: Arc<Shared>,
+}
+
+impl End {
+    /// After an error of the context, nothing runs in it.
+    pub fn is_reached(&self) -> bool {
+        self.event.is_reached().unwrap_or(true)
+    }
+
+    /// Whether the call has ended, or has failed on a stream that is held and so will not end.
+    pub fn has_outcome(&self) -> bool {
+        let is_holding = self.shared.executor.status().is_holding();
+        is_holding && self.shared.check().is_err() || self.is_reached()
+    }
+}
+
 /// Pauses that grow with the wait, so that none adds more than a fraction to it.
 pub(super) struct Backoff(Instant);
 
@@ -32,20 +53,20 @@ impl Backoff {
 
 #[derive(Default)]
 struct Watched {
-    events: Vec<(Weak<Event>, Waker)>,
+    events: Vec<(Weak<End>, Waker)>,
     has_thread: bool,
     /// Whether an event has been added since the thread last looked.
     has_news: bool,
 }
 
-/// Wakes tasks when their events are reached. Its thread lives only while there are any.
+/// Wakes tasks when their calls have an outcome. Its thread lives only while there are any.
 ///
 /// A host function on the stream would do without polling, but holds up the work behind it.
 #[derive(Default)]
 pub(super) struct Lookout(Arc<Mutex<Watched>>);
 
 impl Lookout {
-    pub fn watch(&self, event: &Arc<Event>, waker: &Waker) {
+    pub fn watch(&self, event: &Arc<End>, waker: &Waker) {
         let (mut watched, event) = (lock(&self.0), Arc::downgrade(event));
         watched.events.retain(|(known, _)| !known.ptr_eq(&event));
         watched.events.push((event, waker.clone()));
@@ -63,9 +84,8 @@ impl Lookout {
 }
 
 fn look(watched: &Mutex<Watched>) {
-    let is_over = |(event, _): &mut (Weak<Event>, Waker)| {
-        event.upgrade().is_none_or(|event| event.is_reached().unwrap_or(true))
-    };
+    let is_over =
+        |(end, _): &mut (Weak<End>, Waker)| end.upgrade().is_none_or(|end| end.has_outcome());
     let mut backoff = Backoff::new();
     loop {
         let mut list = lock(watched);
