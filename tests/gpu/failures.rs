@@ -1,14 +1,20 @@
 //! Mismatches, deaths and aborts end in errors, and the streams drain.
 
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Wake};
 use std::thread;
 use std::time::Duration;
 
-use ccl::raw::Collective;
-use ccl::{DataType, ErrorKind};
+use ccl::gpu::{GpuBuffer, Stream};
+use ccl::raw::{Call, Collective, RawBuffers};
+use ccl::{DataType, ErrorKind, Op};
 use nix::sys::signal::Signal;
 
 use crate::driver::{self, Kind};
 use crate::fixture::{Batch, GpuJob, Rank, sized};
+use crate::streams::hold;
 use crate::support::reference::Case;
 
 const SMALL: usize = 1024;
@@ -24,6 +30,22 @@ fn jobs(ranks: usize) -> impl Iterator<Item = GpuJob> {
 fn run_once(rank: &Rank, case: Case) -> ccl::Result<()> {
     let batch = Batch::new(&[case], rank.rank, Kind::Plain);
     rank.run(&batch.groups()[0]).inspect(|()| batch.check())
+}
+
+fn block_on<F: Future>(future: F) -> F::Output {
+    struct Unpark(thread::Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let (mut future, waker) = (pin!(future), Arc::new(Unpark(thread::current())).into());
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => thread::park(),
+        }
+    }
 }
 
 #[test]
@@ -147,6 +169,33 @@ fn a_late_rank_is_an_error_only_past_a_timeout() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_late_rank_leaves_the_buffer_of_one_that_gave_up_alone() {
+    static RELEASED: AtomicBool = AtomicBool::new(false);
+    GpuJob::new(2).run(|parent| {
+        let rank = parent.with(|settings| settings.timeout = Some(Duration::from_secs(1)));
+        let batch = Batch::new(&[rank.all_reduce(1, LARGE)], rank.rank, Kind::Shareable);
+        // This waits until the peer can write the buffer.
+        let _mapped =
+            unsafe { rank.comm.register(batch.memory.start, batch.memory.bytes) }.unwrap();
+        parent.barrier();
+        if rank.rank == 0 {
+            rank.run(&batch.groups()[0]).unwrap_err();
+            parent.barrier();
+        } else {
+            parent.enqueue(&[(Call::barrier(), RawBuffers::NONE)]).unwrap();
+            hold(rank.stream, &RELEASED);
+            let started = rank.enqueue(&batch.groups()[0]);
+            parent.finish().unwrap();
+            RELEASED.store(true, Ordering::Release);
+            started.and(rank.finish()).unwrap_err();
+        }
+        parent.barrier();
+        assert!(rank.rank == 1 || batch.is_untouched(), "a peer wrote after the call had ended");
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_held_stream_stays_busy_until_abort() {
     GpuJob::new(2).run(|rank| {
         rank.comm.hold_streams_on_failure();
@@ -159,6 +208,22 @@ fn a_held_stream_stays_busy_until_abort() {
         assert!(!driver::is_idle(rank.stream), "a client would take this for success");
         rank.comm.abort();
         rank.finish().unwrap_err();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_safe_call_on_a_held_stream_gives_its_error() {
+    GpuJob::new(2).run(|rank| {
+        rank.comm.hold_streams_on_failure();
+        let stream = Stream::new(rank.comm.device()).unwrap();
+        let data = GpuBuffer::<f32>::zeroed(rank.comm.device(), 1 + rank.rank).unwrap();
+        let pending = rank.comm.all_reduce(data, Op::Sum, &stream).unwrap();
+        let outcome = if rank.rank == 0 { pending.wait() } else { block_on(pending) };
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Mismatch);
+        assert!(!rank.comm.is_idle().unwrap());
+        rank.comm.abort();
+        stream.synchronize().unwrap();
     });
 }
 

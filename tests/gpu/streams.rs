@@ -12,7 +12,7 @@ use crate::fixture::{self, Batch, GpuJob, Rank, sized};
 use crate::support::reference;
 
 /// Holds up `stream` until the flag is set.
-fn hold(stream: RawStream, released: &'static AtomicBool) {
+pub fn hold(stream: RawStream, released: &'static AtomicBool) {
     extern "C" fn wait(released: &AtomicBool) {
         while !released.load(Ordering::Acquire) {
             thread::sleep(Duration::from_millis(1));
