@@ -174,3 +174,17 @@ fn ranks_that_conflict_all_name_the_setting() {
         assert_eq!((error.kind(), error.peer()), (ErrorKind::InvalidSetting, Some(2)));
     }
 }
+
+#[test]
+fn the_manual_lists_every_variable() {
+    let asked = std::cell::RefCell::new(Vec::new());
+    let record = |name: &str| {
+        asked.borrow_mut().push(name.to_owned());
+        None
+    };
+    Settings::from_lookup(record).unwrap();
+    let manual = include_str!("../../docs/settings.md");
+    for name in asked.take().iter().filter(|name| name.contains("CCL_")) {
+        assert!(manual.contains(&format!("`{name}`")), "docs/settings.md lacks {name}");
+    }
+}

@@ -8,11 +8,13 @@ use crate::shell::{Run, command, root};
 use crate::test::Outcome;
 
 pub fn rustfmt() -> Result<Outcome> {
+    install::rust_component("rustfmt", "fmt")?;
     plain("fmt").args(["--all", "--check"]).run()?;
     Ok(Outcome::PASSED)
 }
 
 pub fn clippy() -> Result<Outcome> {
+    install::rust_component("clippy", "clippy")?;
     workspace("clippy")?.args(["--all-targets", "--", "-D", "warnings"]).run()?;
     Ok(Outcome::PASSED)
 }

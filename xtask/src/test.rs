@@ -92,7 +92,7 @@ impl Outcome {
 pub fn run(args: &Args) -> Result<()> {
     let in_ci = env::var("CI").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
     let (mut all_passed, mut all_failed, mut skipped) = (0, 0, 0);
-    let mut summary = String::new();
+    let (mut summary, began) = (String::new(), Instant::now());
     for suite in SUITES.iter().filter(|suite| suite.is_chosen(&args.suites)) {
         println!("\n=== {}: {}", suite.name, suite.about);
         let start = Instant::now();
@@ -117,6 +117,7 @@ pub fn run(args: &Args) -> Result<()> {
         let seconds = start.elapsed().as_secs();
         summary += &format!("{:<12} {verdict:<8} {seconds:>4} s  {detail}\n", suite.name);
     }
+    summary += &format!("{:<21} {:>4} s\n", "in all", began.elapsed().as_secs());
     println!(
         "\n=== summary\n{summary}\n{all_passed} passed, {all_failed} failed, {skipped} skipped"
     );
