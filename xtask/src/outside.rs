@@ -47,5 +47,9 @@ pub fn candle() -> Result<Outcome> {
 
 /// It has no `[patch]`, so it also shows that the `cuda` feature works on cust as published.
 pub fn cudarc() -> Result<Outcome> {
-    run_ranks("2", build("cudarc-buffers", cargo::cargo("build")?)?)
+    // Of a toolkit, cust needs only something that leads the linker to the driver.
+    fs::write(target("toolkit/lib64")?.join("libcuda.so"), "INPUT(libcuda.so.1)\n")?;
+    let mut cargo = cargo::cargo("build")?;
+    cargo.env("CUDA_LIBRARY_PATH", target("toolkit")?);
+    run_ranks("2", build("cudarc-buffers", cargo)?)
 }

@@ -34,7 +34,7 @@ fn all_reduce(
             "p2p" => Finding::ok(TOPIC, "ranks reach each other's GPU memory"),
             path => {
                 let (mine, theirs) = (ordinal(rank), ordinal(peer));
-                let text = format_args!("GPU {mine} reaches GPU {theirs} only by way of {path}");
+                let text = format_args!("ranks on GPUs {mine} and {theirs} fall back to {path}");
                 let fix = "unset NCCL_P2P_DISABLE, and turn off PCIe ACS and the IOMMU; \
                     GeForce cards have no peer access";
                 Level::Warning.finding(TOPIC, text, fix)

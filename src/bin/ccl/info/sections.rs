@@ -58,7 +58,7 @@ pub fn transports() -> Section {
         let error = hardware::try_transport(catalog, name).err().map(|error| error.to_string());
         let state = if allowed { "usable" } else { "turned off by the settings" };
         let from = file.as_ref().map(|file| format!(" (from {file})")).unwrap_or_default();
-        let line = format!("{name:4} {}{from}", error.as_deref().unwrap_or(state));
+        let line = format!("{name:4} {}", error.clone().unwrap_or(format!("{state}{from}")));
         (line, json!({ "name": name, "plugin": file, "allowed": allowed, "error": error }))
     };
     let all = catalog.iter().flat_map(|it| it.names().map(|name| describe(it, name)));
