@@ -1,4 +1,5 @@
-//! ccl's CUDA kernels, and the executor that launches them. Use it through `ccl::gpu`.
+//! ccl's CUDA kernels, and the executor that launches them. Use it through `ccl::gpu`: the rest of
+//! this interface may change in any release.
 //!
 //! Ranks that can map each other's memory form an *island*. Each has an *arena*, which the others
 //! write to, and which is on its card or in pinned host memory. A call is one launch of one kernel:

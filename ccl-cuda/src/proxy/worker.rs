@@ -1,12 +1,13 @@
 //! The proxy's loop: which lanes it looks at, and when it sleeps.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use ccl_core::{Result, Router};
+use ccl_core::{Error, ErrorKind, Result, Router};
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use super::Shared;
@@ -37,7 +38,11 @@ impl Worker {
     }
 
     pub fn run(mut self) -> Router {
-        if let Err(error) = self.serve() {
+        // A transport may be anyone's code, and kernels would wait for ever on a dead thread.
+        let served = catch_unwind(AssertUnwindSafe(|| self.serve())).unwrap_or_else(|_| {
+            Err(Error::new(ErrorKind::System, "a transport panicked", "see the panic's message"))
+        });
+        if let Err(error) = served {
             self.status.fail_network(error);
         }
         self.router.cancel();
