@@ -55,11 +55,12 @@ fn tune_writes_a_file_that_jobs_and_plans_then_use() {
     let folder = tempfile::tempdir().unwrap();
     let (file, tune) = (folder.path().join("ccl.toml"), "tune all_reduce,barrier --ranks 3 -e 32");
     let mut command = ccl(tune);
-    command.current_dir(&folder).env("CCL_TRANSPORT", "shm");
+    command.current_dir(&folder).env("CCL_TRANSPORT", "shm").env("NCCL_IB_DISABLE", "1");
     let report = Process::run(&mut command).success();
     assert!(report.contains("within hosts: latency") && report.contains("\nbarrier "), "{report}");
     let text = fs::read_to_string(&file).unwrap();
     assert!(text.contains("transport = \"shm\"") && !text.contains("ifname"), "{text}");
+    assert!(text.contains("ib_disable = \"1\""), "{text}");
 
     refused(&mut command, "ccl.toml exists");
     refused(ccl(tune).arg("-o").arg(folder.path().join("missing/ccl.toml")), "cannot write");

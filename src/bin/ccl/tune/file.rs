@@ -11,9 +11,12 @@ use ccl::{Error, ErrorKind, Result, Variable};
 use tempfile::NamedTempFile;
 
 /// The variables that chose the measured links, and their keys.
-const PATHS: [(&str, &str); 6] = [
+const PATHS: [(&str, &str); 9] = [
     ("CCL_TRANSPORT", "transport"),
     ("NCCL_NET", "net"),
+    ("NCCL_SHM_DISABLE", "shm_disable"),
+    ("NCCL_IB_DISABLE", "ib_disable"),
+    ("NCCL_NSOCKS_PERTHREAD", "nsocks_perthread"),
     ("NCCL_SOCKET_IFNAME", "socket_ifname"),
     ("NCCL_SOCKET_FAMILY", "socket_family"),
     ("NCCL_IB_HCA", "ib_hca"),
@@ -25,8 +28,9 @@ pub fn text(tuning: &Tuning, variables: &[Variable]) -> String {
     // Our own launcher asks for loopback, which would cut off the jobs that use the file.
     for Variable { name, value, .. } in variables.iter().filter(|it| it.value != "=lo") {
         if let Some((_, key)) = PATHS.iter().find(|(variable, _)| variable == name) {
-            // JSON quotes text as TOML does.
-            _ = writeln!(text, "{key} = {}", serde_json::Value::from(value.as_str()));
+            // JSON quotes text as TOML does, but for DEL.
+            let quoted = serde_json::Value::from(value.as_str()).to_string();
+            _ = writeln!(text, "{key} = {}", quoted.replace('\x7f', "\\u007f"));
         }
     }
     for (name, speed) in [("within", tuning.within), ("across", tuning.across)] {
@@ -57,7 +61,11 @@ pub fn check(path: &Path, may_replace: bool) -> Result<()> {
             "name another file with -o, or replace a file by --force",
         ));
     }
-    draft(path).map(drop).map_err(|error| cannot_write(path, error.kind()))
+    // The error's own text names the draft, which the user knows nothing of.
+    draft(path).map(drop).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => cannot_write(path, "its folder does not exist"),
+        kind => cannot_write(path, kind),
+    })
 }
 
 /// Jobs that start meanwhile see the old file or the new one, never a part.
