@@ -111,7 +111,12 @@ impl<'a> Table<'a> {
             return Ok(());
         };
         let problem = format_args!("the key `{}` is unknown here", key.get_ref().escape_debug());
-        let remedy = format_args!("use one of: {}", self.asked.join(", "));
+        let lower_case = key.get_ref().to_lowercase();
+        let meant = ["nccl_", "ccl_"].iter().find_map(|prefix| lower_case.strip_prefix(prefix));
+        let remedy = match self.asked.iter().find(|known| *known == meant.unwrap_or(&lower_case)) {
+            Some(known) => format!("write `{known}`, in lower case and with no prefix"),
+            None => format!("use one of: {}", self.asked.join(", ")),
+        };
         Err(self.document.error(key.span().start, problem, remedy))
     }
 

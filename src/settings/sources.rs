@@ -254,9 +254,10 @@ fn nccl_file(path: &Path) -> Result<Vec<Variable>> {
     let parse = |(index, line): (usize, &str)| {
         // NCCL reads a number up to its last digit, so people have comments behind theirs.
         let (name, value) = line.split(" #").next()?.split_once('=')?;
-        let (name, value) = (name.trim(), value.trim().trim_matches(['"', '\'']));
+        let name = name.trim().trim_start_matches("export ").trim().to_ascii_uppercase();
+        let value = value.trim().trim_matches(['"', '\'']);
         let origin = format!("{}, line {}", path.display(), index + 1);
-        is_ours(name).then(|| Variable::new(name, value, &origin))
+        is_ours(&name).then(|| Variable::new(&name, value, &origin))
     };
     let lines = text.trim_start_matches('\u{feff}').split(['\n', '\r']);
     Ok(lines.enumerate().filter_map(parse).collect())

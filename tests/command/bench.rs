@@ -106,6 +106,24 @@ fn output_that_cannot_be_written_is_an_error() {
 }
 
 #[test]
+fn a_file_written_like_a_shell_script_works_or_is_corrected() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (text, transport) in [
+        ("export NCCL_SHM_DISABLE=1", "tcp"),
+        ("nccl_shm_disable=1", "tcp"),
+        ("# export NCCL_SHM_DISABLE=1", "shm"),
+    ] {
+        std::fs::write(&file, text).unwrap();
+        let rows = csv(ccl("bench -e 8 -n 1").env("NCCL_CONF_FILE", file.path()));
+        assert_eq!(column(&rows, "transport"), transport, "{text}");
+    }
+    for text in ["NCCL_SHM_DISABLE=1", "Shm_Disable=1"] {
+        std::fs::write(&file, text).unwrap();
+        refused(ccl("bench").env("CCL_CONFIG", file.path()), "write `shm_disable`");
+    }
+}
+
+#[test]
 fn bad_flags_say_what_to_change() {
     for (flags, remedy) in [
         ("all_reduces", "use all_reduce, reduce,"),
