@@ -168,6 +168,14 @@ fn one_bad_call_keeps_its_whole_group_from_starting() {
 }
 
 #[test]
+fn a_group_that_is_too_long() {
+    assert_refused(&[(
+        |c, a, _| c.group((0..=ccl::raw::MAX_GROUP_CALLS).map(|_| Request::send(&a[..], 0))),
+        &["at most 65536"],
+    )]);
+}
+
+#[test]
 fn a_send_to_oneself_without_its_receive() {
     assert_refused(&[
         (|c, a, _| c.send(a, c.rank()), &["send", "group"]),

@@ -84,6 +84,11 @@ proptest! {
             let bytes = if index % every == 0 { damaged(&bytes, &damage) } else { bytes };
             members[to].receive(from, &bytes);
             members[to].tick();
+            while let Some(output) = members[to].output() {
+                if let Output::Send { peer, .. } | Output::Close { peer, .. } = output {
+                    prop_assert!(peer < SIZE, "rank {to} addresses rank {peer}");
+                }
+            }
         }
     }
 
