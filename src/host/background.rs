@@ -12,7 +12,7 @@ use std::time::Duration;
 use ccl_core::executor::Submission;
 use ccl_core::{Error, ErrorKind, Result};
 
-use super::driver::{Driver, State};
+use super::driver::{Driver, State, panicked};
 
 /// What to do when a submission has ended.
 pub(super) enum Watch {
@@ -22,11 +22,12 @@ pub(super) enum Watch {
 }
 
 impl Watch {
+    /// This runs anyone's code, whose panic must not end the thread that other calls rely on.
     fn fire(self) {
-        match self {
+        let _ = catch_unwind(AssertUnwindSafe(|| match self {
             Self::Wake(waker) => waker.wake(),
             Self::Free(buffers) => drop(ManuallyDrop::into_inner(buffers)),
-        }
+        }));
     }
 }
 
@@ -65,6 +66,11 @@ impl Background {
         self.thread.unpark();
         replaced
     }
+
+    /// Whether the thread drives calls, or is about to.
+    pub fn is_busy(&self) -> bool {
+        !self.shared.watches().is_empty()
+    }
 }
 
 impl Drop for Background {
@@ -87,12 +93,8 @@ impl Shared {
                 continue;
             }
             let mut due = Vec::new();
-            let outcome =
-                catch_unwind(AssertUnwindSafe(|| self.drive(&mut due))).unwrap_or_else(|_| {
-                    let problem = "a transport or a custom reduction panicked";
-                    Err(Error::new(ErrorKind::Aborted, problem, "see the panic's message"))
-                });
-            if let Err(error) = outcome {
+            let outcome = catch_unwind(AssertUnwindSafe(|| self.drive(&mut due)));
+            if let Err(error) = outcome.unwrap_or_else(|_| Err(panicked())) {
                 report(error);
                 due.extend(std::mem::take(&mut *self.watches()).into_values());
             }

@@ -41,6 +41,7 @@ pub(super) struct Driver {
     contenders: AtomicUsize,
     /// Ends a sleep, on failure or when another thread enters.
     alarm: Arc<EventFd>,
+    health: Arc<Health>,
     is_crowded: bool,
     timeout: Option<Duration>,
 }
@@ -48,7 +49,7 @@ pub(super) struct Driver {
 impl Driver {
     pub fn new(
         core: Communicator,
-        health: &Health,
+        health: &Arc<Health>,
         is_crowded: bool,
         timeout: Option<Duration>,
     ) -> Result<Self> {
@@ -60,7 +61,8 @@ impl Driver {
         let weak = Arc::downgrade(&alarm);
         health.on_failure(move |_| _ = weak.upgrade().map(|alarm| alarm.write(1)));
         let state = Mutex::new(State { core, waiters: 0, sleepy_until: Instant::now() });
-        Ok(Self { state, contenders: AtomicUsize::new(0), alarm, is_crowded, timeout })
+        let health = health.clone();
+        Ok(Self { state, contenders: AtomicUsize::new(0), alarm, health, is_crowded, timeout })
     }
 
     /// Runs a group of calls to its end. However this returns, no buffer is in use afterwards.
@@ -79,7 +81,7 @@ impl Driver {
     }
 
     /// Runs `work`, which may use the links. Transports and reductions may be anyone's code, so
-    /// if it panics the communicator is cancelled and no buffer is in use.
+    /// if it panics the communicator fails on all ranks and no buffer is in use.
     #[inline]
     pub fn enter<T>(&self, work: impl FnOnce(Guard<'_>) -> T) -> T {
         let entered = || {
@@ -92,6 +94,7 @@ impl Driver {
         };
         catch_unwind(AssertUnwindSafe(entered)).unwrap_or_else(|panic| {
             self.lock().core.cancel();
+            self.health.fail(panicked());
             resume_unwind(panic)
         })
     }
@@ -214,6 +217,11 @@ impl Driver {
         state.waiters -= 1;
         state
     }
+}
+
+pub(super) fn panicked() -> Error {
+    let problem = "a transport or a custom reduction panicked";
+    Error::new(ErrorKind::Aborted, problem, "see the panic's message")
 }
 
 fn time_out(core: &mut Communicator, submission: Submission, idle: Duration) -> Error {

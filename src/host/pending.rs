@@ -89,6 +89,10 @@ impl Communicator {
     /// millisecond. Ask anew after any other use of the communicator.
     pub fn descriptors(&self) -> Result<Option<Vec<RawFd>>> {
         let armed = self.driver.enter(|mut state| {
+            // That thread would take the events that the caller sleeps for.
+            if matches!(self.background.get(), Some(Ok(background)) if background.is_busy()) {
+                return Ok(None);
+            }
             let descriptors = self.driver.arm(&mut state)?;
             if state.core.poll()? {
                 self.driver.ring();

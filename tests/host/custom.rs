@@ -138,3 +138,19 @@ fn a_panic_ends_the_communicator() {
         assert!(matches!(error.kind(), ErrorKind::Aborted | ErrorKind::PeerLost), "{error}");
     });
 }
+
+#[test]
+fn a_panic_reaches_a_peer_while_the_communicator_is_kept() {
+    let has_heard = std::sync::Barrier::new(2);
+    let kinds = threads(2, |comm| {
+        let call =
+            std::panic::AssertUnwindSafe(|| comm.reduce(&mut [1_u32], Op::custom::<Panics>(), 0));
+        let outcome = match std::panic::catch_unwind(call) {
+            Ok(outcome) => outcome.and_then(|()| comm.barrier()),
+            Err(_) => comm.check(),
+        };
+        has_heard.wait();
+        outcome.map_err(|error| error.kind())
+    });
+    assert_eq!(kinds, [Err(ErrorKind::Aborted), Err(ErrorKind::PeerLost)]);
+}

@@ -166,3 +166,44 @@ fn a_failure_wakes_a_future() {
         }
     });
 }
+
+#[test]
+fn an_event_loop_gets_no_descriptors_while_the_thread_takes_their_events() {
+    let has_asked = Barrier::new(2);
+    let answers = threads(2, |comm| {
+        let peer = 1 - comm.rank();
+        drop(comm.start([0_u8], |data| Request::receive(data, peer)));
+        let descriptors = comm.descriptors();
+        has_asked.wait();
+        descriptors
+    });
+    assert_eq!(answers, [Ok(None), Ok(None)]);
+}
+
+#[test]
+fn futures_are_woken_after_a_buffer_has_panicked_in_its_drop() {
+    struct Panics([u8; 1]);
+
+    impl Drop for Panics {
+        fn drop(&mut self) {
+            panic!("on purpose");
+        }
+    }
+
+    let step = Barrier::new(2);
+    threads(2, |comm| {
+        if comm.rank() == 0 {
+            let (token, freed) = channel::<()>();
+            drop(comm.start((Panics([0]), token), |(data, _)| Request::receive(&mut data.0, 1)));
+            step.wait();
+            assert!(freed.recv().is_err());
+            let second = comm.start([0_u8], |data| Request::receive(data, 1));
+            assert_eq!(block_on(second, || _ = step.wait()).0.unwrap(), [2]);
+        } else {
+            for message in [1_u8, 2] {
+                step.wait();
+                comm.send(&[message], 0).unwrap();
+            }
+        }
+    });
+}
