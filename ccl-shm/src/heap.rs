@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
+use std::process;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -50,7 +51,7 @@ impl SharedHeap {
         let descriptor = memory::read_only(&descriptor).ok().map(Arc::new);
         self.0.regions().insert(start, Arc::new(Region { id, start, len, descriptor }));
         self.0.is_used.store(true, Ordering::Relaxed);
-        Ok(SharedBuffer { map, len, heap: self.clone() })
+        Ok(SharedBuffer { map, len, heap: self.clone(), process: process::id() })
     }
 
     /// The buffer that holds all `len` bytes at `data`, if peers can map it.
@@ -72,6 +73,7 @@ pub struct SharedBuffer {
     map: MmapRaw,
     len: usize,
     heap: SharedHeap,
+    process: u32,
 }
 
 impl Deref for SharedBuffer {
@@ -92,6 +94,10 @@ impl DerefMut for SharedBuffer {
 
 impl Drop for SharedBuffer {
     fn drop(&mut self) {
+        // A forked child shares the pages, and must leave them to its parent.
+        if self.process != process::id() {
+            return;
+        }
         self.heap.0.regions().remove(&self.map.as_ptr().addr());
         // SAFETY: this zeroes the bytes, and nothing borrows them any more.
         let _ = unsafe { self.map.unchecked_advise(UncheckedAdvice::Remove) };

@@ -58,3 +58,21 @@ fn memory_that_could_shrink_is_not_taken_for_a_ring() {
     unsealed.set_len(length).unwrap();
     assert!(Consumer::adopt(unsealed.into()).unwrap().is_none());
 }
+
+#[test]
+fn a_forked_child_that_drops_a_buffer_leaves_its_bytes() {
+    use nix::libc;
+    let mut buffer = crate::SharedHeap::default().allocate(8).unwrap();
+    buffer.fill(7);
+    // SAFETY: the child only drops memory that no other thread knows of, and exits.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            drop(buffer);
+            libc::_exit(0);
+        }
+        assert!(child > 0);
+        assert_eq!(libc::waitpid(child, std::ptr::null_mut(), 0), child);
+    }
+    assert_eq!(*buffer, [7; 8]);
+}
