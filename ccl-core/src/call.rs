@@ -286,6 +286,9 @@ impl Call {
         if !matches!(self.counts, Counts::Even(_)) {
             self.check_uneven(rank, ranks)?;
         }
+        if self.collective == Collective::Barrier && !matches!(self.counts, Counts::Even(0)) {
+            return Err(Error::invalid("a barrier carries no data", "pass a count of 0"));
+        }
         if let Op::Custom(op) = self.op {
             self.check_whole_elements(op.element_bytes(), ranks)?;
         }
@@ -339,6 +342,10 @@ impl Call {
                 format_args!("there are {} counts for {ranks} ranks", list.len()),
                 "pass one count for each rank",
             ));
+        }
+        if !lists.iter().all(|ends| ends.is_sorted()) {
+            let remedy = "make the counts with `Counts::per_rank` or `Counts::per_pair`";
+            return Err(Error::invalid("a segment ends before it starts", remedy));
         }
         let [sent, received] =
             [Side::Input, Side::Output].map(|side| self.counts.segment(side, rank).len());

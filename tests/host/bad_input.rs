@@ -144,6 +144,22 @@ fn a_byte_size_that_overflows() {
 }
 
 #[test]
+fn raw_counts_that_reach_past_the_buffers() {
+    fn backwards(comm: &Communicator, input: &mut [u32], output: &mut [u32]) -> Result<()> {
+        let call =
+            Call::new(Collective::AllGather, DataType::U32, Counts::PerRank([9, 1, 2].into()));
+        let buffers =
+            RawBuffers { input: input.as_ptr().cast(), output: output.as_mut_ptr().cast() };
+        // SAFETY: both buffers are longer than any of those ends.
+        unsafe { comm.run_raw(&[(call, buffers)]) }
+    }
+    assert_refused(&[
+        (backwards, &["ends before it starts"]),
+        (|c, a, b| raw(c, Collective::Barrier, 4, a.as_ptr(), b.as_mut_ptr()), &["no data"]),
+    ]);
+}
+
+#[test]
 fn a_scalar_of_another_type() {
     assert_refused(&[(
         |c, a, _| c.all_reduce(a, Op::PreMulSum(2.0_f32.into())),
