@@ -12,6 +12,8 @@ mod buffers;
 mod call;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+// For the `ccl` crate of the same release. It changes with the protocol.
+#[doc(hidden)]
 pub mod control;
 mod custom;
 mod element;

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 pub use catalog::Catalog;
 use ccl_core::Result;
+pub use ccl_core::Signature;
 pub use ccl_core::plugin::{Open, Setup};
 pub use ccl_core::transport::*;
 use context::Context;
