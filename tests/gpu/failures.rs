@@ -32,7 +32,7 @@ fn run_once(rank: &Rank, case: Case) -> ccl::Result<()> {
     rank.run(&batch.groups()[0]).inspect(|()| batch.check())
 }
 
-fn block_on<F: Future>(future: F) -> F::Output {
+pub fn block_on<F: Future>(future: F) -> F::Output {
     struct Unpark(thread::Thread);
     impl Wake for Unpark {
         fn wake(self: Arc<Self>) {

@@ -128,3 +128,18 @@ fn the_safe_calls_give_their_buffers_back() {
         comm.barrier(&stream).unwrap().wait().unwrap();
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn set_up_and_calls_can_be_awaited() {
+    GpuJob::new(2).processes.run(|rank| {
+        let device = ccl::gpu::Device::new(rank % ccl::gpu::device_count().unwrap()).unwrap();
+        let sums = crate::failures::block_on(async {
+            let comm = ccl::Builder::new().start_gpu(&device).await?;
+            let (stream, data) =
+                (Stream::new(&device)?, GpuBuffer::from_slice(&device, &[rank as i32 + 1])?);
+            comm.all_reduce(data, Op::Sum, &stream)?.await?.to_vec()
+        });
+        assert_eq!(sums.unwrap(), [3]);
+    });
+}
