@@ -93,7 +93,13 @@ impl Plugin {
         if !failure.decode(status, &self.origin)? {
             return Err(self.misbehaved("left `open` pending"));
         }
-        Ok(Box::new(Foreign { plugin: self.clone(), this, failure, _setup: setup }))
+        Ok(Box::new(Foreign {
+            plugin: self.clone(),
+            this,
+            failure,
+            links: Vec::new(),
+            _setup: setup,
+        }))
     }
 
     #[cold]
@@ -112,6 +118,8 @@ struct Foreign {
     plugin: Plugin,
     this: This,
     failure: Box<RawError>,
+    /// The plugin's numbers. Callers get indices, so that they cannot pass it one of their own.
+    links: Vec<LinkId>,
     /// One element. Moving a `Box` would invalidate the plugin's pointer to it.
     _setup: Vec<LentSetup>,
 }
@@ -169,10 +177,12 @@ unsafe impl Transport for Foreign {
         self.complete("connect", |table, this, failure| unsafe {
             checked(table.connect)(this, peer as u32, channel, to, len, &mut link, failure)
         })?;
-        Ok(link)
+        self.links.push(link);
+        Ok(self.links.len() - 1)
     }
 
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<Option<NonNull<u8>>> {
+        let link = self.links[link];
         let mut slot = ptr::null_mut();
         // SAFETY: see the top of the file.
         let reserved = self.attempt(|table, this, failure| unsafe {
@@ -183,6 +193,7 @@ unsafe impl Transport for Foreign {
     }
 
     fn borrows(&self, link: LinkId, data: *const u8, len: usize) -> Borrow {
+        let link = self.links[link];
         let Some(borrows) = self.plugin.table.borrows else { return Borrow::No };
         // SAFETY: see the top of the file.
         let answer = unsafe { borrows(self.this, link, data, len) };
@@ -196,6 +207,7 @@ unsafe impl Transport for Foreign {
         data: *const u8,
         len: usize,
     ) -> Result<()> {
+        let link = self.links[link];
         // SAFETY: see the top of the file, and the caller's promise.
         self.complete("send", |table, this, failure| unsafe {
             checked(table.send)(this, link, &signature, data, len, failure)
@@ -207,6 +219,7 @@ unsafe impl Transport for Foreign {
         link: LinkId,
         target: Option<NonNull<[u8]>>,
     ) -> Result<Option<Arrival>> {
+        let link = self.links[link];
         let (target, len) = target.map_or((ptr::null_mut(), 0), |t| (t.as_ptr().cast(), t.len()));
         let mut arrival = Arrival { signature: Signature::default(), data: ptr::null(), len: 0 };
         // SAFETY: see the top of the file, and the caller's promise.
@@ -223,6 +236,7 @@ unsafe impl Transport for Foreign {
     }
 
     fn release(&mut self, link: LinkId) -> Result<()> {
+        let link = self.links[link];
         // SAFETY: see the top of the file.
         self.complete("release", |table, this, failure| unsafe {
             checked(table.release)(this, link, failure)
@@ -230,6 +244,7 @@ unsafe impl Transport for Foreign {
     }
 
     fn flush(&mut self, link: LinkId) -> Result<bool> {
+        let link = self.links[link];
         // SAFETY: see the top of the file.
         self.attempt(|table, this, failure| unsafe { checked(table.flush)(this, link, failure) })
     }
