@@ -36,6 +36,8 @@ fn a_low_file_limit_is_named_with_one_that_works() {
         sum(&parent, 1).unwrap();
         let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
         let comm = parent.split(Some(0), 0).unwrap().unwrap();
+        // Or the failure could reach a rank that is still in the split.
+        sum(&parent, 1).unwrap();
         let first_free = File::open("/dev/null").unwrap().as_raw_fd() as u64;
         if rank == 0 {
             setrlimit(Resource::RLIMIT_NOFILE, first_free, hard).unwrap();

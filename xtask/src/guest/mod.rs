@@ -29,7 +29,9 @@ pub fn test() -> Result<Outcome> {
     }
     // Tests alone do not build the plugin. With them, it shares their dependencies' features.
     cargo::workspace("build")?.args(["--lib", "--tests"]).run()?;
-    let runner = format!("target.'cfg(unix)'.runner=[{:?}, 'guest']", env::current_exe()?);
+    // Not `current_exe`, which a build of the workspace may have replaced by now.
+    let xtask = target("debug")?.join("xtask");
+    let runner = format!("target.'cfg(unix)'.runner=[{xtask:?}, 'guest']");
     let tests = ["--test", "plugins", "--", "--ignored", "--test-threads=1", "verbs::"];
     cargo::test(&[&["--config", &runner], &tests[..]].concat())
 }
