@@ -36,7 +36,7 @@ pub use ccl_core::{
 pub use ccl_core::{F8E4M3, F8E5M2, bf16, f16};
 pub use host::{Buffers, Communicator, HostBuffer, HostElement, Pending, Request};
 pub use job::{Builder, Canceller, Child, Connecting, UniqueId, running_communicators};
-pub use settings::{CallFilter, Family, NameFilter, Secret, Settings, Variable};
+pub use settings::{CallFilter, IpFamily, NameFilter, Secret, Settings, Variable};
 
 /// Calls as plain values, for runtimes that own their memory. See [`Communicator::run_raw`].
 pub mod raw {

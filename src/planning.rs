@@ -9,7 +9,7 @@ pub use ccl_core::plan::{Candidate, LinkSpeed, Plan, Planner, Rule, Tuning};
 use crate::Settings;
 
 /// The planner for calls on GPUs. Of the tuning, only the network's speed holds for them.
-pub fn planner(topology: Topology, settings: &Settings) -> Planner {
+pub fn gpu_planner(topology: Topology, settings: &Settings) -> Planner {
     let topology = topology.with_speeds(LinkSpeed::default(), settings.tuning.across);
     let planner = Planner::new(Arc::new(topology)).restricted(|collective, algorithm| {
         settings.algorithms.allows_any(collective, &[algorithm.name(), nccl_name(algorithm)])
@@ -20,7 +20,7 @@ pub fn planner(topology: Topology, settings: &Settings) -> Planner {
 /// The planner for calls on host memory, which is where `ccl tune` measures.
 pub fn host_planner(topology: Topology, settings: &Settings) -> Planner {
     let topology = topology.with_speeds(settings.tuning.within, LinkSpeed::default());
-    planner(topology, settings).with_rules(&settings.tuning.rules)
+    gpu_planner(topology, settings).with_rules(&settings.tuning.rules)
 }
 
 fn nccl_name(algorithm: Algorithm) -> &'static str {

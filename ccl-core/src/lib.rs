@@ -1,5 +1,7 @@
 //! The `no_std` core of ccl. It owns no socket, thread or clock: back ends and embedders bring
 //! those, through [`transport::Transport`] and [`Exchange`].
+//!
+//! Modules that this documentation leaves out serve ccl's own crates, and may change in any release.
 
 #![no_std]
 
@@ -26,14 +28,17 @@ mod minifloat;
 mod op;
 pub mod plan;
 pub mod plugin;
+#[doc(hidden)]
 pub mod reduce;
 mod router;
+#[doc(hidden)]
 pub mod schedule;
 mod signature;
 #[cfg(feature = "simulator")]
 pub mod simulator;
 mod topology;
 pub mod transport;
+#[doc(hidden)]
 pub mod verify;
 
 pub use buffers::RawBuffers;

@@ -36,7 +36,7 @@ impl Site for Job {
     }
 
     fn planner(&self, topology: Topology, bus_id: &str) -> Result<Planner> {
-        Ok(planning::planner(machine::lay_out(topology, bus_id, self)?, self.settings()))
+        Ok(planning::gpu_planner(machine::lay_out(topology, bus_id, self)?, self.settings()))
     }
 
     fn allows_flags(&self, collective: Collective) -> bool {

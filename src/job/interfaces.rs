@@ -8,7 +8,7 @@ use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 
 use super::system::system_error;
-use crate::{Family, Settings};
+use crate::{IpFamily, Settings};
 
 /// Interfaces that usually lead only to containers and virtual machines on the same host.
 const BRIDGES: [&str; 7] = ["docker", "virbr", "br-", "cni", "podman", "lxcbr", "lxdbr"];
@@ -65,7 +65,7 @@ pub(crate) fn local_addresses(settings: &Settings) -> Result<Vec<LocalAddress>> 
 
 pub(super) fn choose(all: Vec<LocalAddress>, settings: &Settings) -> Result<Vec<LocalAddress>> {
     let allowed = |address: &&LocalAddress| {
-        let family = if address.ip.is_ipv4() { Family::V4 } else { Family::V6 };
+        let family = if address.ip.is_ipv4() { IpFamily::V4 } else { IpFamily::V6 };
         settings.family.is_none_or(|wanted| wanted == family)
             && settings.interfaces.as_ref().is_none_or(|filter| filter.matches(&address.interface))
     };
@@ -89,8 +89,8 @@ fn no_interface(all: &[LocalAddress], settings: &Settings) -> Error {
     }
     let name = settings.interfaces.as_ref().map(|filter| format!("NCCL_SOCKET_IFNAME={filter}"));
     let family = settings.family.map(|family| match family {
-        Family::V4 => "NCCL_SOCKET_FAMILY=AF_INET".to_owned(),
-        Family::V6 => "NCCL_SOCKET_FAMILY=AF_INET6".to_owned(),
+        IpFamily::V4 => "NCCL_SOCKET_FAMILY=AF_INET".to_owned(),
+        IpFamily::V6 => "NCCL_SOCKET_FAMILY=AF_INET6".to_owned(),
     });
     let asked: Vec<_> = name.into_iter().chain(family).collect();
     let found: Vec<_> = all.iter().map(|a| format!("{} ({})", a.interface, a.ip)).collect();

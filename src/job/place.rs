@@ -16,7 +16,7 @@ use super::own_exchange::OwnExchange;
 use super::root::Root;
 use super::system::system_error;
 use super::unique_id::UniqueId;
-use crate::{Family, Settings};
+use crate::{IpFamily, Settings};
 
 /// Where ranks meet.
 #[derive(Clone, Debug)]
@@ -154,7 +154,7 @@ pub(super) fn fixed_contact(
     if addresses.iter().all(|address| address.port() == 0) {
         return Err(bad(&"the other ranks cannot know a port that the system picks"));
     }
-    addresses.sort_by_key(|address| address.is_ipv6() != (settings.family == Some(Family::V6)));
+    addresses.sort_by_key(|address| address.is_ipv6() != (settings.family == Some(IpFamily::V6)));
     addresses.truncate(MAX_ADDRESSES);
     let secret = settings.secret.as_ref().map_or(&[][..], |secret| &secret.0);
     Ok(Contact { token: Key::PUBLIC.derive("address", &[secret, tag.as_bytes()]).0, addresses })

@@ -48,7 +48,7 @@ const LEVELS: [(&str, Proximity); 12] = {
 
 /// A version of the Internet Protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
+pub enum IpFamily {
     /// IPv4.
     V4,
     /// IPv6.
@@ -112,7 +112,7 @@ pub struct Settings {
     /// `NCCL_SOCKET_IFNAME`: the network interfaces to use.
     pub interfaces: Option<NameFilter>,
     /// `NCCL_SOCKET_FAMILY`: the only IP version to use.
-    pub family: Option<Family>,
+    pub family: Option<IpFamily>,
     /// `NCCL_IB_HCA`: the verbs devices and ports to use, in NCCL's syntax.
     pub ib_hca: Option<String>,
     /// `NCCL_IB_GID_INDEX`: the GID to use. `None` picks one.
@@ -177,7 +177,7 @@ impl Settings {
         let blocks = |name, older| -> Result<Option<u32>> {
             Ok(variables.index(name)?.or(variables.index(older)?).filter(|&blocks| blocks > 0))
         };
-        let families = [("AF_INET", Family::V4), ("AF_INET6", Family::V6)];
+        let families = [("AF_INET", IpFamily::V4), ("AF_INET6", IpFamily::V6)];
         let devices = [("cpu", true), ("cuda", false)];
         let settings = Self {
             transports: variables

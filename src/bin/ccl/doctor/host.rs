@@ -4,7 +4,7 @@ use std::path::Path;
 
 use ccl::machine::Machine;
 use ccl::transports::Catalog;
-use ccl::{ErrorKind, Family, Settings};
+use ccl::{ErrorKind, IpFamily, Settings};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 use super::finding::{Finding, Level};
@@ -133,7 +133,7 @@ fn interfaces(all: &[Interface], settings: &Settings) -> Finding {
     const TOPIC: &str = "interfaces";
     let is_allowed = |interface: &&Interface| {
         let in_family =
-            |family| interface.addresses.iter().any(|ip| ip.is_ipv4() == (family == Family::V4));
+            |family| interface.addresses.iter().any(|ip| ip.is_ipv4() == (family == IpFamily::V4));
         settings.interfaces.as_ref().is_none_or(|filter| filter.matches(&interface.name))
             && settings.family.is_none_or(in_family)
     };

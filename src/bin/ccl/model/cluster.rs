@@ -92,7 +92,7 @@ impl Cluster {
         across.bytes_per_us = self.bandwidth.or(across.bytes_per_us);
         let planner = match self.preset {
             Preset::Cpu => planning::host_planner(self.topology()?, &settings),
-            _ => planning::planner(self.topology()?, &settings),
+            _ => planning::gpu_planner(self.topology()?, &settings),
         };
         let Some(algorithm) = self.algorithm else { return Ok(planner) };
         let planner = Planner::new(planner.topology().clone());
