@@ -49,7 +49,7 @@ pub const SUITES: &[Suite] = &[
     }),
     Suite::new("no-std", "an all-reduce without the standard library", outside::no_std),
     Suite::new("tokio", "a service on tokio", || outside::test("tokio-service")),
-    Suite::new("candle", "data-parallel training with candle", outside::candle).optional(),
+    Suite::new("candle", "data-parallel training with candle", outside::candle),
     Suite::new("cudarc", "GPU buffers of cudarc's", outside::cudarc).optional().needs_gpu(),
     Suite::new("features", "builds with few features", features::few),
     Suite::new("feature-sets", "every set of features", features::every_combination).optional(),
