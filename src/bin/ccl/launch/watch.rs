@@ -36,7 +36,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// Call before starting any thread or child.
+    /// Call before starting any child. Only threads that start later leave signals to it.
     pub fn new() -> nix::Result<Self> {
         // SAFETY: this sets no handler. An inherited SIG_IGN would discard the ranks' statuses.
         unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
@@ -59,7 +59,8 @@ impl Watch {
         while !self.running.is_empty() {
             let next = self.failure.zip(ending.first());
             let timeout = match next.map(|((at, _), &(pause, signal))| (at + pause, signal)) {
-                None => PollTimeout::NONE,
+                // A thread that came before us, such as the GPU driver's, may swallow SIGCHLD.
+                None => PollTimeout::from(250_u8),
                 Some((due, signal)) if due <= Instant::now() => {
                     self.signal_all(signal);
                     ending = &ending[1..];
