@@ -12,7 +12,7 @@ use std::os::fd::OwnedFd;
 use std::{iter, ptr};
 
 pub use consumer::{Consumer, Corrupt, Payload};
-use memmap2::{Advice, MmapRaw};
+use memmap2::MmapRaw;
 pub use producer::Producer;
 
 use crate::atomic::{AtomicU32, AtomicU64, Ordering, fence};
@@ -146,13 +146,6 @@ impl Ring {
 
     fn adopt(descriptor: OwnedFd) -> io::Result<Option<Self>> {
         Ok(memory::adopt(descriptor, true)?.filter(|map| map.len() == RING_BYTES).map(Self))
-    }
-
-    /// Gets all pages at once. A fault for each, on both sides, can triple the time of short calls.
-    #[cold]
-    fn populate(&self) {
-        // Before Linux 5.14 this fails, and pages come as they are touched.
-        let _ = self.0.advise(Advice::PopulateWrite);
     }
 
     #[inline]

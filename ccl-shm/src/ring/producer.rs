@@ -13,9 +13,6 @@ use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::fence;
 use crate::cache;
 
-/// A ring that has carried this much will go on to use all its pages.
-const BUSY_BYTES: u64 = 32 << 10;
-
 /// What the producer remembers of a message until it is released.
 #[derive(Clone, Copy)]
 struct Record {
@@ -168,9 +165,6 @@ impl Producer {
         let (offset, end) = self.place(len);
         self.records[self.sent as usize % CELLS] =
             Record { start: self.written, offset, len, kind, lent };
-        if (self.written..end).contains(&BUSY_BYTES) {
-            self.ring.populate();
-        }
         self.written = end;
         let cell = self.ring.cell(self.sent);
         self.sent = self.sent.wrapping_add(1);
