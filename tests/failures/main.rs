@@ -31,8 +31,12 @@ fn jobs(count: usize) -> impl Iterator<Item = Ranks> {
     TRANSPORTS.into_iter().map(move |name| Ranks::new(count).env("CCL_TRANSPORT", name))
 }
 
+/// Returns once every rank has left set-up, which a test's failure would otherwise fail too.
 fn join() -> Communicator {
-    Communicator::from_env().unwrap()
+    let comm = Communicator::from_env().unwrap();
+    // Unlike a barrier, this takes no call number. If it meets that failure, the next call does too.
+    let _ = comm.split(None, 0);
+    comm
 }
 
 /// A copy of `comm` over each transport, for tests that wait long and so do both at once.
