@@ -233,6 +233,10 @@ impl Hub {
         mem::take(&mut self.events)
     }
 
+    pub fn has_connections(&self) -> bool {
+        !self.connections.is_empty()
+    }
+
     /// Silent callers make way for new ones, so strangers delay nobody. Callers who have shown the
     /// key are waited for.
     fn accept(&mut self, listener: usize) {

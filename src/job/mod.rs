@@ -47,6 +47,7 @@ use place::Place;
 use state::State;
 use status::StatusPort;
 pub use status::running_communicators;
+pub(crate) use system::system_error;
 pub use unique_id::UniqueId;
 
 use crate::Settings;

@@ -13,6 +13,7 @@ use ccl_core::{Error, Health, Result};
 use nix::sys::epoll::Epoll;
 
 use super::door::Door;
+use super::key::Key;
 use super::service::{self, Task, lock};
 use super::state::{State, clock};
 use super::{Setup, alarm, system};
@@ -136,6 +137,14 @@ impl Task for Node {
 
     fn exit(&self) {
         self.leave();
+    }
+
+    fn root_is_starved(&self, key: Key, error: &Error) {
+        self.act(|state| {
+            if state.setting_up && state.key == key {
+                state.member.fail(error.clone());
+            }
+        });
     }
 
     fn chase(&self, chase: &Chase, has_one_thread: bool) -> bool {

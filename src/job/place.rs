@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ccl_core::{Error, ErrorKind, Result};
+use nix::libc::EMFILE;
 
 use super::contact::{Contact, MAX_ADDRESSES};
 use super::interfaces::local_addresses;
@@ -88,7 +89,7 @@ impl Hosted {
         match linked {
             Ok(()) => hosted.file = Some((path.into(), id)),
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => return Ok(None),
-            Err(cause) => return Err(unusable_file(path, cause)),
+            Err(cause) => return Err(failed_file(path, cause)),
         }
         Ok(Some(hosted))
     }
@@ -119,7 +120,7 @@ pub(super) fn read_id(path: &Path) -> Result<Option<UniqueId>> {
             .ok_or_else(|| unusable_file(path, "it exists, and ccl did not write it")),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(cause) if cause.kind() == io::ErrorKind::StaleNetworkFileHandle => Ok(None),
-        Err(cause) => Err(unusable_file(path, cause)),
+        Err(cause) => Err(failed_file(path, cause)),
     }
 }
 
@@ -127,6 +128,13 @@ pub(super) fn read_id(path: &Path) -> Result<Option<UniqueId>> {
 pub(super) fn remove_id(path: &Path, id: UniqueId) {
     if read_id(path) == Ok(Some(id)) {
         _ = fs::remove_file(path);
+    }
+}
+
+fn failed_file(path: &Path, cause: io::Error) -> Error {
+    match cause.raw_os_error() {
+        Some(EMFILE) => system_error(format_args!("open {}", path.display()), cause),
+        _ => unusable_file(path, cause),
     }
 }
 

@@ -80,8 +80,19 @@ impl Task for Root {
     }
 
     fn turn(&self) -> Option<Instant> {
+        let (events, is_idle) = {
+            let hub = &mut lock(&self.state).hub;
+            let was_idle = !hub.has_connections();
+            (hub.poll(), was_idle && !hub.has_connections())
+        };
+        for event in &events {
+            // With callers of its own, it gets descriptors back when they have been answered.
+            if is_idle && let Event::Starved(error) = event {
+                service::tasks().iter().for_each(|task| task.root_is_starved(self.key, error));
+            }
+        }
         let State { hub, roster, expiry } = &mut *lock(&self.state);
-        for event in hub.poll() {
+        for event in events {
             if let Event::Frame(line, request) = event {
                 let answer = roster.answer(&request);
                 hub.send(line, &answer);

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::thread;
 use std::time::Instant;
 
-use ccl_core::Result;
 use ccl_core::control::Chase;
+use ccl_core::{Error, Result};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -32,6 +32,9 @@ pub(super) trait Task: Send + Sync {
 
     /// The job whose first root has this key has formed.
     fn all_have_met(&self, _: Key) {}
+
+    /// The root with this key can take no caller, as the process is out of descriptors.
+    fn root_is_starved(&self, _: Key, _: &Error) {}
 
     /// See [`Member::chase`](ccl_core::control::Member::chase).
     fn chase(&self, _: &Chase, _has_one_thread: bool) -> bool {

@@ -52,8 +52,8 @@ pub(super) struct State {
     pub errands: Vec<Output>,
     pub next_turn: Instant,
     pub has_left: bool,
+    pub key: Key,
     rank: usize,
-    key: Key,
     addresses: Vec<LocalAddress>,
     /// The first is used for sending. There are two when both ends called at once.
     lines: BTreeMap<usize, Vec<Line>>,

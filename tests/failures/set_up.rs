@@ -139,12 +139,17 @@ fn bad_ids_ranks_and_files_are_refused() {
 #[test]
 fn a_low_limit_on_open_files_is_named() {
     Ranks::new(1).run(|_| {
-        let (usual, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-        let open = std::fs::read_dir("/proc/self/fd").unwrap().count() as u64;
-        setrlimit(Resource::RLIMIT_NOFILE, open + 2, most).unwrap();
-        expect(Communicator::from_env(), System, &["open files", "ulimit -n"]);
-        setrlimit(Resource::RLIMIT_NOFILE, usual, most).unwrap();
-        sum(&join(), 1).unwrap();
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+        // Each limit runs out at another step of set-up.
+        let joined = (3..100).find_map(|limit| {
+            setrlimit(Resource::RLIMIT_NOFILE, limit, most).unwrap();
+            match Communicator::from_env() {
+                Ok(comm) if limit > 3 => return Some(comm),
+                built => expect(built, System, &["open files", "ulimit -n"]),
+            };
+            None
+        });
+        sum(&joined.unwrap(), 1).unwrap();
     });
 }
 
