@@ -1,15 +1,15 @@
 //! ccl against the MPI libraries, on host buffers.
 
-use std::path::{self, Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
-use std::thread;
+use std::{iter, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
-use super::mpi::{Installed, Mpi, Placement};
+use super::mpi::{Mpi, Placement};
 use super::results::{OURS, Results};
-use super::steady::Steady;
+use super::timer::{self, Sweep};
 use crate::shell::{Run, command, target};
 use crate::{cargo, install};
 
@@ -33,21 +33,25 @@ pub struct Args {
     /// How often each contender runs
     #[arg(long, default_value = "5", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// The first size, as for `ccl bench`
-    #[arg(short = 'b', value_name = "SIZE", default_value = "8")]
-    first: String,
-    /// The last size
-    #[arg(short = 'e', value_name = "SIZE", default_value = "128M")]
-    last: String,
+    /// The first size, in bytes
+    #[arg(short = 'b', default_value = "8", value_parser = clap::value_parser!(u64).range(4..))]
+    first: u64,
+    /// The last size, in bytes
+    #[arg(short = 'e', default_value = "134217728")]
+    last: u64,
     /// The factor between sizes
-    #[arg(short = 'f', default_value = "8")]
-    factor: String,
+    #[arg(short = 'f', default_value = "8", value_parser = clap::value_parser!(u64).range(2..))]
+    factor: u64,
+    /// Whether each call takes the next part of a 128 MiB pool, or the same buffers
+    #[arg(long, default_value = "rotate", value_parser = ["rotate", "reuse"])]
+    buffers: String,
+    /// Count only times at which the first two cores are about this far apart, or with 0 all times
+    /// [default: their usual distance]
+    #[arg(long, value_name = "NANOSECONDS")]
+    distance: Option<u32>,
     /// [default: all, but without MPICH where ranks outnumber cores, as it spins]
     #[arg(long, value_delimiter = ',')]
     peers: Vec<Mpi>,
-    /// Time this `ccl` program, and do not build one
-    #[arg(long, value_name = "PATH")]
-    ccl: Option<PathBuf>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -64,37 +68,82 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let peers = Mpi::value_variants().iter().filter(is_wanted).map(|mpi| mpi.install());
     let peers = peers.collect::<Result<Vec<_>>>()?;
-    let ccl = args.ccl.as_ref().map_or_else(build_ccl, |ccl| Ok(path::absolute(ccl)?))?;
+    let ccl = Ccl::build()?;
 
-    let Args { transport, memory, rounds, .. } = args;
-    let mut steady = Steady::new()?;
+    let Args { transport, memory, buffers, rounds, .. } = args;
+    let distance = match args.distance {
+        Some(distance) => distance,
+        None if cores == 1 => 0,
+        None => timer::usual_distance(ccl.launch(placement))?,
+    };
+    let apart = if distance == 0 { String::new() } else { format!(" {distance} ns apart") };
     let mut results = Results::new(format!(
-        "f32, {ranks} ranks on {cores} cores {:.0} ns apart, {transport}, {memory} memory, median of {rounds} rounds",
-        steady.usual
+        "f32, {ranks} ranks on {cores} cores{apart}, {transport}, {memory} memory, \
+         buffers {buffers}d, median of {rounds} rounds"
     ));
     let is_chosen = |name: &&str| args.collectives.iter().any(|arg| arg == name || arg == "all");
+    let mut moved = 0;
     // The machine's speed drifts, so the contenders take turns.
     for round in 1..=*rounds {
         for collective in COLLECTIVES.into_iter().filter(is_chosen) {
             eprintln!("round {round} of {rounds}: {collective}");
-            let ours = steady.run(|| time_ccl(&ccl, args, collective))?;
-            let sizes: Vec<_> = ours.iter().map(|&(bytes, _)| bytes).collect();
-            results.add(collective, OURS, &ours);
+            let sizes = sizes(args, collective);
+            ensure!(!sizes.is_empty(), "no size holds an element for each rank; raise -e");
+            let sweep = Sweep { distance, buffers, collective, sizes: &sizes };
+            let mut time = |name, launch, is_own_memory| -> Result<()> {
+                results.add(collective, name, &sweep.time(launch, is_own_memory, &mut moved)?);
+                Ok(())
+            };
+            time(OURS, ccl.launch(placement), memory == "ccl")?;
             for peer in &peers {
-                let times = steady.run(|| time_mpi(peer, placement, collective, &sizes))?;
-                results.add(collective, peer.mpi.title(), &times);
+                let mut launch = isolated();
+                peer.launch(&mut launch, placement)?;
+                time(peer.mpi.title(), launch, false)?;
             }
         }
     }
-    if steady.unsteady > 0 {
-        println!("{} runs count although the cores had moved", steady.unsteady);
+    if moved > 0 {
+        println!("{moved} batches count although the cores were at another distance");
     }
-    results.publish(&format!("host-{transport}-{ranks}-{memory}-{}", args.collectives.join("-")))
+    let collectives = args.collectives.join("-");
+    results
+        .publish(&format!("host-{transport}-{ranks}-{memory}-{buffers}-{distance}-{collectives}"))
 }
 
-fn build_ccl() -> Result<PathBuf> {
-    cargo::plain("build").args(["--release", "--package", "ccl", "--bin", "ccl"]).run()?;
-    Ok(target("release")?.join("ccl"))
+/// In bytes, rounded down to whole blocks of floats.
+fn sizes(args: &Args, collective: &str) -> Vec<u64> {
+    let has_blocks = matches!(collective, "all_gather" | "reduce_scatter" | "alltoall");
+    let unit = 4 * if has_blocks { u64::from(args.ranks) } else { 1 };
+    let sizes = iter::successors(Some(args.first), |size| size.checked_mul(args.factor));
+    let sizes = sizes.take_while(|size| *size <= args.last);
+    sizes.map(|size| size / unit * unit).filter(|size| *size > 0).collect()
+}
+
+/// Our launcher, and the timer that is linked with ccl.
+struct Ccl {
+    program: PathBuf,
+    timer: PathBuf,
+}
+
+impl Ccl {
+    fn build() -> Result<Self> {
+        cargo::plain("build").args(["--release", "-p", "ccl", "-p", "ccl-timed"]).run()?;
+        let built = target("release")?;
+        Ok(Self {
+            program: built.join("ccl"),
+            timer: timer::build(OURS, &[], &built, "ccl_timed")?,
+        })
+    }
+
+    /// Each rank is bound to a core, as the MPIs' are.
+    fn launch(&self, placement: Placement) -> Command {
+        let mut launch = isolated();
+        launch.arg(&self.program).args(["run", "--pin", "-n", &placement.ranks.to_string()]);
+        launch
+            .env("CCL_TRANSPORT", if placement.over_tcp { "tcp" } else { "shm" })
+            .arg(&self.timer);
+        launch
+    }
 }
 
 /// A command to add a program to. It runs where there is only loopback, because MPI's launchers
@@ -105,41 +154,4 @@ fn isolated() -> Command {
     let script = r#"PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@""#;
     unshare.args(["sh", "-c", script, "sh"]).env_remove("LD_LIBRARY_PATH");
     unshare
-}
-
-/// Microseconds for each size in bytes.
-fn time_ccl(ccl: &Path, args: &Args, collective: &str) -> Result<Vec<(u64, f64)>> {
-    // MPI's broadcast has one buffer.
-    let in_place = if collective == "broadcast" { "yes" } else { "no" };
-    let mut bench = isolated();
-    bench.arg(ccl).args(["bench", collective, "--format", "csv", "--in-place", in_place]);
-    bench.args(["--ranks", &args.ranks.to_string(), "--transport", &args.transport]);
-    bench.args(["--memory", &args.memory, "-b", &args.first, "-e", &args.last, "-f", &args.factor]);
-    let parse = |line: &str| {
-        let fields: Vec<_> = line.split(',').collect();
-        Some((fields.get(4)?.parse().ok()?, fields.get(8)?.parse().ok()?))
-    };
-    let times: Option<Vec<_>> = bench.read()?.lines().skip(1).map(parse).collect();
-    let mut times = times.context("cannot read the output of `ccl bench`")?;
-    times.retain(|&(bytes, _)| bytes > 0);
-    ensure!(!times.is_empty(), "no size holds an element for each rank; raise -e");
-    Ok(times)
-}
-
-fn time_mpi(
-    peer: &Installed,
-    placement: Placement,
-    collective: &str,
-    sizes: &[u64],
-) -> Result<Vec<(u64, f64)>> {
-    let mut timer = isolated();
-    peer.launch(&mut timer, placement)?;
-    let output = timer.arg(collective).args(sizes.iter().map(u64::to_string)).read()?;
-    let parse = |line: &str| {
-        let (bytes, time) = line.strip_prefix("time ")?.split_once(' ')?;
-        Some((bytes.parse().ok()?, time.parse().ok()?))
-    };
-    let times: Vec<_> = output.lines().filter_map(parse).collect();
-    ensure!(times.len() == sizes.len(), "{} left sizes out:\n{output}", peer.mpi.title());
-    Ok(times)
 }

@@ -5,7 +5,7 @@ mod host;
 mod mpi;
 mod plot;
 mod results;
-mod steady;
+mod timer;
 
 use anyhow::Result;
 pub use mpi::Mpi;

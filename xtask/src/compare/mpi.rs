@@ -7,8 +7,8 @@ use std::process::Command;
 use anyhow::Result;
 use clap::ValueEnum;
 
+use super::timer;
 use crate::install;
-use crate::shell::{Run, command, root, target};
 
 /// Keeps freed scratch buffers mapped, or an MPI pays for page faults on every large call.
 const MALLOC_TUNING: &str = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1099511627776";
@@ -53,13 +53,9 @@ impl Mpi {
     /// Installs the library, and builds the timing program against it.
     pub fn install(self) -> Result<Installed> {
         let prefix = self.prefix()?;
-        let timer =
-            target("compare")?.join(format!("mpi_timer for {}", self.title()).replace(' ', "_"));
-        let mut cc = command("cc");
-        cc.args(["-O3", "-march=native", "-Wall", "-Wextra", "-o"]).arg(&timer);
-        cc.arg(root().join("xtask/compare/mpi_timer.c")).arg("-I").arg(prefix.join("include"));
-        cc.arg("-L").arg(prefix.join("lib")).args(["-lmpi", "-Xlinker", "-rpath", "-Xlinker"]);
-        cc.arg(prefix.join("lib")).run()?;
+        let source = timer::sources().join("mpi_library.c");
+        let arguments = [source.into(), "-I".into(), prefix.join("include").into()];
+        let timer = timer::build(self.title(), &arguments, &prefix.join("lib"), "mpi")?;
         Ok(Installed { mpi: self, prefix, timer })
     }
 }
