@@ -1,6 +1,6 @@
 //! Works out a call's counts from the lengths of its buffers.
 
-use ccl_core::{Call, Counts, Error, RawBuffers, Result, Side};
+use ccl_core::{Call, Collective, Counts, Error, RawBuffers, Result, Side};
 
 /// A buffer of `len` elements.
 #[derive(Clone, Copy, Debug)]
@@ -23,23 +23,21 @@ pub enum Extents {
 impl Extents {
     /// Replaces even counts in `call` by those that the lengths imply, and checks that the lengths
     /// are what the call needs. A buffer that the rank does not use may have any length.
-    #[inline]
+    ///
+    /// Inlined into a typed call, whose kind is a constant, little is left of it.
+    #[inline(always)]
     pub(crate) fn fit(self, call: &mut Call, rank: usize, ranks: usize) -> Result<RawBuffers> {
-        let is_per_rank = |side| call.uses(side, rank) && call.collective.is_per_rank(side);
-        let longer = if is_per_rank(Side::Output) || !call.uses(Side::Input, rank) {
+        let longer = if is_per_rank(call, Side::Output, rank) || !call.uses(Side::Input, rank) {
             Side::Output
         } else {
             Side::Input
         };
-        let segments = if is_per_rank(longer) { ranks } else { 1 };
+        let segments = if is_per_rank(call, longer, rank) { ranks } else { 1 };
         let len = self.on(longer).len;
         if let Counts::Even(count) = &mut call.counts {
             *count = if segments == 1 { len } else { len / segments };
             if *count * segments != len {
-                return Err(Error::invalid(
-                    format_args!("the {} has {len} elements for {ranks} ranks", self.name(longer)),
-                    format_args!("pass a multiple of {ranks}"),
-                ));
+                return Err(indivisible(self.name(longer), len, ranks));
             }
         }
         call.check(rank, ranks)?;
@@ -60,19 +58,26 @@ impl Extents {
         }
     }
 
-    #[inline]
+    /// Gives a send or receive the count of its one buffer.
+    #[inline(always)]
+    pub(crate) fn fit_transfer(self, call: &mut Call) -> RawBuffers {
+        let (input, output) = (self.on(Side::Input), self.on(Side::Output));
+        if let Counts::Even(count) = &mut call.counts {
+            *count = if call.collective == Collective::Send { input.len } else { output.len };
+        }
+        RawBuffers { input: input.start, output: output.start }
+    }
+
+    #[inline(always)]
     fn check_len(&self, side: Side, call: &Call, rank: usize, ranks: usize) -> Result<()> {
         let (len, needed) = (self.on(side).len, call.len(side, rank, ranks));
         if len == needed || !call.uses(side, rank) {
             return Ok(());
         }
-        Err(Error::invalid(
-            format_args!("the {} has {len} elements", self.name(side)),
-            format_args!("pass {needed} here, or change the other lengths"),
-        ))
+        Err(wrong_length(self.name(side), len, needed))
     }
 
-    #[inline]
+    #[inline(always)]
     fn on(&self, side: Side) -> Extent {
         match (*self, side) {
             (Self::InPlace(extent), _)
@@ -81,6 +86,7 @@ impl Extents {
         }
     }
 
+    #[inline(always)]
     fn name(&self, side: Side) -> &'static str {
         match (self, side) {
             (Self::InPlace(_), _) => "buffer",
@@ -88,4 +94,21 @@ impl Extents {
             (_, Side::Output) => "output",
         }
     }
+}
+
+#[inline(always)]
+fn is_per_rank(call: &Call, side: Side, rank: usize) -> bool {
+    call.collective.is_per_rank(side) && call.uses(side, rank)
+}
+
+#[cold]
+fn indivisible(name: &str, len: usize, ranks: usize) -> Error {
+    let problem = format_args!("the {name} has {len} elements for {ranks} ranks");
+    Error::invalid(problem, format_args!("pass a multiple of {ranks}"))
+}
+
+#[cold]
+fn wrong_length(name: &str, len: usize, needed: usize) -> Error {
+    let remedy = format_args!("pass {needed} here, or change the other lengths");
+    Error::invalid(format_args!("the {name} has {len} elements"), remedy)
 }

@@ -17,16 +17,12 @@ impl RawBuffers {
     pub const NONE: Self = Self { input: core::ptr::null(), output: core::ptr::null_mut() };
 
     /// Both buffers of a call that works in place on `data`, which holds the longer of the two.
-    #[inline]
+    #[inline(always)]
     pub fn in_place(data: *mut u8, call: &Call, rank: usize) -> Self {
-        let start = |side, other| {
-            let within_other = !call.collective.is_per_rank(side)
-                && call.collective.is_per_rank(other)
-                && call.uses(other, rank);
-            let skipped = if within_other { call.counts.segment(other, rank).start } else { 0 };
-            data.wrapping_add(skipped.wrapping_mul(call.data_type.size()))
-        };
-        Self { input: start(Side::Input, Side::Output), output: start(Side::Output, Side::Input) }
+        Self {
+            input: data.wrapping_add(skipped_bytes(call, rank, Side::Input, Side::Output)),
+            output: data.wrapping_add(skipped_bytes(call, rank, Side::Output, Side::Input)),
+        }
     }
 
     /// Checks `call`, then refuses null, misaligned and partly overlapping buffers. Returns
@@ -49,6 +45,16 @@ impl RawBuffers {
             Flaw::Overlap => overlap_error(call, needs.in_place_gap.is_some()),
         })
     }
+}
+
+/// How far into the `other` buffer the one on `side` starts, in place.
+#[inline(always)]
+fn skipped_bytes(call: &Call, rank: usize, side: Side, other: Side) -> usize {
+    let within_other = !call.collective.is_per_rank(side)
+        && call.collective.is_per_rank(other)
+        && call.uses(other, rank);
+    let skipped = if within_other { call.counts.segment(other, rank).start } else { 0 };
+    skipped.wrapping_mul(call.data_type.size())
 }
 
 #[cold]

@@ -150,7 +150,7 @@ impl Counts {
     }
 
     /// The elements of segment `index`, in a buffer on `side` that holds every segment.
-    #[inline]
+    #[inline(always)]
     pub fn segment(&self, side: Side, index: usize) -> Range<usize> {
         let ends = match (self, side) {
             (Self::Even(count), _) => {
@@ -234,7 +234,7 @@ impl Call {
     }
 
     /// Whether `rank` has a buffer on `side` at all.
-    #[inline]
+    #[inline(always)]
     pub fn uses(&self, side: Side, rank: usize) -> bool {
         use Collective::*;
         match (self.collective, side) {
@@ -248,7 +248,7 @@ impl Call {
 
     /// The elements that `rank` of `ranks` needs on `side`. The call must have passed
     /// [`Call::check`].
-    #[inline]
+    #[inline(always)]
     pub fn len(&self, side: Side, rank: usize, ranks: usize) -> usize {
         if !self.uses(side, rank) {
             0
@@ -262,26 +262,15 @@ impl Call {
     }
 
     /// Refuses a call that cannot be right, whatever its buffers.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, rank: usize, ranks: usize) -> Result<()> {
         if self.root >= ranks {
-            let role = if self.collective.is_point_to_point() { "peer" } else { "root" };
-            return Err(Error::invalid(
-                format_args!("{role} {} is not one of the {ranks} ranks", self.root),
-                format_args!("pass a {role} from 0 to {}", ranks - 1),
-            ));
+            return Err(bad_root(self.collective, self.root, ranks));
         }
         if let Op::PreMulSum(scalar) = self.op
             && scalar.data_type() != self.data_type
         {
-            return Err(Error::invalid(
-                format_args!(
-                    "the scalar is {}, the elements {}",
-                    scalar.data_type(),
-                    self.data_type
-                ),
-                "pass a scalar of the elements' type",
-            ));
+            return Err(bad_scalar(scalar.data_type(), self.data_type));
         }
         if !matches!(self.counts, Counts::Even(_)) {
             self.check_uneven(rank, ranks)?;
@@ -294,14 +283,15 @@ impl Call {
         }
         let limit = isize::MAX as usize >> self.data_type.size().trailing_zeros();
         // Every rank checks the root's length, so that all of them refuse the call or none.
-        let longest = |side| self.len(side, self.root, ranks).max(self.len(side, rank, ranks));
-        if longest(Side::Input).max(longest(Side::Output)) > limit {
-            return Err(Error::invalid(
-                "the size in bytes overflows",
-                format_args!("pass at most {limit} elements of {} in all", self.data_type),
-            ));
+        if self.longer_len(self.root, ranks).max(self.longer_len(rank, ranks)) > limit {
+            return Err(too_long(limit, self.data_type));
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn longer_len(&self, rank: usize, ranks: usize) -> usize {
+        self.len(Side::Input, rank, ranks).max(self.len(Side::Output, rank, ranks))
     }
 
     fn check_whole_elements(&self, element_bytes: usize, ranks: usize) -> Result<()> {
@@ -357,4 +347,27 @@ impl Call {
         }
         Ok(())
     }
+}
+
+// These take values, since a reference would keep the fields of an inlined call from folding.
+
+#[cold]
+fn bad_root(collective: Collective, root: usize, ranks: usize) -> Error {
+    let role = if collective.is_point_to_point() { "peer" } else { "root" };
+    Error::invalid(
+        format_args!("{role} {root} is not one of the {ranks} ranks"),
+        format_args!("pass a {role} from 0 to {}", ranks - 1),
+    )
+}
+
+#[cold]
+fn bad_scalar(scalar: DataType, elements: DataType) -> Error {
+    let problem = format_args!("the scalar is {scalar}, the elements {elements}");
+    Error::invalid(problem, "pass a scalar of the elements' type")
+}
+
+#[cold]
+fn too_long(limit: usize, data_type: DataType) -> Error {
+    let remedy = format_args!("pass at most {limit} elements of {data_type} in all");
+    Error::invalid("the size in bytes overflows", remedy)
 }

@@ -9,7 +9,7 @@ use ccl_core::{Error, Result};
 use memmap2::MmapRaw;
 
 use crate::peer::Peer;
-use crate::ring::{Consumer, Corrupt, Loan, Payload, Producer};
+use crate::ring::{Consumer, Corrupt, Loan, Message, Payload, Producer};
 use crate::sender::Sender;
 use crate::{memory, race};
 
@@ -63,10 +63,21 @@ impl Link {
         }
     }
 
+    /// What [`look`](Self::look) would find, if that is nothing or a message in the ring.
+    #[inline(always)]
+    pub fn glance(&mut self) -> Option<Look> {
+        match self.incoming.as_mut().filter(|_| self.held.is_none())?.peek().ok()? {
+            None => Some(Look::Empty),
+            Some(Message { signature, len, payload: Payload::Copied(data) }) => {
+                Some(Look::Arrived(Arrival { signature, data, len }))
+            }
+            Some(_) => None,
+        }
+    }
+
     /// # Safety
     ///
     /// `target` is valid for writes.
-    #[inline]
     pub unsafe fn look(&mut self, peer: &mut Peer, target: Option<NonNull<[u8]>>) -> Result<Look> {
         if let Some(held) = &self.held {
             return Ok(Look::Arrived(held.arrival));
@@ -123,12 +134,17 @@ impl Link {
     }
 
     /// Returns whether the peer has something new to see.
-    #[inline]
-    pub fn release(&mut self, peer: &Peer, is_one_way: bool) -> Result<bool> {
+    #[inline(always)]
+    pub fn release(&mut self, peers: &[Peer], is_one_way: bool) -> Result<bool> {
         let Some(incoming) = &mut self.incoming else { return Ok(false) };
-        let was_lent = self.held.take().is_some();
-        if was_lent && incoming.is_revoked() {
-            return Err(peer.lost("gave up the call while its buffer was being read"));
+        let was_lent = self.held.is_some();
+        if was_lent {
+            self.held = None;
+            if incoming.is_revoked() {
+                return Err(
+                    peers[self.peer].lost("gave up the call while its buffer was being read")
+                );
+            }
         }
         if is_one_way {
             incoming.read_ahead(READ_AHEAD);

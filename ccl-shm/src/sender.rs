@@ -36,7 +36,7 @@ impl Sender {
     }
 
     /// The slot for the next message, if there is room. `len` is at most [`MAX_MESSAGE`].
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<*mut u8> {
         let slot = self.ring.reserve(len)?;
         if len < MIN_RACED || !self.race.streams(len) {
@@ -67,7 +67,7 @@ impl Sender {
     ///
     /// `data` is readable for `len` bytes, which is the reserved length. If
     /// [`wants_loan`](Self::wants_loan) said so of it, it stays so as [`Producer::lend`] asks.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send(
         &mut self,
         signature: Signature,
@@ -76,14 +76,27 @@ impl Sender {
         is_one_way: bool,
     ) {
         let slot = self.ring.reserved(len);
-        if len < MIN_RACED {
-            if !ptr::eq(data, slot) {
-                // SAFETY: the caller vouches for `data`, and the slot holds `len` bytes.
-                unsafe { ptr::copy_nonoverlapping(data, slot, len) };
-            }
-            self.ring.send(signature, len);
-            return self.ring.prepare_next(len, is_one_way);
+        if len >= MIN_RACED {
+            // SAFETY: passed on from the caller.
+            return unsafe { self.send_raced(signature, data, len, is_one_way) };
         }
+        if !ptr::eq(data, slot) {
+            // SAFETY: the caller vouches for `data`, and the slot holds `len` bytes.
+            unsafe { ptr::copy_nonoverlapping(data, slot, len) };
+        }
+        self.ring.send(signature, len);
+        self.ring.prepare_next(len, is_one_way);
+    }
+
+    #[inline(never)]
+    unsafe fn send_raced(
+        &mut self,
+        signature: Signature,
+        data: *const u8,
+        len: usize,
+        is_one_way: bool,
+    ) {
+        let slot = self.ring.reserved(len);
         let Turn { way, is_timed } = self.turn(len, is_one_way);
         self.race.count(len, way);
         self.record_loan();

@@ -75,17 +75,17 @@ impl ShmTransport {
         self.idle_polls = 0;
     }
 
-    /// Runs `attempt` on the outgoing ring of `id`, and again after asking for a wake-up if the
-    /// caller is about to sleep.
-    #[inline]
-    fn try_outgoing<T>(
+    /// For an `attempt` on the outgoing ring of `id` that has failed. If the caller is about to
+    /// sleep, it is made again after asking for a wake-up.
+    #[inline(never)]
+    fn retry_outgoing<T>(
         &mut self,
         id: LinkId,
-        mut attempt: impl FnMut(&mut Sender) -> Option<T>,
+        attempt: impl FnOnce(&mut Sender) -> Option<T>,
     ) -> Result<Option<T>> {
         let link = &mut self.links[id];
-        let mut outcome = attempt(&mut link.outgoing);
-        if outcome.is_none() && self.is_armed {
+        let mut outcome = None;
+        if self.is_armed {
             link.outgoing.ring.own_sleeper().announce();
             outcome = attempt(&mut link.outgoing);
         }
@@ -93,6 +93,37 @@ impl ShmTransport {
             self.mailbox.peers[link.peer].check_present()?;
         }
         Ok(outcome)
+    }
+
+    /// [`Transport::receive`], in all cases.
+    #[inline(never)]
+    unsafe fn look(
+        &mut self,
+        id: LinkId,
+        target: Option<NonNull<[u8]>>,
+    ) -> Result<Option<Arrival>> {
+        let link = &mut self.links[id];
+        let peer = &mut self.mailbox.peers[link.peer];
+        // SAFETY: the caller vouches for the target.
+        let mut look = unsafe { link.look(peer, target)? };
+        let was_refused = matches!(look, Look::Refused);
+        if self.is_armed
+            && matches!(look, Look::Empty | Look::Refused)
+            && let Some(ring) = &link.incoming
+        {
+            ring.own_sleeper().announce();
+            // SAFETY: as above.
+            look = unsafe { link.look(peer, target)? };
+        }
+        if let Look::Arrived(arrival) = look {
+            return Ok(Some(arrival));
+        }
+        peer.check_present()?;
+        self.needs_notes |= matches!(look, Look::NeedsNotes);
+        if was_refused || matches!(look, Look::Refused) {
+            self.touch(id);
+        }
+        Ok(None)
     }
 
     /// The loan of the `len` bytes at `data`, if they are in a buffer that the peer can map.
@@ -107,6 +138,7 @@ impl ShmTransport {
         Ok(Some(loan))
     }
 
+    #[inline(never)]
     fn copy_refused_loans(&mut self) {
         for at in (0..self.lending_links.len()).rev() {
             let id = self.lending_links[at];
@@ -172,15 +204,19 @@ unsafe impl Transport for ShmTransport {
         Ok(self.links.len() - 1)
     }
 
+    #[inline(always)]
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<Option<NonNull<u8>>> {
         if len > MAX_MESSAGE {
-            let remedy = format_args!("send at most {MAX_MESSAGE}");
-            return Err(Error::invalid(format_args!("a message has {len} bytes"), remedy));
+            return Err(too_long(len));
         }
         self.mailbox.peers[self.links[link].peer].check_present()?;
-        self.try_outgoing(link, |ring| NonNull::new(ring.reserve(len)?))
+        match self.links[link].outgoing.reserve(len) {
+            None => self.retry_outgoing(link, |ring| NonNull::new(ring.reserve(len)?)),
+            slot => Ok(slot.and_then(NonNull::new)),
+        }
     }
 
+    #[inline(always)]
     fn borrows(&self, link: LinkId, data: *const u8, len: usize) -> Borrow {
         if len < MIN_RACED {
             return Borrow::No;
@@ -190,6 +226,7 @@ unsafe impl Transport for ShmTransport {
         if is_remote || is_mapped() { Borrow::UntilFlushed } else { Borrow::Briefly }
     }
 
+    #[inline(always)]
     unsafe fn send(
         &mut self,
         link: LinkId,
@@ -220,50 +257,44 @@ unsafe impl Transport for ShmTransport {
         Ok(())
     }
 
+    #[inline(always)]
     unsafe fn receive(
         &mut self,
         id: LinkId,
         target: Option<NonNull<[u8]>>,
     ) -> Result<Option<Arrival>> {
-        let link = &mut self.links[id];
-        let peer = &mut self.mailbox.peers[link.peer];
-        // SAFETY: the caller vouches for the target.
-        let mut look = unsafe { link.look(peer, target)? };
-        let was_refused = matches!(look, Look::Refused);
-        if self.is_armed
-            && matches!(look, Look::Empty | Look::Refused)
-            && let Some(ring) = &link.incoming
-        {
-            ring.own_sleeper().announce();
-            // SAFETY: as above.
-            look = unsafe { link.look(peer, target)? };
+        match self.links[id].glance() {
+            Some(Look::Arrived(arrival)) => Ok(Some(arrival)),
+            Some(Look::Empty) if !self.is_armed => {
+                self.mailbox.peers[self.links[id].peer].check_present().map(|()| None)
+            }
+            // SAFETY: passed on from the caller.
+            _ => unsafe { self.look(id, target) },
         }
-        if let Look::Arrived(arrival) = look {
-            return Ok(Some(arrival));
-        }
-        peer.check_present()?;
-        self.needs_notes |= matches!(look, Look::NeedsNotes);
-        if was_refused || matches!(look, Look::Refused) {
-            self.touch(id);
-        }
-        Ok(None)
     }
 
+    #[inline(always)]
     fn release(&mut self, id: LinkId) -> Result<()> {
         let link = &mut self.links[id];
         self.run = self.run.clamp(-ONE_WAY_RUN, 0) - 1;
-        let is_visible = link.release(&self.mailbox.peers[link.peer], self.run < -ONE_WAY_RUN)?;
+        let is_visible = link.release(&self.mailbox.peers, self.run < -ONE_WAY_RUN)?;
         self.moved(id, is_visible);
         Ok(())
     }
 
+    #[inline(always)]
     fn flush(&mut self, link: LinkId) -> Result<bool> {
-        let is_flushed = self.try_outgoing(link, |ring| ring.is_flushed().then_some(()))?.is_some();
-        Ok(is_flushed && !self.mailbox.peers[self.links[link].peer].has_waiting_notes())
+        let is_flushed = self.links[link].outgoing.is_flushed()
+            || self.retry_outgoing(link, |ring| ring.is_flushed().then_some(()))?.is_some();
+        let peer = || &self.mailbox.peers[self.links[link].peer];
+        Ok(is_flushed && !(self.mailbox.has_chores() && peer().has_waiting_notes()))
     }
 
+    #[inline(always)]
     fn progress(&mut self) -> Result<()> {
-        self.copy_refused_loans();
+        if !self.lending_links.is_empty() {
+            self.copy_refused_loans();
+        }
         if !self.dirty_links.is_empty() {
             self.wake_peers()?;
         }
@@ -292,4 +323,10 @@ unsafe impl Transport for ShmTransport {
     fn cancel(&mut self) {
         self.links.iter_mut().for_each(|link| link.outgoing.ring.revoke());
     }
+}
+
+#[cold]
+fn too_long(len: usize) -> Error {
+    let remedy = format_args!("send at most {MAX_MESSAGE}");
+    Error::invalid(format_args!("a message has {len} bytes"), remedy)
 }

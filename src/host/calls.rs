@@ -127,13 +127,15 @@ impl Communicator {
     /// receives from each, run in order too and beside everything else. If one call is refused,
     /// none starts.
     pub fn group<'a>(&self, requests: impl IntoIterator<Item = Request<'a>>) -> Result<()> {
-        let calls = requests.into_iter().map(|request| request.resolve(self.rank(), self.size()));
-        let calls: SmallVec<[_; 4]> = calls.collect::<Result<_>>()?;
+        let mut calls = SmallVec::<[_; 4]>::new();
+        for request in requests {
+            calls.push(request.resolve(self.rank(), self.size())?);
+        }
         // SAFETY: the requests borrow their buffers for longer than this call, outputs exclusively.
         unsafe { self.run_raw(&calls) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn run(&self, request: Request<'_>) -> Result<()> {
         let call = request.resolve(self.rank(), self.size())?;
         // SAFETY: the request borrows its buffers for longer than this call, the output exclusively.

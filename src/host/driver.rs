@@ -74,8 +74,12 @@ impl Driver {
     pub unsafe fn run(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
         self.enter(|mut state| {
             state.core.journal().set_caller(crate::job::this_thread());
+            let polls = if self.is_crowded { 0 } else { SPINS };
             // SAFETY: passed on from the caller; every error below cancels the communicator.
-            let submission = unsafe { state.core.submit(calls)? };
+            let submission = unsafe { state.core.submit_and_poll(calls, polls)? };
+            if state.core.is_done(submission) {
+                return Ok(());
+            }
             self.wait(state, WAKE_TIME, |core| (!core.is_done(submission)).then_some(submission))
         })
     }
@@ -125,7 +129,6 @@ impl Driver {
 
     /// Polls for as long as `awaited` names a submission, and sleeps after `wake_time` without
     /// progress.
-    #[inline]
     pub fn wait<'a>(
         &'a self,
         mut state: Guard<'a>,

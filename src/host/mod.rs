@@ -147,7 +147,6 @@ impl Communicator {
     /// Each buffer that its call uses is host memory of the length that the call needs. Until
     /// this returns, nothing else writes to an input or uses an output, and that includes the
     /// group's sends and receives.
-    #[inline]
     pub unsafe fn run_raw(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
         // SAFETY: passed on from the caller.
         unsafe { self.driver.run(calls) }.map_err(|error| self.report(error))

@@ -75,30 +75,37 @@ impl<'a> Request<'a> {
         Self::new::<T>(even(Collective::AllReduce).with_op(op), buffers.extents())
     }
 
+    #[inline]
     pub fn reduce<T: HostElement>(buffers: impl Buffers<'a, T>, op: Op, root: usize) -> Self {
         Self::new::<T>(even(Collective::Reduce).with_op(op).with_root(root), buffers.extents())
     }
 
+    #[inline]
     pub fn broadcast<T: HostElement>(buffers: impl Buffers<'a, T>, root: usize) -> Self {
         Self::new::<T>(even(Collective::Broadcast).with_root(root), buffers.extents())
     }
 
+    #[inline]
     pub fn all_gather<T: HostElement>(buffers: impl Buffers<'a, T>) -> Self {
         Self::new::<T>(even(Collective::AllGather), buffers.extents())
     }
 
+    #[inline]
     pub fn reduce_scatter<T: HostElement>(buffers: impl Buffers<'a, T>, op: Op) -> Self {
         Self::new::<T>(even(Collective::ReduceScatter).with_op(op), buffers.extents())
     }
 
+    #[inline]
     pub fn gather<T: HostElement>(buffers: impl Buffers<'a, T>, root: usize) -> Self {
         Self::new::<T>(even(Collective::Gather).with_root(root), buffers.extents())
     }
 
+    #[inline]
     pub fn scatter<T: HostElement>(buffers: impl Buffers<'a, T>, root: usize) -> Self {
         Self::new::<T>(even(Collective::Scatter).with_root(root), buffers.extents())
     }
 
+    #[inline]
     pub fn all_to_all<T: HostElement>(buffers: impl Buffers<'a, T>) -> Self {
         Self::new::<T>(even(Collective::AllToAll), buffers.extents())
     }
@@ -126,20 +133,23 @@ impl<'a> Request<'a> {
         Self::new::<T>(Call::new(Collective::AllToAll, DataType::U8, counts), buffers.extents())
     }
 
+    #[inline]
     pub fn send<T: HostElement>(data: &'a [T], peer: usize) -> Self {
         let extents = Extents::Apart { input: readable(data), output: writable::<T>(&mut []) };
         Self::new::<T>(even(Collective::Send).with_root(peer), extents)
     }
 
+    #[inline]
     pub fn receive<T: HostElement>(data: &'a mut [T], peer: usize) -> Self {
         Self::new::<T>(even(Collective::Receive).with_root(peer), Extents::InPlace(writable(data)))
     }
 
+    #[inline]
     pub fn barrier() -> Self {
         Self::new::<u8>(Call::barrier(), Extents::InPlace(writable::<u8>(&mut [])))
     }
 
-    #[inline]
+    #[inline(always)]
     fn new<T: HostElement>(mut call: Call, extents: Extents) -> Self {
         let built_in = T::BUILT_IN.0.filter(|it| it.size() == size_of::<T>());
         let is_custom = built_in.is_none() || matches!(call.op, Op::Custom(_));
@@ -148,28 +158,37 @@ impl<'a> Request<'a> {
     }
 
     /// The call, with buffers that are valid for it for `'a`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn resolve(self, rank: usize, ranks: usize) -> Result<(Call, RawBuffers)> {
         let Self { mut call, extents, custom, .. } = self;
         let buffers = match custom {
+            // A group's requests are not constants, and these need no more than the executor's check.
+            None if call.collective.is_point_to_point() => Ok(extents.fit_transfer(&mut call)),
             None => extents.fit(&mut call, rank, ranks),
-            Some(count_bytes) => {
-                let op = std::mem::replace(&mut call.op, Op::Sum);
-                extents.fit(&mut call, rank, ranks).and_then(|buffers| {
-                    call.op = op;
-                    count_bytes(&mut call)?;
-                    Ok(match extents {
-                        Extents::InPlace(data) => RawBuffers::in_place(data.start, &call, rank),
-                        Extents::Apart { .. } => buffers,
-                    })
-                })
-            }
+            Some(count_bytes) => fit_custom(extents, &mut call, count_bytes, rank, ranks),
         };
         match buffers {
             Ok(buffers) => Ok((call, buffers)),
             Err(error) => Err(error.in_call(call.collective).on_rank(rank)),
         }
     }
+}
+
+fn fit_custom(
+    extents: Extents,
+    call: &mut Call,
+    count_bytes: fn(&mut Call) -> Result<()>,
+    rank: usize,
+    ranks: usize,
+) -> Result<RawBuffers> {
+    let op = std::mem::replace(&mut call.op, Op::Sum);
+    let buffers = extents.fit(call, rank, ranks)?;
+    call.op = op;
+    count_bytes(call)?;
+    Ok(match extents {
+        Extents::InPlace(data) => RawBuffers::in_place(data.start, call, rank),
+        Extents::Apart { .. } => buffers,
+    })
 }
 
 /// Turns a checked call's counts of `T` into counts of bytes.

@@ -112,10 +112,12 @@ pub(crate) struct Job {
 }
 
 impl Job {
+    #[inline]
     pub fn rank(&self) -> usize {
         self.identity.rank
     }
 
+    #[inline]
     pub fn size(&self) -> usize {
         self.identity.size
     }

@@ -7,7 +7,6 @@ pub const MAX_GROUP_CALLS: usize = 1 << 16;
 
 /// Refuses `calls` if one is bad, or if this rank's sends to itself do not pair up with its
 /// receives from itself.
-#[inline]
 pub fn check_group(calls: &[(Call, RawBuffers)], rank: usize, ranks: usize) -> Result<()> {
     if calls.len() > MAX_GROUP_CALLS {
         return Err(Error::invalid(

@@ -41,14 +41,20 @@ impl Library {
     }
 
     /// The recipe for `call`, if it is at hand. Only a call that was checked has one.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, call: &Call) -> Option<&Rc<Recipe>> {
         self.recipes[slot(call)].as_ref().filter(|recipe| recipe.call == *call)
     }
 
+    /// The recipe that [`find`](Self::find) or [`prepare`](Self::prepare) has just had for `call`.
+    #[inline]
+    pub fn found(&self, call: &Call) -> &Rc<Recipe> {
+        self.recipes[slot(call)].as_ref().expect("the call has a recipe")
+    }
+
     /// Makes the recipe for a checked call, and opens the links that it needs.
     #[inline(never)]
-    pub fn prepare(&mut self, call: &Call, router: &mut Router) -> Result<Rc<Recipe>> {
+    pub fn prepare(&mut self, call: &Call, router: &mut Router) -> Result<()> {
         let Call { collective, root, .. } = *call;
         let topology = self.planner.topology();
         let ranks = topology.ranks();
@@ -66,7 +72,8 @@ impl Library {
         let needs = Needs::new(call, self.rank, ranks);
         let chunk_bytes = chunk_bytes - chunk_bytes % call.granule();
         let recipe = Rc::new(Recipe::new(call, needs, reducer, program, queue, chunk_bytes));
-        Ok(self.recipes[slot(call)].insert(recipe).clone())
+        self.recipes[slot(call)] = Some(recipe);
+        Ok(())
     }
 
     fn program(&mut self, key: ProgramKey, router: &mut Router) -> Result<Rc<Program>> {
@@ -97,8 +104,8 @@ impl Library {
 
 #[inline]
 fn slot(call: &Call) -> usize {
-    let kind = (call.collective as u64) << 8 | (call.data_type as u64) << 4;
+    let kind = call.collective as u64 | (call.data_type as u64) << 8;
     let count = if let crate::Counts::Even(count) = call.counts { count as u64 } else { 0 };
-    let mixed = count ^ (call.root as u64) << 32 ^ (kind | u64::from(call.op.code())) << 50;
+    let mixed = count ^ (call.root as u64) << 32 ^ (kind | u64::from(call.op.code()) << 4) << 50;
     (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - RECIPE_SLOTS.ilog2())) as usize
 }

@@ -4,6 +4,7 @@ mod group;
 mod library;
 mod program;
 mod recipe;
+mod script;
 mod step;
 mod task;
 
@@ -14,6 +15,7 @@ use alloc::vec::Vec;
 pub use group::{MAX_GROUP_CALLS, check_group};
 
 use self::library::Library;
+pub(crate) use self::script::Performance;
 use self::step::Workspace;
 use self::task::Task;
 use crate::plan::Planner;
@@ -109,32 +111,62 @@ impl Communicator {
     /// an output.
     #[inline]
     pub unsafe fn submit(&mut self, calls: &[(Call, RawBuffers)]) -> Result<Submission> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.submit_and_poll(calls, 0) }
+    }
+
+    /// Like [`submit`](Self::submit), for a caller that will wait. If the last call is short and
+    /// nothing else is unfinished, it is tried up to `polls` more times before it is queued.
+    ///
+    /// # Safety
+    ///
+    /// As for [`submit`](Self::submit).
+    #[inline(always)]
+    pub unsafe fn submit_and_poll(
+        &mut self,
+        calls: &[(Call, RawBuffers)],
+        polls: u32,
+    ) -> Result<Submission> {
         self.check()?;
         let is_known_good = |(call, buffers): &(Call, RawBuffers)| {
             self.library.find(call).is_some_and(|recipe| recipe.needs.judge(*buffers).is_ok())
         };
-        if calls.len() > MAX_GROUP_CALLS || !calls.iter().all(is_known_good) {
+        let is_checked = calls.len() <= MAX_GROUP_CALLS && calls.iter().all(is_known_good);
+        if !is_checked {
             check_group(calls, self.rank, self.ranks)?;
             // SAFETY: the group has just been checked, and the caller vouches for its buffers.
             unsafe { group::copy_self_transfers(calls, self.rank, self.ranks) };
         }
         self.submissions += 1;
         // SAFETY: as above.
-        unsafe { self.start_all(calls) }.map_err(|error| self.stop(error))?;
+        unsafe { self.start_all(calls, is_checked, polls) }.map_err(|error| self.stop(error))?;
         Ok(Submission(self.submissions))
     }
 
+    /// `has_recipes` says that the library has one for every call.
+    ///
     /// # Safety
     ///
     /// As for [`submit`](Self::submit), with calls that have been checked.
     #[inline]
-    unsafe fn start_all(&mut self, calls: &[(Call, RawBuffers)]) -> Result<()> {
+    unsafe fn start_all(
+        &mut self,
+        calls: &[(Call, RawBuffers)],
+        has_recipes: bool,
+        polls: u32,
+    ) -> Result<()> {
         let mut left = 0;
-        for (call, buffers) in calls {
-            if !group::is_self_transfer(call, self.rank) {
-                // SAFETY: passed on from the caller.
-                left += usize::from(!unsafe { self.start(call, *buffers)? });
+        for (index, (call, buffers)) in calls.iter().enumerate() {
+            if !has_recipes {
+                if group::is_self_transfer(call, self.rank) {
+                    continue;
+                }
+                self.prepare(call).map_err(|error| error.in_call(call.collective))?;
             }
+            let is_alone = index + 1 == calls.len() && self.busy_queues.is_empty();
+            // SAFETY: passed on from the caller.
+            let is_done = unsafe { self.start(call, *buffers, if is_alone { polls } else { 0 })? };
+            left += usize::from(!is_done);
         }
         if left > 0 {
             let group = self.submissions;
@@ -143,30 +175,67 @@ impl Communicator {
         self.router.progress()
     }
 
-    /// Runs `call` as far as it goes, and queues the rest. Returns whether it is complete.
-    #[inline]
-    unsafe fn start(&mut self, call: &Call, buffers: RawBuffers) -> Result<bool> {
-        let recipe = match self.library.find(call) {
-            Some(recipe) => recipe.clone(),
-            None => {
-                let recipe = self.library.prepare(call, &mut self.router);
-                recipe.map_err(|error| error.in_call(call.collective))?
-            }
-        };
-        let index = recipe.queue;
-        if index >= self.queues.len() {
-            self.queues.resize_with(index + 1, Queue::default);
+    #[inline(never)]
+    fn prepare(&mut self, call: &Call) -> Result<()> {
+        if self.library.find(call).is_none() {
+            self.library.prepare(call, &mut self.router)?;
         }
-        let queue = &mut self.queues[index];
+        let queues = self.queues.len().max(self.library.found(call).queue + 1);
+        self.queues.resize_with(queues, Queue::default);
+        Ok(())
+    }
+
+    /// Runs `call`, which has a recipe, as far as it goes, and queues the rest. Returns whether it
+    /// is complete.
+    #[inline]
+    unsafe fn start(&mut self, call: &Call, buffers: RawBuffers, polls: u32) -> Result<bool> {
+        let recipe = self.library.found(call);
+        let queue = &mut self.queues[recipe.queue];
         queue.submitted = queue.submitted.wrapping_add(1);
-        let mut task = Task::new(recipe, buffers, self.submissions, queue.submitted);
-        let is_first = queue.tasks.is_empty();
+        let signature = recipe.signature.renumbered(queue.submitted);
+        let Some(script) = recipe.script.as_ref().filter(|_| queue.tasks.is_empty()) else {
+            // SAFETY: passed on from the caller.
+            return unsafe { self.start_task(call, buffers, signature) };
+        };
+        let scratch = self.workspace.scratch(recipe.scratch_bytes());
+        let mut performance = Performance { recipe, script, buffers, scratch, signature, acted: 0 };
+        // SAFETY: the caller vouches for the buffers, and nothing is ahead of this call.
+        let mut resume = |polls| unsafe { performance.resume(&mut self.router, polls) };
+        let mut outcome = resume(0);
+        // Bookkeeping comes after the first messages, so that it hides behind their latency.
+        let record = self.journal.post(call, signature);
+        if polls > 0 && matches!(outcome, Ok(false)) {
+            outcome = resume(polls);
+        }
+        if outcome.map_err(|error| error.in_call(signature))? {
+            self.journal.finish(record);
+            return Ok(true);
+        }
+        let mut task = Task::new(recipe.clone(), buffers, self.submissions, signature);
+        (task.record, task.acted) = (record, performance.acted);
+        queue.tasks.push_back(task);
+        self.busy_queues.push(recipe.queue);
+        Ok(false)
+    }
+
+    /// The same for a call that has no script, or is not the first in its queue.
+    #[inline(never)]
+    unsafe fn start_task(
+        &mut self,
+        call: &Call,
+        buffers: RawBuffers,
+        signature: Signature,
+    ) -> Result<bool> {
+        let recipe = self.library.found(call);
+        let index = recipe.queue;
+        let mut task = Task::new(recipe.clone(), buffers, self.submissions, signature);
+        let tasks = &mut self.queues[index].tasks;
+        let is_first = tasks.is_empty();
         let outcome = match is_first {
             // SAFETY: the caller vouches for the buffers, and nothing is ahead of this call.
             true => unsafe { task.advance(&mut self.router, &mut self.workspace, &mut false) },
             false => Ok(false),
         };
-        // Bookkeeping comes after the first messages, so that it hides behind their latency.
         task.record = self.journal.post(call, task.signature());
         if outcome.map_err(|error| error.in_call(task.signature()))? {
             self.journal.finish(task.record);
@@ -175,7 +244,7 @@ impl Communicator {
         if is_first {
             self.busy_queues.push(index);
         }
-        queue.tasks.push_back(task);
+        tasks.push_back(task);
         Ok(false)
     }
 

@@ -4,10 +4,11 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use super::program::{Instruction, Program};
+use super::script::Script;
 use crate::buffers::Needs;
 use crate::reduce::Reducer;
 use crate::schedule::Layout;
-use crate::{Call, Side, Signature};
+use crate::{Call, Collective, RawBuffers, Side, Signature};
 
 /// Where one block's chunk is in the caller's buffers.
 #[derive(Clone, Copy)]
@@ -38,6 +39,7 @@ pub(super) struct Recipe {
     pub rounds: usize,
     /// Each instruction's chunk in round 0, which is all that a small call has.
     pub first_chunks: Vec<Chunk>,
+    pub script: Option<Script>,
 }
 
 impl Recipe {
@@ -60,10 +62,25 @@ impl Recipe {
             queue,
             chunk_bytes,
             first_chunks: Vec::new(),
+            script: None,
         };
         let instructions = recipe.program.instructions.iter();
         recipe.first_chunks = instructions.map(|it| recipe.chunk(it, 0)).collect();
+        recipe.script = Script::new(&recipe);
         recipe
+    }
+
+    #[inline]
+    pub fn scratch_bytes(&self) -> usize {
+        self.program.scratch_slots * self.chunk_bytes
+    }
+
+    /// `buffers` have been checked.
+    #[inline]
+    pub fn overwrites_input(&self, buffers: RawBuffers) -> bool {
+        let collective = self.call.collective;
+        (collective.reduces() || collective == Collective::AllToAll)
+            && matches!(self.needs.judge(buffers), Ok(true))
     }
 
     pub fn chunk(&self, instruction: &Instruction, round: usize) -> Chunk {

@@ -31,9 +31,8 @@ impl Workspace {
     /// Valid until more is asked for. Only collectives use any, and they run one at a time.
     #[inline]
     pub fn scratch(&mut self, bytes: usize) -> *mut u8 {
-        let lines = bytes.div_ceil(size_of::<CacheLine>());
-        if lines > self.scratch.len() {
-            self.scratch = alloc::vec![CacheLine([0; 64]); lines];
+        if bytes > size_of_val(&self.scratch[..]) {
+            self.scratch = alloc::vec![CacheLine([0; 64]); bytes.div_ceil(size_of::<CacheLine>())];
         }
         self.scratch.as_mut_ptr().cast()
     }
@@ -257,7 +256,7 @@ impl Frame {
 }
 
 #[cold]
-fn mismatch(link: Link, arrival: &Arrival, expected: Signature) -> Error {
+pub(super) fn mismatch(link: Link, arrival: &Arrival, expected: Signature) -> Error {
     let peer = link.peer as usize;
     if arrival.signature == expected {
         return Error::garbled(peer, "the next chunk of this call");

@@ -6,9 +6,10 @@ use core::ptr;
 use smallvec::SmallVec;
 
 use super::recipe::{Chunk, Recipe};
+use super::script::Performance;
 use super::step::{Frame, Workspace};
 use crate::router::Router;
-use crate::{Collective, RawBuffers, Result, Side, Signature};
+use crate::{RawBuffers, Result, Side, Signature};
 
 /// An output of this many bytes would only push everything else out of the cache.
 const STREAMING_BYTES: usize = 8 << 20;
@@ -24,6 +25,8 @@ pub(super) struct Task {
     pub group: u64,
     /// Its number in the journal.
     pub record: u64,
+    /// How much of its script is done, if it has one.
+    pub acted: usize,
     frame: Frame,
     cursors: SmallVec<[Cursor; 2]>,
     /// How many of the program's outgoing links are flushed.
@@ -33,10 +36,8 @@ pub(super) struct Task {
 impl Task {
     /// `buffers` have been checked.
     #[inline]
-    pub fn new(recipe: Rc<Recipe>, buffers: RawBuffers, group: u64, sequence: u32) -> Self {
-        let collective = recipe.call.collective;
-        let overwrites_input = (collective.reduces() || collective == Collective::AllToAll)
-            && matches!(recipe.needs.judge(buffers), Ok(true));
+    pub fn new(recipe: Rc<Recipe>, buffers: RawBuffers, group: u64, signature: Signature) -> Self {
+        let overwrites_input = recipe.overwrites_input(buffers);
         let mut cursors = SmallVec::new();
         for lane in &recipe.program.lanes {
             cursors.push(Cursor { round: lane.first_round, instruction: lane.instructions.start });
@@ -44,12 +45,12 @@ impl Task {
         let frame = Frame {
             buffers,
             scratch: ptr::null_mut(),
-            signature: recipe.signature.renumbered(sequence),
+            signature,
             input_is_stable: !overwrites_input,
             streaming: recipe.needs.bytes(Side::Output) >= STREAMING_BYTES && !overwrites_input,
             recipe,
         };
-        Self { group, record: 0, frame, cursors, flushed: 0 }
+        Self { group, record: 0, acted: 0, frame, cursors, flushed: 0 }
     }
 
     #[inline]
@@ -70,9 +71,18 @@ impl Task {
         workspace: &mut Workspace,
         moved: &mut bool,
     ) -> Result<bool> {
-        let scratch_bytes = self.frame.recipe.program.scratch_slots * self.frame.recipe.chunk_bytes;
-        self.frame.scratch = workspace.scratch(scratch_bytes);
+        self.frame.scratch = workspace.scratch(self.frame.recipe.scratch_bytes());
         let (frame, recipe) = (&self.frame, &*self.frame.recipe);
+        if let Some(script) = &recipe.script {
+            let (&Frame { buffers, scratch, signature, .. }, acted) = (frame, self.acted);
+            let mut performance =
+                Performance { recipe, script, buffers, scratch, signature, acted };
+            // SAFETY: the caller vouches for the buffers, and the scratch was sized above.
+            let is_complete = unsafe { performance.resume(router, 0)? };
+            self.acted = performance.acted;
+            *moved |= is_complete || self.acted > acted;
+            return Ok(is_complete);
+        }
         let program = &*recipe.program;
         let mut running = false;
         for (cursor, lane) in self.cursors.iter_mut().zip(&program.lanes) {

@@ -130,19 +130,32 @@ impl Reducer {
 /// As for [`Reducer::run`].
 #[inline]
 unsafe fn copy_to_each(source: *const u8, destinations: &[*mut u8], bytes: usize) {
-    for &destination in destinations.iter().filter(|to| to.cast_const() != source) {
-        // SAFETY: the caller vouches for both ranges, which are apart since they are not equal.
-        unsafe {
-            let copy = |at, len| destination.add(at).copy_from_nonoverlapping(source.add(at), len);
-            match bytes {
-                0 => {}
-                // Two moves of a known size take less time than a call.
-                8..=16 => {
-                    copy(0, 8);
-                    copy(bytes - 8, 8);
-                }
-                _ => copy(0, bytes),
-            }
+    // SAFETY: passed on from the caller.
+    destinations.iter().for_each(|&destination| unsafe { copy(source, destination, bytes) });
+}
+
+/// # Safety
+/// As for [`Reducer::run`].
+#[inline(always)]
+pub(crate) unsafe fn copy(source: *const u8, destination: *mut u8, bytes: usize) {
+    if source == destination {
+        return;
+    }
+    // SAFETY: the caller vouches for both ranges, which are apart since they are not equal.
+    unsafe {
+        let part = |at, len| destination.add(at).copy_from_nonoverlapping(source.add(at), len);
+        // Two moves of a known size take less time than a call.
+        let ends = |len| {
+            part(0, len);
+            part(bytes - len, len);
+        };
+        match bytes {
+            0 => {}
+            4..8 => ends(4),
+            8..16 => ends(8),
+            16..32 => ends(16),
+            32..=64 => ends(32),
+            _ => part(0, bytes),
         }
     }
 }

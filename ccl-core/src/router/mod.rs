@@ -20,6 +20,12 @@ pub struct Link {
     transport: u32,
 }
 
+impl Link {
+    pub(crate) fn shares_transport(self, other: Self) -> bool {
+        self.transport == other.transport
+    }
+}
+
 struct Route {
     transport: usize,
     address: Box<[u8]>,

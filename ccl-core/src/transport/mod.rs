@@ -11,6 +11,7 @@ pub use cost::{LinkClass, LinkCost};
 pub use identity::{Identity, Ticket};
 pub use region::{Region, Registration};
 
+use crate::executor::Performance;
 use crate::{Result, Signature};
 
 /// Messages that each direction of a link must accept before the peer has released any, once
@@ -151,4 +152,12 @@ pub unsafe trait Transport: Send {
     /// Gives up all borrowed memory and receive targets at once, with no help from peers. After
     /// this, the transport is only dropped.
     fn cancel(&mut self) {}
+
+    /// Runs a short call. Each transport gets a copy of this body, with its own methods inlined.
+    /// It cannot be overridden, as its argument has no name outside this crate.
+    #[doc(hidden)]
+    unsafe fn perform(&mut self, performance: &mut Performance<'_>, polls: u32) -> Result<bool> {
+        // SAFETY: only the executor can make the argument, and it vouches for the buffers.
+        unsafe { performance.on(self, polls) }
+    }
 }

@@ -58,7 +58,7 @@ impl Consumer {
     }
 
     /// The oldest message. A loan of a kind that was refused counts only once it has been copied.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Message>, Corrupt> {
         if (FIRST_LINE_BYTES + 1..=INLINE_BYTES).contains(&self.last_len) {
             self.read_ahead(0);
@@ -84,7 +84,9 @@ impl Consumer {
             kind::MAPPED => Payload::Lent(Loan::Mapped { region: word(2), offset: word(1) }),
             _ => return Err(Corrupt),
         };
-        if let Payload::Copied(data) = payload {
+        if len > INLINE_BYTES
+            && let Payload::Copied(data) = payload
+        {
             cache::lines(data.cast_mut(), len.min(PREFETCHED_BYTES)).for_each(cache::expect_read);
         }
         self.last_len = len;
@@ -135,8 +137,8 @@ impl Consumer {
     pub fn read_ahead(&self, later: u32) {
         let offset =
             self.last_offset + (later as usize + 1) * self.last_len.next_multiple_of(DATA_ALIGN);
-        let lines = self.ring.lines(self.released.wrapping_add(later), offset, self.last_len);
-        lines.for_each(cache::expect_read);
+        let index = self.released.wrapping_add(later);
+        self.ring.for_lines(index, offset, self.last_len, cache::expect_read);
     }
 
     pub fn own_sleeper(&self) -> &Sleeper {

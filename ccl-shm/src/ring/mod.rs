@@ -9,9 +9,8 @@ mod producer;
 use std::io;
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
-use std::{iter, ptr};
 
-pub use consumer::{Consumer, Corrupt, Payload};
+pub use consumer::{Consumer, Corrupt, Message, Payload};
 use memmap2::MmapRaw;
 pub use producer::Producer;
 
@@ -163,16 +162,17 @@ impl Ring {
         &self.shared().cells[scattered as usize % CELLS]
     }
 
-    /// The cache lines that the `index`th message takes, if it has `len` bytes. A payload that is
-    /// not inline starts at `offset`, and counts only if it is short.
-    #[inline]
-    fn lines(&self, index: u32, offset: usize, len: usize) -> impl Iterator<Item = *mut u8> {
-        let (payload, len) = match len {
-            _ if len <= FIRST_LINE_BYTES || len > PREFETCHED_BYTES => (ptr::null_mut(), 0),
-            ..=INLINE_BYTES => (self.inline(index).wrapping_add(FIRST_LINE_BYTES), 1),
-            _ => (self.data(offset), len),
-        };
-        iter::once(self.inline(index)).chain(cache::lines(payload, len))
+    /// Visits the cache lines that the `index`th message takes, if it has `len` bytes. A payload
+    /// that is not inline starts at `offset`, and counts only if it is short.
+    #[inline(always)]
+    fn for_lines(&self, index: u32, offset: usize, len: usize, visit: impl Fn(*mut u8)) {
+        let inline = self.inline(index);
+        visit(inline);
+        match len {
+            _ if len <= FIRST_LINE_BYTES || len > PREFETCHED_BYTES => {}
+            ..=INLINE_BYTES => visit(inline.wrapping_add(FIRST_LINE_BYTES)),
+            _ => cache::lines(self.data(offset), len).for_each(visit),
+        }
     }
 
     #[inline]

@@ -50,7 +50,7 @@ impl Producer {
     }
 
     /// The slot for the next message, if there is room. `len` is at most [`MAX_MESSAGE`].
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<*mut u8> {
         assert!(len <= MAX_MESSAGE);
         let (offset, end) = self.place(len);
@@ -64,13 +64,13 @@ impl Producer {
         Some(self.slot(offset, len))
     }
 
-    #[inline]
+    #[inline(always)]
     fn slot(&self, offset: usize, len: usize) -> *mut u8 {
         if len <= INLINE_BYTES { self.ring.inline(self.sent) } else { self.ring.data(offset) }
     }
 
     /// The next payload's offset in the data area, and `written` after it.
-    #[inline]
+    #[inline(always)]
     fn place(&self, len: usize) -> (usize, u64) {
         if len <= INLINE_BYTES {
             return (0, self.written);
@@ -82,7 +82,7 @@ impl Producer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_room(&self, end: u64) -> bool {
         match self.sent.wrapping_sub(self.released) as usize {
             0 => true,
@@ -101,7 +101,7 @@ impl Producer {
     }
 
     /// The slot that [`reserve`](Self::reserve) gave for `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn reserved(&self, len: usize) -> *mut u8 {
         self.slot(self.place(len).0, len)
     }
@@ -118,13 +118,13 @@ impl Producer {
 
     /// Takes the lines that another message of `len` bytes would use, if they are free. The
     /// consumer then gets that message in one transfer between cores, not two.
-    #[inline]
+    #[inline(always)]
     pub fn prepare_next(&self, len: usize, is_one_way: bool) {
         let (offset, end) = self.place(len);
         if !self.has_room(end) {
             return;
         }
-        for line in self.ring.lines(self.sent, offset, len) {
+        self.ring.for_lines(self.sent, offset, len, |line| {
             if is_one_way {
                 cache::expect_write(line);
             } else {
@@ -132,11 +132,11 @@ impl Producer {
                 // SAFETY: the line is in the payload of a slot that is free.
                 unsafe { line.write_volatile(0) };
             }
-        }
+        });
     }
 
     /// Publishes the reserved message, whose payload is in its slot.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, signature: Signature, len: usize) {
         self.publish(signature, len, kind::COPIED, ptr::null());
     }
@@ -160,7 +160,7 @@ impl Producer {
         self.loans_end = Some(self.sent);
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, signature: Signature, len: usize, kind: u8, lent: *const u8) {
         let (offset, end) = self.place(len);
         self.records[self.sent as usize % CELLS] =
@@ -178,7 +178,7 @@ impl Producer {
     }
 
     /// Whether the consumer has not yet refused a loan like `loan`.
-    #[inline]
+    #[inline(always)]
     pub fn may_lend(&self, loan: Loan) -> bool {
         !self.is_refused(if matches!(loan, Loan::Remote { .. }) {
             kind::REMOTE
@@ -187,7 +187,7 @@ impl Producer {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_refused(&self, kind: u8) -> bool {
         self.ring.shared().flags.refused.load(Relaxed) & 1 << kind != 0
     }
@@ -214,13 +214,13 @@ impl Producer {
     }
 
     /// Whether a loan was out when the consumer's count was last read.
-    #[inline]
+    #[inline(always)]
     pub fn has_loans(&self) -> bool {
         self.loans_end.is_some()
     }
 
     /// Whether every loan is back.
-    #[inline]
+    #[inline(always)]
     pub fn is_flushed(&mut self) -> bool {
         if self.has_loans() {
             self.refresh();
@@ -241,7 +241,7 @@ impl Producer {
         &self.ring.shared().flags.producer_sleeps
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn peer_sleeper(&self) -> &Sleeper {
         &self.ring.shared().flags.consumer_sleeps
     }
