@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use ccl_core::Signature;
 
 /// Bounds a link's memory, which is at most three messages.
-pub(crate) const MAX_PAYLOAD: usize = 512 << 10;
+pub(crate) const MAX_PAYLOAD: usize = 1 << 20;
 pub(crate) const HEADER: usize = size_of::<Header>();
 const CACHE_LINE: usize = 64;
 

@@ -12,7 +12,6 @@ use crate::frame::MAX_PAYLOAD;
 
 /// About what one thread can copy through sockets, in megabytes per second.
 const THREAD_BANDWIDTH: u32 = 2_500;
-const BEST_PAYLOAD: u32 = 256 << 10;
 
 /// How one of a peer's addresses relates to ours, most promising first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,7 +80,7 @@ impl Route {
             cost.bytes_per_us = bandwidth.clamp(1, THREAD_BANDWIDTH);
         }
         cost.max_message = MAX_PAYLOAD as u32;
-        cost.best_message = BEST_PAYLOAD;
+        cost.best_message = cost.max_message;
         cost.stripes = self.rails as u8;
         cost
     }

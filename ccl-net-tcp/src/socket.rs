@@ -68,6 +68,15 @@ pub(crate) fn keep_alive(stream: &TcpStream, patience: Duration) {
     let _ = socket::setsockopt(stream, sockopt::KeepAlive, &true);
 }
 
+/// Nothing is congested between two ranks on one host, so a pacing default such as BBR only delays.
+pub(crate) fn unpace_within_host(stream: &TcpStream) {
+    if let (Ok(ours), Ok(theirs)) = (stream.local_addr(), stream.peer_addr())
+        && (ours.ip() == theirs.ip() || theirs.ip().is_loopback())
+    {
+        tune(stream, libc::TCP_CONGESTION, b"reno");
+    }
+}
+
 /// Sends as much of `first` and then `second` as the kernel has room for, which may be nothing.
 #[inline]
 pub(crate) fn send(stream: &TcpStream, first: &[u8], second: &[u8]) -> io::Result<usize> {

@@ -116,6 +116,7 @@ impl TcpTransport {
                 Opening::Open(stream) => {
                     self.sleep.add(&stream, socket::edges(0))?;
                     socket::keep_alive(&stream, self.peer_timeout);
+                    socket::unpace_within_host(&stream);
                     self.links[id].open(stream);
                 }
                 Opening::OutOfFiles => self.links[id].fail(out_of_files(&self.identity)),

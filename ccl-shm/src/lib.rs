@@ -15,6 +15,7 @@
 //! | in a [`SharedBuffer`] | the receiver has the buffer mapped | 0 |
 
 mod cache;
+mod gauge;
 mod heap;
 mod link;
 mod mailbox;

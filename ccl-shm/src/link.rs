@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ccl_core::transport::Arrival;
 use ccl_core::{Error, Result};
@@ -15,6 +15,9 @@ use crate::{memory, race};
 
 /// In a stream, the producer is at least this many messages ahead most of the time.
 const READ_AHEAD: u32 = 3;
+
+/// About what a lender loses by having to wait for its loan to come back.
+const LOAN_WAIT: Duration = Duration::from_micros(1);
 
 /// A loan that has been read or mapped, and not yet released.
 struct Held {
@@ -108,8 +111,8 @@ impl Link {
                 // SAFETY: `data` is the caller's target or the bounce buffer, `len` bytes each.
                 let is_read = unsafe { memory::read_process(peer.pid, address, data, len) };
                 // From the bounce buffer, the caller has to read it all again.
-                let weight = if data == self.bounce.as_mut_ptr() { 5 } else { 4 };
-                incoming.report_pace(race::pace(start.elapsed() * weight / 4, len));
+                let weight = if data == self.bounce.as_mut_ptr() { 6 } else { 4 };
+                incoming.report_pace(race::pace(start.elapsed() * weight / 4 + LOAN_WAIT, len));
                 is_read.then_some((data.cast_const(), None))
             }
             Loan::Mapped { region, offset } => match peer.regions.get(&region) {

@@ -1,30 +1,28 @@
-//! Finds the quickest way to send large payloads on one link, by timing them.
+//! Finds out whether long payloads on one link are better lent than copied, by timing both.
 //!
-//! No way is best everywhere. Between cores that share a cache, ordinary stores are twice as quick
-//! as streaming ones, and between chiplets or sockets five times slower. A cross-process read saves
-//! a copy, but pins each page. The system may also move a rank at any time.
+//! A cross-process read saves a copy, but pins each page. So it wins on huge pages and loses on
+//! small ones, by margins that differ between machines.
 
 use std::time::Duration;
 
-/// Shorter payloads are always written with ordinary stores.
-pub const MIN_RACED: usize = 2 << 10;
 /// Below this, two copies cost less than the system call that saves one.
-const MIN_REMOTE: usize = 16 << 10;
-/// A losing way is tried again once the winner has had this many times as long as that try takes.
-const PATIENCE: u64 = 64;
-/// A way that seems slower than this many times the winner may have met an interruption.
-const MOST_CREDIBLE_RATIO: u64 = 6;
-/// Reading the clock would show in the time of short payloads, so the winner is timed only this often.
-const BYTES_PER_TIMING: usize = 64 << 10;
+pub const MIN_LENT: usize = 16 << 10;
+/// Copies are at their pace only once they have been round the ring.
+const COPYING_TRIAL_BYTES: usize = 3 << 20;
+const LENDING_TRIAL_PAYLOADS: usize = 2;
+/// The winner runs this many times as long as the loser's next trial will.
+const PATIENCE: usize = 128;
+/// A trial of copies loses about as much time as this many bytes take.
+const MOST_TRIAL_COST: usize = 1 << 20;
+/// Reading the clock would show in the time of short payloads, so copies are timed only this often.
+const BYTES_PER_TIMING: usize = 128 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
-    /// Through the ring, with ordinary stores.
-    Cached,
-    /// Through the ring, with stores that bypass the cache.
-    Streamed,
+    /// Through the ring.
+    Copy,
     /// The receiver reads this process's memory.
-    Remote,
+    Lend,
 }
 
 /// Nanoseconds for each mebibyte.
@@ -35,100 +33,87 @@ pub fn pace(time: Duration, len: usize) -> u32 {
         .map_or(u32::MAX, |pace| pace.try_into().unwrap_or(u32::MAX))
 }
 
-#[derive(Clone, Copy, Default)]
-struct Runner {
-    /// The last two paces. One alone may have been interrupted.
-    paces: [u32; 2],
-    /// Payloads since its last turn.
-    rested: u64,
-    /// Whether it has not run for a while before the payload that is to be timed.
-    is_cold: bool,
-}
-
 /// The race among payloads of about one length.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Heat {
-    runners: [Runner; 3],
+    /// For each way, the latest paces. The best counts, since any may have been interrupted.
+    paces: [[u32; 4]; 2],
+    way: Way,
+    is_trial: bool,
+    /// Until the trial ends, or the next starts.
+    bytes_left: usize,
     untimed_bytes: usize,
 }
 
 impl Heat {
-    /// What a payload costs both ends, in units of a pace. A way that is still to be timed wins.
-    fn cost(&self, way: Way, is_one_way: bool) -> u64 {
-        let [last, before] = self.runners[way as usize].paces;
-        let pace = u64::from(last.min(before));
-        match way {
-            // The receiver copies about as quickly, and at the same time unless it sends too.
-            Way::Cached => pace * if is_one_way { 2 } else { 4 },
-            // Here the receiver is the slower, as it reads from memory.
-            Way::Streamed => pace * if is_one_way { 3 } else { 5 },
-            Way::Remote => pace * 2,
-        }
+    fn winner(&self) -> Way {
+        let [copy, lend] = self.paces.map(|paces| paces.into_iter().min().map_or(0, u64::from));
+        // In doubt it copies, which frees the sender sooner.
+        if 9 * lend < 8 * copy { Way::Lend } else { Way::Copy }
     }
 }
 
-#[derive(Default)]
 pub struct Race {
-    heats: [Heat; 4],
+    heats: [Heat; 3],
 }
 
-/// What to do with the next payload.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Turn {
-    pub way: Way,
-    pub is_timed: bool,
-}
-
-impl Race {
-    /// `len` is at least [`MIN_RACED`]. `is_one_way` says that this rank only sends for now.
-    pub fn turn(&self, len: usize, may_lend: bool, is_one_way: bool) -> Turn {
-        let heat = &self.heats[heat_of(len)];
-        let ways = [Way::Cached, Way::Streamed, Way::Remote];
-        let ways = &ways[..if may_lend && len >= MIN_REMOTE { 3 } else { 2 }];
-        let costs = ways.iter().map(|&way| (heat.cost(way, is_one_way), way));
-        let (least, winner) = costs.clone().min_by_key(|it| it.0).unwrap_or((0, Way::Cached));
-        let is_due = |&(cost, way): &(u64, Way)| {
-            let cost = cost.min(MOST_CREDIBLE_RATIO * least);
-            way != winner && heat.runners[way as usize].rested * least > PATIENCE * cost
+impl Default for Race {
+    fn default() -> Self {
+        let heat = Heat {
+            paces: [[u32::MAX; 4]; 2],
+            way: Way::Copy,
+            is_trial: false,
+            bytes_left: COPYING_TRIAL_BYTES,
+            untimed_bytes: 0,
         };
-        match costs.clone().find(is_due) {
-            Some((_, way)) => Turn { way, is_timed: true },
-            None => Turn {
-                way: winner,
-                is_timed: least == 0 || heat.untimed_bytes + len >= BYTES_PER_TIMING,
-            },
-        }
+        Self { heats: [heat; 3] }
+    }
+}
+
+/// Every length is at least [`MIN_LENT`].
+impl Race {
+    /// The way for the next payload.
+    pub fn way(&self, len: usize) -> Way {
+        self.heats[heat_of(len)].way
     }
 
-    /// Whether streaming stores have beaten ordinary ones.
-    #[inline]
-    pub fn streams(&self, len: usize) -> bool {
-        let heat = &self.heats[heat_of(len)];
-        (1..heat.cost(Way::Cached, false)).contains(&heat.cost(Way::Streamed, false))
-    }
-
-    /// Counts a payload for which it was the turn of `way`.
-    pub fn count(&mut self, len: usize, way: Way) {
+    /// Counts a payload, and returns whether to time it if it is copied.
+    pub fn count(&mut self, len: usize) -> bool {
         let heat = &mut self.heats[heat_of(len)];
-        heat.runners.iter_mut().for_each(|runner| runner.rested = (runner.rested + 1).min(1 << 20));
-        let runner = &mut heat.runners[way as usize];
-        runner.is_cold = std::mem::take(&mut runner.rested) > PATIENCE / 2;
+        heat.bytes_left = heat.bytes_left.saturating_sub(len);
+        if heat.bytes_left == 0 {
+            let trial_bytes = |way| match way {
+                Way::Copy => COPYING_TRIAL_BYTES,
+                Way::Lend => LENDING_TRIAL_PAYLOADS * len,
+            };
+            let winner = heat.winner();
+            let loser = if winner == Way::Copy { Way::Lend } else { Way::Copy };
+            heat.is_trial = !heat.is_trial;
+            (heat.way, heat.bytes_left) = match heat.is_trial {
+                true => (loser, trial_bytes(loser)),
+                false => (winner, PATIENCE * trial_bytes(loser).min(MOST_TRIAL_COST)),
+            };
+        }
         heat.untimed_bytes = heat.untimed_bytes.saturating_add(len);
+        heat.untimed_bytes >= BYTES_PER_TIMING
     }
 
+    /// `pace` is what a payload has cost both ends.
     pub fn record(&mut self, len: usize, way: Way, pace: u32) {
         let heat = &mut self.heats[heat_of(len)];
-        let Runner { paces, is_cold, .. } = &mut heat.runners[way as usize];
-        // Cold page tables can double a time. If the way is slow after all, it soon loses again.
-        *paces = [(pace >> u32::from(std::mem::take(is_cold))).max(1), paces[0]];
+        heat.paces[way as usize].rotate_right(1);
+        heat.paces[way as usize][0] = pace;
         heat.untimed_bytes = 0;
+        if !heat.is_trial {
+            heat.way = heat.winner();
+        }
     }
 }
 
 /// Each heat spans a factor of four, and the last has all that is longer.
 #[inline]
 fn heat_of(len: usize) -> usize {
-    ((len / MIN_RACED).max(1).ilog2() as usize / 2).min(3)
+    ((len / MIN_LENT).max(1).ilog2() as usize / 2).min(2)
 }
 
 #[cfg(test)]
@@ -137,13 +122,12 @@ mod tests {
 
     const LEN: usize = 128 << 10;
 
-    /// How many of 2,000 payloads take each way, when the ways have these paces.
-    fn shares(race: &mut Race, paces: [u32; 3], may_lend: bool) -> [usize; 3] {
-        let mut shares = [0; 3];
-        for _ in 0..2000 {
-            let Turn { way, is_timed } = race.turn(LEN, may_lend, false);
-            race.count(LEN, way);
-            if is_timed {
+    /// How many of 10,000 payloads take each way, when the ways have these paces.
+    fn shares(race: &mut Race, paces: [u32; 2]) -> [usize; 2] {
+        let mut shares = [0; 2];
+        for _ in 0..10_000 {
+            let way = race.way(LEN);
+            if race.count(LEN) {
                 race.record(LEN, way, paces[way as usize]);
             }
             shares[way as usize] += 1;
@@ -152,19 +136,11 @@ mod tests {
     }
 
     #[test]
-    fn the_quickest_way_takes_over_whenever_the_machine_changes() {
+    fn the_quicker_way_takes_over_whenever_the_machine_changes() {
         let mut race = Race::default();
-        for (paces, winner) in
-            [([40, 70, 200], 0), ([400, 60, 200], 1), ([400, 90, 50], 2), ([40, 70, 200], 0)]
-        {
-            let shares = shares(&mut race, paces, true);
-            assert!(shares[winner] > 1500, "{paces:?} gave {shares:?}");
-            assert_eq!(race.streams(LEN), paces[1] < paces[0]);
+        for (paces, winner) in [([80, 200], 0), ([80, 50], 1), ([30, 50], 0), ([400, 50], 1)] {
+            let shares = shares(&mut race, paces);
+            assert!(shares[winner] > 9_000, "{paces:?} gave {shares:?}");
         }
-    }
-
-    #[test]
-    fn a_refused_loan_is_not_offered_again() {
-        assert_eq!(shares(&mut Race::default(), [400, 400, 1], false)[2], 0);
     }
 }

@@ -2,21 +2,22 @@
 
 use std::cell::Cell;
 use std::ptr;
-use std::sync::atomic::{Ordering, fence};
 use std::time::Instant;
 
 use ccl_core::Signature;
 
 use crate::cache;
-use crate::race::{self, MIN_RACED, Race, Turn, Way};
-use crate::ring::{Loan, MAX_MESSAGE, Producer};
+use crate::gauge::Gauge;
+use crate::race::{self, MIN_LENT, Race, Way};
+use crate::ring::{Loan, MAX_MESSAGE, MIN_STREAMED, Producer};
 
 pub struct Sender {
     pub ring: Producer,
     race: Race,
+    gauge: Gauge,
     /// Stands in for the ring's slot while streaming wins, since callers use ordinary stores.
     staging: Vec<u8>,
-    /// The address that was asked for as a loan. The turn may change before it is sent.
+    /// The address that was asked for as a loan. The caller may send a copy all the same.
     requested: Cell<Option<usize>>,
     /// The length of a remote loan whose pace is still to be recorded.
     unpaced_loan: Option<usize>,
@@ -28,6 +29,7 @@ impl Sender {
         Self {
             ring,
             race: Race::default(),
+            gauge: Gauge::default(),
             staging: Vec::new(),
             requested: Cell::new(None),
             unpaced_loan: None,
@@ -39,26 +41,22 @@ impl Sender {
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<*mut u8> {
         let slot = self.ring.reserve(len)?;
-        if len < MIN_RACED || !self.race.streams(len) {
+        if len < MIN_STREAMED || !self.gauge.streams() {
             return Some(slot);
         }
         self.staging.reserve_exact(MAX_MESSAGE);
         Some(self.staging.as_mut_ptr())
     }
 
-    /// Whether the next payload, at least [`MIN_RACED`] long, should be lent.
-    pub fn wants_loan(&self, data: *const u8, len: usize, is_one_way: bool) -> bool {
-        let wants = self.turn(len, is_one_way).way == Way::Remote;
+    /// Whether the next payload should be lent.
+    pub fn wants_loan(&self, data: *const u8, len: usize) -> bool {
+        let wants = self.is_raced(len) && self.race.way(len) == Way::Lend;
         self.requested.set(wants.then_some(data.addr()));
         wants
     }
 
-    fn turn(&self, len: usize, is_one_way: bool) -> Turn {
-        if !self.ring.is_warm() {
-            return Turn { way: Way::Cached, is_timed: false };
-        }
-        let may_lend = self.ring.may_lend(Loan::Remote { address: 0 });
-        self.race.turn(len, may_lend, is_one_way)
+    fn is_raced(&self, len: usize) -> bool {
+        len >= MIN_LENT && self.ring.may_lend(Loan::Remote { address: 0 })
     }
 
     /// Sends the reserved message, whose payload is at `data`.
@@ -76,9 +74,9 @@ impl Sender {
         is_one_way: bool,
     ) {
         let slot = self.ring.reserved(len);
-        if len >= MIN_RACED {
+        if len >= MIN_STREAMED {
             // SAFETY: passed on from the caller.
-            return unsafe { self.send_raced(signature, data, len, is_one_way) };
+            return unsafe { self.send_long(signature, data, len, is_one_way) };
         }
         if !ptr::eq(data, slot) {
             // SAFETY: the caller vouches for `data`, and the slot holds `len` bytes.
@@ -89,7 +87,7 @@ impl Sender {
     }
 
     #[inline(never)]
-    unsafe fn send_raced(
+    unsafe fn send_long(
         &mut self,
         signature: Signature,
         data: *const u8,
@@ -97,29 +95,46 @@ impl Sender {
         is_one_way: bool,
     ) {
         let slot = self.ring.reserved(len);
-        let Turn { way, is_timed } = self.turn(len, is_one_way);
-        self.race.count(len, way);
+        let is_timed = self.is_raced(len) && self.race.count(len);
         self.record_loan();
-        if self.requested.take() == Some(data.addr()) && way == Way::Remote {
+        if self.requested.take() == Some(data.addr()) {
             self.unpaced_loan = Some(len);
-            let loan = Loan::Remote { address: data.addr() as u64 };
             // SAFETY: the caller vouches for the loan.
-            return unsafe { self.ring.lend(signature, data, len, loan) };
+            return unsafe {
+                self.lend(signature, data, len, Loan::Remote { address: data.addr() as u64 })
+            };
         }
         if !ptr::eq(data, slot) {
-            let streams =
-                if way == Way::Remote { self.race.streams(len) } else { way == Way::Streamed };
-            let start = (is_timed && way != Way::Remote).then(Instant::now);
+            let (streams, start) = (self.gauge.streams(), is_timed.then(Instant::now));
             // SAFETY: the caller vouches for `data`, and the slot holds `len` bytes.
             unsafe { cache::copy(data, slot, len, streams) };
             if let Some(start) = start {
-                // Stores that are still on their way belong to the time.
-                fence(Ordering::SeqCst);
-                self.race.record(len, way, race::pace(start.elapsed(), len));
+                // The receiver copies about as quickly, and at the same time unless it sends too.
+                // After streaming stores it is the slower.
+                let halves = if is_one_way { 2 } else { 4 } + u32::from(streams);
+                self.race.record(len, Way::Copy, race::pace(start.elapsed() * halves / 2, len));
             }
         }
         self.ring.send(signature, len);
         self.ring.prepare_next(len, is_one_way);
+        self.count_long(len);
+    }
+
+    /// Sends the reserved message, of at least [`MIN_STREAMED`] bytes, as a loan.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Producer::lend`].
+    pub unsafe fn lend(&mut self, signature: Signature, data: *const u8, len: usize, loan: Loan) {
+        // SAFETY: passed on from the caller.
+        unsafe { self.ring.lend(signature, data, len, loan) };
+        self.count_long(len);
+    }
+
+    fn count_long(&mut self, len: usize) {
+        if self.ring.are_patches_due(len) {
+            self.gauge.read(&self.ring);
+        }
     }
 
     /// Whether every loan is back.
@@ -138,7 +153,7 @@ impl Sender {
         let Some(len) = self.unpaced_loan else { return };
         let pace = self.ring.remote_pace();
         if pace != std::mem::replace(&mut self.last_remote_pace, pace) || !self.ring.has_loans() {
-            self.race.record(len, Way::Remote, pace);
+            self.race.record(len, Way::Lend, pace);
             self.unpaced_loan = None;
         }
     }

@@ -1,5 +1,6 @@
 //! A ring's memory is the peer's to write, so any bytes there must be harmless.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
@@ -7,22 +8,27 @@ use ccl_core::Signature;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::ring::{Consumer, MAX_MESSAGE, Payload, Producer};
+use crate::ring::{Consumer, MAX_MESSAGE, Payload, Producer, Size};
 
 /// Where the consumer's count and the first cell are.
 const COUNT_AT: u64 = 128;
 const FIRST_CELL_AT: u64 = 256;
+
+fn sizes() -> impl Strategy<Value = Size> {
+    prop_oneof![Just(Size::Small), Just(Size::Large)]
+}
 
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     #[test]
     fn a_forged_message_is_refused_or_lies_within_the_ring(
+        size in sizes(),
         kind in 0..4_u64,
         len in prop_oneof![0..200_u64, 0..2 * MAX_MESSAGE as u64, 0..1_u64 << 24],
         offset in prop_oneof![0..4 * MAX_MESSAGE as u64, any::<u64>()],
     ) {
-        let memory = File::from(Producer::create().unwrap().1);
+        let memory = File::from(Producer::create(size).unwrap().1);
         let cell = [1 | kind << 32 | len << 40, 0, 0, offset];
         memory.write_all_at(bytemuck::bytes_of(&cell), FIRST_CELL_AT).unwrap();
         let mut consumer = Consumer::adopt(memory.try_clone().unwrap().into()).unwrap().unwrap();
@@ -37,8 +43,38 @@ proptest! {
     }
 
     #[test]
-    fn a_count_past_what_was_sent_frees_nothing(count in 4_u32..) {
-        let (mut producer, memory) = Producer::create().unwrap();
+    fn payloads_of_mixed_lengths_stay_apart_and_two_always_fit(
+        size in sizes(),
+        lengths in prop::collection::vec((0..20_u32, any::<usize>()), 1..120),
+    ) {
+        let (mut producer, memory) = Producer::create(size).unwrap();
+        let mut consumer = Consumer::adopt(memory).unwrap().unwrap();
+        let mut unread = VecDeque::new();
+        let mut read = |(byte, len): (u8, usize)| {
+            let message = consumer.peek().unwrap().unwrap();
+            let Payload::Copied(data) = message.payload else { panic!("{message:?}") };
+            // SAFETY: the ring lends that many bytes.
+            assert!(unsafe { std::slice::from_raw_parts(data, message.len) } == vec![byte; len]);
+            consumer.release(false);
+        };
+        for (byte, (bits, random)) in (1..).zip(lengths) {
+            let len = (random % (2 << bits)).min(size.max_message());
+            while producer.reserve(len).is_none() {
+                prop_assert!(unread.len() >= 2);
+                read(unread.pop_front().unwrap());
+            }
+            // SAFETY: the slot holds that many bytes.
+            unsafe { producer.reserved(len).write_bytes(byte, len) };
+            producer.send(Signature::default(), len);
+            producer.prepare_next(len, false);
+            unread.push_back((byte, len));
+        }
+        unread.into_iter().for_each(read);
+    }
+
+    #[test]
+    fn a_count_past_what_was_sent_frees_nothing(count in 5_u32..) {
+        let (mut producer, memory) = Producer::create(Size::Large).unwrap();
         while producer.reserve(MAX_MESSAGE).is_some() {
             producer.send(Signature::default(), MAX_MESSAGE);
         }
@@ -52,7 +88,7 @@ proptest! {
 
 #[test]
 fn memory_that_could_shrink_is_not_taken_for_a_ring() {
-    let length = File::from(Producer::create().unwrap().1).metadata().unwrap().len();
+    let length = File::from(Producer::create(Size::Large).unwrap().1).metadata().unwrap().len();
     let unsealed = nix::sys::memfd::memfd_create("test", nix::sys::memfd::MFdFlags::MFD_CLOEXEC);
     let unsealed = File::from(unsealed.unwrap());
     unsealed.set_len(length).unwrap();

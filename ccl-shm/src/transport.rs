@@ -9,8 +9,7 @@ use ccl_core::{Error, Result, Signature};
 use crate::heap::SharedHeap;
 use crate::link::{Link, Look};
 use crate::mailbox::Mailbox;
-use crate::race::MIN_RACED;
-use crate::ring::{Loan, MAX_MESSAGE, Producer, Sleeper};
+use crate::ring::{Loan, MIN_STREAMED, Producer, Size, Sleeper};
 use crate::sender::Sender;
 use crate::socket::Note;
 use crate::system_error;
@@ -26,6 +25,7 @@ const IDLE_POLLS_PER_LOOK: u32 = 1024;
 pub struct ShmTransport {
     mailbox: Mailbox,
     heap: SharedHeap,
+    size: Size,
     links: Vec<Link>,
     dirty_links: Vec<LinkId>,
     /// Links that may have loans out.
@@ -44,6 +44,7 @@ impl ShmTransport {
         Ok(Self {
             mailbox: Mailbox::new(identity.clone())?,
             heap: heap.clone(),
+            size: Size::among(identity.size),
             links: Vec::new(),
             dirty_links: Vec::new(),
             lending_links: Vec::new(),
@@ -187,8 +188,8 @@ unsafe impl Transport for ShmTransport {
     fn reach(&self, address: &[u8]) -> Option<LinkCost> {
         self.socket_name(address)?;
         let mut cost = LinkCost::typical(LinkClass::HostMemory);
-        cost.max_message = MAX_MESSAGE as u32;
-        cost.best_message = MAX_MESSAGE as u32;
+        cost.max_message = self.size.max_message() as u32;
+        cost.best_message = cost.max_message;
         Some(cost)
     }
 
@@ -196,7 +197,8 @@ unsafe impl Transport for ShmTransport {
         let name = self.socket_name(address);
         let name = name.ok_or_else(|| Error::garbled(peer, "an address on this host"))?;
         let index = self.mailbox.open(peer, name)?;
-        let (ring, memory) = Producer::create().map_err(|it| system_error("make a ring", it))?;
+        let (ring, memory) =
+            Producer::create(self.size).map_err(|it| system_error("make a ring", it))?;
         let note = Note::new(Note::RING, channel.into());
         self.mailbox.peers[index].post(note, Some(Arc::new(memory)))?;
         self.mailbox.posted(index);
@@ -206,8 +208,8 @@ unsafe impl Transport for ShmTransport {
 
     #[inline(always)]
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<Option<NonNull<u8>>> {
-        if len > MAX_MESSAGE {
-            return Err(too_long(len));
+        if len > self.size.max_message() {
+            return Err(too_long(len, self.size.max_message()));
         }
         self.mailbox.peers[self.links[link].peer].check_present()?;
         match self.links[link].outgoing.reserve(len) {
@@ -218,10 +220,10 @@ unsafe impl Transport for ShmTransport {
 
     #[inline(always)]
     fn borrows(&self, link: LinkId, data: *const u8, len: usize) -> Borrow {
-        if len < MIN_RACED {
+        if len < MIN_STREAMED {
             return Borrow::No;
         }
-        let is_remote = self.links[link].outgoing.wants_loan(data, len, self.run >= ONE_WAY_RUN);
+        let is_remote = self.links[link].outgoing.wants_loan(data, len);
         let is_mapped = || len >= MIN_MAPPED_LOAN && self.heap.find(data, len).is_some();
         if is_remote || is_mapped() { Borrow::UntilFlushed } else { Borrow::Briefly }
     }
@@ -245,7 +247,7 @@ unsafe impl Transport for ShmTransport {
         // SAFETY: the caller keeps the memory as `borrows` asked.
         unsafe {
             match mapped {
-                Some(loan) => outgoing.ring.lend(signature, data, len, loan),
+                Some(loan) => outgoing.lend(signature, data, len, loan),
                 None => outgoing.send(signature, data, len, self.run >= ONE_WAY_RUN),
             }
         }
@@ -326,7 +328,7 @@ unsafe impl Transport for ShmTransport {
 }
 
 #[cold]
-fn too_long(len: usize) -> Error {
-    let remedy = format_args!("send at most {MAX_MESSAGE}");
+fn too_long(len: usize, limit: usize) -> Error {
+    let remedy = format_args!("send at most {limit}");
     Error::invalid(format_args!("a message has {len} bytes"), remedy)
 }

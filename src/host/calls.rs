@@ -1,8 +1,8 @@
 //! The typed calls of a host communicator.
 
 use ccl_core::{Op, Result};
-use smallvec::SmallVec;
 
+use super::request::Calls;
 use super::{Buffers, Communicator, HostElement, Request};
 
 /// All ranks make the same collective calls, in the same order. Each returns when this rank's
@@ -126,11 +126,12 @@ impl Communicator {
     /// Runs several calls together. Collectives run in order; the sends to each peer, and the
     /// receives from each, run in order too and beside everything else. If one call is refused,
     /// none starts.
+    #[inline]
     pub fn group<'a>(&self, requests: impl IntoIterator<Item = Request<'a>>) -> Result<()> {
-        let mut calls = SmallVec::<[_; 4]>::new();
-        for request in requests {
-            calls.push(request.resolve(self.rank(), self.size())?);
-        }
+        let mut calls = Calls::new();
+        requests
+            .into_iter()
+            .try_for_each(|request| request.add_to(&mut calls, self.rank(), self.size()))?;
         // SAFETY: the requests borrow their buffers for longer than this call, outputs exclusively.
         unsafe { self.run_raw(&calls) }
     }

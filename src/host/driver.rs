@@ -21,7 +21,9 @@ pub(super) const WAKE_TIME: Duration = Duration::from_millis(2);
 /// A yield that takes this long gave the core to other work, which keeps it for a whole time
 /// slice. A sleeper would have got it back at once.
 const SLOW_YIELD: Duration = Duration::from_micros(1500);
-/// How long waits then sleep where they would have yielded.
+/// One wait with a slow yield may only have met a peer that was still computing. After another
+/// within this many waits, waits sleep for a while where they would have yielded.
+const SLOW_WAITS_APART: u32 = 4;
 const SLEEPY_TIME: Duration = Duration::from_millis(30);
 /// The length of a sleep that no descriptor is sure to end.
 const NAP: Duration = Duration::from_millis(1);
@@ -31,6 +33,19 @@ pub(super) struct State {
     /// Threads that are in a call, but have let go of the lock.
     waiters: usize,
     sleepy_until: Instant,
+    /// Waits that have yielded since the last slow yield.
+    waits_since_slow: u32,
+}
+
+impl State {
+    fn count_yield(&mut self, time: Duration, is_first_of_wait: bool) {
+        self.waits_since_slow = self.waits_since_slow.saturating_add(is_first_of_wait.into());
+        if time >= SLOW_YIELD
+            && (1..=SLOW_WAITS_APART).contains(&std::mem::take(&mut self.waits_since_slow))
+        {
+            self.sleepy_until = Instant::now() + SLEEPY_TIME;
+        }
+    }
 }
 
 pub(super) type Guard<'a> = MutexGuard<'a, State>;
@@ -60,7 +75,12 @@ impl Driver {
         })?);
         let weak = Arc::downgrade(&alarm);
         health.on_failure(move |_| _ = weak.upgrade().map(|alarm| alarm.write(1)));
-        let state = Mutex::new(State { core, waiters: 0, sleepy_until: Instant::now() });
+        let state = Mutex::new(State {
+            core,
+            waiters: 0,
+            sleepy_until: Instant::now(),
+            waits_since_slow: u32::MAX,
+        });
         let health = health.clone();
         Ok(Self { state, contenders: AtomicUsize::new(0), alarm, health, is_crowded, timeout })
     }
@@ -136,7 +156,7 @@ impl Driver {
         mut awaited: impl FnMut(&mut Communicator) -> Option<Submission>,
     ) -> Result<()> {
         let mut spins = 0;
-        let mut idle_since = None;
+        let (mut idle_since, mut has_yielded) = (None, false);
         while let Some(submission) = awaited(&mut state.core) {
             if self.contenders.load(Relaxed) > 0 {
                 state = self.unlocked(state, || self.let_contender_in());
@@ -161,9 +181,7 @@ impl Driver {
                     idle_since = idle_since.filter(|_| !moved);
                 } else {
                     state = self.unlocked(state, std::thread::yield_now);
-                    if now.elapsed() >= SLOW_YIELD {
-                        state.sleepy_until = Instant::now() + SLEEPY_TIME;
-                    }
+                    state.count_yield(now.elapsed(), !std::mem::replace(&mut has_yielded, true));
                 }
             }
         }

@@ -5,8 +5,12 @@ use std::marker::PhantomData;
 
 use ccl_core::{Call, Collective, Counts, DataType, Error, Op, RawBuffers, Result};
 
+use smallvec::SmallVec;
+
 use super::HostElement;
 use crate::shape::{Extent, Extents};
+
+pub(super) type Calls = SmallVec<[(Call, RawBuffers); 4]>;
 
 /// The buffers of a call: `&mut data` to work in place, or `(&input, &mut output)`.
 ///
@@ -157,13 +161,28 @@ impl<'a> Request<'a> {
         Self { call, extents, custom: is_custom.then_some(count_bytes::<T>), borrow: PhantomData }
     }
 
+    /// [Resolves](Self::resolve) one of a group. Sends and receives need no more than the
+    /// executor's checks, and are kept so short that a group of them folds to constants.
+    #[inline(always)]
+    pub(super) fn add_to(self, calls: &mut Calls, rank: usize, ranks: usize) -> Result<()> {
+        if !self.call.collective.is_point_to_point() || self.custom.is_some() {
+            return self.add_resolved(calls, rank, ranks);
+        }
+        let Self { mut call, extents, .. } = self;
+        let buffers = extents.fit_transfer(&mut call);
+        calls.push((call, buffers));
+        Ok(())
+    }
+
+    fn add_resolved(self, calls: &mut Calls, rank: usize, ranks: usize) -> Result<()> {
+        self.resolve(rank, ranks).map(|call| calls.push(call))
+    }
+
     /// The call, with buffers that are valid for it for `'a`.
     #[inline(always)]
     pub(super) fn resolve(self, rank: usize, ranks: usize) -> Result<(Call, RawBuffers)> {
         let Self { mut call, extents, custom, .. } = self;
         let buffers = match custom {
-            // A group's requests are not constants, and these need no more than the executor's check.
-            None if call.collective.is_point_to_point() => Ok(extents.fit_transfer(&mut call)),
             None => extents.fit(&mut call, rank, ranks),
             Some(count_bytes) => fit_custom(extents, &mut call, count_bytes, rank, ranks),
         };

@@ -43,7 +43,8 @@ impl Library {
     /// The recipe for `call`, if it is at hand. Only a call that was checked has one.
     #[inline(always)]
     pub fn find(&self, call: &Call) -> Option<&Rc<Recipe>> {
-        self.recipes[slot(call)].as_ref().filter(|recipe| recipe.call == *call)
+        let recipe = self.recipes[slot(call)].as_ref()?;
+        (recipe.call == *call).then_some(recipe)
     }
 
     /// The recipe that [`find`](Self::find) or [`prepare`](Self::prepare) has just had for `call`.

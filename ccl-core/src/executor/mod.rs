@@ -19,8 +19,12 @@ pub(crate) use self::script::Performance;
 use self::step::Workspace;
 use self::task::Task;
 use crate::plan::Planner;
+use crate::reduce::prefetch;
 use crate::router::Router;
 use crate::{Call, Collective, Error, Health, Journal, RawBuffers, Result, Side, Signature};
+
+/// So much of an output is fetched while the first messages travel.
+const PREFETCHED_OUTPUT: usize = 1 << 10;
 
 /// Calls that run one after another: the collectives, or the messages in one direction of a pair.
 #[derive(Default)]
@@ -128,10 +132,13 @@ impl Communicator {
         polls: u32,
     ) -> Result<Submission> {
         self.check()?;
-        let is_known_good = |(call, buffers): &(Call, RawBuffers)| {
-            self.library.find(call).is_some_and(|recipe| recipe.needs.judge(*buffers).is_ok())
-        };
-        let is_checked = calls.len() <= MAX_GROUP_CALLS && calls.iter().all(is_known_good);
+        let mut is_checked = calls.len() <= MAX_GROUP_CALLS;
+        for (call, buffers) in calls {
+            let needs = self.library.find(call).map(|recipe| &recipe.needs);
+            is_checked = is_checked && needs.is_some_and(|needs| needs.judge(*buffers).is_ok());
+            let output_bytes = needs.map_or(0, |needs| needs.bytes(Side::Output));
+            prefetch(buffers.output, output_bytes.min(PREFETCHED_OUTPUT));
+        }
         if !is_checked {
             check_group(calls, self.rank, self.ranks)?;
             // SAFETY: the group has just been checked, and the caller vouches for its buffers.
@@ -148,7 +155,7 @@ impl Communicator {
     /// # Safety
     ///
     /// As for [`submit`](Self::submit), with calls that have been checked.
-    #[inline]
+    #[inline(always)]
     unsafe fn start_all(
         &mut self,
         calls: &[(Call, RawBuffers)],

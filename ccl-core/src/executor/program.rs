@@ -1,5 +1,6 @@
 //! A schedule made ready to run: loops unrolled, stripes laid out, links opened.
 
+use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 use core::ops::Range;
 
@@ -7,6 +8,7 @@ use smallvec::SmallVec;
 
 use crate::router::{Link, Router};
 use crate::schedule::{Form, Operand, Schedule, Step};
+use crate::transport::LinkClass;
 use crate::{Result, Side};
 
 /// Sends and receives have this channel to themselves, so they never queue behind a collective.
@@ -37,6 +39,16 @@ pub(super) struct Lane {
     /// Which of the program's are its own.
     pub instructions: Range<usize>,
     pub first_round: usize,
+    pub part: Part,
+}
+
+/// A schedule's lane that starts by sending input is split, so that those sends need not wait for
+/// the answers of earlier rounds. The tail comes right after its head, and never overtakes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Part {
+    Whole,
+    Head,
+    Tail,
 }
 
 #[derive(Debug, Default)]
@@ -50,6 +62,8 @@ pub(super) struct Program {
     pub scratch_slots: usize,
     /// Every link that is sent on.
     pub outgoing: Vec<Link>,
+    /// Whether one of them crosses a network.
+    pub has_network: bool,
 }
 
 impl Program {
@@ -73,8 +87,10 @@ impl Program {
                 program.scratch_slots += lane.scratch_slots() as usize;
             }
         }
-        program.outgoing.sort_unstable_by_key(|link| (link.peer, link.id));
+        program.outgoing.sort_unstable();
         program.outgoing.dedup();
+        let mut costs = program.outgoing.iter().filter_map(|link| router.cost(link.peer as usize));
+        program.has_network = costs.any(|cost| cost.class == LinkClass::Network);
         Ok(program)
     }
 
@@ -103,20 +119,42 @@ impl Program {
     }
 
     fn add_lane(&mut self, instructions: Vec<Instruction>, first_round: usize) {
-        for place in instructions.iter().flat_map(|instruction| &instruction.destinations) {
-            if let Place::Link(link) = place {
-                self.outgoing.push(*link);
-            }
-        }
-        if !instructions.is_empty() {
-            let first = self.instructions.len();
-            self.instructions.extend(instructions);
-            self.lanes.push(Lane { instructions: first..self.instructions.len(), first_round });
+        self.outgoing.extend(instructions.iter().flat_map(Instruction::outgoing));
+        let (first, split) = (self.instructions.len(), head_len(&instructions));
+        self.instructions.extend(instructions);
+        let end = self.instructions.len();
+        let mut add =
+            |instructions, part| self.lanes.push(Lane { instructions, first_round, part });
+        if split > 0 {
+            add(first..first + split, Part::Head);
+            add(first + split..end, Part::Tail);
+        } else if first < end {
+            add(first..end, Part::Whole);
         }
     }
 }
 
+/// How many of a lane's first instructions may run ahead of the others, or 0.
+fn head_len(instructions: &[Instruction]) -> usize {
+    let is_free = |instruction: &&Instruction| {
+        instruction.sources.iter().all(|(place, _)| *place == Place::Input)
+            && !instruction.destinations.iter().any(|place| matches!(place, Place::Scratch(_)))
+    };
+    let (head, tail) = instructions.split_at(instructions.iter().take_while(is_free).count());
+    // Messages on one link must keep their order.
+    let head_links: BTreeSet<_> = head.iter().flat_map(Instruction::outgoing).collect();
+    let is_apart = !tail.iter().flat_map(Instruction::outgoing).any(|it| head_links.contains(&it));
+    if is_apart && !head_links.is_empty() && !tail.is_empty() { head.len() } else { 0 }
+}
+
 impl Instruction {
+    fn outgoing(&self) -> impl Iterator<Item = Link> {
+        self.destinations.iter().filter_map(|place| match place {
+            Place::Link(link) => Some(*link),
+            _ => None,
+        })
+    }
+
     fn new(step: &Step, mut place: impl FnMut(Operand) -> Result<Place>) -> Result<Self> {
         let sources = step.sources.iter().map(|source| Ok((place(source.operand)?, source.form)));
         let sources = sources.collect::<Result<_>>()?;

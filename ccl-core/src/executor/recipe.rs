@@ -10,6 +10,13 @@ use crate::reduce::Reducer;
 use crate::schedule::Layout;
 use crate::{Call, Collective, RawBuffers, Side, Signature};
 
+/// An output of this many bytes would only push everything else out of the cache.
+const STREAMING_BYTES: usize = 8 << 20;
+/// Bytes in flight keep a network busy. In shared memory they only push others out of the cache.
+const NETWORK_HEAD_START: usize = 16 << 20;
+/// Bounds the work of one poll.
+const MOST_ROUNDS_AHEAD: usize = 16;
+
 /// Where one block's chunk is in the caller's buffers.
 #[derive(Clone, Copy)]
 pub(super) struct Piece {
@@ -37,6 +44,8 @@ pub(super) struct Recipe {
     pub queue: usize,
     pub chunk_bytes: usize,
     pub rounds: usize,
+    /// How many rounds a [head](super::program::Part) may have run that its tail has not.
+    pub head_start: usize,
     /// Each instruction's chunk in round 0, which is all that a small call has.
     pub first_chunks: Vec<Chunk>,
     pub script: Option<Script>,
@@ -52,12 +61,15 @@ impl Recipe {
         queue: usize,
         chunk_bytes: usize,
     ) -> Self {
+        let ahead = if program.has_network { NETWORK_HEAD_START } else { 0 };
+        let head_start = (ahead / (chunk_bytes * program.stripes)).clamp(1, MOST_ROUNDS_AHEAD);
         let mut recipe = Self {
             call: call.clone(),
             needs,
             signature: Signature::new(call, 0),
             reducer,
             rounds: Layout::new(call, program.parts, chunk_bytes).rounds(),
+            head_start,
             program,
             queue,
             chunk_bytes,
@@ -73,6 +85,11 @@ impl Recipe {
     #[inline]
     pub fn scratch_bytes(&self) -> usize {
         self.program.scratch_slots * self.chunk_bytes
+    }
+
+    #[inline]
+    pub fn has_long_output(&self) -> bool {
+        self.needs.bytes(Side::Output) >= STREAMING_BYTES
     }
 
     /// `buffers` have been checked.

@@ -1,12 +1,12 @@
-//! A short call as a flat list of actions, with every offset worked out.
+//! A call of one round as a flat list of actions, with every offset worked out.
 //!
-//! Such a call is over in tens of nanoseconds, so walking rounds and lanes would be most of it.
+//! A short call is over in tens of nanoseconds, so walking rounds and lanes would be most of it.
 
 use alloc::vec::Vec;
 use core::mem::MaybeUninit;
 use core::ptr::{self, NonNull};
 
-use super::program::{Instruction, Place};
+use super::program::{Instruction, Part, Place};
 use super::recipe::{Piece, Recipe};
 use super::step::mismatch;
 use crate::reduce::{Term, copy};
@@ -15,8 +15,6 @@ use crate::schedule::Form;
 use crate::transport::{Borrow, Transport};
 use crate::{Counts, RawBuffers, Result, Signature};
 
-/// A longer message is better written to all its destinations in one pass.
-const MAX_BYTES: usize = 8 << 10;
 const MAX_SOURCES: usize = 8;
 /// A shorter payload is copied sooner than a transport is asked whether it would borrow it.
 const MIN_LENT: usize = 1 << 10;
@@ -40,7 +38,7 @@ enum Operand {
 }
 
 enum Action {
-    Send { from: Local, link: Link, len: usize },
+    Send { from: Local, link: Link, len: usize, result: Form },
     Receive { link: Link, to: Local, len: usize },
     Copy { from: Local, to: Local, len: usize },
     Reduce { sources: Vec<(Operand, Term)>, to: Local, len: usize, result: Form },
@@ -65,11 +63,12 @@ pub struct Performance<'a> {
 }
 
 impl Script {
-    /// `None` unless the call is short, and has one lane, one round and one transport.
+    /// `None` unless the call has one lane, one round and one transport.
     pub fn new(recipe: &Recipe) -> Option<Self> {
         let program = &recipe.program;
         let is_lopsided = matches!(recipe.call.counts, Counts::PerPair { .. });
-        if recipe.rounds != 1 || program.lanes.len() > 1 || is_lopsided {
+        let lanes = program.lanes.iter().filter(|lane| lane.part != Part::Tail).count();
+        if recipe.rounds != 1 || lanes > 1 || is_lopsided || recipe.has_long_output() {
             return None;
         }
         let places = program.instructions.iter().flat_map(|instruction| {
@@ -90,7 +89,7 @@ impl Script {
 
     fn add(&mut self, recipe: &Recipe, instruction: &Instruction, piece: Piece) -> Option<()> {
         let (&Instruction { result, span, .. }, len) = (instruction, piece.len);
-        if span > 1 || len > MAX_BYTES || instruction.sources.len() > MAX_SOURCES {
+        if span > 1 || instruction.sources.len() > MAX_SOURCES {
             return None;
         }
         let local = |base, offset| Operand::Local(Local { base, offset });
@@ -115,6 +114,8 @@ impl Script {
             [(source, term)] if recipe.reducer.is_copy(&term, result) => Some(source),
             _ => None,
         };
+        // The output goes last, so that it is what is sent on.
+        locals.sort_by_key(|local| local.base == OUTPUT);
         let from = if let Some(Operand::Local(from)) = copied {
             from
         } else {
@@ -125,7 +126,7 @@ impl Script {
             });
             to
         };
-        self.actions.extend(links.into_iter().map(|link| Action::Send { from, link, len }));
+        self.actions.extend(links.into_iter().map(|link| Action::Send { from, link, len, result }));
         self.actions.extend(locals.into_iter().map(|to| Action::Copy { from, to, len }));
         Some(())
     }
@@ -180,7 +181,9 @@ impl Performance<'_> {
         // SAFETY: every place lies within its buffer by the layout.
         unsafe {
             match *action {
-                Action::Send { from, link, len } => self.send(from, link, len, transport),
+                Action::Send { from, link, len, result } => {
+                    self.send(from, link, len, result, transport)
+                }
                 Action::Receive { link, to, len } => self.receive(link, to, len, transport),
                 Action::Copy { from, to, len } => {
                     copy(self.at(from), self.at(to), len);
@@ -210,6 +213,7 @@ impl Performance<'_> {
         from: Local,
         link: Link,
         len: usize,
+        result: Form,
         transport: &mut (impl Transport + ?Sized),
     ) -> Result<bool> {
         let Some(slot) = transport.reserve(link.id, len)? else { return Ok(false) };
@@ -218,9 +222,11 @@ impl Performance<'_> {
             && match transport.borrows(link.id, data, len) {
                 Borrow::No => false,
                 Borrow::Briefly => true,
-                Borrow::UntilFlushed => {
-                    from.base == INPUT && !self.recipe.overwrites_input(self.buffers)
-                }
+                Borrow::UntilFlushed => match from.base {
+                    INPUT => !self.recipe.overwrites_input(self.buffers),
+                    OUTPUT => result == Form::Final,
+                    _ => false,
+                },
             };
         // SAFETY: the slot holds `len` bytes, and what is lent stays as the transport asked.
         unsafe {

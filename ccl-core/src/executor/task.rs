@@ -5,14 +5,12 @@ use core::ptr;
 
 use smallvec::SmallVec;
 
+use super::program::Part;
 use super::recipe::{Chunk, Recipe};
 use super::script::Performance;
 use super::step::{Frame, Workspace};
 use crate::router::Router;
-use crate::{RawBuffers, Result, Side, Signature};
-
-/// An output of this many bytes would only push everything else out of the cache.
-const STREAMING_BYTES: usize = 8 << 20;
+use crate::{RawBuffers, Result, Signature};
 
 #[derive(Clone, Copy)]
 struct Cursor {
@@ -47,7 +45,7 @@ impl Task {
             scratch: ptr::null_mut(),
             signature,
             input_is_stable: !overwrites_input,
-            streaming: recipe.needs.bytes(Side::Output) >= STREAMING_BYTES && !overwrites_input,
+            streaming: recipe.has_long_output() && !overwrites_input,
             recipe,
         };
         Self { group, record: 0, acted: 0, frame, cursors, flushed: 0 }
@@ -58,7 +56,8 @@ impl Task {
         self.frame.signature
     }
 
-    /// Runs each lane up to its next wait or the end of its round, so that lanes take turns.
+    /// Runs each lane up to its next wait or the end of its round, so that lanes take turns. A head
+    /// goes on until it is far enough ahead.
     /// Sets `moved` if anything happened, and returns whether the call is complete.
     ///
     /// # Safety
@@ -85,8 +84,14 @@ impl Task {
         }
         let program = &*recipe.program;
         let mut running = false;
-        for (cursor, lane) in self.cursors.iter_mut().zip(&program.lanes) {
-            while cursor.round < recipe.rounds {
+        for (index, lane) in program.lanes.iter().enumerate() {
+            let end = match lane.part {
+                Part::Whole => self.cursors[index].round + 1,
+                Part::Head => self.cursors[index + 1].round + recipe.head_start * program.stripes,
+                Part::Tail => self.cursors[index - 1].round.min(self.cursors[index].round + 1),
+            };
+            let cursor = &mut self.cursors[index];
+            while cursor.round < end.min(recipe.rounds) {
                 let instruction = &program.instructions[cursor.instruction];
                 let chunk: &Chunk = match cursor.round {
                     0 => &recipe.first_chunks[cursor.instruction],
@@ -101,7 +106,6 @@ impl Task {
                 if cursor.instruction == lane.instructions.end {
                     cursor.instruction = lane.instructions.start;
                     cursor.round += program.stripes;
-                    break;
                 }
             }
             running |= cursor.round < recipe.rounds;

@@ -206,7 +206,9 @@ impl Tally {
         let moved = fan * per_kib / if is_copied && !phase.duplex { 2 } else { 1 };
         let queued = nics.map_or(0, |nics| u128::from(phase.per_host) * per_kib / nics);
         let fold = if phase.folds { self.fold_per_kib } else { 0 };
-        let per_rank = span * (queued.max(moved) + (fan + 1) * fold);
+        // What a network delivers is passed over once in any case, and one reduction hides in that.
+        let passes = if nics.is_some() { fan - 1 } else { fan + 1 };
+        let per_rank = span * (queued.max(moved) + passes * fold);
         let (own, other) = if phase.duplex { (2 * fan, 0) } else { (fan, 1) };
         if is_parallel {
             wait += (own + other) * core::mem::take(&mut overhead);

@@ -7,6 +7,16 @@ use super::number::{Number, map};
 /// The size of a cache line, to which streaming stores are aligned.
 pub(super) const LINE: usize = 64;
 
+/// Starts to fetch the line at `_at`, which may be any address.
+#[inline(always)]
+pub(super) fn prefetch(_at: *const u8) {
+    #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    unsafe {
+        core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T0 }>(_at.cast());
+    }
+}
+
 /// A value of such a type proves that the CPU has the instruction set.
 pub(super) trait Isa: Copy {
     #[inline(always)]
@@ -29,10 +39,6 @@ pub(super) trait Isa: Copy {
         // SAFETY: the caller vouches for both lines.
         unsafe { to.copy_from(from, LINE) }
     }
-
-    /// Starts to fetch the line at `_at`, which may be any address.
-    #[inline(always)]
-    fn prefetch(self, _at: *const u8) {}
 
     /// Orders earlier streaming stores before later stores.
     #[inline(always)]

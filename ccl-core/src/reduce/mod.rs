@@ -126,6 +126,12 @@ impl Reducer {
     }
 }
 
+/// Starts to fetch the `bytes` at `start`, which may be any address.
+#[inline]
+pub(crate) fn prefetch(start: *const u8, bytes: usize) {
+    (0..bytes).step_by(LINE).for_each(|at| isa::prefetch(start.wrapping_add(at)));
+}
+
 /// # Safety
 /// As for [`Reducer::run`].
 #[inline]

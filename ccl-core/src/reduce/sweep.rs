@@ -6,7 +6,7 @@
 use core::mem::MaybeUninit;
 
 use super::Term;
-use super::isa::{Isa, LINE};
+use super::isa::{Isa, LINE, prefetch};
 use super::number::{Accumulator, Number, map};
 use crate::schedule::Form;
 use crate::{MAX_RANKS, Op};
@@ -168,7 +168,7 @@ pub(super) unsafe fn sweep<T: Number, O: Operator, const N: usize>(
         if block >= LINE && end - at > PREFETCH_DISTANCE {
             for term in core::iter::once(pass.first).chain(pass.others) {
                 for line in 0..block / LINE {
-                    isa.prefetch(term.data.wrapping_add(at + PREFETCH_DISTANCE + line * LINE));
+                    prefetch(term.data.wrapping_add(at + PREFETCH_DISTANCE + line * LINE));
                 }
             }
         }

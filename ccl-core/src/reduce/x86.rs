@@ -107,12 +107,6 @@ macro_rules! instruction_set {
             }
 
             #[inline(always)]
-            fn prefetch(self, at: *const u8) {
-                // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
-                unsafe { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
-            }
-
-            #[inline(always)]
             fn fence(self) {
                 // SAFETY: every x86-64 CPU has SSE.
                 unsafe { _mm_sfence() }

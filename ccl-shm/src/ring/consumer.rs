@@ -6,8 +6,9 @@ use std::os::fd::OwnedFd;
 use ccl_core::Signature;
 
 use super::{
-    DATA_ALIGN, DATA_BYTES, FIRST_LINE_BYTES, INLINE_BYTES, Label, Loan, MAX_MESSAGE,
-    PREFETCHED_BYTES, Ring, Sleeper, UNTOLD_BYTES, UNTOLD_CELLS, kind,
+    BYTES_PER_VISIT, DATA_ALIGN, FIRST_LINE_BYTES, INLINE_BYTES, Label, Loan, MAX_MESSAGE,
+    MIN_STREAMED, PATCH_BYTES, POCKET_BYTES, Ring, Sleeper, UNTOLD_BYTES, UNTOLD_CELLS, kind,
+    passes,
 };
 use crate::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::atomic::fence;
@@ -38,9 +39,10 @@ pub struct Consumer {
     untold_bytes: usize,
     /// The last message's length, which the next is likely to have.
     last_len: usize,
-    last_offset: usize,
     /// A private copy of the shared word.
     refused: u32,
+    /// In messages of at least [`MIN_STREAMED`] bytes.
+    long_bytes: u64,
 }
 
 impl Consumer {
@@ -52,8 +54,8 @@ impl Consumer {
             told: 0,
             untold_bytes: 0,
             last_len: 0,
-            last_offset: 0,
             refused: 0,
+            long_bytes: 0,
         }))
     }
 
@@ -71,13 +73,12 @@ impl Consumer {
         let word = |index: usize| cell.words[index].load(Relaxed);
         let payload = match kind {
             _ if len > MAX_MESSAGE => return Err(Corrupt),
-            kind::COPIED if len <= INLINE_BYTES => Payload::Copied(self.ring.inline(self.released)),
+            kind::COPIED if len <= POCKET_BYTES => {
+                Payload::Copied(self.ring.short(self.released, len))
+            }
             kind::COPIED => match word(0) {
-                offset if offset > (DATA_BYTES - len) as u64 => return Err(Corrupt),
-                offset => {
-                    self.last_offset = offset as usize;
-                    Payload::Copied(self.ring.data(self.last_offset))
-                }
+                offset if offset > (self.ring.data_bytes() - len) as u64 => return Err(Corrupt),
+                offset => Payload::Copied(self.ring.data(offset as usize)),
             },
             kind::REMOTE | kind::MAPPED if self.refused & 1 << kind != 0 => return Ok(None),
             kind::REMOTE => Payload::Lent(Loan::Remote { address: word(1) }),
@@ -87,7 +88,7 @@ impl Consumer {
         if len > INLINE_BYTES
             && let Payload::Copied(data) = payload
         {
-            cache::lines(data.cast_mut(), len.min(PREFETCHED_BYTES)).for_each(cache::expect_read);
+            cache::lines(data.cast_mut(), len.min(POCKET_BYTES)).for_each(cache::expect_read);
         }
         self.last_len = len;
         let signature = bytemuck::cast([0, 1].map(|half| cell.signature[half].load(Relaxed)));
@@ -112,6 +113,11 @@ impl Consumer {
     /// always can if `is_awaited`.
     #[inline]
     pub fn release(&mut self, is_awaited: bool) -> bool {
+        if self.last_len >= MIN_STREAMED
+            && passes(&mut self.long_bytes, self.last_len, BYTES_PER_VISIT / 2)
+        {
+            self.read_patches();
+        }
         self.released = self.released.wrapping_add(1);
         self.untold_bytes += self.last_len.next_multiple_of(DATA_ALIGN);
         // A refused loan comes as a copy, but its lender waits all the same.
@@ -126,6 +132,14 @@ impl Consumer {
         tells
     }
 
+    #[cold]
+    fn read_patches(&self) {
+        cache::lines(self.ring.patches(), 2 * PATCH_BYTES).for_each(|line| {
+            // SAFETY: the line is in the mapping, and its value is not used.
+            unsafe { line.read_volatile() };
+        });
+    }
+
     /// Tells the producer, with the next release, how quickly its memory was read.
     pub fn report_pace(&self, pace: u32) {
         self.ring.shared().released.pace.store(pace, Relaxed);
@@ -135,10 +149,8 @@ impl Consumer {
     /// This slows the producer down if it has not yet written there.
     #[inline]
     pub fn read_ahead(&self, later: u32) {
-        let offset =
-            self.last_offset + (later as usize + 1) * self.last_len.next_multiple_of(DATA_ALIGN);
         let index = self.released.wrapping_add(later);
-        self.ring.for_lines(index, offset, self.last_len, cache::expect_read);
+        self.ring.for_lines(index, self.last_len, cache::expect_read);
     }
 
     pub fn own_sleeper(&self) -> &Sleeper {

@@ -17,23 +17,55 @@ pub use producer::Producer;
 use crate::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 use crate::{cache, memory};
 
-/// The largest payload.
-pub const MAX_MESSAGE: usize = 256 << 10;
-/// Three payloads, since wrapping around can waste almost one and two must fit.
-const DATA_BYTES: usize = 3 * MAX_MESSAGE + UNTOLD_BYTES;
+/// The largest payload of any ring.
+pub const MAX_MESSAGE: usize = Size::Large.max_message();
 const CELLS: usize = 64;
 /// The consumer keeps less than this much free room to itself, as telling moves a cache line.
 const UNTOLD_BYTES: usize = 32 << 10;
 const UNTOLD_CELLS: u32 = CELLS as u32 / 4;
 /// Payloads in the data area start on a pair of cache lines.
 const DATA_ALIGN: usize = 128;
-/// The most of a payload that is prefetched.
-const PREFETCHED_BYTES: usize = 1 << 10;
+/// Shorter payloads are always written with ordinary stores.
+pub const MIN_STREAMED: usize = 2 << 10;
+/// Each cell has a pocket of this size, so short payloads keep to a few pages. The first lap of
+/// the data area, with a page fault for every few of them, would take thousands of calls.
+const POCKET_BYTES: usize = 1 << 10;
 const INLINE_WORDS: usize = 13;
 const INLINE_BYTES: usize = 8 * INLINE_WORDS;
 const FIRST_LINE_BYTES: usize = cache::LINE - offset_of!(Cell, words);
-const DATA_OFFSET: usize = size_of::<Shared>().next_multiple_of(4096);
-const RING_BYTES: usize = DATA_OFFSET + DATA_BYTES;
+/// Two patches hold no message. The producer times stores there, and the consumer reads them.
+pub const PATCH_BYTES: usize = 4 << 10;
+/// The producer visits the patches once in this many bytes of messages. The consumer does so twice
+/// as often, since it lags by a varying amount.
+const BYTES_PER_VISIT: u64 = 2 << 20;
+const PATCHES_OFFSET: usize = size_of::<Shared>().next_multiple_of(4096);
+const POCKETS_OFFSET: usize = PATCHES_OFFSET + 2 * PATCH_BYTES;
+const DATA_OFFSET: usize = POCKETS_OFFSET + CELLS * POCKET_BYTES;
+
+/// A store is twice as quick once its line has left the consumer's private cache, so the data that
+/// a rank writes in one lap of all its rings should be more than that cache holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Size {
+    Small,
+    Large,
+}
+
+impl Size {
+    /// For a job of so many ranks.
+    pub fn among(ranks: usize) -> Self {
+        if ranks <= 3 { Self::Large } else { Self::Small }
+    }
+
+    /// The largest payload.
+    pub const fn max_message(self) -> usize {
+        if matches!(self, Self::Large) { 512 << 10 } else { 256 << 10 }
+    }
+
+    /// At least three payloads, since wrapping around can waste almost one and two must fit.
+    const fn data_bytes(self) -> usize {
+        self.max_message() * if matches!(self, Self::Large) { 4 } else { 3 } + UNTOLD_BYTES
+    }
+}
 
 /// Memory of the producer's that a message points to, in place of a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +78,7 @@ pub enum Loan {
 
 /// The values of [`Label::kind`].
 mod kind {
-    /// In the cell if it fits, else at offset `words[0]` of the data area.
+    /// In the cell or its pocket if it fits, else at offset `words[0]` of the data area.
     pub const COPIED: u8 = 0;
     /// At address `words[1]`.
     pub const REMOTE: u8 = 1;
@@ -135,16 +167,38 @@ struct Shared {
     cells: [Cell; CELLS],
 }
 
+/// Cells in a row would tempt the consumer's processor to fetch those that the producer is about to
+/// write. This polynomial permutes the numbers modulo any power of two.
+#[inline]
+fn scatter(index: u32) -> usize {
+    index.wrapping_mul(index.wrapping_mul(74).wrapping_add(37)) as usize % CELLS
+}
+
+/// Adds a message to a count of `bytes`, and returns whether that has passed a multiple of `period`.
+#[inline]
+fn passes(bytes: &mut u64, len: usize, period: u64) -> bool {
+    let before = std::mem::replace(bytes, *bytes + len as u64);
+    before / period != *bytes / period
+}
+
 /// One side's mapping of a ring.
 struct Ring(MmapRaw);
 
 impl Ring {
-    fn create() -> io::Result<(Self, OwnedFd)> {
-        memory::create(RING_BYTES).map(|(map, descriptor)| (Self(map), descriptor))
+    fn create(size: Size) -> io::Result<(Self, OwnedFd)> {
+        memory::create(DATA_OFFSET + size.data_bytes()).map(|(map, memory)| (Self(map), memory))
     }
 
     fn adopt(descriptor: OwnedFd) -> io::Result<Option<Self>> {
-        Ok(memory::adopt(descriptor, true)?.filter(|map| map.len() == RING_BYTES).map(Self))
+        let lengths = [Size::Small, Size::Large].map(|size| DATA_OFFSET + size.data_bytes());
+        Ok(memory::adopt(descriptor, true)?.filter(|map| lengths.contains(&map.len())).map(Self))
+    }
+
+    /// More than [`MAX_MESSAGE`].
+    #[inline]
+    fn data_bytes(&self) -> usize {
+        const { assert!(Size::Small.data_bytes() > MAX_MESSAGE) };
+        self.0.len() - DATA_OFFSET
     }
 
     #[inline]
@@ -156,28 +210,33 @@ impl Ring {
 
     #[inline]
     fn cell(&self, index: u32) -> &Cell {
-        // Cells in a row would tempt the consumer's processor to fetch those that the producer is
-        // about to write. This polynomial permutes the numbers modulo any power of two.
-        let scattered = index.wrapping_mul(index.wrapping_mul(74).wrapping_add(37));
-        &self.shared().cells[scattered as usize % CELLS]
+        &self.shared().cells[scatter(index)]
     }
 
-    /// Visits the cache lines that the `index`th message takes, if it has `len` bytes. A payload
-    /// that is not inline starts at `offset`, and counts only if it is short.
+    /// Visits the cache lines that the `index`th message takes if it has `len` bytes, but for
+    /// those in the data area.
     #[inline(always)]
-    fn for_lines(&self, index: u32, offset: usize, len: usize, visit: impl Fn(*mut u8)) {
-        let inline = self.inline(index);
+    fn for_lines(&self, index: u32, len: usize, visit: impl Fn(*mut u8)) {
+        let inline = self.short(index, 0);
         visit(inline);
         match len {
-            _ if len <= FIRST_LINE_BYTES || len > PREFETCHED_BYTES => {}
+            _ if len <= FIRST_LINE_BYTES || len > POCKET_BYTES => {}
             ..=INLINE_BYTES => visit(inline.wrapping_add(FIRST_LINE_BYTES)),
-            _ => cache::lines(self.data(offset), len).for_each(visit),
+            _ => cache::lines(self.short(index, len), len).for_each(visit),
         }
     }
 
+    /// Where the `index`th payload is, if it has at most [`POCKET_BYTES`].
     #[inline]
-    fn inline(&self, index: u32) -> *mut u8 {
-        self.cell(index).words.as_ptr().cast_mut().cast()
+    fn short(&self, index: u32, len: usize) -> *mut u8 {
+        if len <= INLINE_BYTES {
+            return self.cell(index).words.as_ptr().cast_mut().cast();
+        }
+        self.0.as_mut_ptr().wrapping_add(POCKETS_OFFSET + scatter(index) * POCKET_BYTES)
+    }
+
+    fn patches(&self) -> *mut u8 {
+        self.0.as_mut_ptr().wrapping_add(PATCHES_OFFSET)
     }
 
     #[inline]

@@ -7,7 +7,8 @@ use std::ptr;
 use ccl_core::Signature;
 
 use super::{
-    CELLS, DATA_ALIGN, DATA_BYTES, INLINE_BYTES, Label, Loan, MAX_MESSAGE, Ring, Sleeper, kind,
+    BYTES_PER_VISIT, CELLS, DATA_ALIGN, Label, Loan, MAX_MESSAGE, PATCH_BYTES, POCKET_BYTES, Ring,
+    Size, Sleeper, kind, passes,
 };
 use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::fence;
@@ -32,9 +33,13 @@ pub struct Producer {
     released: u32,
     /// Bytes of the data area that were ever used or skipped.
     written: u64,
+    /// The value of `written` at the start of the data area.
+    lap: u64,
     /// The value of `sent` after the latest loan, while that is out.
     loans_end: Option<u32>,
     records: [Record; CELLS],
+    /// In messages of at least [`MIN_STREAMED`](super::MIN_STREAMED) bytes.
+    long_bytes: u64,
 }
 
 // SAFETY: `lent` points to memory that its owner has promised not to touch, on any thread.
@@ -42,11 +47,23 @@ unsafe impl Send for Producer {}
 
 impl Producer {
     /// Makes a ring, and returns the descriptor for its consumer.
-    pub fn create() -> io::Result<(Self, OwnedFd)> {
-        let (ring, descriptor) = Ring::create()?;
+    pub fn create(size: Size) -> io::Result<(Self, OwnedFd)> {
+        let (ring, descriptor) = Ring::create(size)?;
         let record = Record { start: 0, offset: 0, len: 0, kind: kind::COPIED, lent: ptr::null() };
         let records = [record; CELLS];
-        Ok((Self { ring, sent: 0, released: 0, written: 0, loans_end: None, records }, descriptor))
+        Ok((
+            Self {
+                ring,
+                sent: 0,
+                released: 0,
+                written: 0,
+                lap: 0,
+                loans_end: None,
+                records,
+                long_bytes: 0,
+            },
+            descriptor,
+        ))
     }
 
     /// The slot for the next message, if there is room. `len` is at most [`MAX_MESSAGE`].
@@ -66,19 +83,20 @@ impl Producer {
 
     #[inline(always)]
     fn slot(&self, offset: usize, len: usize) -> *mut u8 {
-        if len <= INLINE_BYTES { self.ring.inline(self.sent) } else { self.ring.data(offset) }
+        if len <= POCKET_BYTES { self.ring.short(self.sent, len) } else { self.ring.data(offset) }
     }
 
     /// The next payload's offset in the data area, and `written` after it.
     #[inline(always)]
     fn place(&self, len: usize) -> (usize, u64) {
-        if len <= INLINE_BYTES {
+        if len <= POCKET_BYTES {
             return (0, self.written);
         }
         let len = len.next_multiple_of(DATA_ALIGN);
-        match (self.written % DATA_BYTES as u64) as usize {
-            offset if offset + len <= DATA_BYTES => (offset, self.written + len as u64),
-            offset => (0, self.written + (DATA_BYTES - offset + len) as u64),
+        let room = self.ring.data_bytes();
+        match (self.written - self.lap) as usize {
+            offset if offset + len <= room => (offset, self.written + len as u64),
+            _ => (0, self.lap + (room + len) as u64),
         }
     }
 
@@ -87,7 +105,10 @@ impl Producer {
         match self.sent.wrapping_sub(self.released) as usize {
             0 => true,
             CELLS.. => false,
-            _ => end - self.records[self.released as usize % CELLS].start <= DATA_BYTES as u64,
+            _ => {
+                end - self.records[self.released as usize % CELLS].start
+                    <= self.ring.data_bytes() as u64
+            }
         }
     }
 
@@ -106,9 +127,14 @@ impl Producer {
         self.slot(self.place(len).0, len)
     }
 
-    /// Whether every page of the data area has been used, so that no more will fault.
-    pub fn is_warm(&self) -> bool {
-        self.written >= DATA_BYTES as u64
+    /// Counts a long message, and returns whether it is time to visit the patches.
+    pub fn are_patches_due(&mut self, len: usize) -> bool {
+        passes(&mut self.long_bytes, len, BYTES_PER_VISIT)
+    }
+
+    /// The first or the second patch, of [`PATCH_BYTES`].
+    pub fn patch(&self, is_second: bool) -> *mut u8 {
+        self.ring.patches().wrapping_add(usize::from(is_second) * PATCH_BYTES)
     }
 
     /// How quickly the consumer says that it read the last remote loan that is back.
@@ -120,11 +146,10 @@ impl Producer {
     /// consumer then gets that message in one transfer between cores, not two.
     #[inline(always)]
     pub fn prepare_next(&self, len: usize, is_one_way: bool) {
-        let (offset, end) = self.place(len);
-        if !self.has_room(end) {
+        if self.sent.wrapping_sub(self.released) as usize >= CELLS {
             return;
         }
-        self.ring.for_lines(self.sent, offset, len, |line| {
+        self.ring.for_lines(self.sent, len, |line| {
             if is_one_way {
                 cache::expect_write(line);
             } else {
@@ -141,14 +166,14 @@ impl Producer {
         self.publish(signature, len, kind::COPIED, ptr::null());
     }
 
-    /// Publishes the reserved message as a loan of `data`, which is too long to go inline.
+    /// Publishes the reserved message as a loan of `data`, which is too long for a pocket.
     ///
     /// # Safety
     ///
     /// The `len` bytes at `data` stay readable until [`is_flushed`](Self::is_flushed) says so, or
     /// until [`revoke`](Self::revoke).
     pub unsafe fn lend(&mut self, signature: Signature, data: *const u8, len: usize, loan: Loan) {
-        assert!(len > INLINE_BYTES);
+        assert!(len > POCKET_BYTES);
         let (kind, words) = match loan {
             Loan::Remote { address } => (kind::REMOTE, [address, 0]),
             Loan::Mapped { region, offset } => (kind::MAPPED, [offset, region]),
@@ -168,7 +193,8 @@ impl Producer {
         self.written = end;
         let cell = self.ring.cell(self.sent);
         self.sent = self.sent.wrapping_add(1);
-        if len > INLINE_BYTES {
+        if len > POCKET_BYTES {
+            self.lap = end - (offset + len.next_multiple_of(DATA_ALIGN)) as u64;
             cell.words[0].store(offset as u64, Relaxed);
         }
         let [low, high]: [u64; 2] = bytemuck::cast(signature);

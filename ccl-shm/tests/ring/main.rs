@@ -15,7 +15,9 @@ use ccl_core::Signature;
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use ring::{Consumer, Loan, MAX_MESSAGE, Payload, Producer, Sleeper};
+use ring::{Consumer, Loan, Payload, Producer, Size, Sleeper};
+
+const MAX_MESSAGE: usize = Size::Small.max_message();
 
 /// Tells the atomics where each mapping is.
 mod memory {
@@ -41,7 +43,7 @@ fn model(body: impl Fn(Producer, Consumer) + Send + Sync + 'static) {
     model.preemption_bound = Some(3);
     model.check(move || {
         atomic::reset();
-        let (producer, memory) = Producer::create().unwrap();
+        let (producer, memory) = Producer::create(Size::Small).unwrap();
         body(producer, Consumer::adopt(memory).unwrap().unwrap());
     });
 }

@@ -20,7 +20,7 @@
 #define BATCHES 7
 #define BATCHES_OF_SLOW_CALLS 3
 #define MOST_REPEATS 20
-#define MOST_NAPS 1000
+#define MOST_NAPS 600
 #define DISTANCE_SAMPLES 41
 #define DISTANCE_FACTOR 1.7
 #define POOL_FLOATS ((size_t)32 << 20)
@@ -85,8 +85,8 @@ static int is_in_place(void) {
     return now <= DISTANCE_FACTOR * distance && distance <= DISTANCE_FACTOR * now;
 }
 
-// Idle cores are placed anew.
-static void nap(void) { usleep(1000 + rand() % 4000); }
+// Idle cores are placed anew, some only after a long nap.
+static void nap(void) { usleep(500 << rand() % 8); }
 
 static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
