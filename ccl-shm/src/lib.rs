@@ -10,7 +10,7 @@
 //! | Payload | Way | Copies |
 //! |---|---|---|
 //! | up to 104 bytes | in the ring's cell, beside the ready flag | 2 |
-//! | larger | in the ring's data area | 2 |
+//! | larger | in the cell's pocket, or above 1 KiB in the ring's data area | 2 |
 //! | large, where that is allowed and measures quicker | the receiver reads the sender's memory | 1 |
 //! | in a [`SharedBuffer`] | the receiver has the buffer mapped | 0 |
 

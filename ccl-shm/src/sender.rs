@@ -126,6 +126,7 @@ impl Sender {
     ///
     /// As for [`Producer::lend`].
     pub unsafe fn lend(&mut self, signature: Signature, data: *const u8, len: usize, loan: Loan) {
+        self.requested.set(None);
         // SAFETY: passed on from the caller.
         unsafe { self.ring.lend(signature, data, len, loan) };
         self.count_long(len);

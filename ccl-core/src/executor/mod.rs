@@ -170,7 +170,10 @@ impl Communicator {
                 }
                 self.prepare(call).map_err(|error| error.in_call(call.collective))?;
             }
-            let is_alone = index + 1 == calls.len() && self.busy_queues.is_empty();
+            // Polling one transport would keep another from waking the peers of earlier calls.
+            let is_alone = index + 1 == calls.len()
+                && self.busy_queues.is_empty()
+                && (index == 0 || self.router.has_one_transport());
             // SAFETY: passed on from the caller.
             let is_done = unsafe { self.start(call, *buffers, if is_alone { polls } else { 0 })? };
             left += usize::from(!is_done);

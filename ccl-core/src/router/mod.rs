@@ -83,6 +83,11 @@ impl Router {
         &mut *self.transports[link.transport as usize]
     }
 
+    #[inline]
+    pub(crate) fn has_one_transport(&self) -> bool {
+        self.transports.len() == 1
+    }
+
     /// The name of the transport to `peer`, or `None` if that is no peer.
     pub fn transport_name(&self, peer: usize) -> Option<&str> {
         Some(self.transports[self.routes.get(peer)?.as_ref()?.transport].name())
