@@ -8,7 +8,6 @@ use std::net::SocketAddr;
 use ccl_core::transport::{LinkClass, LinkCost};
 
 use crate::address::{Address, Endpoint};
-use crate::frame::MAX_PAYLOAD;
 
 /// About what one thread can copy through sockets, in megabytes per second.
 const THREAD_BANDWIDTH: u32 = 2_500;
@@ -79,8 +78,6 @@ impl Route {
             let bandwidth = (best.megabits / 8).saturating_mul(self.rails as u32);
             cost.bytes_per_us = bandwidth.clamp(1, THREAD_BANDWIDTH);
         }
-        cost.max_message = MAX_PAYLOAD as u32;
-        cost.best_message = cost.max_message;
         cost.stripes = self.rails as u8;
         cost
     }

@@ -171,6 +171,10 @@ unsafe impl Transport for TcpTransport {
     fn reach(&self, address: &[u8]) -> Option<LinkCost> {
         let mut cost = self.route(address)?.cost();
         cost.stripes = cost.stripes.saturating_mul(self.sockets_per_interface);
+        // Longer messages are quicker, but each link may hold three, and a large job has many links.
+        let is_small_job = self.identity.size <= 4;
+        cost.max_message = if is_small_job { MAX_PAYLOAD } else { MAX_PAYLOAD / 2 } as u32;
+        cost.best_message = cost.max_message;
         Some(cost)
     }
 

@@ -166,9 +166,10 @@ pub(super) unsafe fn sweep<T: Number, O: Operator, const N: usize>(
     let mut at = start;
     while end - at >= block {
         if block >= LINE && end - at > PREFETCH_DISTANCE {
-            for term in core::iter::once(pass.first).chain(pass.others) {
+            let sources = core::iter::once(pass.first).chain(pass.others).map(|term| term.data);
+            for data in sources.chain(stored.first().map(|first| first.cast_const())) {
                 for line in 0..block / LINE {
-                    prefetch(term.data.wrapping_add(at + PREFETCH_DISTANCE + line * LINE));
+                    prefetch(data.wrapping_add(at + PREFETCH_DISTANCE + line * LINE));
                 }
             }
         }
