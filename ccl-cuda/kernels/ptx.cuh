@@ -108,6 +108,9 @@ INLINE uint4 load_vector(const char* at, bool) { return __ldcg(reinterpret_cast<
 INLINE void store_vector(char* at, uint4 value, bool) { __stcg(reinterpret_cast<uint4*>(at), value); }
 #endif
 
+// Starts to bring one line into the L2 cache.
+INLINE void prefetch(const char* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 // A barrier among `threads` threads of the block, which also says whether `ok` holds on all.
 INLINE bool barrier_all(u32 barrier, u32 threads, bool ok) {
   u32 result;

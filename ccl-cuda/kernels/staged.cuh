@@ -183,6 +183,20 @@ INLINE bool meet(const Staged& s, const Launch& launch, const Terms& terms, cons
   return await(launch.state(), launch.signature(), [&] { return int(acquire(theirs) - turn) >= 0 ? NOBODY : peer; });
 }
 
+// Memory is idle while ranks greet, so a warp for each span fetches the start of the block's input.
+// More than this much would only push other lines out of the cache.
+INLINE void fetch_early(const Staged& s) {
+  constexpr u32 BLOCK_BYTES = 32 << 10, LINE = 128;
+  const Fused& p = s.fused;
+  // The first two warps have the receipt and the agenda to see to.
+  u32 peer = threadIdx.x / WARP - 2, ranks = p.call.arithmetic.ranks;
+  if (peer >= ranks || (peer > 0 && p.send[peer].data == p.send[peer - 1].data)) return;
+  u32 chunk_bytes = is_pipelined(p, s.access) ? s.chunk_bytes : s.direct_chunk_bytes;
+  u64 start = u64(blockIdx.x) * chunk_bytes;
+  u32 bytes = remaining(p.send[peer].bytes, start, min(chunk_bytes, BLOCK_BYTES / ranks));
+  for (u32 at = threadIdx.x % WARP * LINE; at < bytes; at += WARP * LINE) prefetch(p.send[peer].data + start + at);
+}
+
 // A rank that offers nothing knows the outcome, and starts without waiting for greetings.
 INLINE bool settle(const Staged& s, const Launch& launch, Terms& terms) {
   bool ok = !launch.failed;
@@ -209,6 +223,7 @@ ENTRY(ccl_staged, Staged, MAX_THREADS) {
   u32* turns = launch.state()->turn;
   u32 first_turn = __ldcg(&turns[stage_of(p, 0)]), second_turn = __ldcg(&turns[stage_of(p, 1)]);
   launch.greet(p.access, p.offers);
+  if (!launch.failed) fetch_early(p);
   bool ok = settle(p, launch, terms);
   Team team(teams_of(p, terms.access) == 1 ? MAX_THREADS : MAX_THREADS / 2);
   Agenda& agenda = agendas[team.index];

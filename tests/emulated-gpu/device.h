@@ -75,6 +75,7 @@ inline unsigned atomicAdd(unsigned* at, unsigned value) { return __atomic_fetch_
 inline void count_up(unsigned* at) { atomicAdd(at, 1), emulated::progressed(); }
 inline void start_fetch(uint4* to, const void* from) { *to = *emulated::aligned<uint4>(from); }
 inline void await_fetch() {}
+inline void prefetch(const char*) {}
 inline bool barrier_all(unsigned number, unsigned threads, bool ok) { return !emulated::barrier(number, threads, !ok); }
 inline void await_predecessor() {}
 inline unsigned afresh(unsigned value) { return value; }
