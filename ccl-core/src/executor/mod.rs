@@ -24,7 +24,7 @@ use crate::router::Router;
 use crate::{Call, Collective, Error, Health, Journal, RawBuffers, Result, Side, Signature};
 
 /// So much of an output is fetched while the first messages travel.
-const PREFETCHED_OUTPUT: usize = 1 << 10;
+const PREFETCHED_OUTPUT: usize = 4 << 10;
 
 /// Calls that run one after another: the collectives, or the messages in one direction of a pair.
 #[derive(Default)]
