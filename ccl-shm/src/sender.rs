@@ -86,6 +86,9 @@ impl Sender {
         self.ring.prepare_next(len, is_one_way);
     }
 
+    /// # Safety
+    ///
+    /// As for [`send`](Self::send).
     #[inline(never)]
     unsafe fn send_long(
         &mut self,

@@ -134,8 +134,11 @@ impl Communicator {
         self.check()?;
         let mut is_checked = calls.len() <= MAX_GROUP_CALLS;
         for (call, buffers) in calls {
+            if !is_checked {
+                break;
+            }
             let needs = self.library.find(call).map(|recipe| &recipe.needs);
-            is_checked = is_checked && needs.is_some_and(|needs| needs.judge(*buffers).is_ok());
+            is_checked = needs.is_some_and(|needs| needs.judge(*buffers).is_ok());
             let output_bytes = needs.map_or(0, |needs| needs.bytes(Side::Output));
             prefetch(buffers.output, output_bytes.min(PREFETCHED_OUTPUT));
         }

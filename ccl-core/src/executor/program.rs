@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use crate::router::{Link, Router};
 use crate::schedule::{Form, Operand, Schedule, Step};
-use crate::transport::LinkClass;
+use crate::transport::{LinkClass, LinkId};
 use crate::{Result, Side};
 
 /// Sends and receives have this channel to themselves, so they never queue behind a collective.
@@ -87,7 +87,7 @@ impl Program {
                 program.scratch_slots += lane.scratch_slots() as usize;
             }
         }
-        program.outgoing.sort_unstable();
+        program.outgoing.sort_unstable_by_key(|link| key(*link));
         program.outgoing.dedup();
         let mut costs = program.outgoing.iter().filter_map(|link| router.cost(link.peer as usize));
         program.has_network = costs.any(|cost| cost.class == LinkClass::Network);
@@ -134,6 +134,11 @@ impl Program {
     }
 }
 
+/// Each peer has one transport, so this tells links apart.
+fn key(link: Link) -> (u32, LinkId) {
+    (link.peer, link.id)
+}
+
 /// How many of a lane's first instructions may run ahead of the others, or 0.
 fn head_len(instructions: &[Instruction]) -> usize {
     let is_free = |instruction: &&Instruction| {
@@ -142,8 +147,9 @@ fn head_len(instructions: &[Instruction]) -> usize {
     };
     let (head, tail) = instructions.split_at(instructions.iter().take_while(is_free).count());
     // Messages on one link must keep their order.
-    let head_links: BTreeSet<_> = head.iter().flat_map(Instruction::outgoing).collect();
-    let is_apart = !tail.iter().flat_map(Instruction::outgoing).any(|it| head_links.contains(&it));
+    let head_links: BTreeSet<_> = head.iter().flat_map(Instruction::outgoing).map(key).collect();
+    let is_apart =
+        !tail.iter().flat_map(Instruction::outgoing).any(|it| head_links.contains(&key(it)));
     if is_apart && !head_links.is_empty() && !tail.is_empty() { head.len() } else { 0 }
 }
 

@@ -11,7 +11,7 @@ use crate::transport::{Identity, LinkCost, LinkId, Region, Registration, Transpo
 use crate::{Error, Exchange, Result, Topology};
 
 /// An open link, and the transport that it belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Link {
     /// The transport's own number for it.
     pub id: LinkId,
