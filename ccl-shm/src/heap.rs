@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ccl_core::Result;
-use memmap2::{Advice, MmapRaw, UncheckedAdvice};
 
+use crate::buffer_map::BufferMap;
 use crate::{memory, system_error};
 
 /// A buffer as peers know it.
@@ -41,12 +41,11 @@ pub struct SharedHeap(Arc<Registry>);
 
 impl SharedHeap {
     /// Allocates `len` zero bytes, aligned to a page. Each buffer holds one file descriptor.
+    /// Each whole 2 MiB is a huge page where the system has one, and takes its memory at once.
     pub fn allocate(&self, len: usize) -> Result<SharedBuffer> {
-        let (map, descriptor) =
-            memory::create(len.max(1)).map_err(|cause| system_error("allocate a buffer", cause))?;
-        // Only a hint: most systems do not give shared memory huge pages.
-        let _ = map.advise(Advice::HugePage);
-        let start = map.as_ptr().addr();
+        let (map, descriptor) = BufferMap::create(len.max(1))
+            .map_err(|cause| system_error("allocate a buffer", cause))?;
+        let start = map.start().addr();
         let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
         let descriptor = memory::read_only(&descriptor).ok().map(Arc::new);
         self.0.regions().insert(start, Arc::new(Region { id, start, len, descriptor }));
@@ -70,7 +69,7 @@ impl SharedHeap {
 /// Bytes from a [`SharedHeap`]. Dropping them frees the memory, even while peers have it mapped.
 /// Like any shared mapping, they are not copied for a forked child.
 pub struct SharedBuffer {
-    map: MmapRaw,
+    map: BufferMap,
     len: usize,
     heap: SharedHeap,
     process: u32,
@@ -81,14 +80,14 @@ impl Deref for SharedBuffer {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: the mapping holds `len` initialised bytes, and peers can only read them.
-        unsafe { std::slice::from_raw_parts(self.map.as_ptr(), self.len) }
+        unsafe { std::slice::from_raw_parts(self.map.start(), self.len) }
     }
 }
 
 impl DerefMut for SharedBuffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as above, and `self` is borrowed exclusively.
-        unsafe { std::slice::from_raw_parts_mut(self.map.as_mut_ptr(), self.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.map.start(), self.len) }
     }
 }
 
@@ -98,8 +97,8 @@ impl Drop for SharedBuffer {
         if self.process != process::id() {
             return;
         }
-        self.heap.0.regions().remove(&self.map.as_ptr().addr());
-        // SAFETY: this zeroes the bytes, and nothing borrows them any more.
-        let _ = unsafe { self.map.unchecked_advise(UncheckedAdvice::Remove) };
+        self.heap.0.regions().remove(&self.map.start().addr());
+        // SAFETY: nothing borrows the bytes any more.
+        unsafe { self.map.discard() };
     }
 }

@@ -14,6 +14,7 @@
 //! | large, where that is allowed and measures quicker | the receiver reads the sender's memory | 1 |
 //! | in a [`SharedBuffer`] | the receiver has the buffer mapped | 0 |
 
+mod buffer_map;
 mod cache;
 mod gauge;
 mod heap;

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use ccl_core::transport::Arrival;
 use ccl_core::{Error, Result};
-use memmap2::MmapRaw;
 
+use crate::buffer_map::BufferMap;
 use crate::peer::Peer;
 use crate::ring::{Consumer, Corrupt, Loan, Message, Payload, Producer};
 use crate::sender::Sender;
@@ -23,7 +23,7 @@ const LOAN_WAIT: Duration = Duration::from_micros(1);
 struct Held {
     arrival: Arrival,
     /// Keeps the memory mapped, whatever the peer says meanwhile.
-    _map: Option<Arc<MmapRaw>>,
+    _map: Option<Arc<BufferMap>>,
 }
 
 // SAFETY: the arrival points into the link's own memory, or to a target that its owner has handed
@@ -122,7 +122,10 @@ impl Link {
                     if offset.saturating_add(len as u64) > map.len() as u64 {
                         return Err(garbled());
                     }
-                    Some((map.as_ptr().wrapping_add(offset as usize), Some(map.clone())))
+                    Some((
+                        map.start().cast_const().wrapping_add(offset as usize),
+                        Some(map.clone()),
+                    ))
                 }
             },
         };

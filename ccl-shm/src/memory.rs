@@ -9,25 +9,32 @@ use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-/// Makes and maps `len` zero bytes. Pages cost nothing until they are touched.
-pub fn create(len: usize) -> io::Result<(MmapRaw, OwnedFd)> {
+/// `len` zero bytes that cannot shrink. Pages cost nothing until they are touched.
+pub fn sealed_file(len: usize) -> io::Result<File> {
     let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
     let file = File::from(memfd_create("ccl", flags)?);
     file.set_len(len as u64)?;
     let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
     fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+    Ok(file)
+}
+
+/// Gives `None` if a peer could still shrink its `memory`, which would turn our next access into
+/// SIGBUS.
+pub fn if_sealed(memory: OwnedFd) -> Option<File> {
+    let seals = fcntl(&memory, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_truncate);
+    seals.ok()?.contains(SealFlag::F_SEAL_SHRINK).then(|| memory.into())
+}
+
+/// Makes and maps a [`sealed_file`].
+pub fn create(len: usize) -> io::Result<(MmapRaw, OwnedFd)> {
+    let file = sealed_file(len)?;
     Ok((MmapOptions::new().len(len).map_raw(&file)?, file.into()))
 }
 
-/// Maps all of a peer's memory. Gives `None` if the peer could still shrink it, which would turn
-/// our next access into SIGBUS.
-pub fn adopt(memory: OwnedFd, writable: bool) -> io::Result<Option<MmapRaw>> {
-    let seals = fcntl(&memory, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_truncate);
-    if !seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK)) {
-        return Ok(None);
-    }
-    let (file, options) = (File::from(memory), MmapOptions::new());
-    if writable { options.map_raw(&file) } else { options.map_raw_read_only(&file) }.map(Some)
+/// Maps all of a peer's memory, [`if_sealed`].
+pub fn adopt(memory: OwnedFd) -> io::Result<Option<MmapRaw>> {
+    if_sealed(memory).map(|file| MmapRaw::map_raw(&file)).transpose()
 }
 
 /// A descriptor for the same memory through which it cannot be written.

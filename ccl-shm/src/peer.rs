@@ -5,13 +5,13 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
 use ccl_core::{Error, ErrorKind, Result};
-use memmap2::MmapRaw;
 use nix::errno::Errno;
 
+use crate::buffer_map::BufferMap;
 use crate::heap::Region;
 use crate::ring::Consumer;
 use crate::socket::{self, Note};
-use crate::{memory, system_error};
+use crate::system_error;
 
 /// The most shared buffers of one peer that stay mapped. Others are read as ordinary memory.
 const MAX_REGIONS: usize = 1024;
@@ -70,7 +70,7 @@ pub struct Peer {
     /// Rings that have come, by channel, until their link takes them.
     pub rings: BTreeMap<u8, Consumer>,
     /// The peer's shared buffers, or `None` for one that could not be mapped.
-    pub regions: BTreeMap<u64, Option<Arc<MmapRaw>>>,
+    pub regions: BTreeMap<u64, Option<Arc<BufferMap>>>,
     /// Our shared buffers that the peer has been sent.
     shared: BTreeMap<u64, Weak<Region>>,
 }
@@ -151,8 +151,7 @@ impl Peer {
                 self.rings.insert(channel, ring.ok_or_else(garbled)?);
             }
             (Note::REGION, Some(memory)) if self.regions.len() < MAX_REGIONS => {
-                let map = memory::adopt(memory, false).ok().flatten();
-                self.regions.insert(note.number, map.map(Arc::new));
+                self.regions.insert(note.number, BufferMap::adopt(memory).map(Arc::new));
             }
             (Note::FORGET, None) => drop(self.regions.remove(&note.number)),
             (Note::DOORBELL, None) => {}

@@ -130,6 +130,7 @@ impl Communicator {
 
     /// Allocates `len` zeroed elements that the ranks on this host read without a copy, in this
     /// communicator's calls. Each buffer holds a file descriptor, so allocate few and large ones.
+    /// Each whole 2 MiB is a huge page where the system has one, and takes its memory at once.
     pub fn allocate<T: Element>(&self, len: usize) -> Result<HostBuffer<T>> {
         self.heap.allocate(len).map_err(|error| error.in_call("allocate").on_rank(self.rank()))
     }

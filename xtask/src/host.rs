@@ -13,6 +13,10 @@ pub fn containers() -> Result<Outcome> {
     cargo::test(&["--test", "host", "--", "--ignored", "confined::"])
 }
 
+pub fn huge_pages() -> Result<Outcome> {
+    cargo::test(&["--lib", "--", "--ignored", "buffer_map::"])
+}
+
 pub fn huge() -> Result<Outcome> {
     cargo::test(&["--test", "host", "--", "--ignored", "huge::"])
 }

@@ -15,6 +15,8 @@ pub const SUITES: &[Suite] = &[
         crate::host::containers,
     ),
     Suite::new("huge", "counts above 2^32, in 10 GiB of memory", crate::host::huge).optional(),
+    Suite::new("huge-pages", "allocated buffers, on Linux 6.1 or later", crate::host::huge_pages)
+        .optional(),
     Suite::new("c", "libnccl.so.2 from C, on host memory", c_interface::on_host),
     Suite::new("emulated", "the GPU tests, on an emulated GPU", crate::gpu::test_emulated),
     Suite::new("gpu", "the GPU tests, on a real GPU", crate::gpu::test).needs_gpu(),

@@ -191,7 +191,7 @@ impl Ring {
 
     fn adopt(descriptor: OwnedFd) -> io::Result<Option<Self>> {
         let lengths = [Size::Small, Size::Large].map(|size| DATA_OFFSET + size.data_bytes());
-        Ok(memory::adopt(descriptor, true)?.filter(|map| lengths.contains(&map.len())).map(Self))
+        Ok(memory::adopt(descriptor)?.filter(|map| lengths.contains(&map.len())).map(Self))
     }
 
     /// More than [`MAX_MESSAGE`].

@@ -32,9 +32,8 @@ mod memory {
         real_memory::create(len).inspect(|(map, _)| atomic::add_mapping(map.as_ptr().addr()))
     }
 
-    pub fn adopt(memory: OwnedFd, writable: bool) -> Result<Option<MmapRaw>> {
-        Ok(real_memory::adopt(memory, writable)?
-            .inspect(|it| atomic::add_mapping(it.as_ptr().addr())))
+    pub fn adopt(memory: OwnedFd) -> Result<Option<MmapRaw>> {
+        Ok(real_memory::adopt(memory)?.inspect(|it| atomic::add_mapping(it.as_ptr().addr())))
     }
 }
 
