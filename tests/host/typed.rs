@@ -93,9 +93,8 @@ fn segments_lie_in_rank_order() {
 #[test]
 fn allocated_buffers_start_as_zeros_also_in_the_place_of_freed_ones() {
     threads(2, |comm| {
-        for (round, len) in
-            [0, 1, 100_000, 100_000, 1_100_001, 1_100_001, 7].into_iter().enumerate()
-        {
+        let lengths = [0, 1, 100_000, 100_000, 100_000, 1_100_001, 1_100_001, 7];
+        for (round, len) in lengths.into_iter().enumerate() {
             let mut data = comm.allocate::<u32>(len).unwrap();
             assert!(*data == *vec![0; len]);
             data.fill(round as u32);
