@@ -20,22 +20,23 @@
 //! # Ok::<(), ccl::Error>(())
 //! ```
 
+mod bootstrap;
 #[cfg(feature = "cuda")]
 pub mod gpu;
 mod host;
-mod job;
 pub mod machine;
 pub mod planning;
 mod settings;
 mod shape;
+mod sys;
 pub mod transports;
 
+pub use bootstrap::{Builder, Canceller, Child, Connecting, UniqueId, running_communicators};
 pub use ccl_core::{
-    CallRecord, DataType, Element, Error, ErrorKind, Op, Reduction, Result, Scalar,
+    CallRecord, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Op, Reduction, Result, Scalar,
+    bf16, f16,
 };
-pub use ccl_core::{F8E4M3, F8E5M2, bf16, f16};
 pub use host::{Buffers, Communicator, HostBuffer, HostElement, Pending, Request};
-pub use job::{Builder, Canceller, Child, Connecting, UniqueId, running_communicators};
 pub use settings::{CallFilter, IpFamily, NameFilter, Secret, Settings, Variable};
 
 /// Calls as plain values, for runtimes that own their memory. See [`Communicator::run_raw`].

@@ -8,7 +8,7 @@ use ccl_core::{Collective, Exchange, Proximity, Result, Topology};
 use ccl_cuda::{Config, Device, Executor, Network, Site};
 
 use super::sentry::Sentry;
-use crate::job::Job;
+use crate::bootstrap::Job;
 use crate::machine::{self, Machine};
 use crate::planning;
 use crate::transports::Catalog;
@@ -36,7 +36,9 @@ impl Site for Job {
     }
 
     fn planner(&self, topology: Topology, bus_id: &str) -> Result<Planner> {
-        Ok(planning::gpu_planner(machine::lay_out(topology, bus_id, self)?, self.settings()))
+        let may_use_nvlink = !self.settings().p2p_disable;
+        let topology = machine::lay_out(topology, bus_id, may_use_nvlink, &mut self.exchange())?;
+        Ok(planning::gpu_planner(topology, self.settings()))
     }
 
     fn allows_flags(&self, collective: Collective) -> bool {

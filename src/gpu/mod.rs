@@ -27,14 +27,16 @@ use std::sync::Arc;
 pub use calls::GpuBuffers;
 use ccl_core::plan::Planner;
 use ccl_core::{Call, ErrorKind, RawBuffers, Result};
-pub use ccl_cuda::{ARCHITECTURES, Device, Entered, cust, device_count};
-pub use ccl_cuda::{AsStream, DeviceMemory, GpuBuffer, RawStream, Registration, Stream};
+pub use ccl_cuda::{
+    ARCHITECTURES, AsStream, Device, DeviceMemory, Entered, GpuBuffer, RawStream, Registration,
+    Stream, cust, device_count,
+};
 use ccl_cuda::{Event, Executor, Recorder};
 pub use pending::{Pending, Refused};
 use sentry::Sentry;
 use waiting::{Backoff, Lookout};
 
-use crate::job::Job;
+use crate::bootstrap::Job;
 use crate::{Builder, Connecting, Error};
 
 /// One rank of a job, whose calls work on GPU memory and are ordered on the caller's streams.

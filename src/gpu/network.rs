@@ -3,9 +3,9 @@
 use ccl_core::{Exchange, Proximity, Result, Router};
 use ccl_cuda::Network;
 
-use crate::host::{Heap, crowding};
-use crate::job::Job;
-use crate::machine::Machine;
+use crate::bootstrap::Job;
+use crate::machine::{Machine, cores};
+use crate::sys::Heap;
 use crate::transports;
 
 /// A link to a peer has no more queues than this, and each belongs to one thread.
@@ -48,7 +48,7 @@ fn suits_gpudirect(job: &Job, router: &Router, bus_id: &str) -> bool {
 /// left to the application.
 fn threads(job: &Job, router: &Router) -> Result<usize> {
     let exchange = &mut job.exchange();
-    let spare_cores = crowding::cores_per_rank(exchange)? / 2;
+    let spare_cores = cores::cores_per_rank(exchange)? / 2;
     let uses_tcp = (0..job.size()).any(|peer| router.transport_name(peer) == Some("tcp"));
     let usual = if uses_tcp { spare_cores } else { 1 };
     let wanted = job.settings().socket_threads.map_or(usual, |threads| threads as usize);

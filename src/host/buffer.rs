@@ -6,30 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use ccl_core::{Element, Error, Result};
 
-/// Where a communicator's buffers come from.
-#[derive(Default)]
-pub(crate) struct Heap {
-    #[cfg(feature = "shm")]
-    pub shared: ccl_shm::SharedHeap,
-}
-
-#[cfg(feature = "shm")]
-type Storage = ccl_shm::SharedBuffer;
-#[cfg(not(feature = "shm"))]
-type Storage = Vec<u64>;
-
-impl Heap {
-    pub fn allocate<T: Element>(&self, len: usize) -> Result<HostBuffer<T>> {
-        let bytes = std::alloc::Layout::array::<T>(len).map(|layout| layout.size());
-        let bytes = bytes
-            .map_err(|_| Error::invalid("the size in bytes overflows", "ask for fewer elements"))?;
-        #[cfg(feature = "shm")]
-        let storage = self.shared.allocate(bytes)?;
-        #[cfg(not(feature = "shm"))]
-        let storage = vec![0; bytes.div_ceil(8)];
-        Ok(HostBuffer { storage, len, element: PhantomData })
-    }
-}
+use crate::sys::{Heap, Storage};
 
 /// A slice that the ranks on this host read without a copy. See
 /// [`Communicator::allocate`](crate::Communicator::allocate).
@@ -37,6 +14,15 @@ pub struct HostBuffer<T> {
     storage: Storage,
     len: usize,
     element: PhantomData<T>,
+}
+
+impl<T: Element> HostBuffer<T> {
+    pub(super) fn new(heap: &Heap, len: usize) -> Result<Self> {
+        let bytes = std::alloc::Layout::array::<T>(len).map(|layout| layout.size());
+        let bytes = bytes
+            .map_err(|_| Error::invalid("the size in bytes overflows", "ask for fewer elements"))?;
+        Ok(Self { storage: heap.allocate(bytes)?, len, element: PhantomData })
+    }
 }
 
 impl<T: Element> Deref for HostBuffer<T> {

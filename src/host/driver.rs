@@ -2,7 +2,8 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
@@ -93,7 +94,7 @@ impl Driver {
     #[inline]
     pub unsafe fn run(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
         self.enter(|mut state| {
-            state.core.journal().set_caller(crate::job::this_thread());
+            state.core.journal().set_caller(crate::sys::this_thread());
             let polls = if self.is_crowded { 0 } else { SPINS };
             // SAFETY: passed on from the caller; every error below cancels the communicator.
             let submission = unsafe { state.core.submit_and_poll(calls, polls)? };

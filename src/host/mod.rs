@@ -3,7 +3,6 @@
 mod background;
 mod buffer;
 mod calls;
-pub(crate) mod crowding;
 mod driver;
 mod element;
 mod pending;
@@ -14,7 +13,6 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use background::Background;
-pub(crate) use buffer::Heap;
 pub use buffer::HostBuffer;
 use ccl_core::plan::Planner;
 use ccl_core::{Call, Element, Error, RawBuffers, Result, Router, executor};
@@ -23,7 +21,9 @@ pub use element::HostElement;
 pub use pending::Pending;
 pub use request::{Buffers, Request};
 
-use crate::job::Job;
+use crate::bootstrap::Job;
+use crate::machine::cores;
+use crate::sys::Heap;
 use crate::{Builder, Connecting, planning, transports};
 
 /// One rank of a job, whose calls work on host memory and run on the calling thread.
@@ -95,7 +95,7 @@ impl Communicator {
         let name = |peer| names.iter().find(|name| router.transport_name(peer) == Some(name));
         let transport_names = (0..job.size()).map(|peer| name(peer).cloned()).collect();
 
-        let ranks_per_core = crowding::ranks_per_core(&mut exchange)?;
+        let ranks_per_core = cores::ranks_per_core(&mut exchange)?;
         let planner =
             planning::host_planner(topology.with_ranks_per_core(ranks_per_core), job.settings());
         let core =
@@ -132,7 +132,8 @@ impl Communicator {
     /// communicator's calls. Each buffer holds a file descriptor, so allocate few and large ones.
     /// Each whole 2 MiB is a huge page where the system has one, and takes its memory at once.
     pub fn allocate<T: Element>(&self, len: usize) -> Result<HostBuffer<T>> {
-        self.heap.allocate(len).map_err(|error| error.in_call("allocate").on_rank(self.rank()))
+        HostBuffer::new(&self.heap, len)
+            .map_err(|error| error.in_call("allocate").on_rank(self.rank()))
     }
 
     /// Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by

@@ -4,7 +4,6 @@ use std::any::{TypeId, type_name};
 use std::marker::PhantomData;
 
 use ccl_core::{Call, Collective, Counts, DataType, Error, Op, RawBuffers, Result};
-
 use smallvec::SmallVec;
 
 use super::HostElement;

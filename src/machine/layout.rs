@@ -7,14 +7,17 @@ use ccl_core::{Error, Exchange, Result, Topology};
 
 use super::pci::Place;
 use super::{Device, SYSFS, nics, nvlink};
-use crate::job::Job;
 
 /// Lines `topology` up along the fastest links between GPUs, and counts the network cards that a
 /// host's ranks spread over. All ranks call this together, each with its own GPU's `bus_id`.
-pub(crate) fn lay_out(topology: Topology, bus_id: &str, job: &Job) -> Result<Topology> {
-    let may_use_nvlink = !job.settings().p2p_disable;
+pub(crate) fn lay_out(
+    topology: Topology,
+    bus_id: &str,
+    may_use_nvlink: bool,
+    exchange: &mut dyn Exchange,
+) -> Result<Topology> {
     let nvlinks = |bus_id: &str| if may_use_nvlink { nvlink::ends(bus_id) } else { Vec::new() };
-    lay_out_on(Path::new(SYSFS), nvlinks, topology, bus_id, &mut job.exchange())
+    lay_out_on(Path::new(SYSFS), nvlinks, topology, bus_id, exchange)
 }
 
 pub(super) fn lay_out_on(

@@ -1,5 +1,6 @@
 //! The GPUs and network cards of this machine, and what joins them.
 
+pub(crate) mod cores;
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 mod layout;
 mod nics;

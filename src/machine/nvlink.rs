@@ -5,7 +5,7 @@ use std::path::Path;
 use std::ptr;
 
 use super::pci::sysfs_name;
-use crate::transports::Library;
+use crate::sys::Library;
 
 /// Stands for a bus id where a link ends at an NVSwitch.
 pub(super) const SWITCH: &str = "switch";

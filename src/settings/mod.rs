@@ -1,5 +1,6 @@
 //! Settings, parsed once into a typed value.
 
+mod added_transport;
 mod agreement;
 mod call_filter;
 mod file;
@@ -15,6 +16,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub(crate) use added_transport::AddedTransport;
 pub use call_filter::CallFilter;
 use ccl_core::plan::Tuning;
 use ccl_core::{Error, ErrorKind, Proximity, Result};
@@ -136,7 +138,7 @@ pub struct Settings {
     pub tuning: Tuning,
     /// The `CCL_` and `NCCL_` variables that have no field here, for transports to read.
     pub transport_variables: BTreeMap<String, String>,
-    pub(crate) added_transports: Vec<crate::transports::Added>,
+    pub(crate) added_transports: Vec<AddedTransport>,
 }
 
 impl Default for Settings {

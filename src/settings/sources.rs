@@ -246,7 +246,7 @@ fn nccl_file(path: &Path) -> Result<Vec<Variable>> {
         Ok(bytes) => bytes,
         Err(cause) if matches!(cause.kind(), NotFound | NotADirectory | PermissionDenied) => vec![],
         Err(cause) if cause.raw_os_error() == Some(nix::libc::EMFILE) => {
-            return Err(crate::job::system_error(format_args!("read {}", path.display()), cause));
+            return Err(ccl_socket::system_error(format_args!("read {}", path.display()), cause));
         }
         Err(cause) => {
             let problem = format_args!("cannot read {}: {cause}", path.display());

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use ccl_core::transport::{Identity, Transport};
 use ccl_core::{Error, ErrorKind, Result};
 
-use super::{Added, Context, library, nccl_net, packaged};
+use super::{Context, library, nccl_net, packaged};
 use crate::Settings;
-use crate::host::Heap;
-use crate::job::LocalAddress;
+use crate::settings::AddedTransport;
+use crate::sys::{Heap, LocalAddress};
 
 type Opened = Result<Box<dyn Transport>>;
 type BuiltIn = (&'static str, Standing, fn(&Context) -> Opened);
@@ -65,7 +65,7 @@ impl Entry {
         Self { name: name.into(), standing, file, open: Box::new(open) }
     }
 
-    fn added(Added { name, open }: Added) -> Self {
+    fn added(AddedTransport { name, open }: AddedTransport) -> Self {
         Self::new(&name.clone(), Standing::Requested, None, move |context| {
             let transport = open(&context.setup())?;
             if transport.name() == name {

@@ -4,8 +4,7 @@ use ccl_core::plugin::Setup;
 use ccl_core::transport::Identity;
 
 use crate::Settings;
-use crate::host::Heap;
-use crate::job::LocalAddress;
+use crate::sys::{Heap, LocalAddress};
 
 pub(super) struct Context<'a> {
     pub identity: &'a Identity,

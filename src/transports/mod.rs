@@ -6,21 +6,17 @@ mod library;
 mod nccl_net;
 mod packaged;
 
-use std::fmt;
-use std::sync::Arc;
-
 pub use catalog::Catalog;
 use ccl_core::Result;
 pub use ccl_core::Signature;
 pub use ccl_core::plugin::{Open, Setup};
 pub use ccl_core::transport::*;
 use context::Context;
-pub(crate) use library::Library;
 
-use crate::host::Heap;
-use crate::job::Job;
+use crate::Builder;
+use crate::bootstrap::Job;
 use crate::machine::nearest_nics;
-use crate::{Builder, Settings};
+use crate::sys::Heap;
 
 /// The allowed transports, best first. They send buffers from `heap` without a copy if they can.
 pub(crate) fn open(job: &Job, heap: &Heap) -> Result<Vec<Box<dyn Transport>>> {
@@ -41,42 +37,8 @@ pub(crate) fn open_near(
     Catalog::load(settings)?.open_allowed(&Context { identity, addresses, settings, heap })
 }
 
-type OpenAdded = dyn Fn(&Setup) -> Result<Box<dyn Transport>> + Send + Sync;
-
-/// A transport that the program brings.
-#[derive(Clone)]
-pub(crate) struct Added {
-    name: String,
-    open: Arc<OpenAdded>,
-}
-
-impl PartialEq for Added {
-    fn eq(&self, other: &Self) -> bool {
-        self.name == other.name && Arc::ptr_eq(&self.open, &other.open)
-    }
-}
-
-impl fmt::Debug for Added {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.name)
-    }
-}
-
-impl Settings {
-    /// Adds a transport of the program's own, which `open` makes for each communicator. Unless
-    /// [`transports`](Self::transports) gives another order, only shared memory is preferred to it.
-    /// It takes the place of a built-in transport of the same `name`.
-    pub fn add_transport(
-        &mut self,
-        name: &str,
-        open: impl Fn(&Setup) -> Result<Box<dyn Transport>> + Send + Sync + 'static,
-    ) {
-        self.added_transports.push(Added { name: name.to_lowercase(), open: Arc::new(open) });
-    }
-}
-
 impl Builder {
-    /// Adds the transport `T` under its name, as [`Settings::add_transport`] does.
+    /// Adds the transport `T` under its name, as [`Settings::add_transport`](crate::Settings::add_transport) does.
     #[must_use]
     pub fn add_transport<T: Open + 'static>(self) -> Self {
         let name = T::NAME.to_string_lossy();

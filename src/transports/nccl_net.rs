@@ -7,8 +7,8 @@ use ccl_core::{Error, ErrorKind, Result};
 
 use super::Context;
 use super::catalog::{Entry, Standing};
-use super::library::Library;
 use crate::Settings;
+use crate::sys::Library;
 
 const DEFAULT_FILE: &str = "libnccl-net.so";
 

@@ -17,12 +17,12 @@ pub mod workload;
 
 use std::process::ExitCode;
 
-use ccl::{Builder, Result, Settings};
-
-use crate::{launch, output};
 pub use args::Args;
 use args::Device;
 use backend::Backend;
+use ccl::{Builder, Result, Settings};
+
+use crate::{launch, output};
 
 const DEFAULT_PROCESSES: usize = 2;
 

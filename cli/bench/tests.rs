@@ -1,6 +1,6 @@
 //! Shows that the benchmark's check can be trusted.
 
-#[path = "../../../../tests/support/mod.rs"]
+#[path = "../../tests/support/mod.rs"]
 mod support;
 
 use std::cell::RefCell;

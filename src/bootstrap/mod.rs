@@ -32,7 +32,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 pub use builder::{Builder, Canceller};
-pub(crate) use calls::this_thread;
 use ccl_core::control::Table;
 use ccl_core::transport::Identity;
 use ccl_core::{Error, ErrorKind, Exchange, Health, Journal, Result};
@@ -40,17 +39,16 @@ pub use child::Child;
 use child::Family;
 pub use connecting::Connecting;
 use door::Door;
-pub(crate) use interfaces::LocalAddress;
 use key::Key;
 use node::Node;
 use place::Place;
 use state::State;
 use status::StatusPort;
 pub use status::running_communicators;
-pub(crate) use system::system_error;
 pub use unique_id::UniqueId;
 
 use crate::Settings;
+use crate::sys::{LocalAddress, this_thread};
 
 /// How long a rank that failed in set-up stays to pass on the reason.
 const FAREWELL: Duration = Duration::from_millis(300);

@@ -1,35 +1,13 @@
-//! Errors from the operating system, and what it says of this host and process.
+//! What the operating system says of this host and process.
 
-use std::fmt::Display;
-use std::{fs, io};
+use std::fs;
 
-use ccl_core::{Error, ErrorKind, Result};
-use nix::libc::EMFILE;
-use nix::sys::resource::{Resource, getrlimit};
+use ccl_core::Result;
+use ccl_socket::system_error;
 
 use super::key::Key;
 use super::service::THREAD_NAME;
 use crate::Settings;
-
-/// Descriptors that cover a communicator of any size, until it talks to many peers directly.
-const FILES_PER_COMMUNICATOR: u64 = 128;
-
-/// `action` completes "cannot ...".
-pub(crate) fn system_error(action: impl Display, cause: impl Into<io::Error>) -> Error {
-    let cause = cause.into();
-    match getrlimit(Resource::RLIMIT_NOFILE) {
-        Ok((limit, _)) if cause.raw_os_error() == Some(EMFILE) => Error::new(
-            ErrorKind::System,
-            format_args!("cannot {action}: the limit of {limit} open files is used up"),
-            format_args!("raise it with `ulimit -n {}` or more", limit + FILES_PER_COMMUNICATOR),
-        ),
-        _ => Error::new(
-            ErrorKind::System,
-            format_args!("cannot {action}: {cause}"),
-            "check this process's permissions and limits",
-        ),
-    }
-}
 
 /// Equal for processes that share a kernel and a network namespace, and so can pass descriptors
 /// over abstract Unix sockets. Host names prove neither.

@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 const MACHINE_BYTES: usize = 36;
 
 /// The most ranks per core on any machine of the job, rounded up. All ranks call this together.
-pub(super) fn ranks_per_core(exchange: &mut dyn Exchange) -> Result<usize> {
+pub(crate) fn ranks_per_core(exchange: &mut dyn Exchange) -> Result<usize> {
     Ok(most_per_core(&reports(exchange)?))
 }
 

@@ -9,13 +9,13 @@ use std::time::Instant;
 
 use ccl_core::control::Chase;
 use ccl_core::{Error, Result};
+use ccl_socket::system_error;
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 use super::key::Key;
-use super::system::system_error;
 
 pub(super) const THREAD_NAME: &str = "ccl-control";
 

@@ -8,17 +8,16 @@ mod tests;
 mod torch;
 
 use std::fmt::Display;
-use std::io;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Mutex};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use ccl_core::{Error, ErrorKind, Health, Result};
+use ccl_socket::system_error;
 
 use super::place::{Hosted, Place};
 use super::service::lock;
-use super::system::system_error;
 use super::unique_id::UniqueId;
 use crate::Settings;
 use crate::settings::Variables;

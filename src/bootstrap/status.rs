@@ -12,14 +12,15 @@ use std::time::Duration;
 use std::{fs, process};
 
 use ccl_core::Result;
+use ccl_socket::system_error;
 use nix::sys::socket::sockopt::PeerCredentials;
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr};
-use nix::sys::socket::{connect, getsockopt, send, socket};
+use nix::sys::socket::{
+    AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr, connect, getsockopt, send, socket,
+};
 use nix::unistd::geteuid;
 
 use super::fork::Private;
 use super::hub::Hub;
-use super::system::system_error;
 
 const MOST_VISITORS: usize = 16;
 /// A rank that runs answers within a second.

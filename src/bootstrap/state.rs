@@ -10,9 +10,9 @@ use super::Setup;
 use super::contact::Contact;
 use super::door::Door;
 use super::hub::{Attempts, Event, Hub, Line};
-use super::interfaces::LocalAddress;
 use super::key::Key;
 use super::status::StatusPort;
+use crate::sys::LocalAddress;
 
 /// Starts a caller's first frame, which gives its rank.
 const INTRODUCTION: u8 = 0xff;

@@ -3,64 +3,13 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ccl_core::{Error, ErrorKind, Result};
-use nix::ifaddrs::{InterfaceAddress, getifaddrs};
-use nix::net::if_::InterfaceFlags;
-use nix::sys::socket::SockaddrStorage;
 
-use super::system::system_error;
+use crate::sys::LocalAddress;
 use crate::{IpFamily, Settings};
-
-/// Interfaces that usually lead only to containers and virtual machines on the same host.
-const BRIDGES: [&str; 7] = ["docker", "virbr", "br-", "cni", "podman", "lxcbr", "lxdbr"];
-
-/// An address that this rank may listen on.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct LocalAddress {
-    pub ip: IpAddr,
-    /// The length of the subnet's prefix, in bits.
-    pub prefix: u8,
-    pub interface: String,
-}
-
-impl LocalAddress {
-    /// Whether `ip` is on this address's subnet.
-    pub fn is_near(&self, ip: IpAddr) -> bool {
-        let shared = match (self.ip, ip) {
-            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        shared >= self.prefix.into()
-    }
-
-    pub(super) fn is_bridge(&self) -> bool {
-        BRIDGES.iter().any(|prefix| self.interface.starts_with(prefix))
-    }
-
-    /// Link-local IPv6 addresses are left out: they mean nothing without the peer's interface.
-    fn of(entry: InterfaceAddress) -> Option<Self> {
-        let ip = |address: SockaddrStorage| -> Option<IpAddr> {
-            let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
-            v4.or(address.as_sockaddr_in6().map(|address| address.ip().into()))
-        };
-        let prefix = match ip(entry.netmask?)? {
-            IpAddr::V4(mask) => mask.to_bits().count_ones(),
-            IpAddr::V6(mask) => mask.to_bits().count_ones(),
-        };
-        let ip = ip(entry.address?)?;
-        let link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-        (entry.flags.contains(InterfaceFlags::IFF_UP) && !link_local).then_some(Self {
-            ip,
-            prefix: prefix as u8,
-            interface: entry.interface_name,
-        })
-    }
-}
 
 /// The addresses that `settings` allow, best first.
 pub(crate) fn local_addresses(settings: &Settings) -> Result<Vec<LocalAddress>> {
-    let entries = getifaddrs().map_err(|cause| system_error("list network interfaces", cause))?;
-    choose(entries.filter_map(LocalAddress::of).collect(), settings)
+    choose(LocalAddress::all()?, settings)
 }
 
 pub(super) fn choose(all: Vec<LocalAddress>, settings: &Settings) -> Result<Vec<LocalAddress>> {

@@ -16,9 +16,9 @@ use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, getpid, getppid};
+use watch::Watch;
 
 use crate::output::complain;
-use watch::Watch;
 
 /// Past this, a count is more likely a slip than a wish.
 const MAX_LOCAL_RANKS: u64 = 4096;

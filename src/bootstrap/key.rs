@@ -3,9 +3,8 @@
 use std::hash::Hasher;
 
 use ccl_core::Result;
+use ccl_socket::system_error;
 use siphasher::sip128::{Hasher128, SipHasher24};
-
-use super::system::system_error;
 
 /// A key for SipHash-2-4, which serves as both message authentication and key derivation.
 #[derive(Clone, Copy, PartialEq, Eq)]

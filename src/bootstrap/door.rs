@@ -4,13 +4,13 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use ccl_core::Result;
+use ccl_socket::system_error;
 
 use super::contact::Contact;
 use super::hub::Hub;
-use super::interfaces::LocalAddress;
 use super::key::{Key, random};
 use super::state::clock;
-use super::system::system_error;
+use crate::sys::LocalAddress;
 
 pub(super) struct Door {
     pub hub: Hub,

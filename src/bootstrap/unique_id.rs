@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use ccl_core::{Error, Result};
+use ccl_socket::system_error;
 
 use super::contact::Contact;
 use super::door::any_port;
@@ -11,7 +12,6 @@ use super::interfaces::local_addresses;
 use super::key::Key;
 use super::place::fixed_contact;
 use super::root::Root;
-use super::system::system_error;
 use crate::Settings;
 
 const MAGIC: [u8; 3] = *b"ccl";

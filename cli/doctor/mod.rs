@@ -16,13 +16,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use ccl::{Builder, Error, ErrorKind, Result, Settings};
+use finding::{Finding, Level};
+use host::Host;
+use team::Team;
 
 use crate::home::Home;
 use crate::launch::{self, Launch};
 use crate::output::{Format, print};
-use finding::{Finding, Level};
-use host::Host;
-use team::Team;
 
 /// How long a check may wait, unless `CCL_TIMEOUT` says.
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use ccl_core::{Error, Result};
+use ccl_socket::system_error;
 use nix::libc::EMFILE;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::socket::{Backlog, listen};
@@ -17,7 +18,6 @@ use super::contact::MAX_ADDRESSES;
 use super::fork::Private;
 use super::key::Key;
 use super::socket::{Socket, Stage};
-use super::system::system_error;
 
 /// The most connections at each stage of proving themselves.
 const MAX_UNPROVEN: usize = 32;

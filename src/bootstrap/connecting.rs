@@ -7,10 +7,10 @@ use std::task::{Context, Poll, Waker};
 use std::{fmt, thread};
 
 use ccl_core::Result;
+use ccl_socket::system_error;
 
 use super::Canceller;
 use super::service::lock;
-use super::system::system_error;
 
 /// A communicator that is being set up on a thread of its own. It works on any executor.
 ///

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ccl_core::{Error, ErrorKind, Result};
+use ccl_socket::system_error;
 use nix::libc::EMFILE;
 
 use super::contact::{Contact, MAX_ADDRESSES};
@@ -15,7 +16,6 @@ use super::interfaces::local_addresses;
 use super::key::{Key, random};
 use super::own_exchange::OwnExchange;
 use super::root::Root;
-use super::system::system_error;
 use super::unique_id::UniqueId;
 use crate::{IpFamily, Settings};
 

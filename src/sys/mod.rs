@@ -1,0 +1,11 @@
+//! Thin wrappers of the operating system, which know nothing of settings or jobs.
+
+mod heap;
+mod interfaces;
+mod library;
+mod thread;
+
+pub(crate) use heap::{Heap, Storage};
+pub(crate) use interfaces::LocalAddress;
+pub(crate) use library::Library;
+pub(crate) use thread::this_thread;
