@@ -3,55 +3,80 @@
 //!
 //! Modules that this documentation leaves out serve ccl's own crates, and may change in any release.
 
+// The folders are layers, and each imports only from those before it:
+//
+//     types < reduce < planning < transport < control < executor < testing
+//
+// Of planning, `transport` uses only `topology`, in its router. `control` uses only `types`.
+// This file holds the public paths. Code in the crate names items by their folders instead.
+
 #![no_std]
 
 extern crate alloc;
 #[cfg(any(test, feature = "conformance"))]
 extern crate std;
 
-pub mod algorithm;
-mod buffers;
-mod call;
-#[cfg(feature = "conformance")]
-pub mod conformance;
 // For the `ccl` crate of the same release. It changes with the protocol.
 #[doc(hidden)]
 pub mod control;
-mod custom;
-mod element;
-mod error;
-mod exchange;
 pub mod executor;
-mod health;
-mod journal;
-mod minifloat;
-mod op;
-pub mod plan;
-pub mod plugin;
+mod planning;
 #[doc(hidden)]
 pub mod reduce;
-mod router;
-#[doc(hidden)]
-pub mod schedule;
-mod signature;
-#[cfg(feature = "simulator")]
-pub mod simulator;
-mod topology;
+mod testing;
 pub mod transport;
-#[doc(hidden)]
-pub mod verify;
+mod types;
 
-pub use buffers::RawBuffers;
-pub use call::{Call, Collective, Counts, MAX_RANKS, Side};
-pub use custom::{CustomOp, Reduction};
-pub use element::{DataType, Element};
-pub use error::{Error, ErrorKind, Result};
-pub use exchange::Exchange;
-pub use half::{bf16, f16};
-pub use health::Health;
-pub use journal::{CallRecord, Journal};
-pub use minifloat::{F8E4M3, F8E5M2};
-pub use op::{Op, Scalar};
-pub use router::{Link, Router};
-pub use signature::Signature;
-pub use topology::{Proximity, Topology};
+pub use planning::topology::{Proximity, Topology};
+pub use planning::{algorithm, plan};
+#[doc(hidden)]
+pub use planning::{schedule, verify};
+#[cfg(feature = "conformance")]
+pub use testing::conformance;
+#[cfg(feature = "simulator")]
+pub use testing::simulator;
+pub use transport::link::Link;
+pub use transport::router::Router;
+#[doc(hidden)]
+pub use types::ExhaustiveCollective;
+pub use types::{
+    Call, CallRecord, Collective, Counts, CustomOp, DataType, Element, Error, ErrorKind, Exchange,
+    F8E4M3, F8E5M2, Health, Journal, MAX_RANKS, Op, RawBuffers, Reduction, Result, Scalar, Side,
+    Signature, bf16, f16,
+};
+
+/// Transports behind the C table of `include/ccl_transport.h`.
+///
+/// [`export_transport!`](crate::export_transport) puts a Rust transport behind such a table, and
+/// [`Plugin`](plugin::Plugin) makes a
+/// [`Transport`](transport::Transport) of anyone's table.
+pub mod plugin {
+    #[doc(hidden)]
+    pub use crate::transport::plugin::{CatchPanic, table_of};
+    pub use crate::transport::plugin::{ENTRY_SYMBOL, Entry, Open, Plugin, Setup, Table, VERSION};
+}
+
+/// Exports a type that implements [`plugin::Open`](crate::plugin::Open) from a `cdylib`, which
+/// `CCL_PLUGINS` can then name. A panic in the transport becomes an error, and its log records
+/// reach the application's logger.
+#[macro_export]
+macro_rules! export_transport {
+    ($transport:ty) => {
+        /// The entry point of `ccl_transport.h`.
+        #[unsafe(no_mangle)]
+        pub extern "C" fn ccl_transport_plugin(_version: u32) -> *const $crate::plugin::Table {
+            struct Unwinding;
+            impl $crate::plugin::CatchPanic for Unwinding {
+                fn catch<R>(
+                    work: impl FnOnce() -> R,
+                ) -> ::std::result::Result<R, ::std::boxed::Box<dyn ::std::any::Any + Send>>
+                {
+                    ::std::panic::catch_unwind(::std::panic::AssertUnwindSafe(work))
+                }
+            }
+            static TABLE: $crate::plugin::Table =
+                $crate::plugin::table_of::<$transport, Unwinding>();
+            &raw const TABLE
+        }
+    };
+}

@@ -17,7 +17,7 @@ use super::message::Message;
 use super::overlay::{Absence, Overlay};
 use super::ranks::name_ranks;
 use super::wire::{Wire, wire_enum};
-use crate::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 /// The ranks that took part in an agreement, in order, each with the bytes that it put in.
 pub type Ballots = Vec<(usize, Vec<u8>)>;

@@ -3,7 +3,7 @@
 use alloc::format;
 use core::fmt::Display;
 
-use crate::{Error, ErrorKind};
+use crate::types::{Error, ErrorKind};
 
 pub(super) fn lost(peer: usize, what: impl Display) -> Error {
     let remedy = "find the cause in that rank's output, then shrink or restart the job";

@@ -14,8 +14,7 @@ use super::message::Message;
 use super::overlay::{Output, Overlay};
 use super::stalls::Stall;
 use super::wire::wire_struct;
-use crate::journal::{Series, has_reached};
-use crate::{CallRecord, Error, ErrorKind, Journal, Result};
+use crate::types::{CallRecord, Error, ErrorKind, Journal, Result, Series, has_reached};
 
 const LONGEST_TRAIL: usize = 256;
 const MOST_QUOTED: usize = 8;

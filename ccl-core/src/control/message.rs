@@ -7,8 +7,7 @@ use super::agreement::Fact;
 use super::deadlock::Probe;
 use super::report::Report;
 use super::wire::wire_enum;
-use crate::journal::Series;
-use crate::{Error, Signature};
+use crate::types::{Error, Series, Signature};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Message {

@@ -3,6 +3,8 @@
 //! These are state machines. Their owner feeds them bytes and the time, and carries out what they
 //! ask for, so the same logic runs over sockets and in a simulator.
 
+#![forbid(unsafe_code)]
+
 mod agreement;
 mod blame;
 mod census;

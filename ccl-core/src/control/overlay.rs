@@ -12,7 +12,7 @@ use core::time::Duration;
 use super::deadlock::Chase;
 use super::message::Message;
 use super::wire::{Wire, wire_enum};
-use crate::journal::Series;
+use crate::types::Series;
 
 /// The most ranks to try at once beyond a run of silent ones.
 const WIDEST_REPAIR: usize = 16;

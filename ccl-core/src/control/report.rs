@@ -8,8 +8,7 @@ use alloc::vec::Vec;
 use super::overlay::Absence;
 use super::ranks::name_ranks;
 use super::wire::wire_struct;
-use crate::CallRecord;
-use crate::journal::{Series, has_reached};
+use crate::types::{CallRecord, Series, has_reached};
 
 /// The most late ranks whose last calls a message quotes.
 const MOST_QUOTED: usize = 4;

@@ -14,7 +14,7 @@ use core::time::Duration;
 use super::ranks::name_ranks;
 use super::wire::{Wire, wire_enum, wire_struct};
 use super::{PROTOCOL_VERSION, Table};
-use crate::{Error, ErrorKind, MAX_RANKS};
+use crate::types::{Error, ErrorKind, MAX_RANKS};
 
 /// Why a rank calls on a root.
 #[derive(Clone, Debug, PartialEq, Eq)]

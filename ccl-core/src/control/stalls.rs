@@ -9,8 +9,7 @@ use core::time::Duration;
 
 use super::message::Message;
 use super::report::Report;
-use crate::journal::{Series, has_reached};
-use crate::{CallRecord, Error, ErrorKind, Journal, Signature};
+use crate::types::{CallRecord, Error, ErrorKind, Journal, Series, Signature, has_reached};
 
 /// The most unfinished calls to keep an eye on, oldest first.
 const MOST_WATCHED: usize = 4;

@@ -3,8 +3,7 @@
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use crate::journal::Series;
-use crate::{CallRecord, Error, ErrorKind, Signature};
+use crate::types::{CallRecord, Error, ErrorKind, Series, Signature};
 
 pub(super) trait Wire: Sized {
     fn put(&self, out: &mut Vec<u8>);

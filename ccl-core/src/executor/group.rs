@@ -1,6 +1,6 @@
 //! Checks a group of calls as a whole, before any of them starts.
 
-use crate::{Call, Collective, Error, RawBuffers, Result, Side, Signature};
+use crate::types::{Call, Collective, Error, RawBuffers, Result, Side, Signature};
 
 /// The most calls in one group.
 pub const MAX_GROUP_CALLS: usize = 1 << 16;

@@ -1,10 +1,10 @@
 //! The host executor: a state machine that runs calls on the thread that polls it.
 
+mod cached_plan;
+mod fast_path;
 mod group;
-mod library;
+mod plan_cache;
 mod program;
-mod recipe;
-mod script;
 mod step;
 mod task;
 
@@ -14,14 +14,14 @@ use alloc::vec::Vec;
 
 pub use group::{MAX_GROUP_CALLS, check_group};
 
-use self::library::Library;
-pub(crate) use self::script::Performance;
+use self::plan_cache::PlanCache;
 use self::step::Workspace;
 use self::task::Task;
-use crate::plan::Planner;
+use crate::planning::plan::Planner;
 use crate::reduce::prefetch;
-use crate::router::Router;
-use crate::{Call, Collective, Error, Health, Journal, RawBuffers, Result, Side, Signature};
+use crate::transport::fast_path::FastPathCursor;
+use crate::transport::router::Router;
+use crate::types::{Call, Collective, Error, Health, Journal, RawBuffers, Result, Side, Signature};
 
 /// So much of an output is fetched while the first messages travel.
 const PREFETCHED_OUTPUT: usize = 4 << 10;
@@ -53,7 +53,7 @@ pub struct Communicator {
     health: Arc<Health>,
     journal: Arc<Journal>,
     router: Router,
-    library: Library,
+    plan_cache: PlanCache,
     workspace: Workspace,
     queues: Vec<Queue>,
     busy_queues: Vec<usize>,
@@ -79,7 +79,7 @@ impl Communicator {
             health,
             journal: Arc::new(Journal::new(planner.topology().ranks())),
             router,
-            library: Library::new(rank, planner),
+            plan_cache: PlanCache::new(rank, planner),
             workspace: Workspace::default(),
             queues: Vec::new(),
             busy_queues: Vec::new(),
@@ -106,7 +106,7 @@ impl Communicator {
     /// Starts a group of calls, and does as much of them as one [`poll`](Self::poll) would. If one
     /// is refused, with [`ErrorKind::InvalidArgument`], none starts. Any other error is a failure.
     ///
-    /// [`ErrorKind::InvalidArgument`]: crate::ErrorKind::InvalidArgument
+    /// [`ErrorKind::InvalidArgument`]: crate::types::ErrorKind::InvalidArgument
     ///
     /// # Safety
     ///
@@ -137,7 +137,7 @@ impl Communicator {
             if !is_checked {
                 break;
             }
-            let needs = self.library.find(call).map(|recipe| &recipe.needs);
+            let needs = self.plan_cache.find(call).map(|plan| &plan.needs);
             is_checked = needs.is_some_and(|needs| needs.judge(*buffers).is_ok());
             let output_bytes = needs.map_or(0, |needs| needs.bytes(Side::Output));
             prefetch(buffers.output, output_bytes.min(PREFETCHED_OUTPUT));
@@ -153,7 +153,7 @@ impl Communicator {
         Ok(Submission(self.submissions))
     }
 
-    /// `has_recipes` says that the library has one for every call.
+    /// `is_cached` says that the library has one for every call.
     ///
     /// # Safety
     ///
@@ -162,12 +162,12 @@ impl Communicator {
     unsafe fn start_all(
         &mut self,
         calls: &[(Call, RawBuffers)],
-        has_recipes: bool,
+        is_cached: bool,
         polls: u32,
     ) -> Result<()> {
         let mut left = 0;
         for (index, (call, buffers)) in calls.iter().enumerate() {
-            if !has_recipes {
+            if !is_cached {
                 if group::is_self_transfer(call, self.rank) {
                     continue;
                 }
@@ -190,10 +190,10 @@ impl Communicator {
 
     #[inline(never)]
     fn prepare(&mut self, call: &Call) -> Result<()> {
-        if self.library.find(call).is_none() {
-            self.library.prepare(call, &mut self.router)?;
+        if self.plan_cache.find(call).is_none() {
+            self.plan_cache.prepare(call, &mut self.router)?;
         }
-        let queues = self.queues.len().max(self.library.found(call).queue + 1);
+        let queues = self.queues.len().max(self.plan_cache.found(call).queue + 1);
         self.queues.resize_with(queues, Queue::default);
         Ok(())
     }
@@ -202,18 +202,18 @@ impl Communicator {
     /// is complete.
     #[inline]
     unsafe fn start(&mut self, call: &Call, buffers: RawBuffers, polls: u32) -> Result<bool> {
-        let recipe = self.library.found(call);
-        let queue = &mut self.queues[recipe.queue];
+        let plan = self.plan_cache.found(call);
+        let queue = &mut self.queues[plan.queue];
         queue.submitted = queue.submitted.wrapping_add(1);
-        let signature = recipe.signature.renumbered(queue.submitted);
-        let Some(script) = recipe.script.as_ref().filter(|_| queue.tasks.is_empty()) else {
+        let signature = plan.signature.renumbered(queue.submitted);
+        let Some(path) = plan.fast_path.as_ref().filter(|_| queue.tasks.is_empty()) else {
             // SAFETY: passed on from the caller.
             return unsafe { self.start_task(call, buffers, signature) };
         };
-        let scratch = self.workspace.scratch(recipe.scratch_bytes());
-        let mut performance = Performance { recipe, script, buffers, scratch, signature, acted: 0 };
+        let scratch = self.workspace.scratch(plan.scratch_bytes());
+        let mut cursor = FastPathCursor { path, buffers, scratch, signature, actions_done: 0 };
         // SAFETY: the caller vouches for the buffers, and nothing is ahead of this call.
-        let mut resume = |polls| unsafe { performance.resume(&mut self.router, polls) };
+        let mut resume = |polls| unsafe { self.router.run_fast_path(&mut cursor, polls) };
         let mut outcome = resume(0);
         // Bookkeeping comes after the first messages, so that it hides behind their latency.
         let record = self.journal.post(call, signature);
@@ -224,10 +224,10 @@ impl Communicator {
             self.journal.finish(record);
             return Ok(true);
         }
-        let mut task = Task::new(recipe.clone(), buffers, self.submissions, signature);
-        (task.record, task.acted) = (record, performance.acted);
+        let mut task = Task::new(plan.clone(), buffers, self.submissions, signature);
+        (task.record, task.actions_done) = (record, cursor.actions_done);
         queue.tasks.push_back(task);
-        self.busy_queues.push(recipe.queue);
+        self.busy_queues.push(plan.queue);
         Ok(false)
     }
 
@@ -239,9 +239,9 @@ impl Communicator {
         buffers: RawBuffers,
         signature: Signature,
     ) -> Result<bool> {
-        let recipe = self.library.found(call);
-        let index = recipe.queue;
-        let mut task = Task::new(recipe.clone(), buffers, self.submissions, signature);
+        let plan = self.plan_cache.found(call);
+        let index = plan.queue;
+        let mut task = Task::new(plan.clone(), buffers, self.submissions, signature);
         let tasks = &mut self.queues[index].tasks;
         let is_first = tasks.is_empty();
         let outcome = match is_first {
@@ -342,7 +342,7 @@ impl Communicator {
     /// Gives up every unfinished call, for good. On return no buffer is in use.
     pub fn cancel(&mut self) {
         let remedy = "create a new communicator";
-        self.stop(Error::new(crate::ErrorKind::Aborted, "an earlier call failed", remedy));
+        self.stop(Error::new(crate::types::ErrorKind::Aborted, "an earlier call failed", remedy));
     }
 
     /// Whether a call has failed, or [`cancel`](Self::cancel) has been called.

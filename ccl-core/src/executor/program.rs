@@ -6,10 +6,11 @@ use core::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::router::{Link, Router};
-use crate::schedule::{Form, Operand, Schedule, Step};
-use crate::transport::{LinkClass, LinkId};
-use crate::{Result, Side};
+use crate::planning::schedule::{Operand, Schedule, Step};
+use crate::transport::LinkId;
+use crate::transport::link::Link;
+use crate::transport::router::Router;
+use crate::types::{Form, LinkClass, Result, Side};
 
 /// Sends and receives have this channel to themselves, so they never queue behind a collective.
 const POINT_TO_POINT_CHANNEL: u8 = 0;

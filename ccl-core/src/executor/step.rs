@@ -4,13 +4,12 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::ptr::{self, NonNull};
 
+use super::cached_plan::{CachedPlan, Chunk, Piece};
 use super::program::{Instruction, Place};
-use super::recipe::{Chunk, Piece, Recipe};
-use crate::reduce::Term;
-use crate::router::{Link, Router};
-use crate::schedule::Form;
-use crate::transport::{Arrival, Borrow};
-use crate::{Counts, Error, ErrorKind, RawBuffers, Result, Side, Signature};
+use crate::transport::Borrow;
+use crate::transport::link::mismatch;
+use crate::transport::router::Router;
+use crate::types::{Counts, Form, RawBuffers, Result, Side, Signature, Term};
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
@@ -40,7 +39,7 @@ impl Workspace {
 
 /// What all steps of one call share.
 pub(super) struct Frame {
-    pub recipe: Rc<Recipe>,
+    pub plan: Rc<CachedPlan>,
     pub buffers: RawBuffers,
     pub scratch: *mut u8,
     pub signature: Signature,
@@ -58,7 +57,7 @@ impl Frame {
             Place::Input => Some(self.buffers.input.wrapping_add(piece.input).cast_mut()),
             Place::Output => Some(self.buffers.output.wrapping_add(piece.output)),
             Place::Scratch(slot) => {
-                Some(self.scratch.wrapping_add((slot + index as usize) * self.recipe.chunk_bytes))
+                Some(self.scratch.wrapping_add((slot + index as usize) * self.plan.chunk_bytes))
             }
             Place::Link(_) => None,
         }
@@ -81,10 +80,10 @@ impl Frame {
         if chunk.len == 0 && chunk.round > 0 {
             return Ok(true);
         }
-        let signature = match self.recipe.call.counts {
+        let signature = match self.plan.call.counts {
             Counts::PerPair { .. } => {
-                let segment = (instruction.block / self.recipe.program.parts) as usize;
-                self.signature.for_segment(&self.recipe.call, instruction.side, segment)
+                let segment = (instruction.block / self.plan.program.parts) as usize;
+                self.signature.for_segment(&self.plan.call, instruction.side, segment)
             }
             _ => self.signature,
         };
@@ -198,7 +197,7 @@ impl Frame {
     fn is_plain_copy(&self, instruction: &Instruction, source: &Term) -> bool {
         instruction.sources.len() == 1
             && instruction.span == 1
-            && self.recipe.reducer.is_copy(source, instruction.result)
+            && self.plan.reducer.is_copy(source, instruction.result)
     }
 
     /// Where the step's result will be in the caller's buffers, if anywhere, and whether it stays
@@ -234,14 +233,14 @@ impl Frame {
             if piece.len != 0 && !writes.is_empty() {
                 // SAFETY: local operands lie within the call's buffers by their layout, and each
                 // message was checked or reserved to hold all the pieces.
-                unsafe { self.recipe.reducer.run(terms, writes, piece.len, result, streaming) };
+                unsafe { self.plan.reducer.run(terms, writes, piece.len, result, streaming) };
             }
             if index == span {
                 break;
             }
             // With several pieces nothing is lent or skipped, so `writes` has every destination.
             let done =
-                core::mem::replace(&mut piece, self.recipe.piece(instruction, index, chunk.round));
+                core::mem::replace(&mut piece, self.plan.piece(instruction, index, chunk.round));
             let next = |place, data: *mut u8| {
                 self.local(place, piece, index).unwrap_or(data.wrapping_add(done.len))
             };
@@ -253,18 +252,4 @@ impl Frame {
             }
         }
     }
-}
-
-#[cold]
-pub(super) fn mismatch(link: Link, arrival: &Arrival, expected: Signature) -> Error {
-    let peer = link.peer as usize;
-    if arrival.signature == expected {
-        return Error::garbled(peer, "the next chunk of this call");
-    }
-    Error::new(
-        ErrorKind::Mismatch,
-        format_args!("rank {peer} asked for {}, but this rank for {expected}", arrival.signature),
-        "make the same calls on all ranks, in the same order",
-    )
-    .with_peer(peer)
 }

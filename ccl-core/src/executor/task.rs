@@ -5,12 +5,12 @@ use core::ptr;
 
 use smallvec::SmallVec;
 
+use super::cached_plan::{CachedPlan, Chunk};
 use super::program::Part;
-use super::recipe::{Chunk, Recipe};
-use super::script::Performance;
 use super::step::{Frame, Workspace};
-use crate::router::Router;
-use crate::{RawBuffers, Result, Signature};
+use crate::transport::fast_path::FastPathCursor;
+use crate::transport::router::Router;
+use crate::types::{RawBuffers, Result, Signature};
 
 #[derive(Clone, Copy)]
 struct Cursor {
@@ -24,7 +24,7 @@ pub(super) struct Task {
     /// Its number in the journal.
     pub record: u64,
     /// How much of its script is done, if it has one.
-    pub acted: usize,
+    pub actions_done: usize,
     frame: Frame,
     cursors: SmallVec<[Cursor; 2]>,
     /// How many of the program's outgoing links are flushed.
@@ -34,10 +34,15 @@ pub(super) struct Task {
 impl Task {
     /// `buffers` have been checked.
     #[inline]
-    pub fn new(recipe: Rc<Recipe>, buffers: RawBuffers, group: u64, signature: Signature) -> Self {
-        let overwrites_input = recipe.overwrites_input(buffers);
+    pub fn new(
+        plan: Rc<CachedPlan>,
+        buffers: RawBuffers,
+        group: u64,
+        signature: Signature,
+    ) -> Self {
+        let overwrites_input = plan.needs.overwrites_input(buffers);
         let mut cursors = SmallVec::new();
-        for lane in &recipe.program.lanes {
+        for lane in &plan.program.lanes {
             cursors.push(Cursor { round: lane.first_round, instruction: lane.instructions.start });
         }
         let frame = Frame {
@@ -45,10 +50,10 @@ impl Task {
             scratch: ptr::null_mut(),
             signature,
             input_is_stable: !overwrites_input,
-            streaming: recipe.has_long_output() && !overwrites_input,
-            recipe,
+            streaming: plan.has_long_output() && !overwrites_input,
+            plan,
         };
-        Self { group, record: 0, acted: 0, frame, cursors, flushed: 0 }
+        Self { group, record: 0, actions_done: 0, frame, cursors, flushed: 0 }
     }
 
     #[inline]
@@ -70,32 +75,32 @@ impl Task {
         workspace: &mut Workspace,
         moved: &mut bool,
     ) -> Result<bool> {
-        self.frame.scratch = workspace.scratch(self.frame.recipe.scratch_bytes());
-        let (frame, recipe) = (&self.frame, &*self.frame.recipe);
-        if let Some(script) = &recipe.script {
-            let (&Frame { buffers, scratch, signature, .. }, acted) = (frame, self.acted);
-            let mut performance =
-                Performance { recipe, script, buffers, scratch, signature, acted };
+        self.frame.scratch = workspace.scratch(self.frame.plan.scratch_bytes());
+        let (frame, plan) = (&self.frame, &*self.frame.plan);
+        if let Some(path) = &plan.fast_path {
+            let (&Frame { buffers, scratch, signature, .. }, actions_done) =
+                (frame, self.actions_done);
+            let mut cursor = FastPathCursor { path, buffers, scratch, signature, actions_done };
             // SAFETY: the caller vouches for the buffers, and the scratch was sized above.
-            let is_complete = unsafe { performance.resume(router, 0)? };
-            self.acted = performance.acted;
-            *moved |= is_complete || self.acted > acted;
+            let is_complete = unsafe { router.run_fast_path(&mut cursor, 0)? };
+            self.actions_done = cursor.actions_done;
+            *moved |= is_complete || self.actions_done > actions_done;
             return Ok(is_complete);
         }
-        let program = &*recipe.program;
+        let program = &*plan.program;
         let mut running = false;
         for (index, lane) in program.lanes.iter().enumerate() {
             let end = match lane.part {
                 Part::Whole => self.cursors[index].round + 1,
-                Part::Head => self.cursors[index + 1].round + recipe.head_start * program.stripes,
+                Part::Head => self.cursors[index + 1].round + plan.head_start * program.stripes,
                 Part::Tail => self.cursors[index - 1].round.min(self.cursors[index].round + 1),
             };
             let cursor = &mut self.cursors[index];
-            while cursor.round < end.min(recipe.rounds) {
+            while cursor.round < end.min(plan.rounds) {
                 let instruction = &program.instructions[cursor.instruction];
                 let chunk: &Chunk = match cursor.round {
-                    0 => &recipe.first_chunks[cursor.instruction],
-                    round => &recipe.chunk(instruction, round),
+                    0 => &plan.first_chunks[cursor.instruction],
+                    round => &plan.chunk(instruction, round),
                 };
                 // SAFETY: the caller vouches for the buffers, and the scratch was sized above.
                 if !unsafe { frame.run(instruction, chunk, router, workspace)? } {
@@ -108,7 +113,7 @@ impl Task {
                     cursor.round += program.stripes;
                 }
             }
-            running |= cursor.round < recipe.rounds;
+            running |= cursor.round < plan.rounds;
         }
         if running {
             return Ok(false);

@@ -7,7 +7,7 @@ use super::number::Number;
 use super::sweep::{
     Max, Min, Operator, PairwiseProd, PairwiseSum, Pass, Prod, ScaledSum, Sum, sweep,
 };
-use crate::{DataType, F8E4M3, F8E5M2, Op};
+use crate::types::{DataType, F8E4M3, F8E5M2, Op};
 
 /// The bytes of accumulators in a large block: four AVX-512 registers, or eight of AVX2.
 pub(super) const LARGE_BLOCK: usize = 256;

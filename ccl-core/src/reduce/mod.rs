@@ -20,22 +20,11 @@ mod x86;
 use self::isa::{LINE, Level};
 use self::kernel::{Kernel, LARGE_BLOCK};
 use self::sweep::Pass;
-use crate::schedule::Form;
-use crate::{DataType, MAX_RANKS, Op};
+pub use crate::types::Term;
+use crate::types::{DataType, Form, MAX_RANKS, Op};
 
 /// From this many bytes on, it pays to reach a line of the first destination in small steps.
 const ALIGN_FROM: usize = 2048;
-
-/// One source of a step.
-#[derive(Clone, Copy, Debug)]
-pub struct Term {
-    /// Where its elements start.
-    pub data: *const u8,
-    /// What it is.
-    pub form: Form,
-    /// Whether it is this rank's input.
-    pub own: bool,
-}
 
 /// Runs the steps of one call.
 #[derive(Clone, Copy, Debug)]

@@ -4,8 +4,8 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 
 use super::isa::Isa;
-use crate::minifloat::{Format, shift_to_even};
-use crate::{F8E4M3, F8E5M2};
+use crate::types::minifloat::{Format, shift_to_even};
+use crate::types::{F8E4M3, F8E5M2};
 
 /// A type that values are combined in.
 pub(super) trait Accumulator: Pod {

@@ -8,8 +8,7 @@ use core::mem::MaybeUninit;
 use super::Term;
 use super::isa::{Isa, LINE, prefetch};
 use super::number::{Accumulator, Number, map};
-use crate::schedule::Form;
-use crate::{MAX_RANKS, Op};
+use crate::types::{Form, MAX_RANKS, Op};
 
 /// The processor's own prefetcher stops at the end of each page.
 const PREFETCH_DISTANCE: usize = 2048;

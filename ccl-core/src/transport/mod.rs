@@ -1,25 +1,21 @@
 //! The interface between ccl and whatever moves its bytes.
 
-mod cost;
+pub(crate) mod fast_path;
 mod identity;
+pub(crate) mod link;
+pub(crate) mod plugin;
 mod region;
+pub(crate) mod router;
 
 use alloc::vec::Vec;
 use core::ptr::NonNull;
 
-pub use cost::{LinkClass, LinkCost};
+use fast_path::FastPathCursor;
 pub use identity::{Identity, Ticket};
 pub use region::{Region, Registration};
 
-use crate::executor::Performance;
-use crate::{Result, Signature};
-
-/// Messages that each direction of a link must accept before the peer has released any, once
-/// both ends have connected.
-pub const MIN_LINK_DEPTH: usize = 2;
-
-/// The least [`LinkCost::max_message`] that a transport may report.
-pub const MIN_MESSAGE_LIMIT: usize = 4096;
+pub use crate::types::{LinkClass, LinkCost, MIN_LINK_DEPTH, MIN_MESSAGE_LIMIT};
+use crate::types::{Result, Signature};
 
 /// A transport's own number for a link.
 pub type LinkId = usize;
@@ -156,8 +152,12 @@ pub unsafe trait Transport: Send {
     /// Runs a short call. Each transport gets a copy of this body, with its own methods inlined.
     /// It cannot be overridden, as its argument has no name outside this crate.
     #[doc(hidden)]
-    unsafe fn perform(&mut self, performance: &mut Performance<'_>, polls: u32) -> Result<bool> {
+    unsafe fn run_fast_path(
+        &mut self,
+        cursor: &mut FastPathCursor<'_>,
+        polls: u32,
+    ) -> Result<bool> {
         // SAFETY: only the executor can make the argument, and it vouches for the buffers.
-        unsafe { performance.on(self, polls) }
+        unsafe { cursor.run(self, polls) }
     }
 }

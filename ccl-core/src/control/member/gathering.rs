@@ -9,7 +9,7 @@ use super::super::gather::Gather;
 use super::super::message::Message;
 use super::super::overlay::Absence;
 use super::Member;
-use crate::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 /// The most different sets of ranks that may gather within one communicator.
 const MOST_SETS: usize = 4096;

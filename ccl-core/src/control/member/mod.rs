@@ -17,7 +17,7 @@ use super::gather::Gather;
 use super::message::Message;
 use super::overlay::{Absence, Link, Output, Overlay};
 use super::wire::Wire;
-use crate::{Error, ErrorKind};
+use crate::types::{Error, ErrorKind};
 use watchdog::Watchdog;
 
 /// How long a suspicion waits for the true cause to arrive from elsewhere.

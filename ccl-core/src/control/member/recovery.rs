@@ -8,7 +8,7 @@ use super::super::blame::lost;
 use super::super::message::Message;
 use super::super::overlay::Absence;
 use super::Member;
-use crate::{Error, ErrorKind, Result};
+use crate::types::{Error, ErrorKind, Result};
 
 impl Member {
     /// Ends the communicator's work on all ranks, and blames nobody.

@@ -14,8 +14,7 @@ use super::super::overlay::{Output, Overlay};
 use super::super::report::{Report, Reports, describe_all, describe_late, late_ranks};
 use super::super::stalls::Stalls;
 use super::Member;
-use crate::journal::Series;
-use crate::{CallRecord, Error, ErrorKind, Journal, Result};
+use crate::types::{CallRecord, Error, ErrorKind, Journal, Result, Series};
 
 /// A call counts as stalled at the second look, and its trail is complete by the third.
 const LOOK_INTERVAL: Duration = Duration::from_millis(400);

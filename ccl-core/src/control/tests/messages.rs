@@ -11,7 +11,7 @@ use proptest::test_runner::RngSeed;
 
 use crate::control::wire::Wire;
 use crate::control::*;
-use crate::{Call, ErrorKind, Journal, Signature};
+use crate::types::{Call, ErrorKind, Journal, Signature};
 
 const SIZE: usize = 4;
 
@@ -109,7 +109,7 @@ fn a_cut_off_message_is_a_protocol_error() {
     for (from, to, bytes) in conversation() {
         let mut member = member(to);
         member.receive(from, &bytes[..bytes.len() - 1]);
-        assert_eq!(member.failure().map(crate::Error::kind), Some(ErrorKind::Protocol));
+        assert_eq!(member.failure().map(crate::types::Error::kind), Some(ErrorKind::Protocol));
     }
 }
 
@@ -144,7 +144,7 @@ fn a_goodbye_waits_for_what_it_has_overtaken() {
     let mut said: Vec<_> = core::iter::from_fn(|| leaver.output()).filter_map(to_hearer).collect();
     said.rotate_right(1);
     said.iter().for_each(|bytes| hearer.receive(0, bytes));
-    assert_eq!(hearer.failure().and_then(crate::Error::peer), Some(2));
+    assert_eq!(hearer.failure().and_then(crate::types::Error::peer), Some(2));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 use crate::control::{Limits, Member, Output};
-use crate::{Call, Collective, Counts, DataType, ErrorKind, Journal};
+use crate::types::{Call, Collective, Counts, DataType, ErrorKind, Journal};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const STEP: Duration = Duration::from_millis(100);

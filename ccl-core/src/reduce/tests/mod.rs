@@ -12,8 +12,7 @@ use self::model::{Narrow, Step, decode, encode, is_float};
 use super::isa::{Baseline, Level};
 use super::number::Number;
 use super::{Reducer, Term};
-use crate::schedule::Form;
-use crate::{DataType, Element, F8E4M3, F8E5M2, MAX_RANKS, Op, Scalar, bf16, f16};
+use crate::types::{DataType, Element, F8E4M3, F8E5M2, Form, MAX_RANKS, Op, Scalar, bf16, f16};
 
 const GUARD: u8 = 0xA5;
 

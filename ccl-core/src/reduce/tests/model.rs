@@ -4,8 +4,7 @@
 use std::sync::LazyLock;
 use std::vec::Vec;
 
-use crate::schedule::Form;
-use crate::{DataType, Op};
+use crate::types::{DataType, Form, Op};
 
 pub struct Narrow {
     /// The value of each finite encoding without a sign.

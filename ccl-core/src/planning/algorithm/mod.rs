@@ -1,0 +1,315 @@
+//! The algorithms: pure functions from a collective, a topology and a rank to a [`Schedule`].
+
+mod bruck;
+mod direct;
+mod group;
+mod recursive;
+mod ring;
+#[cfg(test)]
+mod tests;
+mod tree;
+mod two_level;
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::fmt;
+use core::str::FromStr;
+
+use group::{Group, Shares};
+pub(crate) use recursive::corners;
+use tree::Tree;
+pub(crate) use tree::powers_below;
+use two_level::TwoLevel;
+
+use crate::planning::schedule::Operand::{Input, Output};
+use crate::planning::schedule::{Blocks, Lane, Schedule, Step};
+use crate::planning::topology::Topology;
+use crate::types::Form::{Final, Raw};
+use crate::types::{Collective, Error, Result, Side};
+
+/// A way to carry out collectives. Each applies to some of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// Every value goes straight to each rank that needs it, and is reduced there in rank order.
+    /// It applies to every collective.
+    OneShot,
+    /// Rank `r` reduces part `r` in rank order, and sends the result to all.
+    TwoShot,
+    /// Rank 0 reduces everything in rank order, and sends the result to all.
+    Star,
+    /// Ranks talk to their two neighbours only. With a root, it is a chain.
+    Ring,
+    /// Two binary trees, in which each rank is a leaf at least once.
+    Tree,
+    /// One binomial tree.
+    Binomial,
+    /// Recursive doubling.
+    Doubling,
+    /// Recursive halving, then doubling.
+    Halving,
+    /// Bruck's all-gather, and its reverse.
+    Bruck,
+    /// An all-to-all with one partner at a time.
+    Pairwise,
+    /// One algorithm within hosts and another between them.
+    TwoLevel(Within, Across),
+}
+
+/// What [`Algorithm::TwoLevel`] does within a host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Within {
+    /// One rank speaks for the host.
+    Star,
+    /// Each rank speaks for a slice, and exchanges it directly with the others.
+    Direct,
+    /// Each rank speaks for a slice, which goes round a ring.
+    Ring,
+}
+
+/// What [`Algorithm::TwoLevel`] does between hosts: the [`Algorithm`] of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Across {
+    Doubling,
+    Binomial,
+    Halving,
+    Ring,
+    Tree,
+}
+
+impl Algorithm {
+    /// Every algorithm. Of two that cost the same, the planner takes the earlier.
+    pub fn all() -> impl Iterator<Item = Self> + Clone {
+        use Algorithm::*;
+        let flat =
+            [OneShot, TwoShot, Star, Ring, Tree, Binomial, Doubling, Halving, Bruck, Pairwise];
+        let across =
+            [Across::Doubling, Across::Binomial, Across::Halving, Across::Ring, Across::Tree];
+        let pairs = [Within::Star, Within::Direct, Within::Ring]
+            .into_iter()
+            .flat_map(move |within| across.map(|across| TwoLevel(within, across)));
+        flat.into_iter().chain(pairs)
+    }
+
+    /// Such as `two-shot`, or `direct+ring` for [`Algorithm::TwoLevel`].
+    pub fn name(self) -> &'static str {
+        const TWO_LEVEL: [[&str; 5]; 3] = [
+            ["star+doubling", "star+binomial", "star+halving", "star+ring", "star+tree"],
+            ["direct+doubling", "direct+binomial", "direct+halving", "direct+ring", "direct+tree"],
+            ["ring+doubling", "ring+binomial", "ring+halving", "ring+ring", "ring+tree"],
+        ];
+        match self {
+            Self::OneShot => "one-shot",
+            Self::TwoShot => "two-shot",
+            Self::Star => "star",
+            Self::Ring => "ring",
+            Self::Tree => "tree",
+            Self::Binomial => "binomial",
+            Self::Doubling => "doubling",
+            Self::Halving => "halving",
+            Self::Bruck => "bruck",
+            Self::Pairwise => "pairwise",
+            Self::TwoLevel(within, across) => TWO_LEVEL[within as usize][across as usize],
+        }
+    }
+
+    /// Whether [`Algorithm::schedule`] gives a schedule.
+    pub fn applies(self, collective: Collective, topology: &Topology) -> bool {
+        use Collective::*;
+        let all_reduces = matches!(collective, AllReduce | Barrier);
+        match self {
+            Self::OneShot => !collective.is_point_to_point(),
+            _ if topology.ranks() == 1 => false,
+            Self::TwoShot => matches!(collective, AllReduce | Reduce | Broadcast),
+            Self::Star | Self::Doubling => all_reduces,
+            Self::Ring => {
+                collective.is_rooted()
+                    || matches!(collective, AllReduce | AllGather | ReduceScatter)
+            }
+            Self::Tree | Self::Halving => collective == AllReduce,
+            Self::Binomial => all_reduces || collective.is_rooted(),
+            Self::Bruck => matches!(collective, AllGather | ReduceScatter),
+            Self::Pairwise => collective == AllToAll,
+            Self::TwoLevel(..) if !topology.placement.has_two_levels() => false,
+            Self::TwoLevel(within, across) => match collective {
+                AllReduce => true,
+                Barrier => {
+                    within == Within::Star && matches!(across, Across::Doubling | Across::Binomial)
+                }
+                AllGather | ReduceScatter => within != Within::Star && across == Across::Ring,
+                Broadcast | Reduce => {
+                    within != Within::Direct && matches!(across, Across::Ring | Across::Binomial)
+                }
+                _ => false,
+            },
+        }
+    }
+
+    /// Whether each element is reduced in a single step, with all ranks as its sources in rank
+    /// order. The result is then the same for every size and placement.
+    pub fn reduces_in_rank_order(self) -> bool {
+        matches!(self, Self::OneShot | Self::TwoShot | Self::Star)
+    }
+
+    /// Whether on `topology`, each step joins neighbouring subtrees of the balanced binary tree
+    /// over the ranks. That needs far fewer links than a single step does.
+    pub(crate) fn reduces_in_subtrees(self, topology: &Topology) -> bool {
+        let placement = match self {
+            Self::Doubling | Self::Halving => &topology.cube,
+            Self::TwoLevel(Within::Star | Within::Direct, Across::Doubling | Across::Halving)
+                if topology.placement.fewest == topology.placement.most =>
+            {
+                &topology.placement
+            }
+            _ => return false,
+        };
+        placement.ranks().is_power_of_two() && placement.line.is_sorted()
+    }
+
+    pub(crate) fn channels(self) -> u8 {
+        match self {
+            Self::TwoLevel(_, Across::Tree) => 4,
+            Self::Tree => 2,
+            _ => 1,
+        }
+    }
+
+    /// The blocks per segment.
+    pub(crate) fn parts(self, collective: Collective, topology: &Topology) -> u32 {
+        let placement = &topology.placement;
+        match (self, collective) {
+            (Self::TwoShot, _) | (Self::Ring, Collective::AllReduce) => placement.ranks(),
+            (Self::Tree, _) => 2,
+            (Self::Halving, _) => corners(placement.ranks()),
+            (Self::TwoLevel(within, across), Collective::AllReduce) => {
+                within.slices(placement) * across.blocks_and_span(placement.hosts()).0
+            }
+            _ => 1,
+        }
+    }
+
+    /// What `rank` does, or `None` if the algorithm does not apply or there is no such rank or
+    /// root. The schedule is right both in place and out of place.
+    pub fn schedule(
+        self,
+        collective: Collective,
+        root: usize,
+        topology: &Topology,
+        rank: usize,
+    ) -> Option<Schedule> {
+        let ranks = topology.ranks();
+        if !self.applies(collective, topology) || rank >= ranks || root >= ranks {
+            return None;
+        }
+        let root = if collective.is_rooted() { root as u32 } else { 0 };
+        let mut lanes = self.lanes(collective, root, topology, rank as u32);
+        lanes.retain(|lane| !lane.is_empty());
+        let per_rank = collective.is_per_rank(Side::Input) || collective.is_per_rank(Side::Output);
+        let parts = self.parts(collective, topology);
+        let blocks = parts * if per_rank { ranks as u32 } else { 1 };
+        Some(Schedule { parts, blocks, lanes, channels: self.channels() })
+    }
+
+    fn lanes(self, collective: Collective, root: u32, topology: &Topology, rank: u32) -> Vec<Lane> {
+        use Collective::*;
+        let placement = &topology.placement;
+        let by_rank = &Group::by_rank(placement.ranks(), rank);
+        let from_root = &by_rank.starting_at(root);
+        let line = &match self {
+            Self::Ring => Group::in_ring(topology, rank, root),
+            _ => Group::in_cube(topology, rank, root),
+        };
+        let (whole, result) = (Blocks::one(0), Output.holding(Final));
+        let parts = |at| Shares::consecutive(0, at);
+        let spanning = if self == Self::Ring { Tree::Chain } else { Tree::Binomial };
+
+        let mut only = Lane::default();
+        let lane = &mut only;
+        match (self, collective) {
+            _ if by_rank.len == 1 => {
+                let form = if collective.reduces() || collective == Barrier { Raw } else { Final };
+                lane.push(Step::reduce(whole, [Input.holding(form)], [Output], Final));
+            }
+            (Self::OneShot, AllReduce | Barrier) => direct::all_reduce(lane, by_rank),
+            (Self::OneShot, Reduce) => direct::reduce(lane, by_rank, root),
+            (Self::OneShot, Broadcast) => Tree::Star.broadcast(lane, from_root, whole, Input),
+            (Self::OneShot, AllGather) => direct::all_gather(lane, by_rank, &parts(Input)),
+            (Self::OneShot, ReduceScatter) => {
+                direct::reduce_scatter(lane, by_rank, &parts(Input), result);
+            }
+            (Self::OneShot, Gather) => direct::gather(lane, from_root),
+            (Self::OneShot, Scatter) => direct::scatter(lane, from_root),
+            (Self::OneShot, _) => direct::all_to_all(lane, by_rank),
+            (Self::Pairwise, _) => direct::pairwise(lane, by_rank),
+
+            (Self::TwoShot, Reduce) => direct::reduce_in_parts(lane, by_rank, root),
+            (Self::TwoShot, Broadcast) => direct::broadcast_in_parts(lane, from_root),
+            (Self::TwoShot, _) => {
+                direct::reduce_scatter(lane, by_rank, &parts(Input), result);
+                direct::all_gather(lane, by_rank, &parts(Output));
+            }
+
+            (Self::Ring | Self::Binomial, Broadcast) => {
+                spanning.broadcast(lane, line, whole, Input)
+            }
+            (Self::Ring | Self::Binomial, Reduce) => {
+                spanning.reduce(lane, line, whole, Input, result)
+            }
+            (Self::Ring, AllGather) => ring::all_gather(lane, line, &Shares::segments(line)),
+            (Self::Ring, ReduceScatter) => {
+                ring::reduce_scatter(lane, line, &Shares::segments(line), result);
+            }
+            (Self::Ring, Gather) => ring::gather(lane, line),
+            (Self::Ring, Scatter) => ring::scatter(lane, line),
+            (Self::Ring, _) => ring::all_reduce(lane, line, 0, Input),
+
+            (Self::Star, _) => Tree::Star.all_reduce(lane, by_rank, whole, Input),
+            (Self::Binomial, Gather) => tree::binomial_gather(lane, from_root),
+            (Self::Binomial, Scatter) => tree::binomial_scatter(lane, from_root),
+            (Self::Binomial, _) => Tree::Binomial.all_reduce(lane, line, whole, Input),
+            (Self::Tree, _) => return tree::double_all_reduce(line).collect(),
+            (Self::Doubling, _) => recursive::doubling(lane, line, 0, Input),
+            (Self::Halving, _) => recursive::halving(lane, line, 0, Input),
+            (Self::Bruck, AllGather) => bruck::all_gather(lane, by_rank),
+            (Self::Bruck, _) => bruck::reduce_scatter(lane, by_rank),
+
+            (Self::TwoLevel(within, across), _) => {
+                let levels = TwoLevel::new(placement, rank, within);
+                let spanning = if across == Across::Ring { Tree::Chain } else { Tree::Binomial };
+                match collective {
+                    AllGather => levels.all_gather(lane),
+                    ReduceScatter => levels.reduce_scatter(lane),
+                    Broadcast => levels.broadcast(lane, root, spanning),
+                    Reduce => levels.reduce(lane, root, spanning),
+                    _ => return levels.all_reduce(across),
+                }
+            }
+        }
+        vec![only]
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Takes an [`Algorithm::name`], in any letter case.
+impl FromStr for Algorithm {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found = Self::all().find(|it| it.name().eq_ignore_ascii_case(text.trim()));
+        found.ok_or_else(|| {
+            let names: Vec<_> = Self::all().map(Self::name).collect();
+            Error::invalid(
+                format_args!("there is no algorithm {text:?}"),
+                format_args!("name one of {}", names.join(", ")),
+            )
+        })
+    }
+}

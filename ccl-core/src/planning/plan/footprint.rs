@@ -1,0 +1,53 @@
+//! What an algorithm asks of its most demanding rank, known without building any schedule.
+
+use crate::planning::algorithm::{Algorithm, Within, corners};
+use crate::planning::topology::Topology;
+use crate::types::Collective;
+
+/// Upper bounds over all ranks and roots.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Footprint {
+    pub span: u32,
+    pub scratch_slots: u32,
+    /// Peers on the rank's own host.
+    pub near_peers: u32,
+    /// Peers on other hosts.
+    pub far_peers: u32,
+}
+
+impl Footprint {
+    pub fn of(algorithm: Algorithm, collective: Collective, topology: &Topology) -> Self {
+        use Algorithm::*;
+        use Collective::*;
+        let placement = &topology.placement;
+        let (ranks, hosts, most) = (placement.ranks(), placement.hosts(), placement.most);
+        let passes = most.div_ceil(placement.fewest);
+        let (span, scratch_slots) = match (algorithm, collective) {
+            (Halving, _) => (corners(ranks) / 2, 0),
+            (Bruck, ReduceScatter) => (ranks / 2, ranks / 2),
+            (Bruck, _) => (ranks / 2, 0),
+            (Binomial, Gather | Scatter) => (ranks / 2, ranks / 2),
+            (TwoLevel(_, across), AllReduce) => (across.blocks_and_span(hosts).1, 0),
+            (TwoLevel(..), ReduceScatter) => (1, passes * hosts),
+            (TwoLevel(..), Reduce) => (1, 1),
+            _ => (1, 0),
+        };
+        let peers = |algorithm, size: u32| match algorithm {
+            Ring => 2,
+            Tree => 6,
+            Binomial | Doubling | Halving => size.ilog2() + 1,
+            Bruck => 2 * (size.ilog2() + 1),
+            _ => size,
+        };
+        let (near, far) = match algorithm {
+            TwoLevel(within, across) => {
+                let rails =
+                    if matches!(collective, AllGather | ReduceScatter) { passes } else { 1 };
+                (if within == Within::Ring { 2 } else { most }, rails * peers(across.flat(), hosts))
+            }
+            _ => (peers(algorithm, ranks), peers(algorithm, ranks)),
+        };
+        let (near_peers, far_peers) = (near.min(most - 1), far.min(ranks - placement.fewest));
+        Self { span, scratch_slots, near_peers, far_peers }
+    }
+}

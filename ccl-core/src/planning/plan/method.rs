@@ -1,0 +1,103 @@
+//! One algorithm for one collective, prepared so that planning a call is a little arithmetic.
+
+use super::cost::{CACHED_BYTES, Estimate, Media};
+use super::footprint::Footprint;
+use super::{Plan, phases};
+use crate::planning::algorithm::Algorithm;
+use crate::planning::topology::Topology;
+use crate::types::{CHUNK_ALIGN, Collective, LinkClass, LinkCost};
+
+/// A rank's scratch, over all stripes.
+pub(super) const MAX_SCRATCH_BYTES: usize = 4 << 20;
+
+/// Each link of a network may cost an open file, and a process may have only 256 for all its calls.
+pub(super) const MAX_NETWORK_LINKS: u32 = 48;
+
+/// Each peer costs memory for its links.
+const MAX_PEERS: u32 = 72;
+
+/// Chunks are not made smaller than these for the sake of stripes, or of pipelining.
+const SMALL_CHUNK: usize = 4 << 10;
+const PIPELINED_CHUNK: usize = 16 << 10;
+
+/// A stripe pays once its chunk takes this many times as long as handling a message does.
+const STRIPE_PAYOFF: u64 = 4;
+
+#[derive(Clone, Debug)]
+pub(super) struct Method {
+    pub algorithm: Algorithm,
+    /// Whether it keeps within the limits on peers.
+    pub is_frugal: bool,
+    /// For segments that fit in the cache, and for longer ones.
+    estimates: [Estimate; 2],
+    parts: usize,
+    largest_chunk: usize,
+    most_stripes: usize,
+    least_striped_chunk: usize,
+}
+
+impl Method {
+    /// `None` if the algorithm does not apply, or its messages or scratch cannot be made to fit.
+    pub fn new(
+        algorithm: Algorithm,
+        collective: Collective,
+        topology: &Topology,
+        media: &Media,
+    ) -> Option<Self> {
+        if !algorithm.applies(collective, topology) {
+            return None;
+        }
+        let Footprint { span, scratch_slots, near_peers, far_peers } =
+            Footprint::of(algorithm, collective, topology);
+        let (within, across) = (topology.within(), topology.across());
+        let slowest = if far_peers > 0 { across } else { within };
+        let other = if near_peers > 0 { within } else { slowest };
+
+        let on_network =
+            |cost: LinkCost, peers| u32::from(cost.class == LinkClass::Network) * peers;
+        let network_peers = on_network(within, near_peers) + on_network(across, far_peers);
+        // Executors keep one channel for sends and receives.
+        let most_stripes = u32::from(slowest.stripes.max(other.stripes))
+            .min(((u8::MAX - 1) / algorithm.channels()).into())
+            .min(MAX_NETWORK_LINKS.checked_div(network_peers).unwrap_or(u32::MAX))
+            .max(1) as usize;
+        let largest_chunk = (slowest.best_message as usize)
+            .max(CHUNK_ALIGN)
+            .min((slowest.max_message.min(other.max_message) / span) as usize)
+            .min(MAX_SCRATCH_BYTES / (most_stripes * scratch_slots as usize).max(1));
+        let while_handling =
+            u64::from(slowest.overhead_ns) * u64::from(slowest.bytes_per_us) / 1000;
+        let least_striped =
+            (STRIPE_PAYOFF * while_handling / most_stripes as u64).min(u32::MAX.into());
+
+        (largest_chunk >= CHUNK_ALIGN).then(|| Self {
+            algorithm,
+            is_frugal: network_peers <= MAX_NETWORK_LINKS && near_peers + far_peers <= MAX_PEERS,
+            estimates: [media.in_cache(), *media]
+                .map(|it| phases::estimate(algorithm, collective, topology, &it)),
+            parts: algorithm.parts(collective, topology) as usize,
+            largest_chunk: largest_chunk / CHUNK_ALIGN * CHUNK_ALIGN,
+            most_stripes,
+            least_striped_chunk: (least_striped as usize).max(SMALL_CHUNK),
+        })
+    }
+
+    /// The plan for segments of `bytes`, and its time in picoseconds.
+    #[inline]
+    pub fn plan(&self, bytes: usize) -> (Plan, u128) {
+        let block = if self.parts == 1 { bytes } else { bytes.div_ceil(self.parts) };
+        let estimate = &self.estimates[usize::from(bytes > CACHED_BYTES)];
+        let mut chunk = self.largest_chunk;
+        if block > SMALL_CHUNK {
+            chunk = chunk.min(estimate.best_chunk(block).max(PIPELINED_CHUNK));
+            if self.most_stripes > 1 {
+                let striped = block.div_ceil(self.most_stripes).max(self.least_striped_chunk);
+                chunk = chunk.min(striped.next_multiple_of(CHUNK_ALIGN));
+            }
+        }
+        let rounds = if block <= chunk { 1 } else { block.div_ceil(chunk) };
+        let stripes = rounds.min(self.most_stripes);
+        let plan = Plan { algorithm: self.algorithm, chunk_bytes: chunk, stripes: stripes as u8 };
+        (plan, estimate.time(block, chunk, rounds, stripes))
+    }
+}

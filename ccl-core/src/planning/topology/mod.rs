@@ -1,0 +1,151 @@
+//! Where the ranks are and what joins them: all that planning may depend on.
+
+#[cfg(test)]
+pub(crate) mod fixtures;
+mod mesh;
+mod placement;
+#[cfg(test)]
+mod tests;
+
+use alloc::collections::BTreeMap;
+use alloc::sync::Arc;
+
+pub use mesh::Proximity;
+use mesh::{Mesh, Shape};
+pub(crate) use placement::Placement;
+
+use crate::types::{LinkClass, LinkCost, LinkSpeed};
+
+/// The hosts and links of a communicator. Every rank must build it from the same inputs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topology {
+    /// Lined up for rings and chains.
+    pub(crate) placement: Arc<Placement>,
+    /// Lined up for binomial trees and recursive exchanges.
+    pub(crate) cube: Arc<Placement>,
+    /// The slowest links that each of the two line-ups uses within hosts.
+    pub(crate) ring_class: LinkClass,
+    pub(crate) cube_class: LinkClass,
+    within: LinkCost,
+    across: LinkCost,
+    ranks_per_core: u32,
+    nics_per_host: u32,
+}
+
+impl Topology {
+    /// Rank `r` is on the host named `hosts[r]`. Links cost `within` on a host and `across`
+    /// between hosts.
+    ///
+    /// # Panics
+    ///
+    /// If `hosts` is empty.
+    pub fn new(hosts: &[[u8; 16]], within: LinkCost, across: LinkCost) -> Self {
+        assert!(!hosts.is_empty(), "a topology needs at least one rank");
+        let placement = Arc::new(Placement::new(hosts));
+        Self {
+            cube: placement.clone(),
+            placement,
+            ring_class: within.class,
+            cube_class: within.class,
+            within,
+            across,
+            ranks_per_core: 1,
+            nics_per_host: 1,
+        }
+    }
+
+    /// Lays rings and trees along the fast links between each host's GPUs. `path` is asked about
+    /// each pair of ranks on one host, lower rank first. The cost `within` hosts should be that of
+    /// the slowest pair.
+    #[must_use]
+    pub fn with_proximity(mut self, path: impl Fn(usize, usize) -> Proximity) -> Self {
+        let (mut ring, mut cube) =
+            (Placement::clone(&self.placement), Placement::clone(&self.cube));
+        let (mut ring_class, mut cube_class) = (LinkClass::SameCard, LinkClass::SameCard);
+        // Most clusters have many hosts of few kinds.
+        let mut solved = BTreeMap::new();
+        for host in 0..ring.hosts() {
+            let mut ranks = ring.on(host).to_vec();
+            ranks.sort_unstable();
+            let mesh = Mesh::new(ranks.len(), |a, b| path(ranks[a] as usize, ranks[b] as usize));
+            let [for_ring, for_cube] = solved
+                .entry(mesh)
+                .or_insert_with_key(|mesh| [Shape::Ring, Shape::Cube].map(|it| mesh.line_up(it)));
+            ring.line_up(host, for_ring.devices.iter().map(|&device| ranks[device]));
+            cube.line_up(host, for_cube.devices.iter().map(|&device| ranks[device]));
+            ring_class = ring_class.max(for_ring.class);
+            cube_class = cube_class.max(for_cube.class);
+        }
+        // Otherwise the hypercube of all ranks does not fall on the hosts' own hypercubes.
+        let aligned = cube.fewest == cube.most
+            && cube.most.is_power_of_two()
+            && cube.hosts().is_power_of_two();
+        self.cube_class = if aligned { cube_class } else { self.within.class };
+        (self.placement, self.cube, self.ring_class) = (Arc::new(ring), Arc::new(cube), ring_class);
+        self
+    }
+
+    /// Replaces the speeds of links with measured ones.
+    #[must_use]
+    pub fn with_speeds(mut self, within: LinkSpeed, across: LinkSpeed) -> Self {
+        self.within = within.applied_to(self.within);
+        self.across = across.applied_to(self.across);
+        self
+    }
+
+    /// Says how many network interfaces the ranks of a host spread over, each with the full
+    /// bandwidth `across` hosts. Without this, they share one.
+    #[must_use]
+    pub fn with_nics_per_host(mut self, nics: usize) -> Self {
+        self.nics_per_host = nics.clamp(1, crate::types::MAX_RANKS) as u32;
+        self
+    }
+
+    /// Says how many ranks take turns on one core, rounded up, on the most crowded machine.
+    /// Above 1, every wait costs a context switch and all ranks' work adds up.
+    #[must_use]
+    pub fn with_ranks_per_core(mut self, ranks: usize) -> Self {
+        self.ranks_per_core = ranks.clamp(1, crate::types::MAX_RANKS) as u32;
+        self
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.placement.host.len()
+    }
+
+    /// The number of hosts.
+    pub fn hosts(&self) -> usize {
+        self.placement.hosts() as usize
+    }
+
+    /// The host of `rank`. Hosts are numbered in the order of their lowest ranks.
+    pub fn host_of(&self, rank: usize) -> usize {
+        self.placement.host[rank] as usize
+    }
+
+    /// The cost of a link within a host.
+    pub fn within(&self) -> LinkCost {
+        self.within
+    }
+
+    /// The cost of a link between hosts.
+    pub fn across(&self) -> LinkCost {
+        self.across
+    }
+
+    /// The cost of the link between two ranks.
+    pub fn cost(&self, a: usize, b: usize) -> LinkCost {
+        if self.host_of(a) == self.host_of(b) { self.within } else { self.across }
+    }
+
+    /// See [`Topology::with_ranks_per_core`].
+    pub fn ranks_per_core(&self) -> usize {
+        self.ranks_per_core as usize
+    }
+
+    /// See [`Topology::with_nics_per_host`].
+    pub fn nics_per_host(&self) -> usize {
+        self.nics_per_host as usize
+    }
+}

@@ -1,0 +1,167 @@
+//! One rank's input and output. They are kept apart, as out of place, and each access is also
+//! checked against the overlap that they have in place.
+
+use alloc::collections::BTreeMap;
+use alloc::vec;
+use alloc::vec::Vec;
+
+use super::terms::TermId;
+use super::{Flaw, FlawKind};
+use crate::planning::schedule::Layout;
+use crate::types::{Call, Collective, Form, Side};
+
+/// One chunk's worth of data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Value {
+    pub term: TermId,
+    /// The block of the inputs that it was made from.
+    pub block: u32,
+    pub round: u8,
+    pub form: Form,
+}
+
+/// Who touches memory, and what it is known to come after.
+#[derive(Clone, Copy)]
+pub(super) struct Visitor<'a> {
+    pub lane: usize,
+    /// For each lane, how many of its steps came before. Empty if no rank has two lanes.
+    pub clock: &'a [u32],
+}
+
+struct Visit {
+    lane: usize,
+    time: u32,
+    writes: bool,
+}
+
+pub(super) struct Memory<'a> {
+    pub layout: Layout<'a>,
+    call: &'a Call,
+    rank: usize,
+    parts: u32,
+    rounds: usize,
+    /// By block and round.
+    output: Vec<Option<Value>>,
+    visits: BTreeMap<usize, Vec<Visit>>,
+}
+
+impl<'a> Memory<'a> {
+    pub fn new(call: &'a Call, layout: Layout<'a>, rank: usize, parts: u32, blocks: u32) -> Self {
+        let held = if call.collective.is_per_rank(Side::Output) { blocks } else { parts };
+        let held = if call.uses(Side::Output, rank) { held as usize } else { 0 };
+        let (rounds, visits) = (layout.rounds(), BTreeMap::new());
+        Self { layout, call, rank, parts, rounds, output: vec![None; held * rounds], visits }
+    }
+
+    pub fn read_input(&mut self, block: u32, round: usize, by: Visitor) -> Result<Value, Flaw> {
+        self.check_holds(Side::Input, block)?;
+        if self.overwrites_input() && self.holds(Side::Output, block) {
+            self.visit(block, round, by, false)?;
+            if self.output[self.cell(block, round)].is_some() {
+                return Err(Flaw::new(FlawKind::Misplaced, "in place, the input is gone by now"));
+            }
+        }
+        let form = if self.call.collective.reduces() { Form::Raw } else { Form::Final };
+        Ok(Value { term: self.rank as TermId, block, round: round as u8, form })
+    }
+
+    pub fn read_output(&mut self, block: u32, round: usize, by: Visitor) -> Result<Value, Flaw> {
+        self.check_holds(Side::Output, block)?;
+        self.visit(block, round, by, false)?;
+        let unwritten = || Flaw::new(FlawKind::Misplaced, "the output has not been written yet");
+        self.output[self.cell(block, round)].ok_or_else(unwritten)
+    }
+
+    /// `copies_input` says that the step's only source is the input.
+    pub fn write_output(
+        &mut self,
+        block: u32,
+        value: Value,
+        copies_input: bool,
+        by: Visitor,
+    ) -> Result<(), Flaw> {
+        let round = value.round.into();
+        self.check_holds(Side::Output, block)?;
+        self.visit(block, round, by, true)?;
+        // Peers may read a final output late, and an input that the call has no need to change.
+        if !self.overwrites_input() && !copies_input && self.holds(Side::Input, block) {
+            return Err(Flaw::new(FlawKind::Race, "in place, a peer may still be reading this"));
+        }
+        let cell = self.cell(block, round);
+        if self.output[cell].replace(value).is_some_and(|old| old.form == Form::Final) {
+            return Err(Flaw::new(FlawKind::Race, "a peer may still be reading this final value"));
+        }
+        if !self.belongs(value, block) {
+            return Err(Flaw::new(FlawKind::Misplaced, "the value belongs somewhere else"));
+        }
+        Ok(())
+    }
+
+    /// Checks that every chunk of the output has its result.
+    pub fn check_finished(&self) -> Result<(), Flaw> {
+        let first =
+            if self.is_own_segment(Side::Output) { self.rank as u32 * self.parts } else { 0 };
+        for (cell, value) in self.output.iter().enumerate() {
+            let (block, round) = (first + (cell / self.rounds) as u32, cell % self.rounds);
+            let exists = round == 0 || !self.layout.chunk(Side::Output, block, round).is_empty();
+            if exists && value.is_none_or(|value| value.form != Form::Final) {
+                let text = format_args!("rank {}: block {block} never gets its result", self.rank);
+                return Err(Flaw::new(FlawKind::Misplaced, text));
+            }
+        }
+        Ok(())
+    }
+
+    /// The end condition, apart from what a reduction must contain.
+    fn belongs(&self, value: Value, block: u32) -> bool {
+        let (segment, part) = (block / self.parts, block % self.parts);
+        let (origin, made_from) = match self.call.collective {
+            Collective::Broadcast | Collective::Scatter => (self.call.root as TermId, block),
+            Collective::AllGather | Collective::Gather => (segment, block),
+            Collective::AllToAll => (segment, self.rank as u32 * self.parts + part),
+            _ => (value.term, block),
+        };
+        (value.term, value.block) == (origin, made_from)
+    }
+
+    fn overwrites_input(&self) -> bool {
+        self.call.collective.reduces() || self.call.collective == Collective::AllToAll
+    }
+
+    /// Whether the buffer on `side` is this rank's segment of the other one.
+    fn is_own_segment(&self, side: Side) -> bool {
+        let per_rank = |side| self.call.collective.is_per_rank(side);
+        !per_rank(side) && (per_rank(Side::Input) || per_rank(Side::Output))
+    }
+
+    fn holds(&self, side: Side, block: u32) -> bool {
+        self.call.uses(side, self.rank)
+            && (!self.is_own_segment(side) || (block / self.parts) as usize == self.rank)
+    }
+
+    fn check_holds(&self, side: Side, block: u32) -> Result<(), Flaw> {
+        if self.holds(side, block) {
+            return Ok(());
+        }
+        Err(Flaw::new(
+            FlawKind::Misplaced,
+            format_args!("this rank's {side:?} has no block {block}"),
+        ))
+    }
+
+    fn cell(&self, block: u32, round: usize) -> usize {
+        let index = if self.is_own_segment(Side::Output) { block % self.parts } else { block };
+        index as usize * self.rounds + round
+    }
+
+    fn visit(&mut self, block: u32, round: usize, by: Visitor, writes: bool) -> Result<(), Flaw> {
+        let Some(&time) = by.clock.get(by.lane) else { return Ok(()) };
+        let visits = self.visits.entry(self.cell(block, round)).or_default();
+        if visits.iter().any(|other| (writes || other.writes) && by.clock[other.lane] < other.time)
+        {
+            return Err(Flaw::new(FlawKind::Race, "another lane may touch this at the same time"));
+        }
+        visits.push(Visit { lane: by.lane, time, writes });
+        Ok(())
+    }
+}

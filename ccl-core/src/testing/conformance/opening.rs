@@ -1,0 +1,84 @@
+//! Checks on how links open.
+
+use std::vec;
+
+use super::delivery::mixed_sizes;
+use super::flow::Flow;
+use super::rig::Rig;
+use super::{Checked, Suite, ensure, fail};
+use crate::types::MIN_MESSAGE_LIMIT;
+
+pub fn description(suite: &Suite) -> Checked {
+    let mut rig = Rig::new(suite, 2)?;
+    let addresses = rig.addresses.clone();
+    let name = rig.transport(0).name();
+    let plain = !name.is_empty() && !name.contains(|c: char| c.is_uppercase() || c == ',');
+    ensure!(plain, "the name {name:?} must be in lower case, without commas and not empty");
+    let costs = (rig.transport(0).reach(&addresses[1]), rig.transport(1).reach(&addresses[0]));
+    let (Some(cost), Some(back)) = costs else {
+        fail!("reach finds no way between two ranks on one host, in one direction or both");
+    };
+    let limit = cost.max_message;
+    ensure!(limit == back.max_message, "the ends of a link disagree on max_message");
+    ensure!(limit as usize >= MIN_MESSAGE_LIMIT, "max_message is below {MIN_MESSAGE_LIMIT}");
+    ensure!((1..=limit).contains(&cost.best_message), "best_message is not in 1..=max_message");
+    ensure!(cost.stripes > 0 && cost.bytes_per_us > 0, "stripes or bytes_per_us is 0");
+    // Any answer will do for a damaged address, but not a panic.
+    for len in 0..addresses[1].len() {
+        rig.transport(0).reach(&addresses[1][..len]);
+        rig.transport(0).reach(&vec![0xff; len]);
+    }
+    Ok(())
+}
+
+/// Either rank may come first, to send or to receive, while the other works or makes no calls.
+pub fn late_connect(suite: &Suite) -> Checked {
+    for (early, late) in [(0, 1), (1, 0)] {
+        for (sends, frozen) in [(true, true), (true, false), (false, true), (false, false)] {
+            let mut rig = Rig::new(suite, 2)?;
+            let (from, to) = if sends { (early, late) } else { (late, early) };
+            rig.add(Flow::new(from, to, 1, mixed_sizes(12, rig.limit()?)));
+            rig.frozen.extend(frozen.then_some(late));
+            rig.for_a_while(|rig| rig.work(early).map(|_| false))?;
+            rig.frozen.clear();
+            rig.finish()?;
+        }
+    }
+    Ok(())
+}
+
+/// A link that the peer never opens neither fails nor holds up others.
+pub fn one_sided_connect(suite: &Suite) -> Checked {
+    let mut rig = Rig::new(suite, 2)?;
+    rig.add(Flow::new(0, 1, 1, vec![8]));
+    rig.add(Flow::new(1, 0, 2, vec![8]));
+    rig.for_a_while(|rig| Ok(rig.send(0)? & rig.send(1)?))?;
+    rig.flows.clear();
+    rig.establish(0, 1, 3)?;
+    rig.add(Flow::new(1, 0, 1, vec![8]));
+    rig.for_a_while(|rig| {
+        ensure!(!rig.receive(0)??, "a message arrived that was never sent");
+        Ok(false)
+    })?;
+    Ok(())
+}
+
+/// A rank of another job, which has our addresses but not our secret, cannot take a link.
+pub fn secret(suite: &Suite) -> Checked {
+    for (victim, copied) in [(0, 1), (1, 0)] {
+        let (mut rig, mut strangers) = (Rig::new(suite, 2)?, Rig::new(suite, 2)?);
+        strangers.addresses[victim] = rig.addresses[victim].clone();
+        strangers.add(Flow::new(copied, victim, 0, vec![13]));
+        if strangers.transport(copied).reach(&rig.addresses[victim]).is_some() {
+            // Being turned away is what should happen to the stranger.
+            rig.for_a_while(|_| Ok(strangers.work(copied).is_err()))?;
+        }
+        let flow = rig.add(Flow::new(copied, victim, 0, vec![7]));
+        rig.for_a_while(|rig| match rig.receive(flow) {
+            Ok(Ok(false)) => Ok(false),
+            _ => fail!("a rank with another secret took a link; admit links by their Ticket"),
+        })?;
+        rig.finish()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,305 @@
+//! A [`Transport`] made of a C table.
+//!
+//! Every call into the table rests on the promise made to [`Plugin::new`].
+
+use alloc::boxed::Box;
+use alloc::string::{String, ToString};
+use alloc::vec;
+use alloc::vec::Vec;
+use core::ffi::{CStr, c_void};
+use core::fmt::Display;
+use core::mem::{self, offset_of};
+use core::ptr::{self, NonNull};
+
+use super::setup::{LentSetup, Setup};
+use super::status::{RawError, Status};
+use super::table::{
+    BORROWS, Entry, Failure, MAX_ADDRESS, RawCost, RawRegion, Table, This, VERSION, copy_known,
+};
+use crate::transport::{Arrival, Borrow, LinkId, Region, Registration, Transport};
+use crate::types::{Error, ErrorKind, LinkClass, LinkCost, Result, Signature};
+
+/// A C table of the right version, with all the functions that a transport needs.
+#[derive(Clone, Debug)]
+pub struct Plugin {
+    table: Table,
+    name: String,
+    origin: String,
+}
+
+impl Plugin {
+    /// Checks the table that `entry` gives. Errors, now and later, name `origin`: usually a file.
+    ///
+    /// # Safety
+    ///
+    /// `entry` and its table keep to `ccl_transport.h`, and their code is never unloaded.
+    pub unsafe fn new(entry: Entry, origin: impl Display) -> Result<Self> {
+        let origin = origin.to_string();
+        let refuse = |problem: &dyn Display| {
+            let remedy = format_args!("rebuild it against version {VERSION} of ccl_transport.h");
+            Error::new(ErrorKind::Unavailable, format_args!("plugin {origin} {problem}"), remedy)
+        };
+        // SAFETY: the caller's promise.
+        let foreign = unsafe { entry(VERSION) };
+        if foreign.is_null() {
+            return Err(refuse(&format_args!("has no table for version {VERSION}")));
+        }
+        // SAFETY: the table of every version begins with these two words.
+        let [size, version] = unsafe { foreign.cast::<[u32; 2]>().read() };
+        if version != VERSION {
+            return Err(refuse(&format_args!("has version {version} of the transport table")));
+        }
+        if (size as usize) < offset_of!(Table, borrows) || size % align_of::<Table>() as u32 != 0 {
+            return Err(refuse(&format_args!("gives its table an impossible size, {size} bytes")));
+        }
+        // SAFETY: null is valid for every field, and the table is as long as it says.
+        let table = unsafe {
+            let mut table: Table = mem::zeroed();
+            copy_known(foreign, &mut table, size);
+            table
+        };
+        if let Some(function) = table.missing_function() {
+            return Err(refuse(&format_args!("has no `{function}` function in its table")));
+        }
+        // SAFETY: a name is a C string.
+        let name = if table.name.is_null() { c"" } else { unsafe { CStr::from_ptr(table.name) } };
+        let name = name.to_string_lossy().into_owned();
+        if name.is_empty()
+            || !name.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'))
+        {
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                format_args!("plugin {origin} names its transport {name:?}"),
+                "give it a name of lower-case letters, digits, '-' and '_'",
+            ));
+        }
+        Ok(Self { table, name, origin })
+    }
+
+    /// The name of its transport.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Makes the transport for one rank of one communicator.
+    pub fn open(&self, setup: &Setup) -> Result<Box<dyn Transport>> {
+        let setup = vec![LentSetup::new(setup)];
+        let mut failure = Box::new(RawError::EMPTY);
+        let mut this = ptr::null_mut();
+        // SAFETY: see the top of the file. The setup stays where it is until after `close`.
+        let status = unsafe { checked(self.table.open)(&setup[0].raw, &mut this, &mut *failure) };
+        if !failure.decode(status, &self.origin)? {
+            return Err(self.misbehaved("left `open` pending"));
+        }
+        Ok(Box::new(Foreign {
+            plugin: self.clone(),
+            this,
+            failure,
+            links: Vec::new(),
+            _setup: setup,
+        }))
+    }
+
+    #[cold]
+    fn misbehaved(&self, how: impl Display) -> Error {
+        let problem = format_args!("plugin {} {how}", self.origin);
+        Error::new(ErrorKind::System, problem, "make it keep to ccl_transport.h")
+    }
+}
+
+#[inline]
+fn checked<F>(function: Option<F>) -> F {
+    function.expect("`Plugin::new` refuses a table that lacks it")
+}
+
+struct Foreign {
+    plugin: Plugin,
+    this: This,
+    failure: Box<RawError>,
+    /// The plugin's numbers. Callers get indices, so that they cannot pass it one of their own.
+    links: Vec<LinkId>,
+    /// One element. Moving a `Box` would invalidate the plugin's pointer to it.
+    _setup: Vec<LentSetup>,
+}
+
+// SAFETY: the header lets any one thread use a transport.
+unsafe impl Send for Foreign {}
+
+impl Foreign {
+    /// Makes a call that may be pending, and says whether it is done.
+    #[inline]
+    fn attempt(&mut self, call: impl FnOnce(&Table, This, Failure) -> Status) -> Result<bool> {
+        let status = call(&self.plugin.table, self.this, &mut *self.failure);
+        self.failure.decode(status, &self.plugin.origin)
+    }
+
+    /// Makes a call that may not be pending.
+    #[inline]
+    fn complete(
+        &mut self,
+        function: &str,
+        call: impl FnOnce(&Table, This, Failure) -> Status,
+    ) -> Result<()> {
+        match self.attempt(call)? {
+            true => Ok(()),
+            false => Err(self.plugin.misbehaved(format_args!("left `{function}` pending"))),
+        }
+    }
+}
+
+// SAFETY: the header asks of a plugin what this trait asks of a transport.
+unsafe impl Transport for Foreign {
+    fn name(&self) -> &str {
+        &self.plugin.name
+    }
+
+    fn address(&self) -> Vec<u8> {
+        let mut address = vec![0; MAX_ADDRESS];
+        // SAFETY: see the top of the file.
+        let len = unsafe { checked(self.plugin.table.address)(self.this, address.as_mut_ptr()) };
+        address.truncate(len);
+        address
+    }
+
+    fn reach(&self, address: &[u8]) -> Option<LinkCost> {
+        let mut cost = RawCost::new(LinkCost::typical(LinkClass::Network));
+        let reach = checked(self.plugin.table.reach);
+        // SAFETY: see the top of the file.
+        let reached = unsafe { reach(self.this, address.as_ptr(), address.len(), &mut cost) };
+        (reached != 0).then(|| cost.to_cost())
+    }
+
+    fn connect(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
+        let (mut link, to, len) = (0, address.as_ptr(), address.len());
+        // SAFETY: see the top of the file.
+        self.complete("connect", |table, this, failure| unsafe {
+            checked(table.connect)(this, peer as u32, channel, to, len, &mut link, failure)
+        })?;
+        self.links.push(link);
+        Ok(self.links.len() - 1)
+    }
+
+    fn reserve(&mut self, link: LinkId, len: usize) -> Result<Option<NonNull<u8>>> {
+        let link = self.links[link];
+        let mut slot = ptr::null_mut();
+        // SAFETY: see the top of the file.
+        let reserved = self.attempt(|table, this, failure| unsafe {
+            checked(table.reserve)(this, link, len, &mut slot, failure)
+        })?;
+        let lent = || NonNull::new(slot).ok_or_else(|| self.plugin.misbehaved("lent a null slot"));
+        reserved.then(lent).transpose()
+    }
+
+    fn borrows(&self, link: LinkId, data: *const u8, len: usize) -> Borrow {
+        let link = self.links[link];
+        let Some(borrows) = self.plugin.table.borrows else { return Borrow::No };
+        // SAFETY: see the top of the file.
+        let answer = unsafe { borrows(self.this, link, data, len) };
+        BORROWS.get(answer as usize).copied().unwrap_or(Borrow::No)
+    }
+
+    unsafe fn send(
+        &mut self,
+        link: LinkId,
+        signature: Signature,
+        data: *const u8,
+        len: usize,
+    ) -> Result<()> {
+        let link = self.links[link];
+        // SAFETY: see the top of the file, and the caller's promise.
+        self.complete("send", |table, this, failure| unsafe {
+            checked(table.send)(this, link, &signature, data, len, failure)
+        })
+    }
+
+    unsafe fn receive(
+        &mut self,
+        link: LinkId,
+        target: Option<NonNull<[u8]>>,
+    ) -> Result<Option<Arrival>> {
+        let link = self.links[link];
+        let (target, len) = target.map_or((ptr::null_mut(), 0), |t| (t.as_ptr().cast(), t.len()));
+        let mut arrival = Arrival { signature: Signature::default(), data: ptr::null(), len: 0 };
+        // SAFETY: see the top of the file, and the caller's promise.
+        let arrived = self.attempt(|table, this, failure| unsafe {
+            checked(table.receive)(this, link, target, len, &mut arrival, failure)
+        })?;
+        if arrived && arrival.data.is_null() {
+            if arrival.len > 0 {
+                return Err(self.plugin.misbehaved("lent a null payload"));
+            }
+            arrival.data = ptr::dangling();
+        }
+        Ok(arrived.then_some(arrival))
+    }
+
+    fn release(&mut self, link: LinkId) -> Result<()> {
+        let link = self.links[link];
+        // SAFETY: see the top of the file.
+        self.complete("release", |table, this, failure| unsafe {
+            checked(table.release)(this, link, failure)
+        })
+    }
+
+    fn flush(&mut self, link: LinkId) -> Result<bool> {
+        let link = self.links[link];
+        // SAFETY: see the top of the file.
+        self.attempt(|table, this, failure| unsafe { checked(table.flush)(this, link, failure) })
+    }
+
+    fn progress(&mut self) -> Result<()> {
+        // SAFETY: see the top of the file.
+        self.attempt(|table, this, failure| unsafe { checked(table.progress)(this, failure) })?;
+        Ok(())
+    }
+
+    fn arm(&mut self) -> Result<Option<i32>> {
+        let Some(arm) = self.plugin.table.arm else { return Ok(None) };
+        let mut descriptor = -1;
+        // SAFETY: see the top of the file.
+        self.attempt(|_, this, failure| unsafe { arm(this, &mut descriptor, failure) })?;
+        Ok((descriptor >= 0).then_some(descriptor))
+    }
+
+    unsafe fn register(&mut self, region: Region) -> Result<Option<Registration>> {
+        let Some(register) = self.plugin.table.register_memory else { return Ok(None) };
+        let (region, mut handle) = (RawRegion::new(region), ptr::null_mut());
+        // SAFETY: see the top of the file, and the caller's promise.
+        self.complete("register_memory", |_, this, failure| unsafe {
+            register(this, &region, &mut handle, failure)
+        })?;
+        let deregister = checked(self.plugin.table.deregister_memory);
+        Ok(NonNull::new(handle).map(|handle| Box::new(Registered { handle, deregister }) as _))
+    }
+
+    fn cancel(&mut self) {
+        if let Some(cancel) = self.plugin.table.cancel {
+            // SAFETY: see the top of the file.
+            unsafe { cancel(self.this) }
+        }
+    }
+}
+
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        // SAFETY: see the top of the file.
+        unsafe { checked(self.plugin.table.close)(self.this) }
+    }
+}
+
+struct Registered {
+    handle: NonNull<c_void>,
+    deregister: unsafe extern "C" fn(*mut c_void),
+}
+
+// SAFETY: the header lets any thread deregister, and nothing else is done with the handle.
+unsafe impl Send for Registered {}
+// SAFETY: as above.
+unsafe impl Sync for Registered {}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        // SAFETY: see the top of the file.
+        unsafe { (self.deregister)(self.handle.as_ptr()) }
+    }
+}

@@ -1,0 +1,136 @@
+//! Owns a rank's transports, and opens links on first use.
+
+mod card;
+mod survey;
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+
+use crate::planning::topology::Topology;
+use crate::transport::fast_path::FastPathCursor;
+use crate::transport::link::Link;
+use crate::transport::{Identity, Region, Registration, Transport};
+use crate::types::{Error, Exchange, LinkCost, Result};
+
+struct Route {
+    transport: usize,
+    address: Box<[u8]>,
+    cost: LinkCost,
+}
+
+/// The way from one rank to each of its peers.
+pub struct Router {
+    transports: Vec<Box<dyn Transport>>,
+    routes: Vec<Option<Route>>,
+    links: BTreeMap<(usize, u8), Link>,
+}
+
+impl Router {
+    /// Picks, for each peer, the first of `transports` that both have and that reaches it, and
+    /// closes those that are left over. All ranks call this together.
+    pub fn connect(
+        transports: Vec<Box<dyn Transport>>,
+        identity: &Identity,
+        exchange: &mut dyn Exchange,
+    ) -> Result<(Self, Topology)> {
+        let (mut routes, topology) = survey::survey(&transports, identity, exchange)?;
+        let mut used = Vec::new();
+        for (index, transport) in transports.into_iter().enumerate() {
+            let mut is_used = false;
+            for route in routes.iter_mut().flatten().filter(|route| route.transport == index) {
+                route.transport = used.len();
+                is_used = true;
+            }
+            used.extend(is_used.then_some(transport));
+        }
+        Ok((Self { transports: used, routes, links: BTreeMap::new() }, topology))
+    }
+
+    /// Link number `channel` to `peer`, which is opened if this is its first use.
+    pub fn link(&mut self, peer: usize, channel: u8) -> Result<Link> {
+        if let Some(link) = self.links.get(&(peer, channel)) {
+            return Ok(*link);
+        }
+        let Some(Some(route)) = self.routes.get(peer) else {
+            return Err(Error::invalid(
+                format_args!("rank {peer} is not a peer"),
+                "name another rank of this communicator",
+            ));
+        };
+        let id = self.transports[route.transport].connect(peer, channel, &route.address)?;
+        let link = Link { id, peer: peer as u32, transport: route.transport as u32 };
+        self.links.insert((peer, channel), link);
+        Ok(link)
+    }
+
+    /// The transport of a link that this router opened.
+    #[inline]
+    pub fn transport(&mut self, link: Link) -> &mut dyn Transport {
+        &mut *self.transports[link.transport as usize]
+    }
+
+    /// Calls [`Transport::run_fast_path`] on the transport that the cursor's links belong to.
+    ///
+    /// # Safety
+    ///
+    /// The cursor's buffers and scratch are valid for the call, and stay so until its last action
+    /// is done or the router is cancelled.
+    #[inline]
+    pub(crate) unsafe fn run_fast_path(
+        &mut self,
+        cursor: &mut FastPathCursor<'_>,
+        polls: u32,
+    ) -> Result<bool> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.transport(cursor.path.link).run_fast_path(cursor, polls) }
+    }
+
+    #[inline]
+    pub(crate) fn has_one_transport(&self) -> bool {
+        self.transports.len() == 1
+    }
+
+    /// The name of the transport to `peer`, or `None` if that is no peer.
+    pub fn transport_name(&self, peer: usize) -> Option<&str> {
+        Some(self.transports[self.routes.get(peer)?.as_ref()?.transport].name())
+    }
+
+    /// This rank's own estimate of a link to `peer`, or `None` if that is no peer. The peer's may
+    /// differ, so plan by the [`Topology`].
+    pub fn cost(&self, peer: usize) -> Option<LinkCost> {
+        Some(self.routes.get(peer)?.as_ref()?.cost)
+    }
+
+    /// Offers `region` to the transport to `peer`, if that is a peer.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Transport::register`].
+    pub unsafe fn register(&mut self, peer: usize, region: Region) -> Result<Option<Registration>> {
+        let Some(Some(route)) = self.routes.get(peer) else { return Ok(None) };
+        // SAFETY: passed on from the caller.
+        unsafe { self.transports[route.transport].register(region) }
+    }
+
+    /// Calls [`Transport::progress`] on every transport.
+    #[inline]
+    pub fn progress(&mut self) -> Result<()> {
+        self.transports.iter_mut().try_for_each(|transport| transport.progress())
+    }
+
+    /// Calls [`Transport::arm`] on every transport and adds their descriptors to `descriptors`.
+    /// Returns `false` if one has none, so that the caller must wake at intervals.
+    pub fn arm(&mut self, descriptors: &mut Vec<i32>) -> Result<bool> {
+        let before = descriptors.len();
+        for transport in &mut self.transports {
+            descriptors.extend(transport.arm()?);
+        }
+        Ok(descriptors.len() - before == self.transports.len())
+    }
+
+    /// Calls [`Transport::cancel`] on every transport.
+    pub fn cancel(&mut self) {
+        self.transports.iter_mut().for_each(|transport| transport.cancel());
+    }
+}

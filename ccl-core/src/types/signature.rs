@@ -1,0 +1,120 @@
+//! The header of every message: which call it belongs to.
+
+use core::fmt;
+use core::hash::Hasher;
+
+use bytemuck::{Pod, Zeroable};
+use siphasher::sip::SipHasher13;
+
+use crate::types::{Call, Collective, Counts, DataType, Op, Side};
+
+/// A call as both ends of a link must see it. Transports carry it as 16 opaque bytes.
+///
+/// It spells the call out, so that a mismatch can say what the peer asked for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Signature {
+    sequence: u32,
+    /// From the low end: collective (4 bits), type (4), operator (3), uneven (1), root (20).
+    shape: u32,
+    /// Elements per segment, or a hash of all counts where they differ by rank.
+    count: u64,
+}
+
+const UNEVEN: u32 = 1 << 11;
+/// With a custom operator, the count has a hash of its name from this bit on.
+const CUSTOM_SHIFT: u32 = 44;
+
+impl Signature {
+    /// The signature of `call`, the `sequence`th collective or the `sequence`th message of its
+    /// pair. An uneven all-to-all also needs [`Signature::for_segment`].
+    #[inline]
+    pub fn new(call: &Call, sequence: u32) -> Self {
+        let (collective, root) = match call.collective {
+            Collective::Send | Collective::Receive => (Collective::Send, 0),
+            collective => (collective, call.root as u32),
+        };
+        let (uneven, count) = match &call.counts {
+            Counts::Even(count) => (0, *count as u64),
+            Counts::PerRank(ends) => {
+                let mut hasher = SipHasher13::new();
+                ends.iter().for_each(|end| hasher.write_usize(*end));
+                (UNEVEN, hasher.finish())
+            }
+            Counts::PerPair { .. } => (UNEVEN, 0),
+        };
+        let count = if let Op::Custom(op) = call.op {
+            let mut hasher = SipHasher13::new();
+            hasher.write(op.name().as_bytes());
+            hasher.write_usize(op.element_bytes());
+            count ^ hasher.finish() << CUSTOM_SHIFT
+        } else {
+            count
+        };
+        let shape = collective as u32
+            | (call.data_type as u32) << 4
+            | u32::from(call.op.code()) << 8
+            | uneven
+            | root << 12;
+        Self { sequence, shape, count }
+    }
+
+    /// The signature on a message that carries `segment` of the buffer on `side`. Only an uneven
+    /// all-to-all has one for each pair, since no rank knows all its counts.
+    #[inline]
+    #[must_use]
+    pub fn for_segment(self, call: &Call, side: Side, segment: usize) -> Self {
+        match call.counts {
+            Counts::PerPair { .. } => {
+                Self { count: call.counts.segment(side, segment).len() as u64, ..self }
+            }
+            _ => self,
+        }
+    }
+
+    /// The signature of the same call under another number.
+    #[inline]
+    pub(crate) fn renumbered(self, sequence: u32) -> Self {
+        Self { sequence, ..self }
+    }
+
+    /// The call's number.
+    pub fn sequence(&self) -> u32 {
+        self.sequence
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { sequence, shape, count } = *self;
+        let field = |shift: u32, bits: u32| (shape >> shift & ((1 << bits) - 1)) as usize;
+        let known = (
+            Collective::ALL.get(field(0, 4)),
+            DataType::ALL.get(field(4, 4)),
+            Op::NAMES.get(field(8, 3)),
+        );
+        let (Some(&collective), Some(data_type), Some(op)) = known else {
+            return write!(f, "an unknown call #{sequence}");
+        };
+        match collective {
+            Collective::Barrier => return write!(f, "barrier #{sequence}"),
+            Collective::Send => write!(f, "message #{sequence} (")?,
+            _ => write!(f, "{collective} #{sequence} (")?,
+        }
+        if shape & UNEVEN != 0 && collective != Collective::AllToAll {
+            write!(f, "{data_type}, uneven counts with hash {count:016x}")?;
+        } else if *op == "custom" {
+            let (count, name) = (count % (1 << CUSTOM_SHIFT), count >> CUSTOM_SHIFT);
+            write!(f, "{count} x {data_type}, name with hash {name:05x}")?;
+        } else {
+            write!(f, "{count} x {data_type}")?;
+        }
+        if collective.reduces() {
+            write!(f, ", {op}")?;
+        }
+        if collective.is_rooted() {
+            write!(f, ", root {}", field(12, 20))?;
+        }
+        f.write_str(")")
+    }
+}
