@@ -6,14 +6,8 @@ use std::net::Ipv6Addr;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use ibverbs::GidEntry;
-use ibverbs_sys as sys;
-
-use super::{done, made};
+use super::{done, made, sys};
 use crate::port::{Fabric, Gid, Port};
-
-/// `IBV_QPF_GRH_REQUIRED`, which the bindings lack.
-const ROUTE_HEADER_REQUIRED: u8 = 1;
 
 /// An open device, with the protection domain of one transport.
 pub struct Device {
@@ -104,19 +98,19 @@ impl Device {
             lid: port.lid,
             mtu: port.active_mtu as u8,
             bytes_per_us: bytes_per_us(&port),
-            needs_route_header: port.flags & ROUTE_HEADER_REQUIRED != 0,
+            needs_route_header: u32::from(port.flags) & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0,
         };
         Ok(ports.into_iter().map(describe).collect())
     }
 
-    fn gids(&self, most: usize) -> io::Result<Vec<GidEntry>> {
+    fn gids(&self, most: usize) -> io::Result<Vec<sys::ibv_gid_entry>> {
         let mut table = vec![sys::ibv_gid_entry::default(); most];
         let (context, size) = (self.context.as_ptr(), size_of::<sys::ibv_gid_entry>());
         // SAFETY: the table has room for `most` entries.
         let count =
             unsafe { sys::_ibv_query_gid_table(context, table.as_mut_ptr(), most, 0, size) };
         done(count.min(0) as i32)?;
-        Ok(table.into_iter().take(count as usize).map(GidEntry::from).collect())
+        Ok(table.into_iter().take(count as usize).collect())
     }
 }
 
@@ -130,10 +124,10 @@ impl Drop for Device {
     }
 }
 
-fn gid(entry: &GidEntry) -> Option<Gid> {
-    let address = Ipv6Addr::from(
-        u128::from(entry.gid.subnet_prefix()) << 64 | u128::from(entry.gid.interface_id()),
-    );
+fn gid(entry: &sys::ibv_gid_entry) -> Option<Gid> {
+    // SAFETY: both fields of the union are the same 16 bytes.
+    let address = Ipv6Addr::from(unsafe { entry.gid.raw });
+    let interface_id = address.to_bits() as u64;
     let fabric = match entry.gid_type {
         sys::IBV_GID_TYPE_IB => Fabric::InfiniBand,
         sys::IBV_GID_TYPE_ROCE_V1 => Fabric::RoceV1,
@@ -141,7 +135,7 @@ fn gid(entry: &GidEntry) -> Option<Gid> {
         _ => Fabric::RoceV2Ipv6,
     };
     let index = entry.gid_index.try_into().ok()?;
-    (entry.gid.interface_id() != 0).then_some(Gid { index, address, fabric })
+    (interface_id != 0).then_some(Gid { index, address, fabric })
 }
 
 fn bytes_per_us(port: &sys::ibv_port_attr) -> u32 {

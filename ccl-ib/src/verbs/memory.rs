@@ -5,9 +5,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ccl_core::transport::Region;
-use ibverbs_sys::{self as sys, ibv_access_flags as Flags};
 use memmap2::{Advice, MmapMut, MmapRaw};
 
+use super::sys::{self, ibv_access_flags as Flags};
 use super::{Device, made};
 
 /// Bytes as a work request names them.

@@ -1,10 +1,10 @@
-//! Owners of libibverbs' objects. The `ibverbs` crate hides its handles and has no RDMA
-//! operations, so these use `ibverbs-sys`. Each keeps alive what it was made from.
+//! Owners of libibverbs' objects. Each keeps alive what it was made from.
 
 mod completion;
 mod device;
 mod memory;
 mod queue_pair;
+mod sys;
 
 use std::io;
 use std::ptr::NonNull;

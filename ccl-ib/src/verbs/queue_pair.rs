@@ -4,11 +4,10 @@ use std::io;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use ibverbs_sys::{
-    self as sys, ibv_access_flags as Access, ibv_qp_attr_mask as Mask, ibv_qp_state as State,
+use super::sys::{
+    self, ibv_access_flags as Access, ibv_qp_attr_mask as Mask, ibv_qp_state as State,
     ibv_send_flags as Flags, ibv_wr_opcode as Opcode,
 };
-
 use super::{CompletionQueue, Span, done, made};
 use crate::address::Endpoint;
 use crate::settings::Settings;
