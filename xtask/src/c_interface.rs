@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use crate::cargo::{cargo, count_tests, workspace};
 use crate::mps::Mps;
 use crate::shell::{Run, command, root, target};
-use crate::test::Outcome;
+use crate::suite::Outcome;
 use crate::{gpu, install};
 
 const NCCL_WHEEL: &str = "nvidia-nccl-cu12==2.32.7";

@@ -11,7 +11,7 @@ use anyhow::{Result, anyhow, ensure};
 
 use crate::install;
 use crate::shell::{Run, command, target};
-use crate::test::Outcome;
+use crate::suite::Outcome;
 
 /// What the build scripts need from the system, by Debian's names.
 const BUILD_PACKAGES: &[&str] = &["g++", "libclang-dev", "libibverbs-dev", "pkg-config"];

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::cargo;
 use crate::shell::{Run, command, target};
-use crate::test::Outcome;
+use crate::suite::Outcome;
 
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::cargo::{cargo, plain};
 use crate::shell::{Run, root};
-use crate::test::Outcome;
+use crate::suite::Outcome;
 
 const COMMAND_LINE_CRATES: [&str; 5] = ["clap", "console", "indicatif", "serde_json", "tempfile"];
 

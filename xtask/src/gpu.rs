@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::mps::Mps;
 use crate::shell::{Run, command, target};
-use crate::test::Outcome;
+use crate::suite::Outcome;
 use crate::{cargo, install};
 
 fn tests() -> Result<Command> {

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::cargo;
 use crate::shell::{Run, command};
-use crate::test::Outcome;
+use crate::suite::Outcome;
 
 pub fn containers() -> Result<Outcome> {
     if !command("unshare").args(["--map-root-user", "--mount", "true"]).succeeds() {

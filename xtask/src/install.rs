@@ -5,7 +5,6 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cargo;
 use crate::shell::{Run, command, which};
 
 const CUDA_WHEELS: &[&str] = &[
@@ -68,14 +67,6 @@ pub fn apt(packages: &[&str]) -> Result<()> {
     (apt_get().arg("update").run())
         .and_then(|()| apt_get().args(install).args(&missing).run())
         .with_context(|| format!("run `sudo apt-get install {}`", missing.join(" ")))
-}
-
-/// Adds a part of the toolchain, such as clippy, unless `cargo SUBCOMMAND` works.
-pub fn rust_component(name: &str, subcommand: &str) -> Result<()> {
-    if cargo::plain(subcommand).arg("--version").succeeds() {
-        return Ok(());
-    }
-    command("rustup").args(["component", "add", name]).run()
 }
 
 /// The first installed program that can make a conda environment.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::compare::Mpi;
-use crate::test::Outcome;
+use crate::suite::Outcome;
 use crate::{cargo, install, network};
 
 /// Runs the tests called `names`, with each launcher's program in its variable.

@@ -5,16 +5,24 @@ use anyhow::Result;
 use crate::cargo::{plain, workspace};
 use crate::install;
 use crate::shell::{Run, command, root};
-use crate::test::Outcome;
+use crate::suite::Outcome;
+
+/// Adds a part of the toolchain, such as clippy, unless `cargo SUBCOMMAND` works.
+fn install_component(name: &str, subcommand: &str) -> Result<()> {
+    if plain(subcommand).arg("--version").succeeds() {
+        return Ok(());
+    }
+    command("rustup").args(["component", "add", name]).run()
+}
 
 pub fn rustfmt() -> Result<Outcome> {
-    install::rust_component("rustfmt", "fmt")?;
+    install_component("rustfmt", "fmt")?;
     plain("fmt").args(["--all", "--check"]).run()?;
     Ok(Outcome::PASSED)
 }
 
 pub fn clippy() -> Result<Outcome> {
-    install::rust_component("clippy", "clippy")?;
+    install_component("clippy", "clippy")?;
     workspace("clippy")?.args(["--all-targets", "--", "-D", "warnings"]).run()?;
     Ok(Outcome::PASSED)
 }

@@ -11,12 +11,14 @@ mod guest;
 mod host;
 mod install;
 mod launchers;
+mod layers;
 mod lint;
 mod mps;
 mod network;
 mod outside;
 mod shell;
 mod simulator;
+mod suite;
 mod suites;
 mod test;
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::shell::{Run, command};
-use crate::test::Outcome;
+use crate::suite::Outcome;
 use crate::{cargo, install};
 
 /// Installs what hosts need, or gives a suite's outcome if this process cannot make any.

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use crate::cargo::{self, count_tests};
 use crate::shell::{Run, command, root, target};
-use crate::test::Outcome;
+use crate::suite::Outcome;
 
 /// Turns `cargo` to the example `name`.
 fn in_example(name: &str, mut cargo: Command) -> Result<Command> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::cargo::{count_tests, plain};
-use crate::test::Outcome;
+use crate::suite::Outcome;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,10 +1,11 @@
 //! Every suite of `cargo xtask test`, in the order that they run.
 
-use crate::test::Suite;
-use crate::{c_interface, cargo, dist, features, lint, network, outside};
+use crate::suite::Suite;
+use crate::{c_interface, cargo, dist, features, layers, lint, network, outside};
 
 pub const SUITES: &[Suite] = &[
     Suite::new("fmt", "rustfmt", lint::rustfmt),
+    Suite::new("layers", "the order of crates and modules, and no import circles", layers::check),
     Suite::new("clippy", "clippy on all code and tests, with warnings denied", lint::clippy),
     Suite::new("doc", "rustdoc, with warnings denied", lint::rustdoc),
     Suite::new("python", "ruff and mypy", lint::python),

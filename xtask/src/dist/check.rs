@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use super::Packages;
 use crate::shell::{Run, command, empty_folder, root, target};
-use crate::test::Outcome;
+use crate::suite::Outcome;
 use crate::{cargo, install};
 
 /// Packs what the other suites have built. Those binaries link libibverbs.

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::cargo;
 use crate::shell::{Run, command, target};
-use crate::test::Outcome;
+use crate::suite::Outcome;
 
 /// Only a hang should reach it.
 const LIMIT_SECONDS: &str = "900";
