@@ -21,7 +21,7 @@ use crate::planning::plan::Planner;
 use crate::reduce::prefetch;
 use crate::transport::fast_path::FastPathCursor;
 use crate::transport::router::Router;
-use crate::types::{Call, Collective, Error, Health, Journal, RawBuffers, Result, Side, Signature};
+use crate::types::{Call, Error, Health, Journal, RawBuffers, Result, Side, Signature};
 
 /// So much of an output is fetched while the first messages travel.
 const PREFETCHED_OUTPUT: usize = 4 << 10;
@@ -383,9 +383,4 @@ fn position(unfinished: &VecDeque<Unfinished>, group: u64) -> Option<usize> {
         return Some(0);
     }
     unfinished.binary_search_by_key(&group, |it| it.group).ok()
-}
-
-/// The one buffer that a send or receive has.
-fn transfer_side(collective: Collective) -> Side {
-    if collective == Collective::Send { Side::Input } else { Side::Output }
 }

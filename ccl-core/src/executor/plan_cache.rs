@@ -89,9 +89,10 @@ impl PlanCache {
     }
 
     fn compile(&self, key: ProgramKey, router: &mut Router) -> Result<Program> {
-        let Some((algorithm, stripes)) = key.method else {
-            return Program::transfer(super::transfer_side(key.collective), key.root, router);
-        };
+        if let Some(side) = key.collective.point_to_point_side() {
+            return Program::transfer(side, key.root, router);
+        }
+        let (algorithm, stripes) = key.method.expect("every collective is planned");
         let schedule =
             algorithm.schedule(key.collective, key.root, self.planner.topology(), self.rank);
         let schedule = schedule.ok_or_else(|| {

@@ -63,12 +63,13 @@ fn overlap_error(call: &Call, can_be_in_place: bool) -> Error {
         let problem = "the buffers overlap, but the send and receive counts differ";
         return Error::invalid(problem, "pass separate buffers");
     }
+    use Collective::*;
     let in_place = match call.collective {
-        Collective::AllGather | Collective::Gather => "this rank's part of the output as input",
-        Collective::ReduceScatter | Collective::Scatter => {
-            "this rank's part of the input as output"
+        AllGather | Gather => "this rank's part of the output as input",
+        ReduceScatter | Scatter => "this rank's part of the input as output",
+        AllReduce | Reduce | Broadcast | AllToAll | Barrier | Send | Receive => {
+            "the same buffer twice"
         }
-        _ => "the same buffer twice",
     };
     let remedy = format_args!("pass separate buffers, or {in_place}");
     Error::invalid("the input and output overlap in part", remedy)
@@ -102,7 +103,7 @@ impl Needs {
             bytes: [Side::Input, Side::Output].map(|side| call.len(side, rank, ranks) * size),
             align: size,
             in_place_gap: (!is_lopsided).then(|| output.addr().wrapping_sub(input.addr())),
-            changes_input: call.collective.reduces() || call.collective == Collective::AllToAll,
+            changes_input: call.collective.overwrites_input_in_place(),
         }
     }
 

@@ -3,7 +3,7 @@
 use alloc::sync::Arc;
 use core::ops::Range;
 
-use crate::types::{Collective, DataType, Error, Op, Result, Side};
+use crate::types::{AcceptedCounts, Collective, DataType, Error, Op, Result, Side};
 
 /// The most ranks in one communicator.
 pub const MAX_RANKS: usize = 1 << 20;
@@ -127,12 +127,13 @@ impl Call {
     #[inline(always)]
     pub fn uses(&self, side: Side, rank: usize) -> bool {
         use Collective::*;
-        match (self.collective, side) {
-            (Barrier, _) | (Send, Side::Output) | (Receive, Side::Input) => false,
-            (Broadcast | Scatter, Side::Input) | (Reduce | Gather, Side::Output) => {
-                rank == self.root
-            }
-            _ => true,
+        match self.collective {
+            AllReduce | AllGather | ReduceScatter | AllToAll => true,
+            Broadcast | Scatter => side == Side::Output || rank == self.root,
+            Reduce | Gather => side == Side::Input || rank == self.root,
+            Send => side == Side::Input,
+            Receive => side == Side::Output,
+            Barrier => false,
         }
     }
 
@@ -165,7 +166,9 @@ impl Call {
         if !matches!(self.counts, Counts::Even(_)) {
             self.check_uneven(rank, ranks)?;
         }
-        if self.collective == Collective::Barrier && !matches!(self.counts, Counts::Even(0)) {
+        if self.collective.accepted_counts() == AcceptedCounts::Zero
+            && !matches!(self.counts, Counts::Even(0))
+        {
             return Err(Error::invalid("a barrier carries no data", "pass a count of 0"));
         }
         if let Op::Custom(op) = self.op {
@@ -210,11 +213,9 @@ impl Call {
     }
 
     fn check_uneven(&self, rank: usize, ranks: usize) -> Result<()> {
-        let lists = match (&self.counts, self.collective) {
-            (Counts::PerRank(ends), Collective::AllGather | Collective::ReduceScatter) => {
-                [ends, ends]
-            }
-            (Counts::PerPair { send, receive }, Collective::AllToAll) => [send, receive],
+        let lists = match (&self.counts, self.collective.accepted_counts()) {
+            (Counts::PerRank(ends), AcceptedCounts::EvenOrPerRank) => [ends, ends],
+            (Counts::PerPair { send, receive }, AcceptedCounts::EvenOrPerPair) => [send, receive],
             _ => return Err(Error::invalid("these counts do not fit the call", "pass one count")),
         };
         if let Some(list) = lists.iter().find(|list| list.len() != ranks) {

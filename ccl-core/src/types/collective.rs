@@ -65,31 +65,89 @@ collectives! {
     Receive => "receive",
 }
 
+// Matches on `Collective` name every variant, here and in the rest of the crate. The compiler then
+// lists each place that a new collective must handle.
 impl Collective {
     /// Whether the call takes an [`Op`](super::Op).
     pub const fn reduces(self) -> bool {
-        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+        use Collective::*;
+        match self {
+            AllReduce | Reduce | ReduceScatter => true,
+            Broadcast | AllGather | Gather | Scatter | AllToAll | Barrier | Send | Receive => false,
+        }
     }
 
     /// Whether the call takes a root.
     pub const fn is_rooted(self) -> bool {
-        matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
+        use Collective::*;
+        match self {
+            Reduce | Broadcast | Gather | Scatter => true,
+            AllReduce | AllGather | ReduceScatter | AllToAll | Barrier | Send | Receive => false,
+        }
     }
 
     /// Whether the call involves one peer and not all ranks.
     pub const fn is_point_to_point(self) -> bool {
-        matches!(self, Self::Send | Self::Receive)
+        self.point_to_point_side().is_some()
     }
 
     /// Whether the buffer on `side` holds one segment for each rank, and not just one.
     pub const fn is_per_rank(self, side: Side) -> bool {
-        match side {
-            Side::Input => matches!(self, Self::ReduceScatter | Self::Scatter | Self::AllToAll),
-            Side::Output => matches!(self, Self::AllGather | Self::Gather | Self::AllToAll),
+        use Collective::*;
+        match self {
+            ReduceScatter | Scatter => matches!(side, Side::Input),
+            AllGather | Gather => matches!(side, Side::Output),
+            AllToAll => true,
+            AllReduce | Reduce | Broadcast | Barrier | Send | Receive => false,
+        }
+    }
+
+    /// The only buffer of a send or a receive. `None` for a call that all ranks make.
+    #[inline]
+    pub(crate) const fn point_to_point_side(self) -> Option<Side> {
+        use Collective::*;
+        match self {
+            Send => Some(Side::Input),
+            Receive => Some(Side::Output),
+            AllReduce | Reduce | Broadcast | AllGather | ReduceScatter | Gather | Scatter
+            | AllToAll | Barrier => None,
+        }
+    }
+
+    /// Whether an in-place call changes the bytes of its input.
+    #[inline]
+    pub(crate) const fn overwrites_input_in_place(self) -> bool {
+        use Collective::*;
+        match self {
+            AllReduce | Reduce | ReduceScatter | AllToAll => true,
+            Broadcast | AllGather | Gather | Scatter | Barrier | Send | Receive => false,
+        }
+    }
+
+    /// Which [`Counts`](super::Counts) the call accepts.
+    #[inline]
+    pub(crate) const fn accepted_counts(self) -> AcceptedCounts {
+        use Collective::*;
+        match self {
+            Barrier => AcceptedCounts::Zero,
+            AllReduce | Reduce | Broadcast | Gather | Scatter | Send | Receive => {
+                AcceptedCounts::Even
+            }
+            AllGather | ReduceScatter => AcceptedCounts::EvenOrPerRank,
+            AllToAll => AcceptedCounts::EvenOrPerPair,
         }
     }
 }
 
+/// The variants of [`Counts`](super::Counts) that a collective accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AcceptedCounts {
+    /// Only `Even(0)`: the call carries no data.
+    Zero,
+    Even,
+    EvenOrPerRank,
+    EvenOrPerPair,
+}
 impl fmt::Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())

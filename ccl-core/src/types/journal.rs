@@ -8,7 +8,7 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 
 use spin::Once;
 
-use crate::types::{Call, Collective, Signature};
+use crate::types::{Call, Side, Signature};
 
 /// Few enough to stay in the first-level cache.
 const HOST_SLOTS: usize = 64;
@@ -26,10 +26,10 @@ pub(crate) enum Series {
 impl Series {
     #[inline]
     fn of(call: &Call) -> Self {
-        match call.collective {
-            Collective::Send => Self::Sends { peer: call.root },
-            Collective::Receive => Self::Receives { peer: call.root },
-            _ => Self::Collectives,
+        match call.collective.point_to_point_side() {
+            Some(Side::Input) => Self::Sends { peer: call.root },
+            Some(Side::Output) => Self::Receives { peer: call.root },
+            None => Self::Collectives,
         }
     }
 

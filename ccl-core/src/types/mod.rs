@@ -18,6 +18,7 @@ mod term;
 pub(crate) use buffers::Needs;
 pub use buffers::RawBuffers;
 pub use call::{CHUNK_ALIGN, Call, Counts, MAX_RANKS};
+pub(crate) use collective::AcceptedCounts;
 pub use collective::{Collective, ExhaustiveCollective, Side};
 pub use custom::{CustomOp, Reduction};
 pub use element::{DataType, Element};

@@ -6,7 +6,7 @@ use core::hash::Hasher;
 use bytemuck::{Pod, Zeroable};
 use siphasher::sip::SipHasher13;
 
-use crate::types::{Call, Collective, Counts, DataType, Op, Side};
+use crate::types::{AcceptedCounts, Call, Collective, Counts, DataType, Op, Side};
 
 /// A call as both ends of a link must see it. Transports carry it as 16 opaque bytes.
 ///
@@ -21,6 +21,8 @@ pub struct Signature {
     count: u64,
 }
 
+const _: () = assert!(Collective::ALL.len() <= 1 << 4, "`shape` has 4 bits for the collective");
+
 const UNEVEN: u32 = 1 << 11;
 /// With a custom operator, the count has a hash of its name from this bit on.
 const CUSTOM_SHIFT: u32 = 44;
@@ -30,9 +32,9 @@ impl Signature {
     /// pair. An uneven all-to-all also needs [`Signature::for_segment`].
     #[inline]
     pub fn new(call: &Call, sequence: u32) -> Self {
-        let (collective, root) = match call.collective {
-            Collective::Send | Collective::Receive => (Collective::Send, 0),
-            collective => (collective, call.root as u32),
+        let (collective, root) = match call.collective.is_point_to_point() {
+            true => (Collective::Send, 0),
+            false => (call.collective, call.root as u32),
         };
         let (uneven, count) = match &call.counts {
             Counts::Even(count) => (0, *count as u64),
@@ -86,6 +88,7 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        use Collective::*;
         let Self { sequence, shape, count } = *self;
         let field = |shift: u32, bits: u32| (shape >> shift & ((1 << bits) - 1)) as usize;
         let known = (
@@ -97,11 +100,12 @@ impl fmt::Display for Signature {
             return write!(f, "an unknown call #{sequence}");
         };
         match collective {
-            Collective::Barrier => return write!(f, "barrier #{sequence}"),
-            Collective::Send => write!(f, "message #{sequence} (")?,
-            _ => write!(f, "{collective} #{sequence} (")?,
+            Barrier => return write!(f, "barrier #{sequence}"),
+            Send => write!(f, "message #{sequence} (")?,
+            AllReduce | Reduce | Broadcast | AllGather | ReduceScatter | Gather | Scatter
+            | AllToAll | Receive => write!(f, "{collective} #{sequence} (")?,
         }
-        if shape & UNEVEN != 0 && collective != Collective::AllToAll {
+        if shape & UNEVEN != 0 && collective.accepted_counts() != AcceptedCounts::EvenOrPerPair {
             write!(f, "{data_type}, uneven counts with hash {count:016x}")?;
         } else if *op == "custom" {
             let (count, name) = (count % (1 << CUSTOM_SHIFT), count >> CUSTOM_SHIFT);

@@ -119,33 +119,41 @@ impl Algorithm {
     /// Whether [`Algorithm::schedule`] gives a schedule.
     pub fn applies(self, collective: Collective, topology: &Topology) -> bool {
         use Collective::*;
-        let all_reduces = matches!(collective, AllReduce | Barrier);
-        match self {
-            Self::OneShot => !collective.is_point_to_point(),
-            _ if topology.ranks() == 1 => false,
-            Self::TwoShot => matches!(collective, AllReduce | Reduce | Broadcast),
-            Self::Star | Self::Doubling => all_reduces,
-            Self::Ring => {
-                collective.is_rooted()
-                    || matches!(collective, AllReduce | AllGather | ReduceScatter)
-            }
-            Self::Tree | Self::Halving => collective == AllReduce,
-            Self::Binomial => all_reduces || collective.is_rooted(),
-            Self::Bruck => matches!(collective, AllGather | ReduceScatter),
-            Self::Pairwise => collective == AllToAll,
-            Self::TwoLevel(..) if !topology.placement.has_two_levels() => false,
-            Self::TwoLevel(within, across) => match collective {
-                AllReduce => true,
-                Barrier => {
-                    within == Within::Star && matches!(across, Across::Doubling | Across::Binomial)
-                }
-                AllGather | ReduceScatter => within != Within::Star && across == Across::Ring,
-                Broadcast | Reduce => {
-                    within != Within::Direct && matches!(across, Across::Ring | Across::Binomial)
-                }
-                _ => false,
-            },
-        }
+        let has_enough_ranks = match self {
+            Self::OneShot => true,
+            Self::TwoLevel(..) => topology.ranks() > 1 && topology.placement.has_two_levels(),
+            _ => topology.ranks() > 1,
+        };
+        let is_implemented = match collective {
+            AllReduce => !matches!(self, Self::Bruck | Self::Pairwise),
+            Barrier => matches!(
+                self,
+                Self::OneShot
+                    | Self::Star
+                    | Self::Binomial
+                    | Self::Doubling
+                    | Self::TwoLevel(Within::Star, Across::Doubling | Across::Binomial)
+            ),
+            Broadcast | Reduce => matches!(
+                self,
+                Self::OneShot
+                    | Self::TwoShot
+                    | Self::Ring
+                    | Self::Binomial
+                    | Self::TwoLevel(Within::Star | Within::Ring, Across::Ring | Across::Binomial)
+            ),
+            AllGather | ReduceScatter => matches!(
+                self,
+                Self::OneShot
+                    | Self::Ring
+                    | Self::Bruck
+                    | Self::TwoLevel(Within::Direct | Within::Ring, Across::Ring)
+            ),
+            Gather | Scatter => matches!(self, Self::OneShot | Self::Ring | Self::Binomial),
+            AllToAll => matches!(self, Self::OneShot | Self::Pairwise),
+            Send | Receive => false,
+        };
+        has_enough_ranks && is_implemented
     }
 
     /// Whether each element is reduced in a single step, with all ranks as its sources in rank
@@ -179,15 +187,21 @@ impl Algorithm {
 
     /// The blocks per segment.
     pub(crate) fn parts(self, collective: Collective, topology: &Topology) -> u32 {
+        use Collective::*;
         let placement = &topology.placement;
-        match (self, collective) {
-            (Self::TwoShot, _) | (Self::Ring, Collective::AllReduce) => placement.ranks(),
-            (Self::Tree, _) => 2,
-            (Self::Halving, _) => corners(placement.ranks()),
-            (Self::TwoLevel(within, across), Collective::AllReduce) => {
-                within.slices(placement) * across.blocks_and_span(placement.hosts()).0
-            }
-            _ => 1,
+        match collective {
+            AllReduce => match self {
+                Self::TwoShot | Self::Ring => placement.ranks(),
+                Self::Tree => 2,
+                Self::Halving => corners(placement.ranks()),
+                Self::TwoLevel(within, across) => {
+                    within.slices(placement) * across.blocks_and_span(placement.hosts()).0
+                }
+                _ => 1,
+            },
+            Broadcast | Reduce if self == Self::TwoShot => placement.ranks(),
+            Broadcast | Reduce | AllGather | ReduceScatter | Gather | Scatter | AllToAll
+            | Barrier | Send | Receive => 1,
         }
     }
 
@@ -205,7 +219,7 @@ impl Algorithm {
             return None;
         }
         let root = if collective.is_rooted() { root as u32 } else { 0 };
-        let mut lanes = self.lanes(collective, root, topology, rank as u32);
+        let mut lanes = self.lanes(collective, root, topology, rank as u32)?;
         lanes.retain(|lane| !lane.is_empty());
         let per_rank = collective.is_per_rank(Side::Input) || collective.is_per_rank(Side::Output);
         let parts = self.parts(collective, topology);
@@ -213,7 +227,14 @@ impl Algorithm {
         Some(Schedule { parts, blocks, lanes, channels: self.channels() })
     }
 
-    fn lanes(self, collective: Collective, root: u32, topology: &Topology, rank: u32) -> Vec<Lane> {
+    /// `None` if the algorithm has no implementation of `collective`.
+    fn lanes(
+        self,
+        collective: Collective,
+        root: u32,
+        topology: &Topology,
+        rank: u32,
+    ) -> Option<Vec<Lane>> {
         use Collective::*;
         let placement = &topology.placement;
         let by_rank = &Group::by_rank(placement.ranks(), rank);
@@ -224,71 +245,91 @@ impl Algorithm {
         };
         let (whole, result) = (Blocks::one(0), Output.holding(Final));
         let parts = |at| Shares::consecutive(0, at);
-        let spanning = if self == Self::Ring { Tree::Chain } else { Tree::Binomial };
+        let spanning =
+            |algorithm| if algorithm == Self::Ring { Tree::Chain } else { Tree::Binomial };
+        let levels = |within| TwoLevel::new(placement, rank, within);
 
         let mut only = Lane::default();
         let lane = &mut only;
-        match (self, collective) {
-            _ if by_rank.len == 1 => {
-                let form = if collective.reduces() || collective == Barrier { Raw } else { Final };
-                lane.push(Step::reduce(whole, [Input.holding(form)], [Output], Final));
-            }
-            (Self::OneShot, AllReduce | Barrier) => direct::all_reduce(lane, by_rank),
-            (Self::OneShot, Reduce) => direct::reduce(lane, by_rank, root),
-            (Self::OneShot, Broadcast) => Tree::Star.broadcast(lane, from_root, whole, Input),
-            (Self::OneShot, AllGather) => direct::all_gather(lane, by_rank, &parts(Input)),
-            (Self::OneShot, ReduceScatter) => {
-                direct::reduce_scatter(lane, by_rank, &parts(Input), result);
-            }
-            (Self::OneShot, Gather) => direct::gather(lane, from_root),
-            (Self::OneShot, Scatter) => direct::scatter(lane, from_root),
-            (Self::OneShot, _) => direct::all_to_all(lane, by_rank),
-            (Self::Pairwise, _) => direct::pairwise(lane, by_rank),
-
-            (Self::TwoShot, Reduce) => direct::reduce_in_parts(lane, by_rank, root),
-            (Self::TwoShot, Broadcast) => direct::broadcast_in_parts(lane, from_root),
-            (Self::TwoShot, _) => {
-                direct::reduce_scatter(lane, by_rank, &parts(Input), result);
-                direct::all_gather(lane, by_rank, &parts(Output));
-            }
-
-            (Self::Ring | Self::Binomial, Broadcast) => {
-                spanning.broadcast(lane, line, whole, Input)
-            }
-            (Self::Ring | Self::Binomial, Reduce) => {
-                spanning.reduce(lane, line, whole, Input, result)
-            }
-            (Self::Ring, AllGather) => ring::all_gather(lane, line, &Shares::segments(line)),
-            (Self::Ring, ReduceScatter) => {
-                ring::reduce_scatter(lane, line, &Shares::segments(line), result);
-            }
-            (Self::Ring, Gather) => ring::gather(lane, line),
-            (Self::Ring, Scatter) => ring::scatter(lane, line),
-            (Self::Ring, _) => ring::all_reduce(lane, line, 0, Input),
-
-            (Self::Star, _) => Tree::Star.all_reduce(lane, by_rank, whole, Input),
-            (Self::Binomial, Gather) => tree::binomial_gather(lane, from_root),
-            (Self::Binomial, Scatter) => tree::binomial_scatter(lane, from_root),
-            (Self::Binomial, _) => Tree::Binomial.all_reduce(lane, line, whole, Input),
-            (Self::Tree, _) => return tree::double_all_reduce(line).collect(),
-            (Self::Doubling, _) => recursive::doubling(lane, line, 0, Input),
-            (Self::Halving, _) => recursive::halving(lane, line, 0, Input),
-            (Self::Bruck, AllGather) => bruck::all_gather(lane, by_rank),
-            (Self::Bruck, _) => bruck::reduce_scatter(lane, by_rank),
-
-            (Self::TwoLevel(within, across), _) => {
-                let levels = TwoLevel::new(placement, rank, within);
-                let spanning = if across == Across::Ring { Tree::Chain } else { Tree::Binomial };
-                match collective {
-                    AllGather => levels.all_gather(lane),
-                    ReduceScatter => levels.reduce_scatter(lane),
-                    Broadcast => levels.broadcast(lane, root, spanning),
-                    Reduce => levels.reduce(lane, root, spanning),
-                    _ => return levels.all_reduce(across),
-                }
-            }
+        if by_rank.len == 1 {
+            let form = match collective {
+                AllReduce | Reduce | ReduceScatter | Barrier => Raw,
+                Broadcast | AllGather | Gather | Scatter | AllToAll => Final,
+                Send | Receive => return None,
+            };
+            lane.push(Step::reduce(whole, [Input.holding(form)], [Output], Final));
+            return Some(vec![only]);
         }
-        vec![only]
+        match collective {
+            AllReduce | Barrier => match self {
+                Self::OneShot => direct::all_reduce(lane, by_rank),
+                Self::TwoShot => {
+                    direct::reduce_scatter(lane, by_rank, &parts(Input), result);
+                    direct::all_gather(lane, by_rank, &parts(Output));
+                }
+                Self::Star => Tree::Star.all_reduce(lane, by_rank, whole, Input),
+                Self::Ring => ring::all_reduce(lane, line, 0, Input),
+                Self::Tree => return Some(tree::double_all_reduce(line).collect()),
+                Self::Binomial => Tree::Binomial.all_reduce(lane, line, whole, Input),
+                Self::Doubling => recursive::doubling(lane, line, 0, Input),
+                Self::Halving => recursive::halving(lane, line, 0, Input),
+                Self::TwoLevel(within, across) => return Some(levels(within).all_reduce(across)),
+                Self::Bruck | Self::Pairwise => return None,
+            },
+            Reduce => match self {
+                Self::OneShot => direct::reduce(lane, by_rank, root),
+                Self::TwoShot => direct::reduce_in_parts(lane, by_rank, root),
+                Self::Ring | Self::Binomial => {
+                    spanning(self).reduce(lane, line, whole, Input, result)
+                }
+                Self::TwoLevel(within, across) => {
+                    levels(within).reduce(lane, root, spanning(across.flat()))
+                }
+                _ => return None,
+            },
+            Broadcast => match self {
+                Self::OneShot => Tree::Star.broadcast(lane, from_root, whole, Input),
+                Self::TwoShot => direct::broadcast_in_parts(lane, from_root),
+                Self::Ring | Self::Binomial => spanning(self).broadcast(lane, line, whole, Input),
+                Self::TwoLevel(within, across) => {
+                    levels(within).broadcast(lane, root, spanning(across.flat()))
+                }
+                _ => return None,
+            },
+            AllGather => match self {
+                Self::OneShot => direct::all_gather(lane, by_rank, &parts(Input)),
+                Self::Ring => ring::all_gather(lane, line, &Shares::segments(line)),
+                Self::Bruck => bruck::all_gather(lane, by_rank),
+                Self::TwoLevel(within, _) => levels(within).all_gather(lane),
+                _ => return None,
+            },
+            ReduceScatter => match self {
+                Self::OneShot => direct::reduce_scatter(lane, by_rank, &parts(Input), result),
+                Self::Ring => ring::reduce_scatter(lane, line, &Shares::segments(line), result),
+                Self::Bruck => bruck::reduce_scatter(lane, by_rank),
+                Self::TwoLevel(within, _) => levels(within).reduce_scatter(lane),
+                _ => return None,
+            },
+            Gather => match self {
+                Self::OneShot => direct::gather(lane, from_root),
+                Self::Ring => ring::gather(lane, line),
+                Self::Binomial => tree::binomial_gather(lane, from_root),
+                _ => return None,
+            },
+            Scatter => match self {
+                Self::OneShot => direct::scatter(lane, from_root),
+                Self::Ring => ring::scatter(lane, line),
+                Self::Binomial => tree::binomial_scatter(lane, from_root),
+                _ => return None,
+            },
+            AllToAll => match self {
+                Self::OneShot => direct::all_to_all(lane, by_rank),
+                Self::Pairwise => direct::pairwise(lane, by_rank),
+                _ => return None,
+            },
+            Send | Receive => return None,
+        }
+        Some(vec![only])
     }
 }
 

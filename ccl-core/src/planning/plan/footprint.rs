@@ -22,15 +22,22 @@ impl Footprint {
         let placement = &topology.placement;
         let (ranks, hosts, most) = (placement.ranks(), placement.hosts(), placement.most);
         let passes = most.div_ceil(placement.fewest);
-        let (span, scratch_slots) = match (algorithm, collective) {
-            (Halving, _) => (corners(ranks) / 2, 0),
-            (Bruck, ReduceScatter) => (ranks / 2, ranks / 2),
-            (Bruck, _) => (ranks / 2, 0),
-            (Binomial, Gather | Scatter) => (ranks / 2, ranks / 2),
-            (TwoLevel(_, across), AllReduce) => (across.blocks_and_span(hosts).1, 0),
-            (TwoLevel(..), ReduceScatter) => (1, passes * hosts),
-            (TwoLevel(..), Reduce) => (1, 1),
-            _ => (1, 0),
+        // Blocks per message, scratch slots, and the rails that one rank serves.
+        let (span, scratch_slots, rails) = match collective {
+            AllReduce => match algorithm {
+                Halving => (corners(ranks) / 2, 0, 1),
+                TwoLevel(_, across) => (across.blocks_and_span(hosts).1, 0, 1),
+                _ => (1, 0, 1),
+            },
+            Reduce => (1, matches!(algorithm, TwoLevel(..)).into(), 1),
+            AllGather => (if algorithm == Bruck { ranks / 2 } else { 1 }, 0, passes),
+            ReduceScatter => match algorithm {
+                Bruck => (ranks / 2, ranks / 2, passes),
+                TwoLevel(..) => (1, passes * hosts, passes),
+                _ => (1, 0, passes),
+            },
+            Gather | Scatter if algorithm == Binomial => (ranks / 2, ranks / 2, 1),
+            Gather | Scatter | Broadcast | AllToAll | Barrier | Send | Receive => (1, 0, 1),
         };
         let peers = |algorithm, size: u32| match algorithm {
             Ring => 2,
@@ -41,8 +48,6 @@ impl Footprint {
         };
         let (near, far) = match algorithm {
             TwoLevel(within, across) => {
-                let rails =
-                    if matches!(collective, AllGather | ReduceScatter) { passes } else { 1 };
                 (if within == Within::Ring { 2 } else { most }, rails * peers(across.flat(), hosts))
             }
             _ => (peers(algorithm, ranks), peers(algorithm, ranks)),

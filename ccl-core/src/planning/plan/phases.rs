@@ -3,7 +3,7 @@
 use super::cost::{Estimate, Flow, Media, Medium, Phase, Tally};
 use crate::planning::algorithm::{Across, Algorithm, Within, corners, powers_below};
 use crate::planning::topology::Topology;
-use crate::types::Collective;
+use crate::types::Collective::{self, *};
 
 /// Groups of ranks that run one algorithm side by side.
 #[derive(Clone, Copy)]
@@ -63,31 +63,47 @@ impl Model<'_> {
         // A hypercube's short edges stay within hosts only if each host is a face of it.
         let is_aligned = placement.fewest == placement.most && placement.most.is_power_of_two();
         let cube = if is_aligned || placement.hosts() == 1 { all } else { scattered };
-        let moves_segments = matches!(collective, Collective::Gather | Collective::Scatter);
-        match algorithm {
-            OneShot if collective.is_rooted() => self.star(all, 1),
-            OneShot => self.direct(all, 1),
-            Pairwise => self.pairwise(all),
-            TwoShot if collective.is_rooted() => {
-                self.direct(all, 1);
-                self.without_folding().star(all, 1);
-            }
-            TwoShot => self.there_and_back(|model| model.direct(all, 1)),
-            Star => self.there_and_back(|model| model.star(all, 1)),
-            Ring if moves_segments => self.chain(all, all.size - 1),
-            Ring if collective.is_rooted() => self.chain(all, 1),
-            Ring if collective == Collective::AllReduce => {
-                self.there_and_back(|it| it.ring(all, 1))
-            }
-            Ring => self.ring(all, 1),
-            Tree => self.there_and_back(|model| model.double_tree(all)),
-            Binomial if moves_segments => self.binomial(by_rank, true),
-            Binomial if collective.is_rooted() => self.binomial(cube, false),
-            Binomial => self.there_and_back(|model| model.binomial(cube, false)),
-            Doubling => self.doubling(cube),
-            Halving => self.there_and_back(|model| model.halving(cube)),
-            Bruck => self.bruck(by_rank),
-            TwoLevel(..) => {}
+        let inapplicable = || unreachable!("{algorithm} does not apply to {collective}");
+        match collective {
+            AllReduce | Barrier => match algorithm {
+                OneShot => self.direct(all, 1),
+                TwoShot => self.there_and_back(|model| model.direct(all, 1)),
+                Star => self.there_and_back(|model| model.star(all, 1)),
+                Ring => self.there_and_back(|model| model.ring(all, 1)),
+                Tree => self.there_and_back(|model| model.double_tree(all)),
+                Binomial => self.there_and_back(|model| model.binomial(cube, false)),
+                Doubling => self.doubling(cube),
+                Halving => self.there_and_back(|model| model.halving(cube)),
+                Bruck | Pairwise | TwoLevel(..) => inapplicable(),
+            },
+            Broadcast | Reduce => match algorithm {
+                OneShot => self.star(all, 1),
+                TwoShot => {
+                    self.direct(all, 1);
+                    self.without_folding().star(all, 1);
+                }
+                Ring => self.chain(all, 1),
+                Binomial => self.binomial(cube, false),
+                _ => inapplicable(),
+            },
+            AllGather | ReduceScatter => match algorithm {
+                OneShot => self.direct(all, 1),
+                Ring => self.ring(all, 1),
+                Bruck => self.bruck(by_rank),
+                _ => inapplicable(),
+            },
+            Gather | Scatter => match algorithm {
+                OneShot => self.star(all, 1),
+                Ring => self.chain(all, all.size - 1),
+                Binomial => self.binomial(by_rank, true),
+                _ => inapplicable(),
+            },
+            AllToAll => match algorithm {
+                OneShot => self.direct(all, 1),
+                Pairwise => self.pairwise(all),
+                _ => inapplicable(),
+            },
+            Send | Receive => inapplicable(),
         }
     }
 
@@ -109,7 +125,7 @@ impl Model<'_> {
             Within::Ring => model.ring(local, times),
         };
         match collective {
-            Collective::Broadcast | Collective::Reduce => {
+            Broadcast | Reduce => {
                 if within == Within::Ring {
                     self.chain(local, 1)
                 } else {
@@ -121,11 +137,14 @@ impl Model<'_> {
                     self.binomial(rails(1), false)
                 }
             }
-            Collective::AllGather | Collective::ReduceScatter => {
+            AllGather | ReduceScatter => {
                 spread(self, hosts);
                 self.ring(rails(placement.fewest), most.div_ceil(placement.fewest));
             }
-            _ => {
+            Gather | Scatter | AllToAll | Send | Receive => {
+                unreachable!("no two-level algorithm applies to {collective}")
+            }
+            AllReduce | Barrier => {
                 let (rails, (width, span)) =
                     (rails(within.slices(placement)), across.blocks_and_span(hosts));
                 self.there_and_back(|model| {

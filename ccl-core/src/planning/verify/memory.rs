@@ -114,18 +114,20 @@ impl<'a> Memory<'a> {
 
     /// The end condition, apart from what a reduction must contain.
     fn belongs(&self, value: Value, block: u32) -> bool {
+        use Collective::*;
         let (segment, part) = (block / self.parts, block % self.parts);
         let (origin, made_from) = match self.call.collective {
-            Collective::Broadcast | Collective::Scatter => (self.call.root as TermId, block),
-            Collective::AllGather | Collective::Gather => (segment, block),
-            Collective::AllToAll => (segment, self.rank as u32 * self.parts + part),
-            _ => (value.term, block),
+            Broadcast | Scatter => (self.call.root as TermId, block),
+            AllGather | Gather => (segment, block),
+            AllToAll => (segment, self.rank as u32 * self.parts + part),
+            AllReduce | Reduce | ReduceScatter | Barrier => (value.term, block),
+            Send | Receive => return false,
         };
         (value.term, value.block) == (origin, made_from)
     }
 
     fn overwrites_input(&self) -> bool {
-        self.call.collective.reduces() || self.call.collective == Collective::AllToAll
+        self.call.collective.overwrites_input_in_place()
     }
 
     /// Whether the buffer on `side` is this rank's segment of the other one.

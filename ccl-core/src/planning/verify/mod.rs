@@ -19,7 +19,9 @@ use core::fmt::{self, Display};
 use crate::planning::algorithm::Algorithm;
 use crate::planning::schedule::Schedule;
 use crate::planning::topology::Topology;
-use crate::types::{CHUNK_ALIGN, Call, Collective, Counts, DataType, MIN_LINK_DEPTH};
+use crate::types::{
+    AcceptedCounts, CHUNK_ALIGN, Call, Collective, Counts, DataType, MIN_LINK_DEPTH,
+};
 use terms::{TermId, Terms};
 use wiring::Wiring;
 
@@ -111,12 +113,16 @@ pub fn verify(
 }
 
 fn check(collective: Collective, root: usize, schedules: &[Schedule]) -> Result<Proof, Flaw> {
+    use Collective::*;
     let wiring = Wiring::new(schedules)?;
     let mut proof =
         Proof { terms: Terms::new(schedules.len()), results: vec![None; wiring.blocks as usize] };
-    // A barrier holds if each rank's result depends on all the others.
-    let collective =
-        if collective == Collective::Barrier { Collective::AllReduce } else { collective };
+    let collective = match collective {
+        // A barrier holds if each rank's result depends on all the others.
+        Barrier => AllReduce,
+        AllReduce | Reduce | Broadcast | AllGather | ReduceScatter | Gather | Scatter
+        | AllToAll | Send | Receive => collective,
+    };
     let (ranks, parts) = (schedules.len(), wiring.parts as usize);
     for ragged in [false, true] {
         let call = |rank| {
@@ -137,11 +143,13 @@ fn ragged_counts(collective: Collective, parts: usize, ranks: usize, rank: usize
     let list = |seed: &dyn Fn(usize) -> usize| {
         (0..ranks).map(|peer| seed(peer) * 7 % 11 * ROUNDS * CHUNK_ALIGN / 10).collect::<Vec<_>>()
     };
-    match collective {
-        Collective::AllGather | Collective::ReduceScatter => Counts::per_rank(&list(&|peer| peer)),
-        Collective::AllToAll => {
+    match collective.accepted_counts() {
+        AcceptedCounts::EvenOrPerRank => Counts::per_rank(&list(&|peer| peer)),
+        AcceptedCounts::EvenOrPerPair => {
             Counts::per_pair(&list(&|peer| 3 * rank + peer), &list(&|peer| 3 * peer + rank))
         }
-        _ => Counts::Even(parts * (ROUNDS - 1) * CHUNK_ALIGN + 1),
+        AcceptedCounts::Zero | AcceptedCounts::Even => {
+            Counts::Even(parts * (ROUNDS - 1) * CHUNK_ALIGN + 1)
+        }
     }
 }

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::random::{Random, mix};
-use crate::types::{Call, Collective, Counts, DataType, Op, RawBuffers, Side};
+use crate::types::{AcceptedCounts, Call, Collective, Counts, DataType, Op, RawBuffers, Side};
 
 /// Several messages' worth.
 const MOST_ELEMENTS: usize = 6_000;
@@ -38,14 +38,16 @@ impl Step {
     pub fn group(random: &mut Random, size: usize) -> Vec<Self> {
         let collective = random.pick(Collective::ALL);
         let mut draw = |collective: Collective| {
-            use Collective::*;
+            use AcceptedCounts::*;
+            let counts = collective.accepted_counts();
             let has_root = collective.is_rooted() || collective.is_point_to_point();
-            let can_be_uneven = matches!(collective, AllGather | ReduceScatter | AllToAll);
+            let can_be_uneven = matches!(counts, EvenOrPerRank | EvenOrPerPair);
             let is_uneven = can_be_uneven && random.one_in(3);
-            let is_lopsided = collective.is_point_to_point() || is_uneven && collective == AllToAll;
+            let is_lopsided =
+                collective.is_point_to_point() || is_uneven && counts == EvenOrPerPair;
             Self {
                 collective,
-                count: if collective == Barrier { 0 } else { random.spread(MOST_ELEMENTS) },
+                count: if counts == Zero { 0 } else { random.spread(MOST_ELEMENTS) },
                 root: if has_root { random.below(size) } else { 0 },
                 op: if collective.reduces() && random.one_in(4) { Op::Max } else { Op::Sum },
                 is_uneven,
@@ -66,14 +68,18 @@ impl Step {
     /// The step of a rank that gets one thing wrong. Nobody may accept its data.
     pub fn mistaken(self, random: &mut Random) -> Self {
         let other = Self { salt: !self.salt, ..self };
-        let is_barrier = self.collective == Collective::Barrier;
-        let collective = random.pick(&Collective::ALL[..Collective::Barrier as usize]);
+        let has_no_data = self.collective.accepted_counts() == AcceptedCounts::Zero;
+        let has_data = |it: &Collective| {
+            !it.is_point_to_point() && it.accepted_counts() != AcceptedCounts::Zero
+        };
+        let with_data: Vec<_> = Collective::ALL.iter().copied().filter(has_data).collect();
+        let collective = random.pick(&with_data);
         match random.below(3) {
             0 if self.collective.is_rooted() && self.size > 1 => {
                 Self { root: (self.root + 1) % self.size, ..other }
             }
             0 if self.op == Op::Sum && self.collective.reduces() => Self { op: Op::Max, ..other },
-            way if is_barrier
+            way if has_no_data
                 || way == 1
                     && collective != self.collective
                     && !self.collective.is_point_to_point() =>
@@ -89,20 +95,24 @@ impl Step {
     }
 
     fn call(&self, rank: usize) -> Call {
+        use Collective::*;
         let counts = |count: &dyn Fn(usize) -> usize| (0..self.size).map(count).collect::<Vec<_>>();
         let pair = |from: usize, to: usize| self.count * ((from + 2 * to + 1) % 3);
-        let counts = match self.collective {
-            _ if !self.is_uneven => Counts::Even(self.count),
-            Collective::AllToAll => {
+        let counts = match self.collective.accepted_counts() {
+            AcceptedCounts::EvenOrPerPair if self.is_uneven => {
                 Counts::per_pair(&counts(&|to| pair(rank, to)), &counts(&|from| pair(from, rank)))
             }
-            _ => Counts::per_rank(&counts(&|rank| pair(rank, 0))),
+            AcceptedCounts::EvenOrPerRank if self.is_uneven => {
+                Counts::per_rank(&counts(&|rank| pair(rank, 0)))
+            }
+            _ => Counts::Even(self.count),
         };
         let root = match self.collective {
-            Collective::Barrier => return Call::barrier(),
-            Collective::Send => (rank + self.root) % self.size,
-            Collective::Receive => (rank + self.size - self.root) % self.size,
-            _ => self.root,
+            Barrier => return Call::barrier(),
+            Send => (rank + self.root) % self.size,
+            Receive => (rank + self.size - self.root) % self.size,
+            AllReduce | Reduce | Broadcast | AllGather | ReduceScatter | Gather | Scatter
+            | AllToAll => self.root,
         };
         Call::new(self.collective, DataType::U32, counts).with_op(self.op).with_root(root)
     }
