@@ -10,7 +10,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use ccl_core::Result;
 
 use crate::buffer_map::BufferMap;
-use crate::{memory, system_error};
+use crate::error::system_error;
+use crate::memory;
 
 /// A buffer as peers know it.
 pub(crate) struct Region {

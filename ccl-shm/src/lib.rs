@@ -16,6 +16,8 @@
 
 mod buffer_map;
 mod cache;
+mod control;
+mod error;
 mod gauge;
 mod heap;
 mod link;
@@ -25,7 +27,6 @@ mod peer;
 mod race;
 mod ring;
 mod sender;
-mod socket;
 #[cfg(test)]
 mod tests;
 mod transport;
@@ -35,22 +36,3 @@ use std::sync::atomic;
 
 pub use heap::{SharedBuffer, SharedHeap};
 pub use transport::ShmTransport;
-
-use ccl_core::{Error, ErrorKind};
-use nix::errno::Errno;
-use nix::sys::resource::{Resource, getrlimit};
-
-/// An error for a system call that failed while trying to `action`.
-#[cold]
-fn system_error(action: &str, cause: impl Into<std::io::Error>) -> Error {
-    let cause = cause.into();
-    let remedy = match cause.raw_os_error().map(Errno::from_raw) {
-        Some(Errno::EMFILE) => {
-            let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
-            format!("raise the limit of {limit} open files: `ulimit -n {}`", (4 * limit).max(1024))
-        }
-        Some(Errno::ENOMEM) => "free some memory, or raise `ulimit -v`".into(),
-        _ => "set NCCL_SHM_DISABLE=1 to do without shared memory".into(),
-    };
-    Error::new(ErrorKind::System, format_args!("shared memory: cannot {action}: {cause}"), remedy)
-}

@@ -2,16 +2,17 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 
 use ccl_core::Result;
 use ccl_core::transport::Identity;
+use ccl_socket::unix::{Listener, Received, Socket};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
+use crate::control::Note;
+use crate::error::system_error;
 use crate::peer::{Outbox, Peer, Presence};
-use crate::socket::{self, Note, Received};
-use crate::system_error;
 
 /// Connections that have not shown a ticket yet. A rank's follows within microseconds.
 const MAX_STRANGERS: usize = 64;
@@ -27,8 +28,8 @@ pub struct Mailbox {
     pub peers: Vec<Peer>,
     indices: BTreeMap<usize, usize>,
     epoll: Epoll,
-    listener: OwnedFd,
-    strangers: VecDeque<OwnedFd>,
+    listener: Listener,
+    strangers: VecDeque<Socket>,
     /// Peers whose outbox is not yet dialled and watched.
     unwatched: Vec<usize>,
     /// Whether a peer has notes waiting, or is leaving.
@@ -38,7 +39,7 @@ pub struct Mailbox {
 impl Mailbox {
     pub fn new(identity: Identity) -> Result<Self> {
         let name = format!("ccl-shm-{:016x}", RandomState::new().hash_one(std::process::id()));
-        let listener = socket::listen(name.as_bytes()).map_err(|it| system_error("listen", it))?;
+        let listener = Listener::bind(name.as_bytes()).map_err(|it| system_error("listen", it))?;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(watch_error)?;
         epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LOBBY)).map_err(watch_error)?;
         Ok(Self {
@@ -149,7 +150,7 @@ impl Mailbox {
         }
         let accept_error = |errno| system_error("accept a peer", errno);
         for _ in 0..MAX_NOTES {
-            let Some(stranger) = socket::accept(&self.listener).map_err(accept_error)? else {
+            let Some(stranger) = self.listener.accept().map_err(accept_error)? else {
                 break;
             };
             self.greet(stranger)?;
@@ -157,9 +158,9 @@ impl Mailbox {
         Ok(())
     }
 
-    fn greet(&mut self, stranger: OwnedFd) -> Result<()> {
+    fn greet(&mut self, stranger: Socket) -> Result<()> {
         let readable = |data| EpollEvent::new(EpollFlags::EPOLLIN, data);
-        match socket::receive(&stranger) {
+        match stranger.receive::<Note>() {
             Ok(Received::Nothing) => {
                 self.epoll.add(&stranger, readable(LOBBY)).map_err(watch_error)?;
                 self.strangers.push_back(stranger);
@@ -169,7 +170,7 @@ impl Mailbox {
                     self.epoll.delete(&oldest).map_err(watch_error)?;
                 }
             }
-            Ok(Received::Note(note, None)) if note.kind == Note::HELLO => {
+            Ok(Received::Message(note, Ok(None))) if note.kind == Note::HELLO => {
                 let Some((rank, _)) = self.identity.admit(&note.ticket) else { return Ok(()) };
                 let index = self.index(rank);
                 if self.peers[index].inbox.is_none() && self.peers[index].presence != Presence::Gone
@@ -177,7 +178,7 @@ impl Mailbox {
                     self.epoll
                         .add(&stranger, readable((index as u64) << 1))
                         .map_err(watch_error)?;
-                    self.peers[index].pid = socket::peer_pid(&stranger);
+                    self.peers[index].pid = stranger.peer_pid();
                     self.peers[index].inbox = Some(stranger);
                     self.read_inbox(index)?;
                 }
@@ -189,10 +190,13 @@ impl Mailbox {
 
     fn read_inbox(&mut self, index: usize) -> Result<()> {
         let peer = &mut self.peers[index];
+        let read_error = |errno| system_error("read a peer's socket", errno);
         for _ in 0..MAX_NOTES {
             let Some(inbox) = &peer.inbox else { break };
-            match socket::receive(inbox).map_err(|it| system_error("read a peer's socket", it))? {
-                Received::Note(note, attached) => peer.read(note, attached)?,
+            match inbox.receive().map_err(read_error)? {
+                Received::Message(note, attached) => {
+                    peer.read(note, attached.map_err(read_error)?)?
+                }
                 Received::Nothing => break,
                 Received::Closed => {
                     // Closing is not enough, as a forked child may hold the descriptor too.

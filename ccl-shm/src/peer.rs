@@ -5,13 +5,14 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
 use ccl_core::{Error, ErrorKind, Result};
+use ccl_socket::unix::Socket;
 use nix::errno::Errno;
 
 use crate::buffer_map::BufferMap;
+use crate::control::Note;
+use crate::error::system_error;
 use crate::heap::Region;
 use crate::ring::Consumer;
-use crate::socket::{self, Note};
-use crate::system_error;
 
 /// The most shared buffers of one peer that stay mapped. Others are read as ordinary memory.
 const MAX_REGIONS: usize = 1024;
@@ -19,7 +20,7 @@ const MAX_REGIONS: usize = 1024;
 /// The socket on which this rank writes to a peer. Each rank dials the other, so that it can send
 /// before the peer has done anything, and what it sent outlives it.
 pub struct Outbox {
-    pub socket: OwnedFd,
+    pub socket: Socket,
     /// The peer's socket name, until the connection has been made.
     undialled: Option<Vec<u8>>,
     waiting: VecDeque<(Note, Option<Arc<OwnedFd>>)>,
@@ -27,7 +28,7 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn new(name: &[u8], hello: Note) -> Result<Self> {
-        let socket = socket::open().map_err(|errno| system_error("open a socket", errno))?;
+        let socket = Socket::new().map_err(|errno| system_error("open a socket", errno))?;
         Ok(Self { socket, undialled: Some(name.into()), waiting: [(hello, None)].into() })
     }
 
@@ -37,11 +38,11 @@ impl Outbox {
 
     fn send_waiting(&mut self) -> nix::Result<()> {
         if let Some(name) = &self.undialled {
-            socket::dial(&self.socket, name)?;
+            self.socket.connect(name)?;
             self.undialled = None;
         }
         while let Some((note, attached)) = self.waiting.front() {
-            socket::send(&self.socket, note, attached.as_deref())?;
+            self.socket.send(note, attached.as_deref())?;
             self.waiting.pop_front();
         }
         Ok(())
@@ -65,7 +66,7 @@ pub struct Peer {
     pub presence: Presence,
     pub outbox: Option<Outbox>,
     /// The socket on which the peer writes.
-    pub inbox: Option<OwnedFd>,
+    pub inbox: Option<Socket>,
     pub pid: i32,
     /// Rings that have come, by channel, until their link takes them.
     pub rings: BTreeMap<u8, Consumer>,
@@ -93,7 +94,7 @@ impl Peer {
         let Some(outbox) = self.outbox.as_ref().filter(|outbox| outbox.waiting.is_empty()) else {
             return Ok(());
         };
-        match socket::send(&outbox.socket, &Note::new(Note::DOORBELL, 0), None) {
+        match outbox.socket.send(&Note::new(Note::DOORBELL, 0), None) {
             // A closed socket is dealt with when it reports its hang-up.
             Ok(()) | Err(Errno::EAGAIN | Errno::ECONNRESET | Errno::EPIPE) => Ok(()),
             Err(errno) => Err(system_error("wake a peer", errno)),

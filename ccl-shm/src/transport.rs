@@ -6,13 +6,13 @@ use std::sync::Arc;
 use ccl_core::transport::{Arrival, Borrow, Identity, LinkClass, LinkCost, LinkId, Transport};
 use ccl_core::{Error, Result, Signature};
 
+use crate::control::Note;
+use crate::error::system_error;
 use crate::heap::SharedHeap;
 use crate::link::{Link, Look};
 use crate::mailbox::Mailbox;
 use crate::ring::{Loan, MIN_STREAMED, Producer, Size, Sleeper};
 use crate::sender::Sender;
-use crate::socket::Note;
-use crate::system_error;
 
 /// Below this, a copy through the ring is done before a loan would be back.
 const MIN_MAPPED_LOAN: usize = 4 << 10;

@@ -13,6 +13,12 @@ const FILES_PER_COMMUNICATOR: u64 = 128;
 /// The error for a failed system call. `action` completes "cannot ...".
 #[cold]
 pub fn system_error(action: impl Display, cause: impl Into<io::Error>) -> Error {
+    system_error_with(action, cause, "check this process's permissions and limits")
+}
+
+/// [`system_error`], with the `remedy` for causes other than a lack of descriptors or memory.
+#[cold]
+pub fn system_error_with(action: impl Display, cause: impl Into<io::Error>, remedy: &str) -> Error {
     let cause = cause.into();
     let errno = cause.raw_os_error().map(Errno::from_raw);
     if let (Some(Errno::EMFILE), Ok((limit, _))) = (errno, getrlimit(Resource::RLIMIT_NOFILE)) {
@@ -24,7 +30,7 @@ pub fn system_error(action: impl Display, cause: impl Into<io::Error>) -> Error 
     }
     let remedy = match errno {
         Some(Errno::ENOMEM) => "free some memory, or raise `ulimit -v`",
-        _ => "check this process's permissions and limits",
+        _ => remedy,
     };
     Error::new(ErrorKind::System, format_args!("cannot {action}: {cause}"), remedy)
 }

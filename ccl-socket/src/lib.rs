@@ -2,5 +2,6 @@
 //! change in any release.
 
 mod error;
+pub mod unix;
 
-pub use error::system_error;
+pub use error::{system_error, system_error_with};
