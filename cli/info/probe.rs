@@ -1,10 +1,10 @@
 //! Loads a library to ask for its version. That runs its code, so a child process does it.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use libloading::os::unix::{Library, RTLD_LAZY};
 use nix::libc;
 use serde_json::{Value, json};
 
@@ -44,27 +44,25 @@ pub fn load(program: &Path, name: &Path) -> Result<Loaded, String> {
 /// The child's side of [`load`].
 pub fn answer(name: &OsStr) -> Value {
     nix::unistd::alarm::set(PATIENCE_SECONDS);
-    let name = CString::new(name.as_bytes()).unwrap_or_default();
     // SAFETY: a library under NCCL's name has NCCL's functions, and the strings are C strings.
     // Whatever else it does ends this process alone.
     unsafe {
         let text = |text: *const c_char| CStr::from_ptr(text).to_string_lossy();
-        let library = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY);
-        if library.is_null() {
-            return json!({ "error": text(libc::dlerror()) });
-        }
-        let get_version = libc::dlsym(library, c"ncclGetVersion".as_ptr());
-        let mut place: libc::Dl_info = std::mem::zeroed();
-        if libc::dladdr(get_version, &mut place) == 0 {
+        let library = match Library::open(Some(name), RTLD_LAZY | libc::RTLD_NODELETE) {
+            Ok(library) => library,
+            Err(error) => return json!({ "error": error.to_string() }),
+        };
+        let Ok(get_version) = library.get::<extern "C" fn(&mut c_int) -> c_int>(b"ncclGetVersion")
+        else {
             return json!({ "error": "it has no ncclGetVersion" });
+        };
+        let mut origin: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(*get_version as *const c_void, &mut origin) == 0 {
+            return json!({ "error": "its ncclGetVersion is in no file" });
         }
         let mut code = 0;
-        std::mem::transmute::<*mut c_void, extern "C" fn(&mut c_int) -> c_int>(get_version)(
-            &mut code,
-        );
-        let ours = libc::dlsym(library, c"cclGetVersion".as_ptr());
-        let ours =
-            std::mem::transmute::<*mut c_void, Option<extern "C" fn() -> *const c_char>>(ours);
-        json!({ "file": text(place.dli_fname), "code": code, "ccl": ours.map(|ours| text(ours())) })
+        get_version(&mut code);
+        let ours = library.get::<extern "C" fn() -> *const c_char>(b"cclGetVersion").ok();
+        json!({ "file": text(origin.dli_fname), "code": code, "ccl": ours.map(|ours| text(ours())) })
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::ptr;
 
 use super::pci::sysfs_name;
-use crate::sys::Library;
+use crate::sys::load_library;
 
 /// Stands for a bus id where a link ends at an NVSwitch.
 pub(super) const SWITCH: &str = "switch";
@@ -35,15 +35,17 @@ pub(super) fn ends(bus_id: &str) -> Vec<String> {
 }
 
 pub(super) fn ask(nvml: &Path, bus_id: &str) -> Option<Vec<String>> {
-    let (nvml, bus_id) = (Library::open(nvml).ok()?, CString::new(bus_id).ok()?);
-    // SAFETY: the types are those of nvml.h, and each pointer is to a value of the type it names.
+    let bus_id = CString::new(bus_id).ok()?;
+    // SAFETY: NVML is part of the driver. The types are those of nvml.h, and each pointer is to a
+    // value of the type it names.
     unsafe {
-        let start: Plain = function(&nvml, c"nvmlInit_v2")?;
-        let stop: Plain = function(&nvml, c"nvmlShutdown")?;
-        let find: Find = function(&nvml, c"nvmlDeviceGetHandleByPciBusId_v2")?;
-        let state: AskLink<c_uint> = function(&nvml, c"nvmlDeviceGetNvLinkState")?;
-        let kind: AskLink<c_uint> = function(&nvml, c"nvmlDeviceGetNvLinkRemoteDeviceType")?;
-        let remote: AskLink<PciInfo> = function(&nvml, c"nvmlDeviceGetNvLinkRemotePciInfo_v2")?;
+        let nvml = load_library(nvml).ok()?;
+        let start: Plain = *nvml.get(b"nvmlInit_v2").ok()?;
+        let stop: Plain = *nvml.get(b"nvmlShutdown").ok()?;
+        let find: Find = *nvml.get(b"nvmlDeviceGetHandleByPciBusId_v2").ok()?;
+        let state: AskLink<c_uint> = *nvml.get(b"nvmlDeviceGetNvLinkState").ok()?;
+        let kind: AskLink<c_uint> = *nvml.get(b"nvmlDeviceGetNvLinkRemoteDeviceType").ok()?;
+        let remote: AskLink<PciInfo> = *nvml.get(b"nvmlDeviceGetNvLinkRemotePciInfo_v2").ok()?;
         (start() == SUCCESS).then_some(())?;
         let mut gpu = ptr::null_mut();
         let links = if find(bus_id.as_ptr(), &mut gpu) == SUCCESS { MAX_LINKS } else { 0 };
@@ -63,12 +65,4 @@ pub(super) fn ask(nvml: &Path, bus_id: &str) -> Option<Vec<String>> {
         stop();
         Some(ends)
     }
-}
-
-/// # Safety
-///
-/// `F` is the type of a pointer to the function `name`.
-unsafe fn function<F>(library: &Library, name: &CStr) -> Option<F> {
-    // SAFETY: passed on from the caller.
-    library.symbol(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
 }

@@ -7,5 +7,5 @@ mod thread;
 
 pub(crate) use heap::{Heap, Storage};
 pub(crate) use interfaces::LocalAddress;
-pub(crate) use library::Library;
+pub(crate) use library::load_library;
 pub(crate) use thread::this_thread;

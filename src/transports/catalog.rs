@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use ccl_core::transport::{Identity, Transport};
 use ccl_core::{Error, ErrorKind, Result};
 
-use super::{Context, library, nccl_net, packaged};
+use super::{Context, nccl_net, packaged, plugin};
 use crate::Settings;
 use crate::settings::AddedTransport;
 use crate::sys::{Heap, LocalAddress};
@@ -82,7 +82,7 @@ impl Entry {
     fn plugin(file: &Path) -> Result<Self> {
         let remedy =
             "check its path in CCL_PLUGINS (./NAME for this folder) and what `ldd` says of it";
-        let plugin = library::plugin(file, remedy)?;
+        let plugin = plugin::load(file, remedy)?;
         let name = plugin.name().to_owned();
         let open = move |context: &Context| plugin.open(&context.setup());
         Ok(Self::new(&name, Standing::Requested, Some(file.into()), open))

@@ -2,9 +2,9 @@
 
 mod catalog;
 mod context;
-mod library;
 mod nccl_net;
 mod packaged;
+mod plugin;
 
 pub use catalog::Catalog;
 use ccl_core::Result;
@@ -38,7 +38,8 @@ pub(crate) fn open_near(
 }
 
 impl Builder {
-    /// Adds the transport `T` under its name, as [`Settings::add_transport`](crate::Settings::add_transport) does.
+    /// Adds the transport `T` under its name, as
+    /// [`Settings::add_transport`](crate::Settings::add_transport) does.
     #[must_use]
     pub fn add_transport<T: Open + 'static>(self) -> Self {
         let name = T::NAME.to_string_lossy();

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use ccl_core::transport::Transport;
 use ccl_core::{Error, ErrorKind, Result};
+use libloading::os::unix::Library;
 
 use super::Context;
 use super::catalog::{Entry, Standing};
 use crate::Settings;
-use crate::sys::Library;
+use crate::sys::load_library;
 
 const DEFAULT_FILE: &str = "libnccl-net.so";
 
@@ -18,7 +19,9 @@ pub(super) fn entry(settings: &Settings) -> Option<Entry> {
     let (list, standing) = match list {
         _ if list.eq_ignore_ascii_case("none") => return None,
         "" => {
-            (Library::open(DEFAULT_FILE.as_ref()).ok().and(Some(DEFAULT_FILE))?, Standing::Hardware)
+            // SAFETY: NCCL too loads whatever is installed under this name.
+            unsafe { load_library(DEFAULT_FILE.as_ref()) }.ok()?;
+            (DEFAULT_FILE, Standing::Hardware)
         }
         _ => (list, Standing::Requested),
     };
@@ -51,7 +54,8 @@ fn load(name: &str) -> Result<(Library, String)> {
     let by_suffix = (!name.contains('/')).then(|| format!("libnccl-net-{name}.so"));
     let mut causes = Vec::new();
     for file in [name.to_owned()].into_iter().chain(by_suffix) {
-        match Library::open(Path::new(&file)) {
+        // SAFETY: the settings name the file, or it is the default one.
+        match unsafe { load_library(Path::new(&file)) } {
             Ok(library) => return Ok((library, file)),
             Err(cause) => causes.push(format!("{file} cannot be loaded: {cause}")),
         }
@@ -65,8 +69,13 @@ fn load(name: &str) -> Result<(Library, String)> {
 
 #[cfg(feature = "nccl-net")]
 fn open(library: &Library, file: &str, context: &Context) -> Result<Box<dyn Transport>> {
-    // SAFETY: a library that exports NCCL's symbols promises to keep to its interface.
-    let plugin = unsafe { ccl_net_nccl::NetPlugin::start(|name| library.symbol(name), file) }?;
+    let find = |name: &std::ffi::CStr| {
+        // SAFETY: any symbol has an address.
+        let symbol = unsafe { library.get::<*mut std::ffi::c_void>(name.to_bytes()) };
+        std::ptr::NonNull::new(*symbol.ok()?)
+    };
+    // SAFETY: a library that exports NCCL's symbols implements its interface, and stays loaded.
+    let plugin = unsafe { ccl_net_nccl::NetPlugin::start(find, file) }?;
     Ok(Box::new(ccl_net_nccl::NetTransport::new(plugin, &context.setup())?))
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use super::catalog::{Entry, Standing};
-use super::{Context, library};
+use super::{Context, plugin};
 
 const VERBS_FILE: &str = "libccl-ib.so";
 
@@ -16,7 +16,7 @@ pub(super) fn verbs() -> Option<Entry> {
     let file = file.as_deref()?;
     let open = move |context: &Context| {
         let remedy = "install libibverbs and its providers (rdma-core), or use another transport";
-        library::plugin(file, remedy)?.open(&context.setup())
+        plugin::load(file, remedy)?.open(&context.setup())
     };
     Some(Entry::new("ib", Standing::Hardware, Some(file.into()), open))
 }
