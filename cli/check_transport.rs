@@ -6,8 +6,9 @@ use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
 use ccl::transports::{Catalog, Identity};
-use ccl::{Error, ErrorKind, Result, Settings};
+use ccl::{Error, Result, Settings};
 use ccl_core::conformance::Suite;
+use ccl_socket::system_error_with;
 use clap::builder::PossibleValuesParser;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
@@ -68,10 +69,8 @@ fn run_here(catalog: &Catalog, name: &str, check: &str, patience: u32) -> Result
 
 /// Each check has a process of its own, so a transport that crashes or blocks fails only that one.
 fn run_each_apart(name: &str, patience: u32) -> Result<bool> {
-    let unstarted = |cause| {
-        let problem = format_args!("cannot start a process for a check: {cause}");
-        Error::new(ErrorKind::System, problem, "run one with --only")
-    };
+    let unstarted =
+        |cause| system_error_with("start a process for a check", cause, "run one with --only");
     let mut failed = 0;
     for check in Suite::checks() {
         let mut command = Command::new(env::current_exe().map_err(unstarted)?);

@@ -3,7 +3,8 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use ccl::{Error, ErrorKind, Result};
+use ccl::Result;
+use ccl_socket::system_error_with;
 
 pub const SONAME: &str = "libnccl.so.2";
 
@@ -17,10 +18,8 @@ pub struct Home {
 
 impl Home {
     pub fn find() -> Result<Self> {
-        let program = env::current_exe().map_err(|error| {
-            let problem = format_args!("cannot find this program: {error}");
-            Error::new(ErrorKind::System, problem, "mount /proc")
-        })?;
+        let program = env::current_exe()
+            .map_err(|error| system_error_with("find this program", error, "mount /proc"))?;
         // NVIDIA's library may lie in the same place, as in /usr/local. It has no `ccl.h`.
         let is_ours = |prefix: &&Path| {
             prefix.join("include/ccl.h").is_file() && prefix.join("lib").join(SONAME).is_file()

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use ccl::{Error, ErrorKind, Result};
+use ccl::Result;
+use ccl_socket::system_error_with;
 
 /// The forms of a report.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -18,11 +19,7 @@ pub fn print(text: &str) -> Result<bool> {
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-        Err(error) => Err(Error::new(
-            ErrorKind::System,
-            format_args!("cannot write the output: {error}"),
-            "send it somewhere else",
-        )),
+        Err(error) => Err(system_error_with("write the output", error, "send it somewhere else")),
     }
 }
 

@@ -1,16 +1,16 @@
 //! All links of one rank.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fmt::Display;
-use std::mem;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use bytemuck::{Pod, Zeroable};
 use ccl_core::plugin::Setup;
 use ccl_core::transport::{Arrival, LinkClass, LinkCost, LinkId, MIN_MESSAGE_LIMIT, Transport};
-use ccl_core::{Error, ErrorKind, Result, Signature};
+use ccl_core::{Error, Result, Signature};
 use ccl_side_channel::{Event, Listeners, SideChannel};
+use ccl_socket::system_error_with;
 
 use crate::NetPlugin;
 use crate::abi::Handle;
@@ -73,14 +73,14 @@ impl NetTransport {
         if max_message < MIN_MESSAGE_LIMIT {
             return Err(plugin.error(format_args!("carries only {max_message} bytes at a time")));
         }
-        let side = SideChannel::new(setup).map_err(refused)?;
+        let side = SideChannel::new(setup).map_err(socket_error)?;
         Ok(Self {
             plugin,
             rank: setup.identity().rank,
             devices,
             max_message,
             family: format!("{PROTOCOL} {max_message} {}\0", plugin.name).into(),
-            listeners: side.listeners().map_err(refused)?,
+            listeners: side.listeners().map_err(socket_error)?,
             links: Vec::new(),
             link_ids: HashMap::new(),
             busy: BTreeSet::new(),
@@ -89,7 +89,7 @@ impl NetTransport {
             side,
             sockets_served: Instant::now(),
             polled: Instant::now(),
-            nap: Nap::new().map_err(refused)?,
+            nap: Nap::new().map_err(socket_error)?,
         })
     }
 
@@ -104,7 +104,7 @@ impl NetTransport {
 
     fn serve_sockets(&mut self) -> Result<()> {
         self.sockets_served = self.polled;
-        for event in self.side.poll().map_err(refused)? {
+        for event in self.side.poll().map_err(socket_error)? {
             match event {
                 Event::Said(peer, Offer { channel, handle }) => {
                     match self.link_ids.get(&(peer, channel as u8)) {
@@ -126,10 +126,9 @@ impl NetTransport {
     }
 }
 
-fn refused(cause: impl Display) -> Error {
-    let problem =
-        format_args!("the adapter for NCCL plugins cannot use a socket or timer: {cause}");
-    Error::new(ErrorKind::System, problem, "check NCCL_SOCKET_IFNAME, and raise `ulimit -n`")
+fn socket_error(cause: impl Into<io::Error>) -> Error {
+    let action = "use a socket or timer in the adapter for NCCL plugins";
+    system_error_with(action, cause, "check NCCL_SOCKET_IFNAME")
 }
 
 impl Drop for NetTransport {
@@ -176,7 +175,7 @@ unsafe impl Transport for NetTransport {
         self.side
             .call(peer, &listeners)
             .and_then(|()| self.side.say(peer, offer))
-            .map_err(refused)?;
+            .map_err(socket_error)?;
         self.early_offers.remove(&(peer, channel)).into_iter().for_each(|it| link.hear(it));
         self.departures.get(&peer).into_iter().for_each(|it| link.note_departure(it));
         self.links.push(link);
@@ -235,6 +234,6 @@ unsafe impl Transport for NetTransport {
     }
 
     fn arm(&mut self) -> Result<Option<i32>> {
-        self.nap.start().map(Some).map_err(refused)
+        self.nap.start().map(Some).map_err(socket_error)
     }
 }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use ccl_core::Result;
 
 use crate::buffer_map::BufferMap;
-use crate::error::system_error;
+use crate::error::shm_error;
 use crate::memory;
 
 /// A buffer as peers know it.
@@ -44,8 +44,8 @@ impl SharedHeap {
     /// Allocates `len` zero bytes, aligned to a page. Each buffer holds one file descriptor.
     /// Each whole 2 MiB is a huge page where the system has one, and takes its memory at once.
     pub fn allocate(&self, len: usize) -> Result<SharedBuffer> {
-        let (map, descriptor) = BufferMap::create(len.max(1))
-            .map_err(|cause| system_error("allocate a buffer", cause))?;
+        let (map, descriptor) =
+            BufferMap::create(len.max(1)).map_err(|cause| shm_error("allocate a buffer", cause))?;
         let start = map.start().addr();
         let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
         let descriptor = memory::read_only(&descriptor).ok().map(Arc::new);

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use crate::control::Note;
-use crate::error::system_error;
+use crate::error::shm_error;
 use crate::peer::{Outbox, Peer, Presence};
 
 /// Connections that have not shown a ticket yet. A rank's follows within microseconds.
@@ -39,7 +39,7 @@ pub struct Mailbox {
 impl Mailbox {
     pub fn new(identity: Identity) -> Result<Self> {
         let name = format!("ccl-shm-{:016x}", RandomState::new().hash_one(std::process::id()));
-        let listener = Listener::bind(name.as_bytes()).map_err(|it| system_error("listen", it))?;
+        let listener = Listener::bind(name.as_bytes()).map_err(|it| shm_error("listen", it))?;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(watch_error)?;
         epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LOBBY)).map_err(watch_error)?;
         Ok(Self {
@@ -148,7 +148,7 @@ impl Mailbox {
             self.epoll.delete(&stranger).map_err(watch_error)?;
             self.greet(stranger)?;
         }
-        let accept_error = |errno| system_error("accept a peer", errno);
+        let accept_error = |errno| shm_error("accept a peer", errno);
         for _ in 0..MAX_NOTES {
             let Some(stranger) = self.listener.accept().map_err(accept_error)? else {
                 break;
@@ -190,7 +190,7 @@ impl Mailbox {
 
     fn read_inbox(&mut self, index: usize) -> Result<()> {
         let peer = &mut self.peers[index];
-        let read_error = |errno| system_error("read a peer's socket", errno);
+        let read_error = |errno| shm_error("read a peer's socket", errno);
         for _ in 0..MAX_NOTES {
             let Some(inbox) = &peer.inbox else { break };
             match inbox.receive().map_err(read_error)? {
@@ -210,5 +210,5 @@ impl Mailbox {
 }
 
 fn watch_error(errno: Errno) -> ccl_core::Error {
-    system_error("watch a socket", errno)
+    shm_error("watch a socket", errno)
 }

@@ -10,7 +10,7 @@ use nix::errno::Errno;
 
 use crate::buffer_map::BufferMap;
 use crate::control::Note;
-use crate::error::system_error;
+use crate::error::shm_error;
 use crate::heap::Region;
 use crate::ring::Consumer;
 
@@ -28,7 +28,7 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn new(name: &[u8], hello: Note) -> Result<Self> {
-        let socket = Socket::new().map_err(|errno| system_error("open a socket", errno))?;
+        let socket = Socket::new().map_err(|errno| shm_error("open a socket", errno))?;
         Ok(Self { socket, undialled: Some(name.into()), waiting: [(hello, None)].into() })
     }
 
@@ -97,7 +97,7 @@ impl Peer {
         match outbox.socket.send(&Note::new(Note::DOORBELL, 0), None) {
             // A closed socket is dealt with when it reports its hang-up.
             Ok(()) | Err(Errno::EAGAIN | Errno::ECONNRESET | Errno::EPIPE) => Ok(()),
-            Err(errno) => Err(system_error("wake a peer", errno)),
+            Err(errno) => Err(shm_error("wake a peer", errno)),
         }
     }
 
@@ -110,7 +110,7 @@ impl Peer {
                 self.mark_leaving();
                 Ok(())
             }
-            Err(errno) => Err(system_error("write to a peer's socket", errno)),
+            Err(errno) => Err(shm_error("write to a peer's socket", errno)),
         }
     }
 
@@ -147,7 +147,7 @@ impl Peer {
         let garbled = || Error::garbled(self.rank, "a note about shared memory");
         match (note.kind, attached) {
             (Note::RING, Some(memory)) => {
-                let ring = Consumer::adopt(memory).map_err(|it| system_error("map a ring", it))?;
+                let ring = Consumer::adopt(memory).map_err(|it| shm_error("map a ring", it))?;
                 let channel = u8::try_from(note.number).map_err(|_| garbled())?;
                 self.rings.insert(channel, ring.ok_or_else(garbled)?);
             }

@@ -7,7 +7,7 @@ use ccl_core::transport::{Arrival, Borrow, Identity, LinkClass, LinkCost, LinkId
 use ccl_core::{Error, Result, Signature};
 
 use crate::control::Note;
-use crate::error::system_error;
+use crate::error::shm_error;
 use crate::heap::SharedHeap;
 use crate::link::{Link, Look};
 use crate::mailbox::Mailbox;
@@ -198,7 +198,7 @@ unsafe impl Transport for ShmTransport {
         let name = name.ok_or_else(|| Error::garbled(peer, "an address on this host"))?;
         let index = self.mailbox.open(peer, name)?;
         let (ring, memory) =
-            Producer::create(self.size).map_err(|it| system_error("make a ring", it))?;
+            Producer::create(self.size).map_err(|it| shm_error("make a ring", it))?;
         let note = Note::new(Note::RING, channel.into());
         self.mailbox.peers[index].post(note, Some(Arc::new(memory)))?;
         self.mailbox.posted(index);

@@ -16,6 +16,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use ccl::{Builder, Error, ErrorKind, Result, Settings};
+use ccl_socket::system_error_with;
 use finding::{Finding, Level};
 use host::Host;
 use team::Team;
@@ -88,8 +89,8 @@ fn report_trials(settings: Settings, host: &Host, file: &Path) -> Result<ExitCod
     let findings = findings.unwrap_or_else(|it| vec![Level::Failure.error("all-reduce", &it)]);
     if Builder::local_rank() == Some(0) {
         fs::write(file, finding::encode(&findings)).map_err(|error| {
-            let problem = format_args!("cannot write {}: {error}", file.display());
-            Error::new(ErrorKind::System, problem, "set TMPDIR to a folder with room")
+            let action = format_args!("write {}", file.display());
+            system_error_with(action, error, "set TMPDIR to a folder with room")
         })?;
     }
     Ok(ExitCode::SUCCESS)

@@ -10,7 +10,8 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode, Stdio};
 use std::{env, io};
 
-use ccl::{Error, ErrorKind, Result};
+use ccl::Result;
+use ccl_socket::{system_error, system_error_with};
 use clap::builder::RangedU64ValueParser;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl::set_pdeathsig;
@@ -30,7 +31,7 @@ pub fn rank_count() -> RangedU64ValueParser<usize> {
 
 /// Runs this very command line as each of `ranks` processes.
 pub fn again(ranks: usize, pin: bool) -> Result<ExitCode> {
-    let program = env::current_exe().map_err(|error| refused("find this program", error))?;
+    let program = env::current_exe().map_err(|error| system_error("find this program", error))?;
     let command: Vec<_> = [program.into()].into_iter().chain(env::args_os().skip(1)).collect();
     Launch { ranks, pin, keep_going: false, command: &command, ranks_explain: true }.run()
 }
@@ -50,9 +51,9 @@ pub struct Launch<'a> {
 impl Launch<'_> {
     /// Runs the job to its end, and gives the status of the first rank that failed.
     pub fn run(&self) -> Result<ExitCode> {
-        let mut watch = Watch::new().map_err(|error| refused("watch for signals", error))?;
+        let mut watch = Watch::new().map_err(|error| system_error("watch for signals", error))?;
         let cores = self.pin.then(cores::in_order).transpose();
-        let cores = cores.map_err(|error| refused("list the cores", error))?;
+        let cores = cores.map_err(|error| system_error("list the cores", error))?;
         let folder = private_folder()?;
         let mut root = OsString::from("file:");
         root.push(folder.path().join("root"));
@@ -70,7 +71,7 @@ impl Launch<'_> {
                 Err(error) => return Ok(cannot_start(&self.command[0], &error)),
             }
         }
-        watch.until_all_end(self).map_err(|error| refused("wait for the ranks", error))
+        watch.until_all_end(self).map_err(|error| system_error("wait for the ranks", error))
     }
 }
 
@@ -88,8 +89,8 @@ pub fn cannot_start(program: &OsString, error: &io::Error) -> ExitCode {
 pub fn private_folder() -> Result<tempfile::TempDir> {
     let mut builder = tempfile::Builder::new();
     builder.prefix("ccl-").permissions(Permissions::from_mode(0o700)).tempdir().map_err(|error| {
-        let problem = format_args!("cannot make a folder for the ranks to meet in: {error}");
-        Error::new(ErrorKind::System, problem, "set TMPDIR to a folder that you can write to")
+        let remedy = "set TMPDIR to a folder that you can write to";
+        system_error_with("make a folder for the rendezvous file", error, remedy)
     })
 }
 
@@ -106,9 +107,4 @@ fn tie_to_us(command: &mut Command, core: Option<CpuSet>) {
     };
     // SAFETY: the closure makes system calls only, and takes no lock and no memory.
     unsafe { command.pre_exec(prepare) };
-}
-
-fn refused(what: &str, error: impl std::fmt::Display) -> Error {
-    let problem = format_args!("cannot {what}: {error}");
-    Error::new(ErrorKind::System, problem, "check this process's limits and sandbox")
 }

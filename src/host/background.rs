@@ -11,7 +11,8 @@ use std::thread::{self, Thread};
 use std::time::Duration;
 
 use ccl_core::executor::Submission;
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Error, Result};
+use ccl_socket::system_error_with;
 
 use super::driver::{Driver, State, panicked};
 
@@ -52,10 +53,9 @@ impl Background {
             Arc::new(Shared { driver, watches: Mutex::default(), is_closed: false.into() });
         let theirs = shared.clone();
         let thread = thread::Builder::new().name("ccl-progress".into());
-        let thread = thread.spawn(move || theirs.serve(report)).map_err(|cause| {
-            let problem = format_args!("cannot start a thread: {cause}");
-            Error::new(ErrorKind::System, problem, "raise `ulimit -u`")
-        })?;
+        let thread = thread
+            .spawn(move || theirs.serve(report))
+            .map_err(|cause| system_error_with("start a thread", cause, "raise `ulimit -u`"))?;
         Ok(Self { shared, thread: thread.thread().clone() })
     }
 

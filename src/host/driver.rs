@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use ccl_core::executor::{Communicator, Submission};
 use ccl_core::{Call, Error, ErrorKind, Health, RawBuffers, Result};
+use ccl_socket::system_error;
 use nix::libc;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
@@ -70,10 +71,7 @@ impl Driver {
         timeout: Option<Duration>,
     ) -> Result<Self> {
         let alarm = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
-        let alarm = Arc::new(alarm.map_err(|errno| {
-            let problem = format_args!("cannot make an event descriptor: {errno}");
-            Error::new(ErrorKind::System, problem, "raise `ulimit -n`")
-        })?);
+        let alarm = Arc::new(alarm.map_err(|errno| system_error("make an eventfd", errno))?);
         let weak = Arc::downgrade(&alarm);
         health.on_failure(move |_| _ = weak.upgrade().map(|alarm| alarm.write(1)));
         let state = Mutex::new(State {
