@@ -20,6 +20,12 @@
 //! # Ok::<(), ccl::Error>(())
 //! ```
 
+// The modules are layers, and each imports only from those before it:
+//
+//     sys < settings < machine < bootstrap < transports < planning, shape < host, gpu
+//
+// Modules that share a layer do not import each other. `cargo xtask test layers` checks this.
+
 mod bootstrap;
 #[cfg(feature = "cuda")]
 pub mod gpu;

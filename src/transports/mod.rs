@@ -10,7 +10,10 @@ pub use catalog::Catalog;
 use ccl_core::Result;
 pub use ccl_core::Signature;
 pub use ccl_core::plugin::{Open, Setup};
-pub use ccl_core::transport::*;
+pub use ccl_core::transport::{
+    Arrival, Borrow, Identity, LinkClass, LinkCost, LinkId, MIN_LINK_DEPTH, MIN_MESSAGE_LIMIT,
+    Region, Registration, Ticket, Transport,
+};
 use context::Context;
 
 use crate::Builder;
