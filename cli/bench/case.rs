@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use ccl::DataType;
 use ccl::raw::{Call, Collective, Counts, RawBuffers};
+use ccl_core::ExhaustiveCollective::*;
 
 use super::args::Reduction;
 use super::backend::Group;
@@ -36,19 +37,15 @@ pub struct Piece {
 }
 
 impl Case {
-    fn has_segments(&self) -> bool {
-        use Collective::*;
-        matches!(self.workload.collective, AllGather | ReduceScatter | Gather | Scatter | AllToAll)
-    }
-
     /// Elements in each segment, or in the whole buffer where segments differ.
     pub fn count(&self) -> usize {
-        let segments = if self.has_segments() && !self.workload.uneven { self.ranks } else { 1 };
+        let segments =
+            if self.workload.has_segments() && !self.workload.uneven { self.ranks } else { 1 };
         self.size / self.data_type.size() / segments
     }
 
     fn elements(&self) -> usize {
-        if self.has_segments() { self.segment_start(self.ranks) } else { self.count() }
+        if self.workload.has_segments() { self.segment_start(self.ranks) } else { self.count() }
     }
 
     /// The size of the longer buffer, after rounding to whole elements.
@@ -91,42 +88,39 @@ impl Case {
 
     /// What `rank` puts in.
     pub fn input(&self, rank: usize) -> Vec<Piece> {
-        use Collective::*;
         let source = self.source(rank);
         let whole = |len| vec![Piece { range: 0..len, source, block: 0 }];
-        match self.workload.collective {
+        match self.workload.collective.exhaustive() {
             Broadcast | Scatter if rank != self.root => Vec::new(),
             AllGather | Gather => whole(self.segment_len(rank)),
             ReduceScatter | Scatter => self.per_rank(|to| (self.segment_len(to), source, to)),
             AllToAll => self.per_rank(|to| (self.pair_len(rank, to), source, to)),
-            _ => whole(self.count()),
+            AllReduce | Reduce | Broadcast | Barrier | Send | Receive => whole(self.count()),
         }
     }
 
     /// What `rank` must get out.
     pub fn output(&self, rank: usize) -> Vec<Piece> {
-        use Collective::*;
         let whole =
             |len, from, block| vec![Piece { range: 0..len, source: self.source(from), block }];
-        match self.workload.collective {
+        match self.workload.collective.exhaustive() {
             Reduce | Gather if rank != self.root => Vec::new(),
             AllGather | Gather => self.per_rank(|from| (self.segment_len(from), from, 0)),
             ReduceScatter | Scatter => whole(self.segment_len(rank), self.root, rank),
             AllToAll => self.per_rank(|from| (self.pair_len(from, rank), from, rank)),
-            Send => whole(self.count(), self.previous(rank), 0),
-            _ => whole(self.count(), self.root, 0),
+            Send | Receive => whole(self.count(), self.previous(rank), 0),
+            AllReduce | Reduce | Broadcast | Barrier => whole(self.count(), self.root, 0),
         }
     }
 
     /// The elements at which `rank`'s input and output start in their buffers.
     pub fn offsets(&self, rank: usize) -> [usize; 2] {
-        use Collective::*;
-        match self.workload.collective {
+        match self.workload.collective.exhaustive() {
             _ if !self.in_place => [0, 0],
             Gather | Scatter if rank != self.root => [0, 0],
             AllGather | Gather => [self.segment_start(rank), 0],
             ReduceScatter | Scatter => [0, self.segment_start(rank)],
-            _ => [0, 0],
+            AllReduce | Reduce | Broadcast | AllToAll | Barrier | Send | Receive => [0, 0],
         }
     }
 
@@ -138,22 +132,28 @@ impl Case {
     pub fn group(&self, rank: usize, buffers: RawBuffers) -> Group {
         let collective = self.workload.collective;
         let lengths = |len: &dyn Fn(usize) -> usize| (0..self.ranks).map(len).collect::<Vec<_>>();
-        let counts = match collective {
+        let counts = match collective.exhaustive() {
             _ if !self.workload.uneven => Counts::Even(self.count()),
-            Collective::AllToAll => Counts::per_pair(
+            AllToAll => Counts::per_pair(
                 &lengths(&|to| self.pair_len(rank, to)),
                 &lengths(&|from| self.pair_len(from, rank)),
             ),
-            _ => Counts::per_rank(&lengths(&|index| self.segment_len(index))),
+            AllGather | ReduceScatter => {
+                Counts::per_rank(&lengths(&|index| self.segment_len(index)))
+            }
+            AllReduce | Reduce | Broadcast | Gather | Scatter | Barrier | Send | Receive => {
+                unreachable!("{collective} has no uneven form")
+            }
         };
         let call = |collective| Call::new(collective, self.data_type, counts.clone());
-        match collective {
-            Collective::Barrier => vec![(Call::barrier(), RawBuffers::NONE)],
-            Collective::Send => vec![
+        match collective.exhaustive() {
+            Barrier => vec![(Call::barrier(), RawBuffers::NONE)],
+            Send | Receive => vec![
                 (call(Collective::Send).with_root((rank + 1) % self.ranks), buffers),
                 (call(Collective::Receive).with_root(self.previous(rank)), buffers),
             ],
-            _ => {
+            AllReduce | Reduce | Broadcast | AllGather | ReduceScatter | Gather | Scatter
+            | AllToAll => {
                 let root = if collective.is_rooted() { self.root } else { 0 };
                 let op = values::op(self.reduction, self.data_type, rank);
                 vec![(call(collective).with_root(root).with_op(op), buffers)]

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::process::ExitCode;
 use std::slice;
 
-use ccl::raw::{Call, Side};
+use ccl::raw::{Call, Collective, Side};
 use ccl::{Builder, DataType, Op, Result};
 use clap::Parser;
 
@@ -19,6 +19,7 @@ use super::case::Piece;
 use super::host;
 use super::pattern::{PERIOD, Pattern};
 use super::values::{Float, Values};
+use super::workload::Workload;
 use crate::Command;
 
 /// Changes rank 1's output. It is also given what the output held before the call, and after the
@@ -92,6 +93,14 @@ fn assert_caught(flags: &str, fault: Fault, wrong: &str) {
         let table = job[0].stdout();
         assert!(table.contains(&format!("{wrong} FAILED")), "{table}");
     });
+}
+
+#[test]
+fn every_collective_has_a_workload() {
+    // `sendrecv` covers receives.
+    for collective in Collective::ALL.iter().filter(|it| **it != Collective::Receive) {
+        assert!(Workload::ALL.iter().any(|it| it.collective == *collective), "{collective}");
+    }
 }
 
 #[test]

@@ -1,12 +1,13 @@
 //! The collectives that can be timed, under nccl-tests' names.
 
-use ccl::raw::Collective;
+use ccl::raw::{Collective, Side};
+use ccl_core::ExhaustiveCollective::*;
 
 /// One kind of call, as all ranks make it together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Workload {
     pub name: &'static str,
-    /// [`Collective::Send`] stands for a send to the next rank with a receive from the last.
+    /// [`Collective::Send`] stands for a send to the next rank with a receive from the previous.
     pub collective: Collective,
     pub uneven: bool,
 }
@@ -41,17 +42,26 @@ impl Workload {
         Self { name, collective, uneven: true }
     }
 
+    /// Whether the input or the output holds one segment for each rank.
+    pub fn has_segments(self) -> bool {
+        self.collective.is_per_rank(Side::Input) || self.collective.is_per_rank(Side::Output)
+    }
+
     pub fn has_in_place_form(self) -> bool {
-        !matches!(self.collective, Collective::Send | Collective::Barrier)
+        match self.collective.exhaustive() {
+            AllReduce | Reduce | Broadcast | AllGather | ReduceScatter | Gather | Scatter
+            | AllToAll => true,
+            Barrier | Send | Receive => false,
+        }
     }
 
     /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it.
     pub fn bus_factor(self, ranks: usize) -> f64 {
         let remote_share = (ranks - 1) as f64 / ranks as f64;
-        match self.collective {
-            Collective::AllReduce => 2.0 * remote_share,
-            Collective::Reduce | Collective::Broadcast | Collective::Send => 1.0,
-            _ => remote_share,
+        match self.collective.exhaustive() {
+            AllReduce => 2.0 * remote_share,
+            Reduce | Broadcast | Send | Receive => 1.0,
+            AllGather | ReduceScatter | Gather | Scatter | AllToAll | Barrier => remote_share,
         }
     }
 }

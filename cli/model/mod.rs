@@ -11,7 +11,9 @@ mod tests;
 mod wiring;
 
 use ccl::DataType;
-use ccl::raw::{Call, Collective, Counts, Side};
+use ccl::raw::{Call, Collective, Counts};
+
+use crate::bench::workload::Workload;
 
 /// Parses a collective that has algorithms to choose from.
 pub fn collective(text: &str) -> Result<Collective, String> {
@@ -35,8 +37,7 @@ fn longer_buffer(call: &Call, ranks: usize) -> usize {
 }
 
 fn segments(collective: Collective, ranks: usize) -> usize {
-    let is_per_rank = collective.is_per_rank(Side::Input) || collective.is_per_rank(Side::Output);
-    if is_per_rank { ranks } else { 1 }
+    if Workload::of(collective).has_segments() { ranks } else { 1 }
 }
 
 /// In the largest unit that divides it.
