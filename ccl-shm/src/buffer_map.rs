@@ -12,14 +12,15 @@ use nix::sys::sysinfo::sysinfo;
 use crate::memory;
 
 const HUGE_PAGE: usize = 2 << 20;
-/// Each request interrupts other cores, so it should cover many pages.
+/// Each `MADV_COLLAPSE` interrupts other cores, so one call should cover many pages.
 const COLLAPSED_AT_ONCE: usize = 16 * HUGE_PAGE;
 /// From Linux 6.1. The libc crate has it for glibc alone.
 const MADV_COLLAPSE: libc::c_int = 25;
 
-/// All of one buffer. A long one starts on a huge page, or the kernel would map it in small ones.
+/// The mapping of one buffer. A large one is aligned to a huge page, or the kernel would map it
+/// with small pages.
 pub struct BufferMap {
-    /// Holds the addresses. What lies outside the buffer is never accessed.
+    /// Reserves the address range. The padding outside the buffer is never accessed.
     whole: MmapRaw,
     offset: usize,
     len: usize,
@@ -29,35 +30,37 @@ impl BufferMap {
     /// Makes and maps `len` zero bytes.
     pub fn create(len: usize) -> io::Result<(Self, OwnedFd)> {
         let file = memory::sealed_file(len)?;
-        let map = Self::of(&file, len, libc::PROT_READ | libc::PROT_WRITE)?;
-        map.take_huge_pages();
+        let map = Self::map(&file, len, libc::PROT_READ | libc::PROT_WRITE)?;
+        map.request_huge_pages();
         Ok((map, file.into()))
     }
 
-    /// Maps a peer's buffer for reading, if that is possible and it cannot shrink.
-    pub fn adopt(memory: OwnedFd) -> Option<Self> {
+    /// Maps a peer's buffer read-only. `None` if it is not sealed against shrinking, or `mmap`
+    /// fails.
+    pub fn import(memory: OwnedFd) -> Option<Self> {
         let file = memory::if_sealed(memory)?;
         let len = file.metadata().ok()?.len().try_into().ok()?;
-        Self::of(&file, len, libc::PROT_READ).ok()
+        Self::map(&file, len, libc::PROT_READ).ok()
     }
 
-    fn of(file: &File, len: usize, usage: libc::c_int) -> io::Result<Self> {
+    fn map(file: &File, len: usize, protection: libc::c_int) -> io::Result<Self> {
         let slack = if len < HUGE_PAGE { 0 } else { HUGE_PAGE };
         let whole = MmapOptions::new().len(len.saturating_add(slack)).map_raw_read_only(file)?;
         let offset = whole.as_ptr().addr().wrapping_neg() % slack.max(1);
         let map = Self { whole, offset, len };
         let (at, kind) = (map.start().cast(), libc::MAP_SHARED | libc::MAP_FIXED);
         // SAFETY: this replaces a part of the mapping above, which nothing uses yet.
-        if unsafe { libc::mmap(at, len, usage, kind, file.as_raw_fd(), 0) } != at {
+        if unsafe { libc::mmap(at, len, protection, kind, file.as_raw_fd(), 0) } != at {
             return Err(io::Error::last_os_error());
         }
         Ok(map)
     }
 
-    /// Most systems ignore the hint for shared memory, but give a huge page when asked outright.
-    fn take_huge_pages(&self) {
+    /// Most systems ignore `MADV_HUGEPAGE` for shared memory, but honour `MADV_COLLAPSE`.
+    fn request_huge_pages(&self) {
         let _ = self.whole.advise_range(Advice::HugePage, self.offset, self.len);
-        // The pages are taken at once, and a mistaken length must not use up the machine.
+        // Collapsing commits the memory at once, and a mistaken length must not exhaust the
+        // machine.
         if !sysinfo().is_ok_and(|machine| self.len as u64 <= machine.ram_total() / 2) {
             return;
         }
@@ -66,7 +69,7 @@ impl BufferMap {
             let (at, len) = (self.start().wrapping_add(done), COLLAPSED_AT_ONCE.min(end - done));
             // SAFETY: the range is in the buffer, and neither step changes its bytes.
             let outcome = unsafe {
-                // The kernel passes over a huge page that has no small one yet.
+                // The kernel skips a huge page in which no small page has been faulted in.
                 (0..len).step_by(HUGE_PAGE).for_each(|page| _ = at.add(page).read_volatile());
                 libc::madvise(at.cast(), len, MADV_COLLAPSE)
             };
@@ -107,7 +110,7 @@ mod tests {
 
     use super::*;
 
-    fn bytes_taken(file: &File) -> u64 {
+    fn bytes_committed(file: &File) -> u64 {
         file.metadata().unwrap().blocks() * 512
     }
 
@@ -115,7 +118,7 @@ mod tests {
     fn a_peer_sees_every_byte_until_the_pages_are_freed() {
         for len in [1, HUGE_PAGE - 1, HUGE_PAGE, 2 * HUGE_PAGE + 4097] {
             let (ours, memory) = BufferMap::create(len).unwrap();
-            let theirs = BufferMap::adopt(memory::read_only(&memory).unwrap()).unwrap();
+            let theirs = BufferMap::import(memory::read_only(&memory).unwrap()).unwrap();
             assert_eq!(theirs.len(), len);
             for map in [&ours, &theirs] {
                 assert!(len < HUGE_PAGE || map.start().addr().is_multiple_of(HUGE_PAGE));
@@ -137,7 +140,7 @@ mod tests {
     fn a_long_buffer_has_huge_pages_here_and_at_its_peer() {
         let len = COLLAPSED_AT_ONCE + HUGE_PAGE;
         let (ours, memory) = BufferMap::create(len).unwrap();
-        let theirs = BufferMap::adopt(memory::read_only(&memory).unwrap()).unwrap();
+        let theirs = BufferMap::import(memory::read_only(&memory).unwrap()).unwrap();
         for map in [ours, theirs] {
             // SAFETY: the map holds `len` bytes.
             assert!(unsafe { slice::from_raw_parts(map.start(), len) } == vec![0; len]);
@@ -151,13 +154,13 @@ mod tests {
     #[test]
     fn a_buffer_as_large_as_the_machine_takes_no_memory_yet() {
         let (_map, memory) = BufferMap::create(sysinfo().unwrap().ram_total() as usize).unwrap();
-        assert_eq!(bytes_taken(&memory.into()), 0);
+        assert_eq!(bytes_committed(&memory.into()), 0);
     }
 
     #[test]
     fn a_peers_buffer_that_is_empty_or_too_long_is_not_mapped() {
         for len in [0, 1 << 62] {
-            assert!(BufferMap::adopt(memory::sealed_file(len).unwrap().into()).is_none());
+            assert!(BufferMap::import(memory::sealed_file(len).unwrap().into()).is_none());
         }
     }
 }

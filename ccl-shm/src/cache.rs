@@ -1,4 +1,4 @@
-//! Steers the processor's caches. None of this changes what any load returns.
+//! Prefetch hints and non-temporal copies. None of this changes what any load returns.
 
 use ccl_core::reduce::{Reducer, Term};
 use ccl_core::schedule::Form;
@@ -24,19 +24,20 @@ macro_rules! prefetch {
     };
 }
 
-/// Starts to fetch the line at `at`, which may be any address.
+/// Prefetches the line at `at`, which may be any address.
 #[inline]
-pub fn expect_read(at: *mut u8) {
+pub fn prefetch_read(at: *mut u8) {
     prefetch!(at.addr(), "prefetcht0 [{}]", "prfm pldl1keep, [{}]");
 }
 
-/// Starts to take the line at `at` from other cores, so that a store there will not wait.
+/// Prefetches the line at `at` for ownership, so that a store there does not stall.
 #[inline]
-pub fn expect_write(at: *mut u8) {
+pub fn prefetch_write(at: *mut u8) {
     prefetch!(at.addr(), "prefetchw [{}]", "prfm pstl1keep, [{}]");
 }
 
-/// Copies `len` bytes, past the cache if `streaming`. Later stores stay behind the copy.
+/// Copies `len` bytes, with non-temporal stores if `streaming`. Later stores are ordered after the
+/// copy.
 ///
 /// # Safety
 ///

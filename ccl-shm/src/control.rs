@@ -6,21 +6,21 @@ use ccl_core::transport::Ticket;
 /// One packet on a socket.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Note {
+pub struct ControlMessage {
     pub kind: u64,
     pub number: u64,
     pub ticket: Ticket,
 }
 
-impl Note {
-    /// The first note on a socket, and the only one with a ticket.
+impl ControlMessage {
+    /// The handshake: the first message on a socket, and the only one with a ticket.
     pub const HELLO: u64 = 1;
-    /// Comes with the ring of channel `number`.
+    /// Carries the descriptor of the ring for channel `number`.
     pub const RING: u64 = 2;
-    /// Comes with the memory of shared buffer `number`.
+    /// Carries the descriptor of shared buffer `number`.
     pub const REGION: u64 = 3;
     /// Shared buffer `number` has been freed.
-    pub const FORGET: u64 = 4;
+    pub const REGION_FREED: u64 = 4;
     /// Only wakes the receiver.
     pub const DOORBELL: u64 = 5;
 

@@ -1,4 +1,4 @@
-//! Buffers that peers on this host can read where they are.
+//! Buffers that peers on this host map, and read without a copy.
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
@@ -13,7 +13,7 @@ use crate::buffer_map::BufferMap;
 use crate::error::shm_error;
 use crate::memory;
 
-/// A buffer as peers know it.
+/// What is shared with peers for one buffer.
 pub(crate) struct Region {
     pub id: u64,
     pub start: usize,
@@ -25,7 +25,7 @@ pub(crate) struct Region {
 #[derive(Default)]
 struct Registry {
     next_id: AtomicU64,
-    /// Spares ordinary buffers the lock.
+    /// Lets sends skip the lock until the first allocation.
     is_used: AtomicBool,
     by_start: Mutex<BTreeMap<usize, Arc<Region>>>,
 }
@@ -36,13 +36,14 @@ impl Registry {
     }
 }
 
-/// Allocates buffers that the transports made with it send without a copy.
+/// Allocates buffers that are sent without a copy by every [`ShmTransport`](crate::ShmTransport)
+/// that was given this heap.
 #[derive(Clone, Default)]
 pub struct SharedHeap(Arc<Registry>);
 
 impl SharedHeap {
     /// Allocates `len` zero bytes, aligned to a page. Each buffer holds one file descriptor.
-    /// Each whole 2 MiB is a huge page where the system has one, and takes its memory at once.
+    /// Each whole 2 MiB is a huge page where the system has one, and is committed at once.
     pub fn allocate(&self, len: usize) -> Result<SharedBuffer> {
         let (map, descriptor) =
             BufferMap::create(len.max(1)).map_err(|cause| shm_error("allocate a buffer", cause))?;

@@ -1,4 +1,4 @@
-//! One link's two rings, and the receiving of loans.
+//! One link's two rings, and the receiving side of the rendezvous protocol.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -9,47 +9,48 @@ use ccl_core::{Error, Result};
 
 use crate::buffer_map::BufferMap;
 use crate::peer::Peer;
-use crate::ring::{Consumer, Corrupt, Loan, Message, Payload, Producer};
+use crate::ring::{Consumer, Corrupt, Message, Payload, Producer, Rendezvous};
 use crate::sender::Sender;
-use crate::{memory, race};
+use crate::{memory, protocol_tuner};
 
 /// In a stream, the producer is at least this many messages ahead most of the time.
 const READ_AHEAD: u32 = 3;
 
-/// About what a lender loses by having to wait for its loan to come back.
-const LOAN_WAIT: Duration = Duration::from_micros(1);
+/// About what the sender of a rendezvous loses by waiting for its completion.
+const RENDEZVOUS_WAIT: Duration = Duration::from_micros(1);
 
-/// A loan that has been read or mapped, and not yet released.
-struct Held {
+/// A rendezvous payload that has been read or mapped, and not yet released.
+struct HeldPayload {
     arrival: Arrival,
-    /// Keeps the memory mapped, whatever the peer says meanwhile.
+    /// Keeps the memory mapped, even if the peer frees the buffer meanwhile.
     _map: Option<Arc<BufferMap>>,
 }
 
 // SAFETY: the arrival points into the link's own memory, or to a target that its owner has handed
 // over. Neither is tied to a thread.
-unsafe impl Send for Held {}
+unsafe impl Send for HeldPayload {}
 
-/// What a look at the incoming ring found.
-pub enum Look {
+/// The result of polling the incoming ring.
+pub enum Polled {
     Arrived(Arrival),
     Empty,
-    /// The ring, or a buffer that its message points to, is still in the socket.
-    NeedsNotes,
-    /// A loan could not be used, and the sender has been asked for a copy.
-    Refused,
+    /// The descriptor of the ring, or of the buffer that its message refers to, has not been read
+    /// from the socket yet.
+    NeedsDescriptor,
+    /// A rendezvous payload was unreadable, and the sender has been asked to send it eagerly.
+    Rejected,
 }
 
 pub struct Link {
-    /// The peer's index in the mailbox.
+    /// The peer's index in `ControlSockets::peers`.
     pub peer: usize,
     channel: u8,
     pub outgoing: Sender,
     pub incoming: Option<Consumer>,
     /// Whether the link has changed since the peer's sleep flags were last checked.
     pub is_dirty: bool,
-    held: Option<Held>,
-    /// For loans from another process that come with no target.
+    held: Option<HeldPayload>,
+    /// The destination of CMA reads for which the caller gives no target.
     bounce: Vec<u8>,
 }
 
@@ -66,13 +67,14 @@ impl Link {
         }
     }
 
-    /// What [`look`](Self::look) would find, if that is nothing or a message in the ring.
+    /// The fast path of [`poll`](Self::poll): an empty ring or an eager message. `None` in all
+    /// other cases.
     #[inline(always)]
-    pub fn glance(&mut self) -> Option<Look> {
+    pub fn poll_eager(&mut self) -> Option<Polled> {
         match self.incoming.as_mut().filter(|_| self.held.is_none())?.peek().ok()? {
-            None => Some(Look::Empty),
-            Some(Message { signature, len, payload: Payload::Copied(data) }) => {
-                Some(Look::Arrived(Arrival { signature, data, len }))
+            None => Some(Polled::Empty),
+            Some(Message { signature, len, payload: Payload::Eager(data) }) => {
+                Some(Polled::Arrived(Arrival { signature, data, len }))
             }
             Some(_) => None,
         }
@@ -81,25 +83,29 @@ impl Link {
     /// # Safety
     ///
     /// `target` is valid for writes.
-    pub unsafe fn look(&mut self, peer: &mut Peer, target: Option<NonNull<[u8]>>) -> Result<Look> {
+    pub unsafe fn poll(
+        &mut self,
+        peer: &mut Peer,
+        target: Option<NonNull<[u8]>>,
+    ) -> Result<Polled> {
         if let Some(held) = &self.held {
-            return Ok(Look::Arrived(held.arrival));
+            return Ok(Polled::Arrived(held.arrival));
         }
         if self.incoming.is_none() {
             self.incoming = peer.rings.remove(&self.channel);
         }
-        let Some(incoming) = &mut self.incoming else { return Ok(Look::NeedsNotes) };
+        let Some(incoming) = &mut self.incoming else { return Ok(Polled::NeedsDescriptor) };
         let garbled = || Error::garbled(peer.rank, "a message in shared memory");
         let Some(message) = incoming.peek().map_err(|Corrupt| garbled())? else {
-            return Ok(Look::Empty);
+            return Ok(Polled::Empty);
         };
         let (signature, len) = (message.signature, message.len);
-        let loan = match message.payload {
-            Payload::Copied(data) => return Ok(Look::Arrived(Arrival { signature, data, len })),
-            Payload::Lent(loan) => loan,
+        let rendezvous = match message.payload {
+            Payload::Eager(data) => return Ok(Polled::Arrived(Arrival { signature, data, len })),
+            Payload::Rendezvous(rendezvous) => rendezvous,
         };
-        let found = match loan {
-            Loan::Remote { address } => {
+        let found = match rendezvous {
+            Rendezvous::Cma { address } => {
                 let data = match target.filter(|target| target.len() == len) {
                     Some(target) => target.cast().as_ptr(),
                     None => {
@@ -110,13 +116,17 @@ impl Link {
                 let start = Instant::now();
                 // SAFETY: `data` is the caller's target or the bounce buffer, `len` bytes each.
                 let is_read = unsafe { memory::read_process(peer.pid, address, data, len) };
-                // From the bounce buffer, the caller has to read it all again.
+                // A read into the bounce buffer costs half as much again, as the caller still has
+                // to copy it.
                 let weight = if data == self.bounce.as_mut_ptr() { 6 } else { 4 };
-                incoming.report_pace(race::pace(start.elapsed() * weight / 4 + LOAN_WAIT, len));
+                incoming.report_cma_cost(protocol_tuner::ns_per_mib(
+                    start.elapsed() * weight / 4 + RENDEZVOUS_WAIT,
+                    len,
+                ));
                 is_read.then_some((data.cast_const(), None))
             }
-            Loan::Mapped { region, offset } => match peer.regions.get(&region) {
-                None => return Ok(Look::NeedsNotes),
+            Rendezvous::Mapped { region, offset } => match peer.regions.get(&region) {
+                None => return Ok(Polled::NeedsDescriptor),
                 Some(None) => None,
                 Some(Some(map)) => {
                     if offset.saturating_add(len as u64) > map.len() as u64 {
@@ -131,20 +141,20 @@ impl Link {
         };
         let Some((data, map)) = found else {
             log::debug!("cannot read rank {}'s memory directly, so it will be copied", peer.rank);
-            incoming.refuse(loan);
-            return Ok(Look::Refused);
+            incoming.reject(rendezvous);
+            return Ok(Polled::Rejected);
         };
         let arrival = Arrival { signature, data, len };
-        self.held = Some(Held { arrival, _map: map });
-        Ok(Look::Arrived(arrival))
+        self.held = Some(HeldPayload { arrival, _map: map });
+        Ok(Polled::Arrived(arrival))
     }
 
-    /// Returns whether the peer has something new to see.
+    /// Releases the oldest message. Returns whether that was published to the peer.
     #[inline(always)]
     pub fn release(&mut self, peers: &[Peer], is_one_way: bool) -> Result<bool> {
         let Some(incoming) = &mut self.incoming else { return Ok(false) };
-        let was_lent = self.held.is_some();
-        if was_lent {
+        let was_rendezvous = self.held.is_some();
+        if was_rendezvous {
             self.held = None;
             if incoming.is_revoked() {
                 return Err(
@@ -155,13 +165,14 @@ impl Link {
         if is_one_way {
             incoming.read_ahead(READ_AHEAD);
         }
-        Ok(incoming.release(was_lent))
+        Ok(incoming.release(was_rendezvous))
     }
 
-    /// Whether the peer sleeps on either ring; see [`Sleeper::take`](crate::ring::Sleeper::take).
+    /// Whether the peer sleeps on either ring. Clears its flags, as
+    /// [`SleepFlag::take`](crate::ring::SleepFlag::take) does.
     #[inline]
-    pub fn take_sleeper(&self) -> bool {
-        self.outgoing.ring.peer_sleeper().take()
-            | self.incoming.as_ref().is_some_and(|incoming| incoming.peer_sleeper().take())
+    pub fn take_sleep_flags(&self) -> bool {
+        self.outgoing.ring.peer_sleep_flag().take()
+            | self.incoming.as_ref().is_some_and(|incoming| incoming.peer_sleep_flag().take())
     }
 }

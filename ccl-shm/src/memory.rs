@@ -1,4 +1,4 @@
-//! Anonymous memory that can be passed by descriptor, and reads from another process.
+//! Anonymous memory that can be passed by descriptor, and cross-memory attach (CMA).
 
 use std::fs::File;
 use std::io;
@@ -33,7 +33,7 @@ pub fn create(len: usize) -> io::Result<(MmapRaw, OwnedFd)> {
 }
 
 /// Maps all of a peer's memory, [`if_sealed`].
-pub fn adopt(memory: OwnedFd) -> io::Result<Option<MmapRaw>> {
+pub fn import(memory: OwnedFd) -> io::Result<Option<MmapRaw>> {
     if_sealed(memory).map(|file| MmapRaw::map_raw(&file)).transpose()
 }
 

@@ -1,4 +1,4 @@
-//! The sending half of a link: puts each payload into the ring, or lends it, as the race says.
+//! The sending half of a link: sends each payload eagerly or by rendezvous, as the tuner chooses.
 
 use std::cell::Cell;
 use std::ptr;
@@ -7,33 +7,34 @@ use std::time::Instant;
 use ccl_core::Signature;
 
 use crate::cache;
-use crate::gauge::Gauge;
-use crate::race::{self, MIN_LENT, Race, Way};
-use crate::ring::{Loan, MAX_MESSAGE, MIN_STREAMED, Producer};
+use crate::protocol_tuner::{self, MIN_CMA, Protocol, ProtocolTuner};
+use crate::ring::{MAX_MESSAGE, MIN_STREAMED, Producer, Rendezvous};
+use crate::store_mode::StoreModeProbe;
 
 pub struct Sender {
     pub ring: Producer,
-    race: Race,
-    gauge: Gauge,
-    /// Stands in for the ring's slot while streaming wins, since callers use ordinary stores.
+    tuner: ProtocolTuner,
+    store_mode: StoreModeProbe,
+    /// Replaces the ring's slot while streaming stores are faster, since callers fill a slot with
+    /// ordinary stores.
     staging: Vec<u8>,
-    /// The address that was asked for as a loan. The caller may send a copy all the same.
+    /// The payload for which a rendezvous was requested. The caller may still send it eagerly.
     requested: Cell<Option<usize>>,
-    /// The length of a remote loan whose pace is still to be recorded.
-    unpaced_loan: Option<usize>,
-    last_remote_pace: u32,
+    /// The length of a CMA rendezvous whose cost is still to be recorded.
+    unrecorded_cma_len: Option<usize>,
+    last_cma_cost: u32,
 }
 
 impl Sender {
     pub fn new(ring: Producer) -> Self {
         Self {
             ring,
-            race: Race::default(),
-            gauge: Gauge::default(),
+            tuner: ProtocolTuner::default(),
+            store_mode: StoreModeProbe::default(),
             staging: Vec::new(),
             requested: Cell::new(None),
-            unpaced_loan: None,
-            last_remote_pace: 0,
+            unrecorded_cma_len: None,
+            last_cma_cost: 0,
         }
     }
 
@@ -41,22 +42,22 @@ impl Sender {
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<*mut u8> {
         let slot = self.ring.reserve(len)?;
-        if len < MIN_STREAMED || !self.gauge.streams() {
+        if len < MIN_STREAMED || !self.store_mode.streams() {
             return Some(slot);
         }
         self.staging.reserve_exact(MAX_MESSAGE);
         Some(self.staging.as_mut_ptr())
     }
 
-    /// Whether the next payload should be lent.
-    pub fn wants_loan(&self, data: *const u8, len: usize) -> bool {
-        let wants = self.is_raced(len) && self.race.way(len) == Way::Lend;
+    /// Whether the next payload should go by CMA rendezvous.
+    pub fn wants_rendezvous(&self, data: *const u8, len: usize) -> bool {
+        let wants = self.is_tuned(len) && self.tuner.protocol(len) == Protocol::Rendezvous;
         self.requested.set(wants.then_some(data.addr()));
         wants
     }
 
-    fn is_raced(&self, len: usize) -> bool {
-        len >= MIN_LENT && self.ring.may_lend(Loan::Remote { address: 0 })
+    fn is_tuned(&self, len: usize) -> bool {
+        len >= MIN_CMA && self.ring.allows_rendezvous(Rendezvous::Cma { address: 0 })
     }
 
     /// Sends the reserved message, whose payload is at `data`.
@@ -64,7 +65,8 @@ impl Sender {
     /// # Safety
     ///
     /// `data` is readable for `len` bytes, which is the reserved length. If
-    /// [`wants_loan`](Self::wants_loan) said so of it, it stays so as [`Producer::lend`] asks.
+    /// [`wants_rendezvous`](Self::wants_rendezvous) returned true for it, it stays readable as
+    /// [`Producer::send_rendezvous`] requires.
     #[inline(always)]
     pub unsafe fn send(
         &mut self,
@@ -98,24 +100,33 @@ impl Sender {
         is_one_way: bool,
     ) {
         let slot = self.ring.reserved(len);
-        let is_timed = self.is_raced(len) && self.race.count(len);
-        self.record_loan();
+        let is_timed = self.is_tuned(len) && self.tuner.count(len);
+        self.record_cma_cost();
         if self.requested.take() == Some(data.addr()) {
-            self.unpaced_loan = Some(len);
-            // SAFETY: the caller vouches for the loan.
+            self.unrecorded_cma_len = Some(len);
+            // SAFETY: the caller keeps `data` readable until the flush.
             return unsafe {
-                self.lend(signature, data, len, Loan::Remote { address: data.addr() as u64 })
+                self.send_rendezvous(
+                    signature,
+                    data,
+                    len,
+                    Rendezvous::Cma { address: data.addr() as u64 },
+                )
             };
         }
         if !ptr::eq(data, slot) {
-            let (streams, start) = (self.gauge.streams(), is_timed.then(Instant::now));
+            let (streams, start) = (self.store_mode.streams(), is_timed.then(Instant::now));
             // SAFETY: the caller vouches for `data`, and the slot holds `len` bytes.
             unsafe { cache::copy(data, slot, len, streams) };
             if let Some(start) = start {
-                // The receiver copies about as quickly, and at the same time unless it sends too.
-                // After streaming stores it is the slower.
+                // The receiver's copy takes about as long, and overlaps this one unless it is
+                // sending too. After streaming stores, it takes longer.
                 let halves = if is_one_way { 2 } else { 4 } + u32::from(streams);
-                self.race.record(len, Way::Copy, race::pace(start.elapsed() * halves / 2, len));
+                self.tuner.record(
+                    len,
+                    Protocol::Eager,
+                    protocol_tuner::ns_per_mib(start.elapsed() * halves / 2, len),
+                );
             }
         }
         self.ring.send(signature, len);
@@ -123,42 +134,48 @@ impl Sender {
         self.count_long(len);
     }
 
-    /// Sends the reserved message, of at least [`MIN_STREAMED`] bytes, as a loan.
+    /// Sends the reserved message, of at least [`MIN_STREAMED`] bytes, by rendezvous.
     ///
     /// # Safety
     ///
-    /// As for [`Producer::lend`].
-    pub unsafe fn lend(&mut self, signature: Signature, data: *const u8, len: usize, loan: Loan) {
+    /// As for [`Producer::send_rendezvous`].
+    pub unsafe fn send_rendezvous(
+        &mut self,
+        signature: Signature,
+        data: *const u8,
+        len: usize,
+        rendezvous: Rendezvous,
+    ) {
         self.requested.set(None);
         // SAFETY: passed on from the caller.
-        unsafe { self.ring.lend(signature, data, len, loan) };
+        unsafe { self.ring.send_rendezvous(signature, data, len, rendezvous) };
         self.count_long(len);
     }
 
     fn count_long(&mut self, len: usize) {
-        if self.ring.are_patches_due(len) {
-            self.gauge.read(&self.ring);
+        if self.ring.is_probe_due(len) {
+            self.store_mode.measure(&self.ring);
         }
     }
 
-    /// Whether every loan is back.
+    /// Whether every rendezvous has completed.
     #[inline]
     pub fn is_flushed(&mut self) -> bool {
         let is_flushed = self.ring.is_flushed();
         if is_flushed {
-            self.record_loan();
+            self.record_cma_cost();
         }
         is_flushed
     }
 
-    /// Records the pace of a remote loan, if the receiver has reported a new one.
+    /// Records the cost of a CMA rendezvous, if the receiver has reported a new one.
     #[inline]
-    fn record_loan(&mut self) {
-        let Some(len) = self.unpaced_loan else { return };
-        let pace = self.ring.remote_pace();
-        if pace != std::mem::replace(&mut self.last_remote_pace, pace) || !self.ring.has_loans() {
-            self.race.record(len, Way::Lend, pace);
-            self.unpaced_loan = None;
+    fn record_cma_cost(&mut self) {
+        let Some(len) = self.unrecorded_cma_len else { return };
+        let cost = self.ring.cma_cost();
+        if cost != std::mem::replace(&mut self.last_cma_cost, cost) || !self.ring.has_rendezvous() {
+            self.tuner.record(len, Protocol::Rendezvous, cost);
+            self.unrecorded_cma_len = None;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A ring's memory is the peer's to write, so any bytes there must be harmless.
+//! Ring tests. A peer can write anything to a ring's memory, so any bytes there must be harmless.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -8,14 +8,14 @@ use ccl_core::Signature;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::ring::{Consumer, MAX_MESSAGE, Payload, Producer, Size};
+use crate::ring::{Consumer, MAX_MESSAGE, Payload, Producer, RingSize};
 
-/// Where the consumer's count and the first cell are.
+/// Where the consumer's count and the first entry are.
 const COUNT_AT: u64 = 128;
-const FIRST_CELL_AT: u64 = 256;
+const FIRST_ENTRY_AT: u64 = 256;
 
-fn sizes() -> impl Strategy<Value = Size> {
-    prop_oneof![Just(Size::Small), Just(Size::Large)]
+fn sizes() -> impl Strategy<Value = RingSize> {
+    prop_oneof![Just(RingSize::Small), Just(RingSize::Large)]
 }
 
 proptest! {
@@ -29,14 +29,14 @@ proptest! {
         offset in prop_oneof![0..4 * MAX_MESSAGE as u64, any::<u64>()],
     ) {
         let memory = File::from(Producer::create(size).unwrap().1);
-        let cell = [1 | kind << 32 | len << 40, 0, 0, offset];
-        memory.write_all_at(bytemuck::bytes_of(&cell), FIRST_CELL_AT).unwrap();
-        let mut consumer = Consumer::adopt(memory.try_clone().unwrap().into()).unwrap().unwrap();
-        let start = std::ptr::from_ref(consumer.own_sleeper()).addr() as u64;
+        let entry = [1 | kind << 32 | len << 40, 0, 0, offset];
+        memory.write_all_at(bytemuck::bytes_of(&entry), FIRST_ENTRY_AT).unwrap();
+        let mut consumer = Consumer::import(memory.try_clone().unwrap().into()).unwrap().unwrap();
+        let start = std::ptr::from_ref(consumer.own_sleep_flag()).addr() as u64;
         if let Ok(message) = consumer.peek() {
             let message = message.unwrap();
             prop_assert!(message.len <= MAX_MESSAGE);
-            if let Payload::Copied(data) = message.payload {
+            if let Payload::Eager(data) = message.payload {
                 prop_assert!(data.addr() as u64 - start + len <= memory.metadata().unwrap().len());
             }
         }
@@ -48,12 +48,12 @@ proptest! {
         lengths in prop::collection::vec((0..20_u32, any::<usize>()), 1..120),
     ) {
         let (mut producer, memory) = Producer::create(size).unwrap();
-        let mut consumer = Consumer::adopt(memory).unwrap().unwrap();
+        let mut consumer = Consumer::import(memory).unwrap().unwrap();
         let mut unread = VecDeque::new();
         let mut read = |(byte, len): (u8, usize)| {
             let message = consumer.peek().unwrap().unwrap();
-            let Payload::Copied(data) = message.payload else { panic!("{message:?}") };
-            // SAFETY: the ring lends that many bytes.
+            let Payload::Eager(data) = message.payload else { panic!("{message:?}") };
+            // SAFETY: the payload has that many bytes.
             assert!(unsafe { std::slice::from_raw_parts(data, message.len) } == vec![byte; len]);
             consumer.release(false);
         };
@@ -74,7 +74,7 @@ proptest! {
 
     #[test]
     fn a_count_past_what_was_sent_frees_nothing(count in 5_u32..) {
-        let (mut producer, memory) = Producer::create(Size::Large).unwrap();
+        let (mut producer, memory) = Producer::create(RingSize::Large).unwrap();
         while producer.reserve(MAX_MESSAGE).is_some() {
             producer.send(Signature::default(), MAX_MESSAGE);
         }
@@ -88,11 +88,11 @@ proptest! {
 
 #[test]
 fn memory_that_could_shrink_is_not_taken_for_a_ring() {
-    let length = File::from(Producer::create(Size::Large).unwrap().1).metadata().unwrap().len();
+    let length = File::from(Producer::create(RingSize::Large).unwrap().1).metadata().unwrap().len();
     let unsealed = nix::sys::memfd::memfd_create("test", nix::sys::memfd::MFdFlags::MFD_CLOEXEC);
     let unsealed = File::from(unsealed.unwrap());
     unsealed.set_len(length).unwrap();
-    assert!(Consumer::adopt(unsealed.into()).unwrap().is_none());
+    assert!(Consumer::import(unsealed.into()).unwrap().is_none());
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The [`Transport`] itself.
+//! The [`Transport`] implementation.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -6,78 +6,80 @@ use std::sync::Arc;
 use ccl_core::transport::{Arrival, Borrow, Identity, LinkClass, LinkCost, LinkId, Transport};
 use ccl_core::{Error, Result, Signature};
 
-use crate::control::Note;
+use crate::control::ControlMessage;
+use crate::control_sockets::ControlSockets;
 use crate::error::shm_error;
 use crate::heap::SharedHeap;
-use crate::link::{Link, Look};
-use crate::mailbox::Mailbox;
-use crate::ring::{Loan, MIN_STREAMED, Producer, Size, Sleeper};
+use crate::link::{Link, Polled};
+use crate::ring::{MIN_STREAMED, Producer, Rendezvous, RingSize, SleepFlag};
 use crate::sender::Sender;
 
-/// Below this, a copy through the ring is done before a loan would be back.
-const MIN_MAPPED_LOAN: usize = 4 << 10;
+/// Below this, a copy through the ring is done before a rendezvous would complete.
+const MIN_MAPPED_RENDEZVOUS: usize = 4 << 10;
 /// After this many sends or receives in a row, the rank is taken to be one end of a stream.
-const ONE_WAY_RUN: i32 = 24;
-/// A caller that never sleeps still has to notice a death, so look this often while nothing moves.
-const IDLE_POLLS_PER_LOOK: u32 = 1024;
+const ONE_WAY_STREAK: i32 = 24;
+/// A caller that never sleeps still has to notice a death, so poll the sockets this often while
+/// nothing moves.
+const IDLE_POLLS_PER_SOCKET_POLL: u32 = 1024;
 
 /// Links to the ranks on this host, through shared memory.
+#[doc(alias = "SHM")]
 pub struct ShmTransport {
-    mailbox: Mailbox,
+    sockets: ControlSockets,
     heap: SharedHeap,
-    size: Size,
+    size: RingSize,
     links: Vec<Link>,
     dirty_links: Vec<LinkId>,
-    /// Links that may have loans out.
-    lending_links: Vec<LinkId>,
+    /// Links that may have outstanding rendezvous.
+    rendezvous_links: Vec<LinkId>,
     /// Whether the caller is about to sleep, so that every "not yet" must ask for a wake-up.
     is_armed: bool,
-    needs_notes: bool,
+    needs_descriptor: bool,
     idle_polls: u32,
     /// How many messages in a row were sent, or if negative received.
-    run: i32,
+    streak: i32,
 }
 
 impl ShmTransport {
     /// Starts to listen for the peers of `identity`. Buffers from `heap` are sent without a copy.
     pub fn new(identity: &Identity, heap: &SharedHeap) -> Result<Self> {
         Ok(Self {
-            mailbox: Mailbox::new(identity.clone())?,
+            sockets: ControlSockets::new(identity.clone())?,
             heap: heap.clone(),
-            size: Size::among(identity.size),
+            size: RingSize::for_ranks(identity.size),
             links: Vec::new(),
             dirty_links: Vec::new(),
-            lending_links: Vec::new(),
+            rendezvous_links: Vec::new(),
             is_armed: false,
-            needs_notes: false,
+            needs_descriptor: false,
             idle_polls: 0,
-            run: 0,
+            streak: 0,
         })
     }
 
     fn socket_name<'a>(&self, address: &'a [u8]) -> Option<&'a [u8]> {
-        address.strip_prefix(&self.mailbox.identity.host)
+        address.strip_prefix(&self.sockets.identity.host)
     }
 
-    /// Notes that the peer has something new to see on `id`.
+    /// Records that the peer may need a wake-up for link `id`.
     #[inline]
-    fn touch(&mut self, id: LinkId) {
+    fn mark_dirty(&mut self, id: LinkId) {
         if !std::mem::replace(&mut self.links[id].is_dirty, true) {
             self.dirty_links.push(id);
         }
     }
 
     #[inline]
-    fn moved(&mut self, id: LinkId, is_visible: bool) {
+    fn record_progress(&mut self, id: LinkId, is_visible: bool) {
         if is_visible {
-            self.touch(id);
+            self.mark_dirty(id);
         }
         self.is_armed = false;
         self.idle_polls = 0;
     }
 
-    /// For an `attempt` on the outgoing ring of `id` that has failed. If the caller is about to
-    /// sleep, it is made again after asking for a wake-up.
+    /// Follows a failed `attempt` on the outgoing ring of `id`. If the caller is about to sleep,
+    /// this requests a wake-up and tries once more.
     #[inline(never)]
     fn retry_outgoing<T>(
         &mut self,
@@ -87,85 +89,93 @@ impl ShmTransport {
         let link = &mut self.links[id];
         let mut outcome = None;
         if self.is_armed {
-            link.outgoing.ring.own_sleeper().announce();
+            link.outgoing.ring.own_sleep_flag().set();
             outcome = attempt(&mut link.outgoing);
         }
         if outcome.is_none() {
-            self.mailbox.peers[link.peer].check_present()?;
+            self.sockets.peers[link.peer].check_alive()?;
         }
         Ok(outcome)
     }
 
-    /// [`Transport::receive`], in all cases.
+    /// The slow path of [`Transport::receive`].
     #[inline(never)]
-    unsafe fn look(
+    unsafe fn receive_slow(
         &mut self,
         id: LinkId,
         target: Option<NonNull<[u8]>>,
     ) -> Result<Option<Arrival>> {
         let link = &mut self.links[id];
-        let peer = &mut self.mailbox.peers[link.peer];
+        let peer = &mut self.sockets.peers[link.peer];
         // SAFETY: the caller vouches for the target.
-        let mut look = unsafe { link.look(peer, target)? };
-        let was_refused = matches!(look, Look::Refused);
+        let mut polled = unsafe { link.poll(peer, target)? };
+        let was_rejected = matches!(polled, Polled::Rejected);
         if self.is_armed
-            && matches!(look, Look::Empty | Look::Refused)
+            && matches!(polled, Polled::Empty | Polled::Rejected)
             && let Some(ring) = &link.incoming
         {
-            ring.own_sleeper().announce();
+            ring.own_sleep_flag().set();
             // SAFETY: as above.
-            look = unsafe { link.look(peer, target)? };
+            polled = unsafe { link.poll(peer, target)? };
         }
-        if let Look::Arrived(arrival) = look {
+        if let Polled::Arrived(arrival) = polled {
             return Ok(Some(arrival));
         }
-        peer.check_present()?;
-        self.needs_notes |= matches!(look, Look::NeedsNotes);
-        if was_refused || matches!(look, Look::Refused) {
-            self.touch(id);
+        peer.check_alive()?;
+        self.needs_descriptor |= matches!(polled, Polled::NeedsDescriptor);
+        if was_rejected || matches!(polled, Polled::Rejected) {
+            self.mark_dirty(id);
         }
         Ok(None)
     }
 
-    /// The loan of the `len` bytes at `data`, if they are in a buffer that the peer can map.
-    fn mapped_loan(&mut self, id: LinkId, data: *const u8, len: usize) -> Result<Option<Loan>> {
+    /// The rendezvous for the `len` bytes at `data`, if they are in a buffer that the peer can map.
+    fn mapped_rendezvous(
+        &mut self,
+        id: LinkId,
+        data: *const u8,
+        len: usize,
+    ) -> Result<Option<Rendezvous>> {
         let link = &self.links[id];
         let Some(region) = self.heap.find(data, len) else { return Ok(None) };
-        let loan = Loan::Mapped { region: region.id, offset: (data.addr() - region.start) as u64 };
-        if !link.outgoing.ring.may_lend(loan) || !self.mailbox.peers[link.peer].share(&region)? {
+        let rendezvous =
+            Rendezvous::Mapped { region: region.id, offset: (data.addr() - region.start) as u64 };
+        if !link.outgoing.ring.allows_rendezvous(rendezvous)
+            || !self.sockets.peers[link.peer].share(&region)?
+        {
             return Ok(None);
         }
-        self.mailbox.posted(link.peer);
-        Ok(Some(loan))
+        self.sockets.posted(link.peer);
+        Ok(Some(rendezvous))
     }
 
     #[inline(never)]
-    fn copy_refused_loans(&mut self) {
-        for at in (0..self.lending_links.len()).rev() {
-            let id = self.lending_links[at];
+    fn resend_rejected(&mut self) {
+        for at in (0..self.rendezvous_links.len()).rev() {
+            let id = self.rendezvous_links[at];
             let outgoing = &mut self.links[id].outgoing.ring;
-            if !outgoing.has_loans() {
-                self.lending_links.swap_remove(at);
+            if !outgoing.has_rendezvous() {
+                self.rendezvous_links.swap_remove(at);
                 continue;
             }
-            // A refusal must wake this rank, whatever else it waits for.
+            // A rejection must wake this rank, whatever else it waits for.
             if self.is_armed {
-                outgoing.own_sleeper().announce();
+                outgoing.own_sleep_flag().set();
             }
-            if outgoing.copy_refused_loans() {
-                self.touch(id);
+            if outgoing.resend_rejected() {
+                self.mark_dirty(id);
             }
         }
     }
 
     #[inline]
     fn wake_peers(&mut self) -> Result<()> {
-        Sleeper::settle();
+        SleepFlag::fence();
         while let Some(id) = self.dirty_links.pop() {
             let link = &mut self.links[id];
             link.is_dirty = false;
-            if link.take_sleeper() {
-                self.mailbox.peers[link.peer].ring_doorbell()?;
+            if link.take_sleep_flags() {
+                self.sockets.peers[link.peer].ring_doorbell()?;
             }
         }
         Ok(())
@@ -173,16 +183,16 @@ impl ShmTransport {
 }
 
 // SAFETY: slots and payloads are in rings, which stay mapped as long as the transport, in a bounce
-// buffer that is not resized while it is lent, or in a peer's buffer that its link keeps mapped.
-// None of that memory can shrink, and every offset from a peer is checked. Loans are read by this
-// rank only until they are revoked, and a target is written only inside `receive`.
+// buffer that is not resized before its message is released, or in a peer's buffer that its link
+// keeps mapped. None of that memory can shrink, and every offset from a peer is checked. This rank
+// reads a rendezvous payload only until it is revoked, and writes a target only inside `receive`.
 unsafe impl Transport for ShmTransport {
     fn name(&self) -> &str {
         "shm"
     }
 
     fn address(&self) -> Vec<u8> {
-        [&self.mailbox.identity.host, self.mailbox.name.as_bytes()].concat()
+        [&self.sockets.identity.host, self.sockets.name.as_bytes()].concat()
     }
 
     fn reach(&self, address: &[u8]) -> Option<LinkCost> {
@@ -196,12 +206,12 @@ unsafe impl Transport for ShmTransport {
     fn connect(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
         let name = self.socket_name(address);
         let name = name.ok_or_else(|| Error::garbled(peer, "an address on this host"))?;
-        let index = self.mailbox.open(peer, name)?;
+        let index = self.sockets.open(peer, name)?;
         let (ring, memory) =
             Producer::create(self.size).map_err(|it| shm_error("make a ring", it))?;
-        let note = Note::new(Note::RING, channel.into());
-        self.mailbox.peers[index].post(note, Some(Arc::new(memory)))?;
-        self.mailbox.posted(index);
+        let message = ControlMessage::new(ControlMessage::RING, channel.into());
+        self.sockets.peers[index].post(message, Some(Arc::new(memory)))?;
+        self.sockets.posted(index);
         self.links.push(Link::new(index, channel, ring));
         Ok(self.links.len() - 1)
     }
@@ -211,7 +221,7 @@ unsafe impl Transport for ShmTransport {
         if len > self.size.max_message() {
             return Err(too_long(len, self.size.max_message()));
         }
-        self.mailbox.peers[self.links[link].peer].check_present()?;
+        self.sockets.peers[self.links[link].peer].check_alive()?;
         match self.links[link].outgoing.reserve(len) {
             None => self.retry_outgoing(link, |ring| NonNull::new(ring.reserve(len)?)),
             slot => Ok(slot.and_then(NonNull::new)),
@@ -223,9 +233,9 @@ unsafe impl Transport for ShmTransport {
         if len < MIN_STREAMED {
             return Borrow::No;
         }
-        let is_remote = self.links[link].outgoing.wants_loan(data, len);
-        let is_mapped = || len >= MIN_MAPPED_LOAN && self.heap.find(data, len).is_some();
-        if is_remote || is_mapped() { Borrow::UntilFlushed } else { Borrow::Briefly }
+        let is_cma = self.links[link].outgoing.wants_rendezvous(data, len);
+        let is_mapped = || len >= MIN_MAPPED_RENDEZVOUS && self.heap.find(data, len).is_some();
+        if is_cma || is_mapped() { Borrow::UntilFlushed } else { Borrow::Briefly }
     }
 
     #[inline(always)]
@@ -236,9 +246,13 @@ unsafe impl Transport for ShmTransport {
         data: *const u8,
         len: usize,
     ) -> Result<()> {
-        let mapped = if len < MIN_MAPPED_LOAN { None } else { self.mapped_loan(link, data, len)? };
-        // In an exchange, the answer can travel while this message does.
-        if self.run < 0
+        let mapped = if len < MIN_MAPPED_RENDEZVOUS {
+            None
+        } else {
+            self.mapped_rendezvous(link, data, len)?
+        };
+        // In an exchange, prefetch the reply while this message is on its way.
+        if self.streak < 0
             && let Some(ring) = &self.links[link].incoming
         {
             ring.read_ahead(0);
@@ -247,15 +261,15 @@ unsafe impl Transport for ShmTransport {
         // SAFETY: the caller keeps the memory as `borrows` asked.
         unsafe {
             match mapped {
-                Some(loan) => outgoing.lend(signature, data, len, loan),
-                None => outgoing.send(signature, data, len, self.run >= ONE_WAY_RUN),
+                Some(rendezvous) => outgoing.send_rendezvous(signature, data, len, rendezvous),
+                None => outgoing.send(signature, data, len, self.streak >= ONE_WAY_STREAK),
             }
         }
-        if outgoing.ring.has_loans() && !self.lending_links.contains(&link) {
-            self.lending_links.push(link);
+        if outgoing.ring.has_rendezvous() && !self.rendezvous_links.contains(&link) {
+            self.rendezvous_links.push(link);
         }
-        self.run = self.run.clamp(0, ONE_WAY_RUN) + 1;
-        self.moved(link, true);
+        self.streak = self.streak.clamp(0, ONE_WAY_STREAK) + 1;
+        self.record_progress(link, true);
         Ok(())
     }
 
@@ -265,22 +279,22 @@ unsafe impl Transport for ShmTransport {
         id: LinkId,
         target: Option<NonNull<[u8]>>,
     ) -> Result<Option<Arrival>> {
-        match self.links[id].glance() {
-            Some(Look::Arrived(arrival)) => Ok(Some(arrival)),
-            Some(Look::Empty) if !self.is_armed => {
-                self.mailbox.peers[self.links[id].peer].check_present().map(|()| None)
+        match self.links[id].poll_eager() {
+            Some(Polled::Arrived(arrival)) => Ok(Some(arrival)),
+            Some(Polled::Empty) if !self.is_armed => {
+                self.sockets.peers[self.links[id].peer].check_alive().map(|()| None)
             }
             // SAFETY: passed on from the caller.
-            _ => unsafe { self.look(id, target) },
+            _ => unsafe { self.receive_slow(id, target) },
         }
     }
 
     #[inline(always)]
     fn release(&mut self, id: LinkId) -> Result<()> {
         let link = &mut self.links[id];
-        self.run = self.run.clamp(-ONE_WAY_RUN, 0) - 1;
-        let is_visible = link.release(&self.mailbox.peers, self.run < -ONE_WAY_RUN)?;
-        self.moved(id, is_visible);
+        self.streak = self.streak.clamp(-ONE_WAY_STREAK, 0) - 1;
+        let is_visible = link.release(&self.sockets.peers, self.streak < -ONE_WAY_STREAK)?;
+        self.record_progress(id, is_visible);
         Ok(())
     }
 
@@ -288,26 +302,28 @@ unsafe impl Transport for ShmTransport {
     fn flush(&mut self, link: LinkId) -> Result<bool> {
         let is_flushed = self.links[link].outgoing.is_flushed()
             || self.retry_outgoing(link, |ring| ring.is_flushed().then_some(()))?.is_some();
-        let peer = || &self.mailbox.peers[self.links[link].peer];
-        Ok(is_flushed && !(self.mailbox.has_chores() && peer().has_waiting_notes()))
+        let peer = || &self.sockets.peers[self.links[link].peer];
+        Ok(is_flushed && !(self.sockets.has_deferred_work() && peer().has_queued_messages()))
     }
 
     #[inline(always)]
     fn progress(&mut self) -> Result<()> {
-        if !self.lending_links.is_empty() {
-            self.copy_refused_loans();
+        if !self.rendezvous_links.is_empty() {
+            self.resend_rejected();
         }
         if !self.dirty_links.is_empty() {
             self.wake_peers()?;
         }
         self.idle_polls += 1;
-        let is_due = self.idle_polls >= IDLE_POLLS_PER_LOOK;
-        // Once armed, notes stay in their sockets: there they keep the descriptor readable.
-        if (std::mem::take(&mut self.needs_notes) || is_due || self.mailbox.has_chores())
+        let is_due = self.idle_polls >= IDLE_POLLS_PER_SOCKET_POLL;
+        // Once armed, control messages stay unread, so that they keep the descriptor readable.
+        if (std::mem::take(&mut self.needs_descriptor)
+            || is_due
+            || self.sockets.has_deferred_work())
             && !self.is_armed
         {
             self.idle_polls = 0;
-            self.mailbox.collect()?;
+            self.sockets.poll()?;
         } else if is_due {
             // The caller is polling after all.
             self.is_armed = false;
@@ -316,10 +332,10 @@ unsafe impl Transport for ShmTransport {
     }
 
     fn arm(&mut self) -> Result<Option<i32>> {
-        self.mailbox.collect()?;
+        self.sockets.poll()?;
         self.is_armed = true;
         self.idle_polls = 0;
-        Ok((!self.mailbox.has_chores()).then(|| self.mailbox.descriptor()))
+        Ok((!self.sockets.has_deferred_work()).then(|| self.sockets.descriptor()))
     }
 
     fn cancel(&mut self) {

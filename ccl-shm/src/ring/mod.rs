@@ -1,4 +1,4 @@
-//! A queue of messages with one producer and one consumer, in memory that both have mapped.
+//! A single-producer, single-consumer ring buffer in shared memory.
 //!
 //! Neither side trusts what it reads there: positions are kept privately, and every offset is
 //! checked. Shared words are atomics, and payloads are reached only through raw pointers.
@@ -18,41 +18,43 @@ use crate::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 use crate::{cache, memory};
 
 /// The largest payload of any ring.
-pub const MAX_MESSAGE: usize = Size::Large.max_message();
-const CELLS: usize = 64;
-/// The consumer keeps less than this much free room to itself, as telling moves a cache line.
-const UNTOLD_BYTES: usize = 32 << 10;
-const UNTOLD_CELLS: u32 = CELLS as u32 / 4;
+pub const MAX_MESSAGE: usize = RingSize::Large.max_message();
+const ENTRIES: usize = 64;
+/// The consumer batches releases up to these limits, as publishing one moves a cache line between
+/// cores.
+const MAX_UNPUBLISHED_BYTES: usize = 32 << 10;
+const MAX_UNPUBLISHED_ENTRIES: u32 = ENTRIES as u32 / 4;
 /// Payloads in the data area start on a pair of cache lines.
 const DATA_ALIGN: usize = 128;
 /// Shorter payloads are always written with ordinary stores.
 pub const MIN_STREAMED: usize = 2 << 10;
-/// Each cell has a pocket of this size, so short payloads keep to a few pages. The first lap of
-/// the data area, with a page fault for every few of them, would take thousands of calls.
-const POCKET_BYTES: usize = 1 << 10;
+/// Each entry has an eager slot of this size, so that short payloads stay on a few pages. In the
+/// data area, the first lap would take thousands of calls, with a page fault every few calls.
+const EAGER_SLOT_BYTES: usize = 1 << 10;
 const INLINE_WORDS: usize = 13;
 const INLINE_BYTES: usize = 8 * INLINE_WORDS;
-const FIRST_LINE_BYTES: usize = cache::LINE - offset_of!(Cell, words);
-/// Two patches hold no message. The producer times stores there, and the consumer reads them.
-pub const PATCH_BYTES: usize = 4 << 10;
-/// The producer visits the patches once in this many bytes of messages. The consumer does so twice
-/// as often, since it lags by a varying amount.
-const BYTES_PER_VISIT: u64 = 2 << 20;
-const PATCHES_OFFSET: usize = size_of::<Shared>().next_multiple_of(4096);
-const POCKETS_OFFSET: usize = PATCHES_OFFSET + 2 * PATCH_BYTES;
-const DATA_OFFSET: usize = POCKETS_OFFSET + CELLS * POCKET_BYTES;
+const FIRST_LINE_BYTES: usize = cache::LINE - offset_of!(Entry, words);
+/// The size of each of the two probe areas, which hold no messages. The producer times stores to
+/// them, and the consumer reads them. See `store_mode`.
+pub const PROBE_AREA_BYTES: usize = 4 << 10;
+/// The producer probes once in this many bytes of messages. The consumer reads the probe areas
+/// twice as often, since it lags by a varying amount.
+const BYTES_PER_PROBE: u64 = 2 << 20;
+const PROBE_AREAS_OFFSET: usize = size_of::<Shared>().next_multiple_of(4096);
+const EAGER_SLOTS_OFFSET: usize = PROBE_AREAS_OFFSET + 2 * PROBE_AREA_BYTES;
+const DATA_OFFSET: usize = EAGER_SLOTS_OFFSET + ENTRIES * EAGER_SLOT_BYTES;
 
-/// A store is twice as quick once its line has left the consumer's private cache, so the data that
-/// a rank writes in one lap of all its rings should be more than that cache holds.
+/// The size of a ring's data area. A store is twice as fast once its line has left the consumer's
+/// private cache, so one lap of all of a rank's rings should exceed that cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Size {
+pub enum RingSize {
     Small,
     Large,
 }
 
-impl Size {
+impl RingSize {
     /// For a job of so many ranks.
-    pub fn among(ranks: usize) -> Self {
+    pub fn for_ranks(ranks: usize) -> Self {
         if ranks <= 3 { Self::Large } else { Self::Small }
     }
 
@@ -63,39 +65,39 @@ impl Size {
 
     /// At least three payloads, since wrapping around can waste almost one and two must fit.
     const fn data_bytes(self) -> usize {
-        self.max_message() * if matches!(self, Self::Large) { 4 } else { 3 } + UNTOLD_BYTES
+        self.max_message() * if matches!(self, Self::Large) { 4 } else { 3 } + MAX_UNPUBLISHED_BYTES
     }
 }
 
-/// Memory of the producer's that a message points to, in place of a copy.
+/// Where the consumer reads a payload that was not copied into the ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Loan {
-    /// An address in the producer's process.
-    Remote { address: u64 },
-    /// A place in a buffer that the producer has shared.
+pub enum Rendezvous {
+    /// An address in the producer's process, to read by cross-memory attach.
+    Cma { address: u64 },
+    /// An offset in a buffer that the producer has shared.
     Mapped { region: u64, offset: u64 },
 }
 
-/// The values of [`Label::kind`].
+/// The values of [`Header::kind`].
 mod kind {
-    /// In the cell or its pocket if it fits, else at offset `words[0]` of the data area.
-    pub const COPIED: u8 = 0;
+    /// Inline or in the entry's eager slot if it fits, else at offset `words[0]` of the data area.
+    pub const EAGER: u8 = 0;
     /// At address `words[1]`.
-    pub const REMOTE: u8 = 1;
+    pub const CMA: u8 = 1;
     /// At offset `words[1]` of region `words[2]`.
     pub const MAPPED: u8 = 2;
 }
 
-/// The word that publishes a cell.
+/// The word that publishes an entry.
 #[derive(Clone, Copy)]
-struct Label {
-    /// The message's number, from 1. The cell's previous message differs by [`CELLS`].
+struct Header {
+    /// The message's number, from 1. The entry's previous message differs by [`ENTRIES`].
     number: u32,
     kind: u8,
     len: usize,
 }
 
-impl Label {
+impl Header {
     fn pack(self) -> u64 {
         u64::from(self.number) | u64::from(self.kind) << 32 | (self.len as u64) << 40
     }
@@ -105,36 +107,36 @@ impl Label {
     }
 }
 
-/// Two cache lines, because processors fetch them in pairs. The first has the label and 40 bytes
-/// of payload, so a tiny message is one transfer between cores.
+/// One message's entry. It is two cache lines, because processors fetch them in pairs. The first
+/// has the header and 40 bytes of payload, so a tiny message is one transfer between cores.
 #[repr(C, align(128))]
-struct Cell {
-    label: AtomicU64,
+struct Entry {
+    header: AtomicU64,
     signature: [AtomicU64; 2],
     words: [AtomicU64; INLINE_WORDS],
 }
 
-/// Says that one side sleeps until the other rings its doorbell.
+/// Set by a side that is about to sleep, so that the other side rings its doorbell.
 #[repr(transparent)]
-pub struct Sleeper(AtomicU32);
+pub struct SleepFlag(AtomicU32);
 
-impl Sleeper {
-    /// Asks to be woken. Look at the ring once more afterwards: with the fence here and the one
-    /// in [`Sleeper::settle`], either that look sees the change or the other side sees this.
-    pub fn announce(&self) {
+impl SleepFlag {
+    /// Requests a wake-up. Poll the ring once more afterwards: with the fence here and the one in
+    /// [`SleepFlag::fence`], either that poll sees the change or the other side sees the flag.
+    pub fn set(&self) {
         if self.0.load(Ordering::Relaxed) == 0 {
             self.0.store(1, Ordering::Relaxed);
         }
         fence(Ordering::SeqCst);
     }
 
-    /// Goes between changes to any number of rings and [`Sleeper::take`] on them.
+    /// Call this after changing any number of rings, and before [`SleepFlag::take`] on them.
     #[inline]
-    pub fn settle() {
+    pub fn fence() {
         fence(Ordering::SeqCst);
     }
 
-    /// Whether to ring.
+    /// Clears the flag. Returns whether it was set, in which case the caller rings the doorbell.
     #[inline]
     pub fn take(&self) -> bool {
         self.0.load(Ordering::Relaxed) != 0 && self.0.swap(0, Ordering::Relaxed) != 0
@@ -144,11 +146,11 @@ impl Sleeper {
 /// Words that rarely change, so both sides keep them in cache.
 #[repr(C, align(128))]
 struct Flags {
-    consumer_sleeps: Sleeper,
-    producer_sleeps: Sleeper,
-    /// The consumer cannot use loans of these kinds, one bit each.
-    refused: AtomicU32,
-    /// The producer has taken its loans back.
+    consumer_sleeps: SleepFlag,
+    producer_sleeps: SleepFlag,
+    /// The consumer has rejected these kinds of rendezvous, one bit each.
+    rejected: AtomicU32,
+    /// The producer has cancelled its outstanding rendezvous, and may reuse their memory.
     revoked: AtomicU32,
 }
 
@@ -156,27 +158,27 @@ struct Flags {
 struct Released {
     /// How many messages the consumer is done with.
     count: AtomicU32,
-    /// How quickly it read the last remote loan.
-    pace: AtomicU32,
+    /// The cost of its last CMA read, in nanoseconds per MiB.
+    cost: AtomicU32,
 }
 
 #[repr(C)]
 struct Shared {
     flags: Flags,
     released: Released,
-    cells: [Cell; CELLS],
+    entries: [Entry; ENTRIES],
 }
 
-/// Cells in a row would tempt the consumer's processor to fetch those that the producer is about to
-/// write. This polynomial permutes the numbers modulo any power of two.
+/// Consecutive entries would make the consumer's hardware prefetcher take the lines that the
+/// producer is about to write. This polynomial permutes the indices modulo any power of two.
 #[inline]
-fn scatter(index: u32) -> usize {
-    index.wrapping_mul(index.wrapping_mul(74).wrapping_add(37)) as usize % CELLS
+fn permute(index: u32) -> usize {
+    index.wrapping_mul(index.wrapping_mul(74).wrapping_add(37)) as usize % ENTRIES
 }
 
-/// Adds a message to a count of `bytes`, and returns whether that has passed a multiple of `period`.
+/// Adds `len` to `bytes`, and returns whether that crossed a multiple of `period`.
 #[inline]
-fn passes(bytes: &mut u64, len: usize, period: u64) -> bool {
+fn crosses_multiple(bytes: &mut u64, len: usize, period: u64) -> bool {
     let before = std::mem::replace(bytes, *bytes + len as u64);
     before / period != *bytes / period
 }
@@ -185,19 +187,20 @@ fn passes(bytes: &mut u64, len: usize, period: u64) -> bool {
 struct Ring(MmapRaw);
 
 impl Ring {
-    fn create(size: Size) -> io::Result<(Self, OwnedFd)> {
+    fn create(size: RingSize) -> io::Result<(Self, OwnedFd)> {
         memory::create(DATA_OFFSET + size.data_bytes()).map(|(map, memory)| (Self(map), memory))
     }
 
-    fn adopt(descriptor: OwnedFd) -> io::Result<Option<Self>> {
-        let lengths = [Size::Small, Size::Large].map(|size| DATA_OFFSET + size.data_bytes());
-        Ok(memory::adopt(descriptor)?.filter(|map| lengths.contains(&map.len())).map(Self))
+    fn import(descriptor: OwnedFd) -> io::Result<Option<Self>> {
+        let lengths =
+            [RingSize::Small, RingSize::Large].map(|size| DATA_OFFSET + size.data_bytes());
+        Ok(memory::import(descriptor)?.filter(|map| lengths.contains(&map.len())).map(Self))
     }
 
     /// More than [`MAX_MESSAGE`].
     #[inline]
     fn data_bytes(&self) -> usize {
-        const { assert!(Size::Small.data_bytes() > MAX_MESSAGE) };
+        const { assert!(RingSize::Small.data_bytes() > MAX_MESSAGE) };
         self.0.len() - DATA_OFFSET
     }
 
@@ -209,34 +212,34 @@ impl Ring {
     }
 
     #[inline]
-    fn cell(&self, index: u32) -> &Cell {
-        &self.shared().cells[scatter(index)]
+    fn entry(&self, index: u32) -> &Entry {
+        &self.shared().entries[permute(index)]
     }
 
-    /// Visits the cache lines that the `index`th message takes if it has `len` bytes, but for
-    /// those in the data area.
+    /// Visits the cache lines that the `index`th message uses if it has `len` bytes, except those
+    /// in the data area.
     #[inline(always)]
     fn for_lines(&self, index: u32, len: usize, visit: impl Fn(*mut u8)) {
-        let inline = self.short(index, 0);
+        let inline = self.short_payload(index, 0);
         visit(inline);
         match len {
-            _ if len <= FIRST_LINE_BYTES || len > POCKET_BYTES => {}
+            _ if len <= FIRST_LINE_BYTES || len > EAGER_SLOT_BYTES => {}
             ..=INLINE_BYTES => visit(inline.wrapping_add(FIRST_LINE_BYTES)),
-            _ => cache::lines(self.short(index, len), len).for_each(visit),
+            _ => cache::lines(self.short_payload(index, len), len).for_each(visit),
         }
     }
 
-    /// Where the `index`th payload is, if it has at most [`POCKET_BYTES`].
+    /// The address of the `index`th payload, if it has at most [`EAGER_SLOT_BYTES`].
     #[inline]
-    fn short(&self, index: u32, len: usize) -> *mut u8 {
+    fn short_payload(&self, index: u32, len: usize) -> *mut u8 {
         if len <= INLINE_BYTES {
-            return self.cell(index).words.as_ptr().cast_mut().cast();
+            return self.entry(index).words.as_ptr().cast_mut().cast();
         }
-        self.0.as_mut_ptr().wrapping_add(POCKETS_OFFSET + scatter(index) * POCKET_BYTES)
+        self.0.as_mut_ptr().wrapping_add(EAGER_SLOTS_OFFSET + permute(index) * EAGER_SLOT_BYTES)
     }
 
-    fn patches(&self) -> *mut u8 {
-        self.0.as_mut_ptr().wrapping_add(PATCHES_OFFSET)
+    fn probe_areas(&self) -> *mut u8 {
+        self.0.as_mut_ptr().wrapping_add(PROBE_AREAS_OFFSET)
     }
 
     #[inline]

@@ -7,8 +7,8 @@ use std::ptr;
 use ccl_core::Signature;
 
 use super::{
-    BYTES_PER_VISIT, CELLS, DATA_ALIGN, Label, Loan, MAX_MESSAGE, PATCH_BYTES, POCKET_BYTES, Ring,
-    Size, Sleeper, kind, passes,
+    BYTES_PER_PROBE, DATA_ALIGN, EAGER_SLOT_BYTES, ENTRIES, Header, MAX_MESSAGE, PROBE_AREA_BYTES,
+    Rendezvous, Ring, RingSize, SleepFlag, crosses_multiple, kind,
 };
 use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::fence;
@@ -19,11 +19,11 @@ use crate::cache;
 struct Record {
     /// The value of `written` before it.
     start: u64,
-    /// Its slot in the data area, which even a loan has, in case the consumer refuses it.
+    /// Its slot in the data area, which a rendezvous has too, in case the consumer rejects it.
     offset: usize,
     len: usize,
     kind: u8,
-    lent: *const u8,
+    source: *const u8,
 }
 
 pub struct Producer {
@@ -35,22 +35,22 @@ pub struct Producer {
     written: u64,
     /// The value of `written` at the start of the data area.
     lap: u64,
-    /// The value of `sent` after the latest loan, while that is out.
-    loans_end: Option<u32>,
-    records: [Record; CELLS],
-    /// In messages of at least [`MIN_STREAMED`](super::MIN_STREAMED) bytes.
+    /// The value of `sent` after the latest rendezvous, while that is outstanding.
+    rendezvous_end: Option<u32>,
+    records: [Record; ENTRIES],
+    /// Bytes sent in messages of at least [`MIN_STREAMED`](super::MIN_STREAMED) bytes.
     long_bytes: u64,
 }
 
-// SAFETY: `lent` points to memory that its owner has promised not to touch, on any thread.
+// SAFETY: `source` points to memory that its owner has promised not to touch, on any thread.
 unsafe impl Send for Producer {}
 
 impl Producer {
     /// Makes a ring, and returns the descriptor for its consumer.
-    pub fn create(size: Size) -> io::Result<(Self, OwnedFd)> {
+    pub fn create(size: RingSize) -> io::Result<(Self, OwnedFd)> {
         let (ring, descriptor) = Ring::create(size)?;
-        let record = Record { start: 0, offset: 0, len: 0, kind: kind::COPIED, lent: ptr::null() };
-        let records = [record; CELLS];
+        let record = Record { start: 0, offset: 0, len: 0, kind: kind::EAGER, source: ptr::null() };
+        let records = [record; ENTRIES];
         Ok((
             Self {
                 ring,
@@ -58,7 +58,7 @@ impl Producer {
                 released: 0,
                 written: 0,
                 lap: 0,
-                loans_end: None,
+                rendezvous_end: None,
                 records,
                 long_bytes: 0,
             },
@@ -70,7 +70,7 @@ impl Producer {
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<*mut u8> {
         assert!(len <= MAX_MESSAGE);
-        let (offset, end) = self.place(len);
+        let (offset, end) = self.next_offset(len);
         // The consumer's count is on a line that it keeps writing, so read it only when needed.
         if !self.has_room(end) {
             self.refresh();
@@ -83,13 +83,17 @@ impl Producer {
 
     #[inline(always)]
     fn slot(&self, offset: usize, len: usize) -> *mut u8 {
-        if len <= POCKET_BYTES { self.ring.short(self.sent, len) } else { self.ring.data(offset) }
+        if len <= EAGER_SLOT_BYTES {
+            self.ring.short_payload(self.sent, len)
+        } else {
+            self.ring.data(offset)
+        }
     }
 
     /// The next payload's offset in the data area, and `written` after it.
     #[inline(always)]
-    fn place(&self, len: usize) -> (usize, u64) {
-        if len <= POCKET_BYTES {
+    fn next_offset(&self, len: usize) -> (usize, u64) {
+        if len <= EAGER_SLOT_BYTES {
             return (0, self.written);
         }
         let len = len.next_multiple_of(DATA_ALIGN);
@@ -104,9 +108,9 @@ impl Producer {
     fn has_room(&self, end: u64) -> bool {
         match self.sent.wrapping_sub(self.released) as usize {
             0 => true,
-            CELLS.. => false,
+            ENTRIES.. => false,
             _ => {
-                end - self.records[self.released as usize % CELLS].start
+                end - self.records[self.released as usize % ENTRIES].start
                     <= self.ring.data_bytes() as u64
             }
         }
@@ -116,7 +120,7 @@ impl Producer {
         let released = self.ring.shared().released.count.load(Acquire);
         let newly = released.wrapping_sub(self.released);
         if newly <= self.sent.wrapping_sub(self.released) {
-            self.loans_end.take_if(|end| end.wrapping_sub(self.released) <= newly);
+            self.rendezvous_end.take_if(|end| end.wrapping_sub(self.released) <= newly);
             self.released = released;
         }
     }
@@ -124,36 +128,37 @@ impl Producer {
     /// The slot that [`reserve`](Self::reserve) gave for `len` bytes.
     #[inline(always)]
     pub fn reserved(&self, len: usize) -> *mut u8 {
-        self.slot(self.place(len).0, len)
+        self.slot(self.next_offset(len).0, len)
     }
 
-    /// Counts a long message, and returns whether it is time to visit the patches.
-    pub fn are_patches_due(&mut self, len: usize) -> bool {
-        passes(&mut self.long_bytes, len, BYTES_PER_VISIT)
+    /// Counts a long message, and returns whether it is time to probe the store mode.
+    pub fn is_probe_due(&mut self, len: usize) -> bool {
+        crosses_multiple(&mut self.long_bytes, len, BYTES_PER_PROBE)
     }
 
-    /// The first or the second patch, of [`PATCH_BYTES`].
-    pub fn patch(&self, is_second: bool) -> *mut u8 {
-        self.ring.patches().wrapping_add(usize::from(is_second) * PATCH_BYTES)
+    /// The first or the second probe area, of [`PROBE_AREA_BYTES`].
+    pub fn probe_area(&self, is_second: bool) -> *mut u8 {
+        self.ring.probe_areas().wrapping_add(usize::from(is_second) * PROBE_AREA_BYTES)
     }
 
-    /// How quickly the consumer says that it read the last remote loan that is back.
-    pub fn remote_pace(&self) -> u32 {
-        self.ring.shared().released.pace.load(Relaxed)
+    /// The cost that the consumer reported for the last completed CMA read.
+    pub fn cma_cost(&self) -> u32 {
+        self.ring.shared().released.cost.load(Relaxed)
     }
 
-    /// Takes the lines that another message of `len` bytes would use, if they are free. The
-    /// consumer then gets that message in one transfer between cores, not two.
+    /// Prefetches for writing the lines that the next message of `len` bytes would use, if they are
+    /// free. The consumer then gets that message in one transfer between cores, not two.
     #[inline(always)]
     pub fn prepare_next(&self, len: usize, is_one_way: bool) {
-        if self.sent.wrapping_sub(self.released) as usize >= CELLS {
+        if self.sent.wrapping_sub(self.released) as usize >= ENTRIES {
             return;
         }
         self.ring.for_lines(self.sent, len, |line| {
             if is_one_way {
-                cache::expect_write(line);
+                cache::prefetch_write(line);
             } else {
-                // A store is surer than a prefetch, and this rank will wait for an answer anyway.
+                // A prefetch may be dropped, and a store may not. This rank waits for a reply
+                // anyway.
                 // SAFETY: the line is in the payload of a slot that is free.
                 unsafe { line.write_volatile(0) };
             }
@@ -163,112 +168,121 @@ impl Producer {
     /// Publishes the reserved message, whose payload is in its slot.
     #[inline(always)]
     pub fn send(&mut self, signature: Signature, len: usize) {
-        self.publish(signature, len, kind::COPIED, ptr::null());
+        self.publish(signature, len, kind::EAGER, ptr::null());
     }
 
-    /// Publishes the reserved message as a loan of `data`, which is too long for a pocket.
+    /// Publishes the reserved message as a rendezvous on `data`, which is too long for an eager
+    /// slot.
     ///
     /// # Safety
     ///
     /// The `len` bytes at `data` stay readable until [`is_flushed`](Self::is_flushed) says so, or
     /// until [`revoke`](Self::revoke).
-    pub unsafe fn lend(&mut self, signature: Signature, data: *const u8, len: usize, loan: Loan) {
-        assert!(len > POCKET_BYTES);
-        let (kind, words) = match loan {
-            Loan::Remote { address } => (kind::REMOTE, [address, 0]),
-            Loan::Mapped { region, offset } => (kind::MAPPED, [offset, region]),
+    pub unsafe fn send_rendezvous(
+        &mut self,
+        signature: Signature,
+        data: *const u8,
+        len: usize,
+        rendezvous: Rendezvous,
+    ) {
+        assert!(len > EAGER_SLOT_BYTES);
+        let (kind, words) = match rendezvous {
+            Rendezvous::Cma { address } => (kind::CMA, [address, 0]),
+            Rendezvous::Mapped { region, offset } => (kind::MAPPED, [offset, region]),
         };
-        let cell = self.ring.cell(self.sent);
-        cell.words[1].store(words[0], Relaxed);
-        cell.words[2].store(words[1], Relaxed);
+        let entry = self.ring.entry(self.sent);
+        entry.words[1].store(words[0], Relaxed);
+        entry.words[2].store(words[1], Relaxed);
         self.publish(signature, len, kind, data);
-        self.loans_end = Some(self.sent);
+        self.rendezvous_end = Some(self.sent);
     }
 
     #[inline(always)]
-    fn publish(&mut self, signature: Signature, len: usize, kind: u8, lent: *const u8) {
-        let (offset, end) = self.place(len);
-        self.records[self.sent as usize % CELLS] =
-            Record { start: self.written, offset, len, kind, lent };
+    fn publish(&mut self, signature: Signature, len: usize, kind: u8, source: *const u8) {
+        let (offset, end) = self.next_offset(len);
+        self.records[self.sent as usize % ENTRIES] =
+            Record { start: self.written, offset, len, kind, source };
         self.written = end;
-        let cell = self.ring.cell(self.sent);
+        let entry = self.ring.entry(self.sent);
         self.sent = self.sent.wrapping_add(1);
-        if len > POCKET_BYTES {
+        if len > EAGER_SLOT_BYTES {
             self.lap = end - (offset + len.next_multiple_of(DATA_ALIGN)) as u64;
-            cell.words[0].store(offset as u64, Relaxed);
+            entry.words[0].store(offset as u64, Relaxed);
         }
         let [low, high]: [u64; 2] = bytemuck::cast(signature);
-        cell.signature[0].store(low, Relaxed);
-        cell.signature[1].store(high, Relaxed);
-        cell.label.store(Label { number: self.sent, kind, len }.pack(), Release);
+        entry.signature[0].store(low, Relaxed);
+        entry.signature[1].store(high, Relaxed);
+        entry.header.store(Header { number: self.sent, kind, len }.pack(), Release);
     }
 
-    /// Whether the consumer has not yet refused a loan like `loan`.
+    /// Whether the consumer has not rejected this kind of rendezvous.
     #[inline(always)]
-    pub fn may_lend(&self, loan: Loan) -> bool {
-        !self.is_refused(if matches!(loan, Loan::Remote { .. }) {
-            kind::REMOTE
+    pub fn allows_rendezvous(&self, rendezvous: Rendezvous) -> bool {
+        !self.is_rejected(if matches!(rendezvous, Rendezvous::Cma { .. }) {
+            kind::CMA
         } else {
             kind::MAPPED
         })
     }
 
     #[inline(always)]
-    fn is_refused(&self, kind: u8) -> bool {
-        self.ring.shared().flags.refused.load(Relaxed) & 1 << kind != 0
+    fn is_rejected(&self, kind: u8) -> bool {
+        self.ring.shared().flags.rejected.load(Relaxed) & 1 << kind != 0
     }
 
-    /// Turns the loans that the consumer has refused into copies. Returns whether there were any.
-    pub fn copy_refused_loans(&mut self) -> bool {
-        if !self.has_loans() || self.ring.shared().flags.refused.load(Relaxed) == 0 {
+    /// Copies the payloads of rejected rendezvous into the ring. Returns whether there were any.
+    pub fn resend_rejected(&mut self) -> bool {
+        if !self.has_rendezvous() || self.ring.shared().flags.rejected.load(Relaxed) == 0 {
             return false;
         }
         let mut copied = false;
         for age in 0..self.sent.wrapping_sub(self.released) {
             let index = self.released.wrapping_add(age);
-            let Record { offset, len, kind, lent, .. } = self.records[index as usize % CELLS];
-            if kind != kind::COPIED && self.is_refused(kind) {
-                // SAFETY: the loan is still out, so `lent` is readable; the slot was reserved.
-                unsafe { ptr::copy_nonoverlapping(lent, self.ring.data(offset), len) };
-                self.records[index as usize % CELLS].kind = kind::COPIED;
-                let label = Label { number: index.wrapping_add(1), kind: kind::COPIED, len };
-                self.ring.cell(index).label.store(label.pack(), Release);
+            let Record { offset, len, kind, source, .. } = self.records[index as usize % ENTRIES];
+            if kind != kind::EAGER && self.is_rejected(kind) {
+                // SAFETY: the rendezvous is outstanding, so `source` is readable; the slot was
+                // reserved.
+                unsafe { ptr::copy_nonoverlapping(source, self.ring.data(offset), len) };
+                self.records[index as usize % ENTRIES].kind = kind::EAGER;
+                let header = Header { number: index.wrapping_add(1), kind: kind::EAGER, len };
+                self.ring.entry(index).header.store(header.pack(), Release);
                 copied = true;
             }
         }
         copied
     }
 
-    /// Whether a loan was out when the consumer's count was last read.
+    /// Whether a rendezvous was outstanding when the consumer's count was last read.
     #[inline(always)]
-    pub fn has_loans(&self) -> bool {
-        self.loans_end.is_some()
+    pub fn has_rendezvous(&self) -> bool {
+        self.rendezvous_end.is_some()
     }
 
-    /// Whether every loan is back.
+    /// Whether every rendezvous has completed.
     #[inline(always)]
     pub fn is_flushed(&mut self) -> bool {
-        if self.has_loans() {
+        if self.has_rendezvous() {
             self.refresh();
         }
-        !self.has_loans()
+        !self.has_rendezvous()
     }
 
-    /// Takes all loans back. The consumer finds out before it trusts what it has read.
+    /// Cancels all outstanding rendezvous. The consumer finds out before it trusts what it has
+    /// read.
     pub fn revoke(&mut self) {
-        if self.loans_end.take().is_some() {
+        if self.rendezvous_end.take().is_some() {
             self.ring.shared().flags.revoked.store(1, Relaxed);
             // Orders the flag before whatever the owner writes to its memory next.
             fence(SeqCst);
         }
     }
 
-    pub fn own_sleeper(&self) -> &Sleeper {
+    pub fn own_sleep_flag(&self) -> &SleepFlag {
         &self.ring.shared().flags.producer_sleeps
     }
 
     #[inline(always)]
-    pub fn peer_sleeper(&self) -> &Sleeper {
+    pub fn peer_sleep_flag(&self) -> &SleepFlag {
         &self.ring.shared().flags.consumer_sleeps
     }
 }

@@ -1,4 +1,4 @@
-//! Atomics that lie in a ring's memory like the real ones, and whose values loom keeps.
+//! Atomics with the real ones' layout in a ring's memory, whose values are kept by loom.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -23,7 +23,7 @@ struct Words {
 // Loom runs all threads of a model on one real thread.
 std::thread_local!(static WORDS: RefCell<Words> = RefCell::default());
 
-/// Starts a run. The words are made here, so that their making precedes every thread.
+/// Starts a run. The words are made here, so that their creation happens before every thread.
 pub fn reset() {
     let unused = (0..MOST_WORDS).map(|_| Word::default()).collect();
     WORDS.set(Words { unused, ..Words::default() });

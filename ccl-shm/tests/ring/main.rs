@@ -1,4 +1,5 @@
-//! Checks the ring's own source with loom, in every order and under the weakest memory allowed.
+//! Checks the ring's source with loom, in every interleaving and under the weakest memory ordering
+//! allowed.
 
 // The ring has parts that no model needs.
 #![allow(dead_code, unused_imports)]
@@ -15,9 +16,9 @@ use ccl_core::Signature;
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use ring::{Consumer, Loan, Payload, Producer, Size, Sleeper};
+use ring::{Consumer, Payload, Producer, Rendezvous, RingSize, SleepFlag};
 
-const MAX_MESSAGE: usize = Size::Small.max_message();
+const MAX_MESSAGE: usize = RingSize::Small.max_message();
 
 /// Tells the atomics where each mapping is.
 mod memory {
@@ -32,8 +33,8 @@ mod memory {
         real_memory::create(len).inspect(|(map, _)| atomic::add_mapping(map.as_ptr().addr()))
     }
 
-    pub fn adopt(memory: OwnedFd) -> Result<Option<MmapRaw>> {
-        Ok(real_memory::adopt(memory)?.inspect(|it| atomic::add_mapping(it.as_ptr().addr())))
+    pub fn import(memory: OwnedFd) -> Result<Option<MmapRaw>> {
+        Ok(real_memory::import(memory)?.inspect(|it| atomic::add_mapping(it.as_ptr().addr())))
     }
 }
 
@@ -42,8 +43,8 @@ fn model(body: impl Fn(Producer, Consumer) + Send + Sync + 'static) {
     model.preemption_bound = Some(3);
     model.check(move || {
         atomic::reset();
-        let (producer, memory) = Producer::create(Size::Small).unwrap();
-        body(producer, Consumer::adopt(memory).unwrap().unwrap());
+        let (producer, memory) = Producer::create(RingSize::Small).unwrap();
+        body(producer, Consumer::import(memory).unwrap().unwrap());
     });
 }
 
@@ -51,15 +52,15 @@ fn signature(number: u64) -> Signature {
     bytemuck::cast([number, !number])
 }
 
-/// Stands for a socket: a ring stays until it is heard.
+/// Models a socket: a wake-up stays pending until it is consumed.
 #[derive(Clone, Default)]
 struct Doorbell(Arc<(loom::sync::Mutex<bool>, loom::sync::Condvar)>);
 
 impl Doorbell {
     /// As the transport does after it has changed a ring.
-    fn ring_if(&self, sleeper: &Sleeper) {
-        Sleeper::settle();
-        if sleeper.take() {
+    fn ring_if(&self, flag: &SleepFlag) {
+        SleepFlag::fence();
+        if flag.take() {
             *self.0.0.lock().unwrap() = true;
             self.0.1.notify_one();
         }
@@ -69,14 +70,14 @@ impl Doorbell {
     fn wait_for<End, T>(
         &self,
         end: &mut End,
-        sleeper: fn(&End) -> &Sleeper,
+        flag: fn(&End) -> &SleepFlag,
         attempt: impl Fn(&mut End) -> Option<T>,
     ) -> T {
         loop {
             if let Some(found) = attempt(end) {
                 return found;
             }
-            sleeper(end).announce();
+            flag(end).set();
             if let Some(found) = attempt(end) {
                 return found;
             }
@@ -102,22 +103,22 @@ fn a_full_ring_loses_no_message_and_no_wake_up() {
             let (slots, for_producer, for_consumer) = copies;
             for number in 0..MESSAGES {
                 let reserve = |it: &mut Producer| it.reserve(MAX_MESSAGE);
-                let slot = for_producer.wait_for(&mut producer, Producer::own_sleeper, reserve);
+                let slot = for_producer.wait_for(&mut producer, Producer::own_sleep_flag, reserve);
                 // SAFETY: loom checks it.
                 slots[slot_at(slot)].with_mut(|slot| unsafe { *slot = number });
                 producer.send(signature(number), MAX_MESSAGE);
-                for_consumer.ring_if(producer.peer_sleeper());
+                for_consumer.ring_if(producer.peer_sleep_flag());
             }
         });
         for number in 0..MESSAGES {
             let peek = |it: &mut Consumer| it.peek().unwrap();
-            let message = for_consumer.wait_for(&mut consumer, Consumer::own_sleeper, peek);
-            let Payload::Copied(data) = message.payload else { panic!("{message:?}") };
+            let message = for_consumer.wait_for(&mut consumer, Consumer::own_sleep_flag, peek);
+            let Payload::Eager(data) = message.payload else { panic!("{message:?}") };
             // SAFETY: loom checks it.
             assert_eq!(slots[slot_at(data)].with(|slot| unsafe { *slot }), number);
             assert_eq!((message.signature, message.len), (signature(number), MAX_MESSAGE));
             if consumer.release(false) {
-                for_producer.ring_if(consumer.peer_sleeper());
+                for_producer.ring_if(consumer.peer_sleep_flag());
             }
         }
         sender.join().unwrap();
@@ -125,45 +126,52 @@ fn a_full_ring_loses_no_message_and_no_wake_up() {
 }
 
 #[test]
-fn a_lender_gets_its_memory_back_only_after_the_last_read() {
+fn a_rendezvous_completes_only_after_the_last_read() {
     model(|mut producer, mut consumer| {
-        let lent = std::rc::Rc::new(UnsafeCell::new(1));
-        let (borrowed, doorbell) = (lent.clone(), Doorbell::default());
+        let payload = std::rc::Rc::new(UnsafeCell::new(1));
+        let (shared, doorbell) = (payload.clone(), Doorbell::default());
         let for_producer = doorbell.clone();
-        lend(&mut producer);
-        let lender = loom::thread::spawn(move || {
+        send_rendezvous(&mut producer);
+        let sender = loom::thread::spawn(move || {
             let flush = |it: &mut Producer| it.is_flushed().then_some(());
-            for_producer.wait_for(&mut producer, Producer::own_sleeper, flush);
+            for_producer.wait_for(&mut producer, Producer::own_sleep_flag, flush);
             // SAFETY: loom checks it.
-            lent.with_mut(|lent| unsafe { *lent = 2 });
+            payload.with_mut(|payload| unsafe { *payload = 2 });
         });
-        assert!(matches!(consumer.peek().unwrap().unwrap().payload, Payload::Lent(_)));
+        assert!(matches!(consumer.peek().unwrap().unwrap().payload, Payload::Rendezvous(_)));
         // SAFETY: loom checks it.
-        assert_eq!(borrowed.with(|lent| unsafe { *lent }), 1);
+        assert_eq!(shared.with(|payload| unsafe { *payload }), 1);
         assert!(consumer.release(true));
-        doorbell.ring_if(consumer.peer_sleeper());
-        lender.join().unwrap();
+        doorbell.ring_if(consumer.peer_sleep_flag());
+        sender.join().unwrap();
     });
 }
 
 #[test]
-fn a_reader_notices_a_loan_that_was_taken_back_and_changed() {
+fn a_reader_notices_a_payload_that_was_revoked_and_changed() {
     model(|mut producer, consumer| {
-        let lent = Arc::new(AtomicU32::new(1));
-        let borrowed = lent.clone();
-        lend(&mut producer);
-        let lender = loom::thread::spawn(move || {
+        let payload = Arc::new(AtomicU32::new(1));
+        let shared = payload.clone();
+        send_rendezvous(&mut producer);
+        let sender = loom::thread::spawn(move || {
             producer.revoke();
-            lent.store(2, Relaxed);
+            payload.store(2, Relaxed);
         });
-        assert!(borrowed.load(Relaxed) == 1 || consumer.is_revoked());
-        lender.join().unwrap();
+        assert!(shared.load(Relaxed) == 1 || consumer.is_revoked());
+        sender.join().unwrap();
     });
 }
 
-fn lend(producer: &mut Producer) {
-    static LENT: [u8; 4096] = [0; _];
-    producer.reserve(LENT.len()).unwrap();
+fn send_rendezvous(producer: &mut Producer) {
+    static PAYLOAD: [u8; 4096] = [0; _];
+    producer.reserve(PAYLOAD.len()).unwrap();
     // SAFETY: the bytes are static.
-    unsafe { producer.lend(signature(0), LENT.as_ptr(), LENT.len(), Loan::Remote { address: 0 }) };
+    unsafe {
+        producer.send_rendezvous(
+            signature(0),
+            PAYLOAD.as_ptr(),
+            PAYLOAD.len(),
+            Rendezvous::Cma { address: 0 },
+        )
+    };
 }

@@ -1,4 +1,4 @@
-//! A rank's sockets: accepts peers, reads their notes, and notices when they close.
+//! A rank's Unix sockets: accepts peers, reads their control messages, and detects their exit.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -10,38 +10,42 @@ use ccl_socket::unix::{Listener, Received, Socket};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
-use crate::control::Note;
+use crate::control::ControlMessage;
 use crate::error::shm_error;
-use crate::peer::{Outbox, Peer, Presence};
+use crate::peer::{Outbox, Peer, PeerState};
 
-/// Connections that have not shown a ticket yet. A rank's follows within microseconds.
-const MAX_STRANGERS: usize = 64;
-/// Notes read from one socket in one go, so that a chatty peer cannot hold the caller.
-const MAX_NOTES: usize = 4096;
-/// Event data for the listener and for strangers. A peer's sockets have its index, times two.
-const LOBBY: u64 = u64::MAX;
+/// The limit on connections that have not sent a ticket yet. A real rank sends it within
+/// microseconds.
+const MAX_UNAUTHENTICATED: usize = 64;
+/// The limit on reads from one socket in one poll, so that a peer cannot keep the caller there.
+const MAX_READS_PER_POLL: usize = 4096;
+/// The epoll token of the listener and of unauthenticated connections. A peer's sockets use twice
+/// its index, plus [`OUTBOX_BIT`] for the outbox.
+const ACCEPT_TOKEN: u64 = u64::MAX;
 const OUTBOX_BIT: u64 = 1;
 
-pub struct Mailbox {
+pub struct ControlSockets {
     pub identity: Identity,
     pub name: String,
     pub peers: Vec<Peer>,
     indices: BTreeMap<usize, usize>,
     epoll: Epoll,
     listener: Listener,
-    strangers: VecDeque<Socket>,
-    /// Peers whose outbox is not yet dialled and watched.
+    unauthenticated: VecDeque<Socket>,
+    /// Peers whose outbox is not yet connected and added to `epoll`.
     unwatched: Vec<usize>,
-    /// Whether a peer has notes waiting, or is leaving.
-    has_chores: bool,
+    /// Whether a peer has queued control messages, or is closing.
+    has_deferred_work: bool,
 }
 
-impl Mailbox {
+impl ControlSockets {
     pub fn new(identity: Identity) -> Result<Self> {
         let name = format!("ccl-shm-{:016x}", RandomState::new().hash_one(std::process::id()));
         let listener = Listener::bind(name.as_bytes()).map_err(|it| shm_error("listen", it))?;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(watch_error)?;
-        epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LOBBY)).map_err(watch_error)?;
+        epoll
+            .add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, ACCEPT_TOKEN))
+            .map_err(watch_error)?;
         Ok(Self {
             identity,
             name,
@@ -49,26 +53,30 @@ impl Mailbox {
             indices: BTreeMap::new(),
             epoll,
             listener,
-            strangers: VecDeque::new(),
+            unauthenticated: VecDeque::new(),
             unwatched: Vec::new(),
-            has_chores: false,
+            has_deferred_work: false,
         })
     }
 
-    /// Readable when [`collect`](Self::collect) has something to do.
+    /// Readable when [`poll`](Self::poll) has something to do.
     pub fn descriptor(&self) -> RawFd {
         self.epoll.0.as_raw_fd()
     }
 
-    /// The index in `peers` of `rank`, which gets an outbox to the socket called `name`.
+    /// Connects to `rank`'s listener `name`, unless that has been done. Returns its index in
+    /// `peers`.
     pub fn open(&mut self, rank: usize, name: &[u8]) -> Result<usize> {
         let index = self.index(rank);
         let peer = &mut self.peers[index];
-        if peer.outbox.is_none() && peer.presence == Presence::Alive {
-            let hello = Note { ticket: self.identity.ticket(rank, 0), ..Note::new(Note::HELLO, 0) };
+        if peer.outbox.is_none() && peer.state == PeerState::Alive {
+            let hello = ControlMessage {
+                ticket: self.identity.ticket(rank, 0),
+                ..ControlMessage::new(ControlMessage::HELLO, 0)
+            };
             peer.outbox = Some(Outbox::new(name, hello)?);
             self.unwatched.push(index);
-            self.has_chores = true;
+            self.has_deferred_work = true;
         }
         Ok(index)
     }
@@ -84,17 +92,17 @@ impl Mailbox {
     #[inline]
     pub fn posted(&mut self, index: usize) {
         let peer = &self.peers[index];
-        self.has_chores |= peer.has_waiting_notes() || peer.presence == Presence::Leaving;
+        self.has_deferred_work |= peer.has_queued_messages() || peer.state == PeerState::Closing;
     }
 
     /// Whether there is work that no descriptor will announce.
     #[inline]
-    pub fn has_chores(&self) -> bool {
-        self.has_chores
+    pub fn has_deferred_work(&self) -> bool {
+        self.has_deferred_work
     }
 
-    /// Deals with everything that has happened on the sockets.
-    pub fn collect(&mut self) -> Result<()> {
+    /// Handles all socket events, and the deferred work. It does not block.
+    pub fn poll(&mut self) -> Result<()> {
         let mut events = [EpollEvent::empty(); 64];
         let count = match self.epoll.wait(&mut events, EpollTimeout::ZERO) {
             Err(Errno::EINTR) => 0,
@@ -103,28 +111,28 @@ impl Mailbox {
         for event in &events[..count] {
             let index = (event.data() >> 1) as usize;
             match event.data() {
-                LOBBY => self.admit()?,
+                ACCEPT_TOKEN => self.accept_connections()?,
                 data if data & OUTBOX_BIT != 0 => self.close_outbox(index),
                 _ => self.read_inbox(index)?,
             }
         }
-        if self.has_chores { self.do_chores() } else { Ok(()) }
+        if self.has_deferred_work { self.run_deferred_work() } else { Ok(()) }
     }
 
-    fn do_chores(&mut self) -> Result<()> {
+    fn run_deferred_work(&mut self) -> Result<()> {
         for index in 0..self.peers.len() {
-            self.peers[index].send_waiting()?;
-            if self.peers[index].presence == Presence::Leaving {
-                // It can send no more, so one last look finds all that it did send.
-                self.admit()?;
+            self.peers[index].send_queued()?;
+            if self.peers[index].state == PeerState::Closing {
+                // It can send no more, so one last read finds all that it did send.
+                self.accept_connections()?;
                 self.read_inbox(index)?;
-                self.peers[index].presence = Presence::Gone;
+                self.peers[index].state = PeerState::Closed;
             }
         }
         // A socket that is not connected counts as hung up, so it can be watched only now.
         for index in std::mem::take(&mut self.unwatched) {
             match &self.peers[index].outbox {
-                Some(outbox) if outbox.is_dialled() => {
+                Some(outbox) if outbox.is_connected() => {
                     let data = (index as u64) << 1 | OUTBOX_BIT;
                     let hang_up = EpollEvent::new(EpollFlags::EPOLLONESHOT, data);
                     self.epoll.add(&outbox.socket, hang_up).map_err(watch_error)?;
@@ -133,57 +141,56 @@ impl Mailbox {
                 None => {}
             }
         }
-        self.has_chores = self.peers.iter().any(Peer::has_waiting_notes);
+        self.has_deferred_work = self.peers.iter().any(Peer::has_queued_messages);
         Ok(())
     }
 
     fn close_outbox(&mut self, index: usize) {
-        self.peers[index].mark_leaving();
-        self.has_chores = true;
+        self.peers[index].mark_closing();
+        self.has_deferred_work = true;
     }
 
-    /// Accepts connections, and keeps those that show a ticket.
-    fn admit(&mut self) -> Result<()> {
-        for stranger in std::mem::take(&mut self.strangers) {
-            self.epoll.delete(&stranger).map_err(watch_error)?;
-            self.greet(stranger)?;
+    /// Accepts connections, and keeps those that present a valid ticket.
+    fn accept_connections(&mut self) -> Result<()> {
+        for socket in std::mem::take(&mut self.unauthenticated) {
+            self.epoll.delete(&socket).map_err(watch_error)?;
+            self.authenticate(socket)?;
         }
         let accept_error = |errno| shm_error("accept a peer", errno);
-        for _ in 0..MAX_NOTES {
-            let Some(stranger) = self.listener.accept().map_err(accept_error)? else {
+        for _ in 0..MAX_READS_PER_POLL {
+            let Some(socket) = self.listener.accept().map_err(accept_error)? else {
                 break;
             };
-            self.greet(stranger)?;
+            self.authenticate(socket)?;
         }
         Ok(())
     }
 
-    fn greet(&mut self, stranger: Socket) -> Result<()> {
+    fn authenticate(&mut self, socket: Socket) -> Result<()> {
         let readable = |data| EpollEvent::new(EpollFlags::EPOLLIN, data);
-        match stranger.receive::<Note>() {
+        match socket.receive::<ControlMessage>() {
             Ok(Received::Nothing) => {
-                self.epoll.add(&stranger, readable(LOBBY)).map_err(watch_error)?;
-                self.strangers.push_back(stranger);
-                if self.strangers.len() > MAX_STRANGERS + self.identity.size.min(MAX_STRANGERS)
-                    && let Some(oldest) = self.strangers.pop_front()
+                self.epoll.add(&socket, readable(ACCEPT_TOKEN)).map_err(watch_error)?;
+                self.unauthenticated.push_back(socket);
+                if self.unauthenticated.len()
+                    > MAX_UNAUTHENTICATED + self.identity.size.min(MAX_UNAUTHENTICATED)
+                    && let Some(oldest) = self.unauthenticated.pop_front()
                 {
                     self.epoll.delete(&oldest).map_err(watch_error)?;
                 }
             }
-            Ok(Received::Message(note, Ok(None))) if note.kind == Note::HELLO => {
-                let Some((rank, _)) = self.identity.admit(&note.ticket) else { return Ok(()) };
+            Ok(Received::Message(message, Ok(None))) if message.kind == ControlMessage::HELLO => {
+                let Some((rank, _)) = self.identity.admit(&message.ticket) else { return Ok(()) };
                 let index = self.index(rank);
-                if self.peers[index].inbox.is_none() && self.peers[index].presence != Presence::Gone
+                if self.peers[index].inbox.is_none() && self.peers[index].state != PeerState::Closed
                 {
-                    self.epoll
-                        .add(&stranger, readable((index as u64) << 1))
-                        .map_err(watch_error)?;
-                    self.peers[index].pid = stranger.peer_pid();
-                    self.peers[index].inbox = Some(stranger);
+                    self.epoll.add(&socket, readable((index as u64) << 1)).map_err(watch_error)?;
+                    self.peers[index].pid = socket.peer_pid();
+                    self.peers[index].inbox = Some(socket);
                     self.read_inbox(index)?;
                 }
             }
-            _ => log::debug!("dropped a stranger on socket {}", self.name),
+            _ => log::debug!("dropped an unauthenticated connection on socket {}", self.name),
         }
         Ok(())
     }
@@ -191,17 +198,17 @@ impl Mailbox {
     fn read_inbox(&mut self, index: usize) -> Result<()> {
         let peer = &mut self.peers[index];
         let read_error = |errno| shm_error("read a peer's socket", errno);
-        for _ in 0..MAX_NOTES {
+        for _ in 0..MAX_READS_PER_POLL {
             let Some(inbox) = &peer.inbox else { break };
             match inbox.receive().map_err(read_error)? {
-                Received::Message(note, attached) => {
-                    peer.read(note, attached.map_err(read_error)?)?
+                Received::Message(message, attached) => {
+                    peer.handle(message, attached.map_err(read_error)?)?
                 }
                 Received::Nothing => break,
                 Received::Closed => {
                     // Closing is not enough, as a forked child may hold the descriptor too.
                     self.epoll.delete(inbox).map_err(watch_error)?;
-                    (peer.inbox, peer.outbox, peer.presence) = (None, None, Presence::Gone);
+                    (peer.inbox, peer.outbox, peer.state) = (None, None, PeerState::Closed);
                 }
             }
         }
