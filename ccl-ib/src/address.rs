@@ -1,4 +1,4 @@
-//! What a rank tells its peers about itself, and which ports two ranks pair up.
+//! A rank's verbs address, and the pairing of two ranks' ports.
 
 use std::cmp::Reverse;
 
@@ -51,7 +51,7 @@ impl Endpoint {
         self.needs_route_header != 0
     }
 
-    /// A GID does not hold its netmask, so this takes the usual /24 or /64.
+    /// A GID does not hold its netmask, so this assumes the usual /24 or /64.
     fn shares_subnet(&self, other: &Self) -> bool {
         let prefix = if self.fabric == Fabric::RoceV2Ipv4 as u8 { 15 } else { 8 };
         self.gid[..prefix] == other.gid[..prefix]
@@ -85,22 +85,23 @@ impl Address {
         Some(Self { rank: rank as usize, ports, listeners: Listeners::decode(bytes)? })
     }
 
-    /// The indices of the ports, here and at `peer`, that channels take in turn. The peer gets
-    /// the same pairs in the same order.
+    /// The pairs of local and remote port indices, which channels use round-robin. The peer
+    /// computes the same pairs in the same order.
     pub fn pairs(&self, peer: &Self) -> Vec<(usize, usize)> {
         if peer.rank < self.rank {
             return peer.pairs(self).into_iter().map(|(there, here)| (here, there)).collect();
         }
         let mut candidates = Vec::new();
-        for (here, near) in self.ports.iter().enumerate() {
-            for (there, far) in peer.ports.iter().enumerate().filter(|(_, p)| near.can_reach(p)) {
-                let grade = (
-                    Reverse(near.bytes_per_us.min(far.bytes_per_us)),
-                    !near.shares_subnet(far),
-                    u32::from(near.distance) + u32::from(far.distance),
+        for (here, local) in self.ports.iter().enumerate() {
+            for (there, remote) in peer.ports.iter().enumerate().filter(|(_, p)| local.can_reach(p))
+            {
+                let order = (
+                    Reverse(local.bytes_per_us.min(remote.bytes_per_us)),
+                    !local.shares_subnet(remote),
+                    u32::from(local.distance) + u32::from(remote.distance),
                 );
-                // Like-numbered ports come first, as separate rails may not be joined at all.
-                candidates.push((grade, here != there, here, there));
+                // Ports of equal index come first, as separate rails may not be connected at all.
+                candidates.push((order, here != there, here, there));
             }
         }
         candidates.sort_unstable();

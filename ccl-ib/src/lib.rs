@@ -1,11 +1,11 @@
 //! The ccl transport over InfiniBand and RoCE verbs. It has run on Soft-RoCE only, never on
 //! hardware; `docs/verbs.md` says what that leaves untested.
 //!
-//! A link is a reliable queue pair with a ring of pinned memory at each end. The sender writes
-//! messages into the receiver's ring, and gets credit back as they are released. A large payload
-//! stays where it is instead, and the receiver reads it from there, so no peer is ever able to
-//! write to a caller's buffer. Queue pairs are introduced over TCP, whose end also tells of a
-//! peer's death.
+//! A link is a reliable connected (RC) queue pair with a ring of registered memory at each end. An
+//! *eager* message is an RDMA write into the receiver's ring, and its credit returns when it is
+//! released. A large payload goes by *rendezvous*: only its header is written, and the receiver
+//! fetches it with an RDMA read. So no peer can ever write to a caller's buffer. Queue pairs are
+//! connected over a TCP side channel, whose closing also reports a peer's death.
 
 mod address;
 mod limits;

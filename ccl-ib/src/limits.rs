@@ -1,4 +1,4 @@
-//! Errors that name the resource limit behind a refusal, and the value that would do.
+//! Errors that name the resource limit behind a failure, and a value that would be enough.
 
 use std::fmt::Display;
 use std::io;
@@ -15,13 +15,13 @@ const SPARE_LOCKED_BYTES: usize = 8 << 20;
 /// Room for devices, listeners and connections that are still being tried.
 const SPARE_FILES: usize = 128;
 
-/// What one rank needs at most in a job of `ranks`.
+/// The most resources that one rank needs in a job of `ranks`.
 #[derive(Clone, Copy)]
-pub struct Needs {
+pub struct ResourceNeeds {
     pub ranks: usize,
 }
 
-impl Needs {
+impl ResourceNeeds {
     fn locked_bytes(self) -> u64 {
         let links = (self.ranks - 1) * (1 + MAX_STRIPES);
         (links * RINGS_BYTES + SPARE_LOCKED_BYTES) as u64
@@ -34,7 +34,7 @@ impl Needs {
         let limits = (limit(Resource::RLIMIT_MEMLOCK), limit(Resource::RLIMIT_NOFILE));
         match (errno, limits) {
             (Errno::ENOMEM | Errno::EPERM, (Some(limit), _)) => {
-                // Where the limit covers this communicator, others have taken their share.
+                // Where the limit covers this communicator, other communicators have used it up.
                 let ours = self.locked_bytes();
                 let needed = if limit < ours { ours } else { limit + ours };
                 Error::new(

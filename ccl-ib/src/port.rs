@@ -7,7 +7,7 @@ use ccl_core::{Error, ErrorKind, Result};
 
 use crate::settings::Settings;
 
-/// What carries a port's packets. Only ports of one fabric can talk.
+/// A port's link layer and addressing. Only ports of the same fabric can communicate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Fabric {
@@ -17,7 +17,7 @@ pub enum Fabric {
     RoceV2Ipv6,
 }
 
-/// An entry in a port's table of addresses.
+/// An entry in a port's GID table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gid {
     pub index: u8,
@@ -26,8 +26,8 @@ pub struct Gid {
 }
 
 impl Gid {
-    /// Lower is better: routable before link-local, and IPv4, which more fabrics route, first.
-    fn demerit(&self) -> (u8, u8) {
+    /// Lower is better: routable before link-local, and IPv4 before IPv6, as more fabrics route it.
+    fn preference(&self) -> (u8, u8) {
         let link_local = self.address.is_unicast_link_local()
             || self.address.to_ipv4_mapped().is_some_and(|address| address.is_link_local());
         let class = match self.fabric {
@@ -80,15 +80,15 @@ pub fn choose<'a>(ports: &'a [Port], settings: &Settings) -> Result<Vec<(&'a Por
     let allowed = |port: &&Port| filter.is_none_or(|only| only.accepts(&port.device, port.number));
     let usable = ports.iter().filter(allowed).filter(|port| port.defect.is_none());
     let with_gid = |port| Ok((port, choose_gid(port, settings.gid_index)?));
-    let (chosen, refused): (Vec<_>, Vec<_>) = usable.map(with_gid).partition(Result::is_ok);
-    // A port without the wanted GID is often one that has no address, and is not meant.
+    let (chosen, rejected): (Vec<_>, Vec<_>) = usable.map(with_gid).partition(Result::is_ok);
+    // A port without the requested GID often has no address, and is not meant to be used.
     if !chosen.is_empty() {
-        for error in refused.iter().filter_map(|refusal: &Result<_>| refusal.as_ref().err()) {
+        for error in rejected.iter().filter_map(|outcome: &Result<_>| outcome.as_ref().err()) {
             log::warn!("verbs: leaving out a port, since {}", error.problem());
         }
         return chosen.into_iter().collect();
     }
-    refused.into_iter().try_for_each(|refusal| refusal.map(drop))?;
+    rejected.into_iter().try_for_each(|outcome| outcome.map(drop))?;
     let existing = match ports {
         [] => "this host has no RDMA device".into(),
         _ => format!("this host has {}", list(ports)),
@@ -117,7 +117,7 @@ fn choose_gid(port: &Port, index: Option<u8>) -> Result<Gid> {
     let is_roce = port.gids.iter().any(|gid| gid.fabric != Fabric::InfiniBand);
     let index = index.filter(|_| is_roce || port.needs_route_header);
     let candidates = port.gids.iter().filter(|gid| index.is_none_or(|index| gid.index == index));
-    candidates.copied().min_by_key(Gid::demerit).ok_or_else(|| match index {
+    candidates.copied().min_by_key(Gid::preference).ok_or_else(|| match index {
         Some(index) => Error::new(
             ErrorKind::InvalidSetting,
             format_args!(

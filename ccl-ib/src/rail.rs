@@ -10,7 +10,8 @@ use crate::port::{Gid, Port};
 use crate::settings::Settings;
 use crate::verbs::{CompletionChannel, CompletionQueue, Device, Path, RECEIVE_DEPTH, SEND_DEPTH};
 
-/// A queue that overflows is lost, so each has room for all that its links can have in flight.
+/// A completion queue is unusable after an overrun, so each has room for all that its links can
+/// have in flight.
 const LINKS_PER_QUEUE: usize = 32;
 /// The 1 is for a link's loopback pair.
 const ENTRIES_PER_LINK: usize = SEND_DEPTH + RECEIVE_DEPTH + 1;
@@ -65,7 +66,7 @@ impl Rail {
         Ok(self.queues[index].clone())
     }
 
-    /// Forgets earlier events, and asks for one at the next completion.
+    /// Consumes earlier events, and requests one at the next completion.
     pub fn arm(&self) -> io::Result<()> {
         self.channel.iter().for_each(|channel| channel.clear());
         self.queues.iter().try_for_each(|queue| queue.notify())

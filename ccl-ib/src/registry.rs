@@ -1,4 +1,4 @@
-//! Which of the caller's memory is pinned, and for how long.
+//! Registration of the caller's memory.
 //!
 //! Nothing is cached by address, since freed memory can come back at the same address with other
 //! pages. Memory is pinned either for as long as its owner holds a registration, or for the one
@@ -10,13 +10,13 @@ use std::sync::{Arc, Weak};
 use ccl_core::transport::{Region, Registration};
 
 use crate::rail::Rail;
-use crate::verbs::{Access, Device, Pinned};
+use crate::verbs::{Access, Device, MemoryRegion};
 
-/// Below this, copying registered host memory is reckoned cheaper than the peer's read of it.
-const LEND_BYTES: usize = 32 << 10;
+/// Below this, copying registered host memory is assumed to be cheaper than the peer's RDMA read.
+const MIN_RENDEZVOUS_BYTES: usize = 32 << 10;
 
 /// A registration's regions, one for each rail.
-type Regions = Vec<Arc<Pinned>>;
+type Regions = Vec<Arc<MemoryRegion>>;
 
 struct Entry {
     addresses: Range<usize>,
@@ -41,10 +41,11 @@ impl Registry {
     pub unsafe fn register(&mut self, rails: &[Rail], region: Region) -> Option<Registration> {
         let pin = |rail: &Rail| {
             // SAFETY: the caller's promise.
-            let pinned = unsafe { Pinned::new(&rail.device, region, Access::SourceAndTarget) };
-            let refused =
+            let pinned =
+                unsafe { MemoryRegion::new(&rail.device, region, Access::SourceAndTarget) };
+            let log_failure =
                 |cause: &_| log::info!("verbs: {} cannot register memory: {cause}", rail.name);
-            pinned.inspect_err(refused).ok().map(Arc::new)
+            pinned.inspect_err(log_failure).ok().map(Arc::new)
         };
         let regions = Arc::new(rails.iter().map(pin).collect::<Option<Regions>>()?);
         self.entries.retain(|entry| entry.regions.strong_count() > 0);
@@ -68,9 +69,9 @@ impl Registry {
         len > 0 && self.entry(data, len).is_some_and(|entry| entry.on_device)
     }
 
-    /// Whether a payload is better lent to the peer than copied into its ring.
-    pub fn is_worth_lending(&self, data: *const u8, len: usize) -> bool {
-        let least = |entry: &Entry| if entry.on_device { 1 } else { LEND_BYTES };
+    /// Whether a payload should go by rendezvous, and not be copied into the peer's ring.
+    pub fn prefers_rendezvous(&self, data: *const u8, len: usize) -> bool {
+        let least = |entry: &Entry| if entry.on_device { 1 } else { MIN_RENDEZVOUS_BYTES };
         len >= self.pin_bytes || self.entry(data, len).is_some_and(|entry| len >= least(entry))
     }
 
@@ -85,12 +86,12 @@ impl Registry {
         (rail, device): (usize, &Arc<Device>),
         memory: Region,
         access: Access,
-    ) -> Option<Arc<Pinned>> {
+    ) -> Option<Arc<MemoryRegion>> {
         match self.entry(memory.data, memory.len) {
             Some(entry) => Some(entry.regions.upgrade()?[rail].clone()),
             None if memory.len < self.pin_bytes => None,
             // SAFETY: the caller's promise.
-            None => unsafe { Pinned::new(device, memory, access) }.ok().map(Arc::new),
+            None => unsafe { MemoryRegion::new(device, memory, access) }.ok().map(Arc::new),
         }
     }
 }

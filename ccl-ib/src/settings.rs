@@ -11,7 +11,7 @@ const PORTS: &str = "NCCL_IB_HCA";
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub ports: Option<PortFilter>,
-    /// The devices nearest to this rank, which are used alone wherever they reach the peer.
+    /// The devices nearest to this rank. No others are used if one of these reaches the peer.
     pub near: Vec<String>,
     pub gid_index: Option<u8>,
     pub partition_index: u8,

@@ -1,4 +1,4 @@
-//! All links of one rank, and the waiting that they share.
+//! The [`Transport`] implementation: all links of one rank, and the descriptor that it sleeps on.
 
 use std::collections::HashMap;
 use std::ffi::CStr;
@@ -18,8 +18,8 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use crate::address::{Address, MAX_PORTS};
-use crate::limits::Needs;
-use crate::link::{self, Frame, Link, Route};
+use crate::limits::ResourceNeeds;
+use crate::link::{self, Handshake, Link, Route};
 use crate::port;
 use crate::rail::Rail;
 use crate::registry::Registry;
@@ -27,34 +27,36 @@ use crate::settings::Settings;
 use crate::verbs;
 use crate::window::MAX_MESSAGE;
 
-/// Ports that carry one pair of ranks' collectives. Each costs a link's pinned memory.
+/// The most ports that one pair of ranks stripes over. Each costs a link's pinned memory.
 pub const MAX_STRIPES: usize = 2;
 /// How often a busy rank spends a system call on its sockets.
-const SOCKET_INTERVAL: Duration = Duration::from_millis(1);
-/// A peer's farewell can overtake its card's acknowledgement of our last writes.
-const LAST_WRITES: Duration = Duration::from_millis(500);
+const SIDE_CHANNEL_INTERVAL: Duration = Duration::from_millis(1);
+/// A peer's disconnection can overtake its NIC's acknowledgement of our last writes, so they get
+/// this long to complete.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The transport named `ib`. [`Open::open`] makes one.
+#[doc(alias("verbs", "InfiniBand", "RoCE", "RDMA"))]
 pub struct IbTransport {
     links: Vec<Link>,
     link_ids: HashMap<(usize, u8), LinkId>,
     /// Offers for links that this end has not opened yet.
-    early_offers: HashMap<(usize, u8), Frame>,
+    early_offers: HashMap<(usize, u8), Handshake>,
     opening: Vec<LinkId>,
-    departures: HashMap<usize, Error>,
-    /// Links whose peer has left, and until when their last writes may take.
-    ending: Vec<(LinkId, Instant)>,
+    disconnections: HashMap<usize, Error>,
+    /// Links whose peer has disconnected, with the deadline for their last writes.
+    draining: Vec<(LinkId, Instant)>,
     rails: Vec<Rail>,
     registry: Registry,
-    side: SideChannel<Frame>,
-    sockets_served: Instant,
+    side: SideChannel<Handshake>,
+    side_channel_polled: Instant,
     sleep: Epoll,
-    alarm: TimerFd,
+    timer: TimerFd,
     /// Whether the caller may sleep without calling `arm` again.
     armed: bool,
     address: Address,
     settings: Settings,
-    needs: Needs,
+    needs: ResourceNeeds,
 }
 
 impl Open for IbTransport {
@@ -62,7 +64,7 @@ impl Open for IbTransport {
 
     fn open(setup: &Setup) -> Result<Self> {
         let (identity, settings) = (setup.identity(), Settings::new(setup)?);
-        let needs = Needs { ranks: identity.size };
+        let needs = ResourceNeeds { ranks: identity.size };
         let (ports, devices) = verbs::ports();
         let rail = |(port, gid): (&port::Port, _)| {
             let (_, device) = devices.iter().find(|(name, _)| *name == port.device)?;
@@ -76,24 +78,24 @@ impl Open for IbTransport {
         let assemble = || {
             let side = SideChannel::new(setup)?;
             let sleep = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-            let alarm = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
+            let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
             sleep.add(&side, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-            sleep.add(&alarm, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+            sleep.add(&timer, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
             let ports = rails.iter().map(|rail| rail.endpoint).collect();
             Ok(Self {
                 links: Vec::new(),
                 link_ids: HashMap::new(),
                 early_offers: HashMap::new(),
                 opening: Vec::new(),
-                departures: HashMap::new(),
-                ending: Vec::new(),
+                disconnections: HashMap::new(),
+                draining: Vec::new(),
                 address: Address { rank: identity.rank, ports, listeners: side.listeners()? },
                 rails,
                 registry: Registry::new(settings.pin_bytes),
                 side,
-                sockets_served: Instant::now(),
+                side_channel_polled: Instant::now(),
                 sleep,
-                alarm,
+                timer,
                 armed: false,
                 settings,
                 needs,
@@ -111,17 +113,17 @@ impl IbTransport {
         channel: u8,
         ports: (usize, usize),
     ) -> io::Result<LinkId> {
-        let (id, rail, far) = (self.links.len(), &mut self.rails[ports.0], &peer.ports[ports.1]);
-        let far_gid = Ipv6Addr::from(far.gid).to_canonical();
+        let (id, rail, remote) = (self.links.len(), &mut self.rails[ports.0], &peer.ports[ports.1]);
+        let remote_gid = Ipv6Addr::from(remote.gid).to_canonical();
         let route = Route {
             peer: peer.rank,
             channel,
             rail: ports.0,
             device: rail.device.clone(),
             completions: rail.queue_for_link(&self.sleep)?,
-            path: rail.path(far, &self.settings),
+            path: rail.path(remote, &self.settings),
             loopback: rail.path(&rail.endpoint, &self.settings),
-            description: format!("from {} with GID {} to {far_gid}", rail.name, rail.gid),
+            description: format!("from {} with GID {} to {remote_gid}", rail.name, rail.gid),
         };
         log::debug!("verbs: channel {channel} to rank {} runs {}", peer.rank, route.description);
         self.links.push(Link::new(id, route)?);
@@ -130,31 +132,31 @@ impl IbTransport {
         self.side.call(peer.rank, &peer.listeners)?;
         self.side.say(peer.rank, self.links[id].offer())?;
         if let Some(offer) = self.early_offers.remove(&(peer.rank, channel)) {
-            self.hear(peer.rank, offer)?;
+            self.on_handshake(peer.rank, offer)?;
         }
-        if let Some(departure) = self.departures.get(&peer.rank) {
-            self.links[id].note_departure(departure.clone());
+        if let Some(disconnection) = self.disconnections.get(&peer.rank) {
+            self.links[id].on_disconnection(disconnection.clone());
             self.links[id].halt();
         }
         Ok(id)
     }
 
-    fn hear(&mut self, peer: usize, frame: Frame) -> io::Result<()> {
-        let Some(&id) = self.link_ids.get(&(peer, frame.channel)) else {
-            self.early_offers.insert((peer, frame.channel), frame);
+    fn on_handshake(&mut self, peer: usize, handshake: Handshake) -> io::Result<()> {
+        let Some(&id) = self.link_ids.get(&(peer, handshake.channel)) else {
+            self.early_offers.insert((peer, handshake.channel), handshake);
             return Ok(());
         };
-        self.links[id].hear(frame).map_or(Ok(()), |reply| self.side.say(peer, reply))
+        self.links[id].on_handshake(handshake).map_or(Ok(()), |reply| self.side.say(peer, reply))
     }
 
-    fn note_departure(&mut self, peer: usize, departure: Error) {
-        if self.departures.contains_key(&peer) {
+    fn on_disconnection(&mut self, peer: usize, disconnection: Error) {
+        if self.disconnections.contains_key(&peer) {
             return;
         }
-        let departure = self.departures.entry(peer).or_insert(departure);
+        let disconnection = self.disconnections.entry(peer).or_insert(disconnection);
         for &id in (0..=u8::MAX).filter_map(|channel| self.link_ids.get(&(peer, channel))) {
-            self.links[id].note_departure(departure.clone());
-            self.ending.push((id, Instant::now() + LAST_WRITES));
+            self.links[id].on_disconnection(disconnection.clone());
+            self.draining.push((id, Instant::now() + DRAIN_TIMEOUT));
         }
     }
 
@@ -169,53 +171,55 @@ impl IbTransport {
                 }
             })?;
         }
-        // Only now, as messages that came before a failure may be queued behind it.
+        // Close only after draining, as messages that arrived before a failure may be queued behind
+        // it.
         failed.into_iter().for_each(|id| self.links[id].close());
         Ok(())
     }
 
-    /// Serves the side channel and ends the links of peers that have left.
-    fn serve_sockets(&mut self) -> io::Result<()> {
-        self.sockets_served = Instant::now();
+    /// Polls the side channel, and closes the links of peers that have disconnected.
+    fn poll_side_channel(&mut self) -> io::Result<()> {
+        self.side_channel_polled = Instant::now();
         let events = self.side.poll()?;
         let mut changed = !events.is_empty();
         for event in events {
             match event {
-                Event::Said(peer, frame) => self.hear(peer, frame)?,
-                Event::Gone(peer, departure) => self.note_departure(peer, departure),
+                Event::Said(peer, handshake) => self.on_handshake(peer, handshake)?,
+                Event::Gone(peer, disconnection) => self.on_disconnection(peer, disconnection),
             }
         }
-        let (links, now) = (&self.links, self.sockets_served);
-        let over = |&mut (id, until): &mut (LinkId, _)| links[id].is_quiet() || until <= now;
-        for (id, _) in self.ending.extract_if(.., over).collect::<Vec<_>>() {
+        let (links, now) = (&self.links, self.side_channel_polled);
+        let over = |&mut (id, until): &mut (LinkId, _)| links[id].is_drained() || until <= now;
+        for (id, _) in self.draining.extract_if(.., over).collect::<Vec<_>>() {
             self.links[id].halt();
             self.take_completions()?;
             self.links[id].close();
             changed = true;
         }
         self.opening.retain(|&id| self.links[id].is_opening());
-        if changed || self.side.has_news() { self.rouse() } else { Ok(()) }
+        if changed || self.side.has_news() { self.wake_if_armed() } else { Ok(()) }
     }
 
-    /// What was just taken off a socket no longer makes the descriptor readable, and the caller
-    /// may already have made the retry that it concerns.
-    fn rouse(&mut self) -> io::Result<()> {
-        if mem::take(&mut self.armed) { self.set_alarm(Some(Duration::ZERO)) } else { Ok(()) }
+    /// Makes an armed descriptor readable. An event that was just read from a socket no longer
+    /// does, and the caller may already have made the retry that it concerns.
+    fn wake_if_armed(&mut self) -> io::Result<()> {
+        if mem::take(&mut self.armed) { self.set_timer(Some(Duration::ZERO)) } else { Ok(()) }
     }
 
-    fn set_alarm(&self, delay: Option<Duration>) -> io::Result<()> {
-        // To the system, a delay of zero means never.
+    fn set_timer(&self, delay: Option<Duration>) -> io::Result<()> {
+        // A zero delay would disarm the timerfd.
         let delay = delay.map_or(Duration::ZERO, |delay| delay.max(Duration::from_nanos(1)));
-        Ok(self.alarm.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty())?)
+        Ok(self.timer.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty())?)
     }
 
     fn prepare_sleep(&mut self) -> io::Result<()> {
         self.armed = false;
         self.rails.iter().try_for_each(Rail::arm)?;
         self.take_completions()?;
-        self.serve_sockets()?;
-        let first_end = self.ending.iter().map(|&(_, until)| until - self.sockets_served).min();
-        self.set_alarm(if self.side.has_news() { Some(Duration::ZERO) } else { first_end })?;
+        self.poll_side_channel()?;
+        let first_end =
+            self.draining.iter().map(|&(_, until)| until - self.side_channel_polled).min();
+        self.set_timer(if self.side.has_news() { Some(Duration::ZERO) } else { first_end })?;
         self.armed = true;
         Ok(())
     }
@@ -248,7 +252,7 @@ unsafe impl Transport for IbTransport {
         let speed = self.address.ports[here].bytes_per_us.min(peer.ports[there].bytes_per_us);
         let mut cost = LinkCost::typical(LinkClass::Network);
         cost.stripes = pairs.len().min(MAX_STRIPES) as u8;
-        // Common figures for RDMA cards, not measured.
+        // Common figures for RDMA NICs, not measured.
         (cost.latency_ns, cost.overhead_ns) = (2_000, 300);
         cost.bytes_per_us = (speed * u32::from(cost.stripes)).max(1);
         (cost.max_message, cost.best_message) = (MAX_MESSAGE as u32, MAX_MESSAGE as u32);
@@ -266,7 +270,7 @@ unsafe impl Transport for IbTransport {
         };
         let ports = pairs[usize::from(channel) % pairs.len()];
         let opened = self.open_link(&address, channel, ports);
-        let opened = opened.and_then(|id| self.rouse().map(|()| id));
+        let opened = opened.and_then(|id| self.wake_if_armed().map(|()| id));
         opened
             .map_err(|cause| self.needs.explain(format_args!("open a link to rank {peer}"), cause))
     }
@@ -276,7 +280,7 @@ unsafe impl Transport for IbTransport {
     }
 
     fn borrows(&self, _: LinkId, data: *const u8, len: usize) -> Borrow {
-        if self.registry.is_worth_lending(data, len) { Borrow::UntilFlushed } else { Borrow::No }
+        if self.registry.prefers_rendezvous(data, len) { Borrow::UntilFlushed } else { Borrow::No }
     }
 
     unsafe fn send(
@@ -309,8 +313,8 @@ unsafe impl Transport for IbTransport {
 
     fn progress(&mut self) -> Result<()> {
         let mut result = self.take_completions();
-        if !self.opening.is_empty() || self.sockets_served.elapsed() >= SOCKET_INTERVAL {
-            result = result.and_then(|()| self.serve_sockets());
+        if !self.opening.is_empty() || self.side_channel_polled.elapsed() >= SIDE_CHANNEL_INTERVAL {
+            result = result.and_then(|()| self.poll_side_channel());
         }
         result.map_err(|cause| self.needs.explain("serve its links", cause))
     }

@@ -10,7 +10,8 @@ pub const MAX_MESSAGE: usize = 256 << 10;
 /// Messages that may be in a ring at once.
 pub const DEPTH: usize = 16;
 const ALIGNMENT: usize = 64;
-/// A receiver holds credit back, to pass it on with a message of its own, until it has this much.
+/// A receiver piggybacks credit on its own messages, and sends a credit update only once it holds
+/// this much.
 const HELD_BYTES: usize = 64 << 10;
 const HELD_MESSAGES: usize = DEPTH / 2;
 /// Wherever one unreleased message and the held credit lie, any second message fits in one piece.
@@ -22,7 +23,8 @@ pub const RING_BYTES: usize = 3 * footprint(MAX_MESSAGE) + HELD_BYTES;
 pub struct Header {
     pub signature: Signature,
     pub len: u32,
-    /// The key and address of a payload that the sender lends. The address is 0 if it follows.
+    /// The key and address of a rendezvous payload. The address is 0 if the payload follows the
+    /// header.
     pub key: u32,
     pub address: u64,
 }
@@ -39,7 +41,7 @@ const fn footprint(len: usize) -> usize {
 pub struct Immediate {
     position: u16,
     pub released: u8,
-    /// Lent payloads that have been read.
+    /// Rendezvous payloads that have been read.
     pub fetched: u8,
 }
 
@@ -60,7 +62,8 @@ pub fn fits(offset: usize, len: usize) -> bool {
     len <= MAX_MESSAGE && offset + footprint(len) <= RING_BYTES
 }
 
-/// The sender's account of the receiver's ring, which its own ring mirrors.
+/// The sender's view of which parts of the receiver's ring are in use. Its own ring has the same
+/// layout.
 #[derive(Debug, Default)]
 pub struct Window {
     /// Oldest first. Each stays until it is both written and released.
@@ -91,18 +94,18 @@ impl Window {
         self.taken.push_back(offset..offset + footprint(len));
     }
 
-    /// Messages that the peer's card has yet to acknowledge.
+    /// Messages that the peer's NIC has yet to acknowledge.
     pub fn unwritten(&self) -> usize {
         self.taken.len() - self.written
     }
 
-    pub fn note_written(&mut self) {
+    pub fn on_written(&mut self) {
         self.written += 1;
         self.free();
     }
 
-    /// Takes the peer's count of released messages, and says whether it is possible.
-    pub fn note_released(&mut self, total: u8) -> bool {
+    /// Takes the peer's count of released messages, and returns whether it is plausible.
+    pub fn on_released(&mut self, total: u8) -> bool {
         let released = self.released + usize::from(total.wrapping_sub(self.released_total));
         let possible = released <= self.taken.len();
         if possible {
@@ -120,7 +123,7 @@ impl Window {
     }
 }
 
-/// The receiver's account of room that it has released.
+/// The credit that the receiver owes the sender.
 #[derive(Debug, Default)]
 pub struct Credit {
     total: u8,

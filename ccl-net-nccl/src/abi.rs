@@ -3,14 +3,14 @@
 use std::ffi::{c_char, c_int, c_ulong, c_void};
 
 pub type Status = c_int;
-/// Any object of the plugin's.
+/// An opaque pointer of the plugin's: a communicator, request or memory handle.
 pub type Object = *mut c_void;
 
 pub const HOST_MEMORY: c_int = 1;
 /// `netDeviceType` of a device that needs no code of its own on the GPU.
 pub const HOST_DRIVEN: c_int = 0;
 
-/// What a listener gives to the rank that connects. Plugins keep pointers in it.
+/// The handle that `listen` fills for the rank that connects. Plugins keep pointers in it.
 pub type Handle = [u64; 16];
 
 pub type Logger = unsafe extern "C" fn(c_int, c_ulong, *const c_char, c_int, *const c_char, ...);
@@ -43,7 +43,7 @@ pub struct Properties {
     _max_multi_request: c_int,
 }
 
-/// The start of a table. Only three functions differ between the versions.
+/// The start of `ncclNet_t`. Only three functions differ between the versions.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Table<Init, Listen, Connect> {
@@ -53,7 +53,7 @@ pub struct Table<Init, Listen, Connect> {
     pub properties: Option<unsafe extern "C" fn(c_int, *mut Properties) -> Status>,
     pub listen: Option<Listen>,
     pub connect: Option<Connect>,
-    pub traffic: Traffic,
+    pub functions: CommonFunctions,
 }
 
 pub type Table10 = Table<Init10, Listen10, Connect10>;
@@ -67,9 +67,10 @@ pub type Connect10 =
 pub type Connect11 =
     unsafe extern "C" fn(Object, c_int, *mut Handle, *mut Object, *mut Object) -> Status;
 
+/// The functions from `accept` on, which are the same in both versions.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Traffic {
+pub struct CommonFunctions {
     pub accept: Option<unsafe extern "C" fn(Object, *mut Object, *mut Object) -> Status>,
     pub register:
         Option<unsafe extern "C" fn(Object, *mut u8, usize, c_int, *mut Object) -> Status>,

@@ -1,6 +1,6 @@
-//! Owners of a plugin's listeners and one-way connections.
+//! RAII wrappers of a plugin's listeners and one-way connections.
 //!
-//! Every call into its table rests on the promise made to [`NetPlugin::start`].
+//! Every call into the plugin's table relies on the safety contract of [`NetPlugin::start`].
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
@@ -38,16 +38,17 @@ pub struct Listener(Owned);
 impl Listener {
     pub fn new(plugin: &'static NetPlugin, device: c_int, handle: &mut Handle) -> Result<Self> {
         let object = plugin.listen(device, handle)?;
-        Ok(Self(Owned { plugin, object, close: plugin.traffic.close_listener }))
+        Ok(Self(Owned { plugin, object, close: plugin.functions.close_listener }))
     }
 
     pub fn accept(&self, ring: &Ring) -> Result<Option<Connection>> {
         let (plugin, listener) = (self.0.plugin, self.0.object.as_ptr());
         let [mut made, mut offload] = [ptr::null_mut(); 2];
         // SAFETY: see the top of the file.
-        let status = plugin.traffic.accept.map(|f| unsafe { f(listener, &mut made, &mut offload) });
+        let status =
+            plugin.functions.accept.map(|f| unsafe { f(listener, &mut made, &mut offload) });
         plugin.check("accept", status)?;
-        let close = plugin.traffic.close_receive;
+        let close = plugin.functions.close_receive;
         let own = |object| Connection::new(Owned { plugin, object, close }, ring);
         NonNull::new(made).map(own).transpose()
     }
@@ -94,7 +95,7 @@ impl Connection {
         handle: &mut Handle,
         ring: &Ring,
     ) -> Result<Option<Self>> {
-        let close = plugin.traffic.close_send;
+        let close = plugin.functions.close_send;
         let own = |object| Self::new(Owned { plugin, object, close }, ring);
         plugin.connect(device, handle)?.map(own).transpose()
     }
@@ -102,7 +103,7 @@ impl Connection {
     fn new(owned: Owned, Ring(memory): &Ring) -> Result<Self> {
         let (data, mut registration) = (memory.as_mut_ptr(), ptr::null_mut());
         // SAFETY: see the top of the file.
-        let status = owned.plugin.traffic.register.map(|register| unsafe {
+        let status = owned.plugin.functions.register.map(|register| unsafe {
             register(owned.object.as_ptr(), data, memory.len(), HOST_MEMORY, &mut registration)
         });
         owned.plugin.check("regMr", status)?;
@@ -113,7 +114,7 @@ impl Connection {
         self.requests.len() as u64
     }
 
-    /// Says whether the plugin took the message.
+    /// Calls `isend`. Returns whether the plugin accepted the request.
     ///
     /// # Safety
     ///
@@ -121,13 +122,13 @@ impl Connection {
     pub unsafe fn send(&mut self, data: *mut u8, len: usize) -> Result<bool> {
         let (Owned { plugin, object, .. }, mut request) = (&self.owned, ptr::null_mut());
         // SAFETY: see the top of the file, and the caller's promise.
-        let status = plugin.traffic.send.map(|send| unsafe {
+        let status = plugin.functions.send.map(|send| unsafe {
             send(object.as_ptr(), data, len, 0, self.registration, ptr::null_mut(), &mut request)
         });
         plugin.check("isend", status).map(|()| self.track(request))
     }
 
-    /// Says whether the plugin took the room.
+    /// Calls `irecv`. Returns whether the plugin accepted the request.
     ///
     /// # Safety
     ///
@@ -137,7 +138,7 @@ impl Connection {
         let [mut registration, mut profile, mut request] =
             [self.registration, ptr::null_mut(), ptr::null_mut()];
         // SAFETY: see the top of the file, and the caller's promise.
-        let status = plugin.traffic.receive.map(|receive| unsafe {
+        let status = plugin.functions.receive.map(|receive| unsafe {
             let to = object.as_ptr();
             receive(
                 to,
@@ -158,12 +159,13 @@ impl Connection {
         !request.is_null()
     }
 
-    /// The length that the plugin gives for the oldest request, if that has ended.
+    /// Tests the oldest request, and returns its length if it has completed.
     pub fn finish_oldest(&mut self) -> Result<Option<c_int>> {
         let Some(&request) = self.requests.front() else { return Ok(None) };
         let (plugin, mut done, mut len) = (self.owned.plugin, 0, 0);
         // SAFETY: see the top of the file.
-        let status = plugin.traffic.test.map(|test| unsafe { test(request, &mut done, &mut len) });
+        let status =
+            plugin.functions.test.map(|test| unsafe { test(request, &mut done, &mut len) });
         plugin.check("test", status)?;
         Ok((done != 0).then(|| self.requests.pop_front()).map(|_| len))
     }
@@ -173,6 +175,6 @@ impl Drop for Connection {
     fn drop(&mut self) {
         let Owned { plugin, object, .. } = &self.owned;
         // SAFETY: see the top of the file.
-        plugin.traffic.deregister.map(|f| unsafe { f(object.as_ptr(), self.registration) });
+        plugin.functions.deregister.map(|f| unsafe { f(object.as_ptr(), self.registration) });
     }
 }

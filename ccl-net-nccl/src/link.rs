@@ -1,4 +1,4 @@
-//! One link: how it opens, and the messages in its two rings.
+//! One link: its connection set-up, and the messages in its two rings.
 //!
 //! A request cannot be cancelled, and closing a connection that has one makes some plugins fail
 //! all others too. So a receive is posted only for a message that is sure to come: one that the
@@ -19,24 +19,25 @@ use crate::NetPlugin;
 use crate::abi::Handle;
 use crate::connection::{Connection, DEPTH, Listener, Ring};
 
-/// The other slots wait their turn, so that these messages can announce them.
+/// Messages in the other slots stay queued, so that the headers of these can announce them.
 const SENDS_IN_FLIGHT: u64 = DEPTH / 2;
-/// What a peer sent before it left may still be on its way. This much polling finds it.
-const LAST_MESSAGES: Duration = Duration::from_secs(1);
+/// What a peer sent before it disconnected may still be on its way, so polling goes on for this
+/// long.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Header {
     signature: Signature,
-    /// The messages that were sent on this link when this one left, itself included.
+    /// The messages that were sent on this link when this one was posted, itself included.
     announced: u64,
 }
 
-/// It keeps the payload on a cache line of its own.
+/// A whole cache line, so that the payload is aligned.
 pub const HEADER_BYTES: usize = 64;
 
 /// One direction. Its messages are numbered from 0.
-struct Half {
+struct Direction {
     /// `None` before it has opened, and after a failure.
     connection: Option<Connection>,
     ring: ManuallyDrop<Ring>,
@@ -48,7 +49,7 @@ struct Half {
     waiting: VecDeque<usize>,
 }
 
-impl Half {
+impl Direction {
     fn new() -> io::Result<Self> {
         let (ring, waiting) = (ManuallyDrop::new(Ring::new()?), VecDeque::new());
         Ok(Self {
@@ -69,7 +70,7 @@ impl Half {
         self.finished + self.connection.as_ref().map_or(0, Connection::in_flight)
     }
 
-    fn stage(&self) -> (bool, u64, u64) {
+    fn state(&self) -> (bool, u64, u64) {
         (self.is_opening(), self.posted(), self.finished)
     }
 
@@ -87,7 +88,7 @@ impl Half {
     }
 }
 
-impl Drop for Half {
+impl Drop for Direction {
     fn drop(&mut self) {
         self.close();
         // SAFETY: the ring is not used again.
@@ -104,14 +105,14 @@ pub struct Link {
     device: c_int,
     /// The longest message, with its header.
     limit: usize,
-    outgoing: Half,
-    incoming: Half,
+    outgoing: Direction,
+    incoming: Direction,
     listener: Option<Listener>,
     /// Boxed, since a plugin may keep a pointer to it while it connects.
     peer_handle: Option<Box<Handle>>,
     announced: u64,
-    /// Set once the peer has left, with the time for which nothing has come since.
-    departure: Option<(Error, Duration)>,
+    /// Set once the peer has disconnected, with the polling time since the last progress.
+    disconnection: Option<(Error, Duration)>,
 }
 
 impl Link {
@@ -122,27 +123,28 @@ impl Link {
         max_message: usize,
         handle: &mut Handle,
     ) -> Result<Self> {
-        let half = || Half::new().map_err(|cause| plugin.error(format!("has no ring: {cause}")));
+        let direction =
+            || Direction::new().map_err(|cause| plugin.error(format!("has no ring: {cause}")));
         Ok(Self {
             plugin,
             peer,
             device,
             limit: HEADER_BYTES + max_message,
-            outgoing: half()?,
-            incoming: half()?,
+            outgoing: direction()?,
+            incoming: direction()?,
             listener: Some(Listener::new(plugin, device, handle)?),
             peer_handle: None,
             announced: 0,
-            departure: None,
+            disconnection: None,
         })
     }
 
-    pub fn hear(&mut self, handle: Handle) {
+    pub fn on_peer_handle(&mut self, handle: Handle) {
         self.peer_handle.get_or_insert_with(|| handle.into());
     }
 
-    pub fn note_departure(&mut self, departure: &Error) {
-        self.departure.get_or_insert((departure.clone(), Duration::ZERO));
+    pub fn on_disconnection(&mut self, disconnection: &Error) {
+        self.disconnection.get_or_insert((disconnection.clone(), Duration::ZERO));
     }
 
     pub fn awaits_handle(&self) -> bool {
@@ -151,29 +153,31 @@ impl Link {
 
     /// Whether [`progress`](Self::progress) could have anything to do.
     pub fn is_busy(&self) -> bool {
-        let is_active = |half: &Half| half.is_opening() || half.posted() > half.finished;
+        let is_active = |direction: &Direction| {
+            direction.is_opening() || direction.posted() > direction.finished
+        };
         is_active(&self.outgoing)
             || is_active(&self.incoming)
             || (self.outgoing.failure.is_none() && !self.outgoing.waiting.is_empty())
-            || (self.incoming.failure.is_none() && self.departure.is_some())
+            || (self.incoming.failure.is_none() && self.disconnection.is_some())
     }
 
-    /// Says whether anything moved. `polled` is the time for which the caller has been polling
-    /// since it last called this.
+    /// Returns whether there was progress. `polled` is how long the caller has been polling since
+    /// its last call.
     pub fn progress(&mut self, polled: Duration) -> bool {
-        let before = [self.outgoing.stage(), self.incoming.stage()];
-        if let Err(failure) = self.push() {
-            self.outgoing.fail(self.blame(failure));
+        let before = [self.outgoing.state(), self.incoming.state()];
+        if let Err(failure) = self.progress_sends() {
+            self.outgoing.fail(self.attribute_to_peer(failure));
         }
-        if let Err(failure) = self.pull() {
-            self.incoming.fail(self.blame(failure));
+        if let Err(failure) = self.progress_receives() {
+            self.incoming.fail(self.attribute_to_peer(failure));
         }
-        let moved = before != [self.outgoing.stage(), self.incoming.stage()];
-        if let Some((departure, silence)) = &mut self.departure {
-            *silence = if moved { Duration::ZERO } else { *silence + polled };
-            if *silence > LAST_MESSAGES || self.peer_handle.is_none() {
-                self.outgoing.fail(departure.clone());
-                self.incoming.fail(departure.clone());
+        let moved = before != [self.outgoing.state(), self.incoming.state()];
+        if let Some((disconnection, idle)) = &mut self.disconnection {
+            *idle = if moved { Duration::ZERO } else { *idle + polled };
+            if *idle > DRAIN_TIMEOUT || self.peer_handle.is_none() {
+                self.outgoing.fail(disconnection.clone());
+                self.incoming.fail(disconnection.clone());
             }
         }
         moved
@@ -181,11 +185,11 @@ impl Link {
 
     /// A plugin does not say whose fault a failed connection is. It is usually the peer's.
     #[cold]
-    fn blame(&self, failure: Error) -> Error {
+    fn attribute_to_peer(&self, failure: Error) -> Error {
         let peer = self.peer;
-        match &self.departure {
+        match &self.disconnection {
             _ if failure.peer().is_some() => failure,
-            Some((departure, _)) => departure.clone(),
+            Some((disconnection, _)) => disconnection.clone(),
             None => {
                 let problem = format_args!("the link to rank {peer} failed: {}", failure.problem());
                 Error::new(ErrorKind::PeerLost, problem, failure.remedy()).with_peer(peer)
@@ -193,55 +197,58 @@ impl Link {
         }
     }
 
-    fn push(&mut self) -> Result<()> {
-        let half = &mut self.outgoing;
-        if let (true, Some(handle)) = (half.is_opening(), &mut self.peer_handle) {
-            half.connection = Connection::connect(self.plugin, self.device, handle, &half.ring)?;
+    fn progress_sends(&mut self) -> Result<()> {
+        let direction = &mut self.outgoing;
+        if let (true, Some(handle)) = (direction.is_opening(), &mut self.peer_handle) {
+            direction.connection =
+                Connection::connect(self.plugin, self.device, handle, &direction.ring)?;
         }
-        let Some(connection) = &mut half.connection else { return Ok(()) };
+        let Some(connection) = &mut direction.connection else { return Ok(()) };
         while connection.finish_oldest()?.is_some() {
-            half.finished += 1;
+            direction.finished += 1;
         }
-        while let Some(&len) = half.waiting.front()
+        while let Some(&len) = direction.waiting.front()
             && connection.in_flight() < SENDS_IN_FLIGHT
         {
-            let number = half.finished + connection.in_flight();
-            let slot = half.ring.slot(number);
-            // SAFETY: the slot is aligned, and `reserve` lends it again only after the request.
+            let number = direction.finished + connection.in_flight();
+            let slot = direction.ring.slot(number);
+            // SAFETY: the slot is aligned, and `reserve` returns it again only after the request.
             let posted = unsafe {
-                (*slot.cast::<Header>()).announced = number + half.waiting.len() as u64;
+                (*slot.cast::<Header>()).announced = number + direction.waiting.len() as u64;
                 connection.send(slot, HEADER_BYTES + len)?
             };
             if !posted {
                 break;
             }
-            half.waiting.pop_front();
+            direction.waiting.pop_front();
         }
         Ok(())
     }
 
-    fn pull(&mut self) -> Result<()> {
-        let half = &mut self.incoming;
-        if let (true, Some(listener)) = (half.is_opening(), &self.listener)
+    fn progress_receives(&mut self) -> Result<()> {
+        let direction = &mut self.incoming;
+        if let (true, Some(listener)) = (direction.is_opening(), &self.listener)
             && self.peer_handle.is_some()
         {
-            half.connection = listener.accept(&half.ring)?;
-            self.listener.take_if(|_| half.connection.is_some());
+            direction.connection = listener.accept(&direction.ring)?;
+            self.listener.take_if(|_| direction.connection.is_some());
         }
-        let Some(connection) = &mut half.connection else { return Ok(()) };
+        let Some(connection) = &mut direction.connection else { return Ok(()) };
         while let Some(len) = connection.finish_oldest()? {
             let len = usize::try_from(len).ok().filter(|len| *len <= self.limit);
             let len = len.and_then(|len| len.checked_sub(HEADER_BYTES));
-            half.waiting.push_back(len.ok_or_else(|| Error::garbled(self.peer, "a message"))?);
+            direction.waiting.push_back(len.ok_or_else(|| Error::garbled(self.peer, "a message"))?);
             // SAFETY: the slot is aligned, and any bytes make a header.
-            let header = unsafe { half.ring.slot(half.finished).cast::<Header>().read() };
+            let header = unsafe { direction.ring.slot(direction.finished).cast::<Header>().read() };
             self.announced = self.announced.max(header.announced);
-            half.finished += 1;
+            direction.finished += 1;
         }
-        let released = half.finished - half.waiting.len() as u64;
-        for number in half.finished + connection.in_flight()..self.announced.min(released + DEPTH) {
+        let released = direction.finished - direction.waiting.len() as u64;
+        for number in
+            direction.finished + connection.in_flight()..self.announced.min(released + DEPTH)
+        {
             // SAFETY: the slot's last message was released, and it is read only after the request.
-            if !unsafe { connection.receive(half.ring.slot(number), self.limit) }? {
+            if !unsafe { connection.receive(direction.ring.slot(number), self.limit) }? {
                 break;
             }
         }
@@ -254,8 +261,8 @@ impl Link {
 
     pub fn reserve(&mut self, len: usize) -> Result<Option<NonNull<u8>>> {
         self.outgoing.health()?;
-        if let Some((departure, _)) = &self.departure {
-            return Err(departure.clone());
+        if let Some((disconnection, _)) = &self.disconnection {
+            return Err(disconnection.clone());
         }
         if len > self.limit - HEADER_BYTES {
             let problem = format_args!("a message of {len} bytes is too long for the plugin");
@@ -270,7 +277,7 @@ impl Link {
 
     /// # Safety
     ///
-    /// `reserve` has lent a slot for `len` bytes.
+    /// `reserve` has returned a slot for `len` bytes.
     pub unsafe fn send(&mut self, signature: Signature, len: usize) -> Result<()> {
         self.outgoing.health()?;
         let slot = self.outgoing.ring.slot(self.next_number());
@@ -281,20 +288,23 @@ impl Link {
     }
 
     pub fn flush(&mut self) -> Result<bool> {
-        let half = &self.outgoing;
-        if half.waiting.is_empty() && half.posted() == half.finished && !half.has_lost_requests {
+        let direction = &self.outgoing;
+        if direction.waiting.is_empty()
+            && direction.posted() == direction.finished
+            && !direction.has_lost_requests
+        {
             return Ok(true);
         }
-        half.health().map(|()| false)
+        direction.health().map(|()| false)
     }
 
     pub fn receive(&mut self) -> Result<Option<Arrival>> {
-        let half = &self.incoming;
-        let Some(&len) = half.waiting.front() else {
-            self.announced = self.announced.max(half.finished + 1);
-            return half.health().map(|()| None);
+        let direction = &self.incoming;
+        let Some(&len) = direction.waiting.front() else {
+            self.announced = self.announced.max(direction.finished + 1);
+            return direction.health().map(|()| None);
         };
-        let slot = half.ring.slot(half.finished - half.waiting.len() as u64);
+        let slot = direction.ring.slot(direction.finished - direction.waiting.len() as u64);
         // SAFETY: the slot is aligned, and any bytes make a header.
         let signature = unsafe { slot.cast::<Header>().read() }.signature;
         Ok(Some(Arrival { signature, data: slot.wrapping_add(HEADER_BYTES), len }))

@@ -20,7 +20,7 @@ unsafe extern "C" {
     );
 }
 
-/// The first warning is usually the cause, and the last says what came of it.
+/// The first warning is usually the cause, and the last its consequence.
 const MAX_WARNINGS: usize = 3;
 
 thread_local! {

@@ -1,6 +1,6 @@
 //! A plugin that has been started, and its devices.
 //!
-//! Every call into its table rests on the promise made to [`NetPlugin::start`].
+//! Every call into the plugin's table relies on the safety contract of [`NetPlugin::start`].
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -10,19 +10,20 @@ use std::sync::{Mutex, PoisonError};
 
 use ccl_core::{Error, ErrorKind, Result};
 
-use crate::abi::{self, Config, Handle, Object, Properties, Status, Table, Traffic};
+use crate::abi::{self, CommonFunctions, Config, Handle, Object, Properties, Status, Table};
 use crate::logger;
 
 const DEFAULT_CONFIG: Config = Config { traffic_class: -1 };
 const MAX_DEVICES: c_int = 256;
 
 /// A network plugin for NCCL. It is started once in a process, and never stopped.
+#[doc(alias = "ncclNet_t")]
 pub struct NetPlugin {
     origin: String,
     pub(crate) name: String,
     pub(crate) devices: Vec<Device>,
-    pub(crate) traffic: Traffic,
-    opening: Opening,
+    pub(crate) functions: CommonFunctions,
+    connect_functions: ConnectFunctions,
 }
 
 // SAFETY: NCCL too calls a plugin from several threads, with one at a time on each connection.
@@ -38,7 +39,7 @@ pub(crate) struct Device {
     pub max_message: usize,
 }
 
-enum Opening {
+enum ConnectFunctions {
     V10(Option<abi::Listen10>, Option<abi::Connect10>),
     V11(Option<abi::Listen11>, Option<abi::Connect11>, Object),
 }
@@ -49,7 +50,7 @@ impl NetPlugin {
     ///
     /// # Safety
     ///
-    /// The symbols keep to NCCL's interface, and their code is never unloaded.
+    /// The symbols implement NCCL's interface, and their code is never unloaded.
     pub unsafe fn start(
         find: impl Fn(&CStr) -> Option<NonNull<c_void>>,
         origin: impl Display,
@@ -71,7 +72,11 @@ impl NetPlugin {
                     let init = table.read().init;
                     check(&origin, "init", init.map(|f| f(&mut context, 1, config, log, profile)))?;
                     let table = table.read();
-                    Self::new(origin, table, Opening::V11(table.listen, table.connect, context))
+                    Self::new(
+                        origin,
+                        table,
+                        ConnectFunctions::V11(table.listen, table.connect, context),
+                    )
                 } else {
                     let table = table.cast::<abi::Table10>();
                     check(
@@ -80,7 +85,7 @@ impl NetPlugin {
                         table.read().init.map(|f| f(logger::logger(), profile)),
                     )?;
                     let table = table.read();
-                    Self::new(origin, table, Opening::V10(table.listen, table.connect))
+                    Self::new(origin, table, ConnectFunctions::V10(table.listen, table.connect))
                 }
             };
             Ok(&*Box::leak(Box::new(plugin?)))
@@ -92,7 +97,7 @@ impl NetPlugin {
     unsafe fn new<I, L, C>(
         origin: String,
         table: Table<I, L, C>,
-        opening: Opening,
+        connect_functions: ConnectFunctions,
     ) -> Result<Self> {
         let (mut count, mut devices) = (0, Vec::new());
         // SAFETY: see the top of the file. All zeros are valid properties.
@@ -121,7 +126,7 @@ impl NetPlugin {
         // SAFETY: see the top of the file.
         let name = unsafe { text(table.name) };
         log::info!("NCCL plugin {origin} is {name}, with {} devices", devices.len());
-        Ok(Self { origin, name, devices, traffic: table.traffic, opening })
+        Ok(Self { origin, name, devices, functions: table.functions, connect_functions })
     }
 
     /// The error, if any, of a call to `function`. `None` means that the table lacks it.
@@ -137,9 +142,11 @@ impl NetPlugin {
         let mut listener = ptr::null_mut();
         // SAFETY: see the top of the file.
         let status = unsafe {
-            match self.opening {
-                Opening::V10(listen, _) => listen.map(|f| f(device, handle, &mut listener)),
-                Opening::V11(listen, _, context) => {
+            match self.connect_functions {
+                ConnectFunctions::V10(listen, _) => {
+                    listen.map(|f| f(device, handle, &mut listener))
+                }
+                ConnectFunctions::V11(listen, _, context) => {
                     listen.map(|f| f(context, device, handle, &mut listener))
                 }
             }
@@ -157,11 +164,11 @@ impl NetPlugin {
         let (mut config, [mut made, mut offload]) = (DEFAULT_CONFIG, [ptr::null_mut(); 2]);
         // SAFETY: see the top of the file.
         let status = unsafe {
-            match self.opening {
-                Opening::V10(_, connect) => {
+            match self.connect_functions {
+                ConnectFunctions::V10(_, connect) => {
                     connect.map(|f| f(device, &mut config, handle, &mut made, &mut offload))
                 }
-                Opening::V11(_, connect, context) => {
+                ConnectFunctions::V11(_, connect, context) => {
                     connect.map(|f| f(context, device, handle, &mut made, &mut offload))
                 }
             }
@@ -185,8 +192,12 @@ fn failure(origin: &str, function: &str, status: Option<Status>) -> Error {
         return unavailable(origin, format_args!("has no `{function}` function"), REMEDY);
     };
     let class = STATUSES.get(status as usize).unwrap_or(&"an unknown");
-    let said: String = logger::take_warnings().iter().map(|line| format!(": {line}")).collect();
-    unavailable(origin, format_args!("had {class} error ({status}) in `{function}`{said}"), REMEDY)
+    let warnings: String = logger::take_warnings().iter().map(|line| format!(": {line}")).collect();
+    unavailable(
+        origin,
+        format_args!("had {class} error ({status}) in `{function}`{warnings}"),
+        REMEDY,
+    )
 }
 
 fn unavailable(origin: &str, problem: impl Display, remedy: &str) -> Error {

@@ -1,4 +1,4 @@
-//! All links of one rank.
+//! The [`Transport`] implementation: all links of one rank.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ptr::NonNull;
@@ -15,19 +15,20 @@ use ccl_socket::system_error_with;
 use crate::NetPlugin;
 use crate::abi::Handle;
 use crate::link::{HEADER_BYTES, Link};
-use crate::nap::Nap;
 use crate::plugin::Device;
+use crate::poll_timer::PollTimer;
 
 /// Changes with anything that this crate puts on the wire.
 const PROTOCOL: u8 = 1;
 const MAX_MESSAGE: usize = 256 << 10;
 const MAX_STRIPES: usize = 4;
 /// How often a busy rank spends a system call on its side channel.
-const SOCKET_INTERVAL: Duration = Duration::from_millis(1);
-/// A longer gap between two calls of `progress` means that the rank was away, not polling.
+const SIDE_CHANNEL_INTERVAL: Duration = Duration::from_millis(1);
+/// A longer gap between two calls of `progress` means that the rank was doing other work, not
+/// polling.
 const LONGEST_POLL: Duration = Duration::from_millis(20);
 
-/// One end's invitation to connect.
+/// The listen handle that one end of a link sends to the other.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Offer {
@@ -41,19 +42,19 @@ pub struct NetTransport {
     rank: usize,
     devices: Vec<&'static Device>,
     max_message: usize,
-    /// The start of every address that this rank can reach.
-    family: Vec<u8>,
+    /// The prefix of every compatible address: protocol version, message limit and plugin name.
+    address_prefix: Vec<u8>,
     listeners: Listeners,
     links: Vec<Link>,
     link_ids: HashMap<(usize, u8), LinkId>,
     busy: BTreeSet<LinkId>,
     /// Offers for links that this end has not opened yet.
     early_offers: HashMap<(usize, u8), Handle>,
-    departures: HashMap<usize, Error>,
+    disconnections: HashMap<usize, Error>,
     side: SideChannel<Offer>,
-    sockets_served: Instant,
+    side_channel_polled: Instant,
     polled: Instant,
-    nap: Nap,
+    timer: PollTimer,
 }
 
 impl NetTransport {
@@ -79,22 +80,22 @@ impl NetTransport {
             rank: setup.identity().rank,
             devices,
             max_message,
-            family: format!("{PROTOCOL} {max_message} {}\0", plugin.name).into(),
+            address_prefix: format!("{PROTOCOL} {max_message} {}\0", plugin.name).into(),
             listeners: side.listeners().map_err(socket_error)?,
             links: Vec::new(),
             link_ids: HashMap::new(),
             busy: BTreeSet::new(),
             early_offers: HashMap::new(),
-            departures: HashMap::new(),
+            disconnections: HashMap::new(),
             side,
-            sockets_served: Instant::now(),
+            side_channel_polled: Instant::now(),
             polled: Instant::now(),
-            nap: Nap::new().map_err(socket_error)?,
+            timer: PollTimer::new().map_err(socket_error)?,
         })
     }
 
     fn listeners_at(&self, address: &[u8]) -> Option<Listeners> {
-        Listeners::decode(address.strip_prefix(&self.family[..])?)
+        Listeners::decode(address.strip_prefix(&self.address_prefix[..])?)
     }
 
     fn busy_link(&mut self, link: LinkId) -> &mut Link {
@@ -102,23 +103,23 @@ impl NetTransport {
         &mut self.links[link]
     }
 
-    fn serve_sockets(&mut self) -> Result<()> {
-        self.sockets_served = self.polled;
+    fn poll_side_channel(&mut self) -> Result<()> {
+        self.side_channel_polled = self.polled;
         for event in self.side.poll().map_err(socket_error)? {
             match event {
                 Event::Said(peer, Offer { channel, handle }) => {
                     match self.link_ids.get(&(peer, channel as u8)) {
-                        Some(&link) => self.links[link].hear(handle),
+                        Some(&link) => self.links[link].on_peer_handle(handle),
                         None => drop(self.early_offers.insert((peer, channel as u8), handle)),
                     }
                 }
-                Event::Gone(peer, departure) => {
+                Event::Gone(peer, disconnection) => {
                     for channel in 0..=u8::MAX {
                         if let Some(&link) = self.link_ids.get(&(peer, channel)) {
-                            self.busy_link(link).note_departure(&departure);
+                            self.busy_link(link).on_disconnection(&disconnection);
                         }
                     }
-                    self.departures.entry(peer).or_insert(departure);
+                    self.disconnections.entry(peer).or_insert(disconnection);
                 }
             }
         }
@@ -147,7 +148,7 @@ unsafe impl Transport for NetTransport {
     }
 
     fn address(&self) -> Vec<u8> {
-        [&self.family[..], &self.listeners.encode()].concat()
+        [&self.address_prefix[..], &self.listeners.encode()].concat()
     }
 
     fn reach(&self, address: &[u8]) -> Option<LinkCost> {
@@ -176,12 +177,15 @@ unsafe impl Transport for NetTransport {
             .call(peer, &listeners)
             .and_then(|()| self.side.say(peer, offer))
             .map_err(socket_error)?;
-        self.early_offers.remove(&(peer, channel)).into_iter().for_each(|it| link.hear(it));
-        self.departures.get(&peer).into_iter().for_each(|it| link.note_departure(it));
+        self.early_offers
+            .remove(&(peer, channel))
+            .into_iter()
+            .for_each(|it| link.on_peer_handle(it));
+        self.disconnections.get(&peer).into_iter().for_each(|it| link.on_disconnection(it));
         self.links.push(link);
         self.link_ids.insert((peer, channel), id);
         self.busy.insert(id);
-        self.nap.last_movement = Instant::now();
+        self.timer.last_progress = Instant::now();
         Ok(id)
     }
 
@@ -220,13 +224,13 @@ unsafe impl Transport for NetTransport {
     fn progress(&mut self) -> Result<()> {
         let before = mem::replace(&mut self.polled, Instant::now());
         let is_opening = self.busy.iter().any(|&link| self.links[link].awaits_handle());
-        if is_opening || self.polled - self.sockets_served >= SOCKET_INTERVAL {
-            self.serve_sockets()?;
+        if is_opening || self.polled - self.side_channel_polled >= SIDE_CHANNEL_INTERVAL {
+            self.poll_side_channel()?;
         }
         let polled = LONGEST_POLL.min(self.polled - before);
         self.busy.retain(|&link| {
             if self.links[link].progress(polled) {
-                self.nap.last_movement = self.polled;
+                self.timer.last_progress = self.polled;
             }
             self.links[link].is_busy()
         });
@@ -234,6 +238,6 @@ unsafe impl Transport for NetTransport {
     }
 
     fn arm(&mut self) -> Result<Option<i32>> {
-        self.nap.start().map(Some).map_err(socket_error)
+        self.timer.start().map(Some).map_err(socket_error)
     }
 }

@@ -1,4 +1,4 @@
-//! One link: its queue pair, its rings, how it opens and how it ends.
+//! One link: its queue pair and rings, its handshake and its teardown.
 
 mod receive;
 mod send;
@@ -14,7 +14,7 @@ use ccl_core::transport::LinkId;
 use ccl_core::{Error, ErrorKind, Result};
 
 use crate::verbs::{
-    Buffer, Completion, CompletionQueue, Device, Path, Pinned, QueuePair, RECEIVE_DEPTH,
+    Buffer, Completion, CompletionQueue, Device, MemoryRegion, Path, QueuePair, RECEIVE_DEPTH,
     SEND_DEPTH, Span,
 };
 use crate::window::{Credit, DEPTH, Immediate, RING_BYTES, Window};
@@ -25,16 +25,18 @@ pub const RINGS_BYTES: usize = 2 * RING_BYTES + 4096;
 const SEND_RING: usize = RING_BYTES;
 const SCRATCH: usize = 2 * RING_BYTES;
 
-/// Writes that carry only counts. The rest of the send queue is for messages and one read.
-const MAX_NOTICES: usize = SEND_DEPTH - DEPTH - 1;
-// Each message can cost the peer a receive for itself, and us one each for its fetch and release.
+/// The limit on credit updates in flight: writes that carry only the immediate word. The rest of
+/// the send queue is for messages and one read.
+const MAX_CREDIT_UPDATES: usize = SEND_DEPTH - DEPTH - 1;
+// A message consumes one posted receive at the peer, and up to two here: for the acknowledgement of
+// its read, and for its credit.
 const _: () = assert!(RECEIVE_DEPTH >= 3 * DEPTH);
 
 /// The low bits of a work request's id. The rest is its link.
 const KIND_BITS: u32 = 2;
 const RECEIVE: u64 = 0;
 const MESSAGE: u64 = 1;
-const NOTICE: u64 = 2;
+const CREDIT_UPDATE: u64 = 2;
 const READ: u64 = 3;
 
 /// The link that a completion belongs to.
@@ -42,22 +44,22 @@ pub fn owner(completion: &Completion) -> LinkId {
     (completion.id() >> KIND_BITS) as LinkId
 }
 
-/// What the ends of a link tell each other over the side channel.
+/// A link's handshake message, which travels over the side channel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub struct Frame {
+pub struct Handshake {
     pub channel: u8,
     /// 0 offers the queue pair and ring below; 1 says that the sender's pair can now receive.
     pub ready: u8,
     pub reserved: u16,
     pub queue_pair: u32,
-    /// Both ends' values, combined, give the first packet number.
+    /// Both ends' values, combined, give the initial packet sequence number.
     pub nonce: u32,
     pub ring_key: u32,
     pub ring_address: u64,
 }
 
-/// Where a link runs.
+/// The peer, ports and queues of a link.
 pub struct Route {
     pub peer: usize,
     pub channel: u8,
@@ -72,7 +74,7 @@ pub struct Route {
 }
 
 pub struct Link {
-    // The pairs come first, so that they are gone before the memory that they use.
+    // The queue pairs come first, so that they are destroyed before the memory that they use.
     pair: Option<QueuePair>,
     loopback: Option<QueuePair>,
     id: LinkId,
@@ -81,25 +83,26 @@ pub struct Link {
     nonce: u32,
     peer_ring: Option<Span>,
     peer_ready: bool,
-    /// Set once the peer has left. It becomes the failure when our last writes have ended.
-    departure: Option<Error>,
+    /// Set once the peer has disconnected. It becomes the failure when our last writes have
+    /// completed.
+    disconnection: Option<Error>,
     failure: Option<Error>,
 
     window: Window,
     /// The offset and length of the next message.
     reserved: Option<(usize, usize)>,
-    /// Payloads that the peer has yet to read, oldest first.
-    loans: VecDeque<Arc<Pinned>>,
-    loans_returned: u8,
-    loans_lost: bool,
+    /// Rendezvous payloads that the peer has yet to read, oldest first.
+    rendezvous: VecDeque<Arc<MemoryRegion>>,
+    rendezvous_completed: u8,
+    rendezvous_lost: bool,
 
     arrivals: VecDeque<Incoming>,
-    /// How far the oldest arrival has come.
+    /// The state of the oldest arrival's payload.
     fetch: Fetch,
     credit: Credit,
     fetched: u8,
-    owes_fetch_notice: bool,
-    notices_in_flight: usize,
+    owes_read_ack: bool,
+    updates_in_flight: usize,
 }
 
 impl Link {
@@ -114,59 +117,64 @@ impl Link {
             nonce: RandomState::new().hash_one(id) as u32,
             peer_ring: None,
             peer_ready: false,
-            departure: None,
+            disconnection: None,
             failure: None,
             window: Window::default(),
             reserved: None,
-            loans: VecDeque::new(),
-            loans_returned: 0,
-            loans_lost: false,
+            rendezvous: VecDeque::new(),
+            rendezvous_completed: 0,
+            rendezvous_lost: false,
             arrivals: VecDeque::with_capacity(DEPTH),
             fetch: Fetch::NotBegun,
             credit: Credit::default(),
             fetched: 0,
-            owes_fetch_notice: false,
-            notices_in_flight: 0,
+            owes_read_ack: false,
+            updates_in_flight: 0,
         };
-        (0..RECEIVE_DEPTH).try_for_each(|_| link.pair()?.expect(link.request(RECEIVE)))?;
+        (0..RECEIVE_DEPTH).try_for_each(|_| link.pair()?.post_receive(link.request(RECEIVE)))?;
         Ok(link)
     }
 
-    /// What the peer needs in order to join this end.
-    pub fn offer(&self) -> Frame {
+    /// What the peer needs in order to connect to this end.
+    pub fn offer(&self) -> Handshake {
         let ring = self.rings.pinned.remote(self.rings.at(0), RING_BYTES);
-        Frame {
+        Handshake {
             channel: self.route.channel,
             queue_pair: self.pair.as_ref().map_or(0, QueuePair::number),
             nonce: self.nonce,
             ring_key: ring.key,
             ring_address: ring.address,
-            ..Frame::default()
+            ..Handshake::default()
         }
     }
 
-    /// Takes a frame from the peer, and gives the reply. Nothing is sent until the peer says that
-    /// it is ready: it may be arbitrarily late, and a card gives up after a few retries.
-    pub fn hear(&mut self, frame: Frame) -> Option<Frame> {
-        match (frame.ready, self.peer_ring) {
+    /// Handles a handshake message, and returns the reply. Nothing is written until the peer is
+    /// ready: it may be arbitrarily late, and a NIC gives up after a few retries.
+    pub fn on_handshake(&mut self, handshake: Handshake) -> Option<Handshake> {
+        match (handshake.ready, self.peer_ring) {
             (0, None) => {
-                // A random start keeps out packets meant for an earlier pair of the same number.
-                let start = (self.nonce ^ frame.nonce) & 0xff_ffff;
+                // A random initial sequence number rejects packets meant for an earlier queue pair
+                // of the same number.
+                let start = (self.nonce ^ handshake.nonce) & 0xff_ffff;
                 let path = &self.route.path;
-                let joined =
-                    self.pair().and_then(|pair| pair.connect(path, frame.queue_pair, start));
-                self.check("join its queue pair", joined).ok()?;
-                let (address, key) = (frame.ring_address, frame.ring_key);
+                let connected =
+                    self.pair().and_then(|pair| pair.connect(path, handshake.queue_pair, start));
+                self.check("connect its queue pair", connected).ok()?;
+                let (address, key) = (handshake.ring_address, handshake.ring_key);
                 self.peer_ring = Some(Span { address, len: RING_BYTES, key });
-                return Some(Frame { channel: self.route.channel, ready: 1, ..Frame::default() });
+                return Some(Handshake {
+                    channel: self.route.channel,
+                    ready: 1,
+                    ..Handshake::default()
+                });
             }
             (1, Some(_)) => self.peer_ready = true,
             _ => {
-                self.note_violation("opened a link out of turn");
+                self.record_violation("opened a link out of turn");
                 self.close();
             }
         }
-        self.send_notice();
+        self.send_credit_update();
         None
     }
 
@@ -180,42 +188,46 @@ impl Link {
             return;
         }
         if let Some(fault) = completion.fault() {
-            return self.note_fault(fault);
+            return self.record_fault(fault);
         }
         match completion.id() & ((1 << KIND_BITS) - 1) {
-            MESSAGE => self.window.note_written(),
-            NOTICE => self.notices_in_flight -= 1,
+            MESSAGE => self.window.on_written(),
+            CREDIT_UPDATE => self.updates_in_flight -= 1,
             READ => self.finish_read(),
             _ => match completion.immediate() {
                 Some(word) => self.take_write(bytemuck::cast(word)),
-                None => self.note_violation("sent a write without its immediate word"),
+                None => self.record_violation("sent a write without its immediate word"),
             },
         }
-        self.send_notice();
+        self.send_credit_update();
     }
 
     fn take_write(&mut self, immediate: Immediate) {
-        // A write can overtake the frame that says so.
+        // A write can overtake the handshake message that says that the peer is ready.
         self.peer_ready = self.peer_ring.is_some();
         if !self.take_counts(immediate) {
-            return self.note_violation("returned more credit than it had");
+            return self.record_violation("returned more credit than it had");
         }
         if immediate.offset().is_some_and(|offset| !self.take_message(offset)) {
-            return self.note_violation("wrote a message outside its credit");
+            return self.record_violation("wrote a message outside its credit");
         }
-        if let Err(cause) = self.pair().and_then(|pair| pair.expect(self.request(RECEIVE))) {
-            self.note_fault(format_args!("cannot post a receive: {cause}"));
+        if let Err(cause) = self.pair().and_then(|pair| pair.post_receive(self.request(RECEIVE))) {
+            self.record_fault(format_args!("cannot post a receive: {cause}"));
         }
     }
 
-    /// Tells the peer our counts, if it could be waiting for them.
-    fn send_notice(&mut self) {
-        let due = self.owes_fetch_notice || self.credit.is_due();
-        if due && self.peer_ready && self.notices_in_flight < MAX_NOTICES && !self.is_ending() {
-            self.owes_fetch_notice = false;
-            self.notices_in_flight += 1;
-            if let Err(cause) = self.write(NOTICE, None, 0) {
-                self.note_fault(format_args!("cannot post a write: {cause}"));
+    /// Sends a credit update, if the peer could be waiting for one.
+    fn send_credit_update(&mut self) {
+        let due = self.owes_read_ack || self.credit.is_due();
+        if due
+            && self.peer_ready
+            && self.updates_in_flight < MAX_CREDIT_UPDATES
+            && !self.is_closing()
+        {
+            self.owes_read_ack = false;
+            self.updates_in_flight += 1;
+            if let Err(cause) = self.write(CREDIT_UPDATE, None, 0) {
+                self.record_fault(format_args!("cannot post a write: {cause}"));
             }
         }
     }
@@ -239,22 +251,23 @@ impl Link {
         Ok(self.pair.as_ref().ok_or(io::ErrorKind::NotConnected)?)
     }
 
-    fn is_ending(&self) -> bool {
-        self.failure.is_some() || self.departure.is_some()
+    fn is_closing(&self) -> bool {
+        self.failure.is_some() || self.disconnection.is_some()
     }
 
-    /// Whether the peer's card has acknowledged all that we sent.
-    pub fn is_quiet(&self) -> bool {
+    /// Whether the peer's NIC has acknowledged all that we sent.
+    pub fn is_drained(&self) -> bool {
         self.window.unwritten() == 0 && !self.is_fetching()
     }
 
-    pub fn note_departure(&mut self, departure: Error) {
-        self.departure.get_or_insert(departure);
+    pub fn on_disconnection(&mut self, disconnection: Error) {
+        self.disconnection.get_or_insert(disconnection);
     }
 
-    /// Makes the departure final. Take the last completions next, then call [`close`](Self::close).
+    /// Moves the queue pair to the error state after a disconnection. Drain the completions next,
+    /// then call [`close`](Self::close).
     pub fn halt(&mut self) {
-        self.failure = self.failure.take().or_else(|| self.departure.clone());
+        self.failure = self.failure.take().or_else(|| self.disconnection.clone());
         let _ = self.pair().and_then(QueuePair::halt);
     }
 
@@ -262,15 +275,16 @@ impl Link {
         self.failure.is_some() && self.pair.is_some()
     }
 
-    /// Takes all of the caller's memory back from the device. The rings stay, as they may be lent.
+    /// Ends the NIC's access to the caller's memory. The rings stay, as the caller may still point
+    /// into them.
     pub fn close(&mut self) {
         (self.pair, self.loopback) = (None, None);
-        self.loans_lost |= !self.loans.is_empty();
-        self.loans.clear();
+        self.rendezvous_lost |= !self.rendezvous.is_empty();
+        self.rendezvous.clear();
         self.abandon_fetch();
     }
 
-    /// The link's failure, if it has one. It is closed before the caller hears of that.
+    /// The link's failure, if it has one. The link is closed before the error is returned.
     fn health(&mut self) -> Result<()> {
         let Some(failure) = self.failure.clone() else { return Ok(()) };
         self.close();
@@ -279,16 +293,16 @@ impl Link {
 
     fn check(&mut self, action: &str, result: io::Result<()>) -> Result<()> {
         if let Err(cause) = result {
-            self.note_fault(format_args!("cannot {action}: {cause}"));
+            self.record_fault(format_args!("cannot {action}: {cause}"));
         }
         self.health()
     }
 
     #[cold]
-    fn note_fault(&mut self, fault: impl Display) {
+    fn record_fault(&mut self, fault: impl Display) {
         let Route { peer, description, .. } = &self.route;
         self.failure.get_or_insert_with(|| {
-            self.departure.clone().unwrap_or_else(|| {
+            self.disconnection.clone().unwrap_or_else(|| {
                 Error::new(
                     ErrorKind::PeerLost,
                     format_args!("the verbs link to rank {peer} ({description}) failed: {fault}"),
@@ -301,7 +315,7 @@ impl Link {
     }
 
     #[cold]
-    fn note_violation(&mut self, violation: &str) {
+    fn record_violation(&mut self, violation: &str) {
         let peer = self.route.peer;
         let problem = format_args!("rank {peer} {violation} over verbs");
         let error = Error::new(ErrorKind::Protocol, problem, "run one version of ccl on all ranks");

@@ -10,7 +10,7 @@ use ccl_core::{Error, Result};
 
 use super::{Link, READ, SCRATCH};
 use crate::registry::Registry;
-use crate::verbs::{Access, Pinned, QueuePair, Span};
+use crate::verbs::{Access, MemoryRegion, QueuePair, Span};
 use crate::window::{self, DEPTH, HEADER_BYTES, Header};
 
 /// A message in the ring. The header is a copy, which the peer cannot change after its check.
@@ -21,31 +21,31 @@ pub(super) struct Incoming {
 }
 
 impl Incoming {
-    fn is_lent(&self) -> bool {
+    fn is_rendezvous(&self) -> bool {
         self.header.address != 0
     }
 }
 
-/// The way of the oldest message's payload to where the caller will find it.
+/// The progress of the oldest message's payload to its destination.
 pub(super) enum Fetch {
     NotBegun,
     /// `target` is `None` if the payload goes to the ring.
     Reading {
         to: *mut u8,
-        target: Option<Arc<Pinned>>,
+        target: Option<Arc<MemoryRegion>>,
         on_device: bool,
     },
     /// A completion can overtake data on its way to a GPU. A read from the GPU cannot.
     Flushing {
         to: *mut u8,
-        _target: Arc<Pinned>,
+        _target: Arc<MemoryRegion>,
     },
     Done {
         at: *const u8,
     },
 }
 
-// SAFETY: the pointers are to the link's ring, or to a target that the caller has lent to it.
+// SAFETY: the pointers are to the link's ring, or to a target that the caller has given it.
 unsafe impl Send for Fetch {}
 
 impl Link {
@@ -76,10 +76,12 @@ impl Link {
             // SAFETY: the caller's promise.
             unsafe { self.begin_fetch(registry, message, target.map(|to| to.as_ptr().cast())) }?;
         }
-        // A rank may exit once it has its message, and the lender must still learn of the read.
-        let lender_knows = !self.owes_fetch_notice && self.notices_in_flight == 0;
+        // A rank may exit once it has its message, so first acknowledge the read to the sender.
+        let is_acknowledged = !self.owes_read_ack && self.updates_in_flight == 0;
         match self.fetch {
-            Fetch::Done { at } if !message.is_lent() || lender_knows || self.is_ending() => {
+            Fetch::Done { at }
+                if !message.is_rendezvous() || is_acknowledged || self.is_closing() =>
+            {
                 Ok(Some(Arrival { signature, data: at, len }))
             }
             _ => self.health().map(|()| None),
@@ -88,7 +90,7 @@ impl Link {
 
     /// # Safety
     ///
-    /// `target` has the message's length, and is lent until the message has arrived.
+    /// `target` has the message's length, and stays writable until the message has arrived.
     unsafe fn begin_fetch(
         &mut self,
         registry: &Registry,
@@ -98,7 +100,7 @@ impl Link {
         let Header { len, key, address, .. } = message.header;
         let (len, in_ring) = (len as usize, self.rings.at(message.offset + HEADER_BYTES));
         let on_device = target.is_some_and(|target| registry.is_on_device(target, len));
-        if !message.is_lent() && !on_device {
+        if !message.is_rendezvous() && !on_device {
             self.fetch = Fetch::Done { at: in_ring };
             return Ok(());
         }
@@ -109,16 +111,16 @@ impl Link {
             |to| Some((to, unsafe { registry.pin(rail, Region::host(to, len), Access::Target) }?));
         let (to, target) = target.and_then(pin).unzip();
         let to = to.unwrap_or(in_ring);
-        let landing = target.as_deref().unwrap_or(&self.rings.pinned).local(to, len);
+        let destination = target.as_deref().unwrap_or(&self.rings.pinned).local(to, len);
         self.fetch = Fetch::Reading { to, target, on_device };
         let (id, own_ring) = (self.request(READ), self.rings.pinned.remote(in_ring, len));
-        // SAFETY: `self.fetch` keeps the landing place pinned until the read ends.
+        // SAFETY: `self.fetch` keeps the destination pinned until the read ends.
         let posted = unsafe {
-            match message.is_lent() {
-                true => {
-                    self.pair().and_then(|pair| pair.read(id, Span { address, len, key }, landing))
-                }
-                false => self.loopback().and_then(|pair| pair.read(id, own_ring, landing)),
+            match message.is_rendezvous() {
+                true => self
+                    .pair()
+                    .and_then(|pair| pair.read(id, Span { address, len, key }, destination)),
+                false => self.loopback().and_then(|pair| pair.read(id, own_ring, destination)),
             }
         };
         self.check("post a read", posted)
@@ -127,9 +129,9 @@ impl Link {
     pub(super) fn finish_read(&mut self) {
         let (to, flush) = match mem::replace(&mut self.fetch, Fetch::NotBegun) {
             Fetch::Reading { to, target, on_device } => {
-                if self.arrivals.front().is_some_and(Incoming::is_lent) {
+                if self.arrivals.front().is_some_and(Incoming::is_rendezvous) {
                     self.fetched = self.fetched.wrapping_add(1);
-                    self.owes_fetch_notice = true;
+                    self.owes_read_ack = true;
                 }
                 (to, target.filter(|_| on_device))
             }
@@ -143,7 +145,7 @@ impl Link {
         // SAFETY: the rings outlast the pair.
         if let Err(cause) = self.loopback().and_then(|pair| unsafe { pair.read(id, byte, scratch) })
         {
-            self.note_fault(format_args!("cannot flush GPU memory: {cause}"));
+            self.record_fault(format_args!("cannot flush GPU memory: {cause}"));
         }
     }
 
@@ -158,7 +160,7 @@ impl Link {
         }
     }
 
-    /// A pair joined to itself, by which the card reaches GPU memory for us.
+    /// A queue pair connected to itself, through which the NIC copies to GPU memory and flushes it.
     fn loopback(&mut self) -> io::Result<&QueuePair> {
         let pair = match self.loopback.take() {
             Some(pair) => pair,
@@ -171,16 +173,16 @@ impl Link {
         Ok(self.loopback.insert(pair))
     }
 
-    /// A read that succeeded ended before its lender took the memory back, so this cannot fail
-    /// for that reason.
+    /// Never fails because the sender cancelled: a read that succeeded ended before the sender
+    /// deregistered its memory.
     pub fn release(&mut self) -> Result<()> {
         let (Fetch::Done { .. }, Some(message)) = (&self.fetch, self.arrivals.front()) else {
-            return Err(Error::invalid("no message is lent", "call receive first"));
+            return Err(Error::invalid("no message has been received", "call receive first"));
         };
         self.credit.release(message.header.len as usize);
         self.arrivals.pop_front();
         self.fetch = Fetch::NotBegun;
-        self.send_notice();
+        self.send_credit_update();
         Ok(())
     }
 }

@@ -13,8 +13,8 @@ use crate::window::{HEADER_BYTES, Header, Immediate, MAX_MESSAGE};
 impl Link {
     pub fn reserve(&mut self, len: usize) -> Result<Option<NonNull<u8>>> {
         self.health()?;
-        if let Some(departure) = &self.departure {
-            return Err(departure.clone());
+        if let Some(disconnection) = &self.disconnection {
+            return Err(disconnection.clone());
         }
         if len > MAX_MESSAGE {
             let problem = format_args!("a message of {len} bytes is too long for verbs");
@@ -30,7 +30,8 @@ impl Link {
         self.rings.at(SEND_RING + offset + HEADER_BYTES)
     }
 
-    /// A lent payload keeps its room in the ring, for a receiver that has nowhere else to put it.
+    /// A rendezvous reserves its payload's room in the ring too, for a receiver that gives no
+    /// target.
     ///
     /// # Safety
     ///
@@ -50,12 +51,13 @@ impl Link {
         let slot = self.slot(offset);
         if data != slot {
             let (rail, payload) = ((self.route.rail, &self.route.device), data.cast_mut());
-            // SAFETY: the memory is borrowed until `flush`, which waits for the loan, or `cancel`.
+            // SAFETY: the memory is borrowed until `flush`, which waits for the peer's read, or
+            // `cancel`.
             match unsafe { registry.pin(rail, Region::host(payload, len), Access::Source) } {
                 Some(pinned) => {
-                    let lent = pinned.remote(data, len);
-                    (header.key, header.address) = (lent.key, lent.address);
-                    self.loans.push_back(pinned);
+                    let remote = pinned.remote(data, len);
+                    (header.key, header.address) = (remote.key, remote.address);
+                    self.rendezvous.push_back(pinned);
                 }
                 // SAFETY: the slot has room, and memory on a GPU is always pinned.
                 None => unsafe { slot.copy_from_nonoverlapping(data, len) },
@@ -70,20 +72,21 @@ impl Link {
     }
 
     pub fn flush(&mut self) -> Result<bool> {
-        if self.window.unwritten() == 0 && self.loans.is_empty() && !self.loans_lost {
+        if self.window.unwritten() == 0 && self.rendezvous.is_empty() && !self.rendezvous_lost {
             return Ok(true);
         }
         self.health().map(|()| false)
     }
 
-    /// Takes back the room and the loans that the peer is done with, if its counts are possible.
+    /// Takes the peer's returned credit and completed reads. Returns whether its counts are
+    /// plausible.
     pub(super) fn take_counts(&mut self, immediate: Immediate) -> bool {
-        let returned = usize::from(immediate.fetched.wrapping_sub(self.loans_returned));
-        if returned > self.loans.len() {
+        let completed = usize::from(immediate.fetched.wrapping_sub(self.rendezvous_completed));
+        if completed > self.rendezvous.len() {
             return false;
         }
-        self.loans.drain(..returned);
-        self.loans_returned = immediate.fetched;
-        self.window.note_released(immediate.released)
+        self.rendezvous.drain(..completed);
+        self.rendezvous_completed = immediate.fetched;
+        self.window.on_released(immediate.released)
     }
 }

@@ -18,7 +18,7 @@ fn port(device: &str, gids: &[(u8, &str, Fabric)]) -> Port {
     }
 }
 
-/// A table as ConnectX cards have it, with a hole.
+/// A table as ConnectX NICs have it, with a hole.
 fn roce() -> Port {
     let gids = [
         (0, "fe80::1", RoceV1),

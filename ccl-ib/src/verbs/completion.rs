@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
-use super::{Device, done, made, sys};
+use super::{Device, check_object, check_status, sys};
 
-/// The end of a work request.
+/// A work completion.
 pub struct Completion<'a>(&'a sys::ibv_wc);
 
 impl Completion<'_> {
@@ -51,7 +51,8 @@ unsafe impl Sync for CompletionChannel {}
 impl CompletionChannel {
     pub fn new(device: &Arc<Device>) -> io::Result<Self> {
         // SAFETY: the context is open.
-        let channel = made(unsafe { sys::ibv_create_comp_channel(device.context.as_ptr()) })?;
+        let channel =
+            check_object(unsafe { sys::ibv_create_comp_channel(device.context.as_ptr()) })?;
         let channel = Self { channel, device: device.clone() };
         fcntl(&channel, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         Ok(channel)
@@ -99,7 +100,7 @@ impl CompletionQueue {
         // SAFETY: the context and its channel are open.
         let queue =
             unsafe { sys::ibv_create_cq(context, entries as i32, ptr::null_mut(), events, 0) };
-        Ok(Self { queue: made(queue)?, channel: channel.clone() })
+        Ok(Self { queue: check_object(queue)?, channel: channel.clone() })
     }
 
     /// Hands every waiting completion to `handle`.
@@ -127,7 +128,7 @@ impl CompletionQueue {
     pub fn notify(&self) -> io::Result<()> {
         let notify = self.channel.device.operations().req_notify_cq;
         // SAFETY: the queue is live.
-        done(unsafe { notify.ok_or(io::ErrorKind::Unsupported)?(self.queue.as_ptr(), 0) })
+        check_status(unsafe { notify.ok_or(io::ErrorKind::Unsupported)?(self.queue.as_ptr(), 0) })
     }
 }
 

@@ -6,7 +6,7 @@ use std::net::Ipv6Addr;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::{done, made, sys};
+use super::{check_object, check_status, sys};
 use crate::port::{Fabric, Gid, Port};
 
 /// An open device, with the protection domain of one transport.
@@ -62,8 +62,8 @@ impl Device {
             if (*entry).transport_type != sys::IBV_TRANSPORT_IB {
                 return Err(io::Error::other("it is neither InfiniBand nor RoCE"));
             }
-            let context = made(sys::ibv_open_device(entry))?;
-            let domain = made(sys::ibv_alloc_pd(context.as_ptr())).inspect_err(|_| {
+            let context = check_object(sys::ibv_open_device(entry))?;
+            let domain = check_object(sys::ibv_alloc_pd(context.as_ptr())).inspect_err(|_| {
                 sys::ibv_close_device(context.as_ptr());
             })?;
             Ok(Self { context, domain })
@@ -79,11 +79,11 @@ impl Device {
     fn ports(&self, name: &str) -> io::Result<Vec<Port>> {
         let mut device = sys::ibv_device_attr::default();
         // SAFETY: the context is open.
-        done(unsafe { sys::ibv_query_device(self.context.as_ptr(), &mut device) })?;
+        check_status(unsafe { sys::ibv_query_device(self.context.as_ptr(), &mut device) })?;
         let query = |number| {
             let mut port = sys::ibv_port_attr::default();
             // SAFETY: the function fills in the older, shorter form of the struct.
-            done(unsafe {
+            check_status(unsafe {
                 sys::ibv_query_port(self.context.as_ptr(), number, (&raw mut port).cast())
             })?;
             Ok((number, port))
@@ -109,7 +109,7 @@ impl Device {
         // SAFETY: the table has room for `most` entries.
         let count =
             unsafe { sys::_ibv_query_gid_table(context, table.as_mut_ptr(), most, 0, size) };
-        done(count.min(0) as i32)?;
+        check_status(count.min(0) as i32)?;
         Ok(table.into_iter().take(count as usize).collect())
     }
 }

@@ -1,4 +1,4 @@
-//! Memory that a device may reach.
+//! Memory regions.
 
 use std::io;
 use std::ptr::NonNull;
@@ -8,9 +8,9 @@ use ccl_core::transport::Region;
 use memmap2::{Advice, MmapMut, MmapRaw};
 
 use super::sys::{self, ibv_access_flags as Flags};
-use super::{Device, made};
+use super::{Device, check_object};
 
-/// Bytes as a work request names them.
+/// An address range with its local or remote key, as a work request takes it.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
     pub address: u64,
@@ -18,12 +18,12 @@ pub struct Span {
     pub key: u32,
 }
 
-/// Who may do what. Only memory of our own is ever open to a peer's writes.
+/// The access that a region grants. Only ccl's own memory is ever open to a peer's writes.
 #[derive(Clone, Copy)]
 pub enum Access {
     /// Peers read it.
     Source,
-    /// Our own reads land in it.
+    /// Our own RDMA reads write to it.
     Target,
     SourceAndTarget,
     /// Both of those, and peers write to it.
@@ -46,17 +46,17 @@ impl Access {
 
 /// A memory region. It holds the pages that were mapped when it was made, so it must not outlast
 /// the allocation.
-pub struct Pinned {
+pub struct MemoryRegion {
     region: NonNull<sys::ibv_mr>,
     _device: Arc<Device>,
 }
 
 // SAFETY: libibverbs is thread-safe, and a region's keys never change.
-unsafe impl Send for Pinned {}
+unsafe impl Send for MemoryRegion {}
 // SAFETY: as above.
-unsafe impl Sync for Pinned {}
+unsafe impl Sync for MemoryRegion {}
 
-impl Pinned {
+impl MemoryRegion {
     /// # Safety
     ///
     /// The memory may be used as `access` says until this is dropped.
@@ -71,7 +71,7 @@ impl Pinned {
             // GPU memory can also be named by its address, where a peer-memory module is loaded.
             let by_address =
                 || sys::ibv_reg_mr_iova2(domain, memory.data.cast(), len, address, flags);
-            by_descriptor.map_or_else(|| made(by_address()), Ok)?
+            by_descriptor.map_or_else(|| check_object(by_address()), Ok)?
         };
         Ok(Self { region, _device: device.clone() })
     }
@@ -89,17 +89,17 @@ impl Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for MemoryRegion {
     fn drop(&mut self) {
         // SAFETY: the region is registered, and is not used again.
         unsafe { sys::ibv_dereg_mr(self.region.as_ptr()) };
     }
 }
 
-/// Pinned memory of our own. The device writes to it at any time, so it lends no references.
+/// Pinned memory of our own. The device writes to it at any time, so it gives out no references.
 pub struct Buffer {
     // Declared first, so that it is unpinned before it is unmapped.
-    pub pinned: Pinned,
+    pub pinned: MemoryRegion,
     memory: MmapRaw,
 }
 
@@ -110,7 +110,7 @@ impl Buffer {
         memory.advise(Advice::DontFork)?;
         let region = Region::host(memory.as_mut_ptr(), len);
         // SAFETY: the mapping outlasts the region.
-        Ok(Self { pinned: unsafe { Pinned::new(device, region, Access::Ring) }?, memory })
+        Ok(Self { pinned: unsafe { MemoryRegion::new(device, region, Access::Ring) }?, memory })
     }
 
     pub fn at(&self, offset: usize) -> *mut u8 {

@@ -1,4 +1,4 @@
-//! Owners of libibverbs' objects. Each keeps alive what it was made from.
+//! RAII wrappers of libibverbs' objects. Each keeps alive the object that it was created from.
 
 mod completion;
 mod device;
@@ -11,15 +11,15 @@ use std::ptr::NonNull;
 
 pub use completion::{Completion, CompletionChannel, CompletionQueue};
 pub use device::{Device, ports};
-pub use memory::{Access, Buffer, Pinned, Span};
+pub use memory::{Access, Buffer, MemoryRegion, Span};
 pub use queue_pair::{Path, QueuePair, RECEIVE_DEPTH, SEND_DEPTH};
 
 /// For functions that return an object, or null with `errno` set.
-fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {
+fn check_object<T>(object: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(io::Error::last_os_error)
 }
 
 /// For functions that return 0 or an error number, which some providers negate.
-fn done(status: i32) -> io::Result<()> {
+fn check_status(status: i32) -> io::Result<()> {
     if status == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(status.abs())) }
 }

@@ -1,4 +1,4 @@
-//! Reliable queue pairs.
+//! Reliable connected (RC) queue pairs.
 
 use std::io;
 use std::ptr::{self, NonNull};
@@ -8,17 +8,17 @@ use super::sys::{
     self, ibv_access_flags as Access, ibv_qp_attr_mask as Mask, ibv_qp_state as State,
     ibv_send_flags as Flags, ibv_wr_opcode as Opcode,
 };
-use super::{CompletionQueue, Span, done, made};
+use super::{CompletionQueue, Span, check_object, check_status};
 use crate::address::Endpoint;
 use crate::settings::Settings;
 
 pub const SEND_DEPTH: usize = 64;
 pub const RECEIVE_DEPTH: usize = 64;
 
-/// Verbs cannot be asked how much fits inline, so these are tried in turn.
+/// Verbs has no query for the inline limit, so these are tried in turn.
 const INLINE_BYTES: [u32; 3] = [220, 96, 0];
 
-/// The way from a local port to a remote one.
+/// The addressing and retry parameters from a local port to a remote one.
 #[derive(Clone, Copy)]
 pub struct Path {
     address: sys::ibv_ah_attr,
@@ -81,7 +81,7 @@ impl QueuePair {
             };
             let domain = completions.channel.device.domain.as_ptr();
             // SAFETY: the domain and the queue are live, and of one device.
-            let pair = made(unsafe { sys::ibv_create_qp(domain, &mut wanted) })?;
+            let pair = check_object(unsafe { sys::ibv_create_qp(domain, &mut wanted) })?;
             let inline_bytes = wanted.cap.max_inline_data as usize;
             io::Result::Ok(Self { pair, completions: completions.clone(), inline_bytes })
         };
@@ -94,7 +94,7 @@ impl QueuePair {
             ..Default::default()
         };
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-        pair.enter(State::IBV_QPS_INIT, initial, mask)?;
+        pair.modify(State::IBV_QPS_INIT, initial, mask)?;
         Ok(pair)
     }
 
@@ -103,7 +103,8 @@ impl QueuePair {
         unsafe { (*self.pair.as_ptr()).qp_num }
     }
 
-    /// Joins the pair numbered `peer`. Both directions start at the 24-bit packet number `start`.
+    /// Connects to the queue pair numbered `peer`. Both directions start at the 24-bit sequence
+    /// number `start`.
     pub fn connect(&self, path: &Path, peer: u32, start: u32) -> io::Result<()> {
         let attributes = sys::ibv_qp_attr {
             ah_attr: path.address,
@@ -113,7 +114,8 @@ impl QueuePair {
             sq_psn: start,
             max_rd_atomic: 1,
             max_dest_rd_atomic: 1,
-            // 0.64 ms, and for ever. Credits keep a receive posted, so this is only a backstop.
+            // Receiver-not-ready retries: every 0.64 ms, without limit. Credits keep a receive
+            // posted, so this is only a fallback.
             min_rnr_timer: 12,
             rnr_retry: 7,
             timeout: path.timeout,
@@ -131,16 +133,16 @@ impl QueuePair {
             | Mask::IBV_QP_RETRY_CNT
             | Mask::IBV_QP_RNR_RETRY
             | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        self.enter(State::IBV_QPS_RTR, attributes, receiving)?;
-        self.enter(State::IBV_QPS_RTS, attributes, sending)
+        self.modify(State::IBV_QPS_RTR, attributes, receiving)?;
+        self.modify(State::IBV_QPS_RTS, attributes, sending)
     }
 
-    /// Stops the pair. All that it had finished is then in the completion queue.
+    /// Moves the pair to the error state. All that it had finished is then in the completion queue.
     pub fn halt(&self) -> io::Result<()> {
-        self.enter(State::IBV_QPS_ERR, Default::default(), Mask(0))
+        self.modify(State::IBV_QPS_ERR, Default::default(), Mask(0))
     }
 
-    fn enter(
+    fn modify(
         &self,
         state: State::Type,
         attributes: sys::ibv_qp_attr,
@@ -149,16 +151,16 @@ impl QueuePair {
         let mut attributes = sys::ibv_qp_attr { qp_state: state, ..attributes };
         let mask = (mask | Mask::IBV_QP_STATE).0 as i32;
         // SAFETY: the pair is live.
-        done(unsafe { sys::ibv_modify_qp(self.pair.as_ptr(), &mut attributes, mask) })
+        check_status(unsafe { sys::ibv_modify_qp(self.pair.as_ptr(), &mut attributes, mask) })
     }
 
-    /// Makes room for one write with an immediate word.
-    pub fn expect(&self, id: u64) -> io::Result<()> {
+    /// Posts a receive, which one write with immediate data consumes.
+    pub fn post_receive(&self, id: u64) -> io::Result<()> {
         let post = self.completions.channel.device.operations().post_recv;
         let post = post.ok_or(io::ErrorKind::Unsupported)?;
         let mut request = sys::ibv_recv_wr { wr_id: id, ..Default::default() };
         // SAFETY: the request names no memory.
-        done(unsafe { post(self.pair.as_ptr(), &mut request, &mut ptr::null_mut()) })
+        check_status(unsafe { post(self.pair.as_ptr(), &mut request, &mut ptr::null_mut()) })
     }
 
     /// # Safety
@@ -192,15 +194,15 @@ impl QueuePair {
     ) -> io::Result<()> {
         let post = self.completions.channel.device.operations().post_send;
         let post = post.ok_or(io::ErrorKind::Unsupported)?;
-        let mut piece =
+        let mut sge =
             sys::ibv_sge { addr: local.address, length: local.len as u32, lkey: local.key };
-        request.sg_list = &mut piece;
-        // To some cards, a piece of length 0 is one of 2 GiB.
+        request.sg_list = &mut sge;
+        // Some NICs read a length of 0 as 2 GiB.
         request.num_sge = (local.len > 0).into();
         request.wr.rdma.remote_addr = remote.address;
         request.wr.rdma.rkey = remote.key;
         // SAFETY: the callers vouch for the local memory.
-        done(unsafe { post(self.pair.as_ptr(), &mut request, &mut ptr::null_mut()) })
+        check_status(unsafe { post(self.pair.as_ptr(), &mut request, &mut ptr::null_mut()) })
     }
 }
 

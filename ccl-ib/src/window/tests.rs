@@ -32,11 +32,11 @@ proptest! {
                     prop_assert!(lies_before || offset + footprint(len) <= other);
                 }
                 window.take(offset, len);
-                window.note_written();
+                window.on_written();
                 unreleased.push_back((offset, len));
             } else if let Some((_, len)) = unreleased.pop_front() {
                 credit.release(len);
-                prop_assert!(!credit.is_due() || window.note_released(credit.grant()));
+                prop_assert!(!credit.is_due() || window.on_released(credit.grant()));
             }
         }
     }
@@ -46,9 +46,9 @@ proptest! {
 fn room_is_kept_until_the_write_has_completed_too() {
     let mut window = Window::default();
     window.take(0, 8);
-    assert!(window.note_released(1));
+    assert!(window.on_released(1));
     assert_eq!(window.place(8), Some(ALIGNMENT));
-    window.note_written();
+    window.on_written();
     assert_eq!(window.place(8), Some(0));
 }
 
@@ -56,6 +56,6 @@ fn room_is_kept_until_the_write_has_completed_too() {
 fn impossible_counts_and_places_are_refused() {
     let mut window = Window::default();
     window.take(0, 8);
-    assert!(!window.note_released(2) && !window.note_released(u8::MAX));
+    assert!(!window.on_released(2) && !window.on_released(u8::MAX));
     assert!(!fits(0, MAX_MESSAGE + 1) && !fits(RING_BYTES, 0) && !fits(RING_BYTES - 64, 33));
 }
