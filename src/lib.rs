@@ -45,7 +45,8 @@ pub use ccl_core::{
 pub use host::{Buffers, Communicator, HostBuffer, HostElement, Pending, Request};
 pub use settings::{CallFilter, IpFamily, NameFilter, Secret, Settings, Variable};
 
-/// Calls as plain values, for runtimes that own their memory. See [`Communicator::run_raw`].
+/// Calls as plain values, for runtimes that manage their own buffers. See
+/// [`Communicator::run_raw`].
 pub mod raw {
     pub use ccl_core::executor::MAX_GROUP_CALLS;
     pub use ccl_core::{Call, Collective, Counts, CustomOp, MAX_RANKS, RawBuffers, Side};

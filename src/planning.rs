@@ -1,4 +1,4 @@
-//! How calls get their algorithms: the planner, and what settings make of it.
+//! Algorithm selection: the planner, and how settings configure it.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ pub use ccl_core::plan::{Candidate, LinkSpeed, Plan, Planner, Rule, Tuning};
 
 use crate::Settings;
 
-/// The planner for calls on GPUs. Of the tuning, only the network's speed holds for them.
+/// The planner for calls on GPUs. Of the tuning, only the inter-node link speed applies to them.
 pub fn gpu_planner(topology: Topology, settings: &Settings) -> Planner {
     let topology = topology.with_speeds(LinkSpeed::default(), settings.tuning.across);
     let planner = Planner::new(Arc::new(topology)).restricted(|collective, algorithm| {

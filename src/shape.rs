@@ -12,7 +12,7 @@ pub struct Extent {
 /// The buffers of one call, on the host or on a device.
 #[derive(Clone, Copy, Debug)]
 pub enum Extents {
-    /// The longer of the buffers that this rank uses, with the other inside it.
+    /// The longer of the buffers that this rank uses. The shorter lies inside it.
     InPlace(Extent),
     Apart {
         input: Extent,
@@ -24,7 +24,7 @@ impl Extents {
     /// Replaces even counts in `call` by those that the lengths imply, and checks that the lengths
     /// are what the call needs. A buffer that the rank does not use may have any length.
     ///
-    /// Inlined into a typed call, whose kind is a constant, little is left of it.
+    /// In a typed call the collective is a constant, so most of this compiles away.
     #[inline(always)]
     pub(crate) fn fit(self, call: &mut Call, rank: usize, ranks: usize) -> Result<RawBuffers> {
         let longer = if is_per_rank(call, Side::Output, rank) || !call.uses(Side::Input, rank) {
@@ -37,7 +37,7 @@ impl Extents {
         if let Counts::Even(count) = &mut call.counts {
             *count = if segments == 1 { len } else { len / segments };
             if *count * segments != len {
-                return Err(indivisible(self.name(longer), len, ranks));
+                return Err(not_divisible(self.name(longer), len, ranks));
             }
         }
         call.check(rank, ranks)?;
@@ -102,7 +102,7 @@ fn is_per_rank(call: &Call, side: Side, rank: usize) -> bool {
 }
 
 #[cold]
-fn indivisible(name: &str, len: usize, ranks: usize) -> Error {
+fn not_divisible(name: &str, len: usize, ranks: usize) -> Error {
     let problem = format_args!("the {name} has {len} elements for {ranks} ranks");
     Error::invalid(problem, format_args!("pass a multiple of {ranks}"))
 }

@@ -10,6 +10,7 @@ use super::{Buffers, Communicator, HostElement, Request};
 /// to back in rank order, and are equally long unless the call takes counts.
 impl Communicator {
     /// Reduces all ranks' inputs, element by element. Every rank gets the same bits.
+    #[doc(alias("ncclAllReduce", "MPI_Allreduce", "allreduce"))]
     #[inline]
     pub fn all_reduce<'a, T: HostElement>(
         &self,
@@ -20,6 +21,7 @@ impl Communicator {
     }
 
     /// Reduces all ranks' inputs into the output of `root`.
+    #[doc(alias("ncclReduce", "MPI_Reduce"))]
     pub fn reduce<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
@@ -30,6 +32,7 @@ impl Communicator {
     }
 
     /// Copies the input of `root` to every rank's output.
+    #[doc(alias("ncclBroadcast", "ncclBcast", "MPI_Bcast"))]
     pub fn broadcast<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
@@ -39,11 +42,13 @@ impl Communicator {
     }
 
     /// Copies each rank's input to its segment of every rank's output.
+    #[doc(alias("ncclAllGather", "MPI_Allgather", "allgather"))]
     pub fn all_gather<'a, T: HostElement>(&self, buffers: impl Buffers<'a, T>) -> Result<()> {
         self.run(Request::all_gather(buffers))
     }
 
     /// Reduces all ranks' inputs, and gives each rank its segment of the result.
+    #[doc(alias("ncclReduceScatter", "MPI_Reduce_scatter_block"))]
     pub fn reduce_scatter<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
@@ -54,6 +59,7 @@ impl Communicator {
 
     /// Copies each rank's input to its segment of the output of `root`. In place, the other ranks
     /// pass their one segment.
+    #[doc(alias("ncclGather", "MPI_Gather"))]
     pub fn gather<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
@@ -64,6 +70,7 @@ impl Communicator {
 
     /// Gives each rank its segment of the input of `root`. In place, the other ranks pass room
     /// for their one segment.
+    #[doc(alias("ncclScatter", "MPI_Scatter"))]
     pub fn scatter<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
@@ -73,11 +80,13 @@ impl Communicator {
     }
 
     /// Copies segment `j` of rank `i`'s input to segment `i` of rank `j`'s output.
+    #[doc(alias("ncclAlltoAll", "MPI_Alltoall", "alltoall"))]
     pub fn all_to_all<'a, T: HostElement>(&self, buffers: impl Buffers<'a, T>) -> Result<()> {
         self.run(Request::all_to_all(buffers))
     }
 
     /// [`all_gather`](Self::all_gather) where rank `i` has `counts[i]` elements.
+    #[doc(alias = "MPI_Allgatherv")]
     pub fn all_gather_v<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
@@ -87,6 +96,7 @@ impl Communicator {
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) where rank `i` gets `counts[i]` elements.
+    #[doc(alias = "MPI_Reduce_scatter")]
     pub fn reduce_scatter_v<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
@@ -98,6 +108,7 @@ impl Communicator {
 
     /// [`all_to_all`](Self::all_to_all) where this rank sends `send_counts[i]` elements to rank
     /// `i` and gets `receive_counts[i]` from it. In place, the two lists must be equal.
+    #[doc(alias = "MPI_Alltoallv")]
     pub fn all_to_all_v<'a, T: HostElement>(
         &self,
         buffers: impl Buffers<'a, T>,
@@ -109,23 +120,27 @@ impl Communicator {
 
     /// Sends `data` to `peer`. It may wait for the matching receive, so ranks that send to each
     /// other put their sends and receives in a [`group`](Self::group).
+    #[doc(alias("ncclSend", "MPI_Send"))]
     pub fn send<T: HostElement>(&self, data: &[T], peer: usize) -> Result<()> {
         self.run(Request::send(data, peer))
     }
 
     /// Fills `data` with the next message from `peer`, which must have the same length and type.
+    #[doc(alias("ncclRecv", "MPI_Recv", "recv"))]
     pub fn receive<T: HostElement>(&self, data: &mut [T], peer: usize) -> Result<()> {
         self.run(Request::receive(data, peer))
     }
 
     /// Returns once every rank has called it.
+    #[doc(alias = "MPI_Barrier")]
     pub fn barrier(&self) -> Result<()> {
         self.run(Request::barrier())
     }
 
     /// Runs several calls together. Collectives run in order; the sends to each peer, and the
-    /// receives from each, run in order too and beside everything else. If one call is refused,
-    /// none starts.
+    /// receives from each, run in order too, concurrently with everything else. If one call is
+    /// invalid, none starts.
+    #[doc(alias("ncclGroupStart", "ncclGroupEnd", "MPI_Sendrecv"))]
     #[inline]
     pub fn group<'a>(&self, requests: impl IntoIterator<Item = Request<'a>>) -> Result<()> {
         let mut calls = Calls::new();
@@ -139,7 +154,8 @@ impl Communicator {
     #[inline(always)]
     fn run(&self, request: Request<'_>) -> Result<()> {
         let call = request.resolve(self.rank(), self.size())?;
-        // SAFETY: the request borrows its buffers for longer than this call, the output exclusively.
+        // SAFETY: the request borrows its buffers for longer than this call, the output
+        // exclusively.
         unsafe { self.run_raw(&[call]) }
     }
 }

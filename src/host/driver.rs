@@ -13,28 +13,28 @@ use ccl_socket::system_error;
 use nix::libc;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-/// Fruitless polls between two looks at the clock, when a rank has a core to itself.
+/// Idle polls between two reads of the clock, when a rank has a core to itself.
 const SPINS: u32 = 128;
 /// How long a wait only spins. After that it lets other threads run between polls.
 const SPIN_TIME: Duration = Duration::from_micros(50);
-/// How long a caller's wait stays awake. Waking costs tens of microseconds, which is little
-/// beside this.
-pub(super) const WAKE_TIME: Duration = Duration::from_millis(2);
-/// A yield that takes this long gave the core to other work, which keeps it for a whole time
-/// slice. A sleeper would have got it back at once.
+/// How long a caller polls before it sleeps. A wake-up costs tens of microseconds, which is small
+/// by comparison.
+pub(super) const POLL_TIME: Duration = Duration::from_millis(2);
+/// A yield that takes this long lost the core to other work for a whole time slice. A sleeping
+/// thread would have been rescheduled as soon as it was woken.
 const SLOW_YIELD: Duration = Duration::from_micros(1500);
-/// One wait with a slow yield may only have met a peer that was still computing. After another
-/// within this many waits, waits sleep for a while where they would have yielded.
+/// One slow yield may only mean that a peer was still computing. After another within this many
+/// waits, waits sleep instead of yielding for [`NO_YIELD_TIME`].
 const SLOW_WAITS_APART: u32 = 4;
-const SLEEPY_TIME: Duration = Duration::from_millis(30);
-/// The length of a sleep that no descriptor is sure to end.
-const NAP: Duration = Duration::from_millis(1);
+const NO_YIELD_TIME: Duration = Duration::from_millis(30);
+/// How long to sleep when some transport has no descriptor to wait on.
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 pub(super) struct State {
     pub core: Communicator,
-    /// Threads that are in a call, but have let go of the lock.
+    /// Threads that are in a call, but have released the lock.
     waiters: usize,
-    sleepy_until: Instant,
+    no_yield_until: Instant,
     /// Waits that have yielded since the last slow yield.
     waits_since_slow: u32,
 }
@@ -45,7 +45,7 @@ impl State {
         if time >= SLOW_YIELD
             && (1..=SLOW_WAITS_APART).contains(&std::mem::take(&mut self.waits_since_slow))
         {
-            self.sleepy_until = Instant::now() + SLEEPY_TIME;
+            self.no_yield_until = Instant::now() + NO_YIELD_TIME;
         }
     }
 }
@@ -57,9 +57,9 @@ pub(super) struct Driver {
     /// Threads that are blocked on the lock.
     contenders: AtomicUsize,
     /// Ends a sleep, on failure or when another thread enters.
-    alarm: Arc<EventFd>,
+    wake_up: Arc<EventFd>,
     health: Arc<Health>,
-    is_crowded: bool,
+    is_oversubscribed: bool,
     timeout: Option<Duration>,
 }
 
@@ -67,21 +67,28 @@ impl Driver {
     pub fn new(
         core: Communicator,
         health: &Arc<Health>,
-        is_crowded: bool,
+        is_oversubscribed: bool,
         timeout: Option<Duration>,
     ) -> Result<Self> {
-        let alarm = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
-        let alarm = Arc::new(alarm.map_err(|errno| system_error("make an eventfd", errno))?);
-        let weak = Arc::downgrade(&alarm);
-        health.on_failure(move |_| _ = weak.upgrade().map(|alarm| alarm.write(1)));
+        let wake_up = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        let wake_up = Arc::new(wake_up.map_err(|errno| system_error("make an eventfd", errno))?);
+        let weak = Arc::downgrade(&wake_up);
+        health.on_failure(move |_| _ = weak.upgrade().map(|wake_up| wake_up.write(1)));
         let state = Mutex::new(State {
             core,
             waiters: 0,
-            sleepy_until: Instant::now(),
+            no_yield_until: Instant::now(),
             waits_since_slow: u32::MAX,
         });
         let health = health.clone();
-        Ok(Self { state, contenders: AtomicUsize::new(0), alarm, health, is_crowded, timeout })
+        Ok(Self {
+            state,
+            contenders: AtomicUsize::new(0),
+            wake_up,
+            health,
+            is_oversubscribed,
+            timeout,
+        })
     }
 
     /// Runs a group of calls to its end. However this returns, no buffer is in use afterwards.
@@ -93,25 +100,25 @@ impl Driver {
     pub unsafe fn run(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
         self.enter(|mut state| {
             state.core.journal().set_caller(crate::sys::this_thread());
-            let polls = if self.is_crowded { 0 } else { SPINS };
+            let polls = if self.is_oversubscribed { 0 } else { SPINS };
             // SAFETY: passed on from the caller; every error below cancels the communicator.
             let submission = unsafe { state.core.submit_and_poll(calls, polls)? };
             if state.core.is_done(submission) {
                 return Ok(());
             }
-            self.wait(state, WAKE_TIME, |core| (!core.is_done(submission)).then_some(submission))
+            self.wait(state, POLL_TIME, |core| (!core.is_done(submission)).then_some(submission))
         })
     }
 
-    /// Runs `work`, which may use the links. Transports and reductions may be anyone's code, so
-    /// if it panics the communicator fails on all ranks and no buffer is in use.
+    /// Runs `work` under the lock. Transports and reductions may be user code, so if it panics, the
+    /// communicator fails on all ranks and no buffer stays in use.
     #[inline]
     pub fn enter<T>(&self, work: impl FnOnce(Guard<'_>) -> T) -> T {
         let entered = || {
             let state = self.lock();
-            // This thread may take the event that another sleeps for.
+            // This thread may consume the event that a sleeping thread waits for.
             if state.waiters > 0 {
-                self.ring();
+                self.wake();
             }
             work(state)
         };
@@ -123,8 +130,8 @@ impl Driver {
     }
 
     /// Wakes the thread that sleeps.
-    pub fn ring(&self) {
-        let _ = self.alarm.write(1);
+    pub fn wake(&self) {
+        let _ = self.wake_up.write(1);
     }
 
     #[inline]
@@ -146,12 +153,12 @@ impl Driver {
         })
     }
 
-    /// Polls for as long as `awaited` names a submission, and sleeps after `wake_time` without
+    /// Polls for as long as `awaited` names a submission, and sleeps after `poll_time` without
     /// progress.
     pub fn wait<'a>(
         &'a self,
         mut state: Guard<'a>,
-        wake_time: Duration,
+        poll_time: Duration,
         mut awaited: impl FnMut(&mut Communicator) -> Option<Submission>,
     ) -> Result<()> {
         let mut spins = 0;
@@ -165,16 +172,16 @@ impl Driver {
             }
             if state.core.poll()? {
                 (spins, idle_since) = (0, None);
-            } else if spins < SPINS && !self.is_crowded {
+            } else if spins < SPINS && !self.is_oversubscribed {
                 spins += 1;
             } else {
                 spins = 0;
                 let now = Instant::now();
                 let idle = now - *idle_since.get_or_insert(now);
-                if idle < SPIN_TIME && !self.is_crowded {
+                if idle < SPIN_TIME && !self.is_oversubscribed {
                     continue;
                 }
-                if idle >= wake_time || now < state.sleepy_until {
+                if idle >= poll_time || now < state.no_yield_until {
                     let moved;
                     (state, moved) = self.sleep(state, submission, idle, &mut awaited)?;
                     idle_since = idle_since.filter(|_| !moved);
@@ -191,12 +198,12 @@ impl Driver {
     #[cold]
     fn let_contender_in(&self) {
         let (before, start) = (self.contenders.load(Relaxed), Instant::now());
-        while self.contenders.load(Relaxed) >= before.max(1) && start.elapsed() < NAP {
+        while self.contenders.load(Relaxed) >= before.max(1) && start.elapsed() < POLL_INTERVAL {
             std::thread::yield_now();
         }
     }
 
-    /// Sleeps until something may have changed. Also returns whether it had already.
+    /// Sleeps until there may be progress. Also returns whether there was some before it slept.
     #[cold]
     fn sleep<'a>(
         &'a self,
@@ -210,22 +217,24 @@ impl Driver {
             return Err(time_out(&mut state.core, submission, idle));
         }
         let descriptors = self.arm(&mut state)?;
-        // The alarm has just been cleared, so look at all that it may have rung for.
+        // The eventfd has just been cleared, so check every condition that it may have signalled.
         if state.core.poll()? || awaited(&mut state.core).is_none() {
             return Ok((state, true));
         }
-        let limit = if descriptors.is_some() { left } else { Some(NAP) };
+        let limit = if descriptors.is_some() { left } else { Some(POLL_INTERVAL) };
         Ok((self.unlocked(state, || wait_for(&descriptors.unwrap_or_default(), limit)), false))
     }
 
-    /// The descriptors that will end a sleep, if there are such. Poll once more before sleeping.
+    /// The descriptors to sleep on, or `None` if the caller must poll. Poll once more before
+    /// sleeping.
     pub fn arm(&self, state: &mut State) -> Result<Option<Vec<RawFd>>> {
-        // Only a lone thread clears the alarm, since it may be meant for one that still sleeps.
+        // Clear the eventfd only with no other waiter, since its signal may be meant for one that
+        // still sleeps.
         if state.waiters > 0 {
             return Ok(None);
         }
-        let _ = self.alarm.read();
-        let mut descriptors = vec![self.alarm.as_raw_fd()];
+        let _ = self.wake_up.read();
+        let mut descriptors = vec![self.wake_up.as_raw_fd()];
         Ok(state.core.arm(&mut descriptors)?.then_some(descriptors))
     }
 

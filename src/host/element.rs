@@ -39,7 +39,7 @@ pub trait HostElement: Pod + Send + Sync {
     const BUILT_IN: BuiltIn = BuiltIn(None);
 }
 
-/// Has no name outside this crate, so no other type can claim to be built in.
+/// Not nameable outside this crate, so no other type can claim to be built in.
 #[derive(Clone, Copy)]
 pub struct BuiltIn(pub(super) Option<DataType>);
 

@@ -1,24 +1,24 @@
 //! Communicators over host memory.
 
-mod background;
 mod buffer;
 mod calls;
 mod driver;
 mod element;
 mod pending;
+mod progress_thread;
 mod recovery;
 mod request;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use background::Background;
 pub use buffer::HostBuffer;
 use ccl_core::plan::Planner;
 use ccl_core::{Call, Element, Error, RawBuffers, Result, Router, executor};
 use driver::Driver;
 pub use element::HostElement;
 pub use pending::Pending;
+use progress_thread::ProgressThread;
 pub use request::{Buffers, Request};
 
 use crate::bootstrap::Job;
@@ -28,20 +28,21 @@ use crate::{Builder, Connecting, planning, transports};
 
 /// One rank of a job, whose calls work on host memory and run on the calling thread.
 ///
-/// A call that is refused, with [`InvalidArgument`](crate::ErrorKind::InvalidArgument), has written
-/// nothing and leaves the communicator as it was. Any other error is final: it reaches all ranks,
+/// A call that fails with [`InvalidArgument`](crate::ErrorKind::InvalidArgument) has written
+/// nothing, and the communicator stays usable. Any other error is final: it reaches all ranks,
 /// every later call returns it, and the outputs of the failed call hold unspecified values.
+#[doc(alias("ncclComm_t", "MPI_Comm", "ProcessGroup"))]
 pub struct Communicator {
-    // Dropped first, so that peers hear of a clean exit before they see links close.
+    // Dropped first, so that peers learn of a clean exit before they see links close.
     job: Job,
-    background: OnceLock<Result<Background>>,
+    progress_thread: OnceLock<Result<ProgressThread>>,
     driver: Arc<Driver>,
     heap: Heap,
     planner: Planner,
     transport_names: Vec<Option<Arc<str>>>,
 }
 
-/// What a communicator has beside its job.
+/// The parts of a communicator that are built after bootstrap.
 struct Parts {
     driver: Driver,
     heap: Heap,
@@ -51,6 +52,7 @@ struct Parts {
 
 impl Builder {
     /// Waits for all ranks, and makes a communicator over host memory.
+    #[doc(alias("ncclCommInitRank", "ncclCommInitRankConfig"))]
     pub fn build(self) -> Result<Communicator> {
         let job = self.join()?;
         let parts = job.connect(Communicator::connect)?;
@@ -65,11 +67,12 @@ impl Builder {
 
 impl Communicator {
     /// Joins the job that the launcher or the `CCL_*` variables describe.
+    #[doc(alias("MPI_Init", "init_process_group"))]
     pub fn from_env() -> Result<Self> {
         Builder::new().build()
     }
 
-    /// Chooses ranks, meeting place and settings in code.
+    /// Chooses ranks, rendezvous address and settings in code.
     pub fn builder() -> Builder {
         Builder::new()
     }
@@ -78,7 +81,7 @@ impl Communicator {
         let Parts { driver, heap, planner, transport_names } = parts;
         Self {
             job,
-            background: OnceLock::new(),
+            progress_thread: OnceLock::new(),
             driver: Arc::new(driver),
             heap,
             planner,
@@ -106,12 +109,14 @@ impl Communicator {
     }
 
     /// This rank's number, from 0.
+    #[doc(alias("ncclCommUserRank", "MPI_Comm_rank"))]
     #[inline]
     pub fn rank(&self) -> usize {
         self.job.rank()
     }
 
     /// The number of ranks.
+    #[doc(alias("ncclCommCount", "MPI_Comm_size", "world_size"))]
     #[inline]
     pub fn size(&self) -> usize {
         self.job.size()
@@ -122,15 +127,16 @@ impl Communicator {
         self.transport_names.get(peer)?.as_deref()
     }
 
-    /// What picks the algorithm for each call. It can say what it would pick, and how long that
-    /// should take.
+    /// The planner, which picks the algorithm for each call. It can report its choice and its time
+    /// estimate.
     pub fn planner(&self) -> &Planner {
         &self.planner
     }
 
     /// Allocates `len` zeroed elements that the ranks on this host read without a copy, in this
     /// communicator's calls. Each buffer holds a file descriptor, so allocate few and large ones.
-    /// Each whole 2 MiB is a huge page where the system has one, and takes its memory at once.
+    /// Each whole 2 MiB is a huge page where the system has one, and is committed at once.
+    #[doc(alias("ncclMemAlloc", "MPI_Alloc_mem"))]
     pub fn allocate<T: Element>(&self, len: usize) -> Result<HostBuffer<T>> {
         HostBuffer::new(&self.heap, len)
             .map_err(|error| error.in_call("allocate").on_rank(self.rank()))
@@ -138,11 +144,12 @@ impl Communicator {
 
     /// Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by
     /// their rank here. All ranks call this; those that pass `None` get none.
+    #[doc(alias("ncclCommSplit", "MPI_Comm_split"))]
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
         self.child().split(color, key)
     }
 
-    /// Runs a group of calls on memory that Rust does not know about.
+    /// Runs a group of calls on raw pointers.
     ///
     /// # Safety
     ///
@@ -162,11 +169,13 @@ impl Communicator {
 
     /// Ends this communicator's work on all ranks. It returns at once, and so do calls that other
     /// threads are blocked in, with [`Aborted`](crate::ErrorKind::Aborted).
+    #[doc(alias("ncclCommAbort", "MPI_Abort"))]
     pub fn abort(&self) {
         self.job.abort();
     }
 
-    /// The failure that has ended this communicator, on this or any other rank.
+    /// Returns the asynchronous error that has ended this communicator, on this or any other rank.
+    #[doc(alias = "ncclCommGetAsyncError")]
     pub fn check(&self) -> Result<()> {
         self.job.health().check().map_err(|error| error.on_rank(self.rank()))
     }

@@ -1,4 +1,4 @@
-//! Calls that go on after they have returned, and own their buffers meanwhile.
+//! Non-blocking calls, which own their buffers until they complete.
 
 use std::fmt;
 use std::mem::ManuallyDrop;
@@ -10,17 +10,18 @@ use std::task::{Context, Poll};
 use ccl_core::executor::Submission;
 use ccl_core::{Call, Op, RawBuffers, Result};
 
-use super::background::{Background, Watch};
-use super::driver::WAKE_TIME;
+use super::driver::POLL_TIME;
+use super::progress_thread::{ProgressThread, Watch};
 use super::{Communicator, HostElement, Request};
 
 /// Calls that do not block. Any number may be in flight, in the order that they were started.
 ///
 /// They advance while any thread is in a call of this communicator, or in
-/// [`progress`](Self::progress). Once one has been awaited or dropped unfinished, a thread of the
-/// communicator's drives it. That thread sleeps on descriptors, and exists only from then on.
+/// [`progress`](Self::progress). Once one has been awaited or dropped unfinished, a progress thread
+/// drives it. That thread is started only then, and sleeps on descriptors.
 impl Communicator {
     /// Starts an [`all_reduce`](Self::all_reduce) in place.
+    #[doc(alias = "MPI_Iallreduce")]
     pub fn start_all_reduce<T: HostElement, B>(&self, data: B, op: Op) -> Pending<'_, B>
     where
         B: AsMut<[T]> + Send + 'static,
@@ -28,7 +29,7 @@ impl Communicator {
         self.start(data, |data| Request::all_reduce(data, op))
     }
 
-    /// Starts the call that `request` makes of `buffers`.
+    /// Starts the call that `request` builds on `buffers`.
     ///
     /// ```
     /// # use ccl::{Builder, Request};
@@ -39,6 +40,7 @@ impl Communicator {
     /// # assert_eq!(all, [0]);
     /// # Ok::<(), ccl::Error>(())
     /// ```
+    #[doc(alias("MPI_Isend", "MPI_Irecv", "nonblocking"))]
     pub fn start<B: Send + 'static>(
         &self,
         buffers: B,
@@ -47,7 +49,7 @@ impl Communicator {
         self.start_group(buffers, |buffers| vec![request(buffers)])
     }
 
-    /// Starts the [`group`](Self::group) that `requests` makes of `buffers`.
+    /// Starts the [`group`](Self::group) that `requests` builds on `buffers`.
     pub fn start_group<B: Send + 'static>(
         &self,
         buffers: B,
@@ -63,7 +65,7 @@ impl Communicator {
         Pending { comm: self, started, buffers: Some(buffers) }
     }
 
-    /// Starts a group of calls on memory that Rust does not know about. `owner` is kept until
+    /// Starts a group of calls on raw pointers. `owner` is kept until
     /// they have ended.
     ///
     /// # Safety
@@ -84,18 +86,18 @@ impl Communicator {
         self.driver.enter(|mut state| state.core.poll()).map_err(|error| self.report(error))
     }
 
-    /// For an event loop that is about to sleep: the descriptors of which one becomes readable
-    /// when [`progress`](Self::progress) has work. With `None`, call that again within a
-    /// millisecond. Ask anew after any other use of the communicator.
+    /// For an event loop that is about to sleep: descriptors, one of which becomes readable when
+    /// [`progress`](Self::progress) has work. With `None`, call `progress` again within a
+    /// millisecond. Call this again after any other use of the communicator.
     pub fn descriptors(&self) -> Result<Option<Vec<RawFd>>> {
         let armed = self.driver.enter(|mut state| {
-            // That thread would take the events that the caller sleeps for.
-            if matches!(self.background.get(), Some(Ok(background)) if background.is_busy()) {
+            // The progress thread would consume the events that the caller waits for.
+            if matches!(self.progress_thread.get(), Some(Ok(progress_thread)) if progress_thread.is_busy()) {
                 return Ok(None);
             }
             let descriptors = self.driver.arm(&mut state)?;
             if state.core.poll()? {
-                self.driver.ring();
+                self.driver.wake();
             }
             Ok(descriptors)
         });
@@ -114,13 +116,13 @@ impl Communicator {
         submitted.map_err(|error| self.report(error))
     }
 
-    fn background(&self) -> Result<&Background> {
-        let start = || Background::start(self.driver.clone(), self.job.reporter());
-        self.background.get_or_init(start).as_ref().map_err(Clone::clone)
+    fn progress_thread(&self) -> Result<&ProgressThread> {
+        let start = || ProgressThread::start(self.driver.clone(), self.job.reporter());
+        self.progress_thread.get_or_init(start).as_ref().map_err(Clone::clone)
     }
 }
 
-/// A box that stays where it is and asserts nothing about aliasing when it moves.
+/// A `Box` without its `noalias` guarantee, so that moving it leaves pointers into it valid.
 struct Owned<B>(NonNull<B>);
 
 // SAFETY: it owns its `B`.
@@ -149,6 +151,7 @@ impl<B> Drop for Owned<B> {
 /// If this is dropped, the call goes on and peers notice nothing; the buffers are dropped once it
 /// has ended. If it is leaked, so are they, and the call advances only along with others. Dropping
 /// the communicator ends its calls, and fails those of peers that still need them.
+#[doc(alias("MPI_Request", "Work"))]
 #[must_use = "this owns the call's buffers"]
 pub struct Pending<'a, B: Send + 'static> {
     comm: &'a Communicator,
@@ -157,7 +160,8 @@ pub struct Pending<'a, B: Send + 'static> {
 }
 
 impl<B: Send + 'static> Pending<'_, B> {
-    /// Whether the call has ended, well or not. This does no work.
+    /// Whether the call has succeeded or failed. This makes no progress.
+    #[doc(alias = "MPI_Test")]
     pub fn is_done(&self) -> bool {
         let Ok(submission) = self.started else { return true };
         let core = &self.comm.driver.lock().core;
@@ -165,18 +169,19 @@ impl<B: Send + 'static> Pending<'_, B> {
     }
 
     /// Drives the call to its end on this thread.
+    #[doc(alias = "MPI_Wait")]
     pub fn wait(self) -> Result<B> {
         let (buffers, outcome) = self.finish();
         outcome.map(|()| buffers)
     }
 
-    /// Like [`wait`](Self::wait), but gives the buffers back also from a call that was refused or
-    /// failed. It may follow an error from `(&mut pending).await`.
+    /// Like [`wait`](Self::wait), but also returns the buffers of a call that failed. It may follow
+    /// an error from `(&mut pending).await`.
     pub fn finish(mut self) -> (B, Result<()>) {
         let outcome = self.started.clone().and_then(|submission| {
             let driver = &self.comm.driver;
             let waited = driver.enter(|state| {
-                driver.wait(state, WAKE_TIME, |core| {
+                driver.wait(state, POLL_TIME, |core| {
                     (!core.is_done(submission)).then_some(submission)
                 })
             });
@@ -185,7 +190,7 @@ impl<B: Send + 'static> Pending<'_, B> {
         (self.take_buffers(), outcome)
     }
 
-    /// The call has ended.
+    /// Call this only after the call has ended.
     fn take_buffers(&mut self) -> B {
         self.buffers.take().expect("a call gives its buffers back only once").into_inner()
     }
@@ -201,8 +206,8 @@ impl<B: Send + 'static> Pending<'_, B> {
             if state.core.is_done(submission) {
                 return Ok((true, None));
             }
-            let background = comm.background().map_err(|error| state.core.stop(error))?;
-            Ok((false, background.watch(&mut state, submission, watch(self))))
+            let progress_thread = comm.progress_thread().map_err(|error| state.core.stop(error))?;
+            Ok((false, progress_thread.watch(&mut state, submission, watch(self))))
         });
         polled.map(|(is_done, _replaced)| is_done).map_err(|error| comm.report(error))
     }
@@ -227,7 +232,7 @@ impl<B: Send + 'static> Drop for Pending<'_, B> {
         if self.buffers.is_some() {
             let hand_over =
                 |it: &mut Self| Watch::Free(ManuallyDrop::new(Box::new(it.buffers.take())));
-            // A failure stays with the communicator.
+            // The communicator keeps a failure, and later calls return it.
             let _ = self.poll_or_watch(hand_over);
         }
     }

@@ -1,4 +1,4 @@
-//! Going on after a failure, with fewer ranks or with more.
+//! Recovery from a failure, with fewer ranks or with more.
 
 use ccl_core::{CallRecord, Result};
 
@@ -8,21 +8,26 @@ use crate::{Child, UniqueId};
 impl Communicator {
     /// Ends this communicator's work on all ranks, with [`Aborted`](crate::ErrorKind::Aborted). It
     /// can still be split or shrunk.
+    #[doc(alias("ncclCommRevoke", "MPIX_Comm_revoke"))]
     pub fn revoke(&self) {
         self.job.revoke();
     }
 
     /// Makes a communicator of the ranks that are left. See [`Child::shrink`].
+    #[doc(alias = "MPIX_Comm_shrink")]
     pub fn shrink(&self) -> Result<Self> {
         self.child().shrink()
     }
 
     /// Makes a communicator without the `excluded` ranks. See [`Child::shrink_excluding`].
+    #[doc(alias = "ncclCommShrink")]
     pub fn shrink_excluding(&self, excluded: &[usize]) -> Result<Self> {
         self.child().shrink_excluding(excluded)
     }
 
-    /// Makes a communicator of `size` ranks: these, and then newcomers. See [`Child::grow`].
+    /// Makes a communicator of `size` ranks: this one's, followed by the new ranks. See
+    /// [`Child::grow`].
+    #[doc(alias = "ncclCommGrow")]
     pub fn grow(&self, size: usize, id: Option<UniqueId>) -> Result<Self> {
         self.child().grow(size, id)
     }
@@ -34,11 +39,13 @@ impl Communicator {
 
     /// For each rank, its number in the communicator that this one was split or shrunk from. It is
     /// empty if there is none.
+    #[doc(alias = "MPI_Group_translate_ranks")]
     pub fn parent_ranks(&self) -> &[usize] {
         self.job.parent_ranks()
     }
 
     /// This rank's latest calls, finished or not, oldest first.
+    #[doc(alias = "flight recorder")]
     pub fn recent_calls(&self) -> Vec<CallRecord> {
         self.job.recent_calls()
     }

@@ -15,7 +15,8 @@ pub(super) type Calls = SmallVec<[(Call, RawBuffers); 4]>;
 ///
 /// Each may be a slice, an array, a `Vec` or a [`HostBuffer`](crate::HostBuffer). In place, `data`
 /// is the longer of the two buffers, and the shorter is this rank's segment of it. A buffer that a
-/// rank does not use, such as the output of a reduce away from its root, may be empty.
+/// rank does not use, such as the output of a reduce on a rank other than its root, may be empty.
+#[doc(alias = "MPI_IN_PLACE")]
 pub trait Buffers<'a, T: HostElement>: sealed::Sealed<T> + 'a {}
 
 mod sealed {
@@ -160,8 +161,8 @@ impl<'a> Request<'a> {
         Self { call, extents, custom: is_custom.then_some(count_bytes::<T>), borrow: PhantomData }
     }
 
-    /// [Resolves](Self::resolve) one of a group. Sends and receives need no more than the
-    /// executor's checks, and are kept so short that a group of them folds to constants.
+    /// [Resolves](Self::resolve) one call of a group. Sends and receives need only the executor's
+    /// checks, and their path is kept short so that a group of them folds to constants.
     #[inline(always)]
     pub(super) fn add_to(self, calls: &mut Calls, rank: usize, ranks: usize) -> Result<()> {
         if !self.call.collective.is_point_to_point() || self.custom.is_some() {

@@ -1,4 +1,4 @@
-//! The GPUs and network cards of this machine, and what joins them.
+//! The GPUs and NICs of this machine, and the paths between them.
 
 pub(crate) mod cores;
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
@@ -16,19 +16,19 @@ pub use ccl_core::Proximity;
 #[cfg(feature = "cuda")]
 pub(crate) use layout::lay_out;
 pub(crate) use nics::nearest_nics;
-use pci::{Place, read};
+use pci::{PciLocation, read};
 
 const SYSFS: &str = "/sys";
 const NVIDIA: &str = "0x10de";
 /// The class of graphics and 3D controllers.
 const DISPLAY_CLASS: &str = "0x03";
 
-/// A GPU or a network card.
+/// A GPU or a NIC.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
     name: String,
-    place: Place,
-    /// The far end of each NVLink.
+    location: PciLocation,
+    /// The bus id at the remote end of each NVLink.
     nvlinks: Vec<String>,
 }
 
@@ -40,12 +40,12 @@ impl Device {
 
     /// The PCI address, such as `0000:3b:00.0`.
     pub fn bus_id(&self) -> &str {
-        self.place.bus_id()
+        self.location.bus_id()
     }
 
     /// The NUMA node, if the machine says.
     pub fn numa_node(&self) -> Option<u32> {
-        self.place.numa_node
+        self.location.numa_node
     }
 
     /// The fastest path to another device of the same machine.
@@ -53,7 +53,9 @@ impl Device {
         let links_to = |from: &Self, end| from.nvlinks.iter().filter(|it| *it == end).count();
         let switched = links_to(self, nvlink::SWITCH).min(links_to(other, nvlink::SWITCH));
         match switched + links_to(self, other.bus_id()) {
-            links if links == 0 || self.place == other.place => self.place.path_to(&other.place),
+            links if links == 0 || self.location == other.location => {
+                self.location.path_to(&other.location)
+            }
             links => Proximity::NvLink(links.try_into().unwrap_or(u8::MAX)),
         }
     }
@@ -61,12 +63,18 @@ impl Device {
     /// The GPU at `bus_id`, without its NVLinks.
     fn gpu(sysfs: &Path, bus_id: &str) -> Self {
         let name = pci::sysfs_name(bus_id);
-        let place = Place::of(&sysfs.join("bus/pci/devices").join(&name));
-        Self { place: place.unwrap_or_else(|| Place::unknown(name.clone())), name, nvlinks: vec![] }
+        let location = PciLocation::of(&sysfs.join("bus/pci/devices").join(&name));
+        Self {
+            location: location.unwrap_or_else(|| PciLocation::unknown(name.clone())),
+            name,
+            nvlinks: vec![],
+        }
     }
 }
 
-/// What sysfs and the NVIDIA driver say about a machine. It prints as a table of paths.
+/// A machine's topology, from sysfs and the NVIDIA driver. It prints as a table of paths, like
+/// `nvidia-smi topo -m`.
+#[doc(alias("topology", "ncclTopoSystem"))]
 #[derive(Clone, Debug)]
 pub struct Machine {
     gpus: Vec<Device>,
@@ -74,7 +82,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Looks at this machine. Whatever cannot be read is left out.
+    /// Reads this machine's topology. Whatever cannot be read is left out.
     pub fn discover() -> Self {
         Self::read(Path::new(SYSFS), nvlink::ends)
     }
@@ -106,7 +114,7 @@ impl Machine {
     }
 }
 
-/// A row for each device and a column for each GPU, with a key to the words used.
+/// A row for each device and a column for each GPU, with a legend.
 impl fmt::Display for Machine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let devices = || self.gpus.iter().chain(&self.nics);
@@ -116,7 +124,9 @@ impl fmt::Display for Machine {
         for device in devices() {
             let node = device.numa_node().map_or("-".into(), |node| node.to_string());
             write!(f, "\n{:width$}  {:12}  {node:>4}", device.name, device.bus_id())?;
-            self.gpus.iter().try_for_each(|gpu| write!(f, " {:>6}", word(device.path_to(gpu))))?;
+            self.gpus
+                .iter()
+                .try_for_each(|gpu| write!(f, " {:>6}", abbreviation(device.path_to(gpu))))?;
         }
         if !self.gpus.is_empty() {
             f.write_str(
@@ -128,7 +138,7 @@ impl fmt::Display for Machine {
     }
 }
 
-fn word(path: Proximity) -> String {
+fn abbreviation(path: Proximity) -> String {
     match path {
         Proximity::SameCard => "-".into(),
         Proximity::NvLink(links) => format!("NV{links}"),

@@ -1,34 +1,30 @@
-//! Finds the network cards that a rank reaches by the shortest way.
+//! Finds the NICs that are nearest to a rank in the PCI tree.
 
 use std::cmp::Reverse;
 use std::path::Path;
 
-use nix::sched::{CpuSet, sched_getaffinity};
-use nix::unistd::Pid;
-
-use super::pci::{Place, read};
+use super::pci::{PciLocation, read};
 use super::{Device, SYSFS, entries};
+use crate::sys::allowed_cores;
 
 pub(super) struct Nic {
     pub device: Device,
-    /// In a unit of its kind. `None` if the link is down.
+    /// In Gb/s for a verbs device, and Mb/s for an interface. `None` if the link is down.
     speed: Option<u32>,
 }
 
 /// The verbs devices and the interfaces that are nearest to the GPU at `bus_id`, or without one,
-/// to the cores that this thread is bound to. A kind whose cards are all equally near has none.
+/// to the cores that this thread is bound to. A kind whose NICs are all equally near has none.
 pub(crate) fn nearest_nics(bus_id: Option<&str>) -> Vec<String> {
     let sysfs = Path::new(SYSFS);
-    let Some(bus_id) = bus_id else {
-        let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
-        let cores = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true));
-        return nearest_to_cores(sysfs, &cores.collect::<Vec<_>>());
-    };
-    nearest_to(sysfs, &Device::gpu(sysfs, bus_id))
+    match bus_id {
+        Some(bus_id) => nearest_to(sysfs, &Device::gpu(sysfs, bus_id)),
+        None => nearest_to_cores(sysfs, &allowed_cores()),
+    }
 }
 
 pub(super) fn nearest_to(sysfs: &Path, gpu: &Device) -> Vec<String> {
-    nearest(sysfs, |nic| (gpu.place.path_to(nic), Reverse(gpu.place.shared_bridges(nic))))
+    nearest(sysfs, |nic| (gpu.location.path_to(nic), Reverse(gpu.location.shared_bridges(nic))))
 }
 
 pub(super) fn nearest_to_cores(sysfs: &Path, cores: &[usize]) -> Vec<String> {
@@ -37,13 +33,14 @@ pub(super) fn nearest_to_cores(sysfs: &Path, cores: &[usize]) -> Vec<String> {
     nearest(sysfs, |nic| nic.numa_node.is_none_or(|node| !cores.iter().all(|it| is_on(it, node))))
 }
 
-fn nearest<D: Ord>(sysfs: &Path, distance: impl Fn(&Place) -> D) -> Vec<String> {
+fn nearest<D: Ord>(sysfs: &Path, distance: impl Fn(&PciLocation) -> D) -> Vec<String> {
     let of_kind = |mut nics: Vec<Nic>| {
-        // A slow card for management must not win by being close.
+        // A slow management NIC must not win by being close.
         let fastest = nics.iter().map(|nic| nic.speed).max().flatten();
         nics.retain(|nic| nic.speed.is_some() && nic.speed == fastest);
-        let (usable, least) = (nics.len(), nics.iter().map(|it| distance(&it.device.place)).min());
-        nics.retain(|nic| Some(distance(&nic.device.place)) == least);
+        let (usable, least) =
+            (nics.len(), nics.iter().map(|it| distance(&it.device.location)).min());
+        nics.retain(|nic| Some(distance(&nic.device.location)) == least);
         if nics.len() == usable { Vec::new() } else { nics }
     };
     by_kind(sysfs).into_iter().flat_map(of_kind).map(|nic| nic.device.name).collect()
@@ -53,8 +50,11 @@ fn nearest<D: Ord>(sysfs: &Path, distance: impl Fn(&Place) -> D) -> Vec<String> 
 pub(super) fn by_kind(sysfs: &Path) -> [Vec<Nic>; 2] {
     let list = |class: &str, speed: fn(&Path) -> Option<u32>| {
         let nic = |(name, folder): (String, std::path::PathBuf)| {
-            let place = Place::of(&folder.join("device"))?;
-            Some(Nic { device: Device { name, place, nvlinks: Vec::new() }, speed: speed(&folder) })
+            let location = PciLocation::of(&folder.join("device"))?;
+            Some(Nic {
+                device: Device { name, location, nvlinks: Vec::new() },
+                speed: speed(&folder),
+            })
         };
         entries(&sysfs.join("class").join(class)).into_iter().filter_map(nic).collect()
     };
@@ -71,7 +71,7 @@ fn interface_speed(interface: &Path) -> Option<u32> {
     (read(&interface.join("operstate"))? == "up").then(|| leading_number(&interface.join("speed")))
 }
 
-/// Virtual cards state no speed, which counts as 0.
+/// Virtual NICs report no speed, which counts as 0.
 fn leading_number(file: &Path) -> u32 {
     read(file).and_then(|text| text.split([' ', '.']).next()?.parse().ok()).unwrap_or(0)
 }

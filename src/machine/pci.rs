@@ -5,15 +5,15 @@ use std::path::Path;
 
 use ccl_core::Proximity;
 
-/// A device's way up to the processor.
+/// A device's position in the PCI tree.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Place {
+pub(super) struct PciLocation {
     /// The host bridge, then the address of each bridge below it, and last the device's own.
-    pub way: Vec<String>,
+    pub pci_path: Vec<String>,
     pub numa_node: Option<u32>,
 }
 
-impl Place {
+impl PciLocation {
     /// `device` is a folder in sysfs, or a link to one. `None` if it is not on a PCI bus.
     pub fn of(device: &Path) -> Option<Self> {
         let device = device.canonicalize().ok()?;
@@ -21,30 +21,37 @@ impl Place {
         // Virtio puts folders of its own below the PCI device, and Hyper-V above the host bridge.
         let mut folders = device.ancestors().skip_while(|it| !name(it).is_some_and(is_address));
         let own = folders.next()?;
-        let mut way = vec![name(own)?];
-        while is_address(way.last()?) {
-            way.push(name(folders.next()?)?);
+        let mut pci_path = vec![name(own)?];
+        while is_address(pci_path.last()?) {
+            pci_path.push(name(folders.next()?)?);
         }
-        way.reverse();
-        Some(Self { way, numa_node: read(&own.join("numa_node")).and_then(|it| it.parse().ok()) })
+        pci_path.reverse();
+        Some(Self {
+            pci_path,
+            numa_node: read(&own.join("numa_node")).and_then(|it| it.parse().ok()),
+        })
     }
 
     /// For a device that sysfs does not show, as in some sandboxes.
     pub fn unknown(bus_id: String) -> Self {
-        Self { way: vec![bus_id], numa_node: None }
+        Self { pci_path: vec![bus_id], numa_node: None }
     }
 
     pub fn bus_id(&self) -> &str {
-        self.way.last().map_or("", String::as_str)
+        self.pci_path.last().map_or("", String::as_str)
     }
 
     pub fn shared_bridges(&self, other: &Self) -> usize {
-        self.way.iter().zip(&other.way).take_while(|(ours, theirs)| ours == theirs).count()
+        self.pci_path
+            .iter()
+            .zip(&other.pci_path)
+            .take_while(|(ours, theirs)| ours == theirs)
+            .count()
     }
 
     pub fn path_to(&self, other: &Self) -> Proximity {
         match self.shared_bridges(other) {
-            _ if self.way == other.way => Proximity::SameCard,
+            _ if self.pci_path == other.pci_path => Proximity::SameCard,
             // Below one root port, only a switch can join two devices.
             2.. => Proximity::PcieSwitch,
             _ if self.numa_node != other.numa_node => Proximity::OtherNode,

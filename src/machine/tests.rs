@@ -16,8 +16,8 @@ use super::Proximity::*;
 use super::*;
 use crate::Builder;
 
-/// A line for each device: its name, NUMA node, speed and way from the host bridge.
-/// Two sockets, each with two switches of two cards, and a fast network card on one of them.
+/// A line for each device: its name, NUMA node, speed and PCI path from the host bridge.
+/// Two sockets, each with two switches of two GPUs, and a fast NIC on one of them.
 const PCIE_SERVER: &str = "
     gpu    0 -     pci0000:17 0000:17:00.0 0000:18:00.0 0000:19:08.0 0000:1a:00.0
     gpu    0 -     pci0000:17 0000:17:00.0 0000:18:00.0 0000:19:10.0 0000:1b:00.0
@@ -34,12 +34,12 @@ const PCIE_SERVER: &str = "
     ens1   0 25000 pci0000:00 0000:00:02.0 0000:01:00.0
     ens2   1 25000 pci0000:80 0000:80:02.0 0000:81:00.0";
 
-/// Each GPU shares a small switch with its own network card, and each two such a larger one.
+/// Each GPU shares a small switch with its own NIC, and each two such a larger one.
 fn nvswitch_node() -> String {
     let pair = |index: usize| {
         let (node, top, bus) =
             (index / 4, 0x20 * (index / 2), 0x20 * (index / 2) + 8 * (index % 2));
-        let way = format!(
+        let pci_path = format!(
             "pci0000:{top:02x} 0000:{top:02x}:01.1 0000:{:02x}:00.0 0000:{:02x}:0{}.0 0000:{:02x}:00.0",
             top + 1,
             top + 2,
@@ -48,7 +48,11 @@ fn nvswitch_node() -> String {
         );
         let below =
             |port| format!("0000:{:02x}:0{port}.0 0000:{:02x}:00.0", bus + 4, bus + 5 + port);
-        format!("gpu {node} - {way} {}\nmlx5_{index} {node} 400 {way} {}\n", below(0), below(1))
+        format!(
+            "gpu {node} - {pci_path} {}\nmlx5_{index} {node} 400 {pci_path} {}\n",
+            below(0),
+            below(1)
+        )
     };
     (0..8).map(pair).collect()
 }
@@ -67,12 +71,12 @@ fn sysfs(description: &str) -> TempDir {
     let root = TempDir::new().unwrap();
     for line in description.lines().filter(|line| !line.trim().is_empty()) {
         let words: Vec<_> = line.split_whitespace().collect();
-        let [name, node, speed, ref way @ ..] = words[..] else { panic!("{line}") };
-        let folder = root.path().join("devices").join(way.join("/"));
+        let [name, node, speed, ref pci_path @ ..] = words[..] else { panic!("{line}") };
+        let folder = root.path().join("devices").join(pci_path.join("/"));
         write(folder.join("numa_node"), node);
         write(folder.join("vendor"), if name == "gpu" { NVIDIA } else { "0x15b3" });
         write(folder.join("class"), if name == "gpu" { "0x030200" } else { "0x020700" });
-        link(root.path().join("bus/pci/devices").join(way[way.len() - 1]), &folder);
+        link(root.path().join("bus/pci/devices").join(pci_path[pci_path.len() - 1]), &folder);
         if name.starts_with("mlx") {
             let class = root.path().join("class/infiniband").join(name);
             write(
@@ -108,8 +112,8 @@ fn wired(sysfs: &TempDir, links: fn(usize, usize) -> usize) -> impl Fn(&str) -> 
     }
 }
 
-/// Eight ranks take the cards in an order that follows no link.
-const CARDS: [usize; 8] = [3, 6, 0, 5, 2, 7, 1, 4];
+/// Eight ranks take the GPUs in an order that follows no link.
+const GPUS: [usize; 8] = [3, 6, 0, 5, 2, 7, 1, 4];
 
 /// The topology that eight ranks agree on, over a real exchange.
 fn laid_out(
@@ -121,7 +125,7 @@ fn laid_out(
     let (plain, bus_ids) = (Topology::new(&[[0; 16]; 8], cost, cost), bus_ids(sysfs));
     let rank = |builder: Builder| {
         let job = builder.join().unwrap();
-        let as_cuda_spells_it = bus_ids[CARDS[job.rank()]].to_uppercase();
+        let as_cuda_spells_it = bus_ids[GPUS[job.rank()]].to_uppercase();
         let mut exchange = job.exchange();
         layout::lay_out_on(sysfs.path(), &nvlinks, plain.clone(), &as_cuda_spells_it, &mut exchange)
     };
@@ -140,7 +144,7 @@ fn ring(machine: &Machine, topology: &Topology) -> Vec<Proximity> {
         let schedule = Algorithm::Ring.schedule(Collective::AllGather, 0, topology, rank).unwrap();
         let step = schedule.lanes[0].steps().next().unwrap();
         let Some(&Operand::Link { peer, .. }) = step.destinations.last() else { panic!("{step}") };
-        machine.gpus[CARDS[rank]].path_to(&machine.gpus[CARDS[peer as usize]])
+        machine.gpus[GPUS[rank]].path_to(&machine.gpus[GPUS[peer as usize]])
     };
     let mut paths: Vec<_> = (0..8).map(onward).collect();
     paths.sort();
@@ -184,7 +188,7 @@ fn a_ring_stays_on_nvlink_in_a_partial_mesh() {
 }
 
 #[test]
-fn an_nvswitch_node_goes_direct_and_gives_each_gpu_its_own_network_card() {
+fn an_nvswitch_node_goes_direct_and_gives_each_gpu_its_own_nic() {
     let sysfs = sysfs(&nvswitch_node());
     let nvlinks = |_: &str| vec![nvlink::SWITCH.to_owned(); 18];
     let machine = Machine::read(sysfs.path(), nvlinks);
@@ -199,7 +203,7 @@ fn an_nvswitch_node_goes_direct_and_gives_each_gpu_its_own_network_card() {
 }
 
 #[test]
-fn the_nearest_network_card_is_one_that_is_up_and_fast() {
+fn the_nearest_nic_is_one_that_is_up_and_fast() {
     let sysfs = sysfs(PCIE_SERVER);
     let machine = Machine::read(sysfs.path(), |_| Vec::new());
     let nearest = |gpu: usize| nics::nearest_to(sysfs.path(), &machine.gpus[gpu]);
@@ -248,7 +252,7 @@ fn the_driver_is_asked_about_each_working_link() {
     let mut build = Command::new("cc");
     build.current_dir(&folder).args(["-shared", "-fPIC", "nvml.c", "-o", "nvml.so"]);
     assert!(build.status().unwrap().success());
-    let ends = |bus_id| nvlink::ask(&folder.path().join("nvml.so"), bus_id).unwrap();
+    let ends = |bus_id| nvlink::query(&folder.path().join("nvml.so"), bus_id).unwrap();
     assert_eq!(ends("0000:1a:00.0"), ["0000:b1:00.0", nvlink::SWITCH]);
     assert!(ends("0000:1b:00.0").is_empty());
 }

@@ -11,7 +11,7 @@ use super::Settings;
 
 type OpenFn = dyn Fn(&Setup) -> Result<Box<dyn Transport>> + Send + Sync;
 
-/// A transport that the program brings.
+/// A transport that was added by [`Settings::add_transport`].
 #[derive(Clone)]
 pub(crate) struct AddedTransport {
     pub name: String,

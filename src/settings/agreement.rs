@@ -11,7 +11,7 @@ use super::Settings;
 const MAX_QUOTED_BYTES: usize = 60;
 
 impl Settings {
-    /// The settings that all ranks must share. Equal values print alike.
+    /// The settings that all ranks must share. Equal values have equal text.
     fn shared(&self) -> Vec<(&'static str, String)> {
         vec![
             ("CCL_DEVICE", if self.host_device { "cpu" } else { "cuda" }.into()),

@@ -1,4 +1,4 @@
-//! NCCL's syntax for allowing algorithms or protocols, call by call.
+//! NCCL's syntax for allowing algorithms or protocols, for each collective.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -7,8 +7,10 @@ use ccl_core::Collective;
 
 use super::variables::items;
 
-/// Which of a few words apply to each collective, as in `LL,Simple;allreduce:^LL`: a list for all
-/// calls, then lists for single ones. A leading `^` excludes. The default allows everything.
+/// The algorithms or protocols allowed for each collective, as in `LL,Simple;allreduce:^LL`: a list
+/// for all collectives, then lists for single ones. A leading `^` excludes. The default allows
+/// everything.
+#[doc(alias("NCCL_ALGO", "NCCL_PROTO"))]
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CallFilter(BTreeMap<Option<Collective>, Words>);
 

@@ -46,16 +46,21 @@ impl Document {
             let at = error.span().map_or(0, |span| span.start);
             self.error(at, error.message(), "write it as TOML, with text in quotes")
         })?;
-        Ok(Table { document: self, start: 0, entries: entries.into_inner(), asked: Vec::new() })
+        Ok(Table {
+            document: self,
+            start: 0,
+            entries: entries.into_inner(),
+            known_keys: Vec::new(),
+        })
     }
 
-    fn place(&self, offset: usize) -> String {
+    fn location(&self, offset: usize) -> String {
         let line = self.line_ends.partition_point(|&end| end < offset) + 1;
         format!("{}, line {line}", self.path.display())
     }
 
     fn error(&self, offset: usize, problem: impl Display, remedy: impl Display) -> Error {
-        let problem = format_args!("{}: {problem}", self.place(offset));
+        let problem = format_args!("{}: {problem}", self.location(offset));
         Error::new(ErrorKind::InvalidSetting, problem, remedy)
     }
 }
@@ -65,7 +70,7 @@ pub(super) struct Table<'a> {
     document: &'a Document,
     start: usize,
     entries: DeTable<'a>,
-    asked: Vec<String>,
+    known_keys: Vec<String>,
 }
 
 impl<'a> Table<'a> {
@@ -75,8 +80,8 @@ impl<'a> Table<'a> {
     }
 
     /// The file and line of `key`, or of the table if it has no such key.
-    pub fn place(&self, key: &str) -> String {
-        self.document.place(self.entries.get(key).map_or(self.start, |value| value.span().start))
+    pub fn location(&self, key: &str) -> String {
+        self.document.location(self.entries.get(key).map_or(self.start, |value| value.span().start))
     }
 
     /// Takes a value, which `parse` gets as a variable would hold it: a list has commas between
@@ -89,7 +94,7 @@ impl<'a> Table<'a> {
     ) -> Result<Option<T>> {
         let Some(value) = self.take(key) else { return Ok(None) };
         let parsed = as_text(value.get_ref()).and_then(|text| parse(text.trim()));
-        parsed.map(Some).ok_or_else(|| self.refuse(key, &value, expected))
+        parsed.map(Some).ok_or_else(|| self.invalid_value(key, &value, expected))
     }
 
     /// Takes a `[table]`.
@@ -101,11 +106,12 @@ impl<'a> Table<'a> {
     pub fn tables(&mut self, key: &str) -> Result<Vec<Self>> {
         let Some(value) = self.take(key) else { return Ok(Vec::new()) };
         let items = value.get_ref().as_array();
-        let items = items.ok_or_else(|| self.refuse(key, &value, "tables in double brackets"))?;
+        let items =
+            items.ok_or_else(|| self.invalid_value(key, &value, "tables in double brackets"))?;
         items.iter().map(|item| self.child(key, item.clone())).collect()
     }
 
-    /// Refuses the first key that nobody took.
+    /// Fails on the first key that has not been taken.
     pub fn finish(self) -> Result<()> {
         let Some(key) = self.entries.keys().min_by_key(|key| key.span().start) else {
             return Ok(());
@@ -113,15 +119,16 @@ impl<'a> Table<'a> {
         let problem = format_args!("the key `{}` is unknown here", key.get_ref().escape_debug());
         let lower_case = key.get_ref().to_lowercase();
         let meant = ["nccl_", "ccl_"].iter().find_map(|prefix| lower_case.strip_prefix(prefix));
-        let remedy = match self.asked.iter().find(|known| *known == meant.unwrap_or(&lower_case)) {
-            Some(known) => format!("write `{known}`, in lower case and with no prefix"),
-            None => format!("use one of: {}", self.asked.join(", ")),
-        };
+        let remedy =
+            match self.known_keys.iter().find(|known| *known == meant.unwrap_or(&lower_case)) {
+                Some(known) => format!("write `{known}`, in lower case and with no prefix"),
+                None => format!("use one of: {}", self.known_keys.join(", ")),
+            };
         Err(self.document.error(key.span().start, problem, remedy))
     }
 
     fn take(&mut self, key: &str) -> Option<Spanned<DeValue<'a>>> {
-        self.asked.push(key.into());
+        self.known_keys.push(key.into());
         self.entries.remove(key)
     }
 
@@ -129,13 +136,13 @@ impl<'a> Table<'a> {
         let (document, span) = (self.document, value.span());
         match value.into_inner() {
             DeValue::Table(entries) => {
-                Ok(Self { document, start: span.start, entries, asked: Vec::new() })
+                Ok(Self { document, start: span.start, entries, known_keys: Vec::new() })
             }
-            other => Err(self.refuse(key, &Spanned::new(span, other), "a table")),
+            other => Err(self.invalid_value(key, &Spanned::new(span, other), "a table")),
         }
     }
 
-    fn refuse(&self, key: &str, value: &Spanned<DeValue<'_>>, expected: &str) -> Error {
+    fn invalid_value(&self, key: &str, value: &Spanned<DeValue<'_>>, expected: &str) -> Error {
         let written = self.document.text.get(value.span()).unwrap_or_default();
         let problem = format_args!("`{key}` is {}", written.lines().next().unwrap_or_default());
         self.document.error(value.span().start, problem, format_args!("set it to {expected}"))

@@ -4,7 +4,7 @@ mod added_transport;
 mod agreement;
 mod call_filter;
 mod file;
-mod filter;
+mod name_filter;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -20,7 +20,7 @@ pub(crate) use added_transport::AddedTransport;
 pub use call_filter::CallFilter;
 use ccl_core::plan::Tuning;
 use ccl_core::{Error, ErrorKind, Proximity, Result};
-pub use filter::NameFilter;
+pub use name_filter::NameFilter;
 use sources::Sources;
 pub use sources::Variable;
 pub(crate) use variables::{Variables, process_variable};
@@ -75,6 +75,7 @@ impl fmt::Debug for Secret {
 }
 
 /// How a communicator behaves. Each field names the variable that sets it.
+#[doc(alias("ncclConfig_t", "config", "environment variables"))]
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Settings {
@@ -94,9 +95,10 @@ pub struct Settings {
     pub reproducible: bool,
     /// `CCL_DEVICE=cpu`: whether the C interface makes host communicators.
     pub host_device: bool,
-    /// `CCL_SHARE_CUDA_MALLOC`: whether peers may map `cudaMalloc` buffers that were not registered.
+    /// `CCL_SHARE_CUDA_MALLOC`: whether peers may map `cudaMalloc` buffers that were not
+    /// registered.
     pub share_cuda_malloc: bool,
-    /// `CCL_SECRET`: what ranks that meet at an address prove to each other.
+    /// `CCL_SECRET`: the shared secret that authenticates ranks which rendezvous at an address.
     pub secret: Option<Secret>,
     /// `NCCL_COMM_ID`: the `host:port` where rank 0 listens, in place of a fresh one for each id.
     pub comm_id: Option<String>,
@@ -125,7 +127,7 @@ pub struct Settings {
     pub max_ctas: Option<u32>,
     /// `NCCL_SOCKET_NTHREADS`: the threads, up to 4, that carry a GPU's data over the network.
     pub socket_threads: Option<u32>,
-    /// `NCCL_NET_GDR_LEVEL`: how far a network card may be from a GPU whose memory it reads and
+    /// `NCCL_NET_GDR_LEVEL`: how far a NIC may be from a GPU whose memory it reads and
     /// writes. `LOC`, which is [`Proximity::SameCard`], means never.
     pub gpudirect_level: Proximity,
     /// `NCCL_NSOCKS_PERTHREAD`: the TCP connections to a peer on each interface, up to 8 in all.
@@ -148,8 +150,8 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Reads the process's environment, over the file that `CCL_CONFIG` names, over NCCL's files.
-    /// A blank value counts as unset.
+    /// Reads NCCL's files, the file that `CCL_CONFIG` names and the environment. Each overrides the
+    /// last. A blank value counts as unset.
     pub fn from_env() -> Result<Self> {
         Sources::of_process()?.settings()
     }
@@ -174,7 +176,8 @@ impl Settings {
         }
     }
 
-    /// It asks for every variable, whatever the others hold: that is how the known names are found.
+    /// This looks up every variable, whatever the others hold, because `sources` finds the known
+    /// names by recording the lookups.
     fn parse(variables: Variables) -> Result<Self> {
         let blocks = |name, older| -> Result<Option<u32>> {
             Ok(variables.index(name)?.or(variables.index(older)?).filter(|&blocks| blocks > 0))
@@ -240,7 +243,7 @@ impl Settings {
         self.timeout.unwrap_or(DEFAULT_SETUP_TIMEOUT)
     }
 
-    /// Refuses values that code can set and variables cannot.
+    /// Rejects invalid values that only code can set.
     pub(crate) fn check(&self) -> Result<()> {
         if self.peer_timeout.is_zero() || self.timeout.is_some_and(|limit| limit.is_zero()) {
             let remedy = "set timeout and peer_timeout above zero";

@@ -1,4 +1,4 @@
-//! Gathers variables from NCCL's files, our own file and the environment, each over the last.
+//! Gathers variables from NCCL's files, our own file and the environment. Each overrides the last.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -15,7 +15,7 @@ use super::{FILE_VERSION, SECRET, Settings, tuning};
 const ENVIRONMENT: &str = "the environment";
 
 /// Variables that have no field, since a transport or the C interface reads them.
-const PASSED_ON: &[&str] = &[
+const PASSED_THROUGH: &[&str] = &[
     "CCL_IB_PIN_BYTES",
     "NCCL_IB_PKEY",
     "NCCL_IB_RETRY_CNT",
@@ -70,7 +70,7 @@ impl Variable {
         }
     }
 
-    /// Refuses a bad value, and says where it stands.
+    /// Rejects a bad value, with an error that says where it was set.
     fn check(&self) -> Result<()> {
         let alone = |name: &str| (name == self.name).then(|| self.value.clone());
         Settings::parse(Variables(&alone)).map(drop).map_err(|error| {
@@ -83,7 +83,7 @@ impl Variable {
     }
 }
 
-/// What all sources together say.
+/// The merged variables of all sources.
 pub(super) struct Sources {
     variables: BTreeMap<String, Variable>,
     /// The variables that [`Settings::parse`] reads.
@@ -152,7 +152,8 @@ impl Sources {
         if let Some(mut table) = top.table("variables")? {
             for name in table.keys() {
                 if !is_ours(&name) || self.is_known(&name) {
-                    let problem = format_args!("{}: {name:?} is no plugin's", table.place(&name));
+                    let problem =
+                        format_args!("{}: {name:?} is no plugin's", table.location(&name));
                     let remedy = "keep [variables] for CCL_ and NCCL_ names that ccl does not know";
                     return Err(Error::new(ErrorKind::InvalidSetting, problem, remedy));
                 }
@@ -162,11 +163,11 @@ impl Sources {
         self.tuning = tuning::read(top.table("tuning")?)?;
         top.finish()?;
 
-        // A bad value is refused even where the environment hides it, as it will not always.
+        // A bad value is rejected even if the environment overrides it, as the next run's may not.
         for variable in layer.iter_mut().filter(|it| self.fields.contains(&it.name)) {
             variable.check()?;
             if variable.name == "CCL_PLUGINS" {
-                variable.value = beside(path, &variable.value);
+                variable.value = resolve_paths(path, &variable.value);
             }
         }
         self.overlay(layer);
@@ -200,7 +201,7 @@ impl Sources {
     }
 }
 
-/// Finds out by watching which variables the parser asks for, so that there is no second list.
+/// The variables that [`Settings::parse`] reads. Recording its lookups avoids a second list.
 fn field_names() -> Vec<String> {
     let asked = RefCell::new(Vec::new());
     _ = Settings::parse(Variables(&|name| {
@@ -212,7 +213,7 @@ fn field_names() -> Vec<String> {
 
 /// The variables that have a key in our file.
 fn file_names(fields: &[String]) -> impl Iterator<Item = &str> {
-    fields.iter().map(String::as_str).chain(PASSED_ON.iter().copied())
+    fields.iter().map(String::as_str).chain(PASSED_THROUGH.iter().copied())
 }
 
 fn key_of(name: &str) -> String {
@@ -224,14 +225,14 @@ fn is_ours(name: &str) -> bool {
 }
 
 fn take_variable(table: &mut Table<'_>, key: &str, name: &str) -> Result<Option<Variable>> {
-    let place = table.place(key);
+    let location = table.location(key);
     let expected = "text, a number, true, false, or a list of texts that have no comma";
-    table.value(key, expected, |text| Some(Variable::new(name, text, &place)))
+    table.value(key, expected, |text| Some(Variable::new(name, text, &location)))
 }
 
-/// Makes the relative paths in a list start at the folder of `file`. A bare name is left for the
+/// Resolves the relative paths in a list against the folder of `file`. A bare name is left for the
 /// loader to find.
-fn beside(file: &Path, paths: &str) -> String {
+fn resolve_paths(file: &Path, paths: &str) -> String {
     let folder = file.parent().unwrap_or(file);
     let resolve = |path: String| {
         if path.contains('/') { folder.join(path).display().to_string() } else { path }
@@ -255,7 +256,7 @@ fn nccl_file(path: &Path) -> Result<Vec<Variable>> {
     };
     let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
     let parse = |(index, line): (usize, &str)| {
-        // NCCL reads a number up to its last digit, so people have comments behind theirs.
+        // NCCL ignores what follows a number, so real files have trailing comments.
         let (name, value) = line.split(" #").next()?.split_once('=')?;
         let name = name.trim().trim_start_matches("export ").trim().to_ascii_uppercase();
         let value = value.trim().trim_matches(['"', '\'']);

@@ -41,7 +41,7 @@ fn link(table: Option<Table<'_>>) -> Result<LinkSpeed> {
 }
 
 fn rule(mut table: Table<'_>) -> Result<Rule> {
-    let place = table.place("collective");
+    let location = table.location("collective");
     let scheduled =
         |text: &str| text.parse().ok().filter(|it: &Collective| !it.is_point_to_point());
     let collective = table.value("collective", "a name such as \"all_reduce\"", scheduled)?;
@@ -54,7 +54,7 @@ fn rule(mut table: Table<'_>) -> Result<Rule> {
     let (Some(collective), Some(algorithm), Some(ranks), Some(hosts)) =
         (collective, algorithm, ranks, hosts)
     else {
-        let problem = format_args!("{place}: this rule is incomplete");
+        let problem = format_args!("{location}: this rule is incomplete");
         let remedy = "give it a collective, an algorithm, ranks and hosts";
         return Err(Error::new(ErrorKind::InvalidSetting, problem, remedy));
     };

@@ -6,7 +6,7 @@ use ccl_core::{Error, ErrorKind, Result};
 
 use super::CallFilter;
 
-/// Far beyond any job, and far from overflowing a clock.
+/// Longer than any job runs, and too short to overflow an `Instant`.
 const LONGEST_WAIT_SECONDS: f64 = 1e9;
 
 pub(crate) fn process_variable(name: &str) -> Option<String> {

@@ -2,7 +2,7 @@
 
 use ccl_core::Result;
 
-/// Where a communicator's buffers come from.
+/// The allocator of a communicator's host buffers: shared memory, if the build has it.
 #[derive(Default)]
 pub(crate) struct Heap {
     #[cfg(feature = "shm")]

@@ -1,10 +1,12 @@
 //! Thin wrappers of the operating system, which know nothing of settings or jobs.
 
+mod affinity;
 mod heap;
 mod interfaces;
 mod library;
 mod thread;
 
+pub(crate) use affinity::allowed_cores;
 pub(crate) use heap::{Heap, Storage};
 pub(crate) use interfaces::LocalAddress;
 pub(crate) use library::load_library;

@@ -12,19 +12,19 @@ use crate::settings::AddedTransport;
 use crate::sys::{Heap, LocalAddress};
 
 type Opened = Result<Box<dyn Transport>>;
-type BuiltIn = (&'static str, Standing, fn(&Context) -> Opened);
+type BuiltIn = (&'static str, Priority, fn(&Context) -> Opened);
 
 const BUILT_IN: &[BuiltIn] = &[
     #[cfg(feature = "shm")]
-    ("shm", Standing::SharedMemory, |context| {
+    ("shm", Priority::SharedMemory, |context| {
         Ok(Box::new(ccl_shm::ShmTransport::new(context.identity, &context.heap.shared)?))
     }),
     #[cfg(feature = "ib")]
-    ("ib", Standing::Hardware, |context| {
+    ("ib", Priority::Hardware, |context| {
         Ok(Box::new(<ccl_ib::IbTransport as super::Open>::open(&context.setup())?))
     }),
     #[cfg(feature = "tcp")]
-    ("tcp", Standing::Sockets, |context| {
+    ("tcp", Priority::Sockets, |context| {
         let interface =
             |it: &LocalAddress| ccl_net_tcp::Interface::new(&it.interface, it.ip, it.prefix);
         let interfaces: Vec<_> = context.addresses.iter().map(interface).collect();
@@ -37,10 +37,10 @@ const BUILT_IN: &[BuiltIn] = &[
 
 /// The default order of preference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Standing {
+pub(super) enum Priority {
     #[cfg(feature = "shm")]
     SharedMemory,
-    /// The user or the program brought it, so it must open.
+    /// The user or the program asked for it, so a failure to open it is an error.
     Requested,
     /// Used where the host has what it needs.
     Hardware,
@@ -50,7 +50,7 @@ pub(super) enum Standing {
 
 pub(super) struct Entry {
     name: String,
-    standing: Standing,
+    priority: Priority,
     file: Option<PathBuf>,
     open: Box<dyn Fn(&Context) -> Opened>,
 }
@@ -58,15 +58,15 @@ pub(super) struct Entry {
 impl Entry {
     pub fn new(
         name: &str,
-        standing: Standing,
+        priority: Priority,
         file: Option<PathBuf>,
         open: impl Fn(&Context) -> Opened + 'static,
     ) -> Self {
-        Self { name: name.into(), standing, file, open: Box::new(open) }
+        Self { name: name.into(), priority, file, open: Box::new(open) }
     }
 
     fn added(AddedTransport { name, open }: AddedTransport) -> Self {
-        Self::new(&name.clone(), Standing::Requested, None, move |context| {
+        Self::new(&name.clone(), Priority::Requested, None, move |context| {
             let transport = open(&context.setup())?;
             if transport.name() == name {
                 return Ok(transport);
@@ -85,7 +85,7 @@ impl Entry {
         let plugin = plugin::load(file, remedy)?;
         let name = plugin.name().to_owned();
         let open = move |context: &Context| plugin.open(&context.setup());
-        Ok(Self::new(&name, Standing::Requested, Some(file.into()), open))
+        Ok(Self::new(&name, Priority::Requested, Some(file.into()), open))
     }
 
     fn origin(&self) -> String {
@@ -94,6 +94,7 @@ impl Entry {
 }
 
 /// The transports that this process can open: built in, added by the program, or in plugins.
+#[doc(alias = "registry")]
 pub struct Catalog {
     entries: Vec<Entry>,
     settings: Settings,
@@ -107,22 +108,22 @@ impl Catalog {
         let mut entries: Vec<Entry> = Vec::new();
         for entry in added.chain(plugins) {
             let entry = entry?;
-            if let Some(twin) = entries.iter().find(|other| other.name == entry.name) {
-                let (one, other, name) = (twin.origin(), entry.origin(), &entry.name);
+            if let Some(duplicate) = entries.iter().find(|other| other.name == entry.name) {
+                let (one, other, name) = (duplicate.origin(), entry.origin(), &entry.name);
                 let problem = format_args!("{one} and {other} both bring a transport `{name}`");
                 return Err(Error::new(ErrorKind::InvalidSetting, problem, "leave one out"));
             }
             entries.push(entry);
         }
         let built_in =
-            BUILT_IN.iter().map(|&(name, standing, open)| Entry::new(name, standing, None, open));
+            BUILT_IN.iter().map(|&(name, priority, open)| Entry::new(name, priority, None, open));
         for entry in packaged::verbs().into_iter().chain(built_in).chain(nccl_net::entry(settings))
         {
             if entries.iter().all(|other| other.name != entry.name) {
                 entries.push(entry);
             }
         }
-        entries.sort_by_key(|entry| entry.standing);
+        entries.sort_by_key(|entry| entry.priority);
         Ok(Self { entries, settings: settings.clone() })
     }
 
@@ -145,13 +146,13 @@ impl Catalog {
         (self.find(name)?.open)(&Context { identity, addresses: &loopback, settings, heap })
     }
 
-    /// Refuses settings that ask for a transport that is not there.
+    /// Fails if the settings ask for a transport that does not exist.
     #[cfg(feature = "cuda")]
     pub(crate) fn check(settings: &Settings) -> Result<()> {
         Self::load(settings)?.allowed().map(drop)
     }
 
-    /// Those that the settings allow, best first.
+    /// The transports that the settings allow, best first.
     fn allowed(&self) -> Result<Vec<&Entry>> {
         let settings = &self.settings;
         let mut chosen: Vec<_> = match &settings.transports {
@@ -170,10 +171,10 @@ impl Catalog {
         Ok(chosen)
     }
 
-    /// Opens those that the settings allow, best first.
+    /// Opens the transports that the settings allow, best first.
     pub(super) fn open_allowed(&self, context: &Context) -> Result<Vec<Box<dyn Transport>>> {
         let (settings, chosen) = (&self.settings, self.allowed()?);
-        for entry in self.entries.iter().filter(|entry| entry.standing == Standing::Requested) {
+        for entry in self.entries.iter().filter(|entry| entry.priority == Priority::Requested) {
             if !settings.allows(&entry.name) {
                 log::warn!("the settings do not allow `{}`, from {}", entry.name, entry.origin());
             }
@@ -184,9 +185,9 @@ impl Catalog {
         for (position, entry) in chosen.iter().enumerate() {
             let is_last_resort = position + 1 == chosen.len()
                 && (settings.transports.is_some() || settings.network.is_some());
-            let may_lack = entry.standing == Standing::Hardware && !is_last_resort;
+            let is_optional = entry.priority == Priority::Hardware && !is_last_resort;
             match (entry.open)(context) {
-                Err(error) if may_lack && error.kind() == ErrorKind::Unavailable => {
+                Err(error) if is_optional && error.kind() == ErrorKind::Unavailable => {
                     log::log!(level, "going on without `{}`: {error}", entry.name);
                 }
                 transport => opened.push(transport?),

@@ -16,7 +16,7 @@ pub(super) struct Context<'a> {
 }
 
 impl Context<'_> {
-    /// The same, as any transport may see it.
+    /// The part of the context that plugins and added transports get.
     pub fn setup(&self) -> Setup {
         let setup = Setup::new(self.identity.clone(), self.addresses.iter().map(|it| it.ip));
         let gid_index = self.settings.ib_gid_index.map(|index| index.to_string());

@@ -26,7 +26,7 @@ pub(crate) fn open(job: &Job, heap: &Heap) -> Result<Vec<Box<dyn Transport>>> {
     open_near(job, heap, None)
 }
 
-/// The same, preferring the network cards that are nearest to the GPU at `bus_id`.
+/// The same, preferring the NICs that are nearest to the GPU at `bus_id`.
 pub(crate) fn open_near(
     job: &Job,
     heap: &Heap,

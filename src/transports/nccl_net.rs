@@ -7,7 +7,7 @@ use ccl_core::{Error, ErrorKind, Result};
 use libloading::os::unix::Library;
 
 use super::Context;
-use super::catalog::{Entry, Standing};
+use super::catalog::{Entry, Priority};
 use crate::Settings;
 use crate::sys::load_library;
 
@@ -16,18 +16,18 @@ const DEFAULT_FILE: &str = "libnccl-net.so";
 /// The transport for the plugins that `NCCL_NET_PLUGIN` lists, or else for one that is installed.
 pub(super) fn entry(settings: &Settings) -> Option<Entry> {
     let list = settings.transport_variables.get("NCCL_NET_PLUGIN").map_or("", |list| list.trim());
-    let (list, standing) = match list {
+    let (list, priority) = match list {
         _ if list.eq_ignore_ascii_case("none") => return None,
         "" => {
             // SAFETY: NCCL too loads whatever is installed under this name.
             unsafe { load_library(DEFAULT_FILE.as_ref()) }.ok()?;
-            (DEFAULT_FILE, Standing::Hardware)
+            (DEFAULT_FILE, Priority::Hardware)
         }
-        _ => (list, Standing::Requested),
+        _ => (list, Priority::Requested),
     };
     let names: Vec<String> = list.split(',').map(|name| name.trim().into()).collect();
     let open = move |context: &Context| open_first(&names, context);
-    Some(Entry::new("nccl-net", standing, Some(list.into()), open))
+    Some(Entry::new("nccl-net", priority, Some(list.into()), open))
 }
 
 fn open_first(names: &[String], context: &Context) -> Result<Box<dyn Transport>> {

@@ -1,9 +1,10 @@
-//! The verbs plugin of a packaged build, which must start where libibverbs is missing.
+//! The verbs plugin of a packaged build. It is a separate library, so that ccl starts without
+//! libibverbs.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use super::catalog::{Entry, Standing};
+use super::catalog::{Entry, Priority};
 use super::{Context, plugin};
 
 const VERBS_FILE: &str = "libccl-ib.so";
@@ -18,12 +19,12 @@ pub(super) fn verbs() -> Option<Entry> {
         let remedy = "install libibverbs and its providers (rdma-core), or use another transport";
         plugin::load(file, remedy)?.open(&context.setup())
     };
-    Some(Entry::new("ib", Standing::Hardware, Some(file.into()), open))
+    Some(Entry::new("ib", Priority::Hardware, Some(file.into()), open))
 }
 
 /// `PREFIX/lib`, if this code was loaded from a file in `PREFIX/bin` or `PREFIX/lib`.
 fn library_folder() -> Option<PathBuf> {
-    // Unlike `dladdr`, this gives a whole path with no links in it, for a program too.
+    // Unlike `dladdr`, this gives an absolute path without symbolic links, also for an executable.
     let mappings = std::fs::read("/proc/self/maps").ok()?;
     let here = VERBS_FILE.as_ptr().addr();
     let mappings = String::from_utf8_lossy(&mappings);

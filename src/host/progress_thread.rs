@@ -1,4 +1,5 @@
-//! The thread that drives calls which no caller is blocked in: those awaited, and those dropped.
+//! The progress thread. It drives the calls that no caller is blocked in: those awaited as futures,
+//! and those dropped unfinished.
 
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
@@ -19,12 +20,12 @@ use super::driver::{Driver, State, panicked};
 /// What to do when a submission has ended.
 pub(super) enum Watch {
     Wake(Waker),
-    /// Buffers, which leak if their end is never seen.
+    /// Drop these buffers. They leak if the call is never seen to end.
     Free(ManuallyDrop<Box<dyn Send>>),
 }
 
 impl Watch {
-    /// This runs anyone's code, whose panic must not end the thread that other calls rely on.
+    /// This runs user code, whose panic must not end the thread that other calls rely on.
     fn fire(self) {
         let _ = catch_unwind(AssertUnwindSafe(|| match self {
             Self::Wake(waker) => waker.wake(),
@@ -40,14 +41,14 @@ struct Shared {
     is_closed: AtomicBool,
 }
 
-/// Dropping it ends the thread, and waits for nothing.
-pub(super) struct Background {
+/// The handle of the progress thread. Dropping it stops the thread without joining it.
+pub(super) struct ProgressThread {
     shared: Arc<Shared>,
     thread: Thread,
 }
 
-impl Background {
-    /// `report` is told of a failure before any task is.
+impl ProgressThread {
+    /// `report` is called on a failure, before any task is woken.
     pub fn start(driver: Arc<Driver>, report: impl Fn(Error) + Send + 'static) -> Result<Self> {
         let shared =
             Arc::new(Shared { driver, watches: Mutex::default(), is_closed: false.into() });
@@ -59,8 +60,8 @@ impl Background {
         Ok(Self { shared, thread: thread.thread().clone() })
     }
 
-    /// Watches a submission that is not done. Returns the watch that this replaces, which may
-    /// run anyone's code when dropped.
+    /// Watches a submission that is not done. Returns the watch that this replaces, which may run
+    /// user code when dropped.
     pub fn watch(&self, state: &mut State, submission: Submission, watch: Watch) -> Option<Watch> {
         state.core.watch(submission);
         let replaced = self.shared.watches().insert(submission, watch);
@@ -74,10 +75,10 @@ impl Background {
     }
 }
 
-impl Drop for Background {
+impl Drop for ProgressThread {
     fn drop(&mut self) {
         self.shared.is_closed.store(true, Relaxed);
-        self.shared.driver.ring();
+        self.shared.driver.wake();
         self.thread.unpark();
     }
 }

@@ -9,6 +9,7 @@ use super::variables::items;
 
 /// A list of name prefixes, such as `eth,ib`. A leading `^` excludes them instead, and a leading
 /// `=` (after any `^`) asks for whole names.
+#[doc(alias = "NCCL_SOCKET_IFNAME")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NameFilter {
     excludes: bool,
