@@ -1,4 +1,4 @@
-//! What surrounds every call from C: its names, its NVTX range, and the end of errors and panics.
+//! The C boundary: exported names, NVTX ranges, and turning errors and panics into result codes.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use crate::status::{Code, Failure, Result};
 
 /// Exports functions that return a [`Result`] as ones that return its code. Those under `twice`
-/// also get NCCL's second name, `pncclX`.
+/// also get NCCL's profiling name, `pncclX`.
 macro_rules! export {
     (twice $($(#[$doc:meta])* fn $name:ident($($argument:ident: $kind:ty),* $(,)?) $body:block)*) => {$(
         $crate::boundary::export_twice! {

@@ -1,4 +1,4 @@
-//! What a handle stands for: one rank, from before it has joined until it is freed.
+//! The state behind an `ncclComm_t`: one rank, from before bootstrap until it is freed.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -23,7 +23,7 @@ pub struct Comm {
     pub options: Options,
     pub operators: Mutex<BTreeMap<i32, Operator>>,
     pub registrations: Mutex<BTreeMap<Handle, Resource>>,
-    /// Empty until the ranks have met.
+    /// Empty until bootstrap has finished.
     backend: OnceLock<Box<dyn Backend>>,
     canceller: Canceller,
     /// How many tasks are running in the background.
@@ -32,7 +32,7 @@ pub struct Comm {
     task_failure: Mutex<Option<Failure>>,
     is_finalized: AtomicBool,
     is_revoked: AtomicBool,
-    /// Locked while a task hands back a result.
+    /// Locked while a task stores its result.
     is_aborted: Mutex<bool>,
 }
 
@@ -54,11 +54,12 @@ impl Comm {
     }
 
     pub fn join(&self, backend: Box<dyn Backend>) {
-        logger::describe(&*backend, self.options.name.as_deref());
+        logger::log_communicator(&*backend, self.options.name.as_deref());
         self.backend.get_or_init(|| backend);
     }
 
-    /// For tasks, which were accepted while the communicator was [`ready`](Self::ready).
+    /// The back end, in any state. For tasks, which were accepted while the communicator was
+    /// [`ready`](Self::ready).
     #[inline]
     pub fn joined(&self) -> Result<&dyn Backend> {
         let backend = self.backend.get().map(Box::as_ref);
@@ -71,7 +72,7 @@ impl Comm {
         if self.background.load(Ordering::Acquire) > 0 { Err(busy()) } else { self.joined() }
     }
 
-    /// The back end, if it takes communication.
+    /// The back end, if it accepts communication calls.
     #[inline]
     pub fn open(&self) -> Result<&dyn Backend> {
         let backend = self.ready()?;
@@ -92,7 +93,7 @@ impl Comm {
         lock(&self.task_failure).clone().map_or(Ok(()), Err)?;
         match self.backend.get() {
             None => Err(Failure::in_progress()),
-            // The caller knows, and waits for success before it shrinks.
+            // The caller revoked it, and polls for success before it shrinks.
             Some(_) if self.is_revoked.load(Ordering::Relaxed) => Ok(()),
             Some(backend) => Ok(backend.check()?),
         }
@@ -122,14 +123,14 @@ impl Comm {
         }
     }
 
-    /// Takes no more communication.
+    /// Rejects all later communication calls.
     pub fn finalize(&self) -> Result<()> {
-        self.refuse_if_ended()?;
+        self.check_not_ended()?;
         self.is_finalized.store(true, Ordering::Relaxed);
         Ok(())
     }
 
-    pub fn refuse_if_ended(&self) -> Result<()> {
+    pub fn check_not_ended(&self) -> Result<()> {
         let has = |flag: &AtomicBool| flag.load(Ordering::Relaxed);
         if has(&self.is_finalized) || has(&self.is_revoked) {
             let problem = "the communicator has been finalized or revoked already";
@@ -145,8 +146,8 @@ impl Comm {
         Ok(())
     }
 
-    /// Ends all work. Clients also abort as their ordinary way out, so an idle rank only leaves,
-    /// and ranks that are still taking in its last messages are not disturbed.
+    /// Ends all work. Clients also abort as their normal shutdown, so an idle rank only
+    /// disconnects, without failing the ranks that are still receiving its last messages.
     pub fn abort(self: Arc<Self>) {
         *lock(&self.is_aborted) = true;
         let is_in_use = Arc::strong_count(&self) > 1;
@@ -157,13 +158,14 @@ impl Comm {
         }
     }
 
-    /// Runs `hand_back`, unless the caller has aborted and may have freed the result's place.
-    pub fn unless_aborted(&self, hand_back: impl FnOnce()) -> Result<()> {
+    /// Runs `store_result`, unless the caller has aborted and may have freed the memory for the
+    /// result.
+    pub fn unless_aborted(&self, store_result: impl FnOnce()) -> Result<()> {
         let is_aborted = lock(&self.is_aborted);
         if *is_aborted {
             return Err(Failure::usage("the communicator was aborted", "make a new one"));
         }
-        hand_back();
+        store_result();
         Ok(())
     }
 }

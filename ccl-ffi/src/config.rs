@@ -11,7 +11,7 @@ use crate::status::{Failure, Result};
 
 const MAGIC: u32 = 0xcafe_beef;
 const UNDEFINED: c_int = c_int::MIN;
-/// Far beyond any job, and far from overflowing a clock.
+/// Longer than any job runs, and too short to overflow an `Instant`.
 const LONGEST_WAIT_SECONDS: f64 = 1e9;
 
 /// `ncclConfig_t`, up to its last field that is checked.
@@ -53,7 +53,7 @@ pub struct CclConfig {
 // SAFETY: the size comes first, and the fields are numbers and a pointer.
 unsafe impl SelfSized for CclConfig {}
 
-/// What variables and configs together say about one communicator.
+/// One communicator's options, from the variables and its config.
 #[derive(Clone)]
 pub struct Options {
     pub settings: Settings,
@@ -152,12 +152,13 @@ impl NcclConfig {
             let remedy = "start from NCCL_CONFIG_INITIALIZER";
             return Err(Failure::argument("the config has not been initialised", remedy));
         }
-        config.forget_later_fields();
+        config.reset_newer_fields();
         config.check().map(|()| Some(config))
     }
 
-    /// An older struct's padding counts in its size, and holds anything.
-    fn forget_later_fields(&mut self) {
+    /// Resets the fields that the caller's version lacks. An older struct's size includes its
+    /// padding, which may hold anything.
+    fn reset_newer_fields(&mut self) {
         if self.version < 21700 {
             (self.cga_cluster_size, self.min_ctas, self.max_ctas) = [UNDEFINED; 3].into();
             self.net_name = In::default();

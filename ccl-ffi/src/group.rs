@@ -15,15 +15,15 @@ struct Group {
     /// Each communicator's calls.
     batches: Vec<(Arc<Comm>, Batch)>,
     tasks: Vec<Task>,
-    /// The first call that was refused, which dooms the others.
-    refusal: Option<Failure>,
+    /// The first error from a call in the group, which fails the whole group.
+    error: Option<Failure>,
 }
 
 // Neither has a destructor, so that groups still work in a program's exit handlers.
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     static GROUP: ManuallyDrop<RefCell<Group>> = const {
-        ManuallyDrop::new(RefCell::new(Group { batches: Vec::new(), tasks: Vec::new(), refusal: None }))
+        ManuallyDrop::new(RefCell::new(Group { batches: Vec::new(), tasks: Vec::new(), error: None }))
     };
 }
 
@@ -40,19 +40,19 @@ pub fn start() {
     DEPTH.set(DEPTH.get() + 1);
 }
 
-/// Runs the body of a call that a group may hold, whose refusal is then the group's.
+/// Runs the body of a call that may be in a group, and records its error as the group's.
 #[inline]
-pub fn member(call: impl FnOnce() -> Result<()>) -> Result<()> {
+pub fn record_error(call: impl FnOnce() -> Result<()>) -> Result<()> {
     call().inspect_err(|failure| {
         if is_open() {
-            with_group(|group| _ = group.refusal.get_or_insert_with(|| failure.clone()));
+            with_group(|group| _ = group.error.get_or_insert_with(|| failure.clone()));
         }
     })
 }
 
 /// Starts calls, now or with the group.
 #[inline]
-pub fn communicate(comm: &Arc<Comm>, calls: Calls) -> Result<()> {
+pub fn run_calls(comm: &Arc<Comm>, calls: Calls) -> Result<()> {
     if !is_open() {
         return run(comm, calls);
     }
@@ -74,7 +74,7 @@ fn run(comm: &Comm, calls: Calls) -> Result<()> {
 }
 
 /// Starts tasks, now or with the group.
-pub fn perform(tasks: Vec<Task>) -> Result<()> {
+pub fn run_tasks(tasks: Vec<Task>) -> Result<()> {
     if !is_open() {
         return task::run_all(tasks);
     }
@@ -82,7 +82,8 @@ pub fn perform(tasks: Vec<Task>) -> Result<()> {
     Ok(())
 }
 
-/// Refuses a set-up whose caller would not know whether the group's end waits for it.
+/// Rejects a group that mixes blocking and non-blocking set-ups, whose caller could not know
+/// whether `ncclGroupEnd` waits.
 pub fn check_blocking(is_blocking: bool) -> Result<()> {
     if with_group(|group| group.tasks.iter().any(|task| task.is_blocking != is_blocking)) {
         let problem = "the group holds both blocking and non-blocking communicators";
@@ -101,8 +102,8 @@ fn close() -> Result<Option<Group>> {
         return Ok(None);
     }
     let mut group = with_group(std::mem::take);
-    match group.refusal.take() {
-        Some(refusal) => Err(group.abandon(refusal)),
+    match group.error.take() {
+        Some(error) => Err(group.abandon(error)),
         None => Ok(Some(group)),
     }
 }
@@ -112,12 +113,12 @@ pub fn end() -> Result<()> {
 }
 
 /// Ends the group without starting it. Gives the time of its slowest communicator, if the group
-/// is the outermost and anything would travel.
+/// is the outermost and would communicate.
 pub fn simulate() -> Result<Option<Duration>> {
     let Some(group) = close()? else { return Ok(None) };
     let estimate = |(comm, batch): &(Arc<Comm>, Batch)| {
         let backend = comm.joined().ok().filter(|backend| backend.size() > 1)?;
-        // Collectives run one after another, and beside them all sends and receives at once.
+        // Collectives run one after another, concurrently with all sends and receives.
         let (mut collectives, mut transfers) = (Duration::ZERO, Duration::ZERO);
         for (call, _) in batch.calls().entries {
             if call.collective.is_point_to_point() {
@@ -154,8 +155,8 @@ impl Group {
             batch.calls().check_sends_to_self(backend.rank())?;
             backend.prepare(batch.calls())
         };
-        if let Err(refusal) = self.batches.iter().try_for_each(prepare) {
-            return Err(self.abandon(refusal));
+        if let Err(error) = self.batches.iter().try_for_each(prepare) {
+            return Err(self.abandon(error));
         }
         let (mut launched, mut tasks) = (Ok(()), Vec::new());
         for (comm, batch) in self.batches {

@@ -1,7 +1,7 @@
 //! The values that C holds as `ncclComm_t`.
 //!
-//! A handle is a number that is never used twice, and not an address. So a stale or corrupt one is
-//! refused, and one thread can abort a communicator while another is in a call on it.
+//! A handle is a number that is never reused, and not an address. So a stale or corrupt one is
+//! rejected, and one thread can abort a communicator while another is in a call on it.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -12,7 +12,7 @@ use crate::status::{Failure, Result};
 
 static COMMS: RwLock<BTreeMap<Handle, Arc<Comm>>> = RwLock::new(BTreeMap::new());
 
-/// Stands for a communicator or a registration.
+/// Identifies a communicator or a registration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(transparent)]
 pub struct Handle(usize);
@@ -38,7 +38,7 @@ impl Handle {
         comms.get(&self).cloned().ok_or_else(|| self.unknown())
     }
 
-    /// Ends the handle. Calls that are under way keep the communicator until they return.
+    /// Invalidates the handle. Calls that are under way keep the communicator until they return.
     pub fn close(self) -> Result<Arc<Comm>> {
         let mut comms = COMMS.write().unwrap_or_else(PoisonError::into_inner);
         comms.remove(&self).ok_or_else(|| self.unknown())

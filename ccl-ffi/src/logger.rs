@@ -100,8 +100,8 @@ pub fn configure() {
     }
 }
 
-/// Says, before a process's first communicator, which library this is and what it ignores.
-pub fn introduce(device: Option<i32>) {
+/// Logs the library's version and the ignored variables, before a process's first communicator.
+pub fn log_version(device: Option<i32>) {
     static ONCE: Once = Once::new();
     DEVICE.store(device.unwrap_or(0), Ordering::Relaxed);
     ONCE.call_once(|| {
@@ -117,8 +117,8 @@ pub fn introduce(device: Option<i32>) {
     });
 }
 
-/// Logs a new communicator, and the path to each run of peers that share one.
-pub fn describe(backend: &dyn Backend, name: Option<&str>) {
+/// Logs a new communicator, and the transport to each range of peers that share one.
+pub fn log_communicator(backend: &dyn Backend, name: Option<&str>) {
     if !log::log_enabled!(Level::Info) {
         return;
     }

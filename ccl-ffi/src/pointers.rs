@@ -10,14 +10,14 @@ fn null(name: &str) -> Failure {
     Failure::argument(format_args!("`{name}` is NULL"), "pass a valid pointer")
 }
 
-/// A pointer through which results go back.
+/// An output argument.
 #[repr(transparent)]
 pub struct Out<T>(*mut T);
 
 /// An [`Out`] that is not null.
 pub struct Slot<T>(*mut T);
 
-// SAFETY: a caller of work that goes on in the background keeps the place valid until its end.
+// SAFETY: a caller of work that goes on in the background keeps the pointer valid until that ends.
 unsafe impl<T: Send> Send for Slot<T> {}
 
 impl<T> Out<T> {
@@ -26,7 +26,7 @@ impl<T> Out<T> {
         if self.0.is_null() { Err(null(name)) } else { Ok(Slot(self.0)) }
     }
 
-    /// The places of an array, which the caller says has `len` of them.
+    /// The elements of an array, which the caller says has `len` of them.
     pub fn slots(self, name: &str, len: usize) -> Result<Vec<Slot<T>>> {
         let first = self.slot(name)?.0;
         Ok((0..len).map(|index| Slot(first.wrapping_add(index))).collect())
@@ -35,7 +35,7 @@ impl<T> Out<T> {
 
 impl<T> Slot<T> {
     pub fn set(&self, value: T) {
-        // Another thread may be polling the place, and use the value at once.
+        // Another thread may be polling this address, and use the value at once.
         fence(Ordering::Release);
         // SAFETY: the pointer is not null, so C promises that it is writable.
         unsafe { self.0.write_volatile(value) }

@@ -36,8 +36,8 @@ static LATEST: Mutex<String> = Mutex::new(String::new());
 const TEXT_BYTES: usize = 2048;
 
 thread_local! {
-    /// Has no destructor, so it serves exit handlers too.
-    static LENT_TEXT: Cell<[u8; TEXT_BYTES]> = const { Cell::new([0; TEXT_BYTES]) };
+    /// Has no destructor, so it works in exit handlers too.
+    static THREAD_TEXT: Cell<[u8; TEXT_BYTES]> = const { Cell::new([0; TEXT_BYTES]) };
 }
 
 impl Failure {
@@ -100,11 +100,11 @@ pub fn latest_text() -> *const c_char {
     let mut bytes = [0; TEXT_BYTES];
     let len = latest.len().min(TEXT_BYTES - 1);
     bytes[..len].copy_from_slice(&latest.as_bytes()[..len]);
-    LENT_TEXT.set(bytes);
-    LENT_TEXT.with(|text| text.as_ptr().cast_const().cast())
+    THREAD_TEXT.set(bytes);
+    THREAD_TEXT.with(|text| text.as_ptr().cast_const().cast())
 }
 
-/// Every value behind this crate's locks is whole at all times, so a panic spoils none.
+/// Ignores poisoning: every value behind this crate's locks is consistent at all times.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -44,7 +44,7 @@ impl Chain {
     fn run(self) -> Result<()> {
         let Self { comm, works, is_blocking } = self;
         let result = without_panic(|| works.into_iter().try_for_each(|work| work(&comm)));
-        conclude(&comm, is_blocking, &result);
+        record_result(&comm, is_blocking, &result);
         result
     }
 
@@ -53,7 +53,7 @@ impl Chain {
         thread::Builder::new().name("ccl-call".into()).spawn(|| self.run()).map_err(|cause| {
             let text = format_args!("cannot start a thread: {cause}; raise `ulimit -u`");
             let failure = Failure::new(Code::SystemError, text);
-            conclude(&comm, is_blocking, &Err(failure.clone()));
+            record_result(&comm, is_blocking, &Err(failure.clone()));
             // The other ranks would wait for this one.
             comm.abort();
             failure
@@ -61,7 +61,7 @@ impl Chain {
     }
 }
 
-fn conclude(comm: &Comm, is_blocking: bool, result: &Result<()>) {
+fn record_result(comm: &Comm, is_blocking: bool, result: &Result<()>) {
     if !is_blocking {
         comm.finish_background(result.clone());
     } else if let Err(failure) = result {
@@ -69,7 +69,7 @@ fn conclude(comm: &Comm, is_blocking: bool, result: &Result<()>) {
     }
 }
 
-/// Runs different communicators' tasks side by side, and waits for the blocking ones.
+/// Runs different communicators' tasks concurrently, and waits for the blocking ones.
 pub fn run_all(tasks: Vec<Task>) -> Result<()> {
     let mut chains = BTreeMap::new();
     for Task { comm, work, is_blocking } in tasks {
@@ -92,7 +92,8 @@ pub fn run_all(tasks: Vec<Task>) -> Result<()> {
     for thread in threads {
         results.push(thread.and_then(|thread| thread.join().expect("a chain catches panics")));
     }
-    // Ranks in one group fail each other, and the one that did not hear it from another has the cause.
+    // One rank's failure spreads to the others in the group as a remote error, so prefer an error
+    // that is not remote.
     let failures = results.into_iter().filter_map(Result::err);
     failures.min_by_key(|failure| failure.code == Code::RemoteError).map_or(ending, Err)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ccl::Canceller;
 
 use super::init::{self, Id};
-use super::natural;
+use super::non_negative;
 use crate::backend::{Backend, Blocks, Child};
 use crate::boundary::export;
 use crate::comm::Comm;
@@ -26,10 +26,10 @@ export! {
     fn ncclCommSplit(
         parent: Handle, color: c_int, key: c_int, child: Out<Handle>, config: Versioned<NcclConfig>,
     ) {
-        group::member(|| {
+        group::record_error(|| {
             // Other negative colours are ordinary ones, as in NCCL.
             let color = (color != NO_COLOR).then_some(color.cast_unsigned());
-            derive(parent.comm()?, child, config, move |parent, blocks| {
+            make_child(parent.comm()?, child, config, move |parent, blocks| {
                 Ok(parent.joined()?.split(color, key.into(), blocks)?)
             })
         })
@@ -39,15 +39,15 @@ export! {
         parent: Handle, excluded: In<c_int>, count: c_int, child: Out<Handle>,
         config: Versioned<NcclConfig>, flags: c_int,
     ) {
-        group::member(|| {
+        group::record_error(|| {
             let parent = parent.comm()?;
             if flags & !SHRINK_ABORT != 0 {
                 let remedy = "pass NCCL_SHRINK_DEFAULT or NCCL_SHRINK_ABORT";
                 return Err(Failure::argument(format_args!("`shrinkFlags` is {flags}"), remedy));
             }
-            let excluded = excluded.slice("excludeRanksList", natural("excludeRanksCount", count)?)?;
-            let excluded = others(excluded, parent.ready()?)?;
-            derive(parent, child, config, move |parent, blocks| {
+            let excluded = excluded.slice("excludeRanksList", non_negative("excludeRanksCount", count)?)?;
+            let excluded = check_excluded(excluded, parent.ready()?)?;
+            make_child(parent, child, config, move |parent, blocks| {
                 if flags == SHRINK_ABORT {
                     parent.revoke()?;
                 }
@@ -60,7 +60,7 @@ export! {
         let comm = comm.comm()?;
         comm.ready()?;
         let mut settings = comm.options.settings.clone();
-        // That address stands for the job's first communicator.
+        // `NCCL_COMM_ID` is the address of the job's first communicator only.
         settings.comm_id = None;
         id.slot("uniqueId")?.set(Id::new(&settings)?);
         Ok(())
@@ -72,10 +72,10 @@ export! {
     ) {
         if parent == Handle::NULL {
             return init::join(child, || {
-                Ok((Options::from_nccl(config)?, init::meet(rank, ranks, id.slice("uniqueId", 1)?)?))
+                Ok((Options::from_nccl(config)?, init::builder_for(rank, ranks, id.slice("uniqueId", 1)?)?))
             });
         }
-        group::member(|| {
+        group::record_error(|| {
             let (parent, size) = (parent.comm()?, init::job_size(ranks)?);
             let old_size = parent.ready()?.size();
             if size <= old_size {
@@ -86,7 +86,7 @@ export! {
                 return Err(Failure::argument("a member keeps its rank", "pass rank -1"));
             }
             let id = if id.is_null() { None } else { Some(id.slice("uniqueId", 1)?[0].get()) };
-            derive(parent, child, config, move |parent, blocks| {
+            make_child(parent, child, config, move |parent, blocks| {
                 Ok(Some(parent.joined()?.grow(size, id, blocks)?))
             })
         })
@@ -95,8 +95,8 @@ export! {
 
 export! {
     fn cclCommShrinkToSurvivors(parent: Handle, child: Out<Handle>) {
-        group::member(|| {
-            derive(parent.comm()?, child, Versioned::default(), |parent, blocks| {
+        group::record_error(|| {
+            make_child(parent.comm()?, child, Versioned::default(), |parent, blocks| {
                 parent.revoke()?;
                 Ok(Some(parent.joined()?.shrink(blocks)?))
             })
@@ -105,7 +105,7 @@ export! {
 }
 
 /// Checks a list of other ranks, before anything is revoked for it.
-fn others(ranks: &[c_int], backend: &dyn Backend) -> Result<Vec<usize>> {
+fn check_excluded(ranks: &[c_int], backend: &dyn Backend) -> Result<Vec<usize>> {
     let (own, size) = (backend.rank(), backend.size());
     let remedy = format_args!("list ranks from 0 to {}, other than the caller's {own}", size - 1);
     if ranks.is_empty() {
@@ -118,8 +118,8 @@ fn others(ranks: &[c_int], backend: &dyn Backend) -> Result<Vec<usize>> {
     ranks.iter().map(other).collect()
 }
 
-/// Stores the child that `make` gives. It is the parent that shows progress and failure.
-fn derive(
+/// Runs `make`, and stores its child in `out`. Progress and failure are reported on the parent.
+fn make_child(
     parent: Arc<Comm>,
     out: Out<Handle>,
     config: Versioned<NcclConfig>,
@@ -129,7 +129,7 @@ fn derive(
     parent.ready()?;
     let options = parent.options.for_child(config)?;
     slot.set(Handle::NULL);
-    group::perform(vec![Task::new(parent, move |parent| {
+    group::run_tasks(vec![Task::new(parent, move |parent| {
         let Some(backend) = make(parent, Blocks::of(&options.settings))? else { return Ok(()) };
         let child = Comm::new(options, Canceller::default());
         child.join(backend);

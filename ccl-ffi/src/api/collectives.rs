@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use ccl::DataType;
 use ccl::raw::{Call, Collective, Counts, RawBuffers};
 
-use super::{data_type, natural, operators};
+use super::{data_type, non_negative, operators};
 use crate::backend::{Calls, Stream};
 use crate::boundary::export;
 use crate::group;
@@ -152,31 +152,32 @@ impl Request {
         comm: Handle,
         stream: Stream,
     ) -> Result<()> {
-        group::member(|| {
+        group::record_error(|| {
             let Self { collective, buffers, .. } = self;
             let comm = comm.comm()?;
             let backend = comm.open()?;
             let data_type = data_type(self.data_type)?;
             let (op, scalar) = operators::resolve(self.op, data_type, &comm)?;
-            let root = natural(if collective.is_rooted() { "root" } else { "peer" }, self.root)?;
+            let root =
+                non_negative(if collective.is_rooted() { "root" } else { "peer" }, self.root)?;
             let call = Call::new(collective, data_type, counts(backend.size())?);
             let call = call.with_op(op).with_root(root);
 
             // As in NCCL, ranks need not agree on an empty collective.
-            let is_dropped = call.counts == Counts::Even(0)
+            let is_skipped = call.counts == Counts::Even(0)
                 && collective != Collective::Barrier
                 && !collective.is_point_to_point();
-            // A call that starts now is checked as it does.
-            if is_dropped || group::is_open() {
+            // A call that starts at once is checked by the back end.
+            if is_skipped || group::is_open() {
                 let rank = backend.rank();
-                let refusal = |error: ccl::Error| Failure::from(error.on_rank(rank));
-                buffers.check(&call, rank, backend.size()).map_err(refusal)?;
+                let invalid = |error: ccl::Error| Failure::from(error.on_rank(rank));
+                buffers.check(&call, rank, backend.size()).map_err(invalid)?;
             }
-            if is_dropped {
+            if is_skipped {
                 return Ok(());
             }
             let (entries, streams) = (&[(call, buffers)], &[stream]);
-            group::communicate(&comm, Calls { entries, scalars: scalar.as_slice(), streams })
+            group::run_calls(&comm, Calls { entries, scalars: scalar.as_slice(), streams })
         })
     }
 }

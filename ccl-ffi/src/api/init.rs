@@ -1,11 +1,11 @@
-//! Calls that make a communicator from nothing.
+//! Calls that make a communicator that has no parent.
 
 use std::ffi::c_int;
 
 use ccl::raw::MAX_RANKS;
 use ccl::{Builder, Settings, UniqueId};
 
-use super::natural;
+use super::non_negative;
 use crate::backend::Device;
 use crate::boundary::export;
 use crate::comm::Comm;
@@ -40,13 +40,13 @@ export! {
     }
 
     fn ncclCommInitRank(comm: Out<Handle>, ranks: c_int, id: Id, rank: c_int) {
-        join(comm, || Ok((Options::from_nccl(Versioned::default())?, meet(rank, ranks, &[id])?)))
+        join(comm, || Ok((Options::from_nccl(Versioned::default())?, builder_for(rank, ranks, &[id])?)))
     }
 
     fn ncclCommInitRankConfig(
         comm: Out<Handle>, ranks: c_int, id: Id, rank: c_int, config: Versioned<NcclConfig>,
     ) {
-        join(comm, || Ok((Options::from_nccl(config)?, meet(rank, ranks, &[id])?)))
+        join(comm, || Ok((Options::from_nccl(config)?, builder_for(rank, ranks, &[id])?)))
     }
 
     fn ncclCommInitRankScalable(
@@ -54,17 +54,17 @@ export! {
         config: Versioned<NcclConfig>,
     ) {
         join(comm, || {
-            if !(1..=job_size(ranks)?).contains(&natural("nId", id_count)?) {
+            if !(1..=job_size(ranks)?).contains(&non_negative("nId", id_count)?) {
                 let problem = format_args!("there are {id_count} ids for {ranks} ranks");
                 return Err(Failure::argument(problem, "pass at least one, and at most one a rank"));
             }
             let ids = ids.slice("commIds", id_count as usize)?;
-            Ok((Options::from_nccl(config)?, meet(rank, ranks, ids)?))
+            Ok((Options::from_nccl(config)?, builder_for(rank, ranks, ids)?))
         })
     }
 
     fn ncclCommInitAll(comms: Out<Handle>, count: c_int, devices: In<c_int>) {
-        group::member(|| {
+        group::record_error(|| {
             let size = job_size(count)?;
             let slots = comms.slots("comms", size)?;
             let mut options = Options::from_nccl(Versioned::default())?;
@@ -75,7 +75,7 @@ export! {
                 devices.slice("devlist", size)?.to_vec()
             };
             let is_host = options.settings.host_device;
-            let device = |ordinal| Device::numbered(natural("devlist", ordinal)?, is_host);
+            let device = |ordinal| Device::numbered(non_negative("devlist", ordinal)?, is_host);
             let devices: Vec<_> = ordinals.into_iter().map(device).collect::<Result<_>>()?;
             let builders = Builder::local_with(size, options.settings.clone())?;
             start(&options, slots.into_iter().zip(builders.into_iter().zip(devices)))
@@ -87,7 +87,7 @@ export! {
     fn cclCommInitRank(
         comm: Out<Handle>, ranks: c_int, id: Id, rank: c_int, config: Versioned<CclConfig>,
     ) {
-        join(comm, || Ok((Options::from_ccl(config)?, meet(rank, ranks, &[id])?)))
+        join(comm, || Ok((Options::from_ccl(config)?, builder_for(rank, ranks, &[id])?)))
     }
 
     fn cclCommInitFromEnv(comm: Out<Handle>, config: Versioned<CclConfig>) {
@@ -102,7 +102,7 @@ pub fn job_size(ranks: c_int) -> Result<usize> {
     })
 }
 
-pub fn meet(rank: c_int, ranks: c_int, ids: &[Id]) -> Result<Builder> {
+pub fn builder_for(rank: c_int, ranks: c_int, ids: &[Id]) -> Result<Builder> {
     let size = job_size(ranks)?;
     if !(0..ranks).contains(&rank) {
         let problem = format_args!("rank {rank} is not one of the {ranks} ranks");
@@ -114,7 +114,7 @@ pub fn meet(rank: c_int, ranks: c_int, ids: &[Id]) -> Result<Builder> {
 
 /// Makes one rank on the current device, as `describe` says.
 pub fn join(out: Out<Handle>, describe: impl FnOnce() -> Result<(Options, Builder)>) -> Result<()> {
-    group::member(|| {
+    group::record_error(|| {
         let slot = out.slot("comm")?;
         slot.set(Handle::NULL);
         let (options, builder) = describe()?;
@@ -123,7 +123,7 @@ pub fn join(out: Out<Handle>, describe: impl FnOnce() -> Result<(Options, Builde
     })
 }
 
-/// Hands out the handles first, so that the caller can abort a set-up that waits.
+/// Returns the handles before set-up starts, so that the caller can abort a set-up that waits.
 fn start(
     options: &Options,
     ranks: impl IntoIterator<Item = (Slot<Handle>, (Builder, Device))>,
@@ -131,7 +131,7 @@ fn start(
     group::check_blocking(options.is_blocking)?;
     let (mut tasks, mut handles) = (Vec::new(), Vec::new());
     for (slot, (builder, device)) in ranks {
-        logger::introduce(device.ordinal());
+        logger::log_version(device.ordinal());
         let comm = Comm::new(options.clone(), builder.canceller());
         let handle = Handle::open(comm.clone());
         slot.set(handle);
@@ -141,7 +141,7 @@ fn start(
             Ok(())
         }));
     }
-    group::perform(tasks).inspect_err(|failure| {
+    group::run_tasks(tasks).inspect_err(|failure| {
         for (slot, handle) in handles.iter().filter(|_| failure.code != Code::InProgress) {
             slot.set(Handle::NULL);
             drop(handle.close());

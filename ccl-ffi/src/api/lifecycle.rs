@@ -1,8 +1,8 @@
-//! Calls that ask about a communicator, or end it.
+//! Calls that query or destroy a communicator.
 
 use std::ffi::c_int;
 
-use super::natural;
+use super::non_negative;
 use crate::backend::Backend;
 use crate::boundary::export;
 use crate::handles::Handle;
@@ -15,15 +15,15 @@ export! {
     twice
 
     fn ncclCommCount(comm: Handle, count: Out<c_int>) {
-        answer(comm, count, "count", |backend| backend.size() as c_int)
+        query(comm, count, "count", |backend| backend.size() as c_int)
     }
 
     fn ncclCommUserRank(comm: Handle, rank: Out<c_int>) {
-        answer(comm, rank, "rank", |backend| backend.rank() as c_int)
+        query(comm, rank, "rank", |backend| backend.rank() as c_int)
     }
 
     fn ncclCommCuDevice(comm: Handle, device: Out<c_int>) {
-        answer(comm, device, "device", |backend| backend.ordinal().unwrap_or(-1))
+        query(comm, device, "device", |backend| backend.ordinal().unwrap_or(-1))
     }
 
     fn ncclCommGetAsyncError(comm: Handle, state: Out<Code>) {
@@ -38,7 +38,7 @@ export! {
             let comm = handle.comm()?;
             comm.ready()?;
             comm.finalize()?;
-            group::perform(vec![Task::new(comm, |comm| Ok(comm.joined()?.drain()?))])
+            group::run_tasks(vec![Task::new(comm, |comm| Ok(comm.joined()?.drain()?))])
         })
     }
 
@@ -54,7 +54,7 @@ export! {
                 }
                 Ok(())
             });
-            group::perform(vec![drain.blocking()])
+            group::run_tasks(vec![drain.blocking()])
         })
     }
 
@@ -69,7 +69,7 @@ export! {
                 return Err(Failure::argument(problem, "pass NCCL_REVOKE_DEFAULT"));
             }
             let comm = handle.comm()?;
-            comm.refuse_if_ended()?;
+            comm.check_not_ended()?;
             comm.revoke()
         })
     }
@@ -78,7 +78,7 @@ export! {
 export! {
     fn cclCommParentRank(comm: Handle, rank: c_int, parent_rank: Out<c_int>) {
         let (comm, slot) = (comm.comm()?, parent_rank.slot("parentRank")?);
-        let (backend, rank) = (comm.ready()?, natural("rank", rank)?);
+        let (backend, rank) = (comm.ready()?, non_negative("rank", rank)?);
         if rank >= backend.size() {
             let remedy = format_args!("pass one below {}", backend.size());
             return Err(Failure::argument(format_args!("there is no rank {rank}"), remedy));
@@ -99,13 +99,13 @@ export! {
     }
 }
 
-fn answer(comm: Handle, out: Out<c_int>, name: &str, ask: fn(&dyn Backend) -> c_int) -> Result<()> {
+fn query(comm: Handle, out: Out<c_int>, name: &str, get: fn(&dyn Backend) -> c_int) -> Result<()> {
     let comm = comm.comm()?;
-    out.slot(name)?.set(ask(comm.ready()?));
+    out.slot(name)?.set(get(comm.ready()?));
     Ok(())
 }
 
-/// Ending no communicator succeeds, as freeing no memory does.
+/// A null communicator is accepted, as by `free`.
 fn unless_null(handle: Handle, end: impl FnOnce() -> Result<()>) -> Result<()> {
     if handle == Handle::NULL { Ok(()) } else { end() }
 }

@@ -30,7 +30,7 @@ export! {
     }
 
     fn ncclMemFree(start: *mut u8) {
-        // Freeing may wait for the GPU, so it comes after the lock.
+        // Freeing may wait for the GPU, so the owner is dropped after the lock is released.
         let owner = lock(&ALLOCATIONS).remove(&start.addr());
         if owner.is_none() && !start.is_null() {
             let problem = format_args!("{start:p} is not an allocation of ncclMemAlloc");
@@ -63,7 +63,7 @@ export! {
     }
 }
 
-/// No buffer gets no handle.
+/// A null or empty buffer gets a null handle.
 fn register(comm: Handle, start: *mut u8, len: usize, slot: &Slot<Handle>) -> Result<()> {
     slot.set(Handle::NULL);
     let comm = comm.comm()?;

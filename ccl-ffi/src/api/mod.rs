@@ -30,7 +30,7 @@ fn data_type(number: c_int) -> Result<DataType> {
 
 /// An argument that C passes as `int`, and that must not be negative.
 #[inline]
-fn natural(name: &str, value: c_int) -> Result<usize> {
-    let refusal = |_| Failure::argument(format_args!("`{name}` is {value}"), "pass 0 or more");
-    usize::try_from(value).map_err(refusal)
+fn non_negative(name: &str, value: c_int) -> Result<usize> {
+    let invalid = |_| Failure::argument(format_args!("`{name}` is {value}"), "pass 0 or more");
+    usize::try_from(value).map_err(invalid)
 }

@@ -50,10 +50,10 @@ export! {
     }
 }
 
-/// Counts across communicators, so that one's operator is not taken for another's.
+/// Counts across communicators, so that passing an operator to the wrong one is an error.
 fn next_number() -> c_int {
     static CREATED: AtomicU32 = AtomicU32::new(0);
-    // Far above the built-in ones, so that a mistaken small number is refused.
+    // Far above the built-in ones, so that a mistaken small number is rejected.
     const FIRST: u32 = 1 << 30;
     (FIRST + CREATED.fetch_add(1, Ordering::Relaxed) % (FIRST - 1)) as c_int
 }

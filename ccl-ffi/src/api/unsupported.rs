@@ -16,7 +16,7 @@ struct Team {
     stride: c_int,
 }
 
-fn refuse(name: &'static str) -> Code {
+fn report_unsupported(name: &'static str) -> Code {
     let remedy = "turn off the feature that needs it, or use NVIDIA's NCCL";
     enter(name, || Err(Failure::usage("ccl does not have this call", remedy)))
 }
@@ -25,7 +25,7 @@ macro_rules! unsupported {
     ($output:ty = $value:expr; $($name:ident)*) => {
         export_twice! {$(
             fn $name() -> $output {
-                refuse(stringify!($name));
+                report_unsupported(stringify!($name));
                 $value
             }
         )*}

@@ -30,7 +30,7 @@ pub struct Calls<'a> {
 }
 
 impl Calls<'_> {
-    /// ccl refuses these too, but NCCL gives them a code of their own.
+    /// ccl rejects unmatched sends to self too, but NCCL has a different result code for them.
     #[inline]
     pub fn check_sends_to_self(&self, rank: usize) -> Result<()> {
         let to_self = |kind| {

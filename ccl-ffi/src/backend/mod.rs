@@ -14,7 +14,7 @@ use ccl::{Builder, CallRecord, Result, Settings, UniqueId};
 
 use crate::status;
 
-/// Something that is given back when it is dropped: a registration or an allocation.
+/// A registration or an allocation, which is released when dropped.
 pub type Resource = Box<dyn Send>;
 
 /// One rank that has joined. Most methods are those of [`ccl::Communicator`].
@@ -29,13 +29,14 @@ pub trait Backend: Send + Sync {
     fn recent_calls(&self) -> Vec<CallRecord>;
     fn parent_ranks(&self) -> &[usize];
 
-    /// Does all that could refuse `calls`, or wait for a rank that this thread drives too.
+    /// Does the checks and set-up for `calls`: everything that could fail, or wait for a rank that
+    /// this thread drives too.
     fn prepare(&self, calls: Calls) -> status::Result<()>;
     /// Puts `calls` on their streams. On the host it completes them.
     fn run(&self, calls: Calls) -> status::Result<()>;
-    /// Aborts, unless all that `run` has returned from is complete.
+    /// Aborts, unless every call that `run` has started is complete.
     fn abort_if_busy(&self);
-    /// Waits until all that is complete, or has failed.
+    /// Waits until every call that `run` has started is complete, or has failed.
     fn drain(&self) -> Result<()>;
     fn register(&self, start: *mut u8, len: usize) -> Result<Resource>;
 
@@ -144,7 +145,7 @@ pub enum Device {
 }
 
 impl Device {
-    /// The calling thread's.
+    /// The calling thread's current device.
     pub fn current(is_host: bool) -> status::Result<Self> {
         if is_host { Ok(Self::Host) } else { gpu::Device::current().map(Self::Gpu) }
     }
@@ -177,7 +178,7 @@ impl Device {
     }
 }
 
-/// For a process that asks for a GPU and can have none.
+/// The error for a process that asks for a GPU and has none.
 fn no_gpu(why: impl std::fmt::Display) -> status::Failure {
     let text = format_args!("{why}. To work on host memory instead, set CCL_DEVICE=cpu");
     status::Failure::new(status::Code::UnhandledCudaError, text)

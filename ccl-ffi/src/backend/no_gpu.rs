@@ -1,4 +1,4 @@
-//! What stands for a GPU in a build without CUDA.
+//! The GPU back end of a build without CUDA.
 
 use std::ffi::c_int;
 
@@ -7,7 +7,7 @@ use ccl::Builder;
 use super::{Backend, Resource};
 use crate::status::Result;
 
-/// There is none.
+/// Uninhabited: no GPU can be opened.
 pub enum Device {}
 
 impl Device {
