@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
-use ccl::transports::{Catalog, Identity};
+use ccl::transports::Catalog;
 use ccl::{Error, Result, Settings};
 use ccl_core::conformance::Suite;
 use ccl_socket::system_error_with;
@@ -14,9 +14,9 @@ use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use nix::unistd::alarm;
 
-use crate::output;
+use crate::{hardware, output};
 
-/// A check that lasts this many times its patience is stuck in a call of the transport's.
+/// A check that lasts this many timeouts is blocked in a method of the transport.
 const STUCK_AFTER: u32 = 10;
 
 #[derive(clap::Args)]
@@ -24,8 +24,9 @@ pub struct Args {
     /// A built-in transport, or one from CCL_PLUGINS or NCCL_NET_PLUGIN
     name: String,
     /// Seconds to wait for something that must happen
-    #[arg(long, default_value = "20", value_parser = clap::value_parser!(u32).range(1..=86_400))]
-    patience: u32,
+    #[arg(long = "patience", visible_alias = "timeout", value_name = "SECONDS")]
+    #[arg(default_value = "20", value_parser = clap::value_parser!(u32).range(1..=86_400))]
+    timeout: u32,
     /// Run one check, in this process, as for a debugger
     #[arg(long, value_name = "CHECK", value_parser = PossibleValuesParser::new(Suite::checks()))]
     only: Option<String>,
@@ -40,43 +41,37 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         return Err(Error::invalid(format_args!("there is no transport `{name}`"), remedy));
     }
     let passed = match &args.only {
-        Some(check) => run_here(&catalog, name, check, args.patience)?,
+        Some(check) => run_in_this_process(&catalog, name, check, args.timeout)?,
         None => {
-            // What this host lacks is then said once, and not by every check.
-            catalog.open(name, &Identity::new(0, 2, [0; 16], random_secret()))?;
-            run_each_apart(name, args.patience)?
+            // Report a missing device or library once, and not from every check.
+            hardware::try_transport(&catalog, name)?;
+            run_each_in_a_process(name, args.timeout)?
         }
     };
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn random_secret() -> [u8; 16] {
-    let mut secret = [0; 16];
-    getrandom::fill(&mut secret).expect("Linux has random numbers");
-    secret
-}
-
-fn run_here(catalog: &Catalog, name: &str, check: &str, patience: u32) -> Result<bool> {
+fn run_in_this_process(catalog: &Catalog, name: &str, check: &str, timeout: u32) -> Result<bool> {
     let _ = set_pdeathsig(Signal::SIGKILL);
-    alarm::set(patience * STUCK_AFTER);
+    alarm::set(timeout * STUCK_AFTER);
     let suite = Suite::new(|identity| catalog.open(name, identity));
     // SAFETY: this process has one thread, and the check that forks has opened no transport yet.
-    let suite = unsafe { suite.with_patience(Duration::from_secs(patience.into())).with_fork() };
+    let suite = unsafe { suite.with_patience(Duration::from_secs(timeout.into())).with_fork() };
     let report = suite.run_where(|it| it == check);
     output::print(&report.to_string())?;
     Ok(report.passed())
 }
 
 /// Each check has a process of its own, so a transport that crashes or blocks fails only that one.
-fn run_each_apart(name: &str, patience: u32) -> Result<bool> {
-    let unstarted =
+fn run_each_in_a_process(name: &str, timeout: u32) -> Result<bool> {
+    let spawn_error =
         |cause| system_error_with("start a process for a check", cause, "run one with --only");
     let mut failed = 0;
     for check in Suite::checks() {
-        let mut command = Command::new(env::current_exe().map_err(unstarted)?);
-        command.args(["check-transport", "--only", check, "--patience", &patience.to_string()]);
+        let mut command = Command::new(env::current_exe().map_err(spawn_error)?);
+        command.args(["check-transport", "--only", check, "--patience", &timeout.to_string()]);
         let ended = command.args(["--", name]).stderr(Stdio::inherit()).output();
-        let ended = ended.map_err(unstarted)?;
+        let ended = ended.map_err(spawn_error)?;
         let line = match ended.status.code() {
             Some(0 | 1) if !ended.stdout.is_empty() => {
                 String::from_utf8_lossy(&ended.stdout).into()

@@ -30,9 +30,9 @@ pub fn file_name(path: &Path) -> String {
 
 /// Whether a transport works on this host, or why not.
 pub fn try_transport(catalog: &Catalog, name: &str) -> ccl::Result<()> {
-    let secret = getrandom::u64().unwrap_or_default();
-    let identity = Identity::new(0, 2, [0; 16], u128::from(secret).to_le_bytes());
-    catalog.open(name, &identity).map(drop)
+    let mut secret = [0; 16];
+    getrandom::fill(&mut secret).expect("Linux has random numbers");
+    catalog.open(name, &Identity::new(0, 2, [0; 16], secret)).map(drop)
 }
 
 /// A network interface that is up and has an address.

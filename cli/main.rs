@@ -3,10 +3,11 @@
 mod bench;
 mod check_transport;
 mod doctor;
+mod duplicate;
 mod exec;
 mod hardware;
-mod home;
 mod info;
+mod install_paths;
 mod launch;
 mod model;
 mod output;
@@ -40,7 +41,7 @@ enum Command {
     Info(info::Args),
     /// Find what would go wrong here or across a job's hosts, and how to fix it
     Doctor(doctor::Args),
-    /// Check that a transport keeps the contract of every transport
+    /// Run the conformance suite on a transport
     CheckTransport(check_transport::Args),
 }
 
@@ -58,7 +59,7 @@ fn main() -> ExitCode {
         Command::CheckTransport(args) => check_transport::run(&args),
     };
     result.unwrap_or_else(|error| {
-        output::complain(error);
+        output::print_error(error);
         ExitCode::FAILURE
     })
 }

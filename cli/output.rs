@@ -24,6 +24,6 @@ pub fn print(text: &str) -> Result<bool> {
 }
 
 /// Writes a line to standard error in one piece, so that the ranks' lines do not mix.
-pub fn complain(message: impl Display) {
+pub fn print_error(message: impl Display) {
     let _ = io::stderr().write_all(format!("ccl: {message}\n").as_bytes());
 }

@@ -25,5 +25,5 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let Args { ranks, pin, keep_going, ref command } = *args;
-    Launch { ranks, pin, keep_going, command, ranks_explain: false }.run()
+    Launch { ranks, pin, keep_going, command, ranks_report_errors: false }.run()
 }

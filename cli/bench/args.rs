@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use super::workload::Workload;
 use crate::launch::rank_count;
 
-/// More rows than this come from a slip in `-i`.
+/// More rows than this come from a mistake in `-i`.
 const MAX_SIZES: usize = 100_000;
 
 #[derive(clap::Args)]
@@ -171,7 +171,7 @@ impl Args {
         Ok(sizes)
     }
 
-    /// Refuses flags that do not fit a job of `processes`.
+    /// Rejects flags that do not fit a job of `processes`.
     pub fn check(&self, processes: usize) -> Result<()> {
         if self.ngpus > 1 && self.device != Device::Cuda {
             return Err(Error::invalid("-g counts GPU ranks", "add --device cuda, or use --ranks"));

@@ -58,7 +58,7 @@ fn kibibytes(file: &str, field: &str) -> Option<u64> {
     line.split_whitespace().next()?.parse().ok()
 }
 
-/// Refuses buffers that would wake the kernel's out-of-memory killer.
+/// Rejects buffers that would trigger the kernel's out-of-memory killer.
 pub fn check_fits(ranks: usize, size: usize) -> Result<()> {
     let needed = 2 * ranks as u128 * size as u128;
     match kibibytes("meminfo", "MemAvailable") {

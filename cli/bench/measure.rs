@@ -12,9 +12,9 @@ use super::pattern::Pattern;
 /// A call this long is steady enough in fewer batches.
 const SLOW_CALL: Duration = Duration::from_millis(50);
 
-/// How carefully to time.
+/// How many calls to time, and in what batches.
 #[derive(Clone, Copy)]
-pub struct Effort {
+pub struct Sampling {
     pub warm_up_calls: u64,
     /// Calls in a batch, or `None` for enough to last `batch_time`.
     pub calls: Option<u64>,
@@ -23,7 +23,7 @@ pub struct Effort {
     pub batches_of_slow_calls: usize,
 }
 
-impl Effort {
+impl Sampling {
     pub const FULL: Self = Self {
         warm_up_calls: 1,
         calls: None,
@@ -51,32 +51,32 @@ pub struct Measurement {
 struct RankBuffers {
     /// The input and the output. A call in place uses the output alone.
     data: [Box<dyn Buffer>; 2],
-    /// One word, for [`Meter::combine`].
+    /// One word, for [`Runner::combine`].
     word: Box<dyn Buffer>,
 }
 
 /// The buffers of this process's ranks. All processes must call the same methods in turn.
-pub struct Meter<'a> {
+pub struct Runner<'a> {
     backend: &'a dyn Backend,
-    effort: Effort,
+    sampling: Sampling,
     buffers: Vec<RankBuffers>,
     capacity: usize,
-    /// Differs for each filling, so that data left from an earlier call is never right.
+    /// Changes with each fill, so that data left from an earlier call never passes the check.
     salt: usize,
     /// The wrong elements that this process saw, which no fault in `combine` can hide.
     pub wrong_here: u64,
 }
 
-impl<'a> Meter<'a> {
+impl<'a> Runner<'a> {
     /// For cases of up to `capacity` bytes.
-    pub fn new(backend: &'a dyn Backend, effort: Effort, capacity: usize) -> Result<Self> {
+    pub fn new(backend: &'a dyn Backend, sampling: Sampling, capacity: usize) -> Result<Self> {
         let capacity = capacity.max(1);
         let allocate = |local| {
             let data = [backend.allocate(local, capacity)?, backend.allocate(local, capacity)?];
             Ok(RankBuffers { data, word: backend.allocate(local, size_of::<u64>())? })
         };
         let buffers = (0..backend.ranks().len()).map(allocate).collect::<Result<_>>()?;
-        Ok(Self { backend, effort, buffers, capacity, salt: 0, wrong_here: 0 })
+        Ok(Self { backend, sampling, buffers, capacity, salt: 0, wrong_here: 0 })
     }
 
     /// The bytes that each rank has allocated.
@@ -88,10 +88,11 @@ impl<'a> Meter<'a> {
         assert!(case.bytes() <= self.capacity);
         let groups = self.groups(case);
         self.fill_inputs(case, pattern)?;
-        self.run(&groups, self.effort.warm_up_calls)?;
+        self.run(&groups, self.sampling.warm_up_calls)?;
         let (calls, first) = self.calibrate(&groups)?;
         let is_slow = first >= SLOW_CALL.as_secs_f64();
-        let batches = if is_slow { self.effort.batches_of_slow_calls } else { self.effort.batches };
+        let batches =
+            if is_slow { self.sampling.batches_of_slow_calls } else { self.sampling.batches };
         // The calibration's last batch counts as the first.
         let mut times = vec![first];
         while times.len() < batches {
@@ -102,8 +103,8 @@ impl<'a> Meter<'a> {
         if !case.in_place {
             wrong += self.count_wrong(case, pattern)?;
         }
-        // Repeated calls in place feed on their own results, and those out of place would hide
-        // stale data. So check one more call, on new data.
+        // Repeated in-place calls reduce their own results, and repeated out-of-place calls would
+        // hide stale data. So check one more call, on new data.
         self.fill_inputs(case, pattern)?;
         self.run(&groups, 1)?;
         wrong = wrong.max(self.count_wrong(case, pattern)?);
@@ -134,7 +135,7 @@ impl<'a> Meter<'a> {
         self.backend.ranks().zip(&self.buffers).map(group).collect()
     }
 
-    /// Poisons the outputs, and then writes the inputs, which in place lie among them.
+    /// Poisons the outputs, and then writes the inputs, which overlap them in an in-place call.
     fn fill_inputs(&mut self, case: &Case, pattern: &Pattern) -> Result<()> {
         self.salt += 1;
         let ranks = self.backend.ranks().zip(&mut self.buffers).zip(&pattern.inputs);
@@ -161,11 +162,11 @@ impl<'a> Meter<'a> {
 
     /// The calls in a batch, and the time for each in a batch of that many.
     fn calibrate(&mut self, groups: &[Group]) -> Result<(u64, f64)> {
-        let mut calls = self.effort.calls.unwrap_or(1);
+        let mut calls = self.sampling.calls.unwrap_or(1);
         loop {
             let seconds = self.batch(groups, calls)?;
-            let long_enough = seconds * calls as f64 >= self.effort.batch_time.as_secs_f64();
-            if long_enough || self.effort.calls.is_some() {
+            let long_enough = seconds * calls as f64 >= self.sampling.batch_time.as_secs_f64();
+            if long_enough || self.sampling.calls.is_some() {
                 return Ok((calls, seconds));
             }
             calls *= 2;

@@ -40,7 +40,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     run_on(args, &*backend)
 }
 
-/// Refuses here what every rank would otherwise refuse for itself.
+/// Checks the flags first, so that an error is printed once and not by every rank.
 fn start_ranks(args: &Args) -> Result<ExitCode> {
     let processes = args.ranks.unwrap_or(DEFAULT_PROCESSES);
     args.check(processes)?;
@@ -49,7 +49,7 @@ fn start_ranks(args: &Args) -> Result<ExitCode> {
         host::check_fits(processes, args.sizes()?.pop().unwrap_or(0))?;
     }
     // A GPU rank may need a second core, for the thread that serves the network.
-    launch::again(processes, on_host)
+    launch::respawn(processes, on_host)
 }
 
 fn open(args: &Args, builder: Builder) -> Result<Box<dyn Backend>> {
@@ -72,7 +72,9 @@ fn run_on(args: &Args, backend: &dyn Backend) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     if backend.ranks().start == 0 {
-        output::complain(format_args!("{wrong} elements were wrong; please report this as a bug"));
+        output::print_error(format_args!(
+            "{wrong} elements were wrong; please report this as a bug"
+        ));
     }
     Ok(ExitCode::FAILURE)
 }

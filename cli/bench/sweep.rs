@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::args::{Args, Device, Memory, Reduction};
 use super::backend::Backend;
 use super::case::Case;
-use super::measure::{Effort, Meter};
+use super::measure::{Runner, Sampling};
 use super::pattern::Pattern;
 use super::report::{Report, Row, Setup};
 use super::workload::Workload;
@@ -48,16 +48,16 @@ fn all_series<'a>(args: &Args, sizes: &'a [usize]) -> Vec<Series<'a>> {
 pub fn run(args: &Args, backend: &dyn Backend) -> Result<u64> {
     let sizes = args.sizes()?;
     let series = all_series(args, &sizes);
-    let effort = if args.is_survey() { Effort::SURVEY } else { Effort::FULL };
-    let effort = Effort { warm_up_calls: args.warmup_iters, calls: args.iters, ..effort };
+    let sampling = if args.is_survey() { Sampling::SURVEY } else { Sampling::FULL };
+    let sampling = Sampling { warm_up_calls: args.warmup_iters, calls: args.iters, ..sampling };
     let capacity = series.iter().filter_map(|series| series.sizes.last()).max();
-    let mut meter = Meter::new(backend, effort, capacity.copied().unwrap_or(0))?;
+    let mut runner = Runner::new(backend, sampling, capacity.copied().unwrap_or(0))?;
     let mut report = Report::new(args.format, setup(args, backend));
 
-    let leads = backend.ranks().start == 0;
+    let is_rank_0 = backend.ranks().start == 0;
     let steps = series.iter().map(|series| series.sizes.len() as u64).sum();
-    let progress = if leads { progress_bar(steps) } else { ProgressBar::hidden() };
-    let show = |text: String| if leads { progress.suspend(|| print(&text)) } else { Ok(true) };
+    let progress = if is_rank_0 { progress_bar(steps) } else { ProgressBar::hidden() };
+    let show = |text: String| if is_rank_0 { progress.suspend(|| print(&text)) } else { Ok(true) };
 
     show(report.start())?;
     let (ranks, root) = (backend.size(), args.root);
@@ -67,24 +67,24 @@ pub fn run(args: &Args, backend: &dyn Backend) -> Result<u64> {
             progress.set_message(format!("{} {data_type} {size} B", workload.name));
             let measure = |&in_place: &bool| {
                 let case = Case { workload, data_type, reduction, root, ranks, size, in_place };
-                Ok(Row { case, measurement: meter.measure(&case, &pattern)? })
+                Ok(Row { case, measurement: runner.measure(&case, &pattern)? })
             };
             let rows: Vec<_> =
                 args.placements(workload).iter().map(measure).collect::<Result<_>>()?;
             progress.inc(1);
             let reader_left = !show(report.add(&rows))?;
-            if meter.combine(reader_left.into(), Op::Max)? != 0 {
+            if runner.combine(reader_left.into(), Op::Max)? != 0 {
                 break 'sweep;
             }
         }
     }
     progress.finish_and_clear();
-    let memory = backend.working_memory(meter.buffer_bytes());
-    let most = meter.combine(memory.map_or(0, |(bytes, _)| bytes), Op::Max)?;
+    let memory = backend.working_memory(runner.buffer_bytes());
+    let most = runner.combine(memory.map_or(0, |(bytes, _)| bytes), Op::Max)?;
     show(report.end(memory.map(|(_, counted)| (most, counted))))?;
     // A launcher ends the job when a rank exits with a failure, so wait until all is printed.
-    meter.combine(0, Op::Max)?;
-    Ok(report.wrong.max(meter.wrong_here))
+    runner.combine(0, Op::Max)?;
+    Ok(report.wrong.max(runner.wrong_here))
 }
 
 fn setup(args: &Args, backend: &dyn Backend) -> Setup {

@@ -109,7 +109,7 @@ impl Values {
         let noise = random(rank, index);
         let sign = if noise & 1 == 0 { 1.0 } else { -1.0 };
         let up_to = |most: u64| sign * ((noise >> 1) % most + 1) as f64;
-        // Roles go round, so that every rank matters to some elements.
+        // Roles rotate with the index, so that every rank contributes to some elements.
         let role = ((rank + index) % self.ranks) as u64;
         let share_of = |total: u64| {
             let sharers = total.min(self.ranks as u64);

@@ -50,9 +50,9 @@ impl Host {
             }
             Ok(gpus) => gpus,
             Err(error) => {
-                let has_card = !Machine::discover().gpus().is_empty();
+                let has_gpu = !Machine::discover().gpus().is_empty();
                 let level = match error.kind() {
-                    ErrorKind::Unavailable if has_card => Level::Warning,
+                    ErrorKind::Unavailable if has_gpu => Level::Warning,
                     ErrorKind::Unavailable => Level::Note,
                     _ => Level::Failure,
                 };
@@ -165,7 +165,7 @@ fn verbs(ports: &[Port], has_device_files: bool) -> Vec<Finding> {
         let text = "there is no RDMA device, so hosts talk over TCP";
         return vec![Level::Note.finding(TOPIC, text, "load its driver, if this host has one")];
     }
-    let judge = |port: &Port| match port.state.as_str() {
+    let evaluate = |port: &Port| match port.state.as_str() {
         "ACTIVE" => Finding::ok(TOPIC, port),
         "INIT" => Level::Warning.finding(TOPIC, port, "start a subnet manager, such as opensm"),
         _ => Level::Note.finding(TOPIC, port, "check its cable and switch port, if it is in use"),
@@ -174,7 +174,7 @@ fn verbs(ports: &[Port], has_device_files: bool) -> Vec<Finding> {
         let fix = "load ib_uverbs, or give the container `--device /dev/infiniband`";
         Level::Warning.finding(TOPIC, "/dev/infiniband is missing", fix)
     });
-    ports.iter().map(judge).chain(hidden).collect()
+    ports.iter().map(evaluate).chain(hidden).collect()
 }
 
 #[cfg(test)]

@@ -1,12 +1,12 @@
 //! `ccl doctor`: what will go wrong here, and how to fix it.
 
+mod all_reduce;
 mod finding;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod host;
+mod job;
 mod pairs;
-mod team;
-mod trial;
 mod variables;
 
 use std::ffi::OsString;
@@ -19,14 +19,14 @@ use ccl::{Builder, Error, ErrorKind, Result, Settings};
 use ccl_socket::system_error_with;
 use finding::{Finding, Level};
 use host::Host;
-use team::Team;
+use job::Job;
 
-use crate::home::Home;
+use crate::install_paths::InstallPaths;
 use crate::launch::{self, Launch};
 use crate::output::{Format, print};
 
-/// How long a check may wait, unless `CCL_TIMEOUT` says.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a check may wait, unless `CCL_TIMEOUT` is set.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,11 +46,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             [Level::Failure.error("settings", &error)].into_iter().chain(others).collect()
         }
         Ok(mut settings) => {
-            settings.timeout.get_or_insert(PATIENCE);
+            settings.timeout.get_or_insert(DEFAULT_TIMEOUT);
             settings.exit_on_failure = false;
             let host = Host::check(&settings);
             match &args.report_to {
-                Some(file) => return report_trials(settings, &host, file),
+                Some(file) => return report_all_reduce(settings, &host, file),
                 None if Builder::is_launched() => across_hosts(settings, host),
                 None => on_this_host(host),
             }
@@ -66,26 +66,35 @@ fn has_failure(findings: &[Finding]) -> bool {
     findings.iter().any(|finding| finding.level == Level::Failure)
 }
 
-/// Adds the trials, which a rank for each GPU runs, or else two.
+/// Adds the all-reduce checks. They run on one rank for each GPU, and at least two.
 fn on_this_host(Host { mut findings, gpus, .. }: Host) -> Vec<Finding> {
-    let trials = || {
+    let run_ranks = || {
         let folder = launch::private_folder()?;
         let file = folder.path().join("findings");
-        let command: [OsString; 4] =
-            [Home::find()?.program.into(), "doctor".into(), "--report-to".into(), (&file).into()];
+        let command: [OsString; 4] = [
+            InstallPaths::find()?.program.into(),
+            "doctor".into(),
+            "--report-to".into(),
+            (&file).into(),
+        ];
         let (ranks, command) = (gpus.max(2), &command);
-        Launch { ranks, pin: false, keep_going: false, command, ranks_explain: true }.run()?;
+        Launch { ranks, pin: false, keep_going: false, command, ranks_report_errors: true }
+            .run()?;
         fs::read(file).ok().and_then(|bytes| finding::decode(&bytes)).ok_or_else(|| {
             let remedy = "see the messages above, and run `ccl bench`";
-            Error::new(ErrorKind::PeerLost, "the trial ranks ended without a result", remedy)
+            Error::new(
+                ErrorKind::PeerLost,
+                "the ranks of the all-reduce check ended without a result",
+                remedy,
+            )
         })
     };
-    findings.extend(trials().unwrap_or_else(|it| vec![Level::Failure.error("all-reduce", &it)]));
+    findings.extend(run_ranks().unwrap_or_else(|it| vec![Level::Failure.error("all-reduce", &it)]));
     findings
 }
 
-fn report_trials(settings: Settings, host: &Host, file: &Path) -> Result<ExitCode> {
-    let findings = Team::join(settings).and_then(|team| trial::run(&team, host));
+fn report_all_reduce(settings: Settings, host: &Host, file: &Path) -> Result<ExitCode> {
+    let findings = Job::join(settings).and_then(|job| all_reduce::run(&job, host));
     let findings = findings.unwrap_or_else(|it| vec![Level::Failure.error("all-reduce", &it)]);
     if Builder::local_rank() == Some(0) {
         fs::write(file, finding::encode(&findings)).map_err(|error| {
@@ -96,25 +105,25 @@ fn report_trials(settings: Settings, host: &Host, file: &Path) -> Result<ExitCod
     Ok(ExitCode::SUCCESS)
 }
 
-/// Rank 0 reports for all. Ranks that cannot even meet each report for themselves.
+/// Rank 0 reports for all. Ranks that fail in bootstrap each report for themselves.
 fn across_hosts(settings: Settings, host: Host) -> Vec<Finding> {
     const TOPIC: &str = "job";
-    let team = match Team::join(settings) {
-        Ok(team) => team,
+    let job = match Job::join(settings) {
+        Ok(job) => job,
         Err(error) => return [host.findings, vec![Level::Failure.error(TOPIC, &error)]].concat(),
     };
     let mut findings = host.findings.clone();
     let mut check = || {
-        findings = team.share_findings(&host.findings)?;
-        findings.extend(pairs::run(&team)?);
-        findings.extend(trial::run(&team, &host)?);
+        findings = job.share_findings(&host.findings)?;
+        findings.extend(pairs::run(&job)?);
+        findings.extend(all_reduce::run(&job, &host)?);
         Ok::<_, Error>(())
     };
     if let Err(error) = check() {
         let mut failure = Level::Failure.error(TOPIC, &error);
-        let known = error.peer().filter(|&peer| peer < team.hosts.len());
-        failure.hosts.extend(known.map(|peer| team.name(peer)));
+        let known = error.peer().filter(|&peer| peer < job.hosts.len());
+        failure.hosts.extend(known.map(|peer| job.name(peer)));
         findings.push(failure);
     }
-    if team.comm.rank() == 0 { findings } else { Vec::new() }
+    if job.comm.rank() == 0 { findings } else { Vec::new() }
 }

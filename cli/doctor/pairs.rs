@@ -5,22 +5,23 @@ use std::time::Instant;
 use ccl::{Request, Result};
 
 use super::finding::{Finding, Level};
-use super::team::Team;
+use super::job::Job;
 
 const TOPIC: &str = "host pairs";
-/// Up to 65 hosts, every pair meets. Beyond that, each host meets this many others.
+/// Up to 65 hosts, every pair is timed. Beyond that, each host is timed against this many others.
 const MAX_ROUNDS: usize = 65;
 const MESSAGE_BYTES: usize = 2 << 20;
 const REPEATS: usize = 4;
-/// Neighbours differ by less than this, and a link that fell to a lower speed by more.
+/// Healthy links differ by less than this factor, and a link that fell back to a lower speed by
+/// more.
 const SLOW_FACTOR: f64 = 3.0;
 const MAX_NAMED_PAIRS: usize = 20;
 
 /// The complete findings are on rank 0 only.
-pub fn run(team: &Team) -> Result<Vec<Finding>> {
-    let (comm, size) = (&team.comm, team.comm.size());
+pub fn run(job: &Job) -> Result<Vec<Finding>> {
+    let (comm, size) = (&job.comm, job.comm.size());
     let mut leader_of = vec![0; size];
-    comm.all_gather((&[team.leader() as u32], &mut leader_of))?;
+    comm.all_gather((&[job.leader() as u32], &mut leader_of))?;
     let leaders: Vec<_> = (0..size).filter(|&rank| leader_of[rank] as usize == rank).collect();
     if leaders.len() < 2 {
         return Ok(Vec::new());
@@ -34,7 +35,7 @@ pub fn run(team: &Team) -> Result<Vec<Finding>> {
     let mut speeds = vec![0.0; rounds];
     for (round, speed) in speeds.iter_mut().enumerate() {
         if let Some(peer) = partner(comm.rank(), round) {
-            *speed = bytes_per_second(team, peer)?;
+            *speed = bytes_per_second(job, peer)?;
         }
         comm.barrier()?;
     }
@@ -44,23 +45,23 @@ pub fn run(team: &Team) -> Result<Vec<Finding>> {
     let pair = |(index, &speed): (usize, &f64)| {
         let (rank, round) = (index / rounds, index % rounds);
         let peer = partner(rank, round).filter(|&peer| peer > rank)?;
-        let names = format!("{} and {}", team.name(rank), team.name(peer));
+        let names = format!("{} and {}", job.name(rank), job.name(peer));
         Some((names, speed.min(all[peer * rounds + round])))
     };
-    Ok(judge(all.iter().enumerate().filter_map(pair).collect()))
+    Ok(evaluate(all.iter().enumerate().filter_map(pair).collect()))
 }
 
-/// In each round, those meet whose numbers add up to the round's. So each pair meets once.
+/// Each round pairs the hosts whose indices add up to the round's number, so each pair occurs once.
 fn partner_index(index: usize, round: usize, count: usize) -> usize {
     (round + count - index) % count
 }
 
 /// The best of a few exchanges, the first of which also connects.
-fn bytes_per_second(team: &Team, peer: usize) -> Result<f64> {
+fn bytes_per_second(job: &Job, peer: usize) -> Result<f64> {
     let (outgoing, mut incoming) = (vec![1u8; MESSAGE_BYTES], vec![0u8; MESSAGE_BYTES]);
     let mut exchange = |len: usize| {
         let (send, receive) = (&outgoing[..len], &mut incoming[..len]);
-        team.comm.group([Request::send(send, peer), Request::receive(receive, peer)])
+        job.comm.group([Request::send(send, peer), Request::receive(receive, peer)])
     };
     (0..REPEATS).try_fold(0.0, |best, _| {
         exchange(1)?;
@@ -72,8 +73,8 @@ fn bytes_per_second(team: &Team, peer: usize) -> Result<f64> {
     })
 }
 
-/// One slow host spoils many pairs, so the yardstick is the fastest pair and not the median.
-fn judge(mut pairs: Vec<(String, f64)>) -> Vec<Finding> {
+/// One slow host spoils many pairs, so the baseline is the fastest pair and not the median.
+fn evaluate(mut pairs: Vec<(String, f64)>) -> Vec<Finding> {
     pairs.sort_by(|a, b| a.1.total_cmp(&b.1));
     let Some((slowest, fastest)) = pairs.first().zip(pairs.last()).map(|(a, b)| (a.1, b.1)) else {
         return Vec::new();
@@ -95,7 +96,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_pair_meets_once() {
+    fn every_pair_occurs_once() {
         for count in 2..10 {
             for index in 0..count {
                 let mut met: Vec<_> =
@@ -112,7 +113,7 @@ mod tests {
     #[test]
     fn only_a_much_slower_pair_is_named() {
         let pairs = [("a and b", 9e8), ("a and c", 1e8), ("b and c", 4e8)];
-        let findings = judge(pairs.map(|(names, speed)| (names.into(), speed)).into());
+        let findings = evaluate(pairs.map(|(names, speed)| (names.into(), speed)).into());
         let texts: Vec<_> = findings.iter().map(|finding| &finding.text).collect();
         let slow = "a and c are slow: 100 MB/s against 900";
         assert_eq!(texts, ["3 reach each other, at 100 to 900 MB/s", slow]);

@@ -15,7 +15,7 @@ fn harm(name: &str, settings: &Settings) -> Option<&'static str> {
         "NCCL_SHM_DISABLE" if settings.shm_disable => "makes ranks on one host use the network",
         "NCCL_IB_DISABLE" if settings.ib_disable => "turns InfiniBand and RoCE off",
         "NCCL_HOSTID" => "decides who shares a host, so each host needs a value of its own",
-        "NCCL_COMM_ID" => "makes every communicator meet at one address, one at a time",
+        "NCCL_COMM_ID" => "makes every communicator rendezvous at one address, one at a time",
         "CCL_ALGO" | "NCCL_ALGO" | "NCCL_PROTO" => "overrides the choice made for each size",
         "NCCL_MAX_CTAS" | "NCCL_MAX_NCHANNELS" if settings.max_ctas.is_some_and(|it| it < 8) => {
             "leaves too few blocks for full bandwidth"
@@ -27,7 +27,7 @@ fn harm(name: &str, settings: &Settings) -> Option<&'static str> {
 
 pub fn check(settings: &Settings) -> Vec<Finding> {
     let variables = Settings::variables().unwrap_or_default();
-    let mut findings: Vec<_> = variables.iter().filter_map(|it| judge(it, settings)).collect();
+    let mut findings: Vec<_> = variables.iter().filter_map(|it| evaluate(it, settings)).collect();
     if env::var("CUDA_LAUNCH_BLOCKING").is_ok_and(|value| value.trim() == "1") {
         let text = "CUDA_LAUNCH_BLOCKING=1 hangs a thread that drives several GPU ranks";
         findings.push(Level::Warning.finding(TOPIC, text, "unset it"));
@@ -38,7 +38,7 @@ pub fn check(settings: &Settings) -> Vec<Finding> {
     findings
 }
 
-fn judge(variable: &Variable, settings: &Settings) -> Option<Finding> {
+fn evaluate(variable: &Variable, settings: &Settings) -> Option<Finding> {
     let Variable { name, value, origin, is_known, .. } = variable;
     if *is_known {
         let text = format_args!("{name}={} {}", value.escape_debug(), harm(name, settings)?);

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::probe::{self, Loaded};
 use super::search::Found;
-use crate::home::Home;
+use crate::install_paths::InstallPaths;
 
 pub struct Installation {
     found: Found,
@@ -41,9 +41,9 @@ impl Header {
 }
 
 impl Installation {
-    pub fn inspect(found: Found, home: &Home) -> Self {
+    pub fn inspect(found: Found, install: &InstallPaths) -> Self {
         Self {
-            loaded: probe::load(&home.program, &found.file),
+            loaded: probe::load(&install.program, &found.file),
             header: Header::of(&found.file),
             is_linkable: found.file.with_file_name("libnccl.so").exists(),
             found,

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use ccl::{Error, Result};
 use serde_json::{Map, Value};
 
-use crate::home::Home;
+use crate::install_paths::InstallPaths;
 use crate::output::{Format, print};
 
 #[derive(clap::Args)]
@@ -48,20 +48,20 @@ fn gather(programs: &[PathBuf]) -> Result<Vec<Section>> {
         let problem = format_args!("{} is not a file", missing.display());
         return Err(Error::invalid(problem, "give the path of a program or a library"));
     }
-    let home = Home::find()?;
+    let install = InstallPaths::find()?;
     let python_path = search::python_path();
-    let found = search::libraries(&home, &python_path).into_iter();
+    let found = search::libraries(&install, &python_path).into_iter();
     let installations: Vec<_> =
-        found.map(|found| installation::Installation::inspect(found, &home)).collect();
+        found.map(|found| installation::Installation::inspect(found, &install)).collect();
     let pytorch = python_path.iter().map(|folder| folder.join("torch/lib/libtorch_cuda.so"));
     let programs = programs.iter().cloned().chain(pytorch.filter(|file| file.is_file()).take(1));
     Ok(vec![
-        sections::ccl(&home),
+        sections::ccl(&install),
         sections::transports(),
         sections::settings(),
         sections::modules(),
         sections::nccl(&installations),
-        sections::loads(&home, programs, &installations),
+        sections::loads(&install, programs, &installations),
         sections::gpus(),
         sections::interfaces(),
         sections::verbs_ports(),

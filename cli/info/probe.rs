@@ -9,9 +9,9 @@ use nix::libc;
 use serde_json::{Value, json};
 
 /// NCCL is hundreds of megabytes, perhaps on a slow network file system.
-const PATIENCE_SECONDS: u32 = 30;
+const TIMEOUT_SECONDS: u32 = 30;
 
-/// What a library says of itself.
+/// The version that a library reports.
 pub struct Loaded {
     pub file: PathBuf,
     /// As in `2.27.7`.
@@ -43,7 +43,7 @@ pub fn load(program: &Path, name: &Path) -> Result<Loaded, String> {
 
 /// The child's side of [`load`].
 pub fn answer(name: &OsStr) -> Value {
-    nix::unistd::alarm::set(PATIENCE_SECONDS);
+    nix::unistd::alarm::set(TIMEOUT_SECONDS);
     // SAFETY: a library under NCCL's name has NCCL's functions, and the strings are C strings.
     // Whatever else it does ends this process alone.
     unsafe {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use crate::hardware::{file_name, list};
-use crate::home::Home;
+use crate::install_paths::InstallPaths;
 
 /// Variables that list folders of libraries.
 const FOLDER_VARIABLES: [&str; 3] = ["LD_LIBRARY_PATH", "NCCL_LIB_DIR", "LIBRARY_PATH"];
@@ -50,14 +50,14 @@ const FOLDERS_IN_PYTHON: [&str; 3] = ["nvidia/nccl/lib", "torch/lib", "ccl/lib"]
 /// `libnccl.so` is left out, as it is only a link or a script for the linker.
 const LIBRARIES: &str = "libnccl.so.*";
 
-/// One file, and everything that leads to it.
+/// One library file, and the search locations where it was found.
 pub struct Found {
     pub file: PathBuf,
     pub through: Vec<&'static str>,
 }
 
 /// Every NCCL library in the usual places, each once.
-pub fn libraries(home: &Home, python_path: &[PathBuf]) -> Vec<Found> {
+pub fn libraries(install: &InstallPaths, python_path: &[PathBuf]) -> Vec<Found> {
     let mut all: Vec<Found> = Vec::new();
     let mut add = |files: Vec<PathBuf>, source| {
         for file in files.iter().filter_map(|file| file.canonicalize().ok()) {
@@ -68,7 +68,7 @@ pub fn libraries(home: &Home, python_path: &[PathBuf]) -> Vec<Found> {
             }
         }
     };
-    add(home.library.iter().cloned().collect(), "this installation");
+    add(install.library.iter().cloned().collect(), "this installation");
     let preloaded = env::var("LD_PRELOAD").unwrap_or_default();
     add(named_in(preloaded.split([':', ' '])), "LD_PRELOAD");
     for variable in FOLDER_VARIABLES {

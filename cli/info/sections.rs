@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::installation::Installation;
 use super::{Section, probe, search};
 use crate::hardware::{self, Gpu, Interface, Port};
-use crate::home::{Home, SONAME};
+use crate::install_paths::{InstallPaths, SONAME};
 
 impl Section {
     /// A line and a JSON value for each item.
@@ -28,9 +28,10 @@ fn text(path: &Path) -> String {
     path.display().to_string()
 }
 
-pub fn ccl(home: &Home) -> Section {
-    let (version, program) = (env!("CARGO_PKG_VERSION"), text(&home.program));
-    let (prefix, library) = (home.prefix.as_deref().map(text), home.library.as_deref().map(text));
+pub fn ccl(install: &InstallPaths) -> Section {
+    let (version, program) = (env!("CARGO_PKG_VERSION"), text(&install.program));
+    let (prefix, library) =
+        (install.prefix.as_deref().map(text), install.library.as_deref().map(text));
     let include = prefix.as_ref().map(|prefix| format!("{prefix}/include"));
     let kernels = hardware::ARCHITECTURES;
     let absent = "none; it comes in the archive and the wheel";
@@ -49,7 +50,7 @@ pub fn ccl(home: &Home) -> Section {
     Section { title: "ccl", lines, key: "ccl", json }
 }
 
-/// Broken settings are reported in their own section, so this one goes by the defaults then.
+/// Broken settings are reported in their own section, and this one then uses the defaults.
 pub fn transports() -> Section {
     let settings = Settings::from_env().unwrap_or_default();
     let catalog = Catalog::load(&settings).or_else(|_| Catalog::load(&Settings::default()));
@@ -92,7 +93,7 @@ pub fn nccl(installations: &[Installation]) -> Section {
 }
 
 pub fn loads(
-    home: &Home,
+    install: &InstallPaths,
     programs: impl Iterator<Item = PathBuf>,
     installations: &[Installation],
 ) -> Section {
@@ -104,12 +105,12 @@ pub fn loads(
         let line = format!("{who} loads {}{title}", library.as_deref().unwrap_or("no NCCL"));
         (line, json!({ "program": program, "library": library }))
     };
-    let by_name = probe::load(&home.program, Path::new(SONAME)).ok().map(|loaded| loaded.file);
+    let by_name = probe::load(&install.program, Path::new(SONAME)).ok().map(|loaded| loaded.file);
     let linked = programs.map(|it| describe(Some(text(&it)), search::linked_by(&it)));
     let all = [describe(None, by_name)].into_iter().chain(linked);
     let mut section = Section::list("What programs load", "loads", all);
     let hint = "`ccl exec -- PROGRAM` makes any of them load ccl";
-    section.lines.extend(home.library.is_some().then(|| hint.into()));
+    section.lines.extend(install.library.is_some().then(|| hint.into()));
     section
 }
 

@@ -1,7 +1,7 @@
 //! Starts the ranks of a job on this host.
 
 mod cores;
-mod watch;
+mod supervisor;
 
 use std::ffi::OsString;
 use std::fs::Permissions;
@@ -17,11 +17,11 @@ use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, getpid, getppid};
-use watch::Watch;
+use supervisor::Supervisor;
 
-use crate::output::complain;
+use crate::output::print_error;
 
-/// Past this, a count is more likely a slip than a wish.
+/// A larger count is almost certainly a mistake.
 const MAX_LOCAL_RANKS: u64 = 4096;
 
 /// Parses a number of ranks on one host.
@@ -30,10 +30,10 @@ pub fn rank_count() -> RangedU64ValueParser<usize> {
 }
 
 /// Runs this very command line as each of `ranks` processes.
-pub fn again(ranks: usize, pin: bool) -> Result<ExitCode> {
+pub fn respawn(ranks: usize, pin: bool) -> Result<ExitCode> {
     let program = env::current_exe().map_err(|error| system_error("find this program", error))?;
     let command: Vec<_> = [program.into()].into_iter().chain(env::args_os().skip(1)).collect();
-    Launch { ranks, pin, keep_going: false, command: &command, ranks_explain: true }.run()
+    Launch { ranks, pin, keep_going: false, command: &command, ranks_report_errors: true }.run()
 }
 
 /// A job on this host.
@@ -44,14 +44,16 @@ pub struct Launch<'a> {
     pub keep_going: bool,
     /// The program and its arguments.
     pub command: &'a [OsString],
-    /// Whether a rank that exits with an error has always said why.
-    pub ranks_explain: bool,
+    /// Whether ranks print their own errors, so that the launcher need not report their exit
+    /// status.
+    pub ranks_report_errors: bool,
 }
 
 impl Launch<'_> {
     /// Runs the job to its end, and gives the status of the first rank that failed.
     pub fn run(&self) -> Result<ExitCode> {
-        let mut watch = Watch::new().map_err(|error| system_error("watch for signals", error))?;
+        let mut supervisor =
+            Supervisor::new().map_err(|error| system_error("watch for signals", error))?;
         let cores = self.pin.then(cores::in_order).transpose();
         let cores = cores.map_err(|error| system_error("list the cores", error))?;
         let folder = private_folder()?;
@@ -65,13 +67,13 @@ impl Launch<'_> {
             if rank > 0 {
                 command.stdin(Stdio::null());
             }
-            tie_to_us(&mut command, cores.as_ref().map(|cores| cores[rank % cores.len()]));
+            configure_child(&mut command, cores.as_ref().map(|cores| cores[rank % cores.len()]));
             match command.spawn() {
-                Ok(child) => watch.add(child.id()),
+                Ok(child) => supervisor.add(child.id()),
                 Err(error) => return Ok(cannot_start(&self.command[0], &error)),
             }
         }
-        watch.until_all_end(self).map_err(|error| system_error("wait for the ranks", error))
+        supervisor.wait_all(self).map_err(|error| system_error("wait for the ranks", error))
     }
 }
 
@@ -81,7 +83,7 @@ pub fn cannot_start(program: &OsString, error: &io::Error) -> ExitCode {
         io::ErrorKind::NotFound => (127, "give its path, or add its folder to PATH"),
         _ => (126, "check its permissions, and the limit on processes"),
     };
-    complain(format_args!("cannot start `{}`: {error}; {remedy}", program.display()));
+    print_error(format_args!("cannot start `{}`: {error}; {remedy}", program.display()));
     ExitCode::from(status)
 }
 
@@ -94,8 +96,8 @@ pub fn private_folder() -> Result<tempfile::TempDir> {
     })
 }
 
-/// Makes the child die with us even if we are killed outright, and pins it to `core`.
-fn tie_to_us(command: &mut Command, core: Option<CpuSet>) {
+/// Makes the child die with us even if we get `SIGKILL`, and pins it to `core`.
+fn configure_child(command: &mut Command, core: Option<CpuSet>) {
     let launcher = getpid();
     let prepare = move || {
         set_pdeathsig(Signal::SIGKILL)?;

@@ -12,8 +12,8 @@ use clap::builder::RangedU64ValueParser;
 
 use super::counted;
 
-/// Lining up a host's cards takes time that grows with the square of their number.
-const MAX_PCIE_CARDS: usize = 64;
+/// Ordering a host's GPUs takes time that grows with the square of their number.
+const MAX_PCIE_GPUS: usize = 64;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -27,16 +27,16 @@ pub struct Cluster {
     /// The ranks on each host, or a list such as 3,1,2 with a number for each
     #[arg(long, visible_alias = "ranks-per-host", value_name = "G", default_value = "8", value_parser = count(), value_delimiter = ',')]
     gpus_per_host: Vec<usize>,
-    /// Deal the ranks out to the hosts in turn, and not in blocks
+    /// Assign ranks to hosts round-robin, and not in blocks
     #[arg(long)]
     round_robin: bool,
     /// The network's latency, in microseconds
     #[arg(long, value_name = "US", value_parser = thousandths)]
     latency: Option<u32>,
-    /// Each network card's bandwidth in one direction, in GB/s
+    /// Each NIC's bandwidth in one direction, in GB/s
     #[arg(long, value_name = "GB/S", value_parser = thousandths)]
     bandwidth: Option<u32>,
-    /// The network cards of each host
+    /// The NICs of each host
     #[arg(long, value_name = "N", value_parser = count())]
     nics: Option<usize>,
     /// The ranks that take turns on one core
@@ -51,9 +51,9 @@ pub struct Cluster {
 enum Preset {
     /// Two-socket servers with GPUs on PCIe switches, joined by 25 Gb/s Ethernet
     Pcie,
-    /// NVSwitch nodes, joined by one 100 Gb/s Ethernet card each
+    /// NVSwitch nodes, joined by one 100 Gb/s Ethernet NIC each
     Nvlink,
-    /// NVSwitch nodes, with a 400 Gb/s InfiniBand card for each GPU
+    /// NVSwitch nodes, with a 400 Gb/s InfiniBand NIC for each GPU
     Infiniband,
     /// Host buffers: shared memory within hosts, and TCP between them
     Cpu,
@@ -107,13 +107,14 @@ impl Cluster {
 
     fn topology(&self) -> Result<Topology> {
         let sizes = self.sizes()?;
-        let seats =
+        let placements =
             sizes.iter().enumerate().flat_map(|(host, &size)| repeat_n(host, size).zip(0..));
-        let mut seats: Vec<(usize, usize)> = seats.collect();
+        let mut placements: Vec<(usize, usize)> = placements.collect();
         if self.round_robin {
-            seats.sort_by_key(|&(_, seat)| seat);
+            placements.sort_by_key(|&(_, local_rank)| local_rank);
         }
-        let names: Vec<_> = seats.iter().map(|&(host, _)| (host as u128).to_be_bytes()).collect();
+        let names: Vec<_> =
+            placements.iter().map(|&(host, _)| (host as u128).to_be_bytes()).collect();
         let [within, across] = self.preset.links();
         let fewest = sizes.iter().copied().min().unwrap_or(1);
         let nics = if self.preset == Preset::Infiniband { fewest } else { 1 };
@@ -123,12 +124,12 @@ impl Cluster {
         if self.preset != Preset::Pcie {
             return Ok(topology);
         }
-        if sizes.iter().any(|&size| size > MAX_PCIE_CARDS) {
-            let problem = format_args!("a PCIe server has at most {MAX_PCIE_CARDS} GPUs");
+        if sizes.iter().any(|&size| size > MAX_PCIE_GPUS) {
+            let problem = format_args!("a PCIe server has at most {MAX_PCIE_GPUS} GPUs");
             return Err(Error::invalid(problem, "lower --gpus-per-host"));
         }
         Ok(topology.with_proximity(|a, b| {
-            let ((host, a), (_, b)) = (seats[a], seats[b]);
+            let ((host, a), (_, b)) = (placements[a], placements[b]);
             match socket(a, sizes[host]) == socket(b, sizes[host]) {
                 true if a / 2 == b / 2 => Proximity::PcieSwitch,
                 true => Proximity::NumaNode,
@@ -158,9 +159,9 @@ impl Cluster {
     }
 }
 
-/// The socket of a PCIe server's card number `seat`.
-pub fn socket(seat: usize, cards: usize) -> usize {
-    2 * seat / cards
+/// The CPU socket of `local_rank`'s GPU, in a PCIe server with so many `gpus`.
+pub fn socket(local_rank: usize, gpus: usize) -> usize {
+    2 * local_rank / gpus
 }
 
 /// A line on the ranks, and one on each kind of link that joins them.
@@ -181,8 +182,8 @@ pub fn describe(topology: &Topology) -> Vec<String> {
         lines.push(format!("within hosts: {medium}, {}", speed(topology.within())));
     }
     if hosts > 1 {
-        let nics = counted(topology.nics_per_host(), "card");
-        lines.push(format!("between hosts: {nics} on each, {} a card", speed(topology.across())));
+        let nics = counted(topology.nics_per_host(), "NIC");
+        lines.push(format!("between hosts: {nics} on each, {} a NIC", speed(topology.across())));
     }
     lines
 }

@@ -1,6 +1,7 @@
 //! `ccl plan` and `ccl simulate`: jobs that exist only as a description.
 
 mod cluster;
+mod graph;
 mod network;
 mod picture;
 pub mod plan;
@@ -8,7 +9,6 @@ mod replay;
 pub mod simulate;
 #[cfg(test)]
 mod tests;
-mod wiring;
 
 use ccl::DataType;
 use ccl::raw::{Call, Collective, Counts};

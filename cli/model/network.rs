@@ -6,20 +6,20 @@ use ccl_core::plan::{FOLD_SPEEDUP, SWITCH_NS};
 
 use super::cluster::socket;
 
-/// What a replay needs from the hardware. It is asked in the order of time.
+/// What a replay needs from the hardware. Calls come in order of time.
 pub trait Hardware {
-    /// `rank` handles a message from or to each of `peers`, and reduces `folded` bytes, as soon
+    /// `rank` handles a message from or to each of `peers`, and reduces `reduced` bytes, as soon
     /// after `now` as it can. Returns when it has done so.
     fn work(
         &mut self,
         rank: usize,
         peers: impl Iterator<Item = usize>,
-        folded: f64,
+        reduced: f64,
         now: f64,
     ) -> f64;
 
     /// Returns when a message that leaves `now` has arrived.
-    fn carry(&mut self, from: usize, to: usize, bytes: f64, now: f64) -> f64;
+    fn transfer(&mut self, from: usize, to: usize, bytes: f64, now: f64) -> f64;
 }
 
 #[derive(Clone, Copy, Default)]
@@ -52,9 +52,9 @@ impl Link {
     }
 }
 
-/// Where a rank is. The numbers count over the whole cluster.
+/// The hardware that a rank uses. The indices count over the whole cluster.
 #[derive(Clone, Copy)]
-struct Seat {
+struct Placement {
     host: u32,
     core: u32,
     nic: u32,
@@ -67,13 +67,13 @@ type Duplex = [Resource; 2];
 pub struct Network {
     within: Link,
     across: Link,
-    seats: Vec<Seat>,
+    placements: Vec<Placement>,
     /// Each core, and the rank that it ran last.
     cores: Vec<(Resource, Option<u32>)>,
     /// Within a host, a core or its GPU moves the bytes.
     ports: Vec<Duplex>,
     nics: Vec<Duplex>,
-    /// The way out of each socket of a PCIe server.
+    /// The inter-socket link out of each CPU socket of a PCIe server.
     sockets: Vec<Resource>,
 }
 
@@ -91,21 +91,21 @@ impl Network {
         };
         let first_nics: Vec<_> = sizes.iter().scan(0, first_nic).collect();
         let mut taken = vec![0; hosts];
-        let seat = |rank| {
+        let placement = |rank| {
             let host = topology.host_of(rank);
-            let (seat, size) = (taken[host], sizes[host]);
+            let (local_rank, size) = (taken[host], sizes[host]);
             taken[host] += 1;
-            Seat {
+            Placement {
                 host: host as u32,
                 core: (rank % cores) as u32,
-                nic: (first_nics[host] + seat * size.min(nics) / size) as u32,
-                socket: (2 * host + if is_pcie { socket(seat, size) } else { 0 }) as u32,
+                nic: (first_nics[host] + local_rank * size.min(nics) / size) as u32,
+                socket: (2 * host + if is_pcie { socket(local_rank, size) } else { 0 }) as u32,
             }
         };
         Self {
             within: Link::new(topology.within()),
             across: Link::new(topology.across()),
-            seats: (0..ranks).map(seat).collect(),
+            placements: (0..ranks).map(placement).collect(),
             cores: vec![Default::default(); cores],
             ports: vec![Duplex::default(); cores],
             nics: vec![Duplex::default(); ranks],
@@ -125,16 +125,16 @@ impl Hardware for Network {
         &mut self,
         rank: usize,
         peers: impl Iterator<Item = usize>,
-        folded: f64,
+        reduced: f64,
         now: f64,
     ) -> f64 {
-        let seat = self.seats[rank];
+        let placement = self.placements[rank];
         let link = |peer: usize| {
-            if self.seats[peer].host == seat.host { self.within } else { self.across }
+            if self.placements[peer].host == placement.host { self.within } else { self.across }
         };
         let mut duration = peers.map(|peer| link(peer).overhead).sum::<f64>();
-        duration += folded * self.within.per_byte / f64::from(FOLD_SPEEDUP);
-        let (core, last) = &mut self.cores[seat.core as usize];
+        duration += reduced * self.within.per_byte / f64::from(FOLD_SPEEDUP);
+        let (core, last) = &mut self.cores[placement.core as usize];
         if last.replace(rank as u32).is_some_and(|last| last as usize != rank) {
             duration += f64::from(SWITCH_NS);
         }
@@ -142,8 +142,8 @@ impl Hardware for Network {
     }
 
     /// A message streams through all its ports at once, and has arrived when the last is done.
-    fn carry(&mut self, from: usize, to: usize, bytes: f64, now: f64) -> f64 {
-        let (from, to) = (self.seats[from], self.seats[to]);
+    fn transfer(&mut self, from: usize, to: usize, bytes: f64, now: f64) -> f64 {
+        let (from, to) = (self.placements[from], self.placements[to]);
         let (link, ports, out, into) = match from.host == to.host {
             true => (self.within, &mut self.ports, from.core, to.core),
             false => (self.across, &mut self.nics, from.nic, to.nic),

@@ -1,5 +1,5 @@
-//! A plan as an SVG picture: a bar for each candidate, then the chosen schedule's messages.
-//! All text in it is made of our own words and numbers.
+//! A plan as an SVG picture: a bar for each candidate, then the chosen schedule's messages. No text
+//! in it comes from the user, so none needs escaping.
 
 use std::collections::BTreeSet;
 use std::fmt::{Display, Write};
@@ -8,9 +8,9 @@ use ccl::planning::{Algorithm, Candidate, Planner, Topology};
 use ccl::raw::Call;
 use ccl_core::schedule::{CHUNK_ALIGN, Layout};
 
+use super::graph::ScheduleGraph;
 use super::network::Hardware;
 use super::replay;
-use super::wiring::Wiring;
 
 const MAX_BARS: usize = 8;
 const MAX_ROWS: usize = 32;
@@ -36,14 +36,14 @@ struct Hops {
 }
 
 impl Hardware for Hops {
-    fn work(&mut self, rank: usize, _: impl Iterator<Item = usize>, folded: f64, now: f64) -> f64 {
-        if folded > 0.0 && now as usize <= MAX_HOPS && self.row_of[rank] < self.rows {
+    fn work(&mut self, rank: usize, _: impl Iterator<Item = usize>, reduced: f64, now: f64) -> f64 {
+        if reduced > 0.0 && now as usize <= MAX_HOPS && self.row_of[rank] < self.rows {
             self.reductions.insert((now as usize, self.row_of[rank]));
         }
         now
     }
 
-    fn carry(&mut self, from: usize, to: usize, _: f64, now: f64) -> f64 {
+    fn transfer(&mut self, from: usize, to: usize, _: f64, now: f64) -> f64 {
         let (from, to) = (self.row_of[from], self.row_of[to]);
         if from != to && (now as usize) < MAX_HOPS {
             self.messages.insert((now as usize, from, to));
@@ -151,7 +151,7 @@ impl Canvas {
     fn schedule(&mut self, algorithm: Algorithm, call: &Call, topology: &Topology) {
         self.y += LINE;
         self.title(format_args!("The messages in one round of {algorithm}"));
-        let Some(wiring) = Wiring::new(algorithm, call, topology) else {
+        let Some(graph) = ScheduleGraph::new(algorithm, call, topology) else {
             return self.line("There are too many to draw. Try fewer ranks.");
         };
         let mut ranks: Vec<_> = (0..topology.ranks()).collect();
@@ -162,9 +162,9 @@ impl Canvas {
         ranks.iter().enumerate().for_each(|(row, &rank)| hops.row_of[rank] = row);
         // With a chunk in every block, each reduction shows.
         let mut full = call.clone();
-        full.counts = ccl::raw::Counts::Even(wiring.parts as usize * CHUNK_ALIGN);
-        let layout = Layout::new(&full, wiring.parts, CHUNK_ALIGN);
-        let length = replay::run(&wiring, layout, 1, &mut hops)[0] as usize;
+        full.counts = ccl::raw::Counts::Even(graph.parts as usize * CHUNK_ALIGN);
+        let layout = Layout::new(&full, graph.parts, CHUNK_ALIGN);
+        let length = replay::run(&graph, layout, 1, &mut hops)[0] as usize;
 
         let (columns, top) = (length.clamp(1, MAX_HOPS), self.y + ROW);
         let at = |hop, row| [LEFT + hop * (WIDTH - LEFT - 2 * MARGIN) / columns, top + row * ROW];
@@ -194,10 +194,10 @@ impl Canvas {
         for stop in stops {
             self.dot(at(stop.0, stop.1), hops.reductions.contains(&stop));
         }
-        self.key(length);
+        self.legend(length);
     }
 
-    fn key(&mut self, hops: usize) {
+    fn legend(&mut self, hops: usize) {
         self.y += ROW + 8;
         for (x, is_within, text) in
             [(LEFT, true, "within a host"), (LEFT + 160, false, "between hosts")]

@@ -1,12 +1,12 @@
-//! Runs wired schedules on modelled hardware, step by step in the order of time.
+//! A discrete-event simulation of a schedule graph on modelled hardware.
 
 use std::collections::BTreeMap;
 
 use ccl::raw::Side;
 use ccl_core::schedule::Layout;
 
+use super::graph::{ScheduleGraph, Step};
 use super::network::Hardware;
-use super::wiring::{Step, Wiring};
 
 /// The messages that a link holds before its sender has to wait.
 const DEPTH: usize = 4;
@@ -14,7 +14,7 @@ const DEPTH: usize = 4;
 /// numbers. That walks through memory once, and is several times faster.
 const COARSE_TICK: f64 = 1000.0;
 const MANY_LANES: usize = 16_384;
-const NO_WIRE: u32 = u32::MAX;
+const NO_EDGE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Default)]
 struct Queue {
@@ -28,14 +28,14 @@ struct Cursor {
     round: u32,
     step: u32,
     /// How many of the step's links are known to be ready.
-    secured: u32,
+    ready_links: u32,
     waits_for: u32,
     /// When the lane's last step ended, or the step's last message arrived.
     time: f64,
 }
 
 struct Replay<'a, H> {
-    wiring: &'a Wiring,
+    graph: &'a ScheduleGraph,
     hardware: &'a mut H,
     /// For each round, the bytes in the chunks of all blocks before each one.
     offsets: Vec<Vec<u64>>,
@@ -43,37 +43,37 @@ struct Replay<'a, H> {
     queues: Vec<Queue>,
     tick: f64,
     /// The lanes that are due at each tick.
-    agenda: BTreeMap<u64, Vec<u32>>,
+    event_queue: BTreeMap<u64, Vec<u32>>,
     ends: Vec<f64>,
 }
 
 /// Runs the first `rounds` of a call, and returns when each had ended on all ranks.
 pub fn run(
-    wiring: &Wiring,
+    graph: &ScheduleGraph,
     layout: Layout,
     rounds: usize,
     hardware: &mut impl Hardware,
 ) -> Vec<f64> {
     let offsets = |round| {
         let mut offsets = vec![0];
-        for block in 0..wiring.blocks {
+        for block in 0..graph.blocks {
             let len = layout.chunk(Side::Input, block, round).len();
             offsets.push(offsets[block as usize] + len as u64);
         }
         offsets
     };
-    let start = |step| Cursor { round: 0, step, secured: 0, waits_for: NO_WIRE, time: 0.0 };
+    let start = |step| Cursor { round: 0, step, ready_links: 0, waits_for: NO_EDGE, time: 0.0 };
     let mut replay = Replay {
-        wiring,
+        graph,
         hardware,
         offsets: (0..rounds).map(offsets).collect(),
-        cursors: wiring.lanes.iter().map(|lane| start(lane.steps.start)).collect(),
-        queues: vec![Queue::default(); wiring.wires.len()],
-        tick: if wiring.lanes.len() > MANY_LANES { COARSE_TICK } else { 1.0 },
-        agenda: [(0, (0..wiring.lanes.len() as u32).collect())].into(),
+        cursors: graph.lanes.iter().map(|lane| start(lane.steps.start)).collect(),
+        queues: vec![Queue::default(); graph.edges.len()],
+        tick: if graph.lanes.len() > MANY_LANES { COARSE_TICK } else { 1.0 },
+        event_queue: [(0, (0..graph.lanes.len() as u32).collect())].into(),
         ends: vec![0.0; rounds],
     };
-    while let Some((now, mut lanes)) = replay.agenda.pop_first() {
+    while let Some((now, mut lanes)) = replay.event_queue.pop_first() {
         lanes.sort_unstable();
         lanes.into_iter().for_each(|lane| replay.advance(lane as usize, now));
     }
@@ -84,13 +84,13 @@ pub fn run(
 impl<H: Hardware> Replay<'_, H> {
     /// Runs `lane` until it has to wait, or has got past the tick `now`.
     fn advance(&mut self, lane: usize, now: u64) {
-        let steps = self.wiring.lanes[lane].steps.clone();
+        let steps = self.graph.lanes[lane].steps.clone();
         while (self.cursors[lane].round as usize) < self.ends.len() {
             let Cursor { round, step, .. } = self.cursors[lane];
-            let step = self.wiring.steps[step as usize];
+            let step = self.graph.steps[step as usize];
             let bytes = self.bytes(step, round);
             if round == 0 || bytes > 0 {
-                if !self.secure(lane, step) {
+                if !self.is_ready(lane, step) {
                     return;
                 }
                 if self.due(lane) > now {
@@ -99,7 +99,7 @@ impl<H: Hardware> Replay<'_, H> {
                 self.execute(lane, step, bytes as f64);
             }
             let cursor = &mut self.cursors[lane];
-            (cursor.step, cursor.secured) = (cursor.step + 1, 0);
+            (cursor.step, cursor.ready_links) = (cursor.step + 1, 0);
             if cursor.step == steps.end {
                 self.ends[round as usize] = self.ends[round as usize].max(cursor.time);
                 (cursor.step, cursor.round) = (steps.start, round + 1);
@@ -108,57 +108,57 @@ impl<H: Hardware> Replay<'_, H> {
     }
 
     fn bytes(&self, step: Step, round: u32) -> u64 {
-        let (offsets, blocks) = (&self.offsets[round as usize], self.wiring.blocks as usize);
+        let (offsets, blocks) = (&self.offsets[round as usize], self.graph.blocks as usize);
         let (first, end) = (step.block as usize, (step.block + step.span) as usize);
         offsets[end.min(blocks)] - offsets[first] + offsets[end.saturating_sub(blocks)]
     }
 
     /// Whether all of the step's messages are on their way and all its links have room.
-    fn secure(&mut self, lane: usize, step: Step) -> bool {
+    fn is_ready(&mut self, lane: usize, step: Step) -> bool {
         let cursor = &mut self.cursors[lane];
-        for operand in step.first + cursor.secured..step.end {
-            let wire = self.wiring.operands[operand as usize];
-            let (queue, is_incoming) = (&self.queues[wire as usize], operand < step.middle);
+        for operand in step.first + cursor.ready_links..step.end {
+            let edge = self.graph.operands[operand as usize];
+            let (queue, is_incoming) = (&self.queues[edge as usize], operand < step.middle);
             if usize::from(queue.len) == if is_incoming { 0 } else { DEPTH } {
-                cursor.waits_for = wire;
+                cursor.waits_for = edge;
                 return false;
             }
             if is_incoming {
                 cursor.time = cursor.time.max(queue.arrivals[usize::from(queue.head)]);
             }
-            cursor.secured += 1;
+            cursor.ready_links += 1;
         }
         true
     }
 
     fn execute(&mut self, lane: usize, step: Step, bytes: f64) {
-        let wiring = self.wiring;
-        let rank = wiring.lanes[lane].rank as usize;
-        let incoming = &wiring.operands[step.first as usize..step.middle as usize];
-        let outgoing = &wiring.operands[step.middle as usize..step.end as usize];
-        let senders = incoming.iter().map(|&wire| wiring.ends(wire)[0]);
-        let peers = senders.chain(outgoing.iter().map(|&wire| wiring.ends(wire)[1]));
-        let folded = if step.sources > 1 { f64::from(step.sources) * bytes } else { 0.0 };
-        let done = self.hardware.work(rank, peers, folded, self.cursors[lane].time);
+        let graph = self.graph;
+        let rank = graph.lanes[lane].rank as usize;
+        let incoming = &graph.operands[step.first as usize..step.middle as usize];
+        let outgoing = &graph.operands[step.middle as usize..step.end as usize];
+        let senders = incoming.iter().map(|&edge| graph.ends(edge)[0]);
+        let peers = senders.chain(outgoing.iter().map(|&edge| graph.ends(edge)[1]));
+        let reduced = if step.sources > 1 { f64::from(step.sources) * bytes } else { 0.0 };
+        let done = self.hardware.work(rank, peers, reduced, self.cursors[lane].time);
         self.cursors[lane].time = done;
-        for &wire in incoming {
-            let queue = &mut self.queues[wire as usize];
+        for &edge in incoming {
+            let queue = &mut self.queues[edge as usize];
             (queue.head, queue.len) = ((queue.head + 1) % DEPTH as u8, queue.len - 1);
-            self.wake(wiring.wires[wire as usize].sender, wire, done);
+            self.wake(graph.edges[edge as usize].sender, edge, done);
         }
-        for &wire in outgoing {
-            let arrival = self.hardware.carry(rank, wiring.ends(wire)[1], bytes, done);
-            let queue = &mut self.queues[wire as usize];
+        for &edge in outgoing {
+            let arrival = self.hardware.transfer(rank, graph.ends(edge)[1], bytes, done);
+            let queue = &mut self.queues[edge as usize];
             queue.arrivals[usize::from(queue.head + queue.len) % DEPTH] = arrival;
             queue.len += 1;
-            self.wake(wiring.wires[wire as usize].receiver, wire, arrival);
+            self.wake(graph.edges[edge as usize].receiver, edge, arrival);
         }
     }
 
-    fn wake(&mut self, lane: u32, wire: u32, time: f64) {
+    fn wake(&mut self, lane: u32, edge: u32, time: f64) {
         let cursor = &mut self.cursors[lane as usize];
-        if cursor.waits_for == wire {
-            (cursor.waits_for, cursor.time) = (NO_WIRE, cursor.time.max(time));
+        if cursor.waits_for == edge {
+            (cursor.waits_for, cursor.time) = (NO_EDGE, cursor.time.max(time));
             self.postpone(lane as usize);
         }
     }
@@ -168,6 +168,6 @@ impl<H: Hardware> Replay<'_, H> {
     }
 
     fn postpone(&mut self, lane: usize) {
-        self.agenda.entry(self.due(lane)).or_default().push(lane as u32);
+        self.event_queue.entry(self.due(lane)).or_default().push(lane as u32);
     }
 }

@@ -9,8 +9,8 @@ use ccl_core::schedule::Layout;
 use clap::ValueEnum;
 
 use super::cluster::{Cluster, describe};
+use super::graph::ScheduleGraph;
 use super::network::Network;
-use super::wiring::Wiring;
 use super::{longer_buffer, replay};
 use crate::bench::args::size;
 use crate::bench::workload::Workload;
@@ -81,7 +81,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             "busbw (GB/s)",
         ),
     })?;
-    let mut simulator = Simulator { planner: &planner, wired: None };
+    let mut simulator = Simulator { planner: &planner, cached: None };
     for call in calls {
         let Outcome { algorithm, nanos, method } = simulator.time(&call);
         let (bytes, micros) = (longer_buffer(&call, ranks), nanos / 1e3);
@@ -111,36 +111,36 @@ pub(super) struct Outcome {
 /// Times calls of one collective.
 pub(super) struct Simulator<'a> {
     pub planner: &'a Planner,
-    /// Neighbouring sizes often share their algorithm, and wiring is half the work.
-    pub wired: Option<(Algorithm, Option<Wiring>)>,
+    /// Consecutive sizes often share their algorithm, and building the graph is half the work.
+    pub cached: Option<(Algorithm, Option<ScheduleGraph>)>,
 }
 
 impl Simulator<'_> {
     pub fn time(&mut self, call: &Call) -> Outcome {
         let Plan { algorithm, chunk_bytes, stripes, .. } = self.planner.plan(call);
         let topology = self.planner.topology();
-        self.wired.take_if(|(wired, _)| *wired != algorithm);
-        let wire = || (algorithm, Wiring::new(algorithm, call, topology));
-        let (_, Some(wiring)) = self.wired.get_or_insert_with(wire) else {
+        self.cached.take_if(|(cached, _)| *cached != algorithm);
+        let build = || (algorithm, ScheduleGraph::new(algorithm, call, topology));
+        let (_, Some(graph)) = self.cached.get_or_insert_with(build) else {
             let nanos = self.planner.predict(call).as_nanos() as f64;
             return Outcome { algorithm, nanos, method: "formula" };
         };
         // Stripes move in step, so one copy with wider chunks stands for all.
         let chunk_bytes = chunk_bytes * usize::from(stripes);
-        let layout = Layout::new(call, wiring.parts, chunk_bytes);
-        let rounds = layout.rounds().min((WORK_LIMIT / wiring.size()).clamp(2, MAX_ROUNDS));
+        let layout = Layout::new(call, graph.parts, chunk_bytes);
+        let rounds = layout.rounds().min((WORK_LIMIT / graph.size()).clamp(2, MAX_ROUNDS));
         let mut network = Network::new(topology);
-        let ends = replay::run(wiring, layout, rounds, &mut network);
+        let ends = replay::run(graph, layout, rounds, &mut network);
         let nanos = ends.iter().copied().fold(0.0, f64::max);
         if rounds == layout.rounds() {
             return Outcome { algorithm, nanos, method: "simulated" };
         }
         // A deep pipeline has not filled yet, but can go no faster than its busiest part.
         let half = rounds / 2;
-        let pace = ((ends[rounds - 1] - ends[half - 1]) / (rounds - half) as f64)
+        let time_per_round = ((ends[rounds - 1] - ends[half - 1]) / (rounds - half) as f64)
             .max(network.busiest() / rounds as f64);
         let last = layout.chunk(Side::Input, 0, layout.rounds() - 1).len();
         let left = (layout.rounds() - 1 - rounds) as f64 + last as f64 / chunk_bytes as f64;
-        Outcome { algorithm, nanos: nanos + pace * left, method: "extrapolated" }
+        Outcome { algorithm, nanos: nanos + time_per_round * left, method: "extrapolated" }
     }
 }

@@ -19,7 +19,7 @@ fn cluster(hosts: u8, ranks_per_host: usize) -> Topology {
 fn simulated(topology: Topology, name: &str, collective: Collective, bytes: usize) -> Outcome {
     let call = call(collective, bytes, topology.ranks());
     let planner = Planner::new(Arc::new(topology)).with_algorithm(name.parse().unwrap());
-    let outcome = Simulator { planner: &planner, wired: None }.time(&call);
+    let outcome = Simulator { planner: &planner, cached: None }.time(&call);
     assert_eq!(outcome.algorithm.name(), name);
     outcome
 }
@@ -37,7 +37,7 @@ fn a_small_call_takes_the_latency_of_its_hops() {
 }
 
 #[test]
-fn a_hosts_ranks_share_its_network_cards() {
+fn a_hosts_ranks_share_its_nics() {
     let time = |topology| simulated(topology, "one-shot", Collective::AllToAll, 8 << 20);
     // Four ranks each send 1 MiB to four others.
     let alone = time(cluster(2, 4)).nanos;

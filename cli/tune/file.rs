@@ -61,8 +61,8 @@ pub fn check(path: &Path, may_replace: bool) -> Result<()> {
             "name another file with -o, or replace a file by --force",
         ));
     }
-    // The error's own text names the draft, which the user knows nothing of.
-    draft(path).map(drop).map_err(|error| match error.kind() {
+    // The error's own text names the temporary file, which means nothing to the user.
+    temporary(path).map(drop).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => cannot_write(path, "its folder does not exist"),
         kind => cannot_write(path, kind),
     })
@@ -71,15 +71,15 @@ pub fn check(path: &Path, may_replace: bool) -> Result<()> {
 /// Jobs that start meanwhile see the old file or the new one, never a part.
 pub fn write(path: &Path, may_replace: bool, text: &str) -> Result<()> {
     let write = || {
-        let mut draft = draft(path)?;
-        draft.write_all(text.as_bytes())?;
-        if may_replace { draft.persist(path) } else { draft.persist_noclobber(path) }?;
+        let mut temporary = temporary(path)?;
+        temporary.write_all(text.as_bytes())?;
+        if may_replace { temporary.persist(path) } else { temporary.persist_noclobber(path) }?;
         Ok(())
     };
     write().map_err(|error: io::Error| cannot_write(path, error))
 }
 
-fn draft(path: &Path) -> io::Result<NamedTempFile> {
+fn temporary(path: &Path) -> io::Result<NamedTempFile> {
     let folder = path.parent().unwrap_or(path);
     tempfile::Builder::new().permissions(Permissions::from_mode(0o644)).tempfile_in(folder)
 }

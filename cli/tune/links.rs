@@ -7,7 +7,7 @@ use ccl::{Communicator, Op, Request, Result};
 
 const BATCHES: usize = 5;
 const BATCH_TIME: Duration = Duration::from_millis(20);
-/// Long enough to hide the latency, and to use up what a shaped link allows in a burst.
+/// Long enough to hide the latency, and to exhaust the burst allowance of a rate-limited link.
 const LONG_MESSAGE: usize = 4 << 20;
 /// Few enough for any link to take them without waiting for the receiver.
 const BURST: usize = ccl::transports::MIN_LINK_DEPTH;

@@ -1,8 +1,8 @@
 //! `ccl tune`: measures a job's links and algorithms, and writes a file for `CCL_CONFIG`.
 
+mod algorithms;
 mod file;
 mod links;
-mod race;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -43,15 +43,15 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         check_ranks(ranks, None)?;
         check_fits(ranks, args.maxbytes)?;
         file::check(&args.output, args.force)?;
-        return launch::again(ranks, true);
+        return launch::respawn(ranks, true);
     }
     (settings.tuning, settings.algorithms) = (Tuning::default(), CallFilter::default());
     settings.reproducible = false;
     let comm = Builder::new().settings(settings.clone()).build()?;
     check_ranks(comm.size(), args.ranks)?;
-    let leads = comm.rank() == 0;
-    let show = |text: &str| if leads { print(text).map(drop) } else { Ok(()) };
-    if leads {
+    let is_rank_0 = comm.rank() == 0;
+    let show = |text: &str| if is_rank_0 { print(text).map(drop) } else { Ok(()) };
+    if is_rank_0 {
         file::check(&args.output, args.force)?;
     }
 
@@ -60,10 +60,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut collectives = args.collectives.clone();
     collectives.sort();
     collectives.dedup();
-    show(race::HEADING)?;
-    let heats = race::run(&comm, &settings, &collectives, args.maxbytes, |heat| show(&heat.row()))?;
-    settings.tuning.rules = race::rules(&heats, comm.planner().topology());
-    if leads {
+    show(algorithms::HEADING)?;
+    let comparisons =
+        algorithms::run(&comm, &settings, &collectives, args.maxbytes, |comparison| {
+            show(&comparison.row())
+        })?;
+    settings.tuning.rules = algorithms::rules(&comparisons, comm.planner().topology());
+    if is_rank_0 {
         file::write(
             &args.output,
             args.force,

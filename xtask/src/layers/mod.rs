@@ -67,7 +67,7 @@ const LIBRARY: &[Layers] = &[Layers::new(
 const COMMAND: &[Layers] = &[Layers::new(
     "",
     &[
-        &["output", "home", "hardware"],
+        &["duplicate", "hardware", "install_paths", "output"],
         &["launch"],
         &["bench"],
         &["check_transport", "exec", "info", "model", "run", "status"],

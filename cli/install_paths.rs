@@ -1,4 +1,4 @@
-//! Where the rest of this installation is.
+//! Finds the files of this installation.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -9,14 +9,14 @@ use ccl_socket::system_error_with;
 pub const SONAME: &str = "libnccl.so.2";
 
 /// The files that belong with this program.
-pub struct Home {
+pub struct InstallPaths {
     pub program: PathBuf,
     /// The folder with `bin`, `lib` and `include`, if this is an archive or a wheel.
     pub prefix: Option<PathBuf>,
     pub library: Option<PathBuf>,
 }
 
-impl Home {
+impl InstallPaths {
     pub fn find() -> Result<Self> {
         let program = env::current_exe()
             .map_err(|error| system_error_with("find this program", error, "mount /proc"))?;

@@ -4,31 +4,33 @@ use ccl::{Builder, Error, ErrorKind, Op, Result};
 
 use super::finding::{Finding, Level};
 use super::host::Host;
-use super::team::Team;
+use super::job::Job;
+use crate::duplicate;
 
 const TOPIC: &str = "all-reduce";
-/// One that travels with its flag, and one that takes many chunks and an odd last one.
+/// One count that is sent inline, and one that takes many chunks and a partial last one.
 const COUNTS: [u32; 2] = [2, (1 << 20) + 3];
 
-pub fn run(team: &Team, host: &Host) -> Result<Vec<Finding>> {
-    let offers = team.share_text(&host.transports.join(","))?;
+pub fn run(job: &Job, host: &Host) -> Result<Vec<Finding>> {
+    let offers = job.share_text(&host.transports.join(","))?;
     let all_have = |name: &&str| offers.iter().all(|offer| offer.split(',').any(|it| it == *name));
     let mut findings = Vec::new();
     for name in offers[0].split(',').filter(all_have) {
-        let color = (name == "shm").then(|| team.leader() as u32);
-        let neighbours = team.comm.split(color, 0)?;
-        let comm = neighbours.as_ref().unwrap_or(&team.comm);
-        let builder = team.rebuild(comm)?.configure(|it| it.transports = Some(vec![name.into()]));
-        let mine = (comm.size() > 1).then(|| judge(name, comm.size(), on_host(builder)));
-        findings.extend(team.share_findings(mine.as_slice())?);
+        let color = (name == "shm").then(|| job.leader() as u32);
+        let local_comm = job.comm.split(color, 0)?;
+        let comm = local_comm.as_ref().unwrap_or(&job.comm);
+        let builder = duplicate::builder(comm, job.settings.clone())?
+            .configure(|it| it.transports = Some(vec![name.into()]));
+        let mine = (comm.size() > 1).then(|| evaluate(name, comm.size(), on_host(builder)));
+        findings.extend(job.share_findings(mine.as_slice())?);
     }
     for name in host.transports.iter().filter(|name| !all_have(&name.as_str())) {
         let text = format_args!("{name} works on rank 0 but not on every rank");
         findings.push(Level::Warning.finding(TOPIC, text, "see each host's own findings"));
     }
     #[cfg(feature = "cuda")]
-    if !team.share_text(&host.gpus.to_string())?.contains(&"0".into()) {
-        findings.extend(team.share_findings(&super::gpu::run(team, host.gpus)?)?);
+    if !job.share_text(&host.gpus.to_string())?.contains(&"0".into()) {
+        findings.extend(job.share_findings(&super::gpu::run(job, host.gpus)?)?);
     }
     Ok(findings)
 }
@@ -57,7 +59,7 @@ pub fn check_sums(
     Ok(())
 }
 
-pub fn judge(path: &str, ranks: usize, outcome: Result<()>) -> Finding {
+pub fn evaluate(path: &str, ranks: usize, outcome: Result<()>) -> Finding {
     let Err(error) = outcome else {
         return Finding::ok(TOPIC, format_args!("{path}: right on {ranks} ranks"));
     };

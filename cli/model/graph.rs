@@ -1,4 +1,5 @@
-//! All ranks' schedules, unrolled and joined by their links, in a form that stays small.
+//! All ranks' schedules as one compact graph: unrolled lanes, joined by an edge for each direction
+//! of a link.
 
 use std::ops::Range;
 
@@ -15,7 +16,8 @@ pub struct Step {
     pub span: u32,
     /// How many values it combines.
     pub sources: u32,
-    /// Its links in [`Wiring::operands`]: incoming from `first`, outgoing from `middle` to `end`.
+    /// Its links in [`ScheduleGraph::operands`]: incoming from `first`, outgoing from `middle` to
+    /// `end`.
     pub first: u32,
     pub middle: u32,
     pub end: u32,
@@ -28,43 +30,43 @@ pub struct Lane {
 
 /// One direction of a link, by the lanes at its ends.
 #[derive(Clone, Copy)]
-pub struct Wire {
+pub struct Edge {
     pub sender: u32,
     pub receiver: u32,
 }
 
 #[derive(Default)]
-pub struct Wiring {
+pub struct ScheduleGraph {
     pub parts: u32,
     pub blocks: u32,
     pub lanes: Vec<Lane>,
     pub steps: Vec<Step>,
-    /// Numbers of wires.
+    /// Indices into `edges`.
     pub operands: Vec<u32>,
-    pub wires: Vec<Wire>,
+    pub edges: Vec<Edge>,
 }
 
-impl Wiring {
+impl ScheduleGraph {
     /// `None` if the algorithm does not apply, or if the schedules are too long to hold.
     pub fn new(algorithm: Algorithm, call: &Call, topology: &Topology) -> Option<Self> {
-        let mut wiring = Self::default();
+        let mut graph = Self::default();
         let ranks = topology.ranks();
-        // For each wire, the peer and channel by which its sender names it; sorted within a rank.
+        // For each edge, the peer and channel by which its sender names it; sorted within a rank.
         let (mut names, mut starts, mut outgoing) = (Vec::new(), vec![0], Vec::new());
         for rank in 0..ranks {
             let schedule = algorithm.schedule(call.collective, call.root, topology, rank)?;
-            (wiring.parts, wiring.blocks) = (schedule.parts, schedule.blocks);
+            (graph.parts, graph.blocks) = (schedule.parts, schedule.blocks);
             for lane in &schedule.lanes {
-                wiring.add_lane(rank as u32, lane, &mut outgoing);
+                graph.add_lane(rank as u32, lane, &mut outgoing);
             }
             outgoing.sort_unstable();
             outgoing.dedup();
             for (name, sender) in outgoing.drain(..) {
                 names.push(name);
-                wiring.wires.push(Wire { sender, receiver: sender });
+                graph.edges.push(Edge { sender, receiver: sender });
             }
             starts.push(names.len());
-            if wiring.size() > MAX_SIZE {
+            if graph.size() > MAX_SIZE {
                 return None;
             }
         }
@@ -72,18 +74,18 @@ impl Wiring {
             let (start, end) = (starts[sender as usize], starts[sender as usize + 1]);
             (start + names[start..end].partition_point(|&other| other < name)) as u32
         };
-        for (index, lane) in wiring.lanes.iter().enumerate() {
-            for step in &wiring.steps[lane.steps.start as usize..lane.steps.end as usize] {
-                for operand in &mut wiring.operands[step.first as usize..step.middle as usize] {
+        for (index, lane) in graph.lanes.iter().enumerate() {
+            for step in &graph.steps[lane.steps.start as usize..lane.steps.end as usize] {
+                for operand in &mut graph.operands[step.first as usize..step.middle as usize] {
                     *operand = find(*operand >> 8, link_name(lane.rank, *operand as u8));
-                    wiring.wires[*operand as usize].receiver = index as u32;
+                    graph.edges[*operand as usize].receiver = index as u32;
                 }
-                for operand in &mut wiring.operands[step.middle as usize..step.end as usize] {
+                for operand in &mut graph.operands[step.middle as usize..step.end as usize] {
                     *operand = find(lane.rank, *operand);
                 }
             }
         }
-        Some(wiring)
+        Some(graph)
     }
 
     /// A measure of the work in simulating one round.
@@ -91,13 +93,13 @@ impl Wiring {
         self.steps.len() + self.operands.len()
     }
 
-    /// The ranks that send and receive on `wire`.
-    pub fn ends(&self, wire: u32) -> [usize; 2] {
-        let Wire { sender, receiver } = self.wires[wire as usize];
+    /// The ranks that send and receive on `edge`.
+    pub fn ends(&self, edge: u32) -> [usize; 2] {
+        let Edge { sender, receiver } = self.edges[edge as usize];
         [sender, receiver].map(|lane| self.lanes[lane as usize].rank as usize)
     }
 
-    /// Leaves names of links where the numbers of wires will be.
+    /// Stores link names in `operands`, which [`new`](Self::new) later replaces by edge indices.
     fn add_lane(&mut self, rank: u32, lane: &schedule::Lane, outgoing: &mut Vec<(u32, u32)>) {
         let name = |operand: &Operand| match *operand {
             Operand::Link { peer, channel } => Some(link_name(peer, channel)),

@@ -15,19 +15,19 @@ use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
 use super::Launch;
-use crate::output::complain;
+use crate::output::print_error;
 
 const FORWARDED: [Signal; 6] = {
     use Signal::*;
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
 };
 
-/// What the other ranks get after a failure, and how much later. The first pause lets them
-/// report what they saw.
-const ENDING: [(Duration, Signal); 2] =
+/// The signals that the other ranks get after a failure, and their delays. The first delay lets
+/// them report their own errors.
+const ESCALATION: [(Duration, Signal); 2] =
     [(Duration::from_secs(1), Signal::SIGTERM), (Duration::from_secs(4), Signal::SIGKILL)];
 
-pub struct Watch {
+pub struct Supervisor {
     signals: SignalFd,
     /// The ranks that we have not reaped, so their ids cannot be another process's.
     running: HashMap<Pid, usize>,
@@ -35,14 +35,15 @@ pub struct Watch {
     failure: Option<(Instant, u8)>,
 }
 
-impl Watch {
-    /// Call before starting any child. Only threads that start later leave signals to it.
+impl Supervisor {
+    /// Call this before starting any child. It blocks signals only in this thread and those started
+    /// later.
     pub fn new() -> nix::Result<Self> {
         // SAFETY: this sets no handler. An inherited SIG_IGN would discard the ranks' statuses.
         unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
         let watched: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD]).collect();
         watched.thread_block()?;
-        // What a rank's wrapper script leaves behind then becomes our child.
+        // Orphans of a rank's wrapper script then become our children.
         set_child_subreaper(true)?;
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         let signals = SignalFd::with_flags(&watched, flags)?;
@@ -54,16 +55,16 @@ impl Watch {
         self.running.insert(Pid::from_raw(id.cast_signed()), self.running.len());
     }
 
-    pub fn until_all_end(&mut self, launch: &Launch) -> nix::Result<ExitCode> {
-        let mut ending = if launch.keep_going { &[] } else { &ENDING[..] };
+    pub fn wait_all(&mut self, launch: &Launch) -> nix::Result<ExitCode> {
+        let mut escalation = if launch.keep_going { &[] } else { &ESCALATION[..] };
         while !self.running.is_empty() {
-            let next = self.failure.zip(ending.first());
+            let next = self.failure.zip(escalation.first());
             let timeout = match next.map(|((at, _), &(pause, signal))| (at + pause, signal)) {
-                // A thread that came before us, such as the GPU driver's, may swallow SIGCHLD.
+                // A thread that started earlier, such as the GPU driver's, may swallow SIGCHLD.
                 None => PollTimeout::from(250_u8),
                 Some((due, signal)) if due <= Instant::now() => {
                     self.signal_all(signal);
-                    ending = &ending[1..];
+                    escalation = &escalation[1..];
                     continue;
                 }
                 Some(_) => PollTimeout::from(50_u8),
@@ -78,7 +79,7 @@ impl Watch {
     fn forward_signals(&self) -> nix::Result<()> {
         while let Some(info) = self.signals.read_signal()? {
             let signal = Signal::try_from(info.ssi_signo.cast_signed())?;
-            // A terminal's keys reach the whole process group by themselves.
+            // Signals from the terminal's keys already reach the whole process group.
             let from_keys = info.ssi_code == SI_KERNEL && signal != Signal::SIGHUP;
             if signal != Signal::SIGCHLD && !from_keys {
                 self.signal_all(signal);
@@ -90,20 +91,20 @@ impl Watch {
     fn reap(&mut self, launch: &Launch) {
         while let Some((id, status)) = next_ended() {
             let Some(rank) = self.running.remove(&id) else { continue };
-            let (code, what, is_news) = if libc::WIFSIGNALED(status) {
+            let (code, what, should_report) = if libc::WIFSIGNALED(status) {
                 let number = libc::WTERMSIG(status);
                 let name = Signal::try_from(number).map_or("a signal", Signal::as_str);
-                let is_news = !matches!(number, libc::SIGINT | libc::SIGPIPE);
-                (128 + number, format!("was ended by {name}"), is_news)
+                let should_report = !matches!(number, libc::SIGINT | libc::SIGPIPE);
+                (128 + number, format!("was ended by {name}"), should_report)
             } else {
                 let code = libc::WEXITSTATUS(status);
-                (code, format!("exited with status {code}"), !launch.ranks_explain)
+                (code, format!("exited with status {code}"), !launch.ranks_report_errors)
             };
             if code == 0 {
                 continue;
             }
-            if is_news && (self.failure.is_none() || launch.keep_going) {
-                complain(format_args!("rank {rank} {what}"));
+            if should_report && (self.failure.is_none() || launch.keep_going) {
+                print_error(format_args!("rank {rank} {what}"));
             }
             self.failure.get_or_insert((Instant::now(), code as u8));
         }
@@ -130,8 +131,8 @@ fn children() -> Vec<Pid> {
     list.unwrap_or_default().split_whitespace().flat_map(str::parse).map(Pid::from_raw).collect()
 }
 
-impl Drop for Watch {
-    /// Leaves nothing of a job that failed.
+impl Drop for Supervisor {
+    /// Kills every remaining process of a job that failed.
     fn drop(&mut self) {
         if self.failure.is_none() && self.running.is_empty() {
             return;

@@ -1,26 +1,26 @@
 //! The ranks that run the checks together.
 
-use ccl::{Builder, Communicator, Error, Result, Settings, UniqueId};
+use ccl::{Builder, Communicator, Error, Result, Settings};
 
 use super::finding::{self, Finding};
 
-/// Far more than a rank has to say.
+/// Bounds what a peer can make this rank allocate. Real reports are far shorter.
 const MAX_SHARED_BYTES: u32 = 1 << 16;
 
-pub struct Team {
+pub struct Job {
     pub comm: Communicator,
     pub settings: Settings,
     /// Each rank's host name.
     pub hosts: Vec<String>,
 }
 
-impl Team {
+impl Job {
     pub fn join(settings: Settings) -> Result<Self> {
         let comm = Builder::new().settings(settings.clone()).build()?;
         let name = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-        let mut team = Self { comm, hosts: Vec::new(), settings };
-        team.hosts = team.share_text(&team.settings.host_id.clone().unwrap_or_else(name))?;
-        Ok(team)
+        let mut job = Self { comm, hosts: Vec::new(), settings };
+        job.hosts = job.share_text(&job.settings.host_id.clone().unwrap_or_else(name))?;
+        Ok(job)
     }
 
     /// As in `node7 (rank 3)`.
@@ -34,7 +34,7 @@ impl Team {
         (0..rank).find(|&peer| self.comm.transport_to(peer) == Some("shm")).unwrap_or(rank)
     }
 
-    /// Every rank's bytes.
+    /// All-gathers byte strings of different lengths.
     pub fn share(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         let mut lengths = vec![0; self.comm.size()];
         self.comm.all_gather((&[mine.len() as u32], &mut lengths))?;
@@ -61,16 +61,5 @@ impl Team {
         let all = self.share(&finding::encode(mine))?;
         let all: Vec<_> = all.iter().enumerate().map(decode).collect::<Result<_>>()?;
         Ok(finding::merge(self.hosts.iter().cloned().zip(all)))
-    }
-
-    /// A builder for the ranks of `comm`, whose failure leaves `comm` as it is.
-    pub fn rebuild(&self, comm: &Communicator) -> Result<Builder> {
-        let mut id = [0; UniqueId::BYTES];
-        if comm.rank() == 0 {
-            id = UniqueId::with_settings(&self.settings)?.to_bytes();
-        }
-        comm.broadcast(&mut id, 0)?;
-        let builder = Builder::new().settings(self.settings.clone());
-        Ok(builder.rank(comm.rank(), comm.size()).unique_id(UniqueId::from_bytes(id)))
     }
 }
