@@ -193,7 +193,7 @@ impl Rendezvous {
 
     fn check_in(&self, rank: usize, cards: Table, span: Range<usize>) -> CheckIn {
         let (start, end) = (span.start, span.end);
-        CheckIn { intent: Intent::Join, size: self.size, start, end, rank, cards }
+        CheckIn { intent: Intent::Join, size: self.size, start, end, rank, peer_infos: cards }
     }
 
     /// Gives the root's cards once it has all of them, or `None` once the directory has come
@@ -222,12 +222,12 @@ impl Rendezvous {
                 None => Err(format!("{} does not answer", root.addresses[0])),
             };
             intent = match (answer, missing.take()) {
-                (Ok(Answer::Complete { cards }), _) => return Ok(Visit::Done(Some(cards))),
+                (Ok(Answer::Complete { peer_infos: cards }), _) => return Ok(Visit::Done(Some(cards))),
                 (Ok(Answer::Failed { error }), _) => return Err(error),
                 _ if node.act(|state| state.member.directory().is_some()) => {
                     return Ok(Visit::Done(None));
                 }
-                (Ok(Answer::Taken { card }), _) => {
+                (Ok(Answer::Taken { peer_info: card }), _) => {
                     match ask(node, self.deadline, &[], |state| state.dial(&card))? {
                         Some(Reply::HungUp) => Intent::Dispute,
                         _ => Intent::Replace { stale: card },

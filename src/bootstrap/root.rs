@@ -98,7 +98,7 @@ impl Task for Root {
                 hub.send(line, &answer);
                 let limit = match roster.is_abandoned() {
                     true => SECOND_CHANCE,
-                    false if roster.is_complete() => roster.afterlife(),
+                    false if roster.is_complete() => roster.retention(),
                     false => self.patience,
                 };
                 *expiry = Instant::now() + self.patience.min(limit);

@@ -17,7 +17,7 @@ use super::wire::wire_struct;
 use crate::types::{CallRecord, Error, ErrorKind, Journal, Result, Series, has_reached};
 
 const LONGEST_TRAIL: usize = 256;
-const MOST_QUOTED: usize = 8;
+const MAX_QUOTED: usize = 8;
 
 /// A stalled call, which waits for the rank of the next step.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -183,9 +183,8 @@ fn deadlock(cycle: &[Step]) -> Error {
         true => format!("rank {rank} is in {call}"),
         false => format!("rank {rank} of communicator {communicator:08x} is in {call}"),
     };
-    let mut steps: Vec<String> = cycle.iter().take(MOST_QUOTED).map(describe).collect();
-    steps
-        .extend((cycle.len() > MOST_QUOTED).then(|| format!("{} more", cycle.len() - MOST_QUOTED)));
+    let mut steps: Vec<String> = cycle.iter().take(MAX_QUOTED).map(describe).collect();
+    steps.extend((cycle.len() > MAX_QUOTED).then(|| format!("{} more", cycle.len() - MAX_QUOTED)));
     Error::new(
         ErrorKind::Mismatch,
         format_args!("these calls wait for each other: {}", steps.join(", and ")),

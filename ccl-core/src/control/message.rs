@@ -15,7 +15,7 @@ pub(super) enum Message {
     Beat,
     WantDirectory,
     Directory {
-        cards: Table,
+        peer_infos: Table,
     },
     /// One round of an all-gather among the ranks that are not excluded.
     Blocks {
@@ -63,7 +63,7 @@ pub(super) enum Message {
 wire_enum!(Message {
     0 => Beat {},
     1 => WantDirectory {},
-    2 => Directory { cards },
+    2 => Directory { peer_infos },
     3 => Blocks { excluded, number, blocks },
     4 => Failure { error },
     5 => Goodbye { sent, finished },

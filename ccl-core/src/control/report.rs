@@ -11,10 +11,10 @@ use super::wire::wire_struct;
 use crate::types::{CallRecord, Series, has_reached};
 
 /// The most late ranks whose last calls a message quotes.
-const MOST_QUOTED: usize = 4;
+const MAX_QUOTED: usize = 4;
 /// Up to this many ranks each get a line of status. Beyond it, like ranks share one.
-const MOST_LISTED: usize = 64;
-const MOST_LINES: usize = 200;
+const MAX_LISTED: usize = 64;
+const MAX_LINES: usize = 200;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Report {
@@ -68,7 +68,7 @@ pub(super) fn describe_late(late: &[usize], reports: &Reports) -> String {
         return "every rank has made the call".into();
     }
     let quote = |rank: &usize| format!("rank {rank} {}", activity(reports.get(rank)));
-    let quotes: Vec<_> = late.iter().take(MOST_QUOTED).map(quote).collect();
+    let quotes: Vec<_> = late.iter().take(MAX_QUOTED).map(quote).collect();
     let names = name_ranks(late.iter().copied(), late.len());
     let verb = if late.len() == 1 { "has" } else { "have" };
     format!("{names} {verb} not arrived: {}", quotes.join("; "))
@@ -92,7 +92,7 @@ fn activity(report: Option<&Report>) -> String {
 pub(super) fn describe_all(size: usize, reports: &Reports) -> String {
     let mut lines = Vec::new();
     let activities: Vec<_> = (0..size).map(|rank| (rank, activity(reports.get(&rank)))).collect();
-    for run in activities.chunk_by(|a, b| size > MOST_LISTED && a.1 == b.1) {
+    for run in activities.chunk_by(|a, b| size > MAX_LISTED && a.1 == b.1) {
         let (rank, activity) = &run[0];
         let who = match reports.get(rank).filter(|it| !it.label.is_empty()) {
             _ if run.len() > 1 => format!("each of ranks {rank} to {}", rank + run.len() - 1),
@@ -125,12 +125,12 @@ fn hold_ups(size: usize, reports: &Reports) -> Vec<String> {
         (!late.is_empty())
             .then(|| format!("{late_names} {verb} up {waiting} in {call}, for {seconds} s so far"))
     };
-    waits.into_iter().take(MOST_LINES).filter_map(describe).collect()
+    waits.into_iter().take(MAX_LINES).filter_map(describe).collect()
 }
 
 fn shorten(lines: &mut Vec<String>) {
-    if let Some(more) = lines.len().checked_sub(MOST_LINES + 1) {
-        lines.truncate(MOST_LINES);
+    if let Some(more) = lines.len().checked_sub(MAX_LINES + 1) {
+        lines.truncate(MAX_LINES);
         lines.push(format!("and {} more lines", more + 1));
     }
 }

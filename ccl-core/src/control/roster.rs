@@ -60,10 +60,10 @@ pub struct CheckIn {
     pub rank: usize,
     /// How to reach it, or a whole run of ranks that met at another root. A card is unique to one
     /// attempt of one process.
-    pub cards: Table,
+    pub peer_infos: Table,
 }
 
-wire_struct!(CheckIn { intent, size, start, end, rank, cards });
+wire_struct!(CheckIn { intent, size, start, end, rank, peer_infos });
 
 impl CheckIn {
     /// The bytes for [`Roster::answer`].
@@ -72,9 +72,9 @@ impl CheckIn {
     }
 
     fn is_sound(&self) -> bool {
-        let Self { size, start, end, rank, ref cards, .. } = *self;
-        let inside = start <= rank && rank.saturating_add(cards.len()) <= end && end <= size;
-        inside && !cards.is_empty() && size <= MAX_RANKS
+        let Self { size, start, end, rank, ref peer_infos, .. } = *self;
+        let inside = start <= rank && rank.saturating_add(peer_infos.len()) <= end && end <= size;
+        inside && !peer_infos.is_empty() && size <= MAX_RANKS
     }
 }
 
@@ -96,12 +96,12 @@ pub enum Answer {
     /// Another process has claimed the rank, and may have died since.
     Taken {
         /// That process's card.
-        card: Vec<u8>,
+        peer_info: Vec<u8>,
     },
     /// Every rank has checked in.
     Complete {
         /// The cards of all ranks that meet here.
-        cards: Table,
+        peer_infos: Table,
     },
     /// The roster that listed the rank is no more.
     Gone,
@@ -110,8 +110,8 @@ pub enum Answer {
 wire_enum!(Answer {
     0 => Failed { error },
     1 => Waiting { roster, missing },
-    2 => Taken { card },
-    3 => Complete { cards },
+    2 => Taken { peer_info },
+    3 => Complete { peer_infos },
     4 => Gone {},
 });
 
@@ -128,7 +128,7 @@ pub struct Roster {
     id: u128,
     size: usize,
     span: Range<usize>,
-    cards: BTreeMap<usize, Vec<u8>>,
+    peer_infos: BTreeMap<usize, Vec<u8>>,
     /// No rank of the span below this is missing.
     first_missing: usize,
     withdrawn: BTreeSet<usize>,
@@ -140,9 +140,18 @@ pub struct Roster {
 impl Roster {
     /// An empty roster. `id` must be random.
     pub fn new(id: u128) -> Self {
-        let (cards, withdrawn) = Default::default();
+        let (peer_infos, withdrawn) = Default::default();
         let (size, span, first_missing) = (0, 0..0, 0);
-        Self { id, size, span, cards, first_missing, withdrawn, failure: None, complete: false }
+        Self {
+            id,
+            size,
+            span,
+            peer_infos,
+            first_missing,
+            withdrawn,
+            failure: None,
+            complete: false,
+        }
     }
 
     /// How often a waiting rank asks again: seldom enough that a root gets at most a few thousand
@@ -157,7 +166,7 @@ impl Roster {
     }
 
     /// How long a complete roster is of use to ranks that ask again.
-    pub fn afterlife(&self) -> Duration {
+    pub fn retention(&self) -> Duration {
         if self.is_first() { 4 * Self::asking_interval(self.size) } else { Duration::ZERO }
     }
 
@@ -167,7 +176,7 @@ impl Roster {
 
     /// Whether ranks have come, and all have given up or been told of a failure since.
     pub fn is_abandoned(&self) -> bool {
-        self.size > 0 && self.cards.is_empty() && self.has_told_everyone() && !self.complete
+        self.size > 0 && self.peer_infos.is_empty() && self.has_told_everyone() && !self.complete
     }
 
     /// Whether every rank of a failed attempt has heard of its failure.
@@ -181,7 +190,7 @@ impl Roster {
             return;
         }
         let mut untold = self.failure.take().map(|(_, untold)| untold).unwrap_or_default();
-        untold.extend(core::mem::take(&mut self.cards).into_values());
+        untold.extend(core::mem::take(&mut self.peer_infos).into_values());
         self.failure = Some((error, untold));
     }
 
@@ -214,19 +223,19 @@ impl Roster {
     }
 
     fn handle(&mut self, check_in: CheckIn) -> Answer {
-        let CheckIn { rank, ref cards, .. } = check_in;
+        let CheckIn { rank, ref peer_infos, .. } = check_in;
         if let Some((error, untold)) = &mut self.failure
-            && untold.remove(&cards[0])
+            && untold.remove(&peer_infos[0])
         {
             return Answer::Failed { error: error.clone() };
         }
-        let listed = self.cards.get(&rank) == Some(&cards[0]);
+        let listed = self.peer_infos.get(&rank) == Some(&peer_infos[0]);
         match check_in.intent {
             Intent::Ask { roster } if roster == self.id && listed => self.waiting(),
             Intent::Withdraw if listed => {
                 let answer = self.waiting();
-                for rank in rank..rank + cards.len() {
-                    self.cards.remove(&rank);
+                for rank in rank..rank + peer_infos.len() {
+                    self.peer_infos.remove(&rank);
                     self.withdrawn.insert(rank);
                 }
                 self.first_missing = self.first_missing.min(rank);
@@ -242,8 +251,8 @@ impl Roster {
     }
 
     fn list(&mut self, check_in: CheckIn) -> Answer {
-        let CheckIn { intent, size, start, end, rank, cards } = check_in;
-        match self.cards.keys().next() {
+        let CheckIn { intent, size, start, end, rank, peer_infos } = check_in;
+        match self.peer_infos.keys().next() {
             None => (self.size, self.span, self.first_missing) = (size, start..end, start),
             Some(other) if size != self.size => {
                 let problem = format!(
@@ -258,17 +267,17 @@ impl Roster {
             }
             Some(_) => {}
         }
-        if let Some(card) = self.cards.get(&rank)
-            && *card != cards[0]
-            && !matches!(&intent, Intent::Replace { stale } if stale == card)
+        if let Some(peer_info) = self.peer_infos.get(&rank)
+            && *peer_info != peer_infos[0]
+            && !matches!(&intent, Intent::Replace { stale } if stale == peer_info)
         {
-            return Answer::Taken { card: card.clone() };
+            return Answer::Taken { peer_info: peer_info.clone() };
         }
-        self.cards.extend((rank..).zip(cards));
-        while self.cards.contains_key(&self.first_missing) {
+        self.peer_infos.extend((rank..).zip(peer_infos));
+        while self.peer_infos.contains_key(&self.first_missing) {
             self.first_missing += 1;
         }
-        if self.cards.len() < self.span.len() {
+        if self.peer_infos.len() < self.span.len() {
             return self.waiting();
         }
         self.complete = true;
@@ -276,7 +285,7 @@ impl Roster {
     }
 
     fn full_list(&self) -> Answer {
-        Answer::Complete { cards: self.cards.values().cloned().collect() }
+        Answer::Complete { peer_infos: self.peer_infos.values().cloned().collect() }
     }
 
     fn conflict(&mut self, problem: &str, remedy: &str) -> Answer {
@@ -289,11 +298,11 @@ impl Roster {
     /// so that a check-in costs the same in a job of any size.
     fn waiting(&self) -> Answer {
         const SEARCHED: usize = 256;
-        let absent = |rank: &usize| !self.cards.contains_key(rank);
+        let absent = |rank: &usize| !self.peer_infos.contains_key(rank);
         let missing = (self.first_missing..self.span.end).take(SEARCHED).filter(absent);
         let (gave_up, never_came): (Vec<_>, Vec<_>) =
             missing.partition(|rank| self.withdrawn.contains(rank));
-        let count = self.span.len() - self.cards.len();
+        let count = self.span.len() - self.peer_infos.len();
         let (named, count) = match never_came.is_empty() {
             true => (gave_up, count),
             false => (never_came, count - gave_up.len()),

@@ -12,9 +12,9 @@ use super::report::Report;
 use crate::types::{CallRecord, Error, ErrorKind, Journal, Series, Signature, has_reached};
 
 /// The most unfinished calls to keep an eye on, oldest first.
-const MOST_WATCHED: usize = 4;
+const MAX_WATCHED: usize = 4;
 /// The most collectives that ranks compare at a time.
-const MOST_COMPARED: usize = 64;
+const MAX_COMPARED: usize = 64;
 
 /// A call that was unfinished at the last look.
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +46,7 @@ impl Stalls {
             let known = self.calls.iter().find(|stall| stall.call.number == call.number);
             known.copied().unwrap_or(Stall { call, since: now, is_reported: false })
         };
-        self.calls = self.journal.unfinished().take(MOST_WATCHED).map(stall).collect();
+        self.calls = self.journal.unfinished().take(MAX_WATCHED).map(stall).collect();
         let stalled = || self.calls.iter().filter(|stall| stall.since < now).map(|it| it.call);
         let has_halted = core::mem::replace(&mut self.posted, posted) == posted;
         let waiting = stalled().find(|call| call.series == Series::Collectives);
@@ -67,10 +67,10 @@ impl Stalls {
     /// A stream may be far ahead of the call that it waits in, and later calls say little.
     pub fn recent(&self, waiting: Option<u32>) -> Message {
         let mut collectives = self.collectives();
-        if let Some(last) = waiting.map(|it| it.wrapping_add(MOST_COMPARED as u32 / 2)) {
+        if let Some(last) = waiting.map(|it| it.wrapping_add(MAX_COMPARED as u32 / 2)) {
             collectives.retain(|signature| has_reached(last, signature.sequence()));
         }
-        collectives.drain(..collectives.len().saturating_sub(MOST_COMPARED));
+        collectives.drain(..collectives.len().saturating_sub(MAX_COMPARED));
         Message::Recent { collectives, waiting }
     }
 
@@ -91,7 +91,7 @@ impl Stalls {
             let stall = self.calls.iter().find(|stall| stall.call.number == call.number);
             (*call, stall.map_or(0, |stall| now.saturating_sub(stall.since).as_secs() as u32))
         };
-        let current = recent.iter().filter(|call| !call.is_finished).take(MOST_WATCHED);
+        let current = recent.iter().filter(|call| !call.is_finished).take(MAX_WATCHED);
         Report {
             rank,
             absence: None,

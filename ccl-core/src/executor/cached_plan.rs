@@ -1,4 +1,4 @@
-//! All that follows from a call alone, whatever its buffers. It is worked out once and kept.
+//! Everything about a call that does not depend on its buffers, computed once and cached.
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
@@ -8,14 +8,14 @@ use super::program::{Instruction, Program};
 use crate::planning::schedule::Layout;
 use crate::reduce::Reducer;
 use crate::transport::fast_path::FastPath;
-use crate::types::{Call, Needs, Side, Signature};
+use crate::types::{BufferSpec, Call, Side, Signature};
 
-/// An output of this many bytes would only push everything else out of the cache.
+/// Outputs from this size on are written with non-temporal stores, as they would flush the cache.
 const STREAMING_BYTES: usize = 8 << 20;
-/// Bytes in flight keep a network busy. In shared memory they only push others out of the cache.
-const NETWORK_HEAD_START: usize = 16 << 20;
+/// Bytes sent ahead to keep a network busy. In shared memory they would only evict cached data.
+const NETWORK_BYTES_AHEAD: usize = 16 << 20;
 /// Bounds the work of one poll.
-const MOST_ROUNDS_AHEAD: usize = 16;
+const MAX_ROUNDS_AHEAD: usize = 16;
 
 /// Where one block's chunk is in the caller's buffers.
 #[derive(Clone, Copy)]
@@ -36,17 +36,17 @@ pub(super) struct Chunk {
 
 pub(super) struct CachedPlan {
     pub call: Call,
-    pub needs: Needs,
+    pub buffer_spec: BufferSpec,
     pub signature: Signature,
     pub reducer: Reducer,
     pub program: Rc<Program>,
-    /// The queue that the call waits in.
+    /// The index of the communicator's queue for this call.
     pub queue: usize,
     pub chunk_bytes: usize,
     pub rounds: usize,
-    /// How many rounds a [head](super::program::Part) may have run that its tail has not.
-    pub head_start: usize,
-    /// Each instruction's chunk in round 0, which is all that a small call has.
+    /// How many rounds a [head](super::program::Part) may run ahead of its tail.
+    pub rounds_ahead: usize,
+    /// Each instruction's chunk in round 0, the only round of a small call.
     pub first_chunks: Vec<Chunk>,
     pub fast_path: Option<FastPath>,
 }
@@ -55,21 +55,21 @@ impl CachedPlan {
     /// `call` has been checked, and `chunk_bytes` suits its [`Layout`].
     pub fn new(
         call: &Call,
-        needs: Needs,
+        buffer_spec: BufferSpec,
         reducer: Reducer,
         program: Rc<Program>,
         queue: usize,
         chunk_bytes: usize,
     ) -> Self {
-        let ahead = if program.has_network { NETWORK_HEAD_START } else { 0 };
-        let head_start = (ahead / (chunk_bytes * program.stripes)).clamp(1, MOST_ROUNDS_AHEAD);
+        let ahead = if program.has_network { NETWORK_BYTES_AHEAD } else { 0 };
+        let rounds_ahead = (ahead / (chunk_bytes * program.stripes)).clamp(1, MAX_ROUNDS_AHEAD);
         let mut plan = Self {
             call: call.clone(),
-            needs,
+            buffer_spec,
             signature: Signature::new(call, 0),
             reducer,
             rounds: Layout::new(call, program.parts, chunk_bytes).rounds(),
-            head_start,
+            rounds_ahead,
             program,
             queue,
             chunk_bytes,
@@ -89,7 +89,7 @@ impl CachedPlan {
 
     #[inline]
     pub fn has_long_output(&self) -> bool {
-        self.needs.bytes(Side::Output) >= STREAMING_BYTES
+        self.buffer_spec.bytes(Side::Output) >= STREAMING_BYTES
     }
 
     pub fn chunk(&self, instruction: &Instruction, round: usize) -> Chunk {

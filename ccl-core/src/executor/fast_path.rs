@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 use core::ptr;
 
 use super::cached_plan::{CachedPlan, Piece};
-use super::program::{Instruction, Part, Place};
+use super::program::{Instruction, Location, Part};
 use crate::transport::fast_path::{
     Action, FastPath, INPUT, Local, MAX_SOURCES, OUTPUT, Operand, SCRATCH,
 };
@@ -13,16 +13,16 @@ use crate::types::{Counts, Form, Term};
 /// `None` unless the call has one lane, one round and one transport.
 pub(super) fn compile(plan: &CachedPlan) -> Option<FastPath> {
     let program = &plan.program;
-    let is_lopsided = matches!(plan.call.counts, Counts::PerPair { .. });
+    let is_asymmetric = matches!(plan.call.counts, Counts::PerPair { .. });
     let lanes = program.lanes.iter().filter(|lane| lane.part != Part::Tail).count();
-    if plan.rounds != 1 || lanes > 1 || is_lopsided || plan.has_long_output() {
+    if plan.rounds != 1 || lanes > 1 || is_asymmetric || plan.has_long_output() {
         return None;
     }
-    let places = program.instructions.iter().flat_map(|instruction| {
-        instruction.sources.iter().map(|(place, _)| place).chain(&instruction.destinations)
+    let locations = program.instructions.iter().flat_map(|instruction| {
+        instruction.sources.iter().map(|(location, _)| location).chain(&instruction.destinations)
     });
-    let mut links = places.filter_map(|place| match place {
-        Place::Link(link) => Some(*link),
+    let mut links = locations.filter_map(|location| match location {
+        Location::Link(link) => Some(*link),
         _ => None,
     });
     let link = links.next().filter(|first| links.all(|it| it.shares_transport(*first)))?;
@@ -31,7 +31,7 @@ pub(super) fn compile(plan: &CachedPlan) -> Option<FastPath> {
         add_actions(&mut actions, plan, instruction, chunk.first)?;
     }
     actions.extend(program.outgoing.iter().copied().map(Action::Flush));
-    Some(FastPath { actions, link, reducer: plan.reducer, needs: plan.needs })
+    Some(FastPath { actions, link, reducer: plan.reducer, buffer_spec: plan.buffer_spec })
 }
 
 fn add_actions(
@@ -45,19 +45,19 @@ fn add_actions(
         return None;
     }
     let local = |base, offset| Operand::Local(Local { base, offset });
-    let operand = |place| match place {
-        Place::Input => local(INPUT, piece.input),
-        Place::Output => local(OUTPUT, piece.output),
-        Place::Scratch(slot) => local(SCRATCH, slot * plan.chunk_bytes),
-        Place::Link(link) => Operand::Link(link),
+    let operand = |location| match location {
+        Location::Input => local(INPUT, piece.input),
+        Location::Output => local(OUTPUT, piece.output),
+        Location::Scratch(slot) => local(SCRATCH, slot * plan.chunk_bytes),
+        Location::Link(link) => Operand::Link(link),
     };
-    let source = |&(place, form): &(Place, Form)| {
-        (operand(place), Term { data: ptr::null(), form, own: place == Place::Input })
+    let source = |&(location, form): &(Location, Form)| {
+        (operand(location), Term { data: ptr::null(), form, own: location == Location::Input })
     };
     let sources: Vec<_> = instruction.sources.iter().map(source).collect();
     let (mut links, mut locals) = (Vec::new(), Vec::new());
-    for place in &instruction.destinations {
-        match operand(*place) {
+    for location in &instruction.destinations {
+        match operand(*location) {
             Operand::Link(link) => links.push(link),
             Operand::Local(local) => locals.push(local),
         }
@@ -66,7 +66,7 @@ fn add_actions(
         [(source, term)] if plan.reducer.is_copy(&term, result) => Some(source),
         _ => None,
     };
-    // The output goes last, so that it is what is sent on.
+    // The output sorts last, so it receives the result and the sends read from it.
     locals.sort_by_key(|local| local.base == OUTPUT);
     let from = if let Some(Operand::Local(from)) = copied {
         from

@@ -5,7 +5,7 @@ use crate::types::{Call, Collective, Error, RawBuffers, Result, Side, Signature}
 /// The most calls in one group.
 pub const MAX_GROUP_CALLS: usize = 1 << 16;
 
-/// Refuses `calls` if one is bad, or if this rank's sends to itself do not pair up with its
+/// Rejects `calls` if one is invalid, or if this rank's sends to itself do not pair up with its
 /// receives from itself.
 pub fn check_group(calls: &[(Call, RawBuffers)], rank: usize, ranks: usize) -> Result<()> {
     if calls.len() > MAX_GROUP_CALLS {
@@ -47,7 +47,7 @@ fn check_self_transfers(calls: &[(Call, RawBuffers)], rank: usize) -> Result<()>
     .in_call("group"))
 }
 
-/// Carries out a rank's sends to itself.
+/// Copies the data of a rank's sends to itself.
 ///
 /// # Safety
 ///

@@ -23,7 +23,7 @@ use crate::transport::fast_path::FastPathCursor;
 use crate::transport::router::Router;
 use crate::types::{Call, Error, Health, Journal, RawBuffers, Result, Side, Signature};
 
-/// So much of an output is fetched while the first messages travel.
+/// Bytes of the output to prefetch while the first messages are in flight.
 const PREFETCHED_OUTPUT: usize = 4 << 10;
 
 /// Calls that run one after another: the collectives, or the messages in one direction of a pair.
@@ -33,11 +33,11 @@ struct Queue {
     submitted: u32,
 }
 
-/// Stands for a group of calls that was submitted.
+/// The handle of a submitted group of calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Submission(u64);
 
-struct Unfinished {
+struct PendingGroup {
     group: u64,
     calls: usize,
     is_watched: bool,
@@ -58,20 +58,19 @@ pub struct Communicator {
     queues: Vec<Queue>,
     busy_queues: Vec<usize>,
     /// Oldest first.
-    unfinished: VecDeque<Unfinished>,
+    unfinished: VecDeque<PendingGroup>,
     watched_and_done: Vec<Submission>,
     submissions: u64,
-    /// Why it was cancelled.
+    /// The error that cancelled the communicator.
     failure: Option<Error>,
 }
 
-// SAFETY: the pointers inside are to callers' buffers, which `submit` has them hand over until the
-// call ends, and to the communicator's own memory. None is tied to a thread, and no `Rc` has a
-// clone outside.
+// SAFETY: its raw pointers are to its own memory, and to buffers that `submit`'s callers leave
+// alone until the call ends. None is tied to a thread, and no `Rc` is cloned out of the struct.
 unsafe impl Send for Communicator {}
 
 impl Communicator {
-    /// Rank `rank` of the topology that `planner` plans for, which `router` was connected with.
+    /// Makes rank `rank`. `planner` must plan for the topology that connecting `router` returned.
     pub fn new(rank: usize, router: Router, planner: Planner, health: Arc<Health>) -> Self {
         Self {
             rank,
@@ -90,21 +89,22 @@ impl Communicator {
         }
     }
 
-    /// Records calls in `journal`, for others to read.
+    /// Records calls in `journal`, which other threads may read.
     #[must_use]
     pub fn with_journal(mut self, journal: Arc<Journal>) -> Self {
         self.journal = journal;
         self
     }
 
-    /// Where calls are recorded.
+    /// The flight recorder of this rank's calls.
     #[inline]
     pub fn journal(&self) -> &Journal {
         &self.journal
     }
 
-    /// Starts a group of calls, and does as much of them as one [`poll`](Self::poll) would. If one
-    /// is refused, with [`ErrorKind::InvalidArgument`], none starts. Any other error is a failure.
+    /// Starts a group of calls, and advances them as one [`poll`](Self::poll) would. If one is
+    /// rejected with [`ErrorKind::InvalidArgument`], none starts. Any other error is fatal to the
+    /// communicator.
     ///
     /// [`ErrorKind::InvalidArgument`]: crate::types::ErrorKind::InvalidArgument
     ///
@@ -119,8 +119,8 @@ impl Communicator {
         unsafe { self.submit_and_poll(calls, 0) }
     }
 
-    /// Like [`submit`](Self::submit), for a caller that will wait. If the last call is short and
-    /// nothing else is unfinished, it is tried up to `polls` more times before it is queued.
+    /// Like [`submit`](Self::submit), for a caller that will wait. If the last call is small and
+    /// no other is in flight, it is polled up to `polls` more times before it is queued.
     ///
     /// # Safety
     ///
@@ -137,9 +137,9 @@ impl Communicator {
             if !is_checked {
                 break;
             }
-            let needs = self.plan_cache.find(call).map(|plan| &plan.needs);
-            is_checked = needs.is_some_and(|needs| needs.judge(*buffers).is_ok());
-            let output_bytes = needs.map_or(0, |needs| needs.bytes(Side::Output));
+            let buffer_spec = self.plan_cache.find(call).map(|plan| &plan.buffer_spec);
+            is_checked = buffer_spec.is_some_and(|buffer_spec| buffer_spec.check(*buffers).is_ok());
+            let output_bytes = buffer_spec.map_or(0, |buffer_spec| buffer_spec.bytes(Side::Output));
             prefetch(buffers.output, output_bytes.min(PREFETCHED_OUTPUT));
         }
         if !is_checked {
@@ -153,7 +153,7 @@ impl Communicator {
         Ok(Submission(self.submissions))
     }
 
-    /// `is_cached` says that the library has one for every call.
+    /// `is_cached` says that the plan cache already holds every call.
     ///
     /// # Safety
     ///
@@ -173,7 +173,7 @@ impl Communicator {
                 }
                 self.prepare(call).map_err(|error| error.in_call(call.collective))?;
             }
-            // Polling one transport would keep another from waking the peers of earlier calls.
+            // Spinning on one transport would delay the wake-ups that earlier calls left to another.
             let is_alone = index + 1 == calls.len()
                 && self.busy_queues.is_empty()
                 && (index == 0 || self.router.has_one_transport());
@@ -183,7 +183,7 @@ impl Communicator {
         }
         if left > 0 {
             let group = self.submissions;
-            self.unfinished.push_back(Unfinished { group, calls: left, is_watched: false });
+            self.unfinished.push_back(PendingGroup { group, calls: left, is_watched: false });
         }
         self.router.progress()
     }
@@ -198,8 +198,8 @@ impl Communicator {
         Ok(())
     }
 
-    /// Runs `call`, which has a recipe, as far as it goes, and queues the rest. Returns whether it
-    /// is complete.
+    /// Runs `call`, whose plan is cached, until it must wait, and then queues it. Returns whether
+    /// it is complete.
     #[inline]
     unsafe fn start(&mut self, call: &Call, buffers: RawBuffers, polls: u32) -> Result<bool> {
         let plan = self.plan_cache.found(call);
@@ -231,7 +231,7 @@ impl Communicator {
         Ok(false)
     }
 
-    /// The same for a call that has no script, or is not the first in its queue.
+    /// The same for a call that has no fast path, or is not the first in its queue.
     #[inline(never)]
     unsafe fn start_task(
         &mut self,
@@ -263,8 +263,8 @@ impl Communicator {
 
     /// Does a bounded amount of work, and returns whether there was any.
     ///
-    /// After an error no buffer is in use any more, and the communicator is of no more use. The
-    /// caller records the error in the [`Health`], once it has found the first cause.
+    /// An error is fatal to the communicator, and no buffer is in use after it. The caller records
+    /// it in the [`Health`] once it has found the root cause.
     #[inline]
     pub fn poll(&mut self) -> Result<bool> {
         self.check()?;
@@ -286,7 +286,7 @@ impl Communicator {
                     break;
                 }
                 if let Some(at) = position(&self.unfinished, task.group) {
-                    let Unfinished { group, calls, is_watched } = &mut self.unfinished[at];
+                    let PendingGroup { group, calls, is_watched } = &mut self.unfinished[at];
                     *calls -= 1;
                     if *calls == 0 {
                         self.watched_and_done.extend(is_watched.then_some(Submission(*group)));
@@ -315,7 +315,7 @@ impl Communicator {
         position(&self.unfinished, submission.0).is_none()
     }
 
-    /// Has [`take_done`](Self::take_done) report `submission`, unless it is done already.
+    /// Makes [`take_done`](Self::take_done) report `submission`, unless it is already done.
     pub fn watch(&mut self, submission: Submission) {
         if let Some(at) = position(&self.unfinished, submission.0) {
             self.unfinished[at].is_watched = true;
@@ -327,7 +327,7 @@ impl Communicator {
         self.watched_and_done.pop()
     }
 
-    /// The first unfinished call of `submission`, for messages.
+    /// The first unfinished call of `submission`, for error messages.
     pub fn waiting_call(&self, submission: Submission) -> Option<Signature> {
         let mut tasks = self.busy_queues.iter().flat_map(|index| &self.queues[*index].tasks);
         tasks.find(|task| task.group == submission.0).map(Task::signature)
@@ -339,7 +339,7 @@ impl Communicator {
         self.router.arm(descriptors).map_err(|error| self.stop(error))
     }
 
-    /// Gives up every unfinished call, for good. On return no buffer is in use.
+    /// Aborts the communicator and every unfinished call. On return no buffer is in use.
     pub fn cancel(&mut self) {
         let remedy = "create a new communicator";
         self.stop(Error::new(crate::types::ErrorKind::Aborted, "an earlier call failed", remedy));
@@ -358,7 +358,7 @@ impl Communicator {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Like [`cancel`](Self::cancel), for the reason that `error` gives. Returns it.
+    /// Like [`cancel`](Self::cancel), with `error` as the reason. Returns `error`.
     #[cold]
     pub fn stop(&mut self, error: Error) -> Error {
         if self.failure.is_none() {
@@ -378,7 +378,7 @@ impl Drop for Communicator {
 }
 
 #[inline]
-fn position(unfinished: &VecDeque<Unfinished>, group: u64) -> Option<usize> {
+fn position(unfinished: &VecDeque<PendingGroup>, group: u64) -> Option<usize> {
     if unfinished.front()?.group == group {
         return Some(0);
     }

@@ -1,4 +1,4 @@
-//! Remembers recipes and programs, so that a repeated call neither plans nor allocates.
+//! Caches plans and compiled programs, so that a repeated call neither plans nor allocates.
 
 use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
@@ -10,9 +10,9 @@ use crate::planning::algorithm::Algorithm;
 use crate::planning::plan::Planner;
 use crate::reduce::Reducer;
 use crate::transport::router::Router;
-use crate::types::{Call, Collective, Error, ErrorKind, Needs, Result};
+use crate::types::{BufferSpec, Call, Collective, Error, ErrorKind, Result};
 
-/// With more programs than this, all are forgotten. Each root has its own.
+/// The program cache is cleared when it has this many. Each root needs its own program.
 const MAX_PROGRAMS: usize = 512;
 const PLAN_SLOTS: usize = 256;
 
@@ -29,7 +29,7 @@ pub(super) struct PlanCache {
     planner: Planner,
     programs: Vec<(ProgramKey, Rc<Program>)>,
     plans: [Option<Rc<CachedPlan>>; PLAN_SLOTS],
-    /// Numbers from 1, since all collectives share queue 0.
+    /// The queue for each peer's sends or receives. They start at 1: collectives share queue 0.
     pair_queues: BTreeMap<(usize, Collective), usize>,
 }
 
@@ -39,20 +39,20 @@ impl PlanCache {
         Self { rank, planner, programs: Vec::new(), plans, pair_queues: BTreeMap::new() }
     }
 
-    /// The recipe for `call`, if it is at hand. Only a call that was checked has one.
+    /// The cached plan for `call`. Only checked calls are cached, so a hit needs no new check.
     #[inline(always)]
     pub fn find(&self, call: &Call) -> Option<&Rc<CachedPlan>> {
         let plan = self.plans[slot(call)].as_ref()?;
         (plan.call == *call).then_some(plan)
     }
 
-    /// The recipe that [`find`](Self::find) or [`prepare`](Self::prepare) has just had for `call`.
+    /// The plan for `call`, right after [`find`](Self::find) hit or [`prepare`](Self::prepare) ran.
     #[inline]
     pub fn found(&self, call: &Call) -> &Rc<CachedPlan> {
-        self.plans[slot(call)].as_ref().expect("the call has a recipe")
+        self.plans[slot(call)].as_ref().expect("the call's plan is cached")
     }
 
-    /// Makes the recipe for a checked call, and opens the links that it needs.
+    /// Plans and caches a checked call, and opens the links that it needs.
     #[inline(never)]
     pub fn prepare(&mut self, call: &Call, router: &mut Router) -> Result<()> {
         let Call { collective, root, .. } = *call;
@@ -69,9 +69,10 @@ impl PlanCache {
         let program = self.program(ProgramKey { collective, root, method }, router)?;
         let reducer = Reducer::new(call.data_type, call.op, ranks);
         let reducer = if self.planner.is_reproducible() { reducer.pairwise() } else { reducer };
-        let needs = Needs::new(call, self.rank, ranks);
+        let buffer_spec = BufferSpec::new(call, self.rank, ranks);
         let chunk_bytes = chunk_bytes - chunk_bytes % call.granule();
-        let plan = Rc::new(CachedPlan::new(call, needs, reducer, program, queue, chunk_bytes));
+        let plan =
+            Rc::new(CachedPlan::new(call, buffer_spec, reducer, program, queue, chunk_bytes));
         self.plans[slot(call)] = Some(plan);
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! A schedule made ready to run: loops unrolled, stripes laid out, links opened.
+//! A schedule compiled for the host: loops unrolled, stripes laid out, links opened.
 
 use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
@@ -17,7 +17,7 @@ const POINT_TO_POINT_CHANNEL: u8 = 0;
 
 /// An [`Operand`] with its link opened, and its scratch slot counted across all lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum Location {
     Input,
     Output,
     Scratch(usize),
@@ -26,8 +26,8 @@ pub(super) enum Place {
 
 #[derive(Debug)]
 pub(super) struct Instruction {
-    pub sources: SmallVec<[(Place, Form); 2]>,
-    pub destinations: SmallVec<[Place; 2]>,
+    pub sources: SmallVec<[(Location, Form); 2]>,
+    pub destinations: SmallVec<[Location; 2]>,
     pub result: Form,
     pub block: u32,
     pub span: u32,
@@ -37,14 +37,14 @@ pub(super) struct Instruction {
 
 #[derive(Debug)]
 pub(super) struct Lane {
-    /// Which of the program's are its own.
+    /// Its range in [`Program::instructions`].
     pub instructions: Range<usize>,
     pub first_round: usize,
     pub part: Part,
 }
 
 /// A schedule's lane that starts by sending input is split, so that those sends need not wait for
-/// the answers of earlier rounds. The tail comes right after its head, and never overtakes it.
+/// the receives of earlier rounds. The tail comes right after its head, and never overtakes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Part {
     Whole,
@@ -56,12 +56,12 @@ pub(super) enum Part {
 pub(super) struct Program {
     pub parts: u32,
     pub blocks: u32,
-    /// The distance between the rounds of one lane.
+    /// Each lane runs every `stripes`th round.
     pub stripes: usize,
     pub lanes: Vec<Lane>,
     pub instructions: Vec<Instruction>,
     pub scratch_slots: usize,
-    /// Every link that is sent on.
+    /// Every link that the program sends on.
     pub outgoing: Vec<Link>,
     /// Whether one of them crosses a network.
     pub has_network: bool,
@@ -75,15 +75,15 @@ impl Program {
             let channel_of = |channel| POINT_TO_POINT_CHANNEL + 1 + channel * stripes + stripe;
             for lane in &schedule.lanes {
                 let first_slot = program.scratch_slots;
-                let mut place = |operand| match operand {
-                    Operand::Input => Ok(Place::Input),
-                    Operand::Output => Ok(Place::Output),
-                    Operand::Scratch(slot) => Ok(Place::Scratch(first_slot + slot as usize)),
+                let mut location = |operand| match operand {
+                    Operand::Input => Ok(Location::Input),
+                    Operand::Output => Ok(Location::Output),
+                    Operand::Scratch(slot) => Ok(Location::Scratch(first_slot + slot as usize)),
                     Operand::Link { peer, channel } => {
-                        router.link(peer as usize, channel_of(channel)).map(Place::Link)
+                        router.link(peer as usize, channel_of(channel)).map(Location::Link)
                     }
                 };
-                let instructions = lane.steps().map(|step| Instruction::new(&step, &mut place));
+                let instructions = lane.steps().map(|step| Instruction::new(&step, &mut location));
                 program.add_lane(instructions.collect::<Result<_>>()?, stripe.into());
                 program.scratch_slots += lane.scratch_slots() as usize;
             }
@@ -97,10 +97,10 @@ impl Program {
 
     /// Moves the buffer on `side` to or from `peer`.
     pub fn transfer(side: Side, peer: usize, router: &mut Router) -> Result<Self> {
-        let link = Place::Link(router.link(peer, POINT_TO_POINT_CHANNEL)?);
+        let link = Location::Link(router.link(peer, POINT_TO_POINT_CHANNEL)?);
         let (source, destination) = match side {
-            Side::Input => (Place::Input, link),
-            Side::Output => (link, Place::Output),
+            Side::Input => (Location::Input, link),
+            Side::Output => (link, Location::Output),
         };
         let copy = Instruction {
             sources: [(source, Form::Final)].into_iter().collect(),
@@ -135,40 +135,45 @@ impl Program {
     }
 }
 
-/// Each peer has one transport, so this tells links apart.
+/// Each peer has one transport, so peer and id identify a link.
 fn key(link: Link) -> (u32, LinkId) {
     (link.peer, link.id)
 }
 
 /// How many of a lane's first instructions may run ahead of the others, or 0.
 fn head_len(instructions: &[Instruction]) -> usize {
-    let is_free = |instruction: &&Instruction| {
-        instruction.sources.iter().all(|(place, _)| *place == Place::Input)
-            && !instruction.destinations.iter().any(|place| matches!(place, Place::Scratch(_)))
+    let reads_only_input = |instruction: &&Instruction| {
+        instruction.sources.iter().all(|(location, _)| *location == Location::Input)
+            && !instruction
+                .destinations
+                .iter()
+                .any(|location| matches!(location, Location::Scratch(_)))
     };
-    let (head, tail) = instructions.split_at(instructions.iter().take_while(is_free).count());
+    let (head, tail) =
+        instructions.split_at(instructions.iter().take_while(reads_only_input).count());
     // Messages on one link must keep their order.
     let head_links: BTreeSet<_> = head.iter().flat_map(Instruction::outgoing).map(key).collect();
-    let is_apart =
+    let is_disjoint =
         !tail.iter().flat_map(Instruction::outgoing).any(|it| head_links.contains(&key(it)));
-    if is_apart && !head_links.is_empty() && !tail.is_empty() { head.len() } else { 0 }
+    if is_disjoint && !head_links.is_empty() && !tail.is_empty() { head.len() } else { 0 }
 }
 
 impl Instruction {
     fn outgoing(&self) -> impl Iterator<Item = Link> {
-        self.destinations.iter().filter_map(|place| match place {
-            Place::Link(link) => Some(*link),
+        self.destinations.iter().filter_map(|location| match location {
+            Location::Link(link) => Some(*link),
             _ => None,
         })
     }
 
-    fn new(step: &Step, mut place: impl FnMut(Operand) -> Result<Place>) -> Result<Self> {
-        let sources = step.sources.iter().map(|source| Ok((place(source.operand)?, source.form)));
+    fn new(step: &Step, mut location: impl FnMut(Operand) -> Result<Location>) -> Result<Self> {
+        let sources =
+            step.sources.iter().map(|source| Ok((location(source.operand)?, source.form)));
         let sources = sources.collect::<Result<_>>()?;
         let mut destinations: SmallVec<_> =
-            step.destinations.iter().map(|operand| place(*operand)).collect::<Result<_>>()?;
-        // The output goes first, which is where the reducer can stream past the cache.
-        let output = destinations.iter().position(|place| *place == Place::Output);
+            step.destinations.iter().map(|operand| location(*operand)).collect::<Result<_>>()?;
+        // The output goes first: the reducer has non-temporal stores for its first destination only.
+        let output = destinations.iter().position(|location| *location == Location::Output);
         destinations.swap(0, output.unwrap_or(0));
         let side = if output.is_some() { Side::Output } else { Side::Input };
         Ok(Self {

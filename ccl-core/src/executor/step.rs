@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::ptr::{self, NonNull};
 
 use super::cached_plan::{CachedPlan, Chunk, Piece};
-use super::program::{Instruction, Place};
+use super::program::{Instruction, Location};
 use crate::transport::Borrow;
 use crate::transport::link::mismatch;
 use crate::transport::router::Router;
@@ -27,7 +27,7 @@ pub(super) struct Workspace {
 }
 
 impl Workspace {
-    /// Valid until more is asked for. Only collectives use any, and they run one at a time.
+    /// Valid until a larger request. Only collectives use scratch, and they run one at a time.
     #[inline]
     pub fn scratch(&mut self, bytes: usize) -> *mut u8 {
         if bytes > size_of_val(&self.scratch[..]) {
@@ -37,7 +37,7 @@ impl Workspace {
     }
 }
 
-/// What all steps of one call share.
+/// The state that all steps of one call share.
 pub(super) struct Frame {
     pub plan: Rc<CachedPlan>,
     pub buffers: RawBuffers,
@@ -52,14 +52,14 @@ pub(super) struct Frame {
 impl Frame {
     /// Where piece number `index` of a local operand is.
     #[inline]
-    fn local(&self, place: Place, piece: Piece, index: u32) -> Option<*mut u8> {
-        match place {
-            Place::Input => Some(self.buffers.input.wrapping_add(piece.input).cast_mut()),
-            Place::Output => Some(self.buffers.output.wrapping_add(piece.output)),
-            Place::Scratch(slot) => {
+    fn local(&self, location: Location, piece: Piece, index: u32) -> Option<*mut u8> {
+        match location {
+            Location::Input => Some(self.buffers.input.wrapping_add(piece.input).cast_mut()),
+            Location::Output => Some(self.buffers.output.wrapping_add(piece.output)),
+            Location::Scratch(slot) => {
                 Some(self.scratch.wrapping_add((slot + index as usize) * self.plan.chunk_bytes))
             }
-            Place::Link(_) => None,
+            Location::Link(_) => None,
         }
     }
 
@@ -89,21 +89,22 @@ impl Frame {
         };
         // SAFETY: passed on from the caller.
         let has_sources =
-            unsafe { self.secure_sources(instruction, chunk, signature, router, workspace)? };
-        if !has_sources || !self.secure_destinations(instruction, chunk, router, workspace)? {
+            unsafe { self.acquire_sources(instruction, chunk, signature, router, workspace)? };
+        if !has_sources || !self.acquire_destinations(instruction, chunk, router, workspace)? {
             return Ok(false);
         }
-        // SAFETY: every operand has just been secured.
+        // SAFETY: every operand has just been acquired.
         unsafe { self.compute(instruction, chunk, workspace) };
-        // Releasing comes first: it fails if a source was taken back, which must not be passed on.
-        for (place, _) in &instruction.sources {
-            if let Place::Link(link) = *place {
+        // Release before sending. It fails if a sender revoked its zero-copy buffer, and data read
+        // from that buffer must not be forwarded.
+        for (location, _) in &instruction.sources {
+            if let Location::Link(link) = *location {
                 router.transport(link).release(link.id)?;
             }
         }
-        for (place, data) in instruction.destinations.iter().zip(&workspace.results) {
-            if let Place::Link(link) = *place {
-                // SAFETY: `data` is the reserved slot, or memory that stays as the transport asked.
+        for (location, data) in instruction.destinations.iter().zip(&workspace.results) {
+            if let Location::Link(link) = *location {
+                // SAFETY: `data` is the reserved slot, or stays unchanged while it is borrowed.
                 unsafe { router.transport(link).send(link.id, signature, *data, chunk.len)? };
             }
         }
@@ -112,7 +113,7 @@ impl Frame {
 
     /// Fills `workspace.terms`.
     #[inline]
-    unsafe fn secure_sources(
+    unsafe fn acquire_sources(
         &self,
         instruction: &Instruction,
         chunk: &Chunk,
@@ -121,9 +122,9 @@ impl Frame {
         workspace: &mut Workspace,
     ) -> Result<bool> {
         workspace.terms.clear();
-        for &(place, form) in &instruction.sources {
-            let mut term = Term { data: ptr::null(), form, own: place == Place::Input };
-            if let Place::Link(link) = place {
+        for &(location, form) in &instruction.sources {
+            let mut term = Term { data: ptr::null(), form, own: location == Location::Input };
+            if let Location::Link(link) = location {
                 let target = self
                     .is_plain_copy(instruction, &term)
                     .then(|| self.local(instruction.destinations[0], chunk.first, 0))
@@ -139,7 +140,7 @@ impl Frame {
                     return Err(mismatch(link, &arrival, signature));
                 }
                 term.data = arrival.data;
-            } else if let Some(data) = self.local(place, chunk.first, 0) {
+            } else if let Some(data) = self.local(location, chunk.first, 0) {
                 term.data = data;
             }
             workspace.terms.push(term);
@@ -149,7 +150,7 @@ impl Frame {
 
     /// Fills `workspace.results` and `workspace.writes`.
     #[inline]
-    fn secure_destinations(
+    fn acquire_destinations(
         &self,
         instruction: &Instruction,
         chunk: &Chunk,
@@ -160,28 +161,29 @@ impl Frame {
         results.clear();
         writes.clear();
         let is_copy = self.is_plain_copy(instruction, &terms[0]);
-        let home = self.home(instruction, chunk, is_copy.then_some(terms[0].data));
-        for &place in &instruction.destinations {
-            let (result, is_there) = if let Place::Link(link) = place {
+        let in_buffers =
+            self.result_in_buffers(instruction, chunk, is_copy.then_some(terms[0].data));
+        for &location in &instruction.destinations {
+            let (result, needs_no_write) = if let Location::Link(link) = location {
                 let transport = router.transport(link);
                 let Some(slot) = transport.reserve(link.id, chunk.len)? else {
                     return Ok(false);
                 };
-                let lent = home.filter(|&(data, is_stable)| {
+                let zero_copy = in_buffers.filter(|&(data, is_stable)| {
                     match transport.borrows(link.id, data, chunk.len) {
                         Borrow::No => false,
-                        // What has just bypassed the cache would have to come back from memory.
+                        // After non-temporal stores, the send would have to reload from DRAM.
                         Borrow::Briefly => !self.streams(instruction) || data == terms[0].data,
                         Borrow::UntilFlushed => is_stable,
                     }
                 });
-                lent.map_or((slot.as_ptr(), false), |(data, _)| (data.cast_mut(), true))
+                zero_copy.map_or((slot.as_ptr(), false), |(data, _)| (data.cast_mut(), true))
             } else {
-                let result = self.local(place, chunk.first, 0).unwrap_or(ptr::null_mut());
+                let result = self.local(location, chunk.first, 0).unwrap_or(ptr::null_mut());
                 (result, is_copy && ptr::eq(result, terms[0].data))
             };
             results.push(result);
-            if !is_there {
+            if !needs_no_write {
                 writes.push(result);
             }
         }
@@ -203,7 +205,7 @@ impl Frame {
     /// Where the step's result will be in the caller's buffers, if anywhere, and whether it stays
     /// there until the call ends. `copied` is the source of a plain copy.
     #[inline]
-    fn home(
+    fn result_in_buffers(
         &self,
         instruction: &Instruction,
         chunk: &Chunk,
@@ -211,8 +213,8 @@ impl Frame {
     ) -> Option<(*const u8, bool)> {
         let is_final = instruction.result == Form::Final;
         match (copied, instruction.sources[0].0) {
-            (Some(data), Place::Input) => Some((data, self.input_is_stable)),
-            (Some(data), Place::Output) => Some((data, is_final)),
+            (Some(data), Location::Input) => Some((data, self.input_is_stable)),
+            (Some(data), Location::Output) => Some((data, is_final)),
             _ if instruction.side == Side::Output && instruction.span == 1 => {
                 Some((self.buffers.output.wrapping_add(chunk.first.output), is_final))
             }
@@ -222,7 +224,7 @@ impl Frame {
 
     /// # Safety
     ///
-    /// `workspace` holds the secured operands of `instruction`.
+    /// `workspace` holds the acquired operands of `instruction`.
     #[inline]
     unsafe fn compute(&self, instruction: &Instruction, chunk: &Chunk, workspace: &mut Workspace) {
         let Workspace { terms, writes, .. } = workspace;
@@ -238,17 +240,17 @@ impl Frame {
             if index == span {
                 break;
             }
-            // With several pieces nothing is lent or skipped, so `writes` has every destination.
+            // Several pieces are never zero-copy or skipped, so `writes` has every destination.
             let done =
                 core::mem::replace(&mut piece, self.plan.piece(instruction, index, chunk.round));
-            let next = |place, data: *mut u8| {
-                self.local(place, piece, index).unwrap_or(data.wrapping_add(done.len))
+            let next = |location, data: *mut u8| {
+                self.local(location, piece, index).unwrap_or(data.wrapping_add(done.len))
             };
-            for (term, (place, _)) in terms.iter_mut().zip(&instruction.sources) {
-                term.data = next(*place, term.data.cast_mut());
+            for (term, (location, _)) in terms.iter_mut().zip(&instruction.sources) {
+                term.data = next(*location, term.data.cast_mut());
             }
-            for (write, place) in writes.iter_mut().zip(&instruction.destinations) {
-                *write = next(*place, *write);
+            for (write, location) in writes.iter_mut().zip(&instruction.destinations) {
+                *write = next(*location, *write);
             }
         }
     }

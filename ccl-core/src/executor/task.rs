@@ -1,4 +1,4 @@
-//! One call in flight: where each of its lanes has got to.
+//! One call in flight, and the progress of each of its lanes.
 
 use alloc::rc::Rc;
 use core::ptr;
@@ -15,7 +15,7 @@ use crate::types::{RawBuffers, Result, Signature};
 #[derive(Clone, Copy)]
 struct Cursor {
     round: usize,
-    /// Among all of the program's.
+    /// An index into the program's instructions.
     instruction: usize,
 }
 
@@ -23,7 +23,7 @@ pub(super) struct Task {
     pub group: u64,
     /// Its number in the journal.
     pub record: u64,
-    /// How much of its script is done, if it has one.
+    /// Its progress on the fast path, if it has one.
     pub actions_done: usize,
     frame: Frame,
     cursors: SmallVec<[Cursor; 2]>,
@@ -40,7 +40,7 @@ impl Task {
         group: u64,
         signature: Signature,
     ) -> Self {
-        let overwrites_input = plan.needs.overwrites_input(buffers);
+        let overwrites_input = plan.buffer_spec.overwrites_input(buffers);
         let mut cursors = SmallVec::new();
         for lane in &plan.program.lanes {
             cursors.push(Cursor { round: lane.first_round, instruction: lane.instructions.start });
@@ -61,13 +61,13 @@ impl Task {
         self.frame.signature
     }
 
-    /// Runs each lane up to its next wait or the end of its round, so that lanes take turns. A head
-    /// goes on until it is far enough ahead.
-    /// Sets `moved` if anything happened, and returns whether the call is complete.
+    /// Runs each lane until it must wait or its round ends, so that lanes take turns. A head runs
+    /// up to `rounds_ahead` rounds past its tail. Sets `moved` on any progress, and returns whether
+    /// the call is complete.
     ///
     /// # Safety
     ///
-    /// The call's buffers are valid, and no other collective has started and not ended.
+    /// The call's buffers are valid, and no other collective is in progress.
     #[inline]
     pub unsafe fn advance(
         &mut self,
@@ -92,7 +92,7 @@ impl Task {
         for (index, lane) in program.lanes.iter().enumerate() {
             let end = match lane.part {
                 Part::Whole => self.cursors[index].round + 1,
-                Part::Head => self.cursors[index + 1].round + plan.head_start * program.stripes,
+                Part::Head => self.cursors[index + 1].round + plan.rounds_ahead * program.stripes,
                 Part::Tail => self.cursors[index - 1].round.min(self.cursors[index].round + 1),
             };
             let cursor = &mut self.cursors[index];

@@ -10,7 +10,7 @@ use core::ptr::NonNull;
 use super::link::{Link, mismatch};
 use super::{Borrow, Transport};
 use crate::reduce::{Reducer, copy};
-use crate::types::{Form, Needs, RawBuffers, Result, Signature, Term};
+use crate::types::{BufferSpec, Form, RawBuffers, Result, Signature, Term};
 
 pub(crate) const MAX_SOURCES: usize = 8;
 /// Copying a shorter payload is quicker than asking the transport whether it would borrow it.
@@ -49,7 +49,7 @@ pub(crate) struct FastPath {
     pub link: Link,
     pub reducer: Reducer,
     /// Tells whether a call overwrites its input, which then cannot be sent zero-copy.
-    pub needs: Needs,
+    pub buffer_spec: BufferSpec,
 }
 
 /// Progress of one small call through its precompiled actions.
@@ -62,7 +62,7 @@ pub struct FastPathCursor<'a> {
 }
 
 impl FastPathCursor<'_> {
-    /// The body of [`Transport::run_fast_path`]. Runs actions until they have had to wait
+    /// The body of [`Transport::perform`]. Runs actions until they have had to wait
     /// `polls` + 1 times, and returns whether all are done.
     ///
     /// # Safety
@@ -142,7 +142,7 @@ impl FastPathCursor<'_> {
                 Borrow::No => false,
                 Borrow::Briefly => true,
                 Borrow::UntilFlushed => match from.base {
-                    INPUT => !self.path.needs.overwrites_input(self.buffers),
+                    INPUT => !self.path.buffer_spec.overwrites_input(self.buffers),
                     OUTPUT => result == Form::Final,
                     _ => false,
                 },

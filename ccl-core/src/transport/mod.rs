@@ -149,14 +149,10 @@ pub unsafe trait Transport: Send {
     /// this, the transport is only dropped.
     fn cancel(&mut self) {}
 
-    /// Runs a short call. Each transport gets a copy of this body, with its own methods inlined.
-    /// It cannot be overridden, as its argument has no name outside this crate.
+    /// Runs the fast path of a small call. Each transport gets a copy of this body, with its own
+    /// methods inlined. It cannot be overridden, as its argument has no name outside this crate.
     #[doc(hidden)]
-    unsafe fn run_fast_path(
-        &mut self,
-        cursor: &mut FastPathCursor<'_>,
-        polls: u32,
-    ) -> Result<bool> {
+    unsafe fn perform(&mut self, cursor: &mut FastPathCursor<'_>, polls: u32) -> Result<bool> {
         // SAFETY: only the executor can make the argument, and it vouches for the buffers.
         unsafe { cursor.run(self, polls) }
     }

@@ -30,19 +30,23 @@ impl RawBuffers {
     #[inline]
     pub fn check(&self, call: &Call, rank: usize, ranks: usize) -> Result<bool> {
         call.check(rank, ranks)?;
-        let needs = Needs::new(call, rank, ranks);
-        needs.judge(*self).map_err(|flaw| match flaw {
-            Flaw::Misplaced(side) => {
+        let buffer_spec = BufferSpec::new(call, rank, ranks);
+        buffer_spec.check(*self).map_err(|fault| match fault {
+            BufferFault::Misplaced(side) => {
                 let (name, start) = match side {
                     Side::Input => ("input", self.input.addr()),
                     Side::Output => ("output", self.output.addr()),
                 };
                 Error::invalid(
                     format_args!("the {name} at {start:#x} is null, misaligned or out of range"),
-                    format_args!("pass {} bytes, aligned to {}", needs.bytes(side), needs.align),
+                    format_args!(
+                        "pass {} bytes, aligned to {}",
+                        buffer_spec.bytes(side),
+                        buffer_spec.align
+                    ),
                 )
             }
-            Flaw::Overlap => overlap_error(call, needs.in_place_gap.is_some()),
+            BufferFault::Overlap => overlap_error(call, buffer_spec.in_place_gap.is_some()),
         })
     }
 }
@@ -76,14 +80,14 @@ fn overlap_error(call: &Call, can_be_in_place: bool) -> Error {
 }
 
 /// Why buffers do not suit a call.
-pub(crate) enum Flaw {
+pub(crate) enum BufferFault {
     Misplaced(Side),
     Overlap,
 }
 
 /// What a checked call asks of one rank's buffers.
 #[derive(Clone, Copy)]
-pub(crate) struct Needs {
+pub(crate) struct BufferSpec {
     bytes: [usize; 2],
     align: usize,
     /// From the input's address to the output's, in place. It wraps.
@@ -92,17 +96,17 @@ pub(crate) struct Needs {
     changes_input: bool,
 }
 
-impl Needs {
+impl BufferSpec {
     #[inline]
     pub fn new(call: &Call, rank: usize, ranks: usize) -> Self {
         let size = call.data_type.size();
         let RawBuffers { input, output } = RawBuffers::in_place(core::ptr::null_mut(), call, rank);
-        let is_lopsided =
+        let is_asymmetric =
             matches!(&call.counts, Counts::PerPair { send, receive } if send != receive);
         Self {
             bytes: [Side::Input, Side::Output].map(|side| call.len(side, rank, ranks) * size),
             align: size,
-            in_place_gap: (!is_lopsided).then(|| output.addr().wrapping_sub(input.addr())),
+            in_place_gap: (!is_asymmetric).then(|| output.addr().wrapping_sub(input.addr())),
             changes_input: call.collective.overwrites_input_in_place(),
         }
     }
@@ -115,16 +119,20 @@ impl Needs {
     /// Whether the call changes its input, given checked `buffers`.
     #[inline]
     pub fn overwrites_input(&self, buffers: RawBuffers) -> bool {
-        self.changes_input && matches!(self.judge(buffers), Ok(true))
+        self.changes_input && matches!(self.check(buffers), Ok(true))
     }
 
     /// Whether `buffers` are in place.
     #[inline]
-    pub fn judge(&self, buffers: RawBuffers) -> Result<bool, Flaw> {
+    pub fn check(&self, buffers: RawBuffers) -> Result<bool, BufferFault> {
         let extent = |side, start: usize| {
             let end = start.wrapping_add(self.bytes(side));
             let is_placed = start != 0 && end > start && start & (self.align - 1) == 0;
-            if is_placed || end == start { Ok(start..end) } else { Err(Flaw::Misplaced(side)) }
+            if is_placed || end == start {
+                Ok(start..end)
+            } else {
+                Err(BufferFault::Misplaced(side))
+            }
         };
         let input = extent(Side::Input, buffers.input.addr())?;
         let output = extent(Side::Output, buffers.output.addr())?;
@@ -133,7 +141,7 @@ impl Needs {
         } else if self.in_place_gap == Some(output.start.wrapping_sub(input.start)) {
             Ok(true)
         } else {
-            Err(Flaw::Overlap)
+            Err(BufferFault::Overlap)
         }
     }
 }

@@ -15,7 +15,7 @@ mod op;
 mod signature;
 mod term;
 
-pub(crate) use buffers::Needs;
+pub(crate) use buffers::BufferSpec;
 pub use buffers::RawBuffers;
 pub use call::{CHUNK_ALIGN, Call, Counts, MAX_RANKS};
 pub(crate) use collective::AcceptedCounts;

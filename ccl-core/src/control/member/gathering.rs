@@ -12,7 +12,7 @@ use super::Member;
 use crate::types::{Error, ErrorKind, Result};
 
 /// The most different sets of ranks that may gather within one communicator.
-const MOST_SETS: usize = 4096;
+const MAX_SETS: usize = 4096;
 
 impl Member {
     /// Every rank's card, once known.
@@ -21,16 +21,16 @@ impl Member {
     }
 
     /// Supplies every rank's card. It is enough that one rank is given them.
-    pub fn set_directory(&mut self, cards: Table) {
+    pub fn set_directory(&mut self, peer_infos: Table) {
         let (rank, size) = (self.overlay.rank, self.overlay.size);
         if self.directory.is_some() {
             return;
         }
-        if cards.len() != size {
-            let problem = format_args!("{} ranks met, not {size}", cards.len());
+        if peer_infos.len() != size {
+            let problem = format_args!("{} ranks met, not {size}", peer_infos.len());
             return self.fail(Error::new(ErrorKind::Mismatch, problem, "give all the same size"));
         }
-        self.directory = Some(cards);
+        self.directory = Some(peer_infos);
         for distance in (0..usize::BITS).map(|k| 1 << k).take_while(|distance| *distance < size) {
             self.overlay.send(self.overlay.above(rank, distance), &Message::Beat);
         }
@@ -50,7 +50,7 @@ impl Member {
             Error::invalid(
                 "the list of excluded ranks names this rank or one that does not exist",
                 format_args!(
-                    "list other ranks below {}, in at most {MOST_SETS} different lists",
+                    "list other ranks below {}, in at most {MAX_SETS} different lists",
                     self.overlay.size
                 ),
             )
@@ -124,7 +124,7 @@ impl Member {
     }
 
     fn open_gather(&mut self, excluded: &[usize]) -> Option<()> {
-        let has_room = self.gathers.len() < MOST_SETS;
+        let has_room = self.gathers.len() < MAX_SETS;
         if let Entry::Vacant(entry) = self.gathers.entry(excluded.into()) {
             entry.insert(Gather::new(excluded, &self.overlay).filter(|_| has_room)?);
         }

@@ -266,9 +266,10 @@ impl Member {
         match message {
             Message::Beat => {}
             Message::WantDirectory => {
-                self.overlay.send(peer, &Message::Directory { cards: self.directory.clone()? });
+                self.overlay
+                    .send(peer, &Message::Directory { peer_infos: self.directory.clone()? });
             }
-            Message::Directory { cards } => self.set_directory(cards),
+            Message::Directory { peer_infos } => self.set_directory(peer_infos),
             Message::Blocks { excluded, number, blocks } => {
                 self.receive_blocks(peer, excluded, number, blocks)?;
             }

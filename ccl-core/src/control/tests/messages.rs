@@ -56,7 +56,14 @@ fn conversation() -> Vec<(usize, usize, Vec<u8>)> {
 }
 
 fn check_in(rank: usize) -> CheckIn {
-    CheckIn { intent: Intent::Join, size: SIZE, start: 0, end: SIZE, rank, cards: vec![vec![9]] }
+    CheckIn {
+        intent: Intent::Join,
+        size: SIZE,
+        start: 0,
+        end: SIZE,
+        rank,
+        peer_infos: vec![vec![9]],
+    }
 }
 
 /// Small values, since those pass the first checks.
@@ -152,7 +159,7 @@ fn the_list_outlives_the_rank_that_completed_it() {
     let mut roster = Roster::new(1);
     let mut answer = |check_in: CheckIn| Answer::decode(&roster.answer(&check_in.encode()));
     let complete = (0..SIZE).map(check_in).filter_map(&mut answer).last();
-    assert_eq!(complete, Some(Answer::Complete { cards: vec![vec![9]; SIZE] }));
+    assert_eq!(complete, Some(Answer::Complete { peer_infos: vec![vec![9]; SIZE] }));
     assert_eq!(answer(CheckIn { intent: Intent::Ask { roster: 1 }, ..check_in(0) }), complete);
     assert_eq!(answer(check_in(0)), Some(Answer::Gone));
 }

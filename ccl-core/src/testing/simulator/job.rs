@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use alloc::{format, vec};
 use core::time::Duration;
 
-use super::lines::{card, node_on};
+use super::lines::{node_on, peer_info};
 use super::random::{Random, mix};
 use super::wires::SimulatedTransport;
 use super::world::{Shared, World};
@@ -71,21 +71,21 @@ impl Job {
         let root = process * roots / size;
         let share = |root: usize| (root * size).div_ceil(roots);
         let (start, end) = if root == 0 { (0, size) } else { (share(root), share(root + 1)) };
-        let check_in = |rank, cards, (start, end)| CheckIn {
+        let check_in = |rank, peer_infos, (start, end)| CheckIn {
             intent: Intent::Join,
             size,
             start,
             end,
             rank,
-            cards,
+            peer_infos,
         };
-        let mut cards =
-            job.visit(root, check_in(process, vec![card(job.node)], (start, end))).await;
-        if let Some(share) = cards.take_if(|_| root > 0) {
-            cards = job.visit(0, check_in(start, share, (0, size))).await;
+        let mut peer_infos =
+            job.visit(root, check_in(process, vec![peer_info(job.node)], (start, end))).await;
+        if let Some(share) = peer_infos.take_if(|_| root > 0) {
+            peer_infos = job.visit(0, check_in(start, share, (0, size))).await;
         }
-        if let Some(cards) = cards {
-            job.act(|member| member.set_directory(cards));
+        if let Some(peer_infos) = peer_infos {
+            job.act(|member| member.set_directory(peer_infos));
         }
         let has_directory = |member: &mut Member| {
             member.directory().map(|_| Ok(())).or_else(|| member.failure().cloned().map(Err))
@@ -107,14 +107,14 @@ impl Job {
             Answer::decode(&world.roots[root].answer(&check_in.encode()))
         });
         self.world.sleep(self.process, delay()).await;
-        if let Some(Answer::Complete { cards }) = answer { Some(cards) } else { None }
+        if let Some(Answer::Complete { peer_infos }) = answer { Some(peer_infos) } else { None }
     }
 
     /// Waits until all ranks have the directory.
     pub async fn form(&mut self) -> Result<()> {
         self.journal.set_caller(1);
         let directory = |member: &mut Member| {
-            member.directory().into_iter().flatten().map(|card| node_on(card)).collect()
+            member.directory().into_iter().flatten().map(|peer_info| node_on(peer_info)).collect()
         };
         self.nodes = self.act(directory);
         self.name = self.nodes.iter().fold(0, |name, node| mix(name, *node as u64));
@@ -202,17 +202,17 @@ impl Job {
     async fn survivors(&self) -> Result<Self> {
         self.act(Member::revoke);
         let mut child = Self::open(&self.world, self.process);
-        self.act(|member| member.start_agreement(card(child.node)));
+        self.act(|member| member.start_agreement(peer_info(child.node)));
         let abort = self.world.with(|world| world.processes[self.process].abort.clone());
         let agreed = self.wait(|member| member.take_agreed().or(abort.check().err().map(Err)));
         let ballots =
             agreed.await.inspect_err(|error| self.act(|it| it.withdraw(error.clone())))?;
-        let cards: Table = ballots.into_iter().map(|(_, card)| card).collect();
-        let nodes: Vec<_> = cards.iter().map(|card| node_on(card)).collect();
+        let peer_infos: Table = ballots.into_iter().map(|(_, peer_info)| peer_info).collect();
+        let nodes: Vec<_> = peer_infos.iter().map(|peer_info| node_on(peer_info)).collect();
         self.world.with(|world| world.judge_shrink(self.name, &nodes));
         let rank = nodes.iter().take_while(|node| **node != child.node).count();
         child.start(rank, nodes.len(), Some(self.act(|member| member.agreed_at())));
-        child.act(|member| member.set_directory(cards));
+        child.act(|member| member.set_directory(peer_infos));
         Ok(child)
     }
 

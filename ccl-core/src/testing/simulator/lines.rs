@@ -63,12 +63,12 @@ pub struct Node {
     next_turn: Option<Duration>,
 }
 
-pub fn card(node: usize) -> Vec<u8> {
+pub fn peer_info(node: usize) -> Vec<u8> {
     (node as u32).to_le_bytes().into()
 }
 
-pub fn node_on(card: &[u8]) -> usize {
-    u32::from_le_bytes(*card.first_chunk().expect("cards are not altered")) as usize
+pub fn node_on(peer_info: &[u8]) -> usize {
+    u32::from_le_bytes(*peer_info.first_chunk().expect("cards are not altered")) as usize
 }
 
 impl World {
@@ -278,7 +278,7 @@ impl World {
             return *line;
         }
         let line = self.lines.len();
-        let listener = member.directory().map(|cards| node_on(&cards[peer]));
+        let listener = member.directory().map(|peer_infos| node_on(&peer_infos[peer]));
         self.lines.push(Line { nodes: [node, listener.unwrap_or(node)], ..Line::default() });
         self.nodes[node].ends.insert(line, CALLER);
         self.nodes[node].routes.entry(peer).or_default().push(line);

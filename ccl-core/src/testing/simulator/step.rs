@@ -8,7 +8,7 @@ use super::random::{Random, mix};
 use crate::types::{AcceptedCounts, Call, Collective, Counts, DataType, Op, RawBuffers, Side};
 
 /// Several messages' worth.
-const MOST_ELEMENTS: usize = 6_000;
+const MAX_ELEMENTS: usize = 6_000;
 const UNWRITTEN: u32 = 0xdead_beef;
 
 /// A call as all ranks describe it.
@@ -47,7 +47,7 @@ impl Step {
                 collective.is_point_to_point() || is_uneven && counts == EvenOrPerPair;
             Self {
                 collective,
-                count: if counts == Zero { 0 } else { random.spread(MOST_ELEMENTS) },
+                count: if counts == Zero { 0 } else { random.spread(MAX_ELEMENTS) },
                 root: if has_root { random.below(size) } else { 0 },
                 op: if collective.reduces() && random.one_in(4) { Op::Max } else { Op::Sum },
                 is_uneven,

@@ -6,7 +6,7 @@ use core::ptr::NonNull;
 use core::slice;
 use core::time::Duration;
 
-use super::lines::{card, node_on};
+use super::lines::{node_on, peer_info};
 use super::random::Random;
 use super::world::{Event, Shared, World};
 use crate::transport::{Arrival, Borrow, LinkId, Transport};
@@ -168,7 +168,7 @@ unsafe impl Transport for SimulatedTransport {
     }
 
     fn address(&self) -> Vec<u8> {
-        card(self.node)
+        peer_info(self.node)
     }
 
     fn reach(&self, address: &[u8]) -> Option<LinkCost> {

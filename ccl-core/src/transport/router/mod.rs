@@ -1,7 +1,7 @@
 //! Owns a rank's transports, and opens links on first use.
 
-mod card;
-mod survey;
+mod peer_info;
+mod selection;
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
@@ -34,7 +34,7 @@ impl Router {
         identity: &Identity,
         exchange: &mut dyn Exchange,
     ) -> Result<(Self, Topology)> {
-        let (mut routes, topology) = survey::survey(&transports, identity, exchange)?;
+        let (mut routes, topology) = selection::select_routes(&transports, identity, exchange)?;
         let mut used = Vec::new();
         for (index, transport) in transports.into_iter().enumerate() {
             let mut is_used = false;
@@ -70,7 +70,7 @@ impl Router {
         &mut *self.transports[link.transport as usize]
     }
 
-    /// Calls [`Transport::run_fast_path`] on the transport that the cursor's links belong to.
+    /// Calls [`Transport::perform`] on the transport that the cursor's links belong to.
     ///
     /// # Safety
     ///
@@ -83,7 +83,7 @@ impl Router {
         polls: u32,
     ) -> Result<bool> {
         // SAFETY: passed on from the caller.
-        unsafe { self.transport(cursor.path.link).run_fast_path(cursor, polls) }
+        unsafe { self.transport(cursor.path.link).perform(cursor, polls) }
     }
 
     #[inline]

@@ -7,20 +7,20 @@ use bytemuck::{Pod, Zeroable};
 use crate::types::{LinkClass, LinkCost, MIN_MESSAGE_LIMIT};
 
 /// A rank's host, and its address on each of its transports, best first.
-pub(super) struct Card<'a> {
+pub(super) struct PeerInfo<'a> {
     pub host: [u8; 16],
-    pub offers: Vec<Offer<'a>>,
+    pub endpoints: Vec<Endpoint<'a>>,
 }
 
-pub(super) struct Offer<'a> {
+pub(super) struct Endpoint<'a> {
     pub name: &'a [u8],
     pub address: &'a [u8],
 }
 
-impl<'a> Card<'a> {
+impl<'a> PeerInfo<'a> {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = self.host.to_vec();
-        for field in self.offers.iter().flat_map(|offer| [offer.name, offer.address]) {
+        for field in self.endpoints.iter().flat_map(|endpoint| [endpoint.name, endpoint.address]) {
             bytes.extend((field.len() as u32).to_le_bytes());
             bytes.extend(field);
         }
@@ -35,11 +35,11 @@ impl<'a> Card<'a> {
             Some(field)
         }
         let (host, mut rest) = bytes.split_first_chunk()?;
-        let mut offers = Vec::new();
+        let mut endpoints = Vec::new();
         while !rest.is_empty() {
-            offers.push(Offer { name: field(&mut rest)?, address: field(&mut rest)? });
+            endpoints.push(Endpoint { name: field(&mut rest)?, address: field(&mut rest)? });
         }
-        Some(Self { host: *host, offers })
+        Some(Self { host: *host, endpoints })
     }
 }
 
@@ -104,7 +104,7 @@ impl WorstCost {
 /// What a rank found when it looked at all cards.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Survey {
+pub(super) struct RouteSummary {
     pub within_host: WorstCost,
     pub across_hosts: WorstCost,
     /// One more than a peer that no transport reaches, or 0.
