@@ -33,11 +33,15 @@ pub enum ErrorKind {
     Aborted,
 }
 
-/// A failure, with the rank and call that met it and the likely remedy.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A failure, with the rank and call where it happened and the likely remedy.
+///
+/// `{:?}` prints the same sentence as `{}`, so a `main` that returns [`Result`] ends with a
+/// readable message. `{:#?}` prints the fields.
+#[derive(Clone, PartialEq, Eq)]
+#[doc(alias = "ncclResult_t")]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 struct Details {
     kind: ErrorKind,
     problem: String,
@@ -124,4 +128,49 @@ impl Display for Error {
     }
 }
 
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !f.alternate() {
+            return Display::fmt(self, f);
+        }
+        let Details { kind, problem, remedy, rank, peer, call } = &*self.0;
+        f.debug_struct("Error")
+            .field("kind", kind)
+            .field("problem", problem)
+            .field("remedy", remedy)
+            .field("rank", rank)
+            .field("peer", peer)
+            .field("call", call)
+            .finish()
+    }
+}
+
 impl core::error::Error for Error {}
+
+#[cfg(test)]
+mod tests {
+    use alloc::format;
+
+    use super::*;
+
+    fn mismatch() -> Error {
+        Error::new(ErrorKind::Mismatch, "rank 0 passed another count", "pass the same count")
+            .on_rank(1)
+            .in_call("all_reduce")
+            .with_peer(0)
+    }
+
+    /// A `main` that returns an error prints it with `{:?}`.
+    #[test]
+    fn debug_prints_the_same_sentence_as_display() {
+        let sentence = "rank 1: all_reduce: rank 0 passed another count; pass the same count";
+        assert_eq!(format!("{}", mismatch()), sentence);
+        assert_eq!(format!("{:?}", mismatch()), sentence);
+    }
+
+    #[test]
+    fn alternate_debug_prints_the_fields() {
+        let text = format!("{:#?}", mismatch());
+        assert!(text.contains("kind: Mismatch") && text.contains("peer: Some("), "{text}");
+    }
+}
