@@ -82,6 +82,9 @@ impl Plugin {
     }
 
     /// Makes the transport for one rank of one communicator.
+    ///
+    /// Calls that the header rules out return an error and do not reach the plugin: any call after
+    /// [`cancel`](Transport::cancel), and a [`release`](Transport::release) without a message.
     pub fn open(&self, setup: &Setup) -> Result<Box<dyn Transport>> {
         let setup = vec![LentSetup::new(setup)];
         let mut failure = Box::new(RawError::EMPTY);
@@ -96,8 +99,21 @@ impl Plugin {
             this,
             failure,
             links: Vec::new(),
+            is_cancelled: false,
             _setup: setup,
         }))
+    }
+
+    #[cold]
+    fn cancelled(&self) -> Error {
+        let problem = format_args!("the transport of plugin {} has been cancelled", self.origin);
+        Error::new(ErrorKind::Aborted, problem, "drop it and open a new one")
+    }
+
+    #[cold]
+    fn nothing_to_release(&self) -> Error {
+        let problem = format_args!("plugin {} has no message to release on this link", self.origin);
+        Error::invalid(problem, "call `release` once for each message that `receive` returns")
     }
 
     #[cold]
@@ -112,12 +128,23 @@ fn checked<F>(function: Option<F>) -> F {
     function.expect("`Plugin::new` refuses a table that lacks it")
 }
 
+struct ForeignLink {
+    /// The plugin's own number for it.
+    id: LinkId,
+    /// Whether `receive` has returned a message that is not yet released.
+    has_arrival: bool,
+}
+
+/// An open transport of a plugin. C code relies on the order of calls that the header promises,
+/// so the safe methods enforce it.
 struct Foreign {
     plugin: Plugin,
     this: This,
     failure: Box<RawError>,
-    /// The plugin's numbers. Callers get indices, so that they cannot pass it one of their own.
-    links: Vec<LinkId>,
+    /// Callers get indices into this, so that they cannot pass the plugin an id it never issued.
+    links: Vec<ForeignLink>,
+    /// Once set, only `close` reaches the plugin.
+    is_cancelled: bool,
     /// One element. Moving a `Box` would invalidate the plugin's pointer to it.
     _setup: Vec<LentSetup>,
 }
@@ -129,6 +156,9 @@ impl Foreign {
     /// Makes a call that may be pending, and says whether it is done.
     #[inline]
     fn attempt(&mut self, call: impl FnOnce(&Table, This, Failure) -> Status) -> Result<bool> {
+        if self.is_cancelled {
+            return Err(self.plugin.cancelled());
+        }
         let status = call(&self.plugin.table, self.this, &mut *self.failure);
         self.failure.decode(status, &self.plugin.origin)
     }
@@ -154,6 +184,9 @@ unsafe impl Transport for Foreign {
     }
 
     fn address(&self) -> Vec<u8> {
+        if self.is_cancelled {
+            return Vec::new();
+        }
         let mut address = vec![0; MAX_ADDRESS];
         // SAFETY: see the top of the file.
         let len = unsafe { checked(self.plugin.table.address)(self.this, address.as_mut_ptr()) };
@@ -162,6 +195,9 @@ unsafe impl Transport for Foreign {
     }
 
     fn reach(&self, address: &[u8]) -> Option<LinkCost> {
+        if self.is_cancelled {
+            return None;
+        }
         let mut cost = RawCost::new(LinkCost::typical(LinkClass::Network));
         let reach = checked(self.plugin.table.reach);
         // SAFETY: see the top of the file.
@@ -175,12 +211,12 @@ unsafe impl Transport for Foreign {
         self.complete("connect", |table, this, failure| unsafe {
             checked(table.connect)(this, peer as u32, channel, to, len, &mut link, failure)
         })?;
-        self.links.push(link);
+        self.links.push(ForeignLink { id: link, has_arrival: false });
         Ok(self.links.len() - 1)
     }
 
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<Option<NonNull<u8>>> {
-        let link = self.links[link];
+        let link = self.links[link].id;
         let mut slot = ptr::null_mut();
         // SAFETY: see the top of the file.
         let reserved = self.attempt(|table, this, failure| unsafe {
@@ -191,8 +227,10 @@ unsafe impl Transport for Foreign {
     }
 
     fn borrows(&self, link: LinkId, data: *const u8, len: usize) -> Borrow {
-        let link = self.links[link];
-        let Some(borrows) = self.plugin.table.borrows else { return Borrow::No };
+        let link = self.links[link].id;
+        let Some(borrows) = self.plugin.table.borrows.filter(|_| !self.is_cancelled) else {
+            return Borrow::No;
+        };
         // SAFETY: see the top of the file.
         let answer = unsafe { borrows(self.this, link, data, len) };
         BORROWS.get(answer as usize).copied().unwrap_or(Borrow::No)
@@ -205,7 +243,7 @@ unsafe impl Transport for Foreign {
         data: *const u8,
         len: usize,
     ) -> Result<()> {
-        let link = self.links[link];
+        let link = self.links[link].id;
         // SAFETY: see the top of the file, and the caller's promise.
         self.complete("send", |table, this, failure| unsafe {
             checked(table.send)(this, link, &signature, data, len, failure)
@@ -217,12 +255,12 @@ unsafe impl Transport for Foreign {
         link: LinkId,
         target: Option<NonNull<[u8]>>,
     ) -> Result<Option<Arrival>> {
-        let link = self.links[link];
+        let id = self.links[link].id;
         let (target, len) = target.map_or((ptr::null_mut(), 0), |t| (t.as_ptr().cast(), t.len()));
         let mut arrival = Arrival { signature: Signature::default(), data: ptr::null(), len: 0 };
         // SAFETY: see the top of the file, and the caller's promise.
         let arrived = self.attempt(|table, this, failure| unsafe {
-            checked(table.receive)(this, link, target, len, &mut arrival, failure)
+            checked(table.receive)(this, id, target, len, &mut arrival, failure)
         })?;
         if arrived && arrival.data.is_null() {
             if arrival.len > 0 {
@@ -230,19 +268,23 @@ unsafe impl Transport for Foreign {
             }
             arrival.data = ptr::dangling();
         }
+        self.links[link].has_arrival |= arrived;
         Ok(arrived.then_some(arrival))
     }
 
     fn release(&mut self, link: LinkId) -> Result<()> {
-        let link = self.links[link];
-        // SAFETY: see the top of the file.
+        let ForeignLink { id, ref mut has_arrival } = self.links[link];
+        if !mem::take(has_arrival) {
+            return Err(self.plugin.nothing_to_release());
+        }
+        // SAFETY: see the top of the file. The link has a message to release.
         self.complete("release", |table, this, failure| unsafe {
-            checked(table.release)(this, link, failure)
+            checked(table.release)(this, id, failure)
         })
     }
 
     fn flush(&mut self, link: LinkId) -> Result<bool> {
-        let link = self.links[link];
+        let link = self.links[link].id;
         // SAFETY: see the top of the file.
         self.attempt(|table, this, failure| unsafe { checked(table.flush)(this, link, failure) })
     }
@@ -273,7 +315,8 @@ unsafe impl Transport for Foreign {
     }
 
     fn cancel(&mut self) {
-        if let Some(cancel) = self.plugin.table.cancel {
+        let was_cancelled = mem::replace(&mut self.is_cancelled, true);
+        if let Some(cancel) = self.plugin.table.cancel.filter(|_| !was_cancelled) {
             // SAFETY: see the top of the file.
             unsafe { cancel(self.this) }
         }
