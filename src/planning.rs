@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 pub use ccl_core::Topology;
-pub use ccl_core::algorithm::{Across, Algorithm, Within};
+pub use ccl_core::algorithm::{Across, Algorithm, Schedule, Within};
 pub use ccl_core::plan::{Candidate, LinkSpeed, Plan, Planner, Rule, Tuning};
 
 use crate::Settings;

@@ -7,7 +7,6 @@
 
 pub mod algorithm;
 pub mod plan;
-#[doc(hidden)]
 pub mod schedule;
 pub mod topology;
 #[doc(hidden)]

@@ -22,7 +22,9 @@ pub(crate) use tree::powers_below;
 use two_level::TwoLevel;
 
 use crate::planning::schedule::Operand::{Input, Output};
-use crate::planning::schedule::{Blocks, Lane, Schedule, Step};
+#[doc(inline)]
+pub use crate::planning::schedule::Schedule;
+use crate::planning::schedule::{Blocks, Lane, Step};
 use crate::planning::topology::Topology;
 use crate::types::Form::{Final, Raw};
 use crate::types::{Collective, Error, Result, Side};

@@ -33,7 +33,7 @@ const PAIR_BYTES: usize = 16 << 20;
 pub struct Plan {
     /// Whose schedule to run.
     pub algorithm: Algorithm,
-    /// The chunk size for [`Layout`](crate::planning::schedule::Layout).
+    /// The bytes of each block that move in one round. Longer blocks take several rounds.
     pub chunk_bytes: usize,
     /// How many copies of the schedule run side by side. Copy `c` takes rounds `c`,
     /// `c + stripes` and so on, on links of its own.

@@ -13,15 +13,19 @@ pub use step::{Operand, Source, Step};
 
 pub use crate::types::{CHUNK_ALIGN, Form};
 
-/// Lanes that run side by side, and depend on each other only through peers.
+/// One rank's steps in an algorithm, for any message size.
+///
+/// A schedule cuts each segment of a call into blocks, and moves them in steps. Schedules can be
+/// compared, and `Debug` lists the steps. The format of the steps may change in any release.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Schedule {
-    /// Blocks per segment; see [`Layout`].
+    /// Blocks per segment.
     pub parts: u32,
     /// Blocks in all segments.
     pub blocks: u32,
-    /// The lanes.
+    /// Sequences of steps that run concurrently, and depend on each other only through peers.
+    #[doc(hidden)]
     pub lanes: Vec<Lane>,
     pub(crate) channels: u8,
 }
