@@ -126,9 +126,7 @@ pub fn quantile(values: &mut [f64], share: f64) -> f64 {
     values[((values.len() - 1) as f64 * share).round() as usize]
 }
 
-/// SplitMix64, which turns a counter into well-mixed bits.
+/// Turns a counter into well-mixed bits.
 pub fn mix(seed: u64) -> u64 {
-    let stir = |bits: u64, (shift, factor): (u32, u64)| (bits ^ bits >> shift).wrapping_mul(factor);
-    let steps = [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)];
-    steps.into_iter().fold(seed.wrapping_add(0x9e37_79b9_7f4a_7c15), stir)
+    ccl_core::split_mix64(seed, 0)
 }

@@ -35,6 +35,8 @@ pub use planning::{schedule, verify};
 pub use testing::conformance;
 #[cfg(feature = "simulator")]
 pub use testing::simulator;
+#[doc(hidden)]
+pub use testing::split_mix64;
 pub use transport::link::Link;
 pub use transport::router::Router;
 #[doc(hidden)]

@@ -14,12 +14,9 @@ const AVERAGE_SCALE: f64 = 16.0;
 /// One element, in the low bits.
 pub type Bits = u64;
 
-/// SplitMix64's output function, on a pair.
+/// Random bits that depend only on `a` and `b`.
 pub fn random(a: usize, b: usize) -> u64 {
-    let mut x = ((a as u64) << 32 ^ b as u64).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ x >> 31
+    ccl_core::split_mix64(0, (a as u64) << 32 ^ b as u64)
 }
 
 /// The op that `rank` passes.

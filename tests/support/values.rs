@@ -3,30 +3,27 @@
 
 use std::ops::Range;
 
-use ccl_core::{DataType, Op, Scalar};
+use ccl_core::{DataType, Op, Scalar, split_mix64};
 
 /// Data repeats after this many elements, which keeps large buffers cheap to make. It is a prime,
 /// so that a chunk in the wrong place shows.
 const PERIOD: usize = 251;
 
-/// SplitMix64: every rank and process draws the same numbers from the same key.
+/// Every rank and process draws the same numbers from the same key.
 #[derive(Clone, Debug)]
-pub struct Random(u64);
+pub struct Random {
+    seed: u64,
+    draws: u64,
+}
 
 impl Random {
     pub fn new(key: &[u64]) -> Self {
-        let mut random = Self(0);
-        for word in key {
-            random.0 = random.bits() ^ word;
-        }
-        random
+        Self { seed: key.iter().fold(0, |seed, word| split_mix64(seed, 0) ^ word), draws: 0 }
     }
 
     pub fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
-        mixed ^ mixed >> 31
+        self.draws += 1;
+        split_mix64(self.seed, self.draws - 1)
     }
 
     pub fn below(&mut self, limit: usize) -> usize {

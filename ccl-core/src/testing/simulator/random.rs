@@ -1,27 +1,29 @@
-//! The one source of chance: SplitMix64.
+//! The simulator's only source of randomness.
 
 use core::time::Duration;
 
+use crate::testing::split_mix64;
+
 #[derive(Default)]
-pub struct Random(u64);
+pub struct Random {
+    seed: u64,
+    draws: u64,
+}
 
 /// A hash of two numbers.
 pub fn mix(a: u64, b: u64) -> u64 {
-    let mut bits = a.rotate_left(32).wrapping_add(b).wrapping_add(0x9e37_79b9_7f4a_7c15);
-    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ bits >> 31
+    split_mix64(a.rotate_left(32).wrapping_add(b), 0)
 }
 
 impl Random {
     /// Each `stream` of a seed is independent of the others.
     pub fn new(seed: u64, stream: u64) -> Self {
-        Self(mix(seed, stream))
+        Self { seed: mix(seed, stream), draws: 0 }
     }
 
     pub fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        mix(0, self.0)
+        self.draws += 1;
+        split_mix64(self.seed, self.draws)
     }
 
     pub fn below(&mut self, limit: usize) -> usize {
