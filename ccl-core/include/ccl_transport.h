@@ -53,13 +53,13 @@ typedef struct ccl_transport_error {
     char remedy[512];   /* What to change: an imperative. */
 } ccl_transport_error;
 
-/* Which call a message belongs to. A transport carries it unchanged. */
+/* The message header, which identifies the call. A transport carries it unchanged. */
 typedef struct ccl_transport_signature {
     uint64_t opaque[2];
 } ccl_transport_signature;
 
-/* The first bytes on a new connection. They name the link and prove the job's secret without
- * revealing it. Accept each link once, so that a recorded ticket is of no use. */
+/* The handshake that opens a connection. It names the link and proves knowledge of the job's secret
+ * without revealing it. Accept each link only once, so that a ticket cannot be replayed. */
 typedef struct ccl_transport_ticket {
     uint32_t opaque[6];
 } ccl_transport_ticket;
@@ -92,21 +92,23 @@ typedef struct ccl_transport_cost {
     uint32_t size;
     uint32_t medium;       /* CCL_TRANSPORT_HOST_MEMORY or CCL_TRANSPORT_NETWORK. */
     uint32_t latency_ns;   /* From sending an empty message until the peer has it. */
-    uint32_t overhead_ns;  /* For which each message keeps a rank busy. */
+    uint32_t overhead_ns;  /* CPU time that a rank spends on each message. */
     uint32_t bytes_per_us; /* Bandwidth in one direction. */
     uint32_t max_message;  /* The largest payload, in bytes. */
-    uint32_t best_message; /* The payload that streams best, in bytes. */
-    uint32_t stripes;      /* How many links to one peer it takes to reach the bandwidth. */
+    uint32_t best_message; /* The payload size with the best throughput, in bytes. */
+    uint32_t stripes;      /* How many parallel links to one peer reach the full bandwidth. */
 } ccl_transport_cost;
 
+/* A received message. */
 typedef struct ccl_transport_arrival {
     ccl_transport_signature signature;
     const void *data; /* At any alignment. */
     size_t len;       /* It may be 0. */
 } ccl_transport_arrival;
 
+/* Whether a transport sends zero-copy from ccl's memory, and for how long it reads it. */
 enum {
-    CCL_TRANSPORT_BORROW_NO = 0,           /* Fill the slot. */
+    CCL_TRANSPORT_BORROW_NO = 0,           /* ccl copies the payload into the slot. */
     CCL_TRANSPORT_BORROW_BRIEFLY = 1,      /* The memory is read only during `send`. */
     CCL_TRANSPORT_BORROW_UNTIL_FLUSHED = 2 /* It is read until `flush` is done. */
 };
@@ -143,40 +145,40 @@ typedef struct ccl_transport_table {
                                     const uint8_t *address, size_t len, size_t *link,
                                     ccl_transport_error *);
 
-    /* Secures room for the next message, and lends a slot for its payload, never NULL. Until that
-     * message is sent, the slot stays writable and asking again gives the same one. */
+    /* Reserves space for the next message, and returns a slot for its payload, never NULL. Until
+     * that message is sent, the slot stays writable and calling again returns the same one. */
     ccl_transport_status (*reserve)(void *self, size_t link, size_t len, void **slot,
                                     ccl_transport_error *);
     /* Sends the reserved message. `data` is the slot, or memory that `borrows` asked for. It is
      * never pending. */
     ccl_transport_status (*send)(void *self, size_t link, const ccl_transport_signature *,
                                  const void *data, size_t len, ccl_transport_error *);
-    /* Lends the oldest message that has not been released; it stays readable until then. `target`
+    /* Returns the oldest message that has not been released; it stays readable until then. `target`
      * is NULL, or where ccl would copy it, the same in every call for one message. A payload of
      * exactly `target_len` bytes may be put there directly. */
     ccl_transport_status (*receive)(void *self, size_t link, void *target, size_t target_len,
                                     ccl_transport_arrival *, ccl_transport_error *);
-    /* Takes back the message that `receive` lent. It is never pending. */
+    /* Frees the message that `receive` returned. It is never pending. */
     ccl_transport_status (*release)(void *self, size_t link, ccl_transport_error *);
     /* Done once everything sent will arrive with no more calls from this rank, even if it exits,
      * and no memory of ccl's is still borrowed. */
     ccl_transport_status (*flush)(void *self, size_t link, ccl_transport_error *);
-    /* Accepts links, moves queued data and wakes peers. It follows every run of other calls. */
+    /* Accepts links, moves queued data and wakes peers. It follows every batch of other calls. */
     ccl_transport_status (*progress)(void *self, ccl_transport_error *);
 
     /* The rest may be NULL, or lie beyond `size`. */
 
-    /* Whether these bytes are better sent from where they are: a CCL_TRANSPORT_BORROW_ value. */
+    /* Whether these bytes should be sent zero-copy: a CCL_TRANSPORT_BORROW_ value. */
     int32_t (*borrows)(void *self, size_t link, const void *data, size_t len);
     /* Prepares for ccl to sleep, and gives a descriptor, the same each time. ccl then retries all
      * that it waits for, and sleeps only if nothing moved. The descriptor must become readable once
      * any of those retries could succeed or fail, or `progress` has work. Without a descriptor
      * (-1), ccl polls at intervals. */
     ccl_transport_status (*arm)(void *self, int32_t *descriptor, ccl_transport_error *);
-    /* Gives up all borrowed memory and receive targets at once, with no help from peers. Only
+    /* Stops using all borrowed memory and receive targets, without waiting for peers. Only
      * `close` follows. A transport that keeps either beyond a call needs this. */
     void (*cancel)(void *self);
-    /* Prepares long-lived memory, or leaves `*registration` NULL to decline it. A transport that
+    /* Registers long-lived memory, or leaves `*registration` NULL to decline it. A transport that
      * accepts GPU memory borrows every payload in it that is not empty, fills every target in it
      * that has the payload's length, and reports that arrival only once the GPU can see it. */
     ccl_transport_status (*register_memory)(void *self, const ccl_transport_region *,
@@ -185,7 +187,7 @@ typedef struct ccl_transport_table {
     void (*deregister_memory)(void *registration);
 } ccl_transport_table;
 
-/* The one symbol that a plugin exports. `version` is the one that ccl speaks; a plugin that has
+/* The one symbol that a plugin exports. `version` is the one that ccl asks for; a plugin that has
  * several tables can choose by it. The library is never unloaded. */
 __attribute__((visibility("default"))) const ccl_transport_table *
 ccl_transport_plugin(uint32_t version);

@@ -1,7 +1,7 @@
-//! The `no_std` core of ccl. It owns no socket, thread or clock: back ends and embedders bring
+//! The `no_std` core of ccl. It owns no socket, thread or clock: back ends and embedders supply
 //! those, through [`transport::Transport`] and [`Exchange`].
 //!
-//! Modules that this documentation leaves out serve ccl's own crates, and may change in any release.
+//! Items hidden from this documentation are for ccl's own crates, and may change in any release.
 
 // The folders are layers, and each imports only from those before it:
 //
@@ -50,8 +50,7 @@ pub use types::{
 /// Transports behind the C table of `include/ccl_transport.h`.
 ///
 /// [`export_transport!`](crate::export_transport) puts a Rust transport behind such a table, and
-/// [`Plugin`](plugin::Plugin) makes a
-/// [`Transport`](transport::Transport) of anyone's table.
+/// [`Plugin`](plugin::Plugin) wraps any such table as a [`Transport`](transport::Transport).
 pub mod plugin {
     #[doc(hidden)]
     pub use crate::transport::plugin::{CatchPanic, table_of};

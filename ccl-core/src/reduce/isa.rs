@@ -1,4 +1,4 @@
-//! Instruction sets. The compiler vectorizes the arithmetic for each; this is what it cannot find.
+//! Instruction sets, with the operations that the compiler's vectorizer cannot generate itself.
 
 use half::f16;
 
@@ -7,7 +7,7 @@ use super::number::{Number, map};
 /// The size of a cache line, to which streaming stores are aligned.
 pub(super) const LINE: usize = 64;
 
-/// Starts to fetch the line at `_at`, which may be any address.
+/// Prefetches the cache line at `_at`, which may be any address.
 #[inline(always)]
 pub(super) fn prefetch(_at: *const u8) {
     #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
@@ -29,7 +29,7 @@ pub(super) trait Isa: Copy {
         map(values, f16::narrow)
     }
 
-    /// Writes one line, past the cache if the instruction set can.
+    /// Writes one cache line, with non-temporal stores if the instruction set has them.
     ///
     /// # Safety
     /// `from` must be readable and `to` writable for a line, and `to` aligned to one. The thread
@@ -62,7 +62,7 @@ pub(super) enum Level {
 }
 
 impl Level {
-    /// All that this CPU has, the best last.
+    /// The instruction sets of this CPU, the best last.
     pub(super) fn available() -> impl Iterator<Item = Self> {
         let levels = core::iter::once(Self::Baseline);
         #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]

@@ -45,9 +45,9 @@ unsafe fn finish<T: Number, O: Operator, const N: usize>(
 pub(super) struct Kernel {
     /// The bytes of elements in a large block.
     pub large_block: usize,
-    /// Takes whole large blocks, and says where it ended.
+    /// Reduces whole large blocks, and returns the offset where it stopped.
     pub bulk: unsafe fn(&Pass<'_>, usize, usize) -> usize,
-    /// Takes what is left at either end.
+    /// Reduces the remainder at either end.
     pub edge: unsafe fn(&Pass<'_>, usize, usize),
 }
 
@@ -62,7 +62,7 @@ impl Kernel {
     #[inline(always)]
     fn of<T: Number, O: Operator, const LARGE: usize, const SMALL: usize>(level: Level) -> Self {
         let bulk = match level {
-            // An x86-64 CPU without AVX2 is too rare to pay for a third set of large loops.
+            // An x86-64 CPU without AVX2 is too rare to justify a third set of large loops.
             Level::Baseline if cfg!(target_arch = "x86_64") => sweep_baseline::<T, O, SMALL>,
             Level::Baseline => sweep_baseline::<T, O, LARGE>,
             #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]

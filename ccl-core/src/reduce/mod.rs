@@ -23,7 +23,7 @@ use self::sweep::Pass;
 pub use crate::types::Term;
 use crate::types::{DataType, Form, MAX_RANKS, Op};
 
-/// From this many bytes on, it pays to reach a line of the first destination in small steps.
+/// From this many bytes on, it pays to align the first destination to a cache line first.
 const ALIGN_FROM: usize = 2048;
 
 /// Runs the steps of one call.
@@ -57,7 +57,7 @@ impl Reducer {
     /// the largest power of two below `n`. A step may have at most [`MAX_RANKS`] sources.
     #[must_use]
     pub fn pairwise(mut self) -> Self {
-        // Up to three sources, the tree is the row.
+        // Up to three sources, the tree is the same as a left fold.
         if self.ranks > 3
             && let Some(kernel) = Kernel::select_pairwise(self.level, self.data_type, &self.op)
         {
@@ -83,7 +83,7 @@ impl Reducer {
     /// # Safety
     /// `bytes` must be a whole number of elements, readable at each source and writable at each
     /// destination. Any alignment will do. A destination may equal a source, but may overlap
-    /// nothing otherwise. If another process writes to a source meanwhile, only the result suffers.
+    /// nothing otherwise. If another process writes to a source meanwhile, only the result is wrong.
     #[inline]
     pub unsafe fn run(
         &self,
@@ -115,7 +115,7 @@ impl Reducer {
     }
 }
 
-/// Starts to fetch the `bytes` at `start`, which may be any address.
+/// Prefetches the `bytes` at `start`, which may be any address.
 #[inline]
 pub(crate) fn prefetch(start: *const u8, bytes: usize) {
     (0..bytes).step_by(LINE).for_each(|at| isa::prefetch(start.wrapping_add(at)));

@@ -25,7 +25,7 @@ pub(super) trait Number: Pod {
 
     fn widen(self) -> Self::Wide;
 
-    /// Rounds, and makes all NaNs one. Which payload hardware keeps depends on the order of the
+    /// Rounds, and canonicalizes NaNs. Which payload hardware keeps depends on the order of the
     /// operands, which may differ between the loops that two ranks take for one element.
     fn narrow(wide: Self::Wide) -> Self;
 

@@ -1,6 +1,6 @@
 //! The one loop behind every reduction.
 //!
-//! A block of elements stays in registers while it meets each source and goes to each destination.
+//! A block of elements stays in registers from the first source's load to the last store.
 //! So one instance serves any number of both, and memory is passed over once.
 
 use core::mem::MaybeUninit;
@@ -29,7 +29,7 @@ pub(super) struct Pass<'a> {
 pub(super) trait Operator {
     /// Whether values are multiplied on the way in, or divided on the way out.
     const SCALES: bool;
-    /// Whether sources meet in a tree, and not in a row.
+    /// Whether sources are combined in a tree, instead of from the left.
     const IS_PAIRWISE: bool;
 
     fn combine<A: Accumulator>(left: A, right: A) -> A;
@@ -147,7 +147,7 @@ unsafe fn tree<T: Number, O: Operator, const N: usize>(
     }
 }
 
-/// Reduces as many blocks of `N` elements as fit between two byte offsets, and says where it ended.
+/// Reduces as many blocks of `N` elements as fit between two byte offsets, and returns where it ended.
 ///
 /// # Safety
 /// The range must be readable in each source and writable in each destination. To stream, it must

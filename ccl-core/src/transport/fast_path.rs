@@ -89,15 +89,15 @@ impl FastPathCursor<'_> {
         Ok(true)
     }
 
-    /// Returns `false` with nothing consumed if a link is not ready. So do the methods below, and
-    /// for safety their places must be valid for `len` bytes.
+    /// Returns `false` with nothing consumed if a link is not ready, as do the methods below. For
+    /// safety, the addresses that they are given must be valid for `len` bytes.
     #[inline]
     unsafe fn act(
         &self,
         action: &Action,
         transport: &mut (impl Transport + ?Sized),
     ) -> Result<bool> {
-        // SAFETY: every place lies within its buffer by the layout.
+        // SAFETY: every address lies within its buffer by the layout.
         unsafe {
             match *action {
                 Action::Send { from, link, len, result } => {
@@ -147,7 +147,7 @@ impl FastPathCursor<'_> {
                     _ => false,
                 },
             };
-        // SAFETY: the slot holds `len` bytes, and what is lent stays as the transport asked.
+        // SAFETY: the slot holds `len` bytes, and zero-copy data is unchanged while borrowed.
         unsafe {
             if !is_zero_copy {
                 copy(data, slot.as_ptr(), len);

@@ -1,4 +1,4 @@
-//! Who a transport works for, and how it proves that to peers.
+//! The rank that a transport belongs to, and the handshake that authenticates it to peers.
 
 use core::fmt;
 use core::hash::Hasher;
@@ -20,10 +20,11 @@ pub struct Identity {
     pub secret: [u8; 16],
 }
 
-/// The first bytes on a new connection. They name the link and prove the secret without
-/// revealing it. Accept each link once, so that a recorded ticket is of no use.
+/// The handshake that opens a connection. It names the link and proves knowledge of the secret
+/// without revealing it. Accept each link only once, so that a ticket cannot be replayed.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
+#[doc(alias("handshake", "auth token"))]
 pub struct Ticket {
     from: u32,
     channel: u32,

@@ -20,9 +20,10 @@ use crate::types::{Result, Signature};
 /// A transport's own number for a link.
 pub type LinkId = usize;
 
-/// The oldest message on a link.
+/// A received message: the oldest on its link that has not been released.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
+#[doc(alias = "received message")]
 pub struct Arrival {
     /// The call that it belongs to.
     pub signature: Signature,
@@ -32,11 +33,12 @@ pub struct Arrival {
     pub len: usize,
 }
 
-/// Whether a transport would rather send from the caller's memory than have a slot filled.
+/// Whether a transport sends zero-copy from the caller's memory, and for how long it reads it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "zero-copy")]
 pub enum Borrow {
-    /// Fill the slot.
+    /// It does not. The caller copies the payload into the reserved slot.
     No,
     /// It reads the memory only during [`Transport::send`].
     Briefly,
@@ -57,8 +59,9 @@ pub enum Borrow {
 /// Whatever a peer does, a reserved slot must stay writable until its message is sent, and an
 /// arrival's payload readable until it is released, while other links are in use. Memory of the
 /// caller's is touched only as each method describes, and never after [`cancel`](Self::cancel).
+#[doc(alias = "ncclNet_t")]
 pub unsafe trait Transport: Send {
-    /// The name that settings know it by, in lower case.
+    /// Its name in settings such as `CCL_TRANSPORT`, in lower case.
     fn name(&self) -> &str;
 
     /// What peers need in order to reach this rank.
@@ -72,11 +75,11 @@ pub unsafe trait Transport: Send {
     /// that it needs the link, so the other may come much earlier, much later or never.
     fn connect(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId>;
 
-    /// Secures room for the next message, of `len` bytes, and lends the slot for its payload.
-    /// Until that message is sent, asking again gives the same slot.
+    /// Reserves space for the next message, of `len` bytes, and returns the slot for its payload.
+    /// Until that message is sent, calling this again returns the same slot.
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<Option<NonNull<u8>>>;
 
-    /// Whether the `len` bytes at `data` are better sent from where they are.
+    /// Whether the `len` bytes at `data` should be sent zero-copy, instead of through the slot.
     fn borrows(&self, link: LinkId, data: *const u8, len: usize) -> Borrow {
         let _ = (link, data, len);
         Borrow::No
@@ -97,7 +100,7 @@ pub unsafe trait Transport: Send {
         len: usize,
     ) -> Result<()>;
 
-    /// Lends the oldest message that has not been released. `target` is where the caller would
+    /// Returns the oldest message that has not been released. `target` is where the caller would
     /// copy it: if the payload has exactly that length, the transport may put it there directly.
     ///
     /// # Safety
@@ -110,8 +113,8 @@ pub unsafe trait Transport: Send {
         target: Option<NonNull<[u8]>>,
     ) -> Result<Option<Arrival>>;
 
-    /// Gives back the message that [`receive`](Self::receive) lent. Fails if its payload was read
-    /// from memory that the sender took back meanwhile.
+    /// Frees the message that [`receive`](Self::receive) returned. Fails if its payload was read
+    /// from zero-copy memory that the sender revoked meanwhile.
     fn release(&mut self, link: LinkId) -> Result<()>;
 
     /// Whether everything sent on `link` will arrive with no more calls from this rank, even if it
@@ -119,7 +122,7 @@ pub unsafe trait Transport: Send {
     fn flush(&mut self, link: LinkId) -> Result<bool>;
 
     /// Does pending work: accepts links, moves queued data, wakes peers. It is called after every
-    /// run of other calls, so sends and releases may leave their wake-ups to it.
+    /// batch of other calls, so sends and releases may leave their wake-ups to it.
     fn progress(&mut self) -> Result<()>;
 
     /// Prepares for the caller to sleep, and returns a file descriptor, the same each time. The
@@ -130,7 +133,7 @@ pub unsafe trait Transport: Send {
         Ok(None)
     }
 
-    /// Prepares long-lived memory, so that messages from and into it are cheaper. `None` means
+    /// Registers long-lived memory, so that messages from and into it are cheaper. `None` means
     /// that the transport has no use for it, or cannot reach it: device memory must then be staged.
     ///
     /// A transport that accepts device memory borrows every payload in it that is not empty, fills
@@ -140,12 +143,13 @@ pub unsafe trait Transport: Send {
     /// # Safety
     ///
     /// The memory is writable and stays allocated until the registration is dropped.
+    #[doc(alias = "regMr")]
     unsafe fn register(&mut self, region: Region) -> Result<Option<Registration>> {
         let _ = region;
         Ok(None)
     }
 
-    /// Gives up all borrowed memory and receive targets at once, with no help from peers. After
+    /// Stops using all borrowed memory and receive targets, without waiting for peers. After
     /// this, the transport is only dropped.
     fn cancel(&mut self) {}
 

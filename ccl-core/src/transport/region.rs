@@ -1,10 +1,11 @@
-//! Long-lived memory that a transport may prepare for its hardware.
+//! Long-lived memory that a transport may register with its hardware.
 
 use alloc::boxed::Box;
 
 /// Memory offered to [`Transport::register`](super::Transport::register).
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[doc(alias("memory region", "MR"))]
 pub struct Region {
     /// Its first byte.
     pub data: *mut u8,

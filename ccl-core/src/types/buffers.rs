@@ -25,7 +25,7 @@ impl RawBuffers {
         }
     }
 
-    /// Checks `call`, then refuses null, misaligned and partly overlapping buffers. Returns
+    /// Checks `call`, then rejects null, misaligned and partly overlapping buffers. Returns
     /// whether the call is in place.
     #[inline]
     pub fn check(&self, call: &Call, rank: usize, ranks: usize) -> Result<bool> {
@@ -51,7 +51,7 @@ impl RawBuffers {
     }
 }
 
-/// How far into the `other` buffer the one on `side` starts, in place.
+/// In place, the offset of the buffer on `side` within the `other` buffer.
 #[inline(always)]
 fn skipped_bytes(call: &Call, rank: usize, side: Side, other: Side) -> usize {
     let within_other = !call.collective.is_per_rank(side)
@@ -85,12 +85,12 @@ pub(crate) enum BufferFault {
     Overlap,
 }
 
-/// What a checked call asks of one rank's buffers.
+/// The sizes, alignment and overlap that a checked call requires of one rank's buffers.
 #[derive(Clone, Copy)]
 pub(crate) struct BufferSpec {
     bytes: [usize; 2],
     align: usize,
-    /// From the input's address to the output's, in place. It wraps.
+    /// In place, the output's address minus the input's, wrapping. `None` if it cannot be in place.
     in_place_gap: Option<usize>,
     /// Whether the call, when in place, changes the bytes of its input.
     changes_input: bool,
@@ -122,7 +122,7 @@ impl BufferSpec {
         self.changes_input && matches!(self.check(buffers), Ok(true))
     }
 
-    /// Whether `buffers` are in place.
+    /// Validates `buffers`, and returns whether they are in place.
     #[inline]
     pub fn check(&self, buffers: RawBuffers) -> Result<bool, BufferFault> {
         let extent = |side, start: usize| {

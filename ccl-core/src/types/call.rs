@@ -1,4 +1,4 @@
-//! What a caller asks for, apart from where its buffers are.
+//! The arguments of a call, except its buffers.
 
 use alloc::sync::Arc;
 use core::ops::Range;
@@ -11,19 +11,24 @@ pub const MAX_RANKS: usize = 1 << 20;
 /// Parts and chunks start at multiples of this many bytes within their segment.
 pub const CHUNK_ALIGN: usize = 64;
 
-/// How many elements each segment has. Segments lie back to back, in rank order.
+/// How many elements each segment has.
+///
+/// A segment is the data of one rank, or for one peer. In a buffer that holds several, such as the
+/// output of an all-gather, they lie back to back in rank order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Counts {
     /// The same for every segment: NCCL's `count`.
     Even(usize),
     /// For all-gather and reduce-scatter: where each rank's segment ends. All ranks agree.
+    #[doc(alias("allgatherv", "reduce_scatterv"))]
     PerRank(Arc<[usize]>),
     /// For all-to-all: where the segment for and from each peer ends.
+    #[doc(alias = "alltoallv")]
     PerPair {
-        /// Ends in the input.
+        /// The end offsets in the input, in elements.
         send: Arc<[usize]>,
-        /// Ends in the output.
+        /// The end offsets in the output, in elements.
         receive: Arc<[usize]>,
     },
 }
@@ -69,7 +74,7 @@ impl Counts {
     }
 }
 
-/// Saturates, so that an overflow is refused by [`Call::check`] like any size that is too large.
+/// Saturates, so that an overflow is rejected by [`Call::check`] like any oversized call.
 fn ends(counts: &[usize]) -> Arc<[usize]> {
     let mut end = 0_usize;
     let advance = |count: &usize| {
@@ -152,7 +157,8 @@ impl Call {
         }
     }
 
-    /// Refuses a call that cannot be right, whatever its buffers.
+    /// Rejects a call whose arguments are invalid. [`RawBuffers::check`](super::RawBuffers::check)
+    /// checks its buffers too.
     #[inline(always)]
     pub fn check(&self, rank: usize, ranks: usize) -> Result<()> {
         if self.root >= ranks {
@@ -175,7 +181,7 @@ impl Call {
             self.check_whole_elements(op.element_bytes(), ranks)?;
         }
         let limit = isize::MAX as usize >> self.data_type.size().trailing_zeros();
-        // Every rank checks the root's length, so that all of them refuse the call or none.
+        // Every rank checks the root's length, so that all of them reject the call or none.
         if self.longer_len(self.root, ranks).max(self.longer_len(rank, ranks)) > limit {
             return Err(too_long(limit, self.data_type));
         }
@@ -240,7 +246,7 @@ impl Call {
     }
 }
 
-// These take values, since a reference would keep the fields of an inlined call from folding.
+// These take values: a reference to the `Call` would stop constant folding in inlined callers.
 
 #[cold]
 fn bad_root(collective: Collective, root: usize, ranks: usize) -> Error {

@@ -148,13 +148,14 @@ pub(crate) enum AcceptedCounts {
     EvenOrPerRank,
     EvenOrPerPair,
 }
+
 impl fmt::Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
     }
 }
 
-/// Takes a name whatever its letter case and punctuation, as in `AllReduce` or `all-reduce`.
+/// Parses a name, ignoring letter case, `_` and `-`, as in `AllReduce` or `all-reduce`.
 impl FromStr for Collective {
     type Err = Error;
 

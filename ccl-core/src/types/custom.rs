@@ -8,12 +8,13 @@ use bytemuck::Pod;
 
 use crate::types::{CHUNK_ALIGN, Term};
 
-/// A way to reduce host buffers, which [`Op::custom`](crate::types::Op::custom) makes an operator of.
+/// A user-defined reduction for host buffers. [`Op::custom`](super::Op::custom) makes it an operator.
+#[doc(alias("MPI_Op_create", "user-defined operator"))]
 pub trait Reduction: 'static {
-    /// What it works on, of 1 to 64 bytes.
+    /// The element type, of 1 to 64 bytes.
     type Element: Pod;
 
-    /// Tells it from other reductions, so that ranks that disagree are caught.
+    /// A unique name. Ranks compare it to detect that they passed different reductions.
     const NAME: &'static str;
 
     /// Combines two values. It must be associative. It must also be commutative, except in
@@ -29,7 +30,7 @@ struct Table {
     run: unsafe fn(&[Term], &[*mut u8], usize),
 }
 
-/// A [`Reduction`], at run time.
+/// A type-erased [`Reduction`].
 #[derive(Clone, Copy)]
 pub struct CustomOp(&'static Table);
 

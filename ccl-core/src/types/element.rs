@@ -12,6 +12,7 @@ use crate::types::{F8E4M3, F8E5M2};
 #[non_exhaustive]
 #[repr(u8)]
 #[allow(missing_docs)]
+#[doc(alias("ncclDataType_t", "dtype"))]
 pub enum DataType {
     // The first twelve have NCCL's numbers.
     I8,

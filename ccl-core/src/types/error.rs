@@ -7,11 +7,12 @@ use core::fmt::{self, Display};
 /// The result of a ccl call.
 pub type Result<T, E = Error> = core::result::Result<T, E>;
 
-/// What went wrong, for programs. [`Error`]'s text says it for people.
+/// The class of an [`Error`], for programs to match on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "ncclResult_t")]
 pub enum ErrorKind {
-    /// A call was refused. Nothing was written, and the communicator is still usable.
+    /// A call was rejected. Nothing was written, and the communicator is still usable.
     InvalidArgument,
     /// A setting has a bad value, or conflicts with another rank's.
     InvalidSetting,
@@ -27,7 +28,7 @@ pub enum ErrorKind {
     PeerLost,
     /// A peer sent something that ccl never sends.
     Protocol,
-    /// A wait outlasted its limit.
+    /// A wait timed out.
     Timeout,
     /// The communicator was aborted.
     Aborted,
@@ -38,7 +39,6 @@ pub enum ErrorKind {
 /// `{:?}` prints the same sentence as `{}`, so a `main` that returns [`Result`] ends with a
 /// readable message. `{:#?}` prints the fields.
 #[derive(Clone, PartialEq, Eq)]
-#[doc(alias = "ncclResult_t")]
 pub struct Error(Box<Details>);
 
 #[derive(Clone, PartialEq, Eq)]
@@ -65,7 +65,7 @@ impl Error {
         Self::new(ErrorKind::InvalidArgument, problem, remedy)
     }
 
-    /// For bytes from `peer` that are not the `expected` thing.
+    /// A protocol error: `peer` sent bytes that do not parse as `expected`.
     #[cold]
     pub fn garbled(peer: usize, expected: impl Display) -> Self {
         let problem = format_args!("rank {peer} sent something that is not {expected}");

@@ -4,7 +4,8 @@ use alloc::vec::Vec;
 
 use crate::types::Result;
 
-/// A slow, blocking channel between all ranks, used only in set-up.
+/// The bootstrap all-gather: a slow, blocking, out-of-band channel, used only during set-up.
+#[doc(alias("bootstrap", "bootstrap all-gather", "out-of-band", "OOB"))]
 pub trait Exchange {
     /// This rank.
     fn rank(&self) -> usize;

@@ -10,8 +10,9 @@ use crate::types::{Error, Result};
 
 type Watcher = Box<dyn FnOnce(&Error) + Send>;
 
-/// The first failure of a communicator. Reading it is one atomic load.
+/// A communicator's asynchronous error: its first failure. Reading it is one atomic load.
 #[derive(Default)]
+#[doc(alias("async error", "ncclCommGetAsyncError"))]
 pub struct Health {
     failure: Once<Error>,
     watchers: Mutex<Vec<Watcher>>,
@@ -24,7 +25,7 @@ impl Health {
         self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Records `error` unless another came first, and returns the one that stands.
+    /// Records `error` unless another came first, and returns the first.
     pub fn fail(&self, error: Error) -> Error {
         let failure = self.failure.call_once(|| error);
         let watchers = core::mem::take(&mut *self.watchers.lock());

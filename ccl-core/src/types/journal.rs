@@ -1,4 +1,4 @@
-//! A rank's recent and current calls. An executor writes them, and any thread may read them.
+//! The flight recorder: a rank's recent calls. An executor writes them, and any thread may read.
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
@@ -12,10 +12,10 @@ use crate::types::{Call, Side, Signature};
 
 /// Few enough to stay in the first-level cache.
 const HOST_SLOTS: usize = 64;
-/// More than a stream can hold back, so that the running call is still on record.
+/// More launches than a stream can queue, so that the running call is not yet overwritten.
 const STREAM_SLOTS: usize = 4096;
 
-/// Calls that are numbered together.
+/// Calls that share one counter of sequence numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Series {
     Collectives,
@@ -40,7 +40,7 @@ impl Series {
         }
     }
 
-    /// The series in which other ranks answer this one of `rank`.
+    /// The series of the matching calls on other ranks, for this series on `rank`.
     pub(crate) fn counterpart(self, rank: usize) -> Self {
         match self {
             Self::Collectives => Self::Collectives,
@@ -67,7 +67,7 @@ impl Series {
     }
 }
 
-/// Whether a series whose latest call is `latest` has got to `sequence`. The numbers wrap.
+/// Whether a series whose latest call is `latest` has reached `sequence`. The numbers wrap.
 pub(crate) fn has_reached(latest: u32, sequence: u32) -> bool {
     latest.wrapping_sub(sequence).cast_signed() >= 0
 }
@@ -82,7 +82,7 @@ pub struct CallRecord {
     pub(crate) is_finished: bool,
     /// The thread that is blocked in the call or the stream that holds it, or 0.
     pub(crate) caller: u64,
-    /// For a stream's call, its place among all launches of the process. Otherwise 0.
+    /// For a stream's call, its number among all launches of the process. Otherwise 0.
     pub(crate) launch: u64,
 }
 
@@ -119,28 +119,29 @@ struct Slot {
 
 type Progress = Box<dyn Fn() -> u64 + Send + Sync>;
 
-/// The record of one rank of one communicator.
+/// The flight recorder of one rank of one communicator: a ring buffer of its recent calls.
 ///
-/// One thread at a time writes it, with plain stores. Readers never hold that thread up.
+/// One thread at a time writes it, with plain stores. Readers never block that thread.
+#[doc(alias("flight recorder", "FlightRecorder"))]
 pub struct Journal {
     slots: Once<Box<[Slot]>>,
     posted: AtomicU64,
     /// The sequence number of each series' latest call.
     sequences: Box<[AtomicU32]>,
     caller: AtomicU64,
-    has_changed_hands: AtomicBool,
+    has_several_callers: AtomicBool,
     progress: Once<Progress>,
 }
 
 impl Journal {
-    /// An empty record for a communicator of `ranks` ranks.
+    /// An empty journal for a communicator of `ranks` ranks.
     pub fn new(ranks: usize) -> Self {
         Self {
             slots: Once::new(),
             posted: AtomicU64::new(0),
             sequences: (0..=2 * ranks).map(|_| AtomicU32::new(0)).collect(),
             caller: AtomicU64::new(0),
-            has_changed_hands: AtomicBool::new(false),
+            has_several_callers: AtomicBool::new(false),
             progress: Once::new(),
         }
     }
@@ -150,7 +151,7 @@ impl Journal {
     pub fn set_caller(&self, thread: u64) {
         let previous = self.caller.load(Relaxed);
         if previous != thread {
-            self.has_changed_hands.fetch_or(previous != 0, Relaxed);
+            self.has_several_callers.fetch_or(previous != 0, Relaxed);
             self.caller.store(thread, Relaxed);
         }
     }
@@ -170,8 +171,8 @@ impl Journal {
         }
     }
 
-    /// For calls that a device runs in order: `progress` gives the number of the last to have
-    /// finished. Call this before the first launch.
+    /// Tracks calls that a GPU runs in order. `progress` returns the number of the last one that
+    /// has finished. Call this before the first launch.
     pub fn follow(&self, progress: impl Fn() -> u64 + Send + Sync + 'static) {
         self.slots.call_once(|| slots(STREAM_SLOTS));
         self.progress.call_once(|| Box::new(progress));
@@ -185,23 +186,23 @@ impl Journal {
         self.write(series, signature, stream, launch)
     }
 
-    /// The calls on record, oldest first.
+    /// The calls that are still recorded, oldest first.
     pub fn recent(&self) -> Vec<CallRecord> {
-        let (posted, finished) = (self.posted(), self.followed());
+        let (posted, finished) = (self.posted(), self.finished_on_device());
         let kept = self.slots.get().map_or(0, |slots| slots.len() as u64);
         let numbers = posted.saturating_sub(kept) + 1..=posted;
         numbers.filter_map(|number| self.read(number, finished)).collect()
     }
 
-    /// The calls on record that have not finished, oldest first.
+    /// The recorded calls that have not finished, oldest first.
     pub(crate) fn unfinished(&self) -> impl Iterator<Item = CallRecord> {
-        let (posted, finished) = (self.posted(), self.followed());
+        let (posted, finished) = (self.posted(), self.finished_on_device());
         let kept = self.slots.get().map_or(0, |slots| slots.len() as u64);
         let numbers = posted.saturating_sub(kept).max(finished).saturating_add(1)..=posted;
         numbers.filter_map(move |it| self.read(it, finished)).filter(|call| !call.is_finished)
     }
 
-    /// How far each series that has been used has finished.
+    /// For each series in use, the sequence number up to which all calls have finished.
     pub(crate) fn finished(&self) -> Vec<(Series, u32)> {
         let all = (0..self.sequences.len()).map(Series::at).map(|it| (it, self.sequence(it)));
         let mut finished: Vec<_> = all.filter(|(_, sequence)| *sequence != 0).collect();
@@ -228,10 +229,10 @@ impl Journal {
 
     /// The thread that called last, and whether it is the only one that ever has.
     pub(crate) fn caller(&self) -> (u64, bool) {
-        (self.caller.load(Relaxed), !self.has_changed_hands.load(Relaxed))
+        (self.caller.load(Relaxed), !self.has_several_callers.load(Relaxed))
     }
 
-    fn followed(&self) -> u64 {
+    fn finished_on_device(&self) -> u64 {
         self.progress.get().map_or(0, |progress| progress())
     }
 

@@ -13,6 +13,7 @@ pub const MIN_MESSAGE_LIMIT: usize = 4096;
 #[repr(u8)]
 pub enum LinkClass {
     /// Two ranks on one GPU.
+    #[doc(alias = "same GPU")]
     SameCard,
     /// GPUs joined by NVLink.
     NvLink,
@@ -32,15 +33,16 @@ pub struct LinkCost {
     pub class: LinkClass,
     /// Nanoseconds from sending an empty message until the peer has it.
     pub latency_ns: u32,
-    /// Nanoseconds for which each message keeps a rank busy.
+    /// Nanoseconds of processor time that a rank spends on each message.
     pub overhead_ns: u32,
     /// Bandwidth in one direction, in megabytes per second.
     pub bytes_per_us: u32,
     /// The largest payload of one message, in bytes.
     pub max_message: u32,
-    /// The payload that streams best, in bytes.
+    /// The payload size with the best throughput, in bytes.
     pub best_message: u32,
-    /// How many links to one peer it takes to reach the bandwidth.
+    /// How many parallel links to one peer reach the full bandwidth: NCCL's channels.
+    #[doc(alias("channels", "nChannels"))]
     pub stripes: u8,
 }
 
@@ -72,7 +74,7 @@ impl LinkCost {
     }
 }
 
-/// Those figures of a [`LinkCost`] that were measured.
+/// Measured figures that override those of a [`LinkCost`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[allow(missing_docs)]

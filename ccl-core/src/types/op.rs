@@ -5,6 +5,7 @@ use crate::types::{CustomOp, DataType, Element, Reduction};
 /// How a reduction combines the ranks' values. Integers wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias("ncclRedOp_t", "ReduceOp"))]
 pub enum Op {
     /// The sum.
     Sum,
@@ -17,8 +18,9 @@ pub enum Op {
     /// The sum divided by the rank count, toward zero for integers.
     Avg,
     /// The sum, after each rank has multiplied its values by a scalar of its own.
+    #[doc(alias = "ncclRedOpCreatePreMulSum")]
     PreMulSum(Scalar),
-    /// The program's own, for host buffers. See [`Op::custom`].
+    /// A user-defined reduction, for host buffers. See [`Op::custom`].
     Custom(CustomOp),
 }
 

@@ -8,11 +8,12 @@ use siphasher::sip::SipHasher13;
 
 use crate::types::{AcceptedCounts, Call, Collective, Counts, DataType, Op, Side};
 
-/// A call as both ends of a link must see it. Transports carry it as 16 opaque bytes.
+/// The header of a message, which identifies its call. Transports carry it as 16 opaque bytes.
 ///
-/// It spells the call out, so that a mismatch can say what the peer asked for.
+/// It encodes the call's arguments, so that a mismatch can report what the peer asked for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
+#[doc(alias("header", "message header"))]
 pub struct Signature {
     sequence: u32,
     /// From the low end: collective (4 bits), type (4), operator (3), uneven (1), root (20).
@@ -74,13 +75,13 @@ impl Signature {
         }
     }
 
-    /// The signature of the same call under another number.
+    /// The signature of the same call with another sequence number.
     #[inline]
     pub(crate) fn renumbered(self, sequence: u32) -> Self {
         Self { sequence, ..self }
     }
 
-    /// The call's number.
+    /// The call's sequence number.
     pub fn sequence(&self) -> u32 {
         self.sequence
     }

@@ -1,6 +1,6 @@
 //! The operands of a reduction, as schedules, reducers and custom operators all see them.
 
-/// How far along a value is, which says what scaling it still needs.
+/// How far a value has been reduced, which decides the scaling that it still needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Form {
     /// One rank's contribution.
@@ -16,7 +16,7 @@ pub enum Form {
 pub struct Term {
     /// Where its elements start.
     pub data: *const u8,
-    /// What it is.
+    /// How far it has been reduced.
     pub form: Form,
     /// Whether it is this rank's input.
     pub own: bool,

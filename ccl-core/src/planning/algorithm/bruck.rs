@@ -1,4 +1,4 @@
-//! Bruck's algorithm: each rank's reach doubles with every exchange, for any number of ranks.
+//! Bruck's algorithm, for any number of ranks: the distance to the partner doubles in each step.
 //! Messages hold runs of segments, so the group must be in rank order.
 
 use super::direct::keep_own;

@@ -33,7 +33,7 @@ pub(super) fn reduce_in_parts(lane: &mut Lane, group: &Group, root: u32) {
 pub(super) fn broadcast_in_parts(lane: &mut Lane, group: &Group) {
     let (own, parts) = (Blocks::one(group.me), Shares::consecutive(0, Input));
     if group.me == 0 {
-        deal(lane, group, &parts);
+        distribute(lane, group, &parts);
         lane.push(Step::copy(
             own,
             Input.holding(Final),
@@ -85,7 +85,7 @@ fn collect(lane: &mut Lane, group: &Group, shares: &Shares) {
 }
 
 /// Sends the other members their shares.
-fn deal(lane: &mut Lane, group: &Group, shares: &Shares) {
+fn distribute(lane: &mut Lane, group: &Group, shares: &Shares) {
     let (group, shares) = (group.clone(), shares.clone());
     lane.repeat(1..group.len, move |distance, lane| {
         let member = group.ahead(distance);
@@ -108,7 +108,7 @@ pub(super) fn gather(lane: &mut Lane, group: &Group) {
 /// Member 0 sends every segment.
 pub(super) fn scatter(lane: &mut Lane, group: &Group) {
     if group.me == 0 {
-        deal(lane, group, &Shares::segments(group));
+        distribute(lane, group, &Shares::segments(group));
         keep_own(lane, group);
     } else {
         lane.push(Step::deliver(Blocks::one(group.rank(group.me)), group.link(0), Output));
@@ -118,7 +118,7 @@ pub(super) fn scatter(lane: &mut Lane, group: &Group) {
 /// Sends to all, then receives from all.
 pub(super) fn all_to_all(lane: &mut Lane, group: &Group) {
     let segments = Shares::segments(group);
-    deal(lane, group, &segments);
+    distribute(lane, group, &segments);
     keep_own(lane, group);
     collect(lane, group, &segments);
 }

@@ -1,4 +1,4 @@
-//! The ranks that take part in one phase of an algorithm, and the blocks that each answers for.
+//! The ranks that take part in one phase of an algorithm, and the blocks that each owns.
 
 use alloc::sync::Arc;
 
@@ -14,7 +14,7 @@ pub(super) struct Group {
     pub len: u32,
     pub me: u32,
     channel: u8,
-    /// Each member's rank, and the form of what it brings to a reduction.
+    /// Each member's rank, and the form of its contribution to a reduction.
     members: Table<(u32, Form)>,
 }
 
@@ -31,18 +31,18 @@ impl Group {
     /// All ranks, host by host, with fast links between neighbours. It starts with `first` and the
     /// rest of that rank's host, so that a chain enters each host once.
     pub fn in_ring(topology: &Topology, rank: u32, first: u32) -> Self {
-        Self::in_line(&topology.placement, rank, first, false)
+        Self::in_order(&topology.placement, rank, first, false)
     }
 
     /// The same, with fast links between members whose numbers differ in one bit.
     pub fn in_cube(topology: &Topology, rank: u32, first: u32) -> Self {
-        Self::in_line(&topology.cube, rank, first, true)
+        Self::in_order(&topology.cube, rank, first, true)
     }
 
-    fn in_line(placement: &Arc<Placement>, rank: u32, first: u32, is_cube: bool) -> Self {
+    fn in_order(placement: &Arc<Placement>, rank: u32, first: u32, is_cube: bool) -> Self {
         let (ranks, (host, shift)) = (placement.ranks(), placement.locate(first));
         let (start, size) = (placement.starts[host as usize], placement.on(host).len() as u32);
-        // Turning a ring and mirroring a cube both keep neighbours together.
+        // Rotating a ring and mirroring a cube both keep neighbours together.
         let moved = move |place: u32, turn: u32| match place < size {
             true if is_cube && size.is_power_of_two() => place ^ shift,
             true => (place + turn) % size,
@@ -51,7 +51,7 @@ impl Group {
         let me = moved((placement.position[rank as usize] + ranks - start) % ranks, size - shift);
         let placement = placement.clone();
         Self::of_ranks(ranks, me, move |member| {
-            placement.line[((start + moved(member, shift)) % ranks) as usize]
+            placement.order[((start + moved(member, shift)) % ranks) as usize]
         })
     }
 
@@ -62,8 +62,8 @@ impl Group {
         Self::of_ranks(len, me, move |member| placement.on(host)[member as usize])
     }
 
-    /// One rank of each host, which speaks for that host: the one at `index` in its line, counting
-    /// round and round on a host with fewer ranks.
+    /// The rank at local `index` on each host, which represents that host. On a host with fewer
+    /// ranks, `index` wraps around.
     pub fn rail(placement: &Arc<Placement>, rank: u32, index: u32) -> Self {
         let (len, me) = (placement.hosts(), placement.host[rank as usize]);
         let placement = placement.clone();
@@ -75,7 +75,7 @@ impl Group {
         Self { len, me, channel: 0, members: Arc::new(member) }
     }
 
-    /// The same circle of members, numbered from `first`.
+    /// The same ring of members, numbered from `first`.
     pub fn starting_at(&self, first: u32) -> Self {
         let (len, members) = (self.len, self.members.clone());
         let members = Arc::new(move |member| members((member + first) % len));
@@ -91,7 +91,7 @@ impl Group {
         (self.members)(member).0
     }
 
-    /// The form of what `member` brings to a reduction.
+    /// The form of `member`'s contribution to a reduction.
     pub fn form(&self, member: u32) -> Form {
         (self.members)(member).1
     }
@@ -100,29 +100,29 @@ impl Group {
         Operand::Link { peer: self.rank(member), channel: self.channel }
     }
 
-    /// What `member` brings to a reduction: at `own` for this rank, else on the link from it.
+    /// The contribution of `member` to a reduction: at `own` for this rank, else on the link from it.
     pub fn contribution(&self, member: u32, own: Operand) -> Source {
         if member == self.me { own } else { self.link(member) }.holding(self.form(member))
     }
 
-    /// The member `distance` places after this one, round the circle.
+    /// The member `distance` places after this one, wrapping around.
     pub fn ahead(&self, distance: u32) -> u32 {
         (self.me + distance) % self.len
     }
 
-    /// The member `distance` places before this one, round the circle.
+    /// The member `distance` places before this one, wrapping around.
     pub fn behind(&self, distance: u32) -> u32 {
         (self.me + self.len - distance) % self.len
     }
 
-    /// Links to all other members. Each starts with its successor, so that no member is
-    /// everybody's first.
+    /// Links to all other members. Each starts with its successor, so that all members
+    /// do not send to the same one first.
     pub fn others(&self) -> impl Iterator<Item = Operand> + '_ {
         (1..self.len).map(|distance| self.link(self.ahead(distance)))
     }
 }
 
-/// The blocks that one member reduces or hands out.
+/// The blocks that one member reduces or distributes.
 #[derive(Clone, Copy)]
 pub(super) struct Share {
     pub blocks: Blocks,

@@ -29,9 +29,10 @@ use crate::planning::topology::Topology;
 use crate::types::Form::{Final, Raw};
 use crate::types::{Collective, Error, Result, Side};
 
-/// A way to carry out collectives. Each applies to some of them.
+/// An algorithm for collectives. Each applies to only some of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
+#[doc(alias = "NCCL_ALGO")]
 pub enum Algorithm {
     /// Every value goes straight to each rank that needs it, and is reduced there in rank order.
     /// It applies to every collective.
@@ -42,31 +43,34 @@ pub enum Algorithm {
     Star,
     /// Ranks talk to their two neighbours only. With a root, it is a chain.
     Ring,
-    /// Two binary trees, in which each rank is a leaf at least once.
+    /// A double binary tree: each rank is a leaf in at least one of the two.
     Tree,
     /// One binomial tree.
     Binomial,
     /// Recursive doubling.
     Doubling,
     /// Recursive halving, then doubling.
+    #[doc(alias = "Rabenseifner")]
     Halving,
     /// Bruck's all-gather, and its reverse.
     Bruck,
     /// An all-to-all with one partner at a time.
     Pairwise,
     /// One algorithm within hosts and another between them.
+    #[doc(alias = "hierarchical")]
     TwoLevel(Within, Across),
 }
 
 /// What [`Algorithm::TwoLevel`] does within a host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
+#[doc(alias("intra-node", "intranode"))]
 pub enum Within {
-    /// One rank speaks for the host.
+    /// One leader rank carries all of the host's traffic to other hosts.
     Star,
-    /// Each rank speaks for a slice, and exchanges it directly with the others.
+    /// Each rank carries a slice between hosts, and exchanges it directly with its local peers.
     Direct,
-    /// Each rank speaks for a slice, which goes round a ring.
+    /// Each rank carries a slice between hosts, which goes round a ring of its local peers.
     Ring,
 }
 
@@ -74,6 +78,7 @@ pub enum Within {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 #[allow(missing_docs)]
+#[doc(alias("inter-node", "internode"))]
 pub enum Across {
     Doubling,
     Binomial,
@@ -176,7 +181,7 @@ impl Algorithm {
             }
             _ => return false,
         };
-        placement.ranks().is_power_of_two() && placement.line.is_sorted()
+        placement.ranks().is_power_of_two() && placement.order.is_sorted()
     }
 
     pub(crate) fn channels(self) -> u8 {
@@ -241,7 +246,7 @@ impl Algorithm {
         let placement = &topology.placement;
         let by_rank = &Group::by_rank(placement.ranks(), rank);
         let from_root = &by_rank.starting_at(root);
-        let line = &match self {
+        let order = &match self {
             Self::Ring => Group::in_ring(topology, rank, root),
             _ => Group::in_cube(topology, rank, root),
         };
@@ -270,11 +275,11 @@ impl Algorithm {
                     direct::all_gather(lane, by_rank, &parts(Output));
                 }
                 Self::Star => Tree::Star.all_reduce(lane, by_rank, whole, Input),
-                Self::Ring => ring::all_reduce(lane, line, 0, Input),
-                Self::Tree => return Some(tree::double_all_reduce(line).collect()),
-                Self::Binomial => Tree::Binomial.all_reduce(lane, line, whole, Input),
-                Self::Doubling => recursive::doubling(lane, line, 0, Input),
-                Self::Halving => recursive::halving(lane, line, 0, Input),
+                Self::Ring => ring::all_reduce(lane, order, 0, Input),
+                Self::Tree => return Some(tree::double_all_reduce(order).collect()),
+                Self::Binomial => Tree::Binomial.all_reduce(lane, order, whole, Input),
+                Self::Doubling => recursive::doubling(lane, order, 0, Input),
+                Self::Halving => recursive::halving(lane, order, 0, Input),
                 Self::TwoLevel(within, across) => return Some(levels(within).all_reduce(across)),
                 Self::Bruck | Self::Pairwise => return None,
             },
@@ -282,7 +287,7 @@ impl Algorithm {
                 Self::OneShot => direct::reduce(lane, by_rank, root),
                 Self::TwoShot => direct::reduce_in_parts(lane, by_rank, root),
                 Self::Ring | Self::Binomial => {
-                    spanning(self).reduce(lane, line, whole, Input, result)
+                    spanning(self).reduce(lane, order, whole, Input, result)
                 }
                 Self::TwoLevel(within, across) => {
                     levels(within).reduce(lane, root, spanning(across.flat()))
@@ -292,7 +297,7 @@ impl Algorithm {
             Broadcast => match self {
                 Self::OneShot => Tree::Star.broadcast(lane, from_root, whole, Input),
                 Self::TwoShot => direct::broadcast_in_parts(lane, from_root),
-                Self::Ring | Self::Binomial => spanning(self).broadcast(lane, line, whole, Input),
+                Self::Ring | Self::Binomial => spanning(self).broadcast(lane, order, whole, Input),
                 Self::TwoLevel(within, across) => {
                     levels(within).broadcast(lane, root, spanning(across.flat()))
                 }
@@ -300,27 +305,27 @@ impl Algorithm {
             },
             AllGather => match self {
                 Self::OneShot => direct::all_gather(lane, by_rank, &parts(Input)),
-                Self::Ring => ring::all_gather(lane, line, &Shares::segments(line)),
+                Self::Ring => ring::all_gather(lane, order, &Shares::segments(order)),
                 Self::Bruck => bruck::all_gather(lane, by_rank),
                 Self::TwoLevel(within, _) => levels(within).all_gather(lane),
                 _ => return None,
             },
             ReduceScatter => match self {
                 Self::OneShot => direct::reduce_scatter(lane, by_rank, &parts(Input), result),
-                Self::Ring => ring::reduce_scatter(lane, line, &Shares::segments(line), result),
+                Self::Ring => ring::reduce_scatter(lane, order, &Shares::segments(order), result),
                 Self::Bruck => bruck::reduce_scatter(lane, by_rank),
                 Self::TwoLevel(within, _) => levels(within).reduce_scatter(lane),
                 _ => return None,
             },
             Gather => match self {
                 Self::OneShot => direct::gather(lane, from_root),
-                Self::Ring => ring::gather(lane, line),
+                Self::Ring => ring::gather(lane, order),
                 Self::Binomial => tree::binomial_gather(lane, from_root),
                 _ => return None,
             },
             Scatter => match self {
                 Self::OneShot => direct::scatter(lane, from_root),
-                Self::Ring => ring::scatter(lane, line),
+                Self::Ring => ring::scatter(lane, order),
                 Self::Binomial => tree::binomial_scatter(lane, from_root),
                 _ => return None,
             },

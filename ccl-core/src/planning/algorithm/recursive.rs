@@ -22,8 +22,8 @@ pub(super) fn doubling(lane: &mut Lane, group: &Group, block: u32, own: Operand)
     });
 }
 
-/// Partners split what they hold until each has one block, then retrace their steps with the
-/// results. It covers one block per corner, from `first` on. The nearest partners swap the most.
+/// A reduce-scatter by recursive halving, then an all-gather by recursive doubling. It covers one
+/// block per corner, from `first` on. The nearest partners exchange the most data.
 pub(super) fn halving(lane: &mut Lane, group: &Group, first: u32, own: Operand) {
     let span = corners(group.len) / 2;
     let halves = [first, first + span].map(|first| Blocks { first, span });

@@ -12,7 +12,7 @@ pub(super) fn all_reduce(lane: &mut Lane, group: &Group, first: u32, own: Operan
     all_gather(lane, group, &Shares::consecutive(first, Output));
 }
 
-/// Each share starts after its owner and grows on its way round, to end at the owner's `result`.
+/// Each share starts at its owner's successor, is reduced at every hop, and ends in `result`.
 pub(super) fn reduce_scatter(lane: &mut Lane, group: &Group, shares: &Shares, result: Source) {
     let (len, passing) = (group.len, group.link(group.ahead(1)).holding(Partial));
     if let Some(Share { blocks, at }) = shares.of(group.behind(1)) {

@@ -7,7 +7,7 @@ use crate::planning::topology::fixtures::{
 };
 
 /// The blocks that each host sends to other hosts, and the blocks in a segment.
-fn sent_abroad(
+fn sent_to_other_hosts(
     algorithm: Algorithm,
     collective: Collective,
     root: usize,
@@ -57,7 +57,7 @@ fn two_level_algorithms_send_the_least_possible_between_hosts() {
             assert!(algorithms.peek().is_some());
             for algorithm in algorithms {
                 for root in 0..topology.ranks() {
-                    let (sent, parts) = sent_abroad(algorithm, collective, root, &topology);
+                    let (sent, parts) = sent_to_other_hosts(algorithm, collective, root, &topology);
                     assert_eq!(
                         sent.iter().sum::<u32>(),
                         segments * parts,
@@ -73,7 +73,7 @@ fn two_level_algorithms_send_the_least_possible_between_hosts() {
 fn a_ring_between_hosts_loads_them_all_alike() {
     for topology in clusters() {
         let algorithm = Algorithm::TwoLevel(Within::Direct, Across::Ring);
-        let (sent, _) = sent_abroad(algorithm, Collective::AllReduce, 0, &topology);
+        let (sent, _) = sent_to_other_hosts(algorithm, Collective::AllReduce, 0, &topology);
         assert!(sent.iter().all(|blocks| *blocks == sent[0]), "{sent:?}");
     }
 }
@@ -82,7 +82,8 @@ fn a_ring_between_hosts_loads_them_all_alike() {
 fn a_flat_chain_enters_each_host_once() {
     for topology in clusters() {
         for root in 0..topology.ranks() {
-            let (sent, _) = sent_abroad(Algorithm::Ring, Collective::Broadcast, root, &topology);
+            let (sent, _) =
+                sent_to_other_hosts(Algorithm::Ring, Collective::Broadcast, root, &topology);
             assert_eq!(sent.iter().sum::<u32>() as usize, topology.hosts() - 1);
         }
     }

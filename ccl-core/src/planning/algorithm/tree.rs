@@ -106,8 +106,8 @@ pub(super) fn half_of_double(group: &Group, half: u32) -> Group {
     group.starting_at(half).on_channel(half as u8)
 }
 
-/// Runs `up` and `down` in lanes of their own, so that later chunks climb while earlier ones
-/// descend. A root keeps both in one lane, as its way down starts from its own result.
+/// Runs `up` and `down` in separate lanes, so that later chunks are reduced while earlier ones are
+/// broadcast. A root keeps both in one lane, as its broadcast reads its own result.
 pub(super) fn both_ways(
     is_root: bool,
     up: impl FnOnce(&mut Lane),

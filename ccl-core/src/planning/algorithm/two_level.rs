@@ -54,8 +54,8 @@ impl TwoLevel {
         Self { placement: placement.clone(), rank, local: Group::on_host(placement, rank), within }
     }
 
-    /// Each host reduces slice `i` at its `i`th rank, those ranks all-reduce it, and each hands
-    /// it out at home.
+    /// Each host reduces slice `i` at its `i`th rank. Those ranks all-reduce it between hosts, and
+    /// each sends the result to its local peers.
     pub fn all_reduce(&self, across: Across) -> Vec<Lane> {
         let slices = self.within.slices(&self.placement);
         let (width, span) = across.blocks_and_span(self.placement.hosts());
@@ -72,14 +72,14 @@ impl TwoLevel {
                 let (rail, blocks) = (rail.as_ref(), Blocks::one(first + half));
                 let rail = rail.map(|rail| half_of_double(rail, half));
                 let up = |lane: &mut Lane| {
-                    self.on_channel(half).reduce_scatter_here(lane, &piece(half, Input), result);
+                    self.on_channel(half).reduce_scatter_locally(lane, &piece(half, Input), result);
                     if let Some(rail) = &rail {
                         Tree::Binary.reduce(lane, rail, blocks, own, Output.holding(Final));
                     }
                 };
                 let down = |lane: &mut Lane| {
                     rail.iter().for_each(|rail| Tree::Binary.broadcast(lane, rail, blocks, Output));
-                    self.on_channel(2 + half).all_gather_here(lane, &piece(half, Output));
+                    self.on_channel(2 + half).all_gather_locally(lane, &piece(half, Output));
                 };
                 let is_root = |rail: &Group| Tree::Binary.parent(rail.me, rail.len).is_none();
                 both_ways(rail.as_ref().is_some_and(is_root), up, down)
@@ -89,7 +89,7 @@ impl TwoLevel {
 
         let (mut lane, this) = (Lane::default(), self.clone());
         lane.repeat(0..width / span, move |index, lane| {
-            this.reduce_scatter_here(lane, &piece(index, Input), result);
+            this.reduce_scatter_locally(lane, &piece(index, Input), result);
         });
         if let Some(rail) = &rail {
             match across {
@@ -101,12 +101,12 @@ impl TwoLevel {
         }
         let this = self.clone();
         lane.repeat(0..width / span, move |index, lane| {
-            this.all_gather_here(lane, &piece(index, Output));
+            this.all_gather_locally(lane, &piece(index, Output));
         });
         alloc::vec![lane]
     }
 
-    /// The segment of a host's `i`th rank goes round rail `i`, and is handed out on each host.
+    /// The segment of a host's `i`th rank goes round rail `i`, and is then shared within each host.
     pub fn all_gather(&self, lane: &mut Lane) {
         let this = self.clone();
         lane.repeat(0..self.passes(), move |pass, lane| {
@@ -116,7 +116,7 @@ impl TwoLevel {
         });
         let this = self.clone();
         lane.repeat(0..self.passes() * self.placement.hosts(), move |slot, lane| {
-            this.all_gather_here(lane, &this.batch(slot, Output));
+            this.all_gather_locally(lane, &this.batch(slot, Output));
         });
     }
 
@@ -124,7 +124,7 @@ impl TwoLevel {
     pub fn reduce_scatter(&self, lane: &mut Lane) {
         let (this, hosts) = (self.clone(), self.placement.hosts());
         lane.repeat(0..self.passes() * hosts, move |slot, lane| {
-            this.reduce_scatter_here(
+            this.reduce_scatter_locally(
                 lane,
                 &this.batch(slot, Input),
                 Scratch(slot).holding(Partial),
@@ -204,7 +204,7 @@ impl TwoLevel {
         Self { local: self.local.on_channel(channel as u8), ..self.clone() }
     }
 
-    fn reduce_scatter_here(&self, lane: &mut Lane, shares: &Shares, result: Source) {
+    fn reduce_scatter_locally(&self, lane: &mut Lane, shares: &Shares, result: Source) {
         match self.within {
             _ if self.local.len == 1 => {}
             Within::Ring => ring::reduce_scatter(lane, &self.local, shares, result),
@@ -212,7 +212,7 @@ impl TwoLevel {
         }
     }
 
-    fn all_gather_here(&self, lane: &mut Lane, shares: &Shares) {
+    fn all_gather_locally(&self, lane: &mut Lane, shares: &Shares) {
         match self.within {
             _ if self.local.len == 1 => {}
             Within::Ring => ring::all_gather(lane, &self.local, shares),

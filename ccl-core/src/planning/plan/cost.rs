@@ -3,7 +3,7 @@
 use crate::planning::topology::Topology;
 use crate::types::{LinkClass, LinkCost, MIN_LINK_DEPTH};
 
-/// What a rank loses for each other rank that has to take a turn on its core before it.
+/// The delay, in nanoseconds, for each other rank that runs first on a shared core.
 pub const SWITCH_NS: u32 = 1_500;
 
 /// A reduction reads its sources this many times faster than links within a host move them.
@@ -25,7 +25,7 @@ impl Linear {
         self.per_kib += times * other.per_kib;
     }
 
-    /// The larger of the two in each term, cut so that products with a length cannot overflow.
+    /// The larger of the two in each term, clamped so that products with a length cannot overflow.
     fn max(self, other: Self) -> Self {
         let max = |a: u128, b: u128| a.max(b).min(u64::MAX.into());
         Self { fixed: max(self.fixed, other.fixed), per_kib: max(self.per_kib, other.per_kib) }
@@ -124,7 +124,7 @@ pub(super) struct Phase {
 pub(super) enum Flow {
     /// A round starts when the one before has ended.
     Lockstep,
-    /// Rounds follow each other down a path, at the pace of its busiest rank.
+    /// Rounds follow each other down a path, at the rate of its busiest rank.
     Pipelined,
 }
 
@@ -167,7 +167,7 @@ impl Estimate {
 }
 
 /// Adds up the phases of one round.
-pub(super) struct Tally {
+pub(super) struct CostSum {
     fold_per_kib: u128,
     /// Work and waiting on the longest path.
     path: Linear,
@@ -179,7 +179,7 @@ pub(super) struct Tally {
     total: Linear,
 }
 
-impl Tally {
+impl CostSum {
     pub fn new(media: &Media) -> Self {
         Self {
             fold_per_kib: media.fold_per_kib,
@@ -200,13 +200,13 @@ impl Tally {
         // Processors move the bytes within a host, and each end of a link does half the work.
         let is_copied = nics.is_none() && !is_parallel;
         if is_copied && span > 1 {
-            // Several blocks in one message have to be packed, and cannot be lent.
+            // Several blocks in one message have to be packed, so they cannot go zero-copy.
             per_kib += per_kib / 4;
         }
         let moved = fan * per_kib / if is_copied && !phase.duplex { 2 } else { 1 };
         let queued = nics.map_or(0, |nics| u128::from(phase.per_host) * per_kib / nics);
         let fold = if phase.folds { self.fold_per_kib } else { 0 };
-        // What a network delivers is passed over once in any case, and one reduction hides in that.
+        // Data from a network is read once anyway, so one reduction adds no pass over it.
         let passes = if nics.is_some() { fan - 1 } else { fan + 1 };
         let per_rank = span * (queued.max(moved) + passes * fold);
         let (own, other) = if phase.duplex { (2 * fan, 0) } else { (fan, 1) };

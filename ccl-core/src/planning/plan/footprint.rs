@@ -1,4 +1,4 @@
-//! What an algorithm asks of its most demanding rank, known without building any schedule.
+//! The most resources that an algorithm needs on any rank, computed without building a schedule.
 
 use crate::planning::algorithm::{Algorithm, Within, corners};
 use crate::planning::topology::Topology;

@@ -10,7 +10,7 @@ use crate::types::{CHUNK_ALIGN, Collective, LinkClass, LinkCost};
 /// A rank's scratch, over all stripes.
 pub(super) const MAX_SCRATCH_BYTES: usize = 4 << 20;
 
-/// Each link of a network may cost an open file, and a process may have only 256 for all its calls.
+/// Each network link may use a file descriptor, and a process may have only 256 for all its calls.
 pub(super) const MAX_NETWORK_LINKS: u32 = 48;
 
 /// Each peer costs memory for its links.
@@ -20,14 +20,14 @@ const MAX_PEERS: u32 = 72;
 const SMALL_CHUNK: usize = 4 << 10;
 const PIPELINED_CHUNK: usize = 16 << 10;
 
-/// A stripe pays once its chunk takes this many times as long as handling a message does.
+/// A stripe is worthwhile once its chunk's transfer time is this many times the message overhead.
 const STRIPE_PAYOFF: u64 = 4;
 
 #[derive(Clone, Debug)]
 pub(super) struct Method {
     pub algorithm: Algorithm,
     /// Whether it keeps within the limits on peers.
-    pub is_frugal: bool,
+    pub has_few_peers: bool,
     /// For segments that fit in the cache, and for longer ones.
     estimates: [Estimate; 2],
     parts: usize,
@@ -72,7 +72,8 @@ impl Method {
 
         (largest_chunk >= CHUNK_ALIGN).then(|| Self {
             algorithm,
-            is_frugal: network_peers <= MAX_NETWORK_LINKS && near_peers + far_peers <= MAX_PEERS,
+            has_few_peers: network_peers <= MAX_NETWORK_LINKS
+                && near_peers + far_peers <= MAX_PEERS,
             estimates: [media.in_cache(), *media]
                 .map(|it| phases::estimate(algorithm, collective, topology, &it)),
             parts: algorithm.parts(collective, topology) as usize,

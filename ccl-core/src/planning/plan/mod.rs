@@ -31,12 +31,13 @@ const PAIR_BYTES: usize = 16 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Plan {
-    /// Whose schedule to run.
+    /// The algorithm.
     pub algorithm: Algorithm,
     /// The bytes of each block that move in one round. Longer blocks take several rounds.
     pub chunk_bytes: usize,
-    /// How many copies of the schedule run side by side. Copy `c` takes rounds `c`,
-    /// `c + stripes` and so on, on links of its own.
+    /// How many copies of the schedule run in parallel, like NCCL's channels. Copy `c` takes
+    /// rounds `c`, `c + stripes` and so on, on links of its own.
+    #[doc(alias("channels", "nChannels"))]
     pub stripes: u8,
 }
 
@@ -56,9 +57,9 @@ pub struct Candidate {
 #[derive(Clone, Debug)]
 pub struct Planner {
     topology: Arc<Topology>,
-    /// By collective, with the frugal ones first.
+    /// By collective, with those within the peer limits first.
     methods: Vec<Vec<Method>>,
-    /// Those for this topology, by size.
+    /// The tuning rules for this topology, sorted by size.
     rules: Vec<Rule>,
     is_reproducible: bool,
 }
@@ -74,6 +75,7 @@ impl Planner {
     /// Of `n` ranks, its left subtree has the largest power of two below `n`. The executor must
     /// combine the sources of each step by the same rule. This overrules other restrictions.
     #[must_use]
+    #[doc(alias = "deterministic")]
     pub fn reproducible(mut self) -> Self {
         let is_fixed = |method: &Method| method.algorithm.reduces_in_rank_order();
         for &collective in Collective::ALL.iter().filter(|it| it.reduces()) {
@@ -128,18 +130,18 @@ impl Planner {
     /// and only the chunk size of their plan means anything.
     pub fn plan(&self, call: &Call) -> Plan {
         let (mut methods, bytes) = (self.allowed(call).peekable(), segment_bytes(call));
-        if let Some(method) = self.ruled(call, bytes) {
+        if let Some(method) = self.chosen_by_rule(call, bytes) {
             return method.plan(bytes).0;
         }
-        let has_frugal = methods.peek().is_some_and(|first| first.is_frugal);
-        let eligible = methods.take_while(|it| it.is_frugal == has_frugal);
+        let any_has_few_peers = methods.peek().is_some_and(|first| first.has_few_peers);
+        let eligible = methods.take_while(|it| it.has_few_peers == any_has_few_peers);
         let best = eligible.map(|method| method.plan(bytes)).min_by_key(|&(_, time)| time);
         best.map_or_else(|| self.transfer(), |(plan, _)| plan)
     }
 
     /// Every plan that `call` could have, starting with the one that it gets.
     pub fn candidates(&self, call: &Call) -> Vec<Candidate> {
-        let timed = |method: &Method| (!method.is_frugal, method.plan(segment_bytes(call)));
+        let timed = |method: &Method| (!method.has_few_peers, method.plan(segment_bytes(call)));
         let mut plans: Vec<_> = self.allowed(call).map(timed).collect();
         let chosen = self.plan(call);
         plans.sort_by_key(|&(has_many_peers, (plan, time))| (plan != chosen, has_many_peers, time));
@@ -169,7 +171,7 @@ impl Planner {
         methods.filter(move |it| !needs_one_step || it.algorithm.reduces_in_rank_order())
     }
 
-    fn ruled(&self, call: &Call, bytes: usize) -> Option<&Method> {
+    fn chosen_by_rule(&self, call: &Call, bytes: usize) -> Option<&Method> {
         let fits = |rule: &&Rule| rule.collective == call.collective && bytes <= rule.max_bytes;
         let algorithm = self.rules.iter().find(fits)?.algorithm;
         self.allowed(call).find(|method| method.algorithm == algorithm)
@@ -182,12 +184,12 @@ impl Planner {
     }
 }
 
-/// The ways to run `collective`, with the frugal ones first.
+/// The ways to run `collective`, with those within the peer limits first.
 fn methods(collective: Collective, topology: &Topology) -> Vec<Method> {
     let media = Media::new(topology);
     let method = |algorithm| Method::new(algorithm, collective, topology, &media);
     let mut methods: Vec<_> = Algorithm::all().filter_map(method).collect();
-    methods.sort_by_key(|method| !method.is_frugal);
+    methods.sort_by_key(|method| !method.has_few_peers);
     methods
 }
 

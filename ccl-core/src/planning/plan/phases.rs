@@ -1,6 +1,6 @@
-//! Each algorithm as the cost model sees it: a list of phases. Fuller hosts stand for all.
+//! Each algorithm as a list of phases for the cost model. All hosts count as the fullest one.
 
-use super::cost::{Estimate, Flow, Media, Medium, Phase, Tally};
+use super::cost::{CostSum, Estimate, Flow, Media, Medium, Phase};
 use crate::planning::algorithm::{Across, Algorithm, Within, corners, powers_below};
 use crate::planning::topology::Topology;
 use crate::types::Collective::{self, *};
@@ -19,7 +19,7 @@ struct Level {
 
 struct Model<'a> {
     media: &'a Media,
-    tally: Tally,
+    sum: CostSum,
     /// Whether the phases being added reduce, and the blocks in each of their messages.
     folds: bool,
     span: u32,
@@ -31,7 +31,7 @@ pub(super) fn estimate(
     topology: &Topology,
     media: &Media,
 ) -> Estimate {
-    let mut model = Model { media, tally: Tally::new(media), folds: collective.reduces(), span: 1 };
+    let mut model = Model { media, sum: CostSum::new(media), folds: collective.reduces(), span: 1 };
     match algorithm {
         Algorithm::TwoLevel(within, across) => {
             model.two_level(within, across, collective, topology)
@@ -39,12 +39,12 @@ pub(super) fn estimate(
         _ => model.flat(algorithm, collective, topology),
     }
     let pipelined = match algorithm {
-        // Ranks that take turns on a core cannot keep four lanes busy.
+        // Ranks that share a core cannot keep four lanes busy.
         Algorithm::Tree | Algorithm::TwoLevel(_, Across::Tree) => topology.ranks_per_core() == 1,
         Algorithm::TwoShot => false,
         _ => collective.is_rooted(),
     };
-    model.tally.finish(if pipelined { Flow::Pipelined } else { Flow::Lockstep }, topology)
+    model.sum.finish(if pipelined { Flow::Pipelined } else { Flow::Lockstep }, topology)
 }
 
 impl Model<'_> {
@@ -67,13 +67,13 @@ impl Model<'_> {
         match collective {
             AllReduce | Barrier => match algorithm {
                 OneShot => self.direct(all, 1),
-                TwoShot => self.there_and_back(|model| model.direct(all, 1)),
-                Star => self.there_and_back(|model| model.star(all, 1)),
-                Ring => self.there_and_back(|model| model.ring(all, 1)),
-                Tree => self.there_and_back(|model| model.double_tree(all)),
-                Binomial => self.there_and_back(|model| model.binomial(cube, false)),
+                TwoShot => self.reduce_then_copy(|model| model.direct(all, 1)),
+                Star => self.reduce_then_copy(|model| model.star(all, 1)),
+                Ring => self.reduce_then_copy(|model| model.ring(all, 1)),
+                Tree => self.reduce_then_copy(|model| model.double_tree(all)),
+                Binomial => self.reduce_then_copy(|model| model.binomial(cube, false)),
                 Doubling => self.doubling(cube),
-                Halving => self.there_and_back(|model| model.halving(cube)),
+                Halving => self.reduce_then_copy(|model| model.halving(cube)),
                 Bruck | Pairwise | TwoLevel(..) => inapplicable(),
             },
             Broadcast | Reduce => match algorithm {
@@ -147,7 +147,7 @@ impl Model<'_> {
             AllReduce | Barrier => {
                 let (rails, (width, span)) =
                     (rails(within.slices(placement)), across.blocks_and_span(hosts));
-                self.there_and_back(|model| {
+                self.reduce_then_copy(|model| {
                     model.span = span;
                     spread(model, width / span);
                     model.span = 1;
@@ -166,8 +166,8 @@ impl Model<'_> {
         }
     }
 
-    /// A reducing half, and its mirror image that only copies.
-    fn there_and_back(&mut self, half: impl Fn(&mut Self)) {
+    /// Adds `half` twice: once reducing, and once in reverse, only copying.
+    fn reduce_then_copy(&mut self, half: impl Fn(&mut Self)) {
         let folds = self.folds;
         half(self);
         half(self.without_folding());
@@ -220,7 +220,7 @@ impl Model<'_> {
 
     fn direct(&mut self, level: Level, times: u32) {
         for (medium, fan) in self.peers(level) {
-            self.tally.add(Phase {
+            self.sum.add(Phase {
                 repeats: times,
                 turns: times,
                 ..self.exchange(level, medium, fan)
@@ -230,7 +230,7 @@ impl Model<'_> {
 
     fn star(&mut self, level: Level, times: u32) {
         for (medium, fan) in self.peers(level) {
-            self.tally.add(Phase {
+            self.sum.add(Phase {
                 repeats: times,
                 turns: times,
                 ..self.one_way(level, medium, fan)
@@ -241,23 +241,18 @@ impl Model<'_> {
     fn pairwise(&mut self, level: Level) {
         let remote = level.size - level.together;
         for (medium, turns) in [(self.media.any, level.together - 1), (self.media.across, remote)] {
-            self.tally.add(Phase { repeats: turns, turns, ..self.exchange(level, medium, 1) });
+            self.sum.add(Phase { repeats: turns, turns, ..self.exchange(level, medium, 1) });
         }
     }
 
-    /// The slowest link sets the pace, but a value waits on each link that it passes.
+    /// The slowest link limits the bandwidth, but every link adds its latency.
     fn ring(&mut self, level: Level, laps: u32) {
         let (near, hosts) = (self.media.ring, level.size.div_ceil(level.together));
         let mut medium = if hosts > 1 { self.media.across } else { near };
         let waits = medium.wait * u128::from(hosts) + near.wait * u128::from(level.size - hosts);
         medium.wait = waits / u128::from(level.size);
         let (turns, per_host) = (laps * (level.size - 1), level.groups_per_host.into());
-        self.tally.add(Phase {
-            repeats: turns,
-            turns,
-            per_host,
-            ..self.exchange(level, medium, 1)
-        });
+        self.sum.add(Phase { repeats: turns, turns, per_host, ..self.exchange(level, medium, 1) });
     }
 
     /// The first link carries `turns` messages in each round.
@@ -268,7 +263,7 @@ impl Model<'_> {
         {
             let hop = self.one_way(level, medium, 1);
             let in_job = hop.in_job * u64::from(turns.div_ceil(2));
-            self.tally.add(Phase { duplex: level.size > 2, repeats, turns, in_job, ..hop });
+            self.sum.add(Phase { duplex: level.size > 2, repeats, turns, in_job, ..hop });
         }
     }
 
@@ -279,7 +274,7 @@ impl Model<'_> {
             let hop = self.one_way(level, self.at(level, distance, near), 1);
             let span = if grows { distance.min(level.size - distance) } else { 1 };
             let in_job = hop.in_job * u64::from((level.size + distance - 1) / (2 * distance));
-            self.tally.add(Phase { span, in_job, ..hop });
+            self.sum.add(Phase { span, in_job, ..hop });
         }
     }
 
@@ -292,14 +287,14 @@ impl Model<'_> {
             let in_job = hop.in_job * u64::from(level.size - 1) / u64::from(depth);
             // Tree edges span all distances, so a host's ranks have about two edges to other hosts.
             let per_host = hop.per_host * u64::from(level.together.min(2));
-            self.tally.add(Phase { duplex: true, repeats, in_job, per_host, ..hop });
+            self.sum.add(Phase { duplex: true, repeats, in_job, per_host, ..hop });
         }
     }
 
     fn doubling(&mut self, level: Level) {
-        self.there_and_back(|model| model.spare_members(level, 1));
+        self.reduce_then_copy(|model| model.spare_members(level, 1));
         for distance in powers_below(corners(level.size)) {
-            self.tally.add(self.exchange(level, self.at(level, distance, self.media.cube), 1));
+            self.sum.add(self.exchange(level, self.at(level, distance, self.media.cube), 1));
         }
     }
 
@@ -308,8 +303,7 @@ impl Model<'_> {
         self.spare_members(level, corners);
         for distance in powers_below(corners) {
             let medium = self.at(level, distance, self.media.cube);
-            self.tally
-                .add(Phase { span: corners / distance / 2, ..self.exchange(level, medium, 1) });
+            self.sum.add(Phase { span: corners / distance / 2, ..self.exchange(level, medium, 1) });
         }
     }
 
@@ -317,7 +311,7 @@ impl Model<'_> {
     fn spare_members(&mut self, level: Level, span: u32) {
         let spare = level.size - corners(level.size);
         let hop = self.one_way(level, self.at(level, 1, self.media.cube), spare.min(1));
-        self.tally.add(Phase { span, in_job: hop.in_job * u64::from(spare), ..hop });
+        self.sum.add(Phase { span, in_job: hop.in_job * u64::from(spare), ..hop });
     }
 
     fn bruck(&mut self, level: Level) {
@@ -325,7 +319,7 @@ impl Model<'_> {
         for distance in powers_below(level.size) {
             let span = distance.min(level.size - distance);
             let per_host = u64::from(level.together.min(distance) * level.groups_per_host);
-            self.tally.add(Phase { span, per_host, ..self.exchange(level, medium, 1) });
+            self.sum.add(Phase { span, per_host, ..self.exchange(level, medium, 1) });
         }
     }
 }

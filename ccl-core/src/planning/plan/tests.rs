@@ -270,7 +270,7 @@ fn every_reproducible_candidate_reduces_by_the_fixed_tree() {
 }
 
 #[test]
-fn reproducible_plans_overrule_restrictions_and_keep_large_jobs_frugal() {
+fn reproducible_plans_overrule_restrictions_and_need_few_peers_in_large_jobs() {
     let rules = [Rule::new(Collective::AllReduce, 6, 3, Algorithm::Tree)];
     let ringed = planner(in_blocks(&[3, 1, 2])).with_algorithm(Algorithm::Ring);
     let ringed = ringed.reproducible().with_rules(&rules);

@@ -1,4 +1,4 @@
-//! What measurements on a cluster say, in place of the transports' estimates and the cost model.
+//! Measurements of a cluster, which override the transports' estimates and the cost model.
 
 use alloc::vec::Vec;
 
@@ -30,7 +30,7 @@ pub struct Rule {
     pub hosts: usize,
     /// The longest segment that it is for: NCCL's `count`, in bytes.
     pub max_bytes: usize,
-    /// What to use.
+    /// The algorithm to use.
     pub algorithm: Algorithm,
 }
 

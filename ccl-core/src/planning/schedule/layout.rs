@@ -16,8 +16,8 @@ pub struct Layout<'a> {
 }
 
 impl<'a> Layout<'a> {
-    /// `chunk_bytes` is a positive multiple of [`CHUNK_ALIGN`](super::CHUNK_ALIGN), or of a custom operator's element.
-    /// `call` has been checked.
+    /// `chunk_bytes` is a positive multiple of [`CHUNK_ALIGN`](super::CHUNK_ALIGN), or of a custom
+    /// operator's element. `call` has been checked.
     #[inline]
     pub fn new(call: &'a Call, parts: u32, chunk_bytes: usize) -> Self {
         Self { call, parts: parts as usize, chunk_bytes }
@@ -30,8 +30,8 @@ impl<'a> Layout<'a> {
         if longest <= self.chunk_bytes { 1 } else { longest.div_ceil(self.chunk_bytes) }
     }
 
-    /// The bytes of the buffer on `side` that make chunk `round` of `block`. A buffer that holds
-    /// one segment holds whichever is named. Chunks past a block's end are empty; after round 0,
+    /// The byte range of chunk `round` of `block` in the buffer on `side`. In a buffer with one
+    /// segment, every segment starts at 0. Chunks past a block's end are empty; after round 0,
     /// both ends of a link skip a message that has only those.
     #[inline]
     pub fn chunk(&self, side: Side, block: u32, round: usize) -> Range<usize> {

@@ -30,7 +30,7 @@ pub enum Operand {
 pub struct Source {
     /// Where it is.
     pub operand: Operand,
-    /// What it is. In calls that only move data, everything is [`Form::Final`]. A barrier is an
+    /// Its form. In calls that only move data, everything is [`Form::Final`]. A barrier is an
     /// all-reduce of no elements.
     pub form: Form,
 }

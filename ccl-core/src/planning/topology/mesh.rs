@@ -1,16 +1,17 @@
-//! Lines up the GPUs of a host so that rings and trees run along its fastest links.
+//! Orders the GPUs of a host so that rings and trees run along its fastest links.
 
 use alloc::vec;
 use alloc::vec::Vec;
 
 use crate::types::LinkClass;
 
-/// The search tries every line-up of 8 devices. With more, it keeps the best that it has found.
+/// The search tries every order of 8 devices. With more, it keeps the best that it has found.
 const SEARCH_STEPS: u32 = 50_000;
 
 /// The path between two devices of one host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
+#[doc(alias("path type", "PIX", "PXB", "PHB", "SYS"))]
 pub enum Proximity {
     /// They are the same device.
     SameCard,
@@ -35,7 +36,7 @@ impl Proximity {
         }
     }
 
-    /// The slowest link sets the pace, so one link of a kind outweighs many of the next better.
+    /// The slowest link is the bottleneck, so one link outweighs many of the next faster kind.
     fn weight(self) -> u64 {
         match self {
             Self::SameCard => 1,
@@ -48,7 +49,7 @@ impl Proximity {
     }
 }
 
-/// Which places in a line-up talk to each other.
+/// Which positions in an order exchange data.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Shape {
     Ring,
@@ -64,9 +65,9 @@ pub(super) struct Mesh {
     paths: Vec<Proximity>,
 }
 
-/// The devices in their places, and the slowest class of link that the shape then uses.
+/// The devices in order, and the slowest class of link that the shape then uses.
 #[derive(Clone)]
-pub(super) struct LineUp {
+pub(super) struct DeviceOrder {
     pub devices: Vec<usize>,
     pub class: LinkClass,
 }
@@ -83,51 +84,53 @@ impl Mesh {
         self.paths[high * (high - 1) / 2 + low]
     }
 
-    pub fn line_up(&self, shape: Shape) -> LineUp {
-        let edges: Vec<_> = (0..self.size).map(|place| shape.edges(place, self.size)).collect();
+    pub fn best_order(&self, shape: Shape) -> DeviceOrder {
+        let edges: Vec<_> =
+            (0..self.size).map(|position| shape.edges(position, self.size)).collect();
         let mut devices: Vec<_> = (0..self.size).collect();
         if self.paths.iter().any(|path| *path != self.paths[0]) {
             devices = Search::run(self, &edges);
         }
         if shape == Shape::Ring && self.size > 2 {
             // A chain, or a ring through several hosts, leaves out the link that closes the ring.
-            let into =
-                |place| self.path(devices[(place + self.size - 1) % self.size], devices[place]);
-            let slowest = (0..self.size).rev().max_by_key(|&place| into(place).weight());
+            let into = |position| {
+                self.path(devices[(position + self.size - 1) % self.size], devices[position])
+            };
+            let slowest = (0..self.size).rev().max_by_key(|&position| into(position).weight());
             devices.rotate_left(slowest.unwrap_or(0));
         }
-        let classes = edges.iter().enumerate().flat_map(|(place, edges)| {
+        let classes = edges.iter().enumerate().flat_map(|(position, edges)| {
             let devices = &devices;
-            edges.iter().map(move |edge| self.path(devices[place], devices[edge.to]).class())
+            edges.iter().map(move |edge| self.path(devices[position], devices[edge.to]).class())
         });
         let class = classes.max().unwrap_or(LinkClass::SameCard);
-        LineUp { devices, class }
+        DeviceOrder { devices, class }
     }
 }
 
-/// A link to an earlier place, and its share of the traffic.
+/// A link to an earlier position, and its share of the traffic.
 struct Edge {
     to: usize,
     traffic: u64,
 }
 
 impl Shape {
-    fn edges(self, place: usize, size: usize) -> Vec<Edge> {
+    fn edges(self, position: usize, size: usize) -> Vec<Edge> {
         match self {
             Self::Ring => {
-                let closing = (place > 1 && place + 1 == size).then_some(0);
-                let earlier = place.checked_sub(1).into_iter().chain(closing);
+                let closing = (position > 1 && position + 1 == size).then_some(0);
+                let earlier = position.checked_sub(1).into_iter().chain(closing);
                 earlier.map(|to| Edge { to, traffic: 1 }).collect()
             }
             Self::Cube => {
-                let bits = (0..usize::BITS).map(|bit| 1 << bit).filter(|bit| place & bit != 0);
-                bits.map(|bit| Edge { to: place ^ bit, traffic: (size / bit) as u64 }).collect()
+                let bits = (0..usize::BITS).map(|bit| 1 << bit).filter(|bit| position & bit != 0);
+                bits.map(|bit| Edge { to: position ^ bit, traffic: (size / bit) as u64 }).collect()
             }
         }
     }
 }
 
-/// A depth-first search for the lightest line-up, which tries the nearest devices first.
+/// A depth-first search for the order of least weight, which tries the nearest devices first.
 struct Search<'a> {
     mesh: &'a Mesh,
     edges: &'a [Vec<Edge>],
@@ -141,7 +144,7 @@ impl<'a> Search<'a> {
     fn run(mesh: &'a Mesh, edges: &'a [Vec<Edge>]) -> Vec<usize> {
         let (taken, best) = (vec![false; mesh.size], (u64::MAX, (0..mesh.size).collect()));
         let mut search = Self { mesh, edges, placed: Vec::new(), taken, best, steps: 0 };
-        // Both shapes look the same from every place, so the first device can stay first.
+        // Both shapes look the same from every position, so the first device can stay first.
         search.place(0, 0);
         search.best.1
     }

@@ -1,4 +1,4 @@
-//! Where the ranks are and what joins them: all that planning may depend on.
+//! The ranks' hosts and the links between them. Planning may depend on nothing else.
 
 #[cfg(test)]
 pub(crate) mod fixtures;
@@ -19,11 +19,11 @@ use crate::types::{LinkClass, LinkCost, LinkSpeed};
 /// The hosts and links of a communicator. Every rank must build it from the same inputs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
-    /// Lined up for rings and chains.
+    /// The order of ranks for rings and chains.
     pub(crate) placement: Arc<Placement>,
-    /// Lined up for binomial trees and recursive exchanges.
+    /// The order of ranks for binomial trees and recursive exchanges.
     pub(crate) cube: Arc<Placement>,
-    /// The slowest links that each of the two line-ups uses within hosts.
+    /// The slowest links that each of the two orders uses within hosts.
     pub(crate) ring_class: LinkClass,
     pub(crate) cube_class: LinkClass,
     within: LinkCost,
@@ -68,15 +68,15 @@ impl Topology {
             let mut ranks = ring.on(host).to_vec();
             ranks.sort_unstable();
             let mesh = Mesh::new(ranks.len(), |a, b| path(ranks[a] as usize, ranks[b] as usize));
-            let [for_ring, for_cube] = solved
-                .entry(mesh)
-                .or_insert_with_key(|mesh| [Shape::Ring, Shape::Cube].map(|it| mesh.line_up(it)));
-            ring.line_up(host, for_ring.devices.iter().map(|&device| ranks[device]));
-            cube.line_up(host, for_cube.devices.iter().map(|&device| ranks[device]));
+            let [for_ring, for_cube] = solved.entry(mesh).or_insert_with_key(|mesh| {
+                [Shape::Ring, Shape::Cube].map(|it| mesh.best_order(it))
+            });
+            ring.reorder(host, for_ring.devices.iter().map(|&device| ranks[device]));
+            cube.reorder(host, for_cube.devices.iter().map(|&device| ranks[device]));
             ring_class = ring_class.max(for_ring.class);
             cube_class = cube_class.max(for_cube.class);
         }
-        // Otherwise the hypercube of all ranks does not fall on the hosts' own hypercubes.
+        // Otherwise the hypercube of all ranks does not line up with each host's hypercube.
         let aligned = cube.fewest == cube.most
             && cube.most.is_power_of_two()
             && cube.hosts().is_power_of_two();
@@ -93,7 +93,7 @@ impl Topology {
         self
     }
 
-    /// Says how many network interfaces the ranks of a host spread over, each with the full
+    /// Sets how many network interfaces the ranks of a host spread over, each with the full
     /// bandwidth `across` hosts. Without this, they share one.
     #[must_use]
     pub fn with_nics_per_host(mut self, nics: usize) -> Self {
@@ -101,7 +101,7 @@ impl Topology {
         self
     }
 
-    /// Says how many ranks take turns on one core, rounded up, on the most crowded machine.
+    /// Sets how many ranks share one core, rounded up, on the most oversubscribed machine.
     /// Above 1, every wait costs a context switch and all ranks' work adds up.
     #[must_use]
     pub fn with_ranks_per_core(mut self, ranks: usize) -> Self {
@@ -125,11 +125,13 @@ impl Topology {
     }
 
     /// The cost of a link within a host.
+    #[doc(alias = "intra-node")]
     pub fn within(&self) -> LinkCost {
         self.within
     }
 
     /// The cost of a link between hosts.
+    #[doc(alias = "inter-node")]
     pub fn across(&self) -> LinkCost {
         self.across
     }

@@ -4,20 +4,20 @@ use alloc::collections::BTreeMap;
 use alloc::vec;
 use alloc::vec::Vec;
 
-/// The ranks, lined up host by host.
+/// The ranks, ordered host by host.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Placement {
     /// Each rank's host. Hosts are numbered in the order of their lowest ranks.
     pub host: Vec<u32>,
-    /// The ranks in line. Within a host, neighbours are joined by the fastest links.
-    pub line: Vec<u32>,
-    /// Each rank's index in `line`.
+    /// The ranks in order. Within a host, neighbours are joined by the fastest links.
+    pub order: Vec<u32>,
+    /// Each rank's index in `order`.
     pub position: Vec<u32>,
-    /// Where each host starts in `line`, and where the last one ends.
+    /// Where each host starts in `order`, and where the last one ends.
     pub starts: Vec<u32>,
-    /// Ranks on the emptiest host.
+    /// The fewest ranks on any host.
     pub fewest: u32,
-    /// Ranks on the fullest host.
+    /// The most ranks on any host.
     pub most: u32,
 }
 
@@ -45,19 +45,19 @@ impl Placement {
         (1..starts.len()).for_each(|index| starts[index] += starts[index - 1]);
 
         let mut free = starts.clone();
-        let (mut line, mut position) = (vec![0; names.len()], vec![0; names.len()]);
+        let (mut order, mut position) = (vec![0; names.len()], vec![0; names.len()]);
         for (rank, &host) in host.iter().enumerate() {
             let place = &mut free[host as usize];
-            (line[*place as usize], position[rank]) = (rank as u32, *place);
+            (order[*place as usize], position[rank]) = (rank as u32, *place);
             *place += 1;
         }
-        Self { host, line, position, starts, fewest, most }
+        Self { host, order, position, starts, fewest, most }
     }
 
     /// Puts the ranks of `host` in a new order.
-    pub fn line_up(&mut self, host: u32, ranks: impl Iterator<Item = u32>) {
+    pub fn reorder(&mut self, host: u32, ranks: impl Iterator<Item = u32>) {
         for (place, rank) in (self.starts[host as usize]..).zip(ranks) {
-            (self.line[place as usize], self.position[rank as usize]) = (rank, place);
+            (self.order[place as usize], self.position[rank as usize]) = (rank, place);
         }
     }
 
@@ -69,12 +69,12 @@ impl Placement {
         self.starts.len() as u32 - 1
     }
 
-    /// The ranks of `host`, in line.
+    /// The ranks of `host`, in order.
     pub fn on(&self, host: u32) -> &[u32] {
-        &self.line[self.starts[host as usize] as usize..self.starts[host as usize + 1] as usize]
+        &self.order[self.starts[host as usize] as usize..self.starts[host as usize + 1] as usize]
     }
 
-    /// The host of `rank`, and the rank's index in that host's line.
+    /// The host of `rank`, and the rank's index among that host's ranks.
     pub fn locate(&self, rank: u32) -> (u32, u32) {
         let host = self.host[rank as usize];
         (host, self.position[rank as usize] - self.starts[host as usize])

@@ -11,7 +11,7 @@ use crate::types::{Call, Collective, Counts, DataType};
 
 type Machine = fn(usize, usize) -> Proximity;
 
-/// Two sockets, each with two PCIe switches of two cards.
+/// Two sockets, each with two PCIe switches of two GPUs.
 fn two_socket_pcie(a: usize, b: usize) -> Proximity {
     match a ^ b {
         1 => PcieSwitch,
@@ -20,12 +20,12 @@ fn two_socket_pcie(a: usize, b: usize) -> Proximity {
     }
 }
 
-/// The same server, with a bridge between the two cards of each switch.
+/// The same server, with a bridge between the two GPUs of each switch.
 fn nvlink_pairs(a: usize, b: usize) -> Proximity {
     if a ^ b == 1 { NvLink(12) } else { two_socket_pcie(a, b) }
 }
 
-/// The hybrid cube mesh of a DGX-1 with V100 cards: the number of links for each pair.
+/// The hybrid cube mesh of a DGX-1 with V100 GPUs: the number of links for each pair.
 fn cube_mesh(a: usize, b: usize) -> Proximity {
     const LINKS: [[u8; 8]; 8] = [
         [0, 1, 1, 2, 2, 0, 0, 0],
@@ -44,7 +44,7 @@ fn nvswitch(_: usize, _: usize) -> Proximity {
     NvLink(18)
 }
 
-/// Ranks take the cards in an order that follows no link.
+/// Ranks take the GPUs in an order that follows no link.
 fn card(rank: usize) -> usize {
     [3, 6, 0, 5, 2, 7, 1, 4][rank % 8]
 }
@@ -81,7 +81,7 @@ fn large_all_reduce(topology: Topology) -> Algorithm {
 fn hosts_are_numbered_by_their_lowest_ranks() {
     let topology = placed([7, 2, 7, 9, 2]);
     assert_eq!((0..5).map(|rank| topology.host_of(rank)).collect::<Vec<_>>(), [0, 1, 0, 2, 1]);
-    assert_eq!(topology.placement.line, [0, 2, 1, 4, 3]);
+    assert_eq!(topology.placement.order, [0, 2, 1, 4, 3]);
     assert_eq!((topology.cost(0, 2), topology.cost(0, 1)), (topology.within(), topology.across()));
 }
 
@@ -139,7 +139,7 @@ fn rings_and_trees_stay_on_nvlink_in_a_partial_mesh() {
 #[test]
 fn an_nvswitch_node_keeps_rank_order_and_goes_direct() {
     let topology = cluster(nvswitch, 1, LinkClass::NvLink);
-    assert_eq!(topology.placement.line, [0, 1, 2, 3, 4, 5, 6, 7]);
+    assert_eq!(topology.placement.order, [0, 1, 2, 3, 4, 5, 6, 7]);
     assert_eq!(large_all_reduce(topology), Algorithm::TwoShot);
 }
 
@@ -147,13 +147,13 @@ fn an_nvswitch_node_keeps_rank_order_and_goes_direct() {
 fn a_host_too_large_to_search_fully_still_gets_a_good_ring() {
     let socket = |rank: usize| rank % 2;
     let path = |a, b| if socket(a) == socket(b) { NumaNode } else { OtherNode };
-    let line = &placed_on([0; 32], LinkClass::Pcie).with_proximity(path).placement.line;
-    let crossings = line.windows(2).filter(|pair| pair[0] % 2 != pair[1] % 2);
+    let order = &placed_on([0; 32], LinkClass::Pcie).with_proximity(path).placement.order;
+    let crossings = order.windows(2).filter(|pair| pair[0] % 2 != pair[1] % 2);
     assert_eq!(crossings.count(), 1);
 }
 
 #[test]
-fn every_algorithm_is_right_on_lined_up_hosts() {
+fn every_algorithm_is_right_on_reordered_hosts() {
     let uneven = placed_on((0..13).map(|rank| rank / 8), LinkClass::Pcie);
     let uneven = uneven.with_proximity(|a, b| cube_mesh(card(a), card(b)));
     for topology in [cluster(nvlink_pairs, 2, LinkClass::Pcie), uneven] {

@@ -20,15 +20,15 @@ pub(super) struct Value {
     pub form: Form,
 }
 
-/// Who touches memory, and what it is known to come after.
+/// The lane that accesses memory, with its vector clock for race detection.
 #[derive(Clone, Copy)]
-pub(super) struct Visitor<'a> {
+pub(super) struct Accessor<'a> {
     pub lane: usize,
     /// For each lane, how many of its steps came before. Empty if no rank has two lanes.
     pub clock: &'a [u32],
 }
 
-struct Visit {
+struct Access {
     lane: usize,
     time: u32,
     writes: bool,
@@ -42,21 +42,21 @@ pub(super) struct Memory<'a> {
     rounds: usize,
     /// By block and round.
     output: Vec<Option<Value>>,
-    visits: BTreeMap<usize, Vec<Visit>>,
+    accesses: BTreeMap<usize, Vec<Access>>,
 }
 
 impl<'a> Memory<'a> {
     pub fn new(call: &'a Call, layout: Layout<'a>, rank: usize, parts: u32, blocks: u32) -> Self {
         let held = if call.collective.is_per_rank(Side::Output) { blocks } else { parts };
         let held = if call.uses(Side::Output, rank) { held as usize } else { 0 };
-        let (rounds, visits) = (layout.rounds(), BTreeMap::new());
-        Self { layout, call, rank, parts, rounds, output: vec![None; held * rounds], visits }
+        let (rounds, accesses) = (layout.rounds(), BTreeMap::new());
+        Self { layout, call, rank, parts, rounds, output: vec![None; held * rounds], accesses }
     }
 
-    pub fn read_input(&mut self, block: u32, round: usize, by: Visitor) -> Result<Value, Flaw> {
+    pub fn read_input(&mut self, block: u32, round: usize, by: Accessor) -> Result<Value, Flaw> {
         self.check_holds(Side::Input, block)?;
         if self.overwrites_input() && self.holds(Side::Output, block) {
-            self.visit(block, round, by, false)?;
+            self.record_access(block, round, by, false)?;
             if self.output[self.cell(block, round)].is_some() {
                 return Err(Flaw::new(FlawKind::Misplaced, "in place, the input is gone by now"));
             }
@@ -65,9 +65,9 @@ impl<'a> Memory<'a> {
         Ok(Value { term: self.rank as TermId, block, round: round as u8, form })
     }
 
-    pub fn read_output(&mut self, block: u32, round: usize, by: Visitor) -> Result<Value, Flaw> {
+    pub fn read_output(&mut self, block: u32, round: usize, by: Accessor) -> Result<Value, Flaw> {
         self.check_holds(Side::Output, block)?;
-        self.visit(block, round, by, false)?;
+        self.record_access(block, round, by, false)?;
         let unwritten = || Flaw::new(FlawKind::Misplaced, "the output has not been written yet");
         self.output[self.cell(block, round)].ok_or_else(unwritten)
     }
@@ -78,11 +78,11 @@ impl<'a> Memory<'a> {
         block: u32,
         value: Value,
         copies_input: bool,
-        by: Visitor,
+        by: Accessor,
     ) -> Result<(), Flaw> {
         let round = value.round.into();
         self.check_holds(Side::Output, block)?;
-        self.visit(block, round, by, true)?;
+        self.record_access(block, round, by, true)?;
         // Peers may read a final output late, and an input that the call has no need to change.
         if !self.overwrites_input() && !copies_input && self.holds(Side::Input, block) {
             return Err(Flaw::new(FlawKind::Race, "in place, a peer may still be reading this"));
@@ -112,7 +112,8 @@ impl<'a> Memory<'a> {
         Ok(())
     }
 
-    /// The end condition, apart from what a reduction must contain.
+    /// The collective's postcondition: whether output `block` may hold `value`. What a reduction
+    /// must contain is checked where it becomes final.
     fn belongs(&self, value: Value, block: u32) -> bool {
         use Collective::*;
         let (segment, part) = (block / self.parts, block % self.parts);
@@ -156,14 +157,22 @@ impl<'a> Memory<'a> {
         index as usize * self.rounds + round
     }
 
-    fn visit(&mut self, block: u32, round: usize, by: Visitor, writes: bool) -> Result<(), Flaw> {
+    fn record_access(
+        &mut self,
+        block: u32,
+        round: usize,
+        by: Accessor,
+        writes: bool,
+    ) -> Result<(), Flaw> {
         let Some(&time) = by.clock.get(by.lane) else { return Ok(()) };
-        let visits = self.visits.entry(self.cell(block, round)).or_default();
-        if visits.iter().any(|other| (writes || other.writes) && by.clock[other.lane] < other.time)
+        let accesses = self.accesses.entry(self.cell(block, round)).or_default();
+        if accesses
+            .iter()
+            .any(|other| (writes || other.writes) && by.clock[other.lane] < other.time)
         {
             return Err(Flaw::new(FlawKind::Race, "another lane may touch this at the same time"));
         }
-        visits.push(Visit { lane: by.lane, time, writes });
+        accesses.push(Access { lane: by.lane, time, writes });
         Ok(())
     }
 }

@@ -1,8 +1,8 @@
-//! Proves an algorithm right, by running all ranks' schedules on symbols.
+//! Proves an algorithm correct by symbolic execution of all ranks' schedules.
 //!
 //! Lanes block on their links and never choose between them, so a run without races gives the
 //! same values and the same deadlocks in whatever order lanes take turns. One run therefore
-//! stands for all timings.
+//! covers all timings.
 
 mod memory;
 mod run;
@@ -91,7 +91,7 @@ impl Proof {
     /// How every rank's result for `block` is reduced, such as `((0 + 1) + (2 + 3))`. Each pair of
     /// brackets is one step. `None` if the call does not reduce, or has no such block.
     pub fn order(&self, block: usize) -> Option<String> {
-        Some(self.terms.spell((*self.results.get(block)?)?))
+        Some(self.terms.to_text((*self.results.get(block)?)?))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Runs wired lanes on symbols, as an executor would on data.
+//! Executes all ranks' lanes symbolically, as an executor would on data.
 
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::vec;
@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 
 use smallvec::SmallVec;
 
-use super::memory::{Memory, Value, Visitor};
+use super::memory::{Accessor, Memory, Value};
 use super::wiring::{WiredStep, Wiring};
 use super::{Flaw, FlawKind, Proof};
 use crate::planning::schedule::{Layout, Operand, Step};
@@ -26,7 +26,7 @@ struct Cursor {
     round: usize,
     step: usize,
     scratch: BTreeMap<u32, Value>,
-    /// Only messages order lanes. Waiting for room does not, since a link may be deeper.
+    /// A vector clock. Only messages order lanes: waiting for room does not, as links may be deeper.
     clock: Vec<u32>,
 }
 
@@ -63,7 +63,7 @@ pub(super) fn run(wiring: &Wiring, calls: &[Call], proof: &mut Proof) -> Result<
 }
 
 impl<'a> Run<'a> {
-    /// Runs `lane` until it has to wait, and lists the lanes that it may have set free.
+    /// Runs `lane` until it has to wait, and lists the lanes that it may have unblocked.
     fn advance(&mut self, lane: usize, ready: &mut Vec<usize>) -> Result<(), Flaw> {
         let wiring = self.wiring;
         while let Some(wired @ WiredStep { step, incoming, outgoing }) = self.next_step(lane) {
@@ -150,7 +150,7 @@ impl<'a> Run<'a> {
         let Cursor { round, ref mut scratch, ref clock, .. } = self.cursors[lane];
         let ranks = self.memories.len();
         let (memory, by) =
-            (&mut self.memories[self.wiring.lanes[lane].rank], Visitor { lane, clock });
+            (&mut self.memories[self.wiring.lanes[lane].rank], Accessor { lane, clock });
         let mut values = SmallVec::<[Value; 4]>::new();
         for source in &step.sources {
             let value = match source.operand {
@@ -227,7 +227,7 @@ fn combine(values: &[Value], form: Form, ranks: usize, proof: &mut Proof) -> Res
     if form == Form::Final && *result != Some(term) {
         proof.terms.check_complete(term)?;
         if let Some(other) = result.replace(term) {
-            let [here, there] = [term, other].map(|term| proof.terms.spell(term));
+            let [here, there] = [term, other].map(|term| proof.terms.to_text(term));
             let text = format_args!("the result is {here} here, but {there} elsewhere");
             return Err(Flaw::new(FlawKind::Disagreement, text));
         }

@@ -58,7 +58,7 @@ impl Terms {
     }
 
     /// Works without recursion, since a ring's terms are as deep as the ring is long.
-    pub fn spell(&self, term: TermId) -> String {
+    pub fn to_text(&self, term: TermId) -> String {
         enum Piece {
             Term(TermId),
             Text(&'static str),

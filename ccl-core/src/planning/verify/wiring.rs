@@ -1,4 +1,4 @@
-//! Joins all ranks' lanes by their links, and checks the rules that need no run.
+//! Joins all ranks' lanes by their links, and checks the static rules of the schedule format.
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;

@@ -66,6 +66,7 @@ impl<'a> Suite<'a> {
 
     /// How long a check waits for something that must happen. The default is 20 s.
     #[must_use]
+    #[doc(alias("timeout", "with_timeout"))]
     pub fn with_patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
     }

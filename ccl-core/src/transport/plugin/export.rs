@@ -1,6 +1,6 @@
 //! A Rust transport behind the C table.
 //!
-//! Every function here relies on its caller to keep to `ccl_transport.h`: `this` came from `open`
+//! Every function here relies on its caller to follow `ccl_transport.h`: `this` came from `open`
 //! and is used by one thread at a time, and all other pointers are valid for their purpose.
 
 use alloc::boxed::Box;
@@ -20,7 +20,7 @@ use super::table::{
 use crate::transport::{Arrival, LinkId, Registration};
 use crate::types::{Error, ErrorKind, Result, Signature};
 
-/// `std::panic::catch_unwind`, which a `no_std` crate has to be handed.
+/// `std::panic::catch_unwind`, supplied by the caller because this crate is `no_std`.
 pub trait CatchPanic {
     /// Runs `work`, and returns the payload if it panics.
     fn catch<R>(work: impl FnOnce() -> R) -> Result<R, Box<dyn Any + Send>>;
@@ -80,7 +80,7 @@ impl<T: Open, C: CatchPanic> Shim<T, C> {
         // SAFETY: see the top of the file.
         unsafe {
             Self::answer(this, failure, || {
-                (*setup).adopt_log();
+                (*setup).forward_log();
                 let transport = T::open(&(*setup).to_setup())?;
                 let len = transport.address().len();
                 if len > MAX_ADDRESS {

@@ -1,6 +1,6 @@
-//! A [`Transport`] made of a C table.
+//! Wraps a C table as a [`Transport`].
 //!
-//! Every call into the table rests on the promise made to [`Plugin::new`].
+//! Every call into the table relies on the safety contract of [`Plugin::new`].
 
 use alloc::boxed::Box;
 use alloc::string::{String, ToString};
@@ -11,7 +11,7 @@ use core::fmt::Display;
 use core::mem::{self, offset_of};
 use core::ptr::{self, NonNull};
 
-use super::setup::{LentSetup, Setup};
+use super::setup::{OwnedSetup, Setup};
 use super::status::{RawError, Status};
 use super::table::{
     BORROWS, Entry, Failure, MAX_ADDRESS, RawCost, RawRegion, Table, This, VERSION, copy_known,
@@ -32,7 +32,7 @@ impl Plugin {
     ///
     /// # Safety
     ///
-    /// `entry` and its table keep to `ccl_transport.h`, and their code is never unloaded.
+    /// `entry` and its table follow `ccl_transport.h`, and their code is never unloaded.
     pub unsafe fn new(entry: Entry, origin: impl Display) -> Result<Self> {
         let origin = origin.to_string();
         let refuse = |problem: &dyn Display| {
@@ -86,7 +86,7 @@ impl Plugin {
     /// Calls that the header rules out return an error and do not reach the plugin: any call after
     /// [`cancel`](Transport::cancel), and a [`release`](Transport::release) without a message.
     pub fn open(&self, setup: &Setup) -> Result<Box<dyn Transport>> {
-        let setup = vec![LentSetup::new(setup)];
+        let setup = vec![OwnedSetup::new(setup)];
         let mut failure = Box::new(RawError::EMPTY);
         let mut this = ptr::null_mut();
         // SAFETY: see the top of the file. The setup stays where it is until after `close`.
@@ -146,7 +146,7 @@ struct Foreign {
     /// Once set, only `close` reaches the plugin.
     is_cancelled: bool,
     /// One element. Moving a `Box` would invalidate the plugin's pointer to it.
-    _setup: Vec<LentSetup>,
+    _setup: Vec<OwnedSetup>,
 }
 
 // SAFETY: the header lets any one thread use a transport.
@@ -222,8 +222,9 @@ unsafe impl Transport for Foreign {
         let reserved = self.attempt(|table, this, failure| unsafe {
             checked(table.reserve)(this, link, len, &mut slot, failure)
         })?;
-        let lent = || NonNull::new(slot).ok_or_else(|| self.plugin.misbehaved("lent a null slot"));
-        reserved.then(lent).transpose()
+        let non_null =
+            || NonNull::new(slot).ok_or_else(|| self.plugin.misbehaved("returned a null slot"));
+        reserved.then(non_null).transpose()
     }
 
     fn borrows(&self, link: LinkId, data: *const u8, len: usize) -> Borrow {
@@ -264,7 +265,7 @@ unsafe impl Transport for Foreign {
         })?;
         if arrived && arrival.data.is_null() {
             if arrival.len > 0 {
-                return Err(self.plugin.misbehaved("lent a null payload"));
+                return Err(self.plugin.misbehaved("returned a null payload"));
             }
             arrival.data = ptr::dangling();
         }

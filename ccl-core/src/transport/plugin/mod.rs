@@ -20,7 +20,7 @@ use crate::types::Result;
 
 /// A transport that can be exported as a plugin.
 pub trait Open: Transport + Sized {
-    /// The name that settings know it by: lower-case letters, digits, `-` and `_`.
+    /// Its name in settings such as `CCL_TRANSPORT`: lower-case letters, digits, `-` and `_`.
     const NAME: &'static CStr;
 
     /// Makes the transport for one rank of one communicator.

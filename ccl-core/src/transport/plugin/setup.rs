@@ -35,7 +35,7 @@ impl Setup {
         self
     }
 
-    /// The rank that the transport works for.
+    /// The rank that the transport belongs to.
     pub fn identity(&self) -> &Identity {
         &self.identity
     }
@@ -92,10 +92,10 @@ impl RawSetup {
         settings.fold(setup, |setup, (name, value)| setup.with_setting(name, value))
     }
 
-    /// A shared library has a `log` crate of its own, with no logger. Gives it the application's.
-    pub fn adopt_log(&self) {
+    /// Forwards log records to the application. A shared library's own `log` crate has no logger.
+    pub fn forward_log(&self) {
         static APPLICATION: Relay = Relay(Once::new());
-        // A table in the application itself shares the logger already, and would log in a circle.
+        // A table inside the application already shares its logger, and forwarding would recurse.
         if !ptr::fn_addr_eq(self.log, LOG_LINE) {
             APPLICATION.0.call_once(|| self.log);
             if log::set_logger(&APPLICATION).is_ok() {
@@ -106,12 +106,12 @@ impl RawSetup {
 }
 
 /// A [`RawSetup`] with the text that it points to.
-pub(super) struct LentSetup {
+pub(super) struct OwnedSetup {
     pub raw: RawSetup,
     _lists: [List; 2],
 }
 
-impl LentSetup {
+impl OwnedSetup {
     pub fn new(setup: &Setup) -> Self {
         let listen = List::new(setup.listen.iter().map(IpAddr::to_string));
         let settings = List::new(setup.settings.iter().map(|(name, to)| format!("{name}={to}")));

@@ -14,7 +14,7 @@ pub const VERSION: u32 = 1;
 /// The symbol under which a plugin exports its [`Entry`].
 pub const ENTRY_SYMBOL: &CStr = c"ccl_transport_plugin";
 
-/// Gives a plugin's table to a ccl that speaks `version`.
+/// A plugin's entry point. It returns the table for the `version` that ccl asks for.
 pub type Entry = unsafe extern "C" fn(version: u32) -> *const Table;
 
 pub(super) const MAX_ADDRESS: usize = 4096;
@@ -157,7 +157,7 @@ impl RawRegion {
     }
 }
 
-/// Copies as much of a sized struct as both sides know.
+/// Copies the fields of a size-prefixed struct that both ccl and the plugin have.
 ///
 /// # Safety
 ///

@@ -19,7 +19,7 @@ struct Route {
     cost: LinkCost,
 }
 
-/// The way from one rank to each of its peers.
+/// A rank's transports, and the route to each of its peers.
 pub struct Router {
     transports: Vec<Box<dyn Transport>>,
     routes: Vec<Option<Route>>,
@@ -28,7 +28,7 @@ pub struct Router {
 
 impl Router {
     /// Picks, for each peer, the first of `transports` that both have and that reaches it, and
-    /// closes those that are left over. All ranks call this together.
+    /// closes the unused ones. All ranks call this together.
     pub fn connect(
         transports: Vec<Box<dyn Transport>>,
         identity: &Identity,

@@ -101,7 +101,7 @@ impl WorstCost {
     }
 }
 
-/// What a rank found when it looked at all cards.
+/// The worst costs among one rank's routes, and any peer that it cannot reach.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct RouteSummary {
