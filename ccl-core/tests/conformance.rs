@@ -61,7 +61,7 @@ fn broken_transports_fail_with_the_cause() {
         (Fault::FlipsAByte, "sizes", "is wrong from byte 5000"),
         (Fault::NeverFull, "back-pressure", "reserve must answer None"),
         (Fault::MixesChannels, "channels", "from another link"),
-        (Fault::KeepsBorrowedMemory, "caller's memory", "after its loan had ended"),
+        (Fault::KeepsBorrowedMemory, "caller's memory", "after the borrow had ended"),
         (Fault::OverrunsTargets, "caller's memory", "outside its target"),
         (Fault::IgnoresTheSecret, "secret", "another secret took a link"),
         (Fault::NeverWakes, "wake-ups", "no descriptor became readable"),
@@ -138,7 +138,7 @@ impl Broken {
     }
 }
 
-// SAFETY: it is not, but the suite keeps guard bytes and old buffers where the faults strike.
+// SAFETY: it is not, but the suite keeps guard bytes and old buffers where the faults write.
 unsafe impl Transport for Broken {
     fn name(&self) -> &str {
         "broken"

@@ -5,8 +5,8 @@
 //! leader's successor proposes what it last accepted, so a decision is never contradicted. This is
 //! hierarchical uniform consensus.
 //!
-//! A silent rank may be running beyond a cut in the network. Only ranks that outnumber the silent
-//! ones go on, so at most one side does.
+//! A silent rank may still be running across a network partition. Ranks continue only if they
+//! outnumber the silent ones, so at most one side does.
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
@@ -19,7 +19,7 @@ use super::ranks::name_ranks;
 use super::wire::{Wire, wire_enum};
 use crate::types::{Error, ErrorKind, Result};
 
-/// The ranks that took part in an agreement, in order, each with the bytes that it put in.
+/// The ranks that took part in an agreement, in order, each with the bytes that it contributed.
 pub type Ballots = Vec<(usize, Vec<u8>)>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,7 +51,7 @@ pub(super) struct Agreement {
     is_taken: bool,
     /// When this rank first accepted a proposal, in the latest round in which it has.
     pub accepted_at: Duration,
-    /// Facts to pass on. They go out together, once a turn.
+    /// Facts to forward. They are sent as one batch in each tick.
     fresh: Vec<Fact>,
 }
 
@@ -69,14 +69,14 @@ impl Agreement {
         self.last_decision.as_ref().filter(|_| !is_taken).cloned()
     }
 
-    /// The ranks that are present and have put in no ballot.
+    /// The ranks that are present and have sent no ballot.
     pub fn missing(&self, overlay: &Overlay) -> Vec<usize> {
         overlay.present().filter(|rank| !self.ballots.contains_key(rank)).collect()
     }
 
-    /// Gives `None` for a fact that no correct peer sends.
+    /// Returns `None` for a fact that no correct peer sends.
     pub fn learn(&mut self, fact: Fact, overlay: &mut Overlay) -> Option<()> {
-        let is_sound = |ballots: &Ballots| {
+        let is_valid = |ballots: &Ballots| {
             ballots.is_sorted_by(|a, b| a.0 < b.0)
                 && ballots.last().is_some_and(|(rank, _)| *rank < overlay.size)
         };
@@ -90,12 +90,12 @@ impl Agreement {
                 return None;
             }
             Fact::Proposal { ref ballots, .. } | Fact::Decision { ref ballots, .. }
-                if !is_sound(ballots) =>
+                if !is_valid(ballots) =>
             {
                 return None;
             }
             Fact::Absent { rank, absence } => {
-                // A rank that left has last words for each link, which must be read first.
+                // A rank that left sent a goodbye on each link, which must be read first.
                 let is_heard = overlay.links.get(&rank).is_some_and(|link| link.heard.is_some());
                 if absence != Absence::Left || !is_heard {
                     overlay.lose(rank, absence);
@@ -134,7 +134,7 @@ impl Agreement {
         Some(())
     }
 
-    /// Proposes or decides, if this rank leads and its side may go on.
+    /// Proposes or decides, if this rank leads and its side has a quorum.
     pub fn advance(&mut self, overlay: &mut Overlay) {
         let (round, leader) = (self.round, overlay.rank);
         let leads = self.ballots.contains_key(&leader) && overlay.present().next() == Some(leader);
@@ -159,18 +159,18 @@ impl Agreement {
         }
     }
 
-    /// Passes on what is new, and everything to links that are new.
+    /// Sends the new facts on every link, and all facts on links that are new.
     pub fn gossip(&mut self, overlay: &mut Overlay) {
-        let untold = take(&mut overlay.untold);
+        let unannounced = take(&mut overlay.unannounced);
         let absent = |rank: &usize| Fact::Absent { rank: *rank, absence: overlay.absent[rank] };
         let encode =
             |facts: Vec<_>| (!facts.is_empty()).then(|| Message::Facts { facts }.to_bytes());
-        let news = encode(untold.iter().map(absent).chain(take(&mut self.fresh)).collect());
-        let has_new_link = overlay.links.values().any(|link| !link.is_briefed);
+        let new = encode(unannounced.iter().map(absent).chain(take(&mut self.fresh)).collect());
+        let has_new_link = overlay.links.values().any(|link| !link.has_all_facts);
         let all = has_new_link.then(|| overlay.absent.keys().map(absent).chain(self.facts()));
         let all = all.and_then(|facts| encode(facts.collect()));
         overlay.send_to_each(|link| {
-            if core::mem::replace(&mut link.is_briefed, true) { &news } else { &all }.clone()
+            if core::mem::replace(&mut link.has_all_facts, true) { &new } else { &all }.clone()
         });
     }
 

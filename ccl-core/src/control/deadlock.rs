@@ -1,7 +1,8 @@
-//! Follows a stalled call to the rank that it waits for, and on to what that rank waits for.
+//! Deadlock detection by edge chasing. A probe goes from a stalled call to the rank that it waits
+//! for, then to what that rank waits for, and records this wait chain.
 //!
-//! The trail ends at a rank that has left, at one that is merely late, or where it has been
-//! before. A collective's late rank is sought by walking down the ranks.
+//! The chain ends at a rank that has left, at one that is only late, or in a cycle. For a
+//! collective, the probe walks down the ranks until it finds one that has not made the call.
 
 use alloc::collections::BTreeMap;
 use alloc::format;
@@ -9,14 +10,14 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use super::blame::left_early;
+use super::errors::left_early;
 use super::message::Message;
 use super::overlay::{Output, Overlay};
 use super::stalls::Stall;
 use super::wire::wire_struct;
 use crate::types::{CallRecord, Error, ErrorKind, Journal, Result, Series, has_reached};
 
-const LONGEST_TRAIL: usize = 256;
+const MAX_CHAIN: usize = 256;
 const MAX_QUOTED: usize = 8;
 
 /// A stalled call, which waits for the rank of the next step.
@@ -29,16 +30,16 @@ struct Step {
 
 wire_struct!(Step { communicator, rank, call });
 
-/// Asks whether `rank` has made its side of the trail's last call.
+/// Asks whether `rank` has made the call that matches the last one in the chain.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Probe {
     rank: usize,
-    trail: Vec<Step>,
+    chain: Vec<Step>,
 }
 
-wire_struct!(Probe { rank, trail });
+wire_struct!(Probe { rank, chain });
 
-/// The search, among a process's communicators, for the call that keeps another from being made.
+/// A search among a process's communicators for the stalled call that blocks the awaited one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chase {
     probe: Probe,
@@ -47,7 +48,7 @@ pub struct Chase {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Obstacle {
-    /// The call has not been made. This thread probably would, if there is a guess.
+    /// The call has not been made. Holds the thread that is expected to make it, if known.
     Thread(Option<u64>),
     /// The call is on `stream`, perhaps behind an earlier launch.
     Stream { communicator: u32, stream: u64, launch: u64 },
@@ -55,20 +56,20 @@ enum Obstacle {
 
 impl Chase {
     /// Whether `stall`, a call of `communicator`, is the obstacle. That is certain only where the
-    /// process has one thread. A guess counts once the call has lasted for `patience`.
-    pub(super) fn is_held_by(
+    /// process has one thread. A guess counts once the call has lasted for `timeout`.
+    pub(super) fn is_blocked_by(
         &self,
         (communicator, stall): (u32, &Stall),
-        (now, patience): (Duration, Duration),
+        (now, timeout): (Duration, Duration),
         has_one_thread: bool,
     ) -> bool {
-        let (call, is_overdue) = (stall.call, now >= stall.since + patience);
+        let (call, is_overdue) = (stall.call, now >= stall.since + timeout);
         match self.obstacle {
             Obstacle::Thread(_) if call.launch != 0 || call.caller == 0 => false,
             Obstacle::Thread(guess) => has_one_thread || (is_overdue && guess == Some(call.caller)),
             Obstacle::Stream { communicator: own, stream, launch } => {
-                let is_in_line = own == communicator || call.caller == stream;
-                is_overdue && is_in_line && (1..launch).contains(&call.launch)
+                let is_ordered = own == communicator || call.caller == stream;
+                is_overdue && is_ordered && (1..launch).contains(&call.launch)
             }
         }
     }
@@ -78,28 +79,28 @@ impl Chase {
 pub(super) struct Tracker {
     /// Equal on all ranks of the communicator.
     pub communicator: u32,
-    /// What each neighbour that left had finished.
-    pub last_words: BTreeMap<usize, Vec<(Series, u32)>>,
+    /// For each neighbour that left, the sequence numbers that it had finished.
+    pub final_sequences: BTreeMap<usize, Vec<(Series, u32)>>,
 }
 
 impl Tracker {
-    /// Starts a trail at `call`, or takes the trail of `chase` on through it.
+    /// Starts a wait chain at `call`, or extends the chain of `chase` with it.
     pub fn follow(
         &self,
         call: CallRecord,
         chase: Option<&Chase>,
         overlay: &mut Overlay,
     ) -> Result<()> {
-        let mut trail = chase.map(|chase| chase.probe.trail.clone()).unwrap_or_default();
+        let mut chain = chase.map(|chase| chase.probe.chain.clone()).unwrap_or_default();
         let step = Step { communicator: self.communicator, rank: overlay.rank, call };
-        let at = trail.iter().position(|earlier| *earlier == step);
-        let verdict = at.map(|at| deadlock(&trail[at..]).with_peer(overlay.rank));
-        // A cycle is gone round once more, so that each of its communicators fails.
-        trail.drain(..at.map_or(0, |at| at + 1));
-        trail.push(step);
-        if trail.len() <= LONGEST_TRAIL {
+        let at = chain.iter().position(|earlier| *earlier == step);
+        let verdict = at.map(|at| deadlock(&chain[at..]).with_peer(overlay.rank));
+        // The probe goes round a cycle once more, so that each of its communicators fails.
+        chain.drain(..at.map_or(0, |at| at + 1));
+        chain.push(step);
+        if chain.len() <= MAX_CHAIN {
             let rank = call.series.peer().unwrap_or(overlay.below(overlay.rank));
-            self.send(Probe { rank, trail }, overlay)?;
+            self.send(Probe { rank, chain }, overlay)?;
         }
         verdict.map_or(Ok(()), Err)
     }
@@ -109,13 +110,13 @@ impl Tracker {
             return Ok(());
         };
         if probe.rank != overlay.rank {
-            let is_known = self.last_words.contains_key(&probe.rank);
+            let is_known = self.final_sequences.contains_key(&probe.rank);
             return if is_known { self.send(probe, overlay) } else { Ok(()) };
         }
         let is_wanted =
             |it: &CallRecord| (it.series, it.signature.sequence()) == (series, sequence);
         let obstacle = if !has_reached(journal.sequence(series), sequence) {
-            // Where one thread receives and another sends, the last to call is no guide.
+            // Where one thread receives and another sends, the last caller predicts nothing.
             let (thread, is_sole) = journal.caller();
             Obstacle::Thread((is_sole || series == Series::Collectives).then_some(thread))
         } else if let Some(call) = journal.unfinished().find(is_wanted).filter(|it| it.launch != 0)
@@ -129,7 +130,7 @@ impl Tracker {
         Ok(())
     }
 
-    /// Nothing in this process holds the wanted call back.
+    /// Continues a probe after no call in this process was found to block the awaited one.
     pub fn resume(&self, chase: Chase, overlay: &mut Overlay) -> Result<()> {
         match chase.obstacle {
             Obstacle::Thread(_) => Ok(()),
@@ -146,12 +147,12 @@ impl Tracker {
         }
     }
 
-    /// A rank that has left is answered for by the next one up, which heard its last words.
+    /// A probe for a rank that has left goes to its successor, which received its goodbye.
     fn send(&self, mut probe: Probe, overlay: &mut Overlay) -> Result<()> {
-        let Some(((series, sequence), last)) = probe.wanted().zip(probe.trail.last()) else {
+        let Some(((series, sequence), last)) = probe.wanted().zip(probe.chain.last()) else {
             return Ok(());
         };
-        while let Some(finished) = self.last_words.get(&probe.rank) {
+        while let Some(finished) = self.final_sequences.get(&probe.rank) {
             let reached = finished.iter().find(|(it, _)| *it == series).map_or(0, |(_, it)| *it);
             if !has_reached(reached, sequence) {
                 return Err(left_early(probe.rank));
@@ -161,8 +162,8 @@ impl Tracker {
             }
             probe.rank = overlay.below(probe.rank);
         }
-        let heir = || overlay.successors(probe.rank).next();
-        let to = Some(probe.rank).filter(|rank| overlay.is_present(*rank)).or_else(heir);
+        let successor = || overlay.successors(probe.rank).next();
+        let to = Some(probe.rank).filter(|rank| overlay.is_present(*rank)).or_else(successor);
         if let Some(to) = to.filter(|to| *to != overlay.rank && probe.rank != last.rank) {
             overlay.send(to, &Message::Probe { probe });
         }
@@ -172,7 +173,7 @@ impl Tracker {
 
 impl Probe {
     fn wanted(&self) -> Option<(Series, u32)> {
-        let Step { rank, call, .. } = self.trail.last()?;
+        let Step { rank, call, .. } = self.chain.last()?;
         Some((call.series.counterpart(*rank), call.signature.sequence()))
     }
 }

@@ -28,11 +28,11 @@ pub(super) struct Gather {
 }
 
 impl Gather {
-    /// Gives `None` unless `excluded` lists other ranks, in order.
+    /// Returns `None` unless `excluded` lists other ranks, in order.
     pub fn new(excluded: &[usize], overlay: &Overlay) -> Option<Self> {
-        let is_sound = excluded.is_sorted_by(|a, b| a < b) && excluded.last() < Some(&overlay.size);
+        let is_valid = excluded.is_sorted_by(|a, b| a < b) && excluded.last() < Some(&overlay.size);
         let rank =
-            overlay.rank - excluded.binary_search(&overlay.rank).err().filter(|_| is_sound)?;
+            overlay.rank - excluded.binary_search(&overlay.rank).err().filter(|_| is_valid)?;
         let (size, (held, arrived)) = (overlay.size - excluded.len(), Default::default());
         Some(Self { excluded: excluded.into(), rank, size, number: 0, held, arrived })
     }
@@ -41,7 +41,7 @@ impl Gather {
         self.excluded.binary_search(&rank).is_err()
     }
 
-    /// The ranks whose blocks have come before this rank wanted them.
+    /// The ranks whose blocks arrived before this rank needed them.
     pub fn early_senders(&self) -> impl Iterator<Item = usize> {
         self.arrived.keys().map(|(_, peer)| self.outer(*peer))
     }
@@ -52,7 +52,7 @@ impl Gather {
         self.advance(overlay);
     }
 
-    /// Gives `None` for blocks that no correct peer sends.
+    /// Returns `None` for blocks that no correct peer sends.
     pub fn receive(
         &mut self,
         peer: usize,

@@ -1,4 +1,4 @@
-//! What the members of a communicator say to each other.
+//! The control messages between the members of a communicator.
 
 use alloc::vec::Vec;
 
@@ -12,7 +12,7 @@ use crate::types::{Error, Series, Signature};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Message {
     /// The sender is alive.
-    Beat,
+    Heartbeat,
     WantDirectory,
     Directory {
         peer_infos: Table,
@@ -23,18 +23,18 @@ pub(super) enum Message {
         number: u64,
         blocks: Table,
     },
-    /// The communicator has failed. Each member passes this on once.
+    /// The communicator has failed. Each member forwards this once.
     Failure {
         error: Error,
     },
-    /// The sender is leaving of its own accord, after `sent` other messages and these calls.
+    /// The sender is leaving in good order, after `sent` other messages and these calls.
     Goodbye {
         sent: u64,
         finished: Vec<(Series, u32)>,
     },
-    /// The receiver is no longer a member, and may not go on by itself.
+    /// The receiver is no longer a member, and may not continue alone.
     Expelled,
-    /// Nobody may go on with this communicator. Each member passes this on once.
+    /// No rank may continue with this communicator. Each member forwards this once.
     Disbanded,
     Facts {
         facts: Vec<Fact>,
@@ -49,19 +49,19 @@ pub(super) enum Message {
     },
     /// Asks for the reports of `span` ranks, from the receiver up. `path` leads back to the asker.
     Question {
-        census: u64,
+        query: u64,
         path: Vec<usize>,
         span: usize,
     },
     Answer {
-        census: u64,
+        query: u64,
         path: Vec<usize>,
         report: Report,
     },
 }
 
 wire_enum!(Message {
-    0 => Beat {},
+    0 => Heartbeat {},
     1 => WantDirectory {},
     2 => Directory { peer_infos },
     3 => Blocks { excluded, number, blocks },
@@ -71,7 +71,7 @@ wire_enum!(Message {
     7 => Facts { facts },
     8 => Recent { collectives, waiting },
     9 => Probe { probe },
-    10 => Question { census, path, span },
-    11 => Answer { census, path, report },
+    10 => Question { query, path, span },
+    11 => Answer { query, path, report },
     12 => Disbanded {},
 });

@@ -1,14 +1,13 @@
-//! How ranks meet and stay in touch, apart from their data.
+//! The control plane: rendezvous, heartbeats, failure reports, hang detection and agreement.
 //!
-//! These are state machines. Their owner feeds them bytes and the time, and carries out what they
+//! These are sans-I/O state machines. Their owner feeds them bytes and the time, and does what they
 //! ask for, so the same logic runs over sockets and in a simulator.
 
 #![forbid(unsafe_code)]
 
 mod agreement;
-mod blame;
-mod census;
 mod deadlock;
+mod errors;
 mod gather;
 mod member;
 mod message;
@@ -17,6 +16,7 @@ mod ranks;
 mod report;
 mod roster;
 mod stalls;
+mod status_query;
 #[cfg(test)]
 mod tests;
 mod wire;

@@ -1,7 +1,7 @@
 //! A rank's control links, and which ranks are no longer there.
 //!
-//! Each rank keeps links to the ranks 1, 2, 4, ... places above and below it. News floods this
-//! overlay in a logarithmic number of hops, and goes round any rank that dies. Other links open
+//! Each rank keeps links to the ranks 1, 2, 4, ... places above and below it. A message floods this
+//! overlay in a logarithmic number of hops, and bypasses any rank that dies. Other links open
 //! when a rank has a question for a particular peer.
 
 use alloc::collections::{BTreeMap, VecDeque};
@@ -15,7 +15,7 @@ use super::wire::{Wire, wire_enum};
 use crate::types::Series;
 
 /// The most ranks to try at once beyond a run of silent ones.
-const WIDEST_REPAIR: usize = 16;
+const MAX_REPAIR_LINKS: usize = 16;
 
 /// What a [`Member`](super::Member) asks its owner to do.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub(super) struct Link {
     pub opened: Duration,
     pub knows_of_failure: bool,
     /// Whether it has been sent all facts of recovery, so that only new ones need follow.
-    pub is_briefed: bool,
+    pub has_all_facts: bool,
     pub sent: u64,
     pub received: u64,
     /// A goodbye that has overtaken other messages: their number, and what the peer had finished.
@@ -52,7 +52,7 @@ pub(super) enum Absence {
     Left,
     /// Its link closed, or it refused a new one.
     Dead,
-    /// It may be running still, beyond a cut in the network.
+    /// Its heartbeats stopped. It may still be running, across a network partition.
     Silent,
 }
 
@@ -61,7 +61,7 @@ wire_enum!(Absence { 0 => Left {}, 1 => Dead {}, 2 => Silent {} });
 impl Absence {
     /// What to end the peer's link with. Only a silent rank can still be running.
     pub fn last_message(self) -> Message {
-        if self == Self::Silent { Message::Expelled } else { Message::Beat }
+        if self == Self::Silent { Message::Expelled } else { Message::Heartbeat }
     }
 }
 
@@ -73,14 +73,14 @@ pub(super) struct Overlay {
     pub links: BTreeMap<usize, Link>,
     pub absent: BTreeMap<usize, Absence>,
     /// Absences that other ranks have not been told of.
-    pub untold: Vec<usize>,
+    pub unannounced: Vec<usize>,
     pub outputs: VecDeque<Output>,
 }
 
 impl Overlay {
     pub fn new(rank: usize, size: usize, now: Duration) -> Self {
-        let (links, absent, untold, outputs) = Default::default();
-        Self { rank, size, now, links, absent, untold, outputs }
+        let (links, absent, unannounced, outputs) = Default::default();
+        Self { rank, size, now, links, absent, unannounced, outputs }
     }
 
     pub fn above(&self, rank: usize, distance: usize) -> usize {
@@ -151,19 +151,19 @@ impl Overlay {
     pub fn lose(&mut self, peer: usize, absence: Absence) {
         if self.is_present(peer) {
             self.absent.insert(peer, absence);
-            self.untold.push(peer);
+            self.unannounced.push(peer);
             self.close(peer, &absence.last_message());
         }
     }
 
     /// Links to the next rank that is still there, so that the survivors stay connected and each
-    /// rank is watched. Silence takes long to establish, so beyond it several are tried at once.
+    /// rank is watched. A timeout is slow, so past silent ranks several are tried at once.
     pub fn repair(&mut self) {
         let passed = (1..self.size).map_while(|at| self.absent.get(&self.above(self.rank, at)));
-        let width = 1 + passed.filter(|why| **why == Absence::Silent).count().min(WIDEST_REPAIR);
+        let width = 1 + passed.filter(|why| **why == Absence::Silent).count().min(MAX_REPAIR_LINKS);
         let wanted = self.successors(self.rank).take(width);
         for peer in wanted.filter(|peer| !self.links.contains_key(peer)).collect::<Vec<_>>() {
-            self.send(peer, &Message::Beat);
+            self.send(peer, &Message::Heartbeat);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Sets of ranks in messages for people.
+//! Formats sets of ranks for error messages.
 
 use alloc::format;
 use alloc::string::{String, ToString};

@@ -1,4 +1,4 @@
-//! What a rank says of its calls when asked, and what people are told of the answers.
+//! A rank's status report, and the text that users see of all ranks' reports.
 
 use alloc::collections::BTreeMap;
 use alloc::format;
@@ -12,7 +12,7 @@ use crate::types::{CallRecord, Series, has_reached};
 
 /// The most late ranks whose last calls a message quotes.
 const MAX_QUOTED: usize = 4;
-/// Up to this many ranks each get a line of status. Beyond it, like ranks share one.
+/// Up to this many ranks each get a status line. Beyond it, ranks in the same state share one.
 const MAX_LISTED: usize = 64;
 const MAX_LINES: usize = 200;
 
@@ -102,11 +102,11 @@ pub(super) fn describe_all(size: usize, reports: &Reports) -> String {
         lines.push(format!("{who} {activity}"));
     }
     shorten(&mut lines);
-    lines.extend(hold_ups(size, reports));
+    lines.extend(describe_waits(size, reports));
     lines.iter().flat_map(|line| ["  ", line, "\n"]).collect()
 }
 
-fn hold_ups(size: usize, reports: &Reports) -> Vec<String> {
+fn describe_waits(size: usize, reports: &Reports) -> Vec<String> {
     let mut waits = BTreeMap::<String, (CallRecord, Vec<usize>, u32)>::new();
     for report in reports.values() {
         for (call, seconds) in &report.current {

@@ -1,4 +1,4 @@
-//! The list that a root keeps of the ranks that have checked in.
+//! The rendezvous root's list of the ranks that have checked in.
 //!
 //! A root only ever answers, so it holds no connection open for a rank that waits. The rank whose
 //! check-in completes the list is handed all of it, and passes it on to the others. A rank that
@@ -16,14 +16,14 @@ use super::wire::{Wire, wire_enum, wire_struct};
 use super::{PROTOCOL_VERSION, Table};
 use crate::types::{Error, ErrorKind, MAX_RANKS};
 
-/// Why a rank calls on a root.
+/// What a rank asks of a root.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Intent {
     /// To be listed.
     Join,
     /// To be listed in place of a claimant that no longer answers.
     Replace {
-        /// That claimant's card.
+        /// That claimant's peer info.
         stale: Vec<u8>,
     },
     /// To report that the other claimant of its rank is alive.
@@ -56,10 +56,10 @@ pub struct CheckIn {
     pub start: usize,
     /// One past the last of them.
     pub end: usize,
-    /// The rank of the first card.
+    /// The rank of the first entry of `peer_infos`.
     pub rank: usize,
-    /// How to reach it, or a whole run of ranks that met at another root. A card is unique to one
-    /// attempt of one process.
+    /// How to reach that rank, or a run of ranks that met at another root. Each entry is unique to
+    /// one attempt of one process.
     pub peer_infos: Table,
 }
 
@@ -71,7 +71,7 @@ impl CheckIn {
         [PROTOCOL_VERSION.to_bytes(), self.to_bytes()].concat()
     }
 
-    fn is_sound(&self) -> bool {
+    fn is_valid(&self) -> bool {
         let Self { size, start, end, rank, ref peer_infos, .. } = *self;
         let inside = start <= rank && rank.saturating_add(peer_infos.len()) <= end && end <= size;
         inside && !peer_infos.is_empty() && size <= MAX_RANKS
@@ -95,15 +95,15 @@ pub enum Answer {
     },
     /// Another process has claimed the rank, and may have died since.
     Taken {
-        /// That process's card.
+        /// That process's peer info.
         peer_info: Vec<u8>,
     },
     /// Every rank has checked in.
     Complete {
-        /// The cards of all ranks that meet here.
+        /// The peer info of all ranks that meet here.
         peer_infos: Table,
     },
-    /// The roster that listed the rank is no more.
+    /// The roster that listed the rank no longer exists.
     Gone,
 }
 
@@ -132,7 +132,7 @@ pub struct Roster {
     /// No rank of the span below this is missing.
     first_missing: usize,
     withdrawn: BTreeSet<usize>,
-    /// The last failure, and the cards of the ranks that have yet to hear of it.
+    /// The last failure, and the peer info of the ranks that have yet to hear of it.
     failure: Option<(Error, BTreeSet<Vec<u8>>)>,
     complete: bool,
 }
@@ -165,7 +165,7 @@ impl Roster {
         self.complete
     }
 
-    /// How long a complete roster is of use to ranks that ask again.
+    /// How long to keep a complete roster for ranks that ask again.
     pub fn retention(&self) -> Duration {
         if self.is_first() { 4 * Self::asking_interval(self.size) } else { Duration::ZERO }
     }
@@ -181,7 +181,7 @@ impl Roster {
 
     /// Whether every rank of a failed attempt has heard of its failure.
     pub fn has_told_everyone(&self) -> bool {
-        self.failure.as_ref().is_none_or(|(_, untold)| untold.is_empty())
+        self.failure.as_ref().is_none_or(|(_, unannounced)| unannounced.is_empty())
     }
 
     /// Fails the attempt for all ranks that are listed.
@@ -189,15 +189,16 @@ impl Roster {
         if self.complete {
             return;
         }
-        let mut untold = self.failure.take().map(|(_, untold)| untold).unwrap_or_default();
-        untold.extend(core::mem::take(&mut self.peer_infos).into_values());
-        self.failure = Some((error, untold));
+        let mut unannounced =
+            self.failure.take().map(|(_, unannounced)| unannounced).unwrap_or_default();
+        unannounced.extend(core::mem::take(&mut self.peer_infos).into_values());
+        self.failure = Some((error, unannounced));
     }
 
     /// Handles one encoded [`CheckIn`] and returns the encoded [`Answer`].
     pub fn answer(&mut self, mut request: &[u8]) -> Vec<u8> {
         let version = u32::take(&mut request).unwrap_or(0);
-        let answer = match CheckIn::from_bytes(request).filter(CheckIn::is_sound) {
+        let answer = match CheckIn::from_bytes(request).filter(CheckIn::is_valid) {
             Some(CheckIn { intent: Intent::Ask { roster }, .. })
                 if self.complete && self.is_first() && roster == self.id =>
             {
@@ -224,8 +225,8 @@ impl Roster {
 
     fn handle(&mut self, check_in: CheckIn) -> Answer {
         let CheckIn { rank, ref peer_infos, .. } = check_in;
-        if let Some((error, untold)) = &mut self.failure
-            && untold.remove(&peer_infos[0])
+        if let Some((error, unannounced)) = &mut self.failure
+            && unannounced.remove(&peer_infos[0])
         {
             return Answer::Failed { error: error.clone() };
         }

@@ -1,4 +1,4 @@
-//! Which of a rank's calls have stopped moving, from a look at its journal now and then.
+//! Finds a rank's stalled calls by scanning its journal periodically.
 
 use alloc::collections::BTreeMap;
 use alloc::format;
@@ -11,12 +11,12 @@ use super::message::Message;
 use super::report::Report;
 use crate::types::{CallRecord, Error, ErrorKind, Journal, Series, Signature, has_reached};
 
-/// The most unfinished calls to keep an eye on, oldest first.
+/// The most unfinished calls to track, oldest first.
 const MAX_WATCHED: usize = 4;
 /// The most collectives that ranks compare at a time.
 const MAX_COMPARED: usize = 64;
 
-/// A call that was unfinished at the last look.
+/// A call that was unfinished at the last scan.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stall {
     pub call: CallRecord,
@@ -38,9 +38,9 @@ impl Stalls {
         Self { journal, calls: Vec::new(), posted: 0, told: (0, None) }
     }
 
-    /// Takes a look. If the rank has come to a halt somewhere new, returns what to tell its
+    /// Scans the journal. If the rank has stopped at a new call, returns a message for its
     /// neighbours, so that calls are compared even if no data passes between them.
-    pub fn look(&mut self, now: Duration) -> Option<Message> {
+    pub fn scan(&mut self, now: Duration) -> Option<Message> {
         let posted = self.journal.posted();
         let stall = |call: CallRecord| {
             let known = self.calls.iter().find(|stall| stall.call.number == call.number);
@@ -51,20 +51,20 @@ impl Stalls {
         let has_halted = core::mem::replace(&mut self.posted, posted) == posted;
         let waiting = stalled().find(|call| call.series == Series::Collectives);
         let state = (posted, waiting.map(|call| call.signature.sequence()));
-        let is_news = (has_halted || stalled().next().is_some()) && state != self.told;
-        is_news.then(|| {
+        let has_changed = (has_halted || stalled().next().is_some()) && state != self.told;
+        has_changed.then(|| {
             self.told = state;
             self.recent(state.1)
         })
     }
 
-    /// The calls that were there at the look before the last too, and still have not finished.
-    pub fn stalled(&self, look: Duration) -> impl Iterator<Item = &Stall> {
+    /// The calls that were first seen before the time `scan`, and still have not finished.
+    pub fn stalled(&self, scan: Duration) -> impl Iterator<Item = &Stall> {
         let is_unfinished = |stall: &&Stall| self.journal.unfinished().any(|it| it == stall.call);
-        self.calls.iter().filter(move |stall| stall.since < look).filter(is_unfinished)
+        self.calls.iter().filter(move |stall| stall.since < scan).filter(is_unfinished)
     }
 
-    /// A stream may be far ahead of the call that it waits in, and later calls say little.
+    /// The collectives around `waiting`. A stream may have queued many more, which matter less.
     pub fn recent(&self, waiting: Option<u32>) -> Message {
         let mut collectives = self.collectives();
         if let Some(last) = waiting.map(|it| it.wrapping_add(MAX_COMPARED as u32 / 2)) {

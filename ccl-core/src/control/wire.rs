@@ -198,7 +198,7 @@ wire_enum!(ErrorKind {
     9 => Aborted {},
 });
 
-/// The rank and call that met the error stay behind: the receiver adds its own.
+/// The error's rank and call are not sent: the receiver adds its own.
 impl Wire for Error {
     fn put(&self, out: &mut Vec<u8>) {
         self.kind().put(out);

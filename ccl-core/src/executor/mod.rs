@@ -173,7 +173,7 @@ impl Communicator {
                 }
                 self.prepare(call).map_err(|error| error.in_call(call.collective))?;
             }
-            // Spinning on one transport would delay the wake-ups that earlier calls left to another.
+            // Spinning on one transport would delay another's wake-ups for earlier calls.
             let is_alone = index + 1 == calls.len()
                 && self.busy_queues.is_empty()
                 && (index == 0 || self.router.has_one_transport());

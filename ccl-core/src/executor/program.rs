@@ -172,7 +172,7 @@ impl Instruction {
         let sources = sources.collect::<Result<_>>()?;
         let mut destinations: SmallVec<_> =
             step.destinations.iter().map(|operand| location(*operand)).collect::<Result<_>>()?;
-        // The output goes first: the reducer has non-temporal stores for its first destination only.
+        // The output goes first: only the first destination can get non-temporal stores.
         let output = destinations.iter().position(|location| *location == Location::Output);
         destinations.swap(0, output.unwrap_or(0));
         let side = if output.is_some() { Side::Output } else { Side::Input };

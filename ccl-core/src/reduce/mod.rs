@@ -83,7 +83,7 @@ impl Reducer {
     /// # Safety
     /// `bytes` must be a whole number of elements, readable at each source and writable at each
     /// destination. Any alignment will do. A destination may equal a source, but may overlap
-    /// nothing otherwise. If another process writes to a source meanwhile, only the result is wrong.
+    /// nothing otherwise. If another process writes a source meanwhile, only the result is wrong.
     #[inline]
     pub unsafe fn run(
         &self,

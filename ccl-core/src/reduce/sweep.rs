@@ -147,7 +147,7 @@ unsafe fn tree<T: Number, O: Operator, const N: usize>(
     }
 }
 
-/// Reduces as many blocks of `N` elements as fit between two byte offsets, and returns where it ended.
+/// Reduces as many blocks of `N` elements as fit between two byte offsets, and returns the end.
 ///
 /// # Safety
 /// The range must be readable in each source and writable in each destination. To stream, it must

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use crate::types::{CHUNK_ALIGN, Term};
 
-/// A user-defined reduction for host buffers. [`Op::custom`](super::Op::custom) makes it an operator.
+/// A user-defined reduction for host buffers. Pass it as [`Op::custom`](super::Op::custom).
 #[doc(alias("MPI_Op_create", "user-defined operator"))]
 pub trait Reduction: 'static {
     /// The element type, of 1 to 64 bytes.

@@ -1,10 +1,10 @@
-//! A member's part in set-up: the directory of cards, and all-gathers.
+//! A member's part in set-up: the directory of peer info, and all-gathers.
 
 use alloc::collections::btree_map::Entry;
 use alloc::vec::Vec;
 
 use super::super::Table;
-use super::super::blame::{left_early, lost};
+use super::super::errors::{left_early, lost};
 use super::super::gather::Gather;
 use super::super::message::Message;
 use super::super::overlay::Absence;
@@ -15,12 +15,12 @@ use crate::types::{Error, ErrorKind, Result};
 const MAX_SETS: usize = 4096;
 
 impl Member {
-    /// Every rank's card, once known.
+    /// Every rank's peer info, once known.
     pub fn directory(&self) -> Option<&Table> {
         self.directory.as_ref()
     }
 
-    /// Supplies every rank's card. It is enough that one rank is given them.
+    /// Supplies every rank's peer info. One rank is enough, since the others fetch it from there.
     pub fn set_directory(&mut self, peer_infos: Table) {
         let (rank, size) = (self.overlay.rank, self.overlay.size);
         if self.directory.is_some() {
@@ -32,9 +32,9 @@ impl Member {
         }
         self.directory = Some(peer_infos);
         for distance in (0..usize::BITS).map(|k| 1 << k).take_while(|distance| *distance < size) {
-            self.overlay.send(self.overlay.above(rank, distance), &Message::Beat);
+            self.overlay.send(self.overlay.above(rank, distance), &Message::Heartbeat);
         }
-        self.spread();
+        self.announce_failure();
     }
 
     /// Starts an all-gather. The directory must be known, and the last all-gather taken.
@@ -74,7 +74,7 @@ impl Member {
         self.gathers.get(&self.gathering)?.awaited()
     }
 
-    /// Why the all-gather cannot finish. An earlier failure of the communicator is no such reason.
+    /// Why the all-gather cannot finish. An earlier failure of the communicator does not count.
     pub fn gather_obstacle(&self) -> Option<Error> {
         if self.expulsion.is_some() {
             return self.expulsion.clone();
@@ -92,12 +92,13 @@ impl Member {
                 _ => lost(rank, "has been lost, and is not among the excluded ranks"),
             });
         }
-        // A list that counts on an absent rank is one that its users are about to give up.
-        let is_rival = |(excluded, other): &(&Vec<usize>, &Gather)| {
+        // An all-gather that includes an absent rank is about to fail, so it is no conflict.
+        let is_conflicting = |(excluded, other): &(&Vec<usize>, &Gather)| {
             **excluded != self.gathering && !absent.keys().any(|rank| other.includes(*rank))
         };
-        let rivals = self.gathers.iter().filter(is_rival);
-        let peer = rivals.flat_map(|(_, it)| it.early_senders()).find(|it| gather.includes(*it))?;
+        let conflicting = self.gathers.iter().filter(is_conflicting);
+        let peer =
+            conflicting.flat_map(|(_, it)| it.early_senders()).find(|it| gather.includes(*it))?;
         let problem = format_args!("rank {peer} and this rank exclude different ranks");
         let remedy = "give all the same list, or let the survivors agree on one";
         (!self.gathering.is_empty())
@@ -132,7 +133,7 @@ impl Member {
     }
 
     /// Only a rank that has the directory opens links, so any neighbour can supply it.
-    pub(super) fn seek_directory(&mut self) {
+    pub(super) fn request_directory(&mut self) {
         let links = &self.overlay.links;
         let has_asked = self.asked_for_directory.is_some_and(|peer| links.contains_key(&peer));
         if self.directory.is_none() && !has_asked {

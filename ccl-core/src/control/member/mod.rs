@@ -11,20 +11,20 @@ use core::time::Duration;
 
 use super::Table;
 use super::agreement::Agreement;
-use super::blame::{left_early, lost, news};
-use super::census::CENSUS_TIME;
+use super::errors::{for_peers, left_early, lost};
 use super::gather::Gather;
 use super::message::Message;
 use super::overlay::{Absence, Link, Output, Overlay};
+use super::status_query::QUERY_TIMEOUT;
 use super::wire::Wire;
 use crate::types::{Error, ErrorKind};
 use watchdog::Watchdog;
 
-/// How long a suspicion waits for the true cause to arrive from elsewhere.
-const INQUIRY: Duration = Duration::from_millis(400);
-const BEATS_PER_TIMEOUT: u32 = 5;
+/// How long a suspected failure waits for another rank to report the root cause.
+const ROOT_CAUSE_WAIT: Duration = Duration::from_millis(400);
+const HEARTBEATS_PER_TIMEOUT: u32 = 5;
 
-/// How patient a member is.
+/// A member's timeouts.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Limits {
@@ -45,15 +45,15 @@ impl Limits {
 
 /// The control logic of one rank. Times are measured from any fixed moment.
 ///
-/// Call [`tick`](Self::tick) after every run of other calls.
+/// Call [`tick`](Self::tick) after every batch of other calls.
 #[derive(Debug)]
 pub struct Member {
     overlay: Overlay,
     limits: Limits,
-    next_beat: Duration,
+    next_heartbeat: Duration,
     /// The earliest that other ranks can have started to wait for this one.
     expected_since: Duration,
-    /// Whether this rank has stood still for so long that a caller may have given it up unheard.
+    /// Whether this rank was suspended for so long that a connecting peer may have timed out on it.
     was_stopped: bool,
     directory: Option<Table>,
     asked_for_directory: Option<usize>,
@@ -67,8 +67,8 @@ pub struct Member {
     watchdog: Option<Watchdog>,
     suspicion: Option<(Error, Duration)>,
     failure: Option<Error>,
-    /// A failure as peers are told of it. It waits here until the directory is known.
-    news: Option<Error>,
+    /// The failure as worded for peers. It is sent once the directory is known.
+    announcement: Option<Error>,
     /// Why this rank is no longer a member.
     expulsion: Option<Error>,
 }
@@ -80,7 +80,7 @@ impl Member {
         Self {
             overlay: Overlay::new(rank, size, now),
             limits,
-            next_beat: now,
+            next_heartbeat: now,
             expected_since: now,
             was_stopped: false,
             directory: None,
@@ -92,7 +92,7 @@ impl Member {
             watchdog: None,
             suspicion: None,
             failure: None,
-            news: None,
+            announcement: None,
             expulsion: None,
         }
     }
@@ -115,8 +115,8 @@ impl Member {
     /// Records a failure of this rank's own, and tells all others.
     pub fn fail(&mut self, error: Error) {
         if self.failure.is_none() {
-            let news = news(self.overlay.rank, &error);
-            self.adopt(error, news);
+            let announcement = for_peers(self.overlay.rank, &error);
+            self.adopt(error, announcement);
         }
     }
 
@@ -131,20 +131,20 @@ impl Member {
                 if self.overlay.absent.get(&peer) == Some(&Absence::Left) {
                     return self.fail(left_early(peer));
                 }
-                self.suspicion = Some((error, now + INQUIRY));
-                self.overlay.send(peer, &Message::Beat);
+                self.suspicion = Some((error, now + ROOT_CAUSE_WAIT));
+                self.overlay.send(peer, &Message::Heartbeat);
             }
-            (ErrorKind::Timeout, _) if self.seek_late_ranks() => {
-                self.suspicion = Some((error, now + CENSUS_TIME));
+            (ErrorKind::Timeout, _) if self.query_late_ranks() => {
+                self.suspicion = Some((error, now + QUERY_TIMEOUT));
             }
             _ => self.fail(error),
         }
     }
 
-    /// Says goodbye. Nothing else may be called afterwards but [`output`](Self::output).
+    /// Leaves in good order. Only [`output`](Self::output) may be called afterwards.
     pub fn leave(&mut self) {
         self.recover();
-        let finished = self.last_words();
+        let finished = self.final_sequences();
         while let Some((peer, Link { sent, .. })) = self.overlay.links.pop_first() {
             self.overlay.close(peer, &Message::Goodbye { sent, finished: finished.clone() });
         }
@@ -152,10 +152,10 @@ impl Member {
 
     /// Sets the time for the calls that follow.
     pub fn set_time(&mut self, now: Duration) {
-        // A rank that was itself stopped, as when a whole job is suspended, cannot judge others.
-        if now > self.next_beat + self.beat_interval() {
+        // A rank that was suspended, perhaps with the whole job, must not time out its peers.
+        if now > self.next_heartbeat + self.heartbeat_interval() {
             self.overlay.links.values_mut().for_each(|link| link.opened = now);
-            self.next_beat = now;
+            self.next_heartbeat = now;
         }
         self.was_stopped |= now > self.overlay.now + self.limits.peer_timeout / 2;
         self.overlay.now = now;
@@ -163,28 +163,33 @@ impl Member {
 
     /// Does what is due, and returns when to call again. Deliver waiting messages first.
     pub fn tick(&mut self) -> Duration {
-        let (now, patience) = (self.overlay.now, self.limits.peer_timeout);
-        if now >= self.next_beat {
-            self.next_beat = now + self.beat_interval();
-            self.overlay.send_to_all(&Message::Beat);
+        let (now, timeout) = (self.overlay.now, self.limits.peer_timeout);
+        if now >= self.next_heartbeat {
+            self.next_heartbeat = now + self.heartbeat_interval();
+            self.overlay.send_to_all(&Message::Heartbeat);
         }
-        let expiry = |link: &Link| link.opened.max(link.heard.unwrap_or_default()) + patience;
+        let expiry = |link: &Link| link.opened.max(link.heard.unwrap_or_default()) + timeout;
         while let Some((&peer, _)) = self.overlay.links.iter().find(|(_, it)| expiry(it) <= now) {
             self.overlay.lose(peer, Absence::Silent);
-            let seconds = patience.as_secs_f64();
+            let seconds = timeout.as_secs_f64();
             let what = format_args!(
                 "has been silent for {seconds} s (CCL_PEER_TIMEOUT): it is frozen or cut off"
             );
             self.fail(lost(peer, what));
         }
-        let next_look = self.watch_calls();
+        let next_scan = self.watch_calls();
         if let Some((error, _)) = self.suspicion.take_if(|(_, until)| *until <= now) {
             self.fail(error);
         }
         self.check_gather();
         self.recover();
-        let others = self.suspicion.as_ref().map(|(_, until)| *until).into_iter().chain(next_look);
-        self.overlay.links.values().map(expiry).chain(others).fold(self.next_beat, Duration::min)
+        let others = self.suspicion.as_ref().map(|(_, until)| *until).into_iter().chain(next_scan);
+        self.overlay
+            .links
+            .values()
+            .map(expiry)
+            .chain(others)
+            .fold(self.next_heartbeat, Duration::min)
     }
 
     /// Handles a message from `peer`.
@@ -193,7 +198,7 @@ impl Member {
             return;
         }
         if self.expulsion.is_some() {
-            return self.overlay.close(peer, &Message::Beat);
+            return self.overlay.close(peer, &Message::Heartbeat);
         }
         if let Some(&absence) = self.overlay.absent.get(&peer) {
             return self.overlay.close(peer, &absence.last_message());
@@ -202,14 +207,16 @@ impl Member {
         let link = self.overlay.link(peer);
         link.received += 1;
         let is_new = link.heard.replace(now).is_none();
-        if is_new && let Some(error) = self.news.clone().filter(|_| self.directory.is_some()) {
+        if is_new
+            && let Some(error) = self.announcement.clone().filter(|_| self.directory.is_some())
+        {
             self.overlay.send(peer, &Message::Failure { error });
         }
         if Message::from_bytes(bytes).and_then(|message| self.handle(peer, message)).is_none() {
             self.fail(Error::garbled(peer, "a control message"));
         }
         self.accept_goodbye(peer, false);
-        self.seek_directory();
+        self.request_directory();
     }
 
     /// Handles the end of the link to `peer`.
@@ -230,41 +237,41 @@ impl Member {
         self.accept_goodbye(peer, true);
         let Some(link) = self.overlay.links.get(&peer) else { return };
         let was_heard = link.heard.is_some();
-        let is_dead = has_answered && (was_heard || !self.may_have_been_given_up());
+        let is_dead = has_answered && (was_heard || !self.may_have_been_expelled());
         self.overlay.lose(peer, if is_dead { Absence::Dead } else { Absence::Silent });
         // A distant rank that never answered may have left in good order. Its neighbours know.
         if !self.formed || was_heard || self.overlay.is_neighbour(peer) {
             self.fail(error);
         }
-        self.seek_directory();
+        self.request_directory();
     }
 
-    /// If so, a rank that refuses a new link may have gone on without this one.
-    fn may_have_been_given_up(&self) -> bool {
+    /// If so, a peer that refuses a connection may have continued without this rank, not died.
+    fn may_have_been_expelled(&self) -> bool {
         let Limits { peer_timeout, timeout, .. } = self.limits;
-        let patience = timeout.map_or(peer_timeout, |timeout| timeout.min(peer_timeout));
-        let is_late = !self.formed && self.overlay.now >= self.expected_since + patience;
+        let limit = timeout.map_or(peer_timeout, |timeout| timeout.min(peer_timeout));
+        let is_late = !self.formed && self.overlay.now >= self.expected_since + limit;
         is_late || self.was_stopped || self.overlay.silent().next().is_some()
     }
 
-    /// Lets `peer` go if it has said goodbye, and all else that it said has come or never will.
+    /// Marks `peer` as left once its goodbye and all earlier messages are in, or the link closes.
     fn accept_goodbye(&mut self, peer: usize, is_closed: bool) {
         let Some(Link { goodbye, received, .. }) = self.overlay.links.get_mut(&peer) else {
             return;
         };
         if let Some((_, finished)) = goodbye.take_if(|(sent, _)| is_closed || *sent <= *received) {
             self.overlay.lose(peer, Absence::Left);
-            self.remember_last_words(peer, finished);
+            self.record_final_sequences(peer, finished);
             if self.suspicion.take_if(|(error, _)| error.peer() == Some(peer)).is_some() {
                 self.fail(left_early(peer));
             }
         }
     }
 
-    /// Gives `None` for a message that no correct peer sends.
+    /// Returns `None` for a message that no correct peer sends.
     fn handle(&mut self, peer: usize, message: Message) -> Option<()> {
         match message {
-            Message::Beat => {}
+            Message::Heartbeat => {}
             Message::WantDirectory => {
                 self.overlay
                     .send(peer, &Message::Directory { peer_infos: self.directory.clone()? });
@@ -293,20 +300,21 @@ impl Member {
         Some(())
     }
 
-    fn adopt(&mut self, error: Error, news: Error) {
+    fn adopt(&mut self, error: Error, announcement: Error) {
         if self.failure.is_none() {
-            (self.failure, self.news, self.suspicion) = (Some(error), Some(news), None);
-            self.spread();
+            (self.failure, self.announcement, self.suspicion) =
+                (Some(error), Some(announcement), None);
+            self.announce_failure();
         }
     }
 
-    fn spread(&mut self) {
-        if let Some(error) = self.news.clone().filter(|_| self.directory.is_some()) {
+    fn announce_failure(&mut self) {
+        if let Some(error) = self.announcement.clone().filter(|_| self.directory.is_some()) {
             self.overlay.send_to_all(&Message::Failure { error });
         }
     }
 
-    fn beat_interval(&self) -> Duration {
-        self.limits.peer_timeout / BEATS_PER_TIMEOUT
+    fn heartbeat_interval(&self) -> Duration {
+        self.limits.peer_timeout / HEARTBEATS_PER_TIMEOUT
     }
 }

@@ -1,10 +1,10 @@
-//! A member's part in going on after a failure.
+//! A member's part in recovering from a failure.
 
 use alloc::vec::Vec;
 use core::time::Duration;
 
 use super::super::agreement::{Ballots, Fact, check_quorum};
-use super::super::blame::lost;
+use super::super::errors::lost;
 use super::super::message::Message;
 use super::super::overlay::Absence;
 use super::Member;
@@ -20,7 +20,9 @@ impl Member {
 
     /// Whether the failure is that some rank has revoked the communicator.
     pub fn is_revoked(&self) -> bool {
-        self.news.as_ref().is_some_and(|news| news.kind() == ErrorKind::Aborted)
+        self.announcement
+            .as_ref()
+            .is_some_and(|announcement| announcement.kind() == ErrorKind::Aborted)
     }
 
     /// Starts an all-gather that ends with the same result on all ranks that survive it, whether
@@ -31,8 +33,8 @@ impl Member {
         self.agreement.start(mine, &mut self.overlay);
     }
 
-    /// The result of the agreement, once there is one. It is an error where this rank may not go
-    /// on: the others gave it up, or it is on the smaller side of a cut.
+    /// The result of the agreement, once there is one. It is an error if this rank may not
+    /// continue: the others expelled it, or it is on the minority side of a partition.
     pub fn take_agreed(&mut self) -> Option<Result<Ballots>> {
         if let Some(ballots) = self.agreement.take() {
             let is_listed = ballots.iter().any(|(rank, _)| *rank == self.overlay.rank);
@@ -49,7 +51,7 @@ impl Member {
         self.agreement.accepted_at
     }
 
-    /// Gives up the ranks that have not started the agreement, as if they were silent.
+    /// Expels the ranks that have not started the agreement, as if they were silent.
     pub fn expel_laggards(&mut self) {
         for rank in self.agreement.missing(&self.overlay) {
             self.fail(lost(rank, "did not join the others in time, and was left out"));
@@ -61,24 +63,24 @@ impl Member {
     pub fn withdraw(&mut self, error: Error) {
         self.fail(error.clone());
         self.expulsion.get_or_insert(error);
-        self.overlay.close_all(&Message::Beat);
+        self.overlay.close_all(&Message::Heartbeat);
     }
 
-    /// Tells every rank that this communicator is void, so that none goes on with it by itself.
+    /// Tells every rank that this communicator is void, so that none continues with it alone.
     pub fn disband(&mut self) {
         self.overlay.close_all(&Message::Disbanded);
         let problem = "the job did not grow after all, and goes on without its newcomers";
         self.withdraw(Error::new(ErrorKind::PeerLost, problem, "join again"));
     }
 
-    /// It passes nothing on: what it believes of the others is out of date.
+    /// An expelled rank reports no failure to peers, since its view of them is out of date.
     pub(super) fn be_expelled(&mut self) {
         let error = lost(self.overlay.rank, "kept the others waiting until they gave it up");
-        self.overlay.close_all(&Message::Beat);
+        self.overlay.close_all(&Message::Heartbeat);
         self.withdraw(error);
     }
 
-    /// Gives `None` for a fact that no correct peer sends.
+    /// Returns `None` for a fact that no correct peer sends.
     pub(super) fn learn(&mut self, facts: Vec<Fact>) -> Option<()> {
         for fact in facts {
             match fact {
@@ -89,8 +91,8 @@ impl Member {
         Some(())
     }
 
-    /// Absences are spread from the failure on, and not only once somebody shrinks. Later, the
-    /// far side of a cut could no longer be told from ranks that have died.
+    /// Absences are gossiped from the failure on, not only once some rank shrinks. By then, the
+    /// far side of a partition could not be told from ranks that have died.
     pub(super) fn recover(&mut self) {
         let is_needed = self.failure.is_some() || self.agreement.is_open();
         if is_needed && self.directory.is_some() && self.expulsion.is_none() {

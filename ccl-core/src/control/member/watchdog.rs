@@ -1,5 +1,5 @@
-//! A member's watch over its calls, for what the data path cannot see: ranks that wait on
-//! different things, are late, or have left.
+//! The watchdog over a member's calls. It finds what the data path cannot: ranks that wait in
+//! different calls, are late, or have left.
 
 use alloc::format;
 use alloc::string::String;
@@ -7,17 +7,17 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use super::super::census::Censuses;
 use super::super::deadlock::{Chase, Tracker};
 use super::super::message::Message;
 use super::super::overlay::{Output, Overlay};
 use super::super::report::{Report, Reports, describe_all, describe_late, late_ranks};
 use super::super::stalls::Stalls;
+use super::super::status_query::StatusQueries;
 use super::Member;
 use crate::types::{CallRecord, Error, ErrorKind, Journal, Result, Series};
 
-/// A call counts as stalled at the second look, and its trail is complete by the third.
-const LOOK_INTERVAL: Duration = Duration::from_millis(400);
+/// A call counts as stalled at the second scan, and its wait chain is complete by the third.
+const SCAN_INTERVAL: Duration = Duration::from_millis(400);
 /// Up to this size, any rank whose call times out asks all others.
 const SMALL_JOB: usize = 64;
 
@@ -33,9 +33,9 @@ enum Purpose {
 pub(super) struct Watchdog {
     stalls: Stalls,
     tracker: Tracker,
-    censuses: Censuses<Purpose>,
+    queries: StatusQueries<Purpose>,
     label: String,
-    last_look: Duration,
+    last_scan: Duration,
     /// The collective that the rank below this one waits in.
     waiting_below: Option<u32>,
     status: Option<String>,
@@ -48,11 +48,11 @@ impl Watchdog {
 
     fn ask(&mut self, purpose: Purpose, peer: Option<usize>, overlay: &mut Overlay) {
         let mine = self.report(overlay);
-        self.censuses.start(purpose, peer, mine, overlay);
+        self.queries.start(purpose, peer, mine, overlay);
     }
 
-    /// Of each run of ranks that wait in one collective, only the first looks into it.
-    fn speaks_for(&self, call: &CallRecord, overlay: &Overlay) -> bool {
+    /// Of each run of ranks that wait in one collective, only the first investigates.
+    fn investigates(&self, call: &CallRecord, overlay: &Overlay) -> bool {
         let is_follower = self.waiting_below == Some(call.signature.sequence());
         call.series != Series::Collectives || overlay.rank == 0 || !is_follower
     }
@@ -65,9 +65,9 @@ impl Member {
         self.watchdog = Some(Watchdog {
             stalls: Stalls::new(journal),
             tracker: Tracker { communicator, ..Tracker::default() },
-            censuses: Censuses::new(),
+            queries: StatusQueries::new(),
             label,
-            last_look: self.overlay.now,
+            last_scan: self.overlay.now,
             waiting_below: None,
             status: None,
         });
@@ -75,8 +75,8 @@ impl Member {
 
     /// Asks every rank what it is doing.
     pub fn start_status(&mut self) {
-        if let Some(dog) = &mut self.watchdog {
-            dog.ask(Purpose::Status, None, &mut self.overlay);
+        if let Some(watchdog) = &mut self.watchdog {
+            watchdog.ask(Purpose::Status, None, &mut self.overlay);
         }
     }
 
@@ -85,89 +85,97 @@ impl Member {
         self.watchdog.as_mut()?.status.take()
     }
 
-    /// Takes `chase` on, if one of this communicator's calls is what it seeks. `has_one_thread`
+    /// Continues `chase` if one of this communicator's calls is the blocking one. `has_one_thread`
     /// says that the application has no other thread that could make calls.
     pub fn chase(&mut self, chase: &Chase, has_one_thread: bool) -> bool {
-        let Some(dog) = self.watchdog.as_ref().filter(|_| self.failure.is_none()) else {
+        let Some(watchdog) = self.watchdog.as_ref().filter(|_| self.failure.is_none()) else {
             return false;
         };
         let (communicator, times) =
-            (dog.tracker.communicator, (self.overlay.now, self.limits.peer_timeout));
-        let obstacle = (dog.stalls.stalled(dog.last_look))
-            .find(|stall| chase.is_held_by((communicator, stall), times, has_one_thread));
+            (watchdog.tracker.communicator, (self.overlay.now, self.limits.peer_timeout));
+        let obstacle = (watchdog.stalls.stalled(watchdog.last_scan))
+            .find(|stall| chase.is_blocked_by((communicator, stall), times, has_one_thread));
         let Some(call) = obstacle.map(|stall| stall.call) else { return false };
-        let outcome = dog.tracker.follow(call, Some(chase), &mut self.overlay);
-        self.conclude(outcome);
+        let outcome = watchdog.tracker.follow(call, Some(chase), &mut self.overlay);
+        self.fail_on_error(outcome);
         true
     }
 
-    /// Takes back a `chase` of its own that no member took on.
+    /// Takes back its own `chase`, after no member has continued it.
     pub fn resume(&mut self, chase: Chase) {
-        let outcome =
-            self.watchdog.as_ref().map(|dog| dog.tracker.resume(chase, &mut self.overlay));
-        self.conclude(outcome.unwrap_or(Ok(())));
+        let outcome = self
+            .watchdog
+            .as_ref()
+            .map(|watchdog| watchdog.tracker.resume(chase, &mut self.overlay));
+        self.fail_on_error(outcome.unwrap_or(Ok(())));
     }
 
-    /// Gives `None` for a message that no correct peer sends.
+    /// Returns `None` for a message that no correct peer sends.
     pub(super) fn handle_watchdog(&mut self, peer: usize, message: Message) -> Option<()> {
-        let (overlay, Some(dog)) = (&mut self.overlay, &mut self.watchdog) else { return Some(()) };
+        let (overlay, Some(watchdog)) = (&mut self.overlay, &mut self.watchdog) else {
+            return Some(());
+        };
         let outcome = match message {
             Message::Recent { collectives, waiting } => {
                 if peer == overlay.below(overlay.rank) {
-                    dog.waiting_below = waiting;
+                    watchdog.waiting_below = waiting;
                 }
-                dog.stalls.compare(overlay.rank, peer, &collectives).map_or(Ok(()), Err)
+                watchdog.stalls.compare(overlay.rank, peer, &collectives).map_or(Ok(()), Err)
             }
-            Message::Probe { probe } => dog.tracker.receive(probe, &dog.stalls.journal, overlay),
-            Message::Question { census, path, span } => {
-                let mine = dog.report(overlay);
-                return dog.censuses.question((census, path, span), mine, overlay);
+            Message::Probe { probe } => {
+                watchdog.tracker.receive(probe, &watchdog.stalls.journal, overlay)
             }
-            Message::Answer { census, path, report } => {
-                return dog.censuses.answer(census, path, report, overlay);
+            Message::Question { query, path, span } => {
+                let mine = watchdog.report(overlay);
+                return watchdog.queries.question((query, path, span), mine, overlay);
+            }
+            Message::Answer { query, path, report } => {
+                return watchdog.queries.answer(query, path, report, overlay);
             }
             _ => return None,
         };
-        self.conclude(outcome);
+        self.fail_on_error(outcome);
         Some(())
     }
 
     /// Does what is due, and returns when there is more.
     pub(super) fn watch_calls(&mut self) -> Option<Duration> {
-        let (now, dog) = (self.overlay.now, self.watchdog.as_mut()?);
-        if self.failure.is_none() && now >= dog.last_look + LOOK_INTERVAL {
-            dog.last_look = now;
-            let outcome = self.look();
-            self.conclude(outcome);
+        let (now, watchdog) = (self.overlay.now, self.watchdog.as_mut()?);
+        if self.failure.is_none() && now >= watchdog.last_scan + SCAN_INTERVAL {
+            watchdog.last_scan = now;
+            let outcome = self.scan();
+            self.fail_on_error(outcome);
         }
         loop {
-            let dog = self.watchdog.as_mut()?;
-            let Some((purpose, reports)) = dog.censuses.finished(&mut self.overlay) else {
-                let next_look = self.failure.is_none().then(|| dog.last_look + LOOK_INTERVAL);
-                return next_look.into_iter().chain(dog.censuses.deadline()).min();
+            let watchdog = self.watchdog.as_mut()?;
+            let Some((purpose, reports)) = watchdog.queries.finished(&mut self.overlay) else {
+                let next_scan = self.failure.is_none().then(|| watchdog.last_scan + SCAN_INTERVAL);
+                return next_scan.into_iter().chain(watchdog.queries.deadline()).min();
             };
             self.use_reports(&purpose, &reports);
         }
     }
 
-    fn look(&mut self) -> Result<()> {
-        let (overlay, Some(dog)) = (&mut self.overlay, &mut self.watchdog) else { return Ok(()) };
+    fn scan(&mut self) -> Result<()> {
+        let (overlay, Some(watchdog)) = (&mut self.overlay, &mut self.watchdog) else {
+            return Ok(());
+        };
         let now = overlay.now;
-        if let Some(message) = dog.stalls.look(now) {
+        if let Some(message) = watchdog.stalls.scan(now) {
             overlay.send_to_all(&message);
         }
-        let stalls: Vec<_> = dog.stalls.stalled(now).copied().collect();
+        let stalls: Vec<_> = watchdog.stalls.stalled(now).copied().collect();
         for stall in &stalls {
-            if dog.speaks_for(&stall.call, overlay) {
-                dog.tracker.follow(stall.call, None, overlay)?;
+            if watchdog.investigates(&stall.call, overlay) {
+                watchdog.tracker.follow(stall.call, None, overlay)?;
             }
         }
         let Some(&oldest) = stalls.first() else { return Ok(()) };
         let (call, waited) = (oldest.call, now - oldest.since);
         if waited >= self.limits.late_warning && !oldest.is_reported {
-            dog.stalls.calls.iter_mut().for_each(|stall| stall.is_reported = true);
-            if dog.speaks_for(&call, overlay) {
-                dog.ask(Purpose::Warning(call), call.series.peer(), overlay);
+            watchdog.stalls.calls.iter_mut().for_each(|stall| stall.is_reported = true);
+            if watchdog.investigates(&call, overlay) {
+                watchdog.ask(Purpose::Warning(call), call.series.peer(), overlay);
             }
         }
         if call.launch != 0 && self.limits.timeout.is_some_and(|limit| waited >= limit) {
@@ -179,11 +187,13 @@ impl Member {
     }
 
     /// Starts to find out who is late for the oldest call. Returns `false` if there is no call.
-    pub(super) fn seek_late_ranks(&mut self) -> bool {
-        let (overlay, Some(dog)) = (&mut self.overlay, &mut self.watchdog) else { return false };
-        let Some(call) = dog.stalls.journal.unfinished().next() else { return false };
-        if overlay.size <= SMALL_JOB || dog.speaks_for(&call, overlay) {
-            dog.ask(Purpose::Timeout(call), call.series.peer(), overlay);
+    pub(super) fn query_late_ranks(&mut self) -> bool {
+        let (overlay, Some(watchdog)) = (&mut self.overlay, &mut self.watchdog) else {
+            return false;
+        };
+        let Some(call) = watchdog.stalls.journal.unfinished().next() else { return false };
+        if overlay.size <= SMALL_JOB || watchdog.investigates(&call, overlay) {
+            watchdog.ask(Purpose::Timeout(call), call.series.peer(), overlay);
         }
         true
     }
@@ -195,11 +205,11 @@ impl Member {
                 let failure = self.failure.as_ref().map(Error::problem);
                 let failure = failure.map(|problem| format!("  it has failed: {problem}\n"));
                 let text = describe_all(size, reports) + &failure.unwrap_or_default();
-                self.watchdog.iter_mut().for_each(|dog| dog.status = Some(text.clone()));
+                self.watchdog.iter_mut().for_each(|watchdog| watchdog.status = Some(text.clone()));
             }
             Purpose::Warning(call) => {
                 let waits = |it: &&Report| it.current.iter().any(|(it, _)| it.is_like(call));
-                // Several ranks may have asked. The lowest that still waits does the talking.
+                // Several ranks may have asked. Only the lowest that still waits warns.
                 if reports.values().find(waits).is_some_and(|first| first.rank == rank) {
                     let late = describe_late(&late_ranks(rank, call, size, reports), reports);
                     let seconds = self.limits.late_warning.as_secs_f64();
@@ -217,20 +227,20 @@ impl Member {
         }
     }
 
-    /// Has the neighbours compare calls one last time, and returns what this rank has finished.
-    pub(super) fn last_words(&mut self) -> Vec<(Series, u32)> {
-        let Some(dog) = &self.watchdog else { return Vec::new() };
-        self.overlay.send_to_all(&dog.stalls.recent(None));
-        dog.stalls.journal.finished()
+    /// Sends the neighbours its calls for a last comparison, and returns what it has finished.
+    pub(super) fn final_sequences(&mut self) -> Vec<(Series, u32)> {
+        let Some(watchdog) = &self.watchdog else { return Vec::new() };
+        self.overlay.send_to_all(&watchdog.stalls.recent(None));
+        watchdog.stalls.journal.finished()
     }
 
-    pub(super) fn remember_last_words(&mut self, peer: usize, finished: Vec<(Series, u32)>) {
-        if let Some(dog) = &mut self.watchdog {
-            dog.tracker.last_words.insert(peer, finished);
+    pub(super) fn record_final_sequences(&mut self, peer: usize, finished: Vec<(Series, u32)>) {
+        if let Some(watchdog) = &mut self.watchdog {
+            watchdog.tracker.final_sequences.insert(peer, finished);
         }
     }
 
-    fn conclude(&mut self, outcome: Result<()>) {
+    fn fail_on_error(&mut self, outcome: Result<()>) {
         outcome.unwrap_or_else(|error| self.fail(error));
     }
 }

@@ -9,7 +9,7 @@ use core::time::Duration;
 use crate::control::{Limits, Member, Output};
 use crate::types::{Call, Collective, Counts, DataType, ErrorKind, Journal};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const PEER_TIMEOUT: Duration = Duration::from_secs(5);
 const STEP: Duration = Duration::from_millis(100);
 
 /// Two communicators over the same processes, whose launches never end.
@@ -26,7 +26,7 @@ impl Job {
         let journals =
             [(); 2].map(|()| Vec::from_iter((0..size).map(|_| Journal::new(size).into())));
         let member = |communicator: usize, rank: usize| {
-            let limits = Limits { timeout, ..Limits::new(PATIENCE) };
+            let limits = Limits { timeout, ..Limits::new(PEER_TIMEOUT) };
             let mut member = Member::new(rank, size, limits, Duration::ZERO);
             let journal: &Arc<Journal> = &journals[communicator][rank];
             journal.follow(|| 0);
@@ -116,9 +116,9 @@ fn launches_in_different_orders_are_a_cycle_only_on_one_stream() {
                 job.launch(communicator, rank, &Call::barrier(), streams[communicator]);
             }
         }
-        job.run(PATIENCE / 2);
+        job.run(PEER_TIMEOUT / 2);
         assert!(job.is_healthy());
-        job.run(PATIENCE);
+        job.run(PEER_TIMEOUT);
         if streams[0] == streams[1] {
             (0..2).for_each(|at| job.expect(at, ErrorKind::Mismatch, "wait for each other"));
         } else {
@@ -133,7 +133,7 @@ fn a_distant_rank_that_left_fails_the_call_that_needs_it() {
     for call in [receive, Call::barrier()] {
         let mut job = Job::new(8, None);
         job.leave(3);
-        job.run(2 * PATIENCE);
+        job.run(2 * PEER_TIMEOUT);
         assert!(job.is_healthy());
         let callers = if call.collective == Collective::Barrier { 0..8 } else { 0..1 };
         callers.for_each(|rank| job.launch(0, rank, &call, 1));

@@ -100,7 +100,7 @@ impl Group {
         Operand::Link { peer: self.rank(member), channel: self.channel }
     }
 
-    /// The contribution of `member` to a reduction: at `own` for this rank, else on the link from it.
+    /// `member`'s contribution to a reduction: at `own` for this rank, else on the link from it.
     pub fn contribution(&self, member: u32, own: Operand) -> Source {
         if member == self.me { own } else { self.link(member) }.holding(self.form(member))
     }

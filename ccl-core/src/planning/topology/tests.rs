@@ -45,13 +45,13 @@ fn nvswitch(_: usize, _: usize) -> Proximity {
 }
 
 /// Ranks take the GPUs in an order that follows no link.
-fn card(rank: usize) -> usize {
+fn gpu(rank: usize) -> usize {
     [3, 6, 0, 5, 2, 7, 1, 4][rank % 8]
 }
 
 fn cluster(machine: Machine, hosts: usize, slowest: LinkClass) -> Topology {
     placed_on((0..8 * hosts).map(|rank| rank / 8), slowest)
-        .with_proximity(|a, b| machine(card(a), card(b)))
+        .with_proximity(|a, b| machine(gpu(a), gpu(b)))
 }
 
 /// The path of every message that stays within a host, and its blocks.
@@ -65,7 +65,7 @@ fn paths(
     let schedules =
         schedules(algorithm, collective, root, &cluster(machine, hosts, LinkClass::Pcie));
     let local = messages(&schedules).into_iter().filter(|(from, to, _)| from / 8 == to / 8);
-    local.map(|(from, to, span)| (machine(card(from), card(to)), span)).collect()
+    local.map(|(from, to, span)| (machine(gpu(from), gpu(to)), span)).collect()
 }
 
 fn blocks_on(paths: &[(Proximity, u32)], wanted: Proximity) -> u32 {
@@ -155,7 +155,7 @@ fn a_host_too_large_to_search_fully_still_gets_a_good_ring() {
 #[test]
 fn every_algorithm_is_right_on_reordered_hosts() {
     let uneven = placed_on((0..13).map(|rank| rank / 8), LinkClass::Pcie);
-    let uneven = uneven.with_proximity(|a, b| cube_mesh(card(a), card(b)));
+    let uneven = uneven.with_proximity(|a, b| cube_mesh(gpu(a), gpu(b)));
     for topology in [cluster(nvlink_pairs, 2, LinkClass::Pcie), uneven] {
         for collective in collectives() {
             for algorithm in Algorithm::all().filter(|it| it.applies(collective, &topology)) {

@@ -26,7 +26,7 @@ struct Cursor {
     round: usize,
     step: usize,
     scratch: BTreeMap<u32, Value>,
-    /// A vector clock. Only messages order lanes: waiting for room does not, as links may be deeper.
+    /// A vector clock. Only messages order lanes: a full link does not, as links may be deeper.
     clock: Vec<u32>,
 }
 

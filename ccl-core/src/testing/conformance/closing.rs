@@ -16,7 +16,7 @@ use super::flow::Flow;
 use super::rig::{Rig, fresh_secret, names_peer};
 use super::{Checked, Outcome, Suite, ensure, fail};
 
-/// Sends and flushes `flow` with as little help from its receiver as the transport allows.
+/// Sends and flushes `flow` with as few calls by its receiver as the transport allows.
 fn flush_early(rig: &mut Rig, flow: usize) -> Checked {
     let flushed = |rig: &mut Rig| Ok(rig.push(flow).map(|_| rig.flows[flow].flushed)?);
     if rig.for_a_while(flushed)? {
@@ -133,7 +133,7 @@ fn no_peer(error: io::Error) -> Outcome {
 }
 
 fn swap(mut pipe: UnixStream, mine: &[u8], suite: &Suite) -> io::Result<Vec<u8>> {
-    pipe.set_read_timeout(Some(suite.patience))?;
+    pipe.set_read_timeout(Some(suite.timeout))?;
     pipe.write_all(mine)?;
     pipe.shutdown(std::net::Shutdown::Write)?;
     let mut theirs = Vec::new();
@@ -141,7 +141,7 @@ fn swap(mut pipe: UnixStream, mine: &[u8], suite: &Suite) -> io::Result<Vec<u8>>
     Ok(theirs)
 }
 
-/// After `cancel`, nothing writes to a target, and nobody takes reclaimed memory for a message.
+/// After `cancel`, nothing writes to a target, and no peer accepts revoked memory as a message.
 pub fn cancel(suite: &Suite) -> Checked {
     for cancelling in [0, 1] {
         let mut rig = Rig::new(suite, 2)?;
@@ -174,8 +174,8 @@ pub fn cancel(suite: &Suite) -> Checked {
     Ok(())
 }
 
-/// How much this process holds of each thing that a transport could leak.
-fn holdings() -> Checked<[(&'static str, usize); 3]> {
+/// Counts this process's resources that a transport could leak.
+fn resource_counts() -> Checked<[(&'static str, usize); 3]> {
     let entries = |folder| fs::read_dir(folder).map(Iterator::count);
     let count = || -> io::Result<_> {
         Ok([
@@ -190,9 +190,9 @@ fn holdings() -> Checked<[(&'static str, usize); 3]> {
 pub fn leaks(suite: &Suite) -> Checked {
     const ROUNDS: usize = 16;
     let mut leak = ("", 0);
-    // Other threads take these things too, so only growth in every attempt counts.
+    // Other threads allocate these too, so only growth in every attempt counts.
     for _ in 0..4 {
-        let before = holdings()?;
+        let before = resource_counts()?;
         for _ in 0..ROUNDS {
             let mut rig = Rig::new(suite, 2)?;
             rig.link(0, 1, 1)?;
@@ -200,7 +200,7 @@ pub fn leaks(suite: &Suite) -> Checked {
             rig.establish(0, 1, 0)?;
             rig.transport(0).arm()?;
         }
-        let both = before.into_iter().zip(holdings()?);
+        let both = before.into_iter().zip(resource_counts()?);
         let mut growth = both.map(|((what, old), (_, new))| (what, new.saturating_sub(old)));
         match growth.find(|(_, count)| *count >= ROUNDS) {
             Some(found) => leak = found,

@@ -60,8 +60,8 @@ pub fn back_pressure(suite: &Suite) -> Checked {
     for (from, to) in [(0, 1), (1, 0)] {
         let flow = rig.add(Flow::new(from, to, 0, vec![limit; UNBOUNDED_BYTES / limit]));
         for depth in 0..MIN_LINK_DEPTH {
-            let complaint = format!("a link took {depth} messages, and must take {MIN_LINK_DEPTH}");
-            rig.until(&complaint, |rig| Ok(rig.send(flow)?))?;
+            let message = format!("a link took {depth} messages, and must take {MIN_LINK_DEPTH}");
+            rig.until(&message, |rig| Ok(rig.send(flow)?))?;
         }
         fill(&mut rig, flow)?;
         let flow = &mut rig.flows[flow];
@@ -94,8 +94,8 @@ pub fn channels(suite: &Suite) -> Checked {
     rig.finish()
 }
 
-/// A reserved slot and a lent arrival stay as they are while other links open and work.
-pub fn loans(suite: &Suite) -> Checked {
+/// A reserved slot and an unreleased arrival stay as they are while other links open and work.
+pub fn slots_and_arrivals(suite: &Suite) -> Checked {
     const LEN: usize = 1000;
     let mut rig = Rig::new(suite, 2)?;
     let limit = rig.limit()?;
@@ -134,7 +134,7 @@ pub fn loans(suite: &Suite) -> Checked {
     let again = unsafe { rig.transport(0).receive(link, None) }?;
     ensure!(
         again.is_some_and(|again| again.signature == arrival.signature),
-        "receive must lend the same message until it is released"
+        "receive must return the same message until it is released"
     );
     Ok(())
 }

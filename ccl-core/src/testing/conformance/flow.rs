@@ -10,7 +10,7 @@ use crate::transport::{Borrow, LinkId, Transport};
 use crate::types::{Error, Signature};
 
 /// Fills targets and their surroundings, and memory that a transport may no longer read.
-const SCRIBBLE: u8 = 0xa5;
+const POISON: u8 = 0xa5;
 /// Bytes on each side of a target. It is odd, as callers' memory need not be aligned.
 const GUARD: usize = 33;
 
@@ -20,8 +20,8 @@ static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     iter::successors(Some(1), next).map(|state| (state >> 24) as u8).take(65_521).collect()
 });
 
-/// What a try came to, or the link's error.
-pub type Tried = Result<bool, Error>;
+/// Whether an attempt made progress, or the link's error.
+pub type Attempt = Result<bool, Error>;
 
 #[derive(Default)]
 pub struct Flow {
@@ -34,10 +34,10 @@ pub struct Flow {
     pub direct: bool,
     pub sent: usize,
     pub received: usize,
-    /// Whether `flush` has said yes since the last send.
+    /// Whether `flush` has returned `true` since the last send.
     pub flushed: bool,
-    lent: Vec<Vec<u8>>,
-    /// Memory taken back from the transport, kept so that a late read finds scribble.
+    borrowed: Vec<Vec<u8>>,
+    /// Memory taken back from the transport, kept so that a late read finds poison.
     reclaimed: Vec<Vec<u8>>,
     target: Vec<u8>,
 }
@@ -79,7 +79,7 @@ impl Flow {
     }
 
     /// Sends the next message if there is room.
-    pub fn send(&mut self, transport: &mut dyn Transport, link: LinkId) -> Tried {
+    pub fn send(&mut self, transport: &mut dyn Transport, link: LinkId) -> Attempt {
         let Some(&len) = self.sizes.get(self.sent) else { return Ok(false) };
         let Some(slot) = transport.reserve(link, len)? else { return Ok(false) };
         let signature: Signature = bytemuck::cast(self.signature(self.sent));
@@ -100,9 +100,9 @@ impl Flow {
         };
         match borrow {
             Borrow::No => {}
-            Borrow::UntilFlushed => self.lent.push(payload),
+            Borrow::UntilFlushed => self.borrowed.push(payload),
             Borrow::Briefly => {
-                payload.fill(SCRIBBLE);
+                payload.fill(POISON);
                 self.reclaimed.push(payload);
             }
         }
@@ -111,7 +111,7 @@ impl Flow {
         sent.map(|()| true)
     }
 
-    pub fn flush(&mut self, transport: &mut dyn Transport, link: LinkId) -> Tried {
+    pub fn flush(&mut self, transport: &mut dyn Transport, link: LinkId) -> Attempt {
         self.flushed = transport.flush(link)?;
         if self.flushed {
             self.reclaim();
@@ -119,14 +119,14 @@ impl Flow {
         Ok(self.flushed)
     }
 
-    /// Overwrites all memory that was lent to the transport.
+    /// Overwrites all memory that the transport had borrowed.
     pub fn reclaim(&mut self) {
-        self.lent.iter_mut().for_each(|payload| payload.fill(SCRIBBLE));
-        self.reclaimed.append(&mut self.lent);
+        self.borrowed.iter_mut().for_each(|payload| payload.fill(POISON));
+        self.reclaimed.append(&mut self.borrowed);
     }
 
     /// Receives, checks and releases the next message if it has arrived.
-    pub fn receive(&mut self, transport: &mut dyn Transport, link: LinkId) -> Checked<Tried> {
+    pub fn receive(&mut self, transport: &mut dyn Transport, link: LinkId) -> Checked<Attempt> {
         let target = self.next_target();
         // SAFETY: the target is neither moved nor touched until the message has arrived.
         let arrival = match unsafe { transport.receive(link, target) } {
@@ -145,7 +145,7 @@ impl Flow {
             let used = if target.len() == payload.len() { target.len() } else { 0 };
             let mut outside = self.target[..GUARD].iter().chain(&self.target[GUARD + used..]);
             ensure!(
-                outside.all(|&byte| byte == SCRIBBLE),
+                outside.all(|&byte| byte == POISON),
                 "{self}: receive wrote outside its target, or into one of another length"
             );
             self.target.clear();
@@ -160,7 +160,7 @@ impl Flow {
         let len = *self.sizes.get(self.received).filter(|_| self.direct)?;
         let len = len.saturating_sub(usize::from(self.received % 5 == 4));
         if self.target.is_empty() {
-            self.target = vec![SCRIBBLE; len + 2 * GUARD];
+            self.target = vec![POISON; len + 2 * GUARD];
         }
         let start = NonNull::new(self.target.as_mut_ptr().wrapping_add(GUARD))?;
         Some(NonNull::slice_from_raw_parts(start, len))
@@ -190,7 +190,7 @@ impl Flow {
         }
         let offset = iter::zip(payload, &expected).take_while(|(a, b)| a == b).count();
         let cause = match payload[offset] {
-            SCRIBBLE if self.direct => "; was the caller's memory used after its loan had ended?",
+            POISON if self.direct => "; was the caller's memory used after the borrow had ended?",
             _ => "",
         };
         Err(Outcome::Failed(std::format!(

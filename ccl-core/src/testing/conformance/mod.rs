@@ -37,13 +37,13 @@ const CHECKS: &[(&str, Check)] = &[
     ("sizes", delivery::sizes),
     ("back-pressure", delivery::back_pressure),
     ("channels", delivery::channels),
-    ("loans", delivery::loans),
+    ("loans", delivery::slots_and_arrivals),
     ("caller's memory", delivery::callers_memory),
     ("late connect", opening::late_connect),
     ("one-sided connect", opening::one_sided_connect),
     ("secret", opening::secret),
     ("wake-ups", waking::wake_ups),
-    ("rest", waking::rest),
+    ("rest", waking::idle_sleep),
     ("flush", closing::flush),
     ("close", closing::close),
     ("peer death", closing::peer_death),
@@ -54,21 +54,21 @@ const CHECKS: &[(&str, Check)] = &[
 /// The checks, for one kind of transport.
 pub struct Suite<'a> {
     open: Box<Open<'a>>,
-    patience: Duration,
+    timeout: Duration,
     may_fork: bool,
 }
 
 impl<'a> Suite<'a> {
     /// `open` makes the transport of one rank. All ranks are on this host.
     pub fn new(open: impl Fn(&Identity) -> Result<Box<dyn Transport>> + 'a) -> Self {
-        Self { open: Box::new(open), patience: Duration::from_secs(20), may_fork: false }
+        Self { open: Box::new(open), timeout: Duration::from_secs(20), may_fork: false }
     }
 
-    /// How long a check waits for something that must happen. The default is 20 s.
+    /// Sets the timeout for anything that a check waits for. The default is 20 s.
     #[must_use]
     #[doc(alias("timeout", "with_timeout"))]
-    pub fn with_patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+    pub fn with_patience(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
     /// Lets the check "peer death" fork a peer and kill it. Without this it is skipped.

@@ -66,12 +66,12 @@ pub fn one_sided_connect(suite: &Suite) -> Checked {
 /// A rank of another job, which has our addresses but not our secret, cannot take a link.
 pub fn secret(suite: &Suite) -> Checked {
     for (victim, copied) in [(0, 1), (1, 0)] {
-        let (mut rig, mut strangers) = (Rig::new(suite, 2)?, Rig::new(suite, 2)?);
-        strangers.addresses[victim] = rig.addresses[victim].clone();
-        strangers.add(Flow::new(copied, victim, 0, vec![13]));
-        if strangers.transport(copied).reach(&rig.addresses[victim]).is_some() {
-            // Being turned away is what should happen to the stranger.
-            rig.for_a_while(|_| Ok(strangers.work(copied).is_err()))?;
+        let (mut rig, mut other_job) = (Rig::new(suite, 2)?, Rig::new(suite, 2)?);
+        other_job.addresses[victim] = rig.addresses[victim].clone();
+        other_job.add(Flow::new(copied, victim, 0, vec![13]));
+        if other_job.transport(copied).reach(&rig.addresses[victim]).is_some() {
+            // The other job's rank is expected to get an error.
+            rig.for_a_while(|_| Ok(other_job.work(copied).is_err()))?;
         }
         let flow = rig.add(Flow::new(copied, victim, 0, vec![7]));
         rig.for_a_while(|rig| match rig.receive(flow) {

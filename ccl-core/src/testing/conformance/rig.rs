@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::vec::Vec;
 use std::{format, thread};
 
-use super::flow::{Flow, Tried};
+use super::flow::{Attempt, Flow};
 use super::{Checked, Suite, ensure, fail};
 use crate::transport::{Identity, LinkId, Transport};
 use crate::types::{Error, Result};
@@ -26,7 +26,7 @@ pub struct Rig {
     pub flows: Vec<Flow>,
     /// Ranks that make no calls for now.
     pub frozen: Vec<usize>,
-    pub patience: Duration,
+    pub timeout: Duration,
     links: HashMap<(usize, usize, u8), LinkId>,
 }
 
@@ -52,7 +52,7 @@ impl Rig {
             addresses: std::vec![Vec::new(); size],
             flows: Vec::new(),
             frozen: Vec::new(),
-            patience: suite.patience,
+            timeout: suite.timeout,
             links: HashMap::new(),
         }
     }
@@ -116,23 +116,23 @@ impl Rig {
         Ok((&mut self.flows[flow], transport, link))
     }
 
-    pub fn send(&mut self, flow: usize) -> Tried {
+    pub fn send(&mut self, flow: usize) -> Attempt {
         let (flow, transport, link) = self.end(flow, true)?;
         flow.send(transport, link)
     }
 
-    pub fn flush(&mut self, flow: usize) -> Tried {
+    pub fn flush(&mut self, flow: usize) -> Attempt {
         let (flow, transport, link) = self.end(flow, true)?;
         flow.flush(transport, link)
     }
 
-    pub fn receive(&mut self, flow: usize) -> Checked<Tried> {
+    pub fn receive(&mut self, flow: usize) -> Checked<Attempt> {
         let (flow, transport, link) = self.end(flow, false)?;
         flow.receive(transport, link)
     }
 
-    /// Sends what there is room for, and flushes after the last message. Says if anything moved.
-    pub fn push(&mut self, flow: usize) -> Tried {
+    /// Sends what there is room for, and flushes after the last message. `true` means progress.
+    pub fn push(&mut self, flow: usize) -> Attempt {
         let mut moved = false;
         while self.send(flow)? {
             moved = true;
@@ -141,7 +141,7 @@ impl Rig {
         Ok(unflushed && self.flush(flow)? || moved)
     }
 
-    /// Does all that `rank` can do for its flows. Says if anything moved.
+    /// Does all that `rank` can do for its flows. `true` means progress.
     pub fn work(&mut self, rank: usize) -> Checked<bool> {
         let mut moved = false;
         for flow in 0..self.flows.len() {
@@ -177,7 +177,7 @@ impl Rig {
 
     /// Works until the running ranks have sent, flushed and received everything.
     pub fn finish(&mut self) -> Checked {
-        let mut deadline = Instant::now() + self.patience;
+        let mut deadline = Instant::now() + self.timeout;
         loop {
             let (late, mut moved) = (Instant::now() > deadline, false);
             for rank in self.running() {
@@ -187,25 +187,25 @@ impl Rig {
             if awaited.is_empty() {
                 return Ok(());
             } else if moved {
-                deadline = Instant::now() + self.patience;
+                deadline = Instant::now() + self.timeout;
             } else {
-                ensure!(!late, "nothing moved for {:?}: {awaited}", self.patience);
+                ensure!(!late, "nothing moved for {:?}: {awaited}", self.timeout);
                 thread::sleep(PAUSE);
             }
         }
     }
 
-    /// Repeats `done`, with progress in between, until it says yes. Else fails with `complaint`.
+    /// Repeats `done`, with progress in between, until it is `true`. Else fails with `message`.
     pub fn until(
         &mut self,
-        complaint: &str,
+        message: &str,
         done: impl FnMut(&mut Self) -> Checked<bool>,
     ) -> Checked {
-        ensure!(self.within(self.patience, done)?, "{complaint} (waited {:?})", self.patience);
+        ensure!(self.within(self.timeout, done)?, "{message} (waited {:?})", self.timeout);
         Ok(())
     }
 
-    /// Like `until`, but gives up soon, and says whether `done` said yes.
+    /// Like `until`, but gives up soon, and returns the last result of `done`.
     pub fn for_a_while(&mut self, done: impl FnMut(&mut Self) -> Checked<bool>) -> Checked<bool> {
         self.within(A_WHILE, done)
     }

@@ -39,7 +39,7 @@ fn finish_asleep(rig: &mut Rig, order: &[usize]) -> Checked {
     let descriptors = order.iter().map(|&rank| arm(rig, rank)).collect::<Checked<Vec<_>>>()?;
     let mut sleepers: Vec<_> = order.iter().copied().zip(descriptors).collect();
     let mut awake = vec![true; sleepers.len()];
-    let mut deadline = Instant::now() + rig.patience;
+    let mut deadline = Instant::now() + rig.timeout;
     loop {
         for (&(rank, descriptor), _) in sleepers.iter().zip(&awake).filter(|(_, awake)| **awake) {
             loop {
@@ -47,7 +47,7 @@ fn finish_asleep(rig: &mut Rig, order: &[usize]) -> Checked {
                 ensure!(arm(rig, rank)? == descriptor, "arm gave another descriptor than before");
                 let retry_moved = rig.work(rank)?;
                 if moved || retry_moved {
-                    deadline = Instant::now() + rig.patience;
+                    deadline = Instant::now() + rig.timeout;
                 }
                 if !retry_moved {
                     break;
@@ -59,7 +59,7 @@ fn finish_asleep(rig: &mut Rig, order: &[usize]) -> Checked {
             return Ok(());
         }
         let descriptors: Vec<_> = sleepers.iter().map(|&(_, descriptor)| descriptor).collect();
-        awake = readable(&descriptors, rig.patience)?;
+        awake = readable(&descriptors, rig.timeout)?;
         ensure!(awake.contains(&true), "no descriptor became readable: {}", rig.all_awaited());
         ensure!(Instant::now() < deadline, "ranks wake, but nothing moves: {}", rig.all_awaited());
     }
@@ -81,7 +81,7 @@ pub fn wake_ups(suite: &Suite) -> Checked {
             rig.work(to)?;
             rig.close(from);
             ensure!(
-                readable(&[descriptor], rig.patience)?[0],
+                readable(&[descriptor], rig.timeout)?[0],
                 "a rank that waits for a message is not woken when its peer closes"
             );
             rig.until("receive gives no error after the peer has closed", |rig| {
@@ -93,7 +93,7 @@ pub fn wake_ups(suite: &Suite) -> Checked {
 }
 
 /// A rank that waits for a silent peer can sleep.
-pub fn rest(suite: &Suite) -> Checked {
+pub fn idle_sleep(suite: &Suite) -> Checked {
     let mut rig = Rig::new(suite, 2)?;
     arm(&mut rig, 0)?;
     rig.establish(0, 1, 0)?;

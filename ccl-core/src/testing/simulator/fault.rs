@@ -7,12 +7,12 @@ use super::random::Random;
 use super::world::{Event, PEER_TIMEOUT, Status, World};
 use crate::types::{Error, ErrorKind};
 
-/// A freeze or a cut up to this long must go unnoticed, even if several follow each other.
+/// A freeze or a partition up to this long must go unnoticed, even if several follow each other.
 const BRIEF: Duration = Duration::from_millis(300);
 
-/// How bad a fault is, which decides what the job is still held to.
+/// How bad a fault is, which decides the invariants that the job must still keep.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Harm {
+pub enum Severity {
     /// No rank may see an error.
     #[default]
     None,
@@ -28,7 +28,7 @@ enum Fault {
     Abort,
     /// For this long, or for good.
     Freeze(Option<Duration>),
-    Cut(Option<Duration>),
+    Partition(Option<Duration>),
 }
 
 #[derive(Default)]
@@ -38,8 +38,8 @@ pub struct Faults {
     planned: Vec<(u64, Fault)>,
     /// A process, and the step at which it makes another call than the rest.
     pub mistake: Option<(usize, usize)>,
-    pub struck: usize,
-    pub harm: Harm,
+    pub injected: usize,
+    pub severity: Severity,
 }
 
 impl Faults {
@@ -56,8 +56,15 @@ impl Faults {
                 1 => Some(PEER_TIMEOUT * random.below(300) as u32 / 100),
                 _ => None,
             };
-            let (freeze, cut) = (Fault::Freeze(length), Fault::Cut(length));
-            let any = random.pick(&[Fault::Crash, Fault::Crash, Fault::Abort, freeze, cut, cut]);
+            let (freeze, partition) = (Fault::Freeze(length), Fault::Partition(length));
+            let any = random.pick(&[
+                Fault::Crash,
+                Fault::Crash,
+                Fault::Abort,
+                freeze,
+                partition,
+                partition,
+            ]);
             planned.insert(0, (event as u64, if only_crashes { Fault::Crash } else { any }));
         }
         let errs = !only_crashes && random.one_in(5);
@@ -65,14 +72,14 @@ impl Faults {
         Self { planned, mistake, ..Self::default() }
     }
 
-    pub fn count(&mut self, harm: Harm) {
-        (self.struck, self.harm) = (self.struck + 1, self.harm.max(harm));
+    pub fn count(&mut self, severity: Severity) {
+        (self.injected, self.severity) = (self.injected + 1, self.severity.max(severity));
     }
 }
 
 impl World {
-    /// Lets a fault strike, if one is due. Returns the process that it has killed.
-    pub(super) fn strike(&mut self) -> Option<usize> {
+    /// Injects a fault, if one is due. Returns the process that it has killed.
+    pub(super) fn inject_fault(&mut self) -> Option<usize> {
         let (_, fault) = self.faults.planned.pop_if(|(event, _)| *event <= self.events)?;
         let process = self.random.below(self.processes.len());
         // Rank 0 leads every agreement, so it is the most interesting victim.
@@ -84,15 +91,15 @@ impl World {
         self.note(format_args!("FAULT {fault:?} at process {process}"));
         let passes = |length: Option<Duration>| length.is_some_and(|length| length <= BRIEF);
         self.faults.count(match fault {
-            Fault::Crash => Harm::Crash,
-            Fault::Freeze(length) | Fault::Cut(length) if passes(length) => Harm::None,
-            _ => Harm::Severe,
+            Fault::Crash => Severity::Crash,
+            Fault::Freeze(length) | Fault::Partition(length) if passes(length) => Severity::None,
+            _ => Severity::Severe,
         });
         match fault {
             Fault::Crash => self.crash(process),
             Fault::Abort => self.abort(process),
             Fault::Freeze(length) => self.freeze(process, length),
-            Fault::Cut(length) => self.cut(process, length),
+            Fault::Partition(length) => self.partition(process, length),
         }
         matches!(fault, Fault::Crash).then_some(process)
     }
@@ -130,8 +137,8 @@ impl World {
         self.release_held();
     }
 
-    /// Parts `process`, and some others, from the rest. Cuts add up until one is mended.
-    fn cut(&mut self, process: usize, length: Option<Duration>) {
+    /// Partitions `process` and some others from the rest. Partitions add up until one heals.
+    fn partition(&mut self, process: usize, length: Option<Duration>) {
         let rarity = self.random.pick(&[2, 100]);
         for (index, other) in self.processes.iter_mut().enumerate() {
             other.side = other.side << 1 | u8::from(index == process || self.random.one_in(rarity));
@@ -139,12 +146,12 @@ impl World {
         let sides: Vec<_> = self.processes.iter().map(|it| it.side).collect();
         self.note(format_args!("the sides are {sides:?}"));
         if let Some(length) = length {
-            self.schedule(self.now + length, Event::Mend);
+            self.schedule(self.now + length, Event::Heal);
         }
     }
 
-    pub(super) fn mend(&mut self) {
-        self.note(format_args!("the network is mended"));
+    pub(super) fn heal(&mut self) {
+        self.note(format_args!("the partition has healed"));
         self.processes.iter_mut().for_each(|process| process.side = 0);
         self.release_held();
     }

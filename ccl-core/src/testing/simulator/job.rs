@@ -1,4 +1,4 @@
-//! A rank's way through set-up, calls and shrinking. It makes the calls on the core that the `ccl`
+//! One simulated rank's set-up, calls and shrinking. It makes the calls on the core that the `ccl`
 //! crate makes, in the same order, and awaits where that crate blocks.
 
 use alloc::boxed::Box;
@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use alloc::{format, vec};
 use core::time::Duration;
 
-use super::lines::{node_on, peer_info};
+use super::connections::{node_of, peer_info};
 use super::random::{Random, mix};
 use super::wires::SimulatedTransport;
 use super::world::{Shared, World};
@@ -22,10 +22,10 @@ use crate::types::{Call, Error, ErrorKind, Exchange, Health, Journal, RawBuffers
 
 /// Only the wait for the directory has a limit here, so that no timeout can hide a hang.
 const SET_UP_TIMEOUT: Duration = Duration::from_secs(15);
-const FAREWELL: Duration = Duration::from_millis(300);
-const LONGEST_INQUIRY: Duration = Duration::from_millis(1500);
+const ANNOUNCE_TIMEOUT: Duration = Duration::from_millis(300);
+const ROOT_CAUSE_TIMEOUT: Duration = Duration::from_millis(1500);
 
-/// One rank of one communicator. Dropping it says goodbye.
+/// One rank of one communicator. Dropping it leaves the communicator.
 pub struct Job {
     pub world: Shared,
     pub process: usize,
@@ -41,7 +41,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// A job that listens, and is of no use until it is started.
+    /// A job with only its listener open. It must be started before use.
     fn open(world: &Shared, process: usize) -> Self {
         let (node, health) = world.with(|world| {
             let node = world.open_node(process);
@@ -64,7 +64,7 @@ impl Job {
     }
 
     /// Checks in at a root, and waits for the directory.
-    pub async fn meet(world: &Shared, process: usize) -> Result<Self> {
+    pub async fn rendezvous(world: &Shared, process: usize) -> Result<Self> {
         let (size, roots) = world.with(|world| (world.processes.len(), world.roots.len()));
         let mut job = Self::open(world, process);
         job.start(process, size, None);
@@ -80,9 +80,9 @@ impl Job {
             peer_infos,
         };
         let mut peer_infos =
-            job.visit(root, check_in(process, vec![peer_info(job.node)], (start, end))).await;
+            job.check_in_at(root, check_in(process, vec![peer_info(job.node)], (start, end))).await;
         if let Some(share) = peer_infos.take_if(|_| root > 0) {
-            peer_infos = job.visit(0, check_in(start, share, (0, size))).await;
+            peer_infos = job.check_in_at(0, check_in(start, share, (0, size))).await;
         }
         if let Some(peer_infos) = peer_infos {
             job.act(|member| member.set_directory(peer_infos));
@@ -99,7 +99,7 @@ impl Job {
         Ok(job)
     }
 
-    async fn visit(&self, root: usize, check_in: CheckIn) -> Option<Table> {
+    async fn check_in_at(&self, root: usize, check_in: CheckIn) -> Option<Table> {
         let delay = || self.world.with(|world| world.arrival(world.now) - world.now);
         self.world.sleep(self.process, delay()).await;
         let answer = self.world.with(|world| {
@@ -114,7 +114,7 @@ impl Job {
     pub async fn form(&mut self) -> Result<()> {
         self.journal.set_caller(1);
         let directory = |member: &mut Member| {
-            member.directory().into_iter().flatten().map(|peer_info| node_on(peer_info)).collect()
+            member.directory().into_iter().flatten().map(|peer_info| node_of(peer_info)).collect()
         };
         self.nodes = self.act(directory);
         self.name = self.nodes.iter().fold(0, |name, node| mix(name, *node as u64));
@@ -131,7 +131,7 @@ impl Job {
         self.form().await?;
         let host = self.world.with(|world| world.processes[self.process].host);
         let identity = Identity::new(self.rank, self.size, [host; 16], [0; 16]);
-        let mut exchange = Rehearsal { job: self, tables: Vec::new(), used: 0, wanted: None };
+        let mut exchange = ReplayExchange { job: self, tables: Vec::new(), used: 0, wanted: None };
         let (router, topology) = loop {
             let transport = Box::new(SimulatedTransport::new(&self.world, self.node));
             let connected = Router::connect(vec![transport], &identity, &mut exchange);
@@ -208,8 +208,8 @@ impl Job {
         let ballots =
             agreed.await.inspect_err(|error| self.act(|it| it.withdraw(error.clone())))?;
         let peer_infos: Table = ballots.into_iter().map(|(_, peer_info)| peer_info).collect();
-        let nodes: Vec<_> = peer_infos.iter().map(|peer_info| node_on(peer_info)).collect();
-        self.world.with(|world| world.judge_shrink(self.name, &nodes));
+        let nodes: Vec<_> = peer_infos.iter().map(|peer_info| node_of(peer_info)).collect();
+        self.world.with(|world| world.check_shrink(self.name, &nodes));
         let rank = nodes.iter().take_while(|node| **node != child.node).count();
         child.start(rank, nodes.len(), Some(self.act(|member| member.agreed_at())));
         child.act(|member| member.set_directory(peer_infos));
@@ -238,16 +238,17 @@ impl Job {
         }
     }
 
-    /// Records `error`, or its true cause, and returns the failure that stands.
+    /// Records `error`, or its root cause, and returns the communicator's first failure.
     async fn fail(&self, error: Error) -> Error {
         self.act(|member| member.suspect(error.clone()));
-        let verdict = self.wait_within(LONGEST_INQUIRY, |member| member.failure().cloned()).await;
+        let verdict =
+            self.wait_within(ROOT_CAUSE_TIMEOUT, |member| member.failure().cloned()).await;
         self.health.fail(verdict.unwrap_or(error))
     }
 
     async fn pass_on_failure(&self) {
         let is_done = |it: &mut Member| it.failure().is_none() || it.has_told_everyone();
-        self.wait_within(FAREWELL, |member| is_done(member).then_some(())).await;
+        self.wait_within(ANNOUNCE_TIMEOUT, |member| is_done(member).then_some(())).await;
     }
 
     fn member<'a>(&self, world: &'a mut World) -> &'a mut Member {
@@ -287,14 +288,14 @@ impl Drop for Job {
 
 /// An [`Exchange`] blocks, which nothing here may. This one answers from the all-gathers that have
 /// been run, and fails at the first that has not, so that its user can run that and start again.
-struct Rehearsal<'a> {
+struct ReplayExchange<'a> {
     job: &'a Job,
     tables: Vec<Table>,
     used: usize,
     wanted: Option<Vec<u8>>,
 }
 
-impl Exchange for Rehearsal<'_> {
+impl Exchange for ReplayExchange<'_> {
     fn rank(&self) -> usize {
         self.job.rank
     }

@@ -3,9 +3,9 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use super::fault::Harm;
+use super::fault::Severity;
+use super::invariants::Stage;
 use super::job::Job;
-use super::judge::Stage;
 use super::random::{Random, mix};
 use super::step::{Memory, Step};
 use super::world::{PEER_TIMEOUT, Shared};
@@ -19,7 +19,7 @@ struct Rank {
     memory: Vec<Memory>,
 }
 
-pub async fn live(world: Shared, process: usize) {
+pub async fn main(world: Shared, process: usize) {
     let start = world.with(|world| world.random.time(world.jitter * 4));
     world.sleep(process, start).await;
     let outcome = work(&world, process).await;
@@ -33,7 +33,7 @@ pub async fn live(world: Shared, process: usize) {
 }
 
 async fn work(world: &Shared, process: usize) -> Result<()> {
-    let mut job = Job::meet(world, process).await?;
+    let mut job = Job::rendezvous(world, process).await?;
     let communicator = job.connect().await?;
     let mut rank = Rank { job, communicator, memory: Vec::new() };
     let mut mistake = world.with(|world| world.faults.mistake).filter(|it| it.0 == process);
@@ -43,11 +43,11 @@ async fn work(world: &Shared, process: usize) -> Result<()> {
             return Ok(());
         };
         world.with(|world| {
-            world.judge_error(&rank.job, &error);
+            world.check_error(&rank.job, &error);
             world.reach(process, Stage::Shrinking);
             world.processes[process].abort.check()
         })?;
-        rank.dawdle().await;
+        rank.random_delay().await;
         let (job, communicator) = rank.job.shrink().await?;
         rank = Rank { job, communicator, memory: Vec::new() };
     }
@@ -59,14 +59,14 @@ impl Rank {
         let mut random = Random::new(world.with(|world| world.seed), mix(name, 1));
         for number in 0..3 + random.below(6) {
             let mut steps = Step::group(&mut random, size);
-            self.dawdle().await;
+            self.random_delay().await;
             let (job, world) = (&self.job, &self.job.world);
             world.with(|world| {
                 // A rank's message to itself is checked before the call, and not by a peer.
                 if mistake == Some(number) && !steps[steps.len() / 2].is_to_self() {
                     let middle = steps.len() / 2;
                     steps[middle] = steps[middle].mistaken(&mut world.random);
-                    world.faults.count(Harm::Severe);
+                    world.faults.count(Severity::Severe);
                     world.note(format_args!("FAULT the next call is a mistake"));
                 }
                 *world.record.arrivals.entry((name, number)).or_default() += 1;
@@ -82,7 +82,7 @@ impl Rank {
                 for (step, memory) in steps.iter().zip(&self.memory) {
                     let is_early = step.collective == Collective::Barrier
                         && world.record.arrivals[&(name, number)] < size;
-                    world.judge_result(job, step, step.is_right(rank, memory) && !is_early);
+                    world.check_result(job, step, step.is_right(rank, memory) && !is_early);
                 }
             });
         }
@@ -90,7 +90,7 @@ impl Rank {
     }
 
     /// Now and then a rank is late by more than the peer timeout, which is no fault.
-    async fn dawdle(&self) {
+    async fn random_delay(&self) {
         let time = self.job.world.with(|world| match world.random.below(400) {
             0 => 2 * PEER_TIMEOUT,
             1..100 => world.random.time(world.jitter * 4),

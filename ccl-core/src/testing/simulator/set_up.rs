@@ -1,11 +1,11 @@
-//! Counts the messages that it takes for ranks to meet.
+//! Counts the messages and rounds of a rendezvous.
 
 use core::future::pending;
 use core::time::Duration;
 
+use super::connections::Node;
+use super::invariants::Stage;
 use super::job::Job;
-use super::judge::Stage;
-use super::lines::Node;
 use super::simulate;
 use super::world::World;
 
@@ -19,7 +19,7 @@ pub struct SetUpCost {
     pub rounds: usize,
     /// The most messages that one rank sent to other ranks.
     pub messages: usize,
-    /// The most bytes that one rank received, with cards of four bytes.
+    /// The most bytes that one rank received, with four bytes of peer info for each rank.
     pub bytes: usize,
 }
 
@@ -34,7 +34,7 @@ pub fn set_up(ranks: usize, roots: usize) -> SetUpCost {
     let mut world = World::new(0, ranks, roots);
     world.latency = TRIP;
     let world = simulate(world, |world, process| async move {
-        let mut job = Job::meet(&world, process).await.expect("nothing goes wrong");
+        let mut job = Job::rendezvous(&world, process).await.expect("nothing goes wrong");
         job.form().await.expect("nothing goes wrong");
         world.with(|world| {
             world.reach(process, Stage::Finished);

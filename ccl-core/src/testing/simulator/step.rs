@@ -1,4 +1,4 @@
-//! One rank's part in a random call, and what must come of it.
+//! One rank's part in a random call, and its expected result.
 
 use alloc::vec;
 use alloc::vec::Vec;
@@ -43,7 +43,7 @@ impl Step {
             let has_root = collective.is_rooted() || collective.is_point_to_point();
             let can_be_uneven = matches!(counts, EvenOrPerRank | EvenOrPerPair);
             let is_uneven = can_be_uneven && random.one_in(3);
-            let is_lopsided =
+            let is_asymmetric =
                 collective.is_point_to_point() || is_uneven && counts == EvenOrPerPair;
             Self {
                 collective,
@@ -51,7 +51,7 @@ impl Step {
                 root: if has_root { random.below(size) } else { 0 },
                 op: if collective.reduces() && random.one_in(4) { Op::Max } else { Op::Sum },
                 is_uneven,
-                is_in_place: !is_lopsided && random.one_in(2),
+                is_in_place: !is_asymmetric && random.one_in(2),
                 size,
                 salt: random.bits(),
             }

@@ -4,7 +4,7 @@ use std::{env, format, println, thread};
 
 use super::*;
 
-/// Asserts that no seed breaks a promise, and gives the totals of calls, faults and shrinks.
+/// Asserts that no seed violates an invariant, and gives the totals of calls, faults and shrinks.
 fn sweep(seeds: impl Iterator<Item = u64>) -> [usize; 3] {
     seeds.fold([0; 3], |[calls, faults, shrinks], seed| {
         let run = catch_unwind(|| run(seed)).unwrap_or_else(|_| panic!("seed {seed} panics"));
@@ -16,14 +16,14 @@ fn sweep(seeds: impl Iterator<Item = u64>) -> [usize; 3] {
 }
 
 #[test]
-fn a_thousand_jobs_keep_every_promise() {
+fn a_thousand_jobs_keep_every_invariant() {
     let [calls, faults, shrinks] = sweep(0..1_000);
     assert!(calls > 10_000 && faults > 1_000 && shrinks > 300, "{calls} {faults} {shrinks}");
 }
 
 #[test]
 #[ignore = "takes minutes"]
-fn a_hundred_thousand_jobs_keep_every_promise() {
+fn a_hundred_thousand_jobs_keep_every_invariant() {
     const SEEDS: Range<u64> = 0..100_000;
     let cores = thread::available_parallelism().unwrap().get();
     let start = |core| thread::spawn(move || sweep(SEEDS.skip(core).step_by(cores)));

@@ -1,4 +1,4 @@
-//! The simulated transport. It takes every liberty that the contract of [`Transport`] allows.
+//! The simulated transport. It behaves as badly as the contract of [`Transport`] allows.
 
 use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::vec::Vec;
@@ -6,7 +6,7 @@ use core::ptr::NonNull;
 use core::slice;
 use core::time::Duration;
 
-use super::lines::{node_on, peer_info};
+use super::connections::{node_of, peer_info};
 use super::random::Random;
 use super::world::{Event, Shared, World};
 use crate::transport::{Arrival, Borrow, LinkId, Transport};
@@ -14,8 +14,8 @@ use crate::types::{
     Error, ErrorKind, LinkClass, LinkCost, MIN_LINK_DEPTH, MIN_MESSAGE_LIMIT, Result, Signature,
 };
 
-/// What is found in memory that nobody should read.
-const SCRIBBLE: u8 = 0xa5;
+/// Fills memory that nobody should read.
+const POISON: u8 = 0xa5;
 
 /// The sending node, the receiving node and the channel.
 type Key = (usize, usize, u8);
@@ -40,8 +40,8 @@ enum Signal {
 struct Message {
     signature: Signature,
     payload: Vec<u8>,
-    /// The address of the sender's memory, for as long as the payload is still there.
-    loan: Option<usize>,
+    /// For a zero-copy message, the address of the sender's memory, until the sender revokes it.
+    borrowed: Option<usize>,
     is_reclaimed: bool,
 }
 
@@ -67,7 +67,7 @@ pub struct Wires {
     ends: BTreeSet<(usize, usize)>,
     /// The same for nodes that cannot be heard. What they have sent may never come.
     severed: BTreeSet<(usize, usize)>,
-    /// A planted bug: a message is accepted though its memory had been taken back.
+    /// A planted bug: a message is accepted though its memory had been revoked.
     #[cfg(test)]
     pub accepts_reclaimed: bool,
 }
@@ -86,7 +86,7 @@ impl Wires {
     fn reclaim(&mut self, node: usize) {
         let outgoing = self.wires.range_mut((node, 0, 0)..(node + 1, 0, 0));
         for message in outgoing.flat_map(|(_, wire)| &mut wire.messages) {
-            message.is_reclaimed |= message.loan.take().is_some();
+            message.is_reclaimed |= message.borrowed.take().is_some();
         }
     }
 }
@@ -160,8 +160,8 @@ impl Link {
     }
 }
 
-// SAFETY: slots and payloads are heap buffers that stay until they are sent or released. A loan is
-// forgotten on `cancel`, and when its node closes.
+// SAFETY: slots and payloads are heap buffers that stay until they are sent or released. Borrowed
+// memory is forgotten on `cancel`, and when its node closes.
 unsafe impl Transport for SimulatedTransport {
     fn name(&self) -> &str {
         "simulated"
@@ -174,7 +174,7 @@ unsafe impl Transport for SimulatedTransport {
     fn reach(&self, address: &[u8]) -> Option<LinkCost> {
         self.world.with(|world| {
             let host = |node: usize| world.processes[world.nodes[node].process].host;
-            let is_near = host(self.node) == host(node_on(address));
+            let is_near = host(self.node) == host(node_of(address));
             let class = if is_near { LinkClass::HostMemory } else { LinkClass::Network };
             let (max_message, stripes) = (world.wires.max_message as u32, world.wires.stripes);
             Some(LinkCost { max_message, stripes, ..LinkCost::typical(class) })
@@ -182,7 +182,7 @@ unsafe impl Transport for SimulatedTransport {
     }
 
     fn connect(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
-        let (ours, theirs) = (self.node, node_on(address));
+        let (ours, theirs) = (self.node, node_of(address));
         let (outgoing, incoming) = ((ours, theirs, channel), (theirs, ours, channel));
         self.world.with(|world| {
             for key in [outgoing, incoming] {
@@ -201,7 +201,7 @@ unsafe impl Transport for SimulatedTransport {
         self.world.with(|World { wires, .. }| {
             assert!(len <= wires.max_message, "a message of {len} bytes is over the limit");
             link.check(wires)?;
-            link.slot.resize(len, SCRIBBLE);
+            link.slot.resize(len, POISON);
             let has_room = wires.wires[&link.outgoing].in_use < wires.depth;
             Ok(NonNull::new(link.slot.as_mut_ptr()).filter(|_| has_room))
         })
@@ -219,18 +219,18 @@ unsafe impl Transport for SimulatedTransport {
         len: usize,
     ) -> Result<()> {
         let Link { outgoing: key @ (from, to, channel), ref mut slot, .. } = self.links[link];
-        let (mut payload, mut loan) = (core::mem::take(slot), None);
+        let (mut payload, mut borrowed) = (core::mem::take(slot), None);
         self.world.with(|world| {
             match world.wires.borrow {
                 _ if data == payload.as_ptr() => {}
-                Some(Borrow::UntilFlushed) => loan = Some(data.expose_provenance()),
-                // SAFETY: the caller lends `len` bytes at `data`.
+                Some(Borrow::UntilFlushed) => borrowed = Some(data.expose_provenance()),
+                // SAFETY: the caller passes `len` readable bytes at `data`.
                 _ => payload.copy_from_slice(unsafe { slice::from_raw_parts(data, len) }),
             }
             let packet = Packet { from, to, channel, signal: Signal::Message };
             let last_arrival = world.send_on_wire(packet, world.wires.wires[&key].last_arrival);
             let wire = world.wires.wires.entry(key).or_default();
-            wire.messages.push_back(Message { signature, payload, loan, is_reclaimed: false });
+            wire.messages.push_back(Message { signature, payload, borrowed, is_reclaimed: false });
             (wire.in_use, wire.last_arrival) = (wire.in_use + 1, last_arrival);
         });
         Ok(())
@@ -247,19 +247,19 @@ unsafe impl Transport for SimulatedTransport {
             let is_severed = wires.severed.contains(&(link.incoming.0, link.incoming.1));
             let wire = wires.wires.entry(link.incoming).or_default();
             let next = wire.messages.front_mut().filter(|_| wire.arrived > 0 || !is_severed);
-            let Some(Message { signature, payload, loan, .. }) = next else {
+            let Some(Message { signature, payload, borrowed, .. }) = next else {
                 return ending.map(|()| None);
             };
             let len = payload.len();
-            if let Some(address) = *loan {
-                let lent = core::ptr::with_exposed_provenance(address);
-                // SAFETY: the sender has neither flushed nor cancelled, so its loan stands.
-                payload.copy_from_slice(unsafe { slice::from_raw_parts(lent, len) });
+            if let Some(address) = *borrowed {
+                let source = core::ptr::with_exposed_provenance(address);
+                // SAFETY: the sender has neither flushed nor cancelled, so its memory is valid.
+                payload.copy_from_slice(unsafe { slice::from_raw_parts(source, len) });
             }
-            // A target is written as early as can be, and the loan is read as late as can be.
+            // A target is written as early as allowed, and borrowed memory is read as late.
             let data = match target.filter(|target| target.len() == len && len % 3 != 0) {
                 Some(mut target) => {
-                    // SAFETY: the caller lends the target until the message has arrived.
+                    // SAFETY: the target is valid until the message has arrived.
                     let target = unsafe { target.as_mut() };
                     target.copy_from_slice(payload);
                     target.as_ptr()
@@ -289,7 +289,7 @@ unsafe impl Transport for SimulatedTransport {
     fn flush(&mut self, link: LinkId) -> Result<bool> {
         let link = &self.links[link];
         self.world.with(|World { wires, .. }| {
-            match wires.wires[&link.outgoing].messages.iter().any(|it| it.loan.is_some()) {
+            match wires.wires[&link.outgoing].messages.iter().any(|it| it.borrowed.is_some()) {
                 true => link.check(wires).map(|()| false),
                 false => Ok(true),
             }

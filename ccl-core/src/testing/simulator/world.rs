@@ -1,4 +1,4 @@
-//! The clock, the processes, and the order in which things happen to them.
+//! The simulated clock, the processes and the event queue.
 
 use alloc::collections::BTreeMap;
 use alloc::string::String;
@@ -11,18 +11,18 @@ use core::time::Duration;
 
 use spin::Mutex;
 
+use super::connections::{self, Connection, Node};
 use super::fault::Faults;
-use super::judge::Record;
-use super::lines::{self, Line, Node};
+use super::invariants::Record;
 use super::random::{Random, mix};
 use super::wires::{self, Wires};
 use crate::control::Roster;
 use crate::types::Health;
 
 pub const PEER_TIMEOUT: Duration = Duration::from_secs(3);
-/// Far beyond every timeout and every fault that passes, so what still waits then would for ever.
-const HORIZON: Duration = Duration::from_secs(200);
-/// The same for ranks that are busy and get nowhere.
+/// Far beyond every timeout and temporary fault, so a process that still waits then is hung.
+const TIME_LIMIT: Duration = Duration::from_secs(200);
+/// The same limit in events, which catches a livelock.
 const EVENTS_PER_PROCESS: u64 = 200_000;
 
 #[derive(Clone, Copy, Debug)]
@@ -33,14 +33,14 @@ pub enum Event {
     Turn {
         node: usize,
     },
-    Line(lines::Packet),
+    Connection(connections::Packet),
     Wire(wires::Packet),
-    /// The transport gives a link up if this packet, which had this place, is still held.
+    /// The transport drops the link if this packet is still held under this key.
     KeepAlive(wires::Packet, (Duration, u64)),
     Thaw {
         process: usize,
     },
-    Mend,
+    Heal,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -77,7 +77,7 @@ pub struct World {
     pub processes: Vec<Process>,
     pub roots: Vec<Roster>,
     pub nodes: Vec<Node>,
-    pub lines: Vec<Line>,
+    pub connections: Vec<Connection>,
     pub wires: Wires,
     pub faults: Faults,
     pub record: Record,
@@ -86,10 +86,10 @@ pub struct World {
     /// How many events have happened.
     pub events: u64,
     pub is_over: bool,
-    /// Those that have not ended, and will run again.
+    /// How many processes have not ended, and will run again.
     pub awaited: usize,
-    agenda: BTreeMap<(Duration, u64), Event>,
-    /// Events that wait for a thaw or for the end of a cut.
+    queue: BTreeMap<(Duration, u64), Event>,
+    /// Events that wait for a thaw or for the end of a partition.
     held: BTreeMap<(Duration, u64), Event>,
     scheduled: u64,
 }
@@ -120,7 +120,7 @@ impl World {
 
     pub fn schedule(&mut self, time: Duration, event: Event) {
         self.scheduled += 1;
-        self.agenda.insert((time, self.scheduled), event);
+        self.queue.insert((time, self.scheduled), event);
     }
 
     /// When a packet that leaves now arrives, on a path whose last packet arrives at `last`.
@@ -140,14 +140,18 @@ impl World {
         }
     }
 
-    /// Lets things happen until a process has to run, or has crashed. `None` is the end.
+    /// Processes events until a process has to run, or has crashed. `None` is the end.
     pub fn next_to_run(&mut self) -> Option<usize> {
         let most_events = EVENTS_PER_PROCESS * self.processes.len() as u64;
-        while self.awaited > 0 && !self.is_over && self.now < HORIZON && self.events < most_events {
-            if let Some(victim) = self.strike() {
+        while self.awaited > 0
+            && !self.is_over
+            && self.now < TIME_LIMIT
+            && self.events < most_events
+        {
+            if let Some(victim) = self.inject_fault() {
                 return Some(victim);
             }
-            let (key @ (time, number), event) = self.agenda.pop_first()?;
+            let (key @ (time, number), event) = self.queue.pop_first()?;
             self.now = self.now.max(time);
             if self.is_held(event) {
                 self.held.insert(key, event);
@@ -164,12 +168,12 @@ impl World {
                     return Some(process);
                 }
                 Event::Turn { node } => self.take_turn(node, time),
-                Event::Line(packet) => self.deliver_on_line(packet),
+                Event::Connection(packet) => self.deliver_on_connection(packet),
                 Event::Wire(packet) => self.deliver_on_wire(packet),
                 Event::KeepAlive(packet, key) if self.held.contains_key(&key) => self.sever(packet),
                 Event::KeepAlive(..) => {}
                 Event::Thaw { process } => self.thaw(process),
-                Event::Mend => self.mend(),
+                Event::Heal => self.heal(),
             }
         }
         None
@@ -178,19 +182,20 @@ impl World {
     fn is_held(&self, event: Event) -> bool {
         let process_of = |node: usize| &self.processes[self.nodes[node].process];
         let is_still = |it: &Process| matches!(it.status, Status::Frozen | Status::Stopped);
-        let is_cut = |[one, other]: [usize; 2]| process_of(one).side != process_of(other).side;
+        let is_partitioned =
+            |[one, other]: [usize; 2]| process_of(one).side != process_of(other).side;
         match event {
             Event::Wake { process } => is_still(&self.processes[process]),
             Event::Turn { node } => is_still(process_of(node)),
-            Event::Line(packet) => is_cut(self.lines[packet.line].nodes),
-            Event::Wire(packet) => is_cut([packet.from, packet.to]),
-            Event::KeepAlive(..) | Event::Thaw { .. } | Event::Mend => false,
+            Event::Connection(packet) => is_partitioned(self.connections[packet.connection].nodes),
+            Event::Wire(packet) => is_partitioned([packet.from, packet.to]),
+            Event::KeepAlive(..) | Event::Thaw { .. } | Event::Heal => false,
         }
     }
 
-    /// Held events keep their old places, so each path stays in order.
+    /// Held events keep their original times, so each path stays in order.
     pub fn release_held(&mut self) {
-        self.agenda.append(&mut self.held);
+        self.queue.append(&mut self.held);
     }
 
     pub fn end(&mut self, process: usize) {

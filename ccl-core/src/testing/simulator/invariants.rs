@@ -1,4 +1,4 @@
-//! The promises that a job is held to.
+//! The invariants that a simulated job is checked against.
 
 use alloc::collections::BTreeMap;
 use alloc::string::{String, ToString};
@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use core::fmt::Arguments;
 
 use super::Run;
-use super::fault::Harm;
+use super::fault::Severity;
 use super::job::Job;
 use super::step::Step;
 use super::world::{Status, World};
@@ -20,7 +20,7 @@ pub enum Stage {
     Finished,
 }
 
-/// Communicators go by their names here.
+/// What the checks need to remember. Communicators are keyed by [`Job::name`].
 #[derive(Default)]
 pub struct Record {
     /// By root.
@@ -42,57 +42,63 @@ impl World {
         self.record.stages.insert(process, stage);
     }
 
-    pub(super) fn judge_result(&mut self, job: &Job, step: &Step, is_right: bool) {
+    pub(super) fn check_result(&mut self, job: &Job, step: &Step, is_right: bool) {
         self.record.calls += 1;
         if !is_right {
-            self.convict(format_args!("wrong result: {} in {step:?}", job.describe()));
+            self.record_violation(format_args!("wrong result: {} in {step:?}", job.describe()));
         }
     }
 
-    pub(super) fn judge_error(&mut self, job: &Job, error: &Error) {
+    pub(super) fn check_error(&mut self, job: &Job, error: &Error) {
         let blamed = error.peer().and_then(|peer| job.nodes.get(peer));
         let status = blamed.map(|node| self.processes[self.nodes[*node].process].status);
         let who = job.describe();
-        match self.faults.harm {
+        match self.faults.severity {
             _ if matches!(error.kind(), ErrorKind::Protocol | ErrorKind::InvalidArgument) => {
-                self.convict(format_args!("broken protocol: {who} reports: {error}"));
+                self.record_violation(format_args!("broken protocol: {who} reports: {error}"));
             }
-            Harm::None => self.convict(format_args!("false alarm: {who} reports: {error}")),
-            Harm::Crash if status != Some(Status::Crashed) => {
-                self.convict(format_args!("wrong blame: {who} reports: {error}"));
+            Severity::None => {
+                self.record_violation(format_args!("false alarm: {who} reports: {error}"))
+            }
+            Severity::Crash if status != Some(Status::Crashed) => {
+                self.record_violation(format_args!("wrong blame: {who} reports: {error}"));
             }
             _ => {}
         }
     }
 
-    pub(super) fn judge_shrink(&mut self, parent: u64, nodes: &[usize]) {
+    pub(super) fn check_shrink(&mut self, parent: u64, nodes: &[usize]) {
         let first = self.record.children.entry(parent).or_insert_with(|| nodes.into()).clone();
         if first != nodes {
-            self.convict(format_args!(
+            self.record_violation(format_args!(
                 "split: one job went on as nodes {first:?} and as {nodes:?}"
             ));
         }
     }
 
-    pub(super) fn judge_endings(&mut self) {
+    pub(super) fn check_endings(&mut self) {
         for process in 0..self.processes.len() {
             let stage = self.record.stages.get(&process).copied();
-            let must_finish = match self.faults.harm {
-                Harm::None => true,
-                Harm::Crash => stage.is_some(),
-                Harm::Severe => false,
+            let must_finish = match self.faults.severity {
+                Severity::None => true,
+                Severity::Crash => stage.is_some(),
+                Severity::Severe => false,
             };
             if matches!(self.processes[process].status, Status::Running | Status::Frozen) {
-                self.convict(format_args!("hang: process {process} stays at the stage {stage:?}"));
+                self.record_violation(format_args!(
+                    "hang: process {process} stays at the stage {stage:?}"
+                ));
             } else if let Some(error) = self.record.last_errors.remove(&process)
                 && must_finish
             {
-                self.convict(format_args!("needless loss: process {process} gave up: {error}"));
+                self.record_violation(format_args!(
+                    "needless loss: process {process} gave up: {error}"
+                ));
             }
         }
     }
 
-    fn convict(&mut self, violation: Arguments<'_>) {
+    fn record_violation(&mut self, violation: Arguments<'_>) {
         if self.record.violation.is_none() {
             self.note(format_args!("VIOLATION {violation}"));
             (self.record.violation, self.is_over) = (Some(violation.to_string()), true);
@@ -101,7 +107,7 @@ impl World {
 
     pub(super) fn summary(self) -> Run {
         let Record { violation, calls, children, .. } = self.record;
-        let (digest, faults) = (self.digest, self.faults.struck);
+        let (digest, faults) = (self.digest, self.faults.injected);
         Run { violation, digest, calls, faults, shrinks: children.len() }
     }
 }

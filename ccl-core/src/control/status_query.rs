@@ -1,7 +1,7 @@
-//! Asks ranks what they are doing, down a binomial tree of the overlay's links.
+//! Queries the status of ranks, down a binomial tree of the overlay's links.
 //!
-//! Answers travel back one by one, so a frozen rank holds up no other's. The ranks behind it are
-//! asked directly.
+//! Answers travel back one by one, so a frozen rank delays no other rank's answer. Its children in
+//! the tree are asked directly.
 
 use alloc::collections::BTreeMap;
 use alloc::vec;
@@ -12,16 +12,16 @@ use super::message::Message;
 use super::overlay::Overlay;
 use super::report::{Report, Reports};
 
-/// How long a rank has to answer before those behind it are asked directly.
-const ANSWER_TIME: Duration = Duration::from_millis(250);
-pub(super) const CENSUS_TIME: Duration = Duration::from_millis(800);
+/// How long a rank has to answer before its children are asked directly.
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
+pub(super) const QUERY_TIMEOUT: Duration = Duration::from_millis(800);
 /// Twice the depth of the tree in the largest job.
-const LONGEST_PATH: usize = 40;
+const MAX_PATH: usize = 40;
 
 /// A question about `span` ranks, from `rank` up.
 #[derive(Debug)]
 struct Question {
-    census: u64,
+    query: u64,
     /// From the asker to this rank.
     path: Vec<usize>,
     rank: usize,
@@ -36,15 +36,15 @@ struct Open<P> {
     deadline: Duration,
 }
 
-/// The censuses that this rank takes, each for a purpose `P`, and its part in those of others.
+/// The queries that this rank started, each for a purpose `P`, and those that it relays.
 #[derive(Debug)]
-pub(super) struct Censuses<P> {
+pub(super) struct StatusQueries<P> {
     started: u64,
     open: BTreeMap<u64, Open<P>>,
     unanswered: Vec<(Question, Duration)>,
 }
 
-impl<P> Censuses<P> {
+impl<P> StatusQueries<P> {
     pub fn new() -> Self {
         Self { started: 0, open: BTreeMap::new(), unanswered: Vec::new() }
     }
@@ -52,65 +52,65 @@ impl<P> Censuses<P> {
     /// Asks `peer`, or else every rank. `mine` is this rank's own report.
     pub fn start(&mut self, purpose: P, peer: Option<usize>, mine: Report, overlay: &mut Overlay) {
         self.started += 1;
-        let (census, path, rank) = (self.started, vec![overlay.rank], overlay.rank);
+        let (query, path, rank) = (self.started, vec![overlay.rank], overlay.rank);
         let span = if peer.is_some() { 2 } else { overlay.size };
-        let (reports, deadline) = ([(rank, mine)].into(), overlay.now + CENSUS_TIME);
-        self.open.insert(census, Open { purpose, span, reports, deadline });
+        let (reports, deadline) = ([(rank, mine)].into(), overlay.now + QUERY_TIMEOUT);
+        self.open.insert(query, Open { purpose, span, reports, deadline });
         match peer {
-            Some(rank) => self.ask(Question { census, path, rank, span: 1 }, overlay),
-            None => self.ask_behind(&Question { census, path, rank, span }, overlay),
+            Some(rank) => self.ask(Question { query, path, rank, span: 1 }, overlay),
+            None => self.ask_children(&Question { query, path, rank, span }, overlay),
         }
     }
 
-    /// Gives `None` for a question that no correct peer asks.
+    /// Returns `None` for a question that no correct peer asks.
     pub fn question(
         &mut self,
-        (census, mut path, span): (u64, Vec<usize>, usize),
+        (query, mut path, span): (u64, Vec<usize>, usize),
         mine: Report,
         overlay: &mut Overlay,
     ) -> Option<()> {
-        if span > overlay.size || !(1..LONGEST_PATH).contains(&path.len()) {
+        if span > overlay.size || !(1..MAX_PATH).contains(&path.len()) {
             return None;
         }
         path.push(overlay.rank);
-        self.answer(census, path.clone(), mine, overlay)?;
-        self.ask_behind(&Question { census, path, rank: overlay.rank, span }, overlay);
+        self.answer(query, path.clone(), mine, overlay)?;
+        self.ask_children(&Question { query, path, rank: overlay.rank, span }, overlay);
         Some(())
     }
 
-    /// Takes in or passes back an answer, whose `path` ends at this rank.
+    /// Records or relays an answer, whose `path` ends at this rank.
     pub fn answer(
         &mut self,
-        census: u64,
+        query: u64,
         mut path: Vec<usize>,
         report: Report,
         overlay: &mut Overlay,
     ) -> Option<()> {
         self.unanswered
-            .retain(|(it, _)| (it.census, it.rank, &it.path) != (census, report.rank, &path));
+            .retain(|(it, _)| (it.query, it.rank, &it.path) != (query, report.rank, &path));
         path.pop().filter(|last| *last == overlay.rank && report.rank < overlay.size)?;
         match path.last() {
             Some(&peer) if peer >= overlay.size || peer == overlay.rank => return None,
-            Some(&peer) => overlay.send(peer, &Message::Answer { census, path, report }),
+            Some(&peer) => overlay.send(peer, &Message::Answer { query, path, report }),
             None => {
-                self.open.get_mut(&census).map(|open| open.reports.insert(report.rank, report));
+                self.open.get_mut(&query).map(|open| open.reports.insert(report.rank, report));
             }
         }
         Some(())
     }
 
-    /// A census that is complete or out of time.
+    /// Removes a query that is complete or has timed out.
     pub fn finished(&mut self, overlay: &mut Overlay) -> Option<(P, Reports)> {
         while let Some(at) = (self.unanswered.iter())
             .position(|(question, due)| *due <= overlay.now || !overlay.is_present(question.rank))
         {
             let (question, _) = self.unanswered.swap_remove(at);
-            self.go_round(&question, overlay);
+            self.bypass(&question, overlay);
         }
         let is_over =
             |open: &Open<P>| open.reports.len() >= open.span || open.deadline <= overlay.now;
-        let census = *self.open.iter().find(|(_, open)| is_over(open))?.0;
-        self.open.remove(&census).map(|open| (open.purpose, open.reports))
+        let query = *self.open.iter().find(|(_, open)| is_over(open))?.0;
+        self.open.remove(&query).map(|open| (open.purpose, open.reports))
     }
 
     pub fn deadline(&self) -> Option<Duration> {
@@ -119,24 +119,24 @@ impl<P> Censuses<P> {
     }
 
     fn ask(&mut self, question: Question, overlay: &mut Overlay) {
-        let Question { census, ref path, rank, span } = question;
-        overlay.send(rank, &Message::Question { census, path: path.clone(), span });
-        self.unanswered.push((question, overlay.now + ANSWER_TIME));
+        let Question { query, ref path, rank, span } = question;
+        overlay.send(rank, &Message::Question { query, path: path.clone(), span });
+        self.unanswered.push((question, overlay.now + ANSWER_TIMEOUT));
     }
 
-    fn go_round(&mut self, question: &Question, overlay: &mut Overlay) {
+    fn bypass(&mut self, question: &Question, overlay: &mut Overlay) {
         if let Some(&absence) = overlay.absent.get(&question.rank) {
             let report = Report::absent(question.rank, absence);
-            self.answer(question.census, question.path.clone(), report, overlay);
+            self.answer(question.query, question.path.clone(), report, overlay);
         }
-        self.ask_behind(question, overlay);
+        self.ask_children(question, overlay);
     }
 
-    fn ask_behind(&mut self, question: &Question, overlay: &mut Overlay) {
-        let Question { census, ref path, rank, span } = *question;
+    fn ask_children(&mut self, question: &Question, overlay: &mut Overlay) {
+        let Question { query, ref path, rank, span } = *question;
         for distance in (0..usize::BITS).map(|k| 1 << k).take_while(|distance| *distance < span) {
             let (rank, span) = (overlay.above(rank, distance), distance.min(span - distance));
-            self.ask(Question { census, path: path.clone(), rank, span }, overlay);
+            self.ask(Question { query, path: path.clone(), rank, span }, overlay);
         }
     }
 }

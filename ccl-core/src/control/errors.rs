@@ -1,4 +1,4 @@
-//! The words for a failure, on the rank that meets it and on the others.
+//! The text of a failure, on the rank where it happens and on the others.
 
 use alloc::format;
 use core::fmt::Display;
@@ -14,8 +14,8 @@ pub(super) fn left_early(peer: usize) -> Error {
     lost(peer, "exited or destroyed its communicator while others still needed it")
 }
 
-/// A failure of `rank`, as the other ranks are told of it.
-pub(super) fn news(rank: usize, error: &Error) -> Error {
+/// Rewords a failure of `rank` for the other ranks.
+pub(super) fn for_peers(rank: usize, error: &Error) -> Error {
     let problem = error.problem().replace("this rank", &format!("rank {rank}"));
     let problem = match error.kind() {
         ErrorKind::Aborted => return lost(rank, "aborted the communicator"),

@@ -1,7 +1,7 @@
 //! The control channel: real [`Member`]s, on connections that behave as TCP's do.
 //!
-//! A line is ordered, opens with a handshake, and is refused once its listener has gone. Two ranks
-//! that call each other at once have two lines, which are not ordered with each other.
+//! A connection is ordered, opens with a handshake, and is refused once its listener has closed.
+//! Two ranks that connect to each other at once get two, which are not ordered with each other.
 
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, VecDeque};
@@ -14,21 +14,21 @@ use super::world::{Event, PEER_TIMEOUT, World};
 use crate::control::{Limits, Member, Output};
 use crate::types::Health;
 
-const CALLER: usize = 0;
+const CLIENT: usize = 0;
 const LISTENER: usize = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Signal {
-    Call,
-    Welcome,
+    Connect,
+    Accept,
     Refusal,
     Frame,
-    HangUp,
+    Close,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Packet {
-    pub line: usize,
+    pub connection: usize,
     /// The end that it goes to.
     end: usize,
     signal: Signal,
@@ -36,15 +36,15 @@ pub struct Packet {
 
 /// Each array is indexed by end.
 #[derive(Default)]
-pub struct Line {
+pub struct Connection {
     pub nodes: [usize; 2],
     /// The frames that each end has yet to read.
     frames: [VecDeque<Vec<u8>>; 2],
     last_arrival: [Duration; 2],
-    is_welcomed: bool,
+    is_accepted: bool,
 }
 
-/// One process's part in one communicator. Its card is its number.
+/// One process's part in one communicator. Its peer info is its number.
 #[derive(Default)]
 pub struct Node {
     pub process: usize,
@@ -55,9 +55,9 @@ pub struct Node {
     pub is_closed: bool,
     pub frames_sent: usize,
     pub bytes_received: usize,
-    /// Its open lines, each with its own end.
+    /// Its open connections, each with its own end.
     ends: BTreeMap<usize, usize>,
-    /// The lines to each peer. The first is used for sending.
+    /// The connections to each peer. The first is used for sending.
     routes: BTreeMap<usize, Vec<usize>>,
     inbox: VecDeque<Packet>,
     next_turn: Option<Duration>,
@@ -67,12 +67,12 @@ pub fn peer_info(node: usize) -> Vec<u8> {
     (node as u32).to_le_bytes().into()
 }
 
-pub fn node_on(peer_info: &[u8]) -> usize {
-    u32::from_le_bytes(*peer_info.first_chunk().expect("cards are not altered")) as usize
+pub fn node_of(peer_info: &[u8]) -> usize {
+    u32::from_le_bytes(*peer_info.first_chunk().expect("peer info is not altered")) as usize
 }
 
 impl World {
-    /// A listener, whose callers wait until it is started.
+    /// A listener, whose incoming connections wait until it is started.
     pub(super) fn open_node(&mut self, process: usize) -> usize {
         self.processes[process].nodes.push(self.nodes.len());
         self.nodes.push(Node { process, ..Node::default() });
@@ -125,8 +125,9 @@ impl World {
 
     /// Whether all that the node has sent would outlive it.
     pub(super) fn is_flushed(&self, node: usize) -> bool {
-        let is_open =
-            |(line, end): (&usize, &usize)| *end == LISTENER || self.lines[*line].is_welcomed;
+        let is_open = |(connection, end): (&usize, &usize)| {
+            *end == LISTENER || self.connections[*connection].is_accepted
+        };
         self.nodes[node].ends.iter().all(is_open)
     }
 
@@ -148,29 +149,29 @@ impl World {
             return;
         }
         self.nodes[node].member = None;
-        for (line, end) in take(&mut self.nodes[node].ends) {
-            self.emit(line, 1 - end, Signal::HangUp);
+        for (connection, end) in take(&mut self.nodes[node].ends) {
+            self.emit(connection, 1 - end, Signal::Close);
         }
-        take(&mut self.nodes[node].inbox).into_iter().for_each(|it| self.deliver_on_line(it));
+        take(&mut self.nodes[node].inbox).into_iter().for_each(|it| self.deliver_on_connection(it));
         self.close_wires(node);
     }
 
     /// A crash may come between any two writes.
     pub(super) fn lose_last_frames(&mut self, node: usize) {
-        for (&line, &end) in &self.nodes[node].ends {
-            let unread = &mut self.lines[line].frames[1 - end];
+        for (&connection, &end) in &self.nodes[node].ends {
+            let unread = &mut self.connections[connection].frames[1 - end];
             unread.truncate(self.random.below(unread.len() + 1));
         }
     }
 
-    pub(super) fn deliver_on_line(&mut self, packet: Packet) {
-        let node = self.lines[packet.line].nodes[packet.end];
+    pub(super) fn deliver_on_connection(&mut self, packet: Packet) {
+        let node = self.connections[packet.connection].nodes[packet.end];
         if !self.nodes[node].is_closed {
             self.nodes[node].inbox.push_back(packet);
             let time = self.soon();
             self.plan_turn(node, time);
-        } else if packet.signal == Signal::Call {
-            self.emit(packet.line, CALLER, Signal::Refusal);
+        } else if packet.signal == Signal::Connect {
+            self.emit(packet.connection, CLIENT, Signal::Refusal);
         }
     }
 
@@ -188,44 +189,51 @@ impl World {
         }
     }
 
-    fn emit(&mut self, line: usize, end: usize, signal: Signal) {
-        let time = self.arrival(self.lines[line].last_arrival[end]);
-        self.lines[line].last_arrival[end] = time;
-        self.schedule(time, Event::Line(Packet { line, end, signal }));
+    fn emit(&mut self, connection: usize, end: usize, signal: Signal) {
+        let time = self.arrival(self.connections[connection].last_arrival[end]);
+        self.connections[connection].last_arrival[end] = time;
+        self.schedule(time, Event::Connection(Packet { connection, end, signal }));
     }
 
-    fn read(&mut self, node: usize, Packet { line, end, signal }: Packet, member: &mut Member) {
-        let other = self.lines[line].nodes[1 - end];
+    fn read(
+        &mut self,
+        node: usize,
+        Packet { connection, end, signal }: Packet,
+        member: &mut Member,
+    ) {
+        let other = self.connections[connection].nodes[1 - end];
         let peer = self.nodes[other].rank;
         let Node { ends, routes, bytes_received, .. } = &mut self.nodes[node];
         match signal {
-            Signal::Call => {
-                ends.insert(line, end);
-                self.emit(line, CALLER, Signal::Welcome);
+            Signal::Connect => {
+                ends.insert(connection, end);
+                self.emit(connection, CLIENT, Signal::Accept);
             }
-            _ if !ends.contains_key(&line) => {}
-            Signal::Welcome => {
-                self.lines[line].is_welcomed = true;
-                let queued = self.lines[line].frames[LISTENER].len();
-                (0..queued).for_each(|_| self.emit(line, LISTENER, Signal::Frame));
+            _ if !ends.contains_key(&connection) => {}
+            Signal::Accept => {
+                self.connections[connection].is_accepted = true;
+                let queued = self.connections[connection].frames[LISTENER].len();
+                (0..queued).for_each(|_| self.emit(connection, LISTENER, Signal::Frame));
             }
             Signal::Frame => {
-                let Some(frame) = self.lines[line].frames[end].pop_front() else { return };
+                let Some(frame) = self.connections[connection].frames[end].pop_front() else {
+                    return;
+                };
                 *bytes_received += frame.len();
-                let peer = route_of(routes, line).unwrap_or_else(|| {
-                    routes.entry(peer).or_default().push(line);
+                let peer = route_of(routes, connection).unwrap_or_else(|| {
+                    routes.entry(peer).or_default().push(connection);
                     peer
                 });
                 self.note(format_args!("    node {node} reads from node {other}: {frame:?}"));
                 member.receive(peer, &frame);
             }
-            Signal::Refusal | Signal::HangUp => {
-                ends.remove(&line);
-                let Some(peer) = route_of(routes, line) else { return };
-                let lines = routes.entry(peer).or_default();
-                lines.retain(|other| *other != line);
+            Signal::Refusal | Signal::Close => {
+                ends.remove(&connection);
+                let Some(peer) = route_of(routes, connection) else { return };
+                let connections = routes.entry(peer).or_default();
+                connections.retain(|other| *other != connection);
                 match signal {
-                    _ if !lines.is_empty() => {}
+                    _ if !connections.is_empty() => {}
                     Signal::Refusal => member.unreached(peer, true, &"refused"),
                     _ => member.closed(peer),
                 }
@@ -240,14 +248,14 @@ impl World {
         while let Some(output) = member.output() {
             match output {
                 Output::Send { peer, bytes } => {
-                    let line = self.line_to(node, peer, member);
-                    self.write(node, line, bytes);
+                    let connection = self.connection_to(node, peer, member);
+                    self.write(node, connection, bytes);
                 }
                 Output::Close { peer, bytes } => {
-                    for line in self.nodes[node].routes.remove(&peer).unwrap_or_default() {
-                        let end = self.write(node, line, bytes.clone());
-                        self.nodes[node].ends.remove(&line);
-                        self.emit(line, 1 - end, Signal::HangUp);
+                    for connection in self.nodes[node].routes.remove(&peer).unwrap_or_default() {
+                        let end = self.write(node, connection, bytes.clone());
+                        self.nodes[node].ends.remove(&connection);
+                        self.emit(connection, 1 - end, Signal::Close);
                     }
                 }
                 Output::Warn { text } => self.note(format_args!("warning: {text}")),
@@ -263,33 +271,36 @@ impl World {
     }
 
     /// Returns the writer's end.
-    fn write(&mut self, node: usize, line: usize, frame: Vec<u8>) -> usize {
-        let end = self.nodes[node].ends[&line];
+    fn write(&mut self, node: usize, connection: usize, frame: Vec<u8>) -> usize {
+        let end = self.nodes[node].ends[&connection];
         self.nodes[node].frames_sent += 1;
-        self.lines[line].frames[1 - end].push_back(frame);
-        if self.lines[line].is_welcomed {
-            self.emit(line, 1 - end, Signal::Frame);
+        self.connections[connection].frames[1 - end].push_back(frame);
+        if self.connections[connection].is_accepted {
+            self.emit(connection, 1 - end, Signal::Frame);
         }
         end
     }
 
-    fn line_to(&mut self, node: usize, peer: usize, member: &Member) -> usize {
-        if let Some(line) = self.nodes[node].routes.get(&peer).and_then(|lines| lines.first()) {
-            return *line;
+    fn connection_to(&mut self, node: usize, peer: usize, member: &Member) -> usize {
+        if let Some(connection) =
+            self.nodes[node].routes.get(&peer).and_then(|connections| connections.first())
+        {
+            return *connection;
         }
-        let line = self.lines.len();
-        let listener = member.directory().map(|peer_infos| node_on(&peer_infos[peer]));
-        self.lines.push(Line { nodes: [node, listener.unwrap_or(node)], ..Line::default() });
-        self.nodes[node].ends.insert(line, CALLER);
-        self.nodes[node].routes.entry(peer).or_default().push(line);
+        let connection = self.connections.len();
+        let listener = member.directory().map(|peer_infos| node_of(&peer_infos[peer]));
+        self.connections
+            .push(Connection { nodes: [node, listener.unwrap_or(node)], ..Connection::default() });
+        self.nodes[node].ends.insert(connection, CLIENT);
+        self.nodes[node].routes.entry(peer).or_default().push(connection);
         match listener {
-            Some(_) => self.emit(line, LISTENER, Signal::Call),
-            None => self.emit(line, CALLER, Signal::Refusal),
+            Some(_) => self.emit(connection, LISTENER, Signal::Connect),
+            None => self.emit(connection, CLIENT, Signal::Refusal),
         }
-        line
+        connection
     }
 }
 
-fn route_of(routes: &BTreeMap<usize, Vec<usize>>, line: usize) -> Option<usize> {
-    routes.iter().find(|(_, lines)| lines.contains(&line)).map(|(peer, _)| *peer)
+fn route_of(routes: &BTreeMap<usize, Vec<usize>>, connection: usize) -> Option<usize> {
+    routes.iter().find(|(_, connections)| connections.contains(&connection)).map(|(peer, _)| *peer)
 }
