@@ -43,9 +43,7 @@ impl ControlSockets {
         let name = format!("ccl-shm-{:016x}", RandomState::new().hash_one(std::process::id()));
         let listener = Listener::bind(name.as_bytes()).map_err(|it| shm_error("listen", it))?;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(watch_error)?;
-        epoll
-            .add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, ACCEPT_TOKEN))
-            .map_err(watch_error)?;
+        epoll.add(&listener, readable(ACCEPT_TOKEN)).map_err(watch_error)?;
         Ok(Self {
             identity,
             name,
@@ -167,7 +165,6 @@ impl ControlSockets {
     }
 
     fn authenticate(&mut self, socket: Socket) -> Result<()> {
-        let readable = |data| EpollEvent::new(EpollFlags::EPOLLIN, data);
         match socket.receive::<ControlMessage>() {
             Ok(Received::Nothing) => {
                 self.epoll.add(&socket, readable(ACCEPT_TOKEN)).map_err(watch_error)?;
@@ -214,6 +211,10 @@ impl ControlSockets {
         }
         Ok(())
     }
+}
+
+fn readable(token: u64) -> EpollEvent {
+    EpollEvent::new(EpollFlags::EPOLLIN, token)
 }
 
 fn watch_error(errno: Errno) -> ccl_core::Error {

@@ -119,10 +119,8 @@ impl Link {
                 // A read into the bounce buffer costs half as much again, as the caller still has
                 // to copy it.
                 let weight = if data == self.bounce.as_mut_ptr() { 6 } else { 4 };
-                incoming.report_cma_cost(protocol_tuner::ns_per_mib(
-                    start.elapsed() * weight / 4 + RENDEZVOUS_WAIT,
-                    len,
-                ));
+                let time = start.elapsed() * weight / 4 + RENDEZVOUS_WAIT;
+                incoming.report_cma_cost(protocol_tuner::ns_per_mib(time, len));
                 is_read.then_some((data.cast_const(), None))
             }
             Rendezvous::Mapped { region, offset } => match peer.regions.get(&region) {

@@ -104,15 +104,9 @@ impl Sender {
         self.record_cma_cost();
         if self.requested.take() == Some(data.addr()) {
             self.unrecorded_cma_len = Some(len);
+            let rendezvous = Rendezvous::Cma { address: data.addr() as u64 };
             // SAFETY: the caller keeps `data` readable until the flush.
-            return unsafe {
-                self.send_rendezvous(
-                    signature,
-                    data,
-                    len,
-                    Rendezvous::Cma { address: data.addr() as u64 },
-                )
-            };
+            return unsafe { self.send_rendezvous(signature, data, len, rendezvous) };
         }
         if !ptr::eq(data, slot) {
             let (streams, start) = (self.store_mode.streams(), is_timed.then(Instant::now));
@@ -122,11 +116,8 @@ impl Sender {
                 // The receiver's copy takes about as long, and overlaps this one unless it is
                 // sending too. After streaming stores, it takes longer.
                 let halves = if is_one_way { 2 } else { 4 } + u32::from(streams);
-                self.tuner.record(
-                    len,
-                    Protocol::Eager,
-                    protocol_tuner::ns_per_mib(start.elapsed() * halves / 2, len),
-                );
+                let cost = protocol_tuner::ns_per_mib(start.elapsed() * halves / 2, len);
+                self.tuner.record(len, Protocol::Eager, cost);
             }
         }
         self.ring.send(signature, len);

@@ -99,13 +99,13 @@ mod tests {
     fn every_pair_occurs_once() {
         for count in 2..10 {
             for index in 0..count {
-                let mut met: Vec<_> =
+                let mut partners: Vec<_> =
                     (0..count).map(|it| partner_index(index, it, count)).collect();
-                for (round, &other) in met.iter().enumerate() {
+                for (round, &other) in partners.iter().enumerate() {
                     assert_eq!(partner_index(other, round, count), index);
                 }
-                met.sort_unstable();
-                assert!(met.into_iter().eq(0..count));
+                partners.sort_unstable();
+                assert!(partners.into_iter().eq(0..count));
             }
         }
     }

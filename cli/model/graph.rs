@@ -23,7 +23,8 @@ pub struct Step {
     pub end: u32,
 }
 
-pub struct Lane {
+/// One lane of one rank's schedule.
+pub struct Node {
     pub rank: u32,
     pub steps: Range<u32>,
 }
@@ -39,7 +40,7 @@ pub struct Edge {
 pub struct ScheduleGraph {
     pub parts: u32,
     pub blocks: u32,
-    pub lanes: Vec<Lane>,
+    pub lanes: Vec<Node>,
     pub steps: Vec<Step>,
     /// Indices into `edges`.
     pub operands: Vec<u32>,
@@ -122,7 +123,7 @@ impl ScheduleGraph {
                 end,
             });
         }
-        self.lanes.push(Lane { rank, steps: start..self.steps.len() as u32 });
+        self.lanes.push(Node { rank, steps: start..self.steps.len() as u32 });
     }
 }
 

@@ -16,10 +16,8 @@ pub(crate) fn ranks_per_core(exchange: &mut dyn Exchange) -> Result<usize> {
 /// The fewest cores per rank on any machine of the job, rounded down. All ranks call this together.
 #[cfg(feature = "cuda")]
 pub(crate) fn cores_per_rank(exchange: &mut dyn Exchange) -> Result<usize> {
-    Ok(machines(&gather_affinities(exchange)?)
-        .map(|(ranks, cores)| cores / ranks)
-        .min()
-        .unwrap_or(1))
+    let affinities = gather_affinities(exchange)?;
+    Ok(machines(&affinities).map(|(ranks, cores)| cores / ranks).min().unwrap_or(1))
 }
 
 /// Every rank's boot id and affinity mask. Launchers often bind each rank to a core, so a machine's

@@ -100,8 +100,7 @@ impl Consumer {
 
     /// Asks the producer to send this payload eagerly, and all later ones of its kind too.
     pub fn reject(&mut self, rendezvous: Rendezvous) {
-        self.rejected |= 1
-            << if matches!(rendezvous, Rendezvous::Cma { .. }) { kind::CMA } else { kind::MAPPED };
+        self.rejected |= 1 << rendezvous.kind();
         self.ring.shared().flags.rejected.store(self.rejected, Relaxed);
     }
 

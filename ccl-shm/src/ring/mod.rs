@@ -78,6 +78,16 @@ pub enum Rendezvous {
     Mapped { region: u64, offset: u64 },
 }
 
+impl Rendezvous {
+    #[inline(always)]
+    fn kind(self) -> u8 {
+        match self {
+            Self::Cma { .. } => kind::CMA,
+            Self::Mapped { .. } => kind::MAPPED,
+        }
+    }
+}
+
 /// The values of [`Header::kind`].
 mod kind {
     /// Inline or in the entry's eager slot if it fits, else at offset `words[0]` of the data area.

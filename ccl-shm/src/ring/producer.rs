@@ -218,11 +218,7 @@ impl Producer {
     /// Whether the consumer has not rejected this kind of rendezvous.
     #[inline(always)]
     pub fn allows_rendezvous(&self, rendezvous: Rendezvous) -> bool {
-        !self.is_rejected(if matches!(rendezvous, Rendezvous::Cma { .. }) {
-            kind::CMA
-        } else {
-            kind::MAPPED
-        })
+        !self.is_rejected(rendezvous.kind())
     }
 
     #[inline(always)]
