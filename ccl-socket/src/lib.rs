@@ -2,6 +2,9 @@
 //! change in any release.
 
 mod error;
+mod fork;
+pub mod tcp;
 pub mod unix;
 
 pub use error::{system_error, system_error_with};
+pub use fork::CloseOnFork;

@@ -1,9 +1,11 @@
 use std::thread;
 
+use ccl_core::Exchange;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::net::Contact;
 use super::*;
 
 fn on_each<T: Send>(builders: Vec<Builder>, rank: impl Fn(Job) -> T + Sync) -> Vec<T> {
@@ -50,9 +52,9 @@ proptest! {
     })]
 
     #[test]
-    fn any_card_is_refused_or_reads_back_alike(bytes in vec(any::<u8>(), 0..200)) {
-        if let Some(contact) = contact::Contact::decode(&bytes) {
-            prop_assert!(contact::Contact::decode(&contact.encode()) == Some(contact));
+    fn any_peer_info_is_refused_or_reads_back_alike(bytes in vec(any::<u8>(), 0..200)) {
+        if let Some(contact) = Contact::decode(&bytes) {
+            prop_assert!(Contact::decode(&contact.encode()) == Some(contact));
         }
     }
 

@@ -1,23 +1,23 @@
-//! Taking newcomers in.
+//! Growing a communicator by new ranks.
 
 use std::sync::Arc;
 
 use ccl_core::{Error, ErrorKind, Health, Result};
 
-use super::super::builder::check_position;
-use super::super::place::Place;
-use super::super::rendezvous::Rendezvous;
-use super::{Child, Job, Vote, pass_on};
-use crate::UniqueId;
+use super::{Child, Vote, forward_failure};
+use crate::bootstrap::job::{Job, check_position};
+use crate::bootstrap::rendezvous::Rendezvous;
+use crate::bootstrap::root::{RootLocation, UniqueId};
 
 impl<C> Child<'_, C> {
     /// Makes a communicator of `size` ranks, in which the parent's ranks keep their numbers. All
-    /// of them call this, and each newcomer builds a communicator as one of the added ranks.
+    /// of them call this, and each new process builds a communicator as one of the added ranks.
     ///
-    /// They meet through `id`, which one member or more passes. If none does, they meet again at
-    /// the file or address where the job first met.
+    /// Rendezvous is through `id`, which one member or more passes. If none does, it is through
+    /// the file or address of the job's first rendezvous.
     ///
     /// It succeeds on all members that survive it, or on none. The parent stays as it is.
+    #[doc(alias = "ncclCommGrow")]
     pub fn grow(self, size: usize, id: Option<UniqueId>) -> Result<C> {
         self.run("grow", |_| {
             let parent = self.parent;
@@ -26,7 +26,7 @@ impl<C> Child<'_, C> {
                 let problem = format_args!("{} ranks cannot grow to {size}", parent.size());
                 return Err(Error::invalid(problem, "ask for more ranks than there are"));
             }
-            let job = self.meet_newcomers(size, id);
+            let job = self.join_new_ranks(size, id);
             let assemble = job.as_ref().map_err(Error::clone).and_then(&self.connect);
             let vote = if assemble.is_ok() { Vote::HasGrown } else { Vote::HasNotGrown };
             let verdict = parent.agree(vote, &[], &self.attempt).and_then(|ballots| {
@@ -35,32 +35,34 @@ impl<C> Child<'_, C> {
                 dissent.map_or(Ok(assemble), |(rank, _)| Err(self.failed_on(*rank)))
             });
             if let (Ok(job), Err(_)) = (&job, &verdict) {
-                job.node.act(|state| state.member.disband());
+                job.control.act(|state| state.member.disband());
             }
             Ok(verdict?(job?))
         })
     }
 
-    fn meet_newcomers(&self, size: usize, id: Option<UniqueId>) -> Result<Job> {
+    fn join_new_ranks(&self, size: usize, id: Option<UniqueId>) -> Result<Job> {
         let parent = self.parent;
         let mine = id.map(|id| id.to_bytes().to_vec()).unwrap_or_default();
         let offers = parent.gather(&[], mine, parent.health())?;
         let id = offers.iter().find_map(|offer| offer[..].try_into().ok());
-        let place = id.map(|id| Place::Ids(vec![UniqueId::from_bytes(id)]));
-        let place = place.or_else(|| parent.setup.home.clone()).ok_or_else(|| {
-            let problem = "no member passed an id, and the job did not meet at a file or address";
-            Error::invalid(problem, "make a UniqueId on one member, and pass it there")
-        })?;
-        // A member that has died will never come.
-        let (setup, while_meeting) = (self.setup(), Arc::<Health>::default());
-        pass_on(&while_meeting, &setup.health);
-        pass_on(parent.health(), &while_meeting);
-        Rendezvous::new(setup, (parent.rank(), size)).join(&place)
+        let location = id.map(|id| RootLocation::Ids(vec![UniqueId::from_bytes(id)]));
+        let location =
+            location.or_else(|| parent.setup.reusable_root.clone()).ok_or_else(|| {
+                let problem =
+                    "no member passed an id, and the job did not meet at a file or address";
+                Error::invalid(problem, "make a UniqueId on one member, and pass it there")
+            })?;
+        // A failure of the parent ends the rendezvous, since a dead member will never join.
+        let (setup, during_rendezvous) = (self.setup(), Arc::<Health>::default());
+        forward_failure(&during_rendezvous, &setup.health);
+        forward_failure(parent.health(), &during_rendezvous);
+        Rendezvous::new(setup, (parent.rank(), size)).join(&location)
     }
 
     fn failed_on(&self, rank: usize) -> Error {
         self.parent.health().check().err().unwrap_or_else(|| {
-            let problem = format_args!("rank {rank} could not join the newcomers");
+            let problem = format_args!("rank {rank} could not join the new ranks");
             let remedy = "find the cause in its output, and try again";
             Error::new(ErrorKind::PeerLost, problem, remedy).with_peer(rank)
         })

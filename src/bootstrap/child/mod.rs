@@ -4,54 +4,37 @@ mod grow;
 mod shrink;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ccl_core::control::{Ballots, Table};
 use ccl_core::{Error, Health, Result};
 
-use super::door::Door;
-use super::service::{self, lock};
-use super::{Job, Ordering, Setup};
 use crate::Settings;
+use crate::bootstrap::job::{Job, Setup};
+use crate::bootstrap::net::BootstrapListener;
+use crate::bootstrap::runtime::lock;
 
-/// How long a rank may need to come out of a call or a meeting that has failed.
-const UNWINDING: Duration = Duration::from_secs(2);
+/// How long a rank may need to return from a call or a rendezvous that has failed.
+const UNWIND_TIME: Duration = Duration::from_secs(2);
 
 /// The first byte of a rank's part in an agreement. Ranks may be in different calls.
 #[derive(Clone, Copy)]
 enum Vote {
-    /// Followed by the rank's card.
+    /// Followed by the rank's peer info.
     Shrink,
     HasGrown,
     HasNotGrown,
 }
 
-/// A job's ties to its parent and children.
-#[derive(Default)]
-pub(super) struct Family {
-    pub parent_ranks: Vec<usize>,
-    /// The children that are being made.
-    attempts: Mutex<Vec<Weak<Health>>>,
-    /// Held while a child is made. It says whether the survivors have already gone on.
-    has_shrunk: Mutex<bool>,
-}
-
-impl Family {
-    pub fn cancel(&self, error: &Error) {
-        let attempts = std::mem::take(&mut *lock(&self.attempts));
-        attempts.iter().filter_map(Weak::upgrade).for_each(|it| _ = it.fail(error.clone()));
-        service::wake();
-    }
-}
-
-/// Puts a communicator together, once it is certain that its job goes on.
+/// Builds the communicator, once all ranks have agreed to use its job.
 type Assemble<'a, C> = Box<dyn FnOnce(Job) -> C + 'a>;
 type Connect<'a, C> = Box<dyn Fn(&Job) -> Result<Assemble<'a, C>> + 'a>;
 
 /// A communicator that is about to be made from another, whose settings it inherits.
 ///
-/// Aborting the parent cancels the making.
+/// Aborting the parent cancels the split, shrink or grow.
+#[doc(alias = "sub-communicator", alias = "subgroup")]
 #[must_use = "it does nothing until it is split, shrunk or grown"]
 pub struct Child<'a, C> {
     parent: &'a Job,
@@ -63,15 +46,12 @@ pub struct Child<'a, C> {
 
 impl Job {
     /// `connect` does the rest of a communicator's set-up, and may be run on several jobs in turn.
-    pub fn child<'a, T: 'a, C: 'a>(
+    pub(crate) fn child<'a, T: 'a, C: 'a>(
         &'a self,
         connect: impl Fn(&Self) -> Result<T> + 'a,
         assemble: fn(Self, T) -> C,
     ) -> Child<'a, C> {
-        let attempt = Arc::default();
-        let mut attempts = lock(&self.family.attempts);
-        attempts.retain(|attempt| attempt.strong_count() > 0);
-        attempts.push(Arc::downgrade(&attempt));
+        let attempt = self.children.start_attempt();
         let connect: Connect<C> = Box::new(move |job| {
             let parts = job.connect(&connect)?;
             Ok(Box::new(move |job| assemble(job, parts)))
@@ -79,23 +59,23 @@ impl Job {
         Child { parent: self, settings: self.settings().clone(), connect, attempt }
     }
 
-    /// An all-gather that ends alike on all survivors. Ranks that do not come in time are left out.
-    fn agree(&self, vote: Vote, card: &[u8], attempt: &Health) -> Result<Ballots> {
-        self.node.act(|state| state.member.start_agreement([&[vote as u8], card].concat()));
+    /// An all-gather with the same result on all survivors. Ranks that are too late are left out.
+    fn agree(&self, vote: Vote, peer_info: &[u8], attempt: &Health) -> Result<Ballots> {
+        self.control.act(|state| state.member.start_agreement([&[vote as u8], peer_info].concat()));
         loop {
-            let deadline = Instant::now() + self.settings().setup_timeout() + UNWINDING;
-            let outcome = self.node.wait(deadline, |state| {
+            let deadline = Instant::now() + self.settings().setup_timeout() + UNWIND_TIME;
+            let outcome = self.control.wait(deadline, |state| {
                 state.member.take_agreed().or_else(|| attempt.check().err().map(Err))
             });
             match outcome {
                 Some(outcome) => return outcome.inspect_err(|error| self.withdraw(error)),
-                None => self.node.act(|state| state.member.expel_laggards()),
+                None => self.control.act(|state| state.member.expel_laggards()),
             }
         }
     }
 
     fn withdraw(&self, error: &Error) {
-        self.node.act(|state| state.member.withdraw(error.clone()));
+        self.control.act(|state| state.member.withdraw(error.clone()));
     }
 }
 
@@ -108,35 +88,38 @@ impl<C> Child<'_, C> {
 
     /// Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by
     /// their rank in the parent. All ranks call this; those that pass `None` get none.
+    #[doc(alias = "ncclCommSplit", alias = "MPI_Comm_split")]
     pub fn split(self, color: Option<u32>, key: i64) -> Result<Option<C>> {
         self.run("split", |_| {
             let parent = self.parent;
-            let is_revoked = parent.is_revoked.load(Ordering::Relaxed);
+            let is_revoked = parent.is_revoked();
             let gather = |mine| {
                 parent.gather(&[], mine, if is_revoked { &self.attempt } else { parent.health() })
             };
             let Some(color) = color.map(u32::to_be_bytes) else {
                 return gather(Vec::new()).map(|_| None);
             };
-            let door = self.door()?;
+            let listener = self.listen()?;
             // Big-endian with the sign bit flipped, so that keys sort as bytes.
             let order = (key ^ i64::MIN).to_be_bytes();
-            let all = gather([&color[..], &order, &door.card].concat())?;
+            let all = gather([&color[..], &order, &listener.peer_info].concat())?;
             let member = |(rank, entry): (usize, &Vec<u8>)| {
-                let (order, card) = entry.strip_prefix(&color)?.split_first_chunk::<8>()?;
-                Some((*order, rank, card.to_vec()))
+                let (order, peer_info) = entry.strip_prefix(&color)?.split_first_chunk::<8>()?;
+                Some((*order, rank, peer_info.to_vec()))
             };
             let mut members: Vec<_> = all.iter().enumerate().filter_map(member).collect();
             members.sort();
-            self.make(door, members.into_iter().map(|(_, rank, card)| (rank, card))).map(Some)
+            self.make(listener, members.into_iter().map(|(_, rank, peer_info)| (rank, peer_info)))
+                .map(Some)
         })
     }
 
     /// Makes a communicator of the ranks that are not `excluded`, in their order. Those ranks call
     /// this, with the same list. The excluded ones may be running, frozen or dead.
     ///
-    /// The parent stays as it is, failed or not. Nothing keeps two sides of a cut from both going
-    /// on, and the call fails if a rank that is not excluded is lost.
+    /// The parent stays as it is, failed or not. Both sides of a network partition can continue
+    /// this way, and the call fails if a rank that is not excluded is lost.
+    #[doc(alias = "ncclCommShrink")]
     pub fn shrink_excluding(self, excluded: &[usize]) -> Result<C> {
         self.run("shrink", |_| {
             let (rank, size) = (self.parent.rank(), self.parent.size());
@@ -150,53 +133,58 @@ impl<C> Child<'_, C> {
             if excluded.is_empty() {
                 return Err(Error::invalid("no rank is excluded", "list those that are to go"));
             }
-            let door = self.door()?;
-            let cards = self.parent.gather(excluded, door.card.clone(), &self.attempt)?;
-            self.make(door, (0..size).filter(|rank| is_kept[*rank]).zip(cards))
+            let listener = self.listen()?;
+            let peer_infos =
+                self.parent.gather(excluded, listener.peer_info.clone(), &self.attempt)?;
+            self.make(listener, (0..size).filter(|rank| is_kept[*rank]).zip(peer_infos))
         })
     }
 
     /// One child is made at a time. `make` is told whether the parent has been shrunk.
     fn run<T>(&self, call: &str, make: impl FnOnce(&mut bool) -> Result<T>) -> Result<T> {
         let made =
-            self.settings.check().and_then(|()| make(&mut lock(&self.parent.family.has_shrunk)));
+            self.settings.check().and_then(|()| make(&mut lock(&self.parent.children.has_shrunk)));
         made.map_err(|error| error.in_call(call).on_rank(self.parent.rank()))
     }
 
     fn setup(&self) -> Setup {
         let health = Arc::default();
-        pass_on(&self.attempt, &health);
+        forward_failure(&self.attempt, &health);
         Setup { settings: self.settings.clone(), health, ..self.parent.setup.clone() }
     }
 
     /// The others would wait for this rank, so they are told if it cannot listen.
-    fn door(&self) -> Result<Door> {
-        self.parent.setup.door(self.parent.key).inspect_err(|it| _ = self.parent.fail(it.clone()))
+    fn listen(&self) -> Result<BootstrapListener> {
+        self.parent.setup.listen(self.parent.key).inspect_err(|it| _ = self.parent.fail(it.clone()))
     }
 
-    fn make(&self, door: Door, members: impl Iterator<Item = (usize, Vec<u8>)>) -> Result<C> {
-        let (mut job, cards) = self.start(door, members)?;
-        job.form(Some(cards))?;
+    fn make(
+        &self,
+        listener: BootstrapListener,
+        members: impl Iterator<Item = (usize, Vec<u8>)>,
+    ) -> Result<C> {
+        let (mut job, peer_infos) = self.start(listener, members)?;
+        job.form(Some(peer_infos))?;
         Ok((self.connect)(&job)?(job))
     }
 
-    /// `members` are the child's ranks, each with its rank in the parent and its card.
+    /// `members` are the child's ranks, each with its rank in the parent and its peer info.
     fn start(
         &self,
-        door: Door,
+        listener: BootstrapListener,
         members: impl Iterator<Item = (usize, Vec<u8>)>,
     ) -> Result<(Job, Table)> {
-        let (parent_ranks, cards): (Vec<_>, Table) = members.unzip();
-        let rank = cards.iter().position(|card| *card == door.card);
-        let rank = rank.ok_or_else(|| Error::garbled(self.parent.rank(), "its own card"))?;
-        let mut job = self.setup().start(door, rank, cards.len())?;
-        job.family.parent_ranks = parent_ranks;
-        Ok((job, cards))
+        let (parent_ranks, peer_infos): (Vec<_>, Table) = members.unzip();
+        let rank = peer_infos.iter().position(|peer_info| *peer_info == listener.peer_info);
+        let rank = rank.ok_or_else(|| Error::garbled(self.parent.rank(), "its own peer info"))?;
+        let mut job = Job::start(self.setup(), listener, rank, peer_infos.len())?;
+        job.parent_ranks = parent_ranks;
+        Ok((job, peer_infos))
     }
 }
 
-/// Makes a failure of `from` one of `to` as well, for as long as both exist.
-fn pass_on(from: &Health, to: &Arc<Health>) {
+/// Makes a failure of `from` fail `to` too, for as long as both exist.
+fn forward_failure(from: &Health, to: &Arc<Health>) {
     let to = Arc::downgrade(to);
     from.on_failure(move |error| _ = to.upgrade().map(|to| to.fail(error.clone())));
 }

@@ -1,8 +1,9 @@
-//! Going on with whoever is left.
+//! Shrinking a communicator to its survivors.
 
 use ccl_core::{Error, ErrorKind, Result};
 
-use super::{Child, Job, Vote};
+use super::{Child, Vote};
+use crate::bootstrap::job::Job;
 
 impl<C> Child<'_, C> {
     /// Makes a communicator of the ranks that are left, in their order. It revokes the parent,
@@ -11,8 +12,9 @@ impl<C> Child<'_, C> {
     /// All survivors get the same communicator, whoever dies meanwhile; a late death shows as its
     /// first failure. A rank that does not call within the set-up timeout is left out.
     ///
-    /// Silent ranks may be running beyond a cut in the network, so this fails unless the callers
+    /// Silent ranks may be running beyond a network partition, so this fails unless the callers
     /// outnumber them, or equal them and include the lowest rank.
+    #[doc(alias = "MPIX_Comm_shrink", alias = "NCCL_SHRINK_ABORT")]
     pub fn shrink(self) -> Result<C> {
         self.run("shrink", |has_shrunk| {
             if *has_shrunk {
@@ -30,9 +32,9 @@ impl<C> Child<'_, C> {
                     return Err(error);
                 }
                 // Some ranks may have returned with this job, so there is no way back to the
-                // parent. They will shrink it in their turn.
+                // parent. They will shrink it too.
                 let mut next = self.survivors(&job, has_shrunk)?;
-                next.family.parent_ranks.iter_mut().for_each(|it| *it = job.parent_ranks()[*it]);
+                next.parent_ranks.iter_mut().for_each(|it| *it = job.parent_ranks()[*it]);
                 job = next;
             }
         })
@@ -41,18 +43,18 @@ impl<C> Child<'_, C> {
     /// The job of the survivors of `job`, with its directory.
     fn survivors(&self, job: &Job, has_shrunk: &mut bool) -> Result<Job> {
         job.revoke();
-        let mut door = self.door()?;
+        let mut listener = self.listen()?;
         *has_shrunk = true;
         loop {
-            // A rank that was still growing has learnt of the failure now, and comes again.
-            let ballots = job.agree(Vote::Shrink, &door.card, &self.attempt)?;
+            // A rank that was still growing has now seen the failure, and will vote again.
+            let ballots = job.agree(Vote::Shrink, &listener.peer_info, &self.attempt)?;
             let member = |(rank, bytes): &(usize, Vec<u8>)| {
                 Some((*rank, bytes.strip_prefix(&[Vote::Shrink as u8])?.to_vec()))
             };
             if let Some(members) = ballots.iter().map(member).collect::<Option<Vec<_>>>() {
-                door.promised_at = job.node.act(|state| state.member.agreed_at());
-                let (child, cards) = self.start(door, members.into_iter())?;
-                child.node.act(|state| state.member.set_directory(cards));
+                listener.advertised_at = job.control.act(|state| state.member.agreed_at());
+                let (child, peer_infos) = self.start(listener, members.into_iter())?;
+                child.control.act(|state| state.member.set_directory(peer_infos));
                 return Ok(child);
             }
         }

@@ -16,10 +16,9 @@ use std::{io, thread};
 use ccl_core::{Error, ErrorKind, Health, Result};
 use ccl_socket::system_error;
 
-use super::place::{Hosted, Place};
-use super::service::lock;
-use super::unique_id::UniqueId;
 use crate::Settings;
+use crate::bootstrap::root::{HostedRoot, RootLocation, UniqueId};
+use crate::bootstrap::runtime::lock;
 use crate::settings::Variables;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,14 +31,14 @@ enum Kind {
 }
 
 /// The variables by which a launcher is known.
-pub(super) struct Launcher {
+pub struct Launcher {
     kind: Kind,
     rank: &'static str,
     size: &'static str,
-    /// Set by this launcher, where its rank and size are too common to tell.
-    mark: &'static str,
+    /// A variable that only this launcher sets, since its rank and size may have common names.
+    marker: &'static str,
     local_ranks: &'static [&'static str],
-    /// Together they tell the job from all others.
+    /// Together they identify the job.
     tags: &'static [&'static str],
 }
 
@@ -49,7 +48,7 @@ const LAUNCHERS: &[Launcher] = &[
         kind: Kind::Ccl,
         rank: "CCL_RANK",
         size: "CCL_WORLD_SIZE",
-        mark: "CCL_RANK",
+        marker: "CCL_RANK",
         local_ranks: &["CCL_LOCAL_RANK"],
         tags: &[],
     },
@@ -57,7 +56,7 @@ const LAUNCHERS: &[Launcher] = &[
         kind: Kind::Torch,
         rank: "RANK",
         size: "WORLD_SIZE",
-        mark: "MASTER_ADDR",
+        marker: "MASTER_ADDR",
         local_ranks: &["LOCAL_RANK"],
         tags: &["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
     },
@@ -65,7 +64,7 @@ const LAUNCHERS: &[Launcher] = &[
         kind: Kind::Pmix,
         rank: "OMPI_COMM_WORLD_RANK",
         size: "OMPI_COMM_WORLD_SIZE",
-        mark: "OMPI_COMM_WORLD_RANK",
+        marker: "OMPI_COMM_WORLD_RANK",
         local_ranks: &["OMPI_COMM_WORLD_LOCAL_RANK"],
         tags: &["PMIX_NAMESPACE"],
     },
@@ -73,7 +72,7 @@ const LAUNCHERS: &[Launcher] = &[
         kind: Kind::Pmi,
         rank: "PMI_RANK",
         size: "PMI_SIZE",
-        mark: "PMI_FD",
+        marker: "PMI_FD",
         local_ranks: &["MPI_LOCALRANKID", "SLURM_LOCALID"],
         tags: &["SLURM_JOB_ID"],
     },
@@ -81,7 +80,7 @@ const LAUNCHERS: &[Launcher] = &[
         kind: Kind::Slurm,
         rank: "SLURM_PROCID",
         size: "SLURM_STEP_NUM_TASKS",
-        mark: "SLURM_STEP_NUM_TASKS",
+        marker: "SLURM_STEP_NUM_TASKS",
         local_ranks: &["SLURM_LOCALID"],
         tags: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
     },
@@ -90,10 +89,10 @@ const LAUNCHERS: &[Launcher] = &[
 impl Launcher {
     pub fn detect(variables: Variables) -> Option<&'static Self> {
         let is_set = |name| variables.text(name).is_some();
-        LAUNCHERS.iter().find(|launcher| is_set(launcher.rank) && is_set(launcher.mark))
+        LAUNCHERS.iter().find(|launcher| is_set(launcher.rank) && is_set(launcher.marker))
     }
 
-    /// An interactive shell under Slurm is a step of one task, but no job of ours.
+    /// An interactive shell under Slurm is a step of one task, but is not meant as a ccl job.
     pub fn is_deliberate(&self, variables: Variables) -> bool {
         self.kind != Kind::Slurm || variables.number(self.size) != Ok(Some(1))
     }
@@ -108,7 +107,7 @@ impl Launcher {
 }
 
 /// This process's rank and the job's size.
-pub(super) fn position(variables: Variables) -> Result<(usize, usize)> {
+pub fn position(variables: Variables) -> Result<(usize, usize)> {
     let launcher = Launcher::detect(variables).ok_or_else(no_launcher)?;
     let number = |name| variables.number(name)?.ok_or_else(|| unset(name));
     let (rank, size) = (number(launcher.rank)?, number(launcher.size)?);
@@ -120,19 +119,19 @@ pub(super) fn position(variables: Variables) -> Result<(usize, usize)> {
     Ok((rank, size))
 }
 
-/// Where rank `rank` of `size` meets the others. This may wait for them.
-pub(super) fn place(
+/// Where rank `rank` of `size` finds the root. This may wait for the other ranks.
+pub fn location(
     variables: Variables,
     (rank, size): (usize, usize),
     settings: &Settings,
     health: &Health,
-) -> Result<Place> {
+) -> Result<RootLocation> {
     let launcher = Launcher::detect(variables);
     let tag = launcher.map(|launcher| launcher.tag(variables)).unwrap_or_default();
-    let at = |address, source| Ok(Place::Address { address, source, tag: tag.clone() });
+    let at = |address, source| Ok(RootLocation::Address { address, source, tag: tag.clone() });
     if let Some(root) = variables.text("CCL_ROOT") {
         return match root.split_once(':').filter(|(kind, _)| kind.eq_ignore_ascii_case("file")) {
-            Some((_, path)) => Ok(Place::File(path.trim().into())),
+            Some((_, path)) => Ok(RootLocation::File(path.trim().into())),
             None => at(root, "CCL_ROOT"),
         };
     }
@@ -140,7 +139,8 @@ pub(super) fn place(
         return at(address.clone(), "NCCL_COMM_ID");
     }
     if size == 1 {
-        return Hosted::with_id(settings).map(|(root, id)| Place::Own(Arc::new(root), id));
+        return HostedRoot::with_id(settings)
+            .map(|(root, id)| RootLocation::Own(Arc::new(root), id));
     }
     let has_pmix = || variables.text("PMIX_RANK").is_some() && pmix::is_available();
     let mut store: Box<dyn Store> = match launcher.ok_or_else(no_launcher)?.kind {
@@ -152,17 +152,18 @@ pub(super) fn place(
         Kind::Slurm if has_pmix() => Box::new(pmix::Pmix),
         Kind::Slurm => return at(slurm::address(variables, &tag)?, "SLURM_STEP_NODELIST"),
     };
-    let hosted = (rank == 0).then(|| Hosted::with_id(settings)).transpose()?;
+    let hosted = (rank == 0).then(|| HostedRoot::with_id(settings)).transpose()?;
     let (name, offer) = (store.name(), hosted.as_ref().map(|(_, id)| id.to_hex()));
-    let text = within_limits(settings, health, name, move || {
-        // Also keeps a second attempt behind one that was given up.
+    let text = with_timeout(settings, health, name, move || {
+        // The lock also makes a retry wait for an earlier attempt that timed out.
         static BROADCASTS: Mutex<u64> = Mutex::new(0);
         let mut count = lock(&BROADCASTS);
         *count += 1;
         store.broadcast(&format!("ccl-id-{count}"), rank, offer.as_deref())
     })?;
     let id = UniqueId::from_hex(&text).ok_or_else(|| store_failed(name, "it garbled the id"))?;
-    Ok(hosted.map_or(Place::Ids(vec![id]), |(root, _)| Place::Own(Arc::new(root), id)))
+    Ok(hosted
+        .map_or(RootLocation::Ids(vec![id]), |(root, _)| RootLocation::Own(Arc::new(root), id)))
 }
 
 /// A launcher's own way to pass a value between ranks.
@@ -173,8 +174,8 @@ trait Store: Send {
     fn broadcast(&mut self, key: &str, rank: usize, offer: Option<&str>) -> io::Result<String>;
 }
 
-/// Launchers' calls block for as long as they like, so they run on a thread that can be left behind.
-fn within_limits(
+/// A launcher's calls have no timeout, so they run on a thread that can be abandoned.
+fn with_timeout(
     settings: &Settings,
     health: &Health,
     name: &str,

@@ -9,8 +9,8 @@ use std::time::Duration;
 use ccl_core::Result;
 use nix::libc;
 
-use super::super::service::lock;
 use super::{Store, unset};
+use crate::bootstrap::runtime::lock;
 use crate::settings::Variables;
 
 const LONGEST_LINE: usize = 4096;
@@ -18,7 +18,7 @@ const LONGEST_LINE: usize = 4096;
 /// A process may start PMI only once, and the launcher fails the job if it never ends it.
 static SESSION: Mutex<Option<Session>> = Mutex::new(None);
 
-pub(super) struct Pmi {
+pub struct Pmi {
     descriptor: i32,
 }
 

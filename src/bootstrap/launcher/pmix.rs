@@ -2,13 +2,15 @@
 //! it is needed, and only the parts of its ABI that the PMIx standard fixes are used.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::sync::{Mutex, OnceLock};
 use std::{fs, io, ptr};
 
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use nix::libc;
 
-use super::super::service::lock;
 use super::Store;
+use crate::bootstrap::runtime::lock;
 
 const STRING: u16 = 3;
 const GLOBAL: u8 = 3;
@@ -30,7 +32,7 @@ struct Value {
 }
 
 /// Each `*const c_void, usize` pair is a list, which is always empty here.
-struct Library {
+struct Client {
     init: unsafe extern "C" fn(*mut Process, *const c_void, usize) -> c_int,
     finalize: unsafe extern "C" fn(*const c_void, usize) -> c_int,
     put: unsafe extern "C" fn(u8, *const c_char, *const Value) -> c_int,
@@ -49,7 +51,7 @@ struct Library {
 /// server lets a client start twice.
 static SESSION: Mutex<Option<(Process, u32)>> = Mutex::new(None);
 
-pub(super) struct Pmix;
+pub struct Pmix;
 
 impl Store for Pmix {
     fn name(&self) -> &'static str {
@@ -73,14 +75,14 @@ impl Store for Pmix {
     }
 }
 
-pub(super) fn is_available() -> bool {
+pub fn is_available() -> bool {
     library().is_some()
 }
 
-fn library() -> Option<&'static Library> {
-    static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
+fn library() -> Option<&'static Client> {
+    static LIBRARY: OnceLock<Option<Client>> = OnceLock::new();
     let load =
-        || launchers_copy().into_iter().chain(["libpmix.so.2".into()]).find_map(Library::load);
+        || launchers_copy().into_iter().chain(["libpmix.so.2".into()]).find_map(Client::load);
     LIBRARY.get_or_init(load).as_ref()
 }
 
@@ -98,23 +100,20 @@ fn launchers_copy() -> Option<String> {
     })
 }
 
-impl Library {
+impl Client {
     fn load(path: String) -> Option<Self> {
-        let path = CString::new(path).ok()?;
         // SAFETY: this is the PMIx library, whose start-up is sound. Its plugins need its symbols.
-        let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) };
-        if handle.is_null() {
-            return None;
-        }
+        let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL) }.ok()?;
+        let library = ManuallyDrop::new(library);
         // SAFETY: the library is never closed, and each field has its function's standard type.
         unsafe {
             Some(Self {
-                init: function(handle, c"PMIx_Init")?,
-                finalize: function(handle, c"PMIx_Finalize")?,
-                put: function(handle, c"PMIx_Put")?,
-                commit: function(handle, c"PMIx_Commit")?,
-                fence: function(handle, c"PMIx_Fence")?,
-                get: function(handle, c"PMIx_Get")?,
+                init: *library.get(b"PMIx_Init").ok()?,
+                finalize: *library.get(b"PMIx_Finalize").ok()?,
+                put: *library.get(b"PMIx_Put").ok()?,
+                commit: *library.get(b"PMIx_Commit").ok()?,
+                fence: *library.get(b"PMIx_Fence").ok()?,
+                get: *library.get(b"PMIx_Get").ok()?,
             })
         }
     }
@@ -149,17 +148,6 @@ impl Library {
             libc::free(value.cast());
             Ok(text)
         }
-    }
-}
-
-/// # Safety
-///
-/// `handle` is an open library, and `F` is the type of a pointer to its function `name`.
-unsafe fn function<F>(handle: *mut c_void, name: &CStr) -> Option<F> {
-    // SAFETY: the caller vouches for both.
-    unsafe {
-        let address = libc::dlsym(handle, name.as_ptr());
-        (!address.is_null()).then(|| std::mem::transmute_copy(&address))
     }
 }
 

@@ -1,8 +1,8 @@
 //! `srun` with neither PMI nor PMIx, which leaves only its variables.
 
 use ccl_core::Result;
+use ccl_socket::tcp::Key;
 
-use super::super::key::Key;
 use super::unset;
 use crate::settings::Variables;
 
@@ -10,7 +10,7 @@ use crate::settings::Variables;
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
 
 /// The step's first node, where rank 0 runs, and a port that follows from the step's `tag`.
-pub(super) fn address(variables: Variables, tag: &str) -> Result<String> {
+pub fn address(variables: Variables, tag: &str) -> Result<String> {
     const NODES: &str = "SLURM_STEP_NODELIST";
     let host = variables.parse(NODES, "a list such as node[1-4]", first_host)?;
     let reserved = variables.text("SLURM_STEP_RESV_PORTS");
@@ -22,7 +22,7 @@ pub(super) fn address(variables: Variables, tag: &str) -> Result<String> {
 }
 
 /// `a01b3` for `a[01-04,7]b[3,5],c`.
-pub(super) fn first_host(mut list: &str) -> Option<String> {
+pub fn first_host(mut list: &str) -> Option<String> {
     let mut host = String::new();
     loop {
         let (plain, rest) = list.split_at(list.find(['[', ',']).unwrap_or(list.len()));

@@ -1,12 +1,12 @@
 use super::*;
 
-/// The position and place that these variables lead to.
+/// The position and root that these variables lead to.
 fn resolve(pairs: &[(&str, &str)]) -> Result<((usize, usize), String)> {
     let lookup = |name: &str| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into());
     let position = position(Variables(&lookup))?;
     let settings = Settings::from_lookup(lookup)?;
-    Ok(match place(Variables(&lookup), position, &settings, &Health::default())? {
-        Place::Address { address, tag, .. } => (position, format!("{address} {tag}")),
+    Ok(match location(Variables(&lookup), position, &settings, &Health::default())? {
+        RootLocation::Address { address, tag, .. } => (position, format!("{address} {tag}")),
         other => (position, format!("{other:?}")),
     })
 }

@@ -51,18 +51,32 @@ const CORE: &[Layers] = &[
 const CUDA: &[Layers] =
     &[Layers::new("", &[&["driver"], &["kernel"], &["p2p", "net"], &["launch"], &["executor"]])];
 
-const LIBRARY: &[Layers] = &[Layers::new(
-    "",
-    &[
-        &["sys"],
-        &["settings"],
-        &["machine"],
-        &["bootstrap"],
-        &["transports"],
-        &["planning", "shape"],
-        &["host", "gpu"],
-    ],
-)];
+const LIBRARY: &[Layers] = &[
+    Layers::new(
+        "",
+        &[
+            &["sys"],
+            &["settings"],
+            &["machine"],
+            &["bootstrap"],
+            &["transports"],
+            &["planning", "shape"],
+            &["host", "gpu"],
+        ],
+    ),
+    Layers::new(
+        "bootstrap",
+        &[
+            &["runtime"],
+            &["net"],
+            &["root"],
+            &["launcher", "control"],
+            &["job"],
+            &["rendezvous"],
+            &["builder", "child"],
+        ],
+    ),
+];
 
 const COMMAND: &[Layers] = &[Layers::new(
     "",
@@ -75,9 +89,22 @@ const COMMAND: &[Layers] = &[Layers::new(
     ],
 )];
 
+const SOCKET: &[Layers] = &[Layers::new(
+    "tcp",
+    &[
+        &["address", "key", "limits"],
+        &["socket"],
+        &["framed", "handshake"],
+        &["connector", "listener"],
+        &["manager"],
+        &["links"],
+    ],
+)];
+
 /// The root file of each crate that has layers. The other crates are checked for circles only.
-const LAYERED: [(&str, &[Layers]); 4] = [
+const LAYERED: [(&str, &[Layers]); 5] = [
     ("ccl-core/src/lib.rs", CORE),
+    ("ccl-socket/src/lib.rs", SOCKET),
     ("ccl-cuda/src/lib.rs", CUDA),
     ("src/lib.rs", LIBRARY),
     ("cli/main.rs", COMMAND),

@@ -12,19 +12,18 @@ use std::time::Duration;
 use std::{fs, process};
 
 use ccl_core::Result;
-use ccl_socket::system_error;
+use ccl_socket::{CloseOnFork, system_error};
 use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{
     AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr, connect, getsockopt, send, socket,
 };
 use nix::unistd::geteuid;
 
-use super::fork::Private;
-use super::hub::Hub;
+use crate::bootstrap::net::ConnectionPool;
 
-const MOST_VISITORS: usize = 16;
+const MAX_CLIENTS: usize = 16;
 /// A rank that runs answers within a second.
-const PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const LONGEST_ANSWER: u64 = 1 << 20;
 
 fn prefix() -> String {
@@ -35,40 +34,47 @@ fn is_own_user(stream: &UnixStream) -> bool {
     getsockopt(stream, PeerCredentials).is_ok_and(|peer| peer.uid() == geteuid().as_raw())
 }
 
-pub(super) struct StatusPort {
-    listener: Private<UnixListener>,
+pub struct StatusListener {
+    listener: CloseOnFork<UnixListener>,
     heading: String,
-    visitors: Vec<Private<UnixStream>>,
+    clients: Vec<CloseOnFork<UnixStream>>,
 }
 
-impl StatusPort {
-    /// A job does not need it, so it gives `None` where the system refuses.
-    pub fn open(communicator: u32, (rank, size): (usize, usize), hub: &Hub) -> Option<Self> {
+impl StatusListener {
+    /// Returns `None` where the system refuses, since a job can run without it.
+    pub fn open(
+        communicator: u32,
+        (rank, size): (usize, usize),
+        pool: &ConnectionPool,
+    ) -> Option<Self> {
         let name = format!("{}{communicator:08x}/{rank}/{}", prefix(), process::id());
         let address = SocketAddr::from_abstract_name(name).ok()?;
-        let listener = Private::new(UnixListener::bind_addr(&address).ok()?);
-        listener.set_nonblocking(true).and_then(|()| hub.watch_side_door(&*listener)).ok()?;
+        let listener = CloseOnFork::new(UnixListener::bind_addr(&address).ok()?);
+        listener
+            .set_nonblocking(true)
+            .and_then(|()| pool.watch_status_listener(&*listener))
+            .ok()?;
         let plural = if size == 1 { "" } else { "s" };
         let heading = format!("communicator {communicator:08x}, {size} rank{plural}\n");
-        Some(Self { listener, heading, visitors: Vec::new() })
+        Some(Self { listener, heading, clients: Vec::new() })
     }
 
-    /// Lets visitors in, and returns whether an answer must now be prepared.
+    /// Accepts clients, and returns whether an answer must now be prepared.
     pub fn admit(&mut self) -> bool {
-        let was_empty = self.visitors.is_empty();
+        let was_empty = self.clients.is_empty();
         while let Ok((stream, _)) = self.listener.accept() {
-            if is_own_user(&stream) && self.visitors.len() < MOST_VISITORS {
-                self.visitors.push(Private::new(stream));
+            if is_own_user(&stream) && self.clients.len() < MAX_CLIENTS {
+                self.clients.push(CloseOnFork::new(stream));
             }
         }
-        was_empty && !self.visitors.is_empty()
+        was_empty && !self.clients.is_empty()
     }
 
     /// The text is short enough for a socket's buffer.
     pub fn answer(&mut self, text: &str) {
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        for visitor in self.visitors.drain(..) {
-            _ = send(visitor.as_raw_fd(), [&self.heading, text].concat().as_bytes(), flags);
+        for client in self.clients.drain(..) {
+            _ = send(client.as_raw_fd(), [&self.heading, text].concat().as_bytes(), flags);
         }
     }
 }
@@ -96,7 +102,7 @@ pub fn running_communicators(process: Option<u32>) -> Result<Vec<String>> {
     let describe = |(communicator, ranks): (&str, BTreeMap<usize, (&str, u32)>)| {
         let mut silence = None;
         for (name, id) in ranks.into_values().take(4) {
-            match visit(name) {
+            match query(name) {
                 Ok(text) if !text.is_empty() => return Some(text),
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => silence = Some(id),
                 _ => {}
@@ -107,8 +113,8 @@ pub fn running_communicators(process: Option<u32>) -> Result<Vec<String>> {
     Ok(communicators.into_iter().filter_map(describe).collect())
 }
 
-fn visit(name: &str) -> io::Result<String> {
-    // A frozen rank's queue of callers may be full.
+fn query(name: &str) -> io::Result<String> {
+    // A frozen rank's accept backlog may be full.
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
     let stream = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
     connect(stream.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes())?)?;
@@ -116,9 +122,9 @@ fn visit(name: &str) -> io::Result<String> {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     stream.set_nonblocking(false)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
     let mut text = String::new();
     stream.take(LONGEST_ANSWER).read_to_string(&mut text)?;
-    // Host names come from peers, and must not steer the terminal.
+    // Host names come from peers, and must not send escape sequences to the terminal.
     Ok(text.replace(|c: char| c.is_control() && c != '\n', "?"))
 }

@@ -10,12 +10,13 @@ use ccl_core::Result;
 use ccl_socket::system_error;
 
 use super::Canceller;
-use super::service::lock;
+use crate::bootstrap::runtime::lock;
 
 /// A communicator that is being set up on a thread of its own. It works on any executor.
 ///
 /// Dropping it cancels the set-up, which the other ranks see as this rank's failure to join.
 #[must_use = "dropping it cancels the set-up"]
+#[doc(alias = "nonblocking", alias = "ncclInProgress")]
 pub struct Connecting<C> {
     shared: Arc<Mutex<Shared<C>>>,
     /// Until the outcome has been handed over.

@@ -3,17 +3,20 @@
 use std::hash::Hasher;
 
 use ccl_core::Result;
-use ccl_socket::system_error;
+use nix::errno::Errno;
 use siphasher::sip128::{Hasher128, SipHasher24};
+
+use crate::system_error;
 
 /// A key for SipHash-2-4, which serves as both message authentication and key derivation.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Key(pub [u8; 16]);
+pub struct Key(pub [u8; 16]);
 
 impl Key {
-    /// For hashing what is no secret.
+    /// For hashing data that is not secret.
     pub const PUBLIC: Self = Self([0; 16]);
 
+    /// A new secret.
     pub fn random() -> Result<Self> {
         random().map(Self)
     }
@@ -28,18 +31,21 @@ impl Key {
         Self(hasher.finish128().as_bytes())
     }
 
-    /// Compares in a time that does not depend on where the bytes differ.
-    pub fn is(&self, bytes: &[u8]) -> bool {
+    /// Compares in constant time.
+    pub(super) fn matches(&self, bytes: &[u8]) -> bool {
         bytes
             .try_into()
             .is_ok_and(|bytes| u128::from_ne_bytes(bytes) == u128::from_ne_bytes(self.0))
     }
 }
 
-pub(super) fn random() -> Result<[u8; 16]> {
+/// Random bytes from the kernel.
+pub fn random() -> Result<[u8; 16]> {
+    nonce().map_err(|cause| system_error("get random bytes", cause))
+}
+
+pub(super) fn nonce() -> nix::Result<[u8; 16]> {
     let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|error| {
-        system_error("get random bytes", std::io::Error::other(error.to_string()))
-    })?;
-    Ok(bytes)
+    let filled = getrandom::fill(&mut bytes);
+    filled.map(|()| bytes).map_err(|error| error.raw_os_error().map_or(Errno::EIO, Errno::from_raw))
 }

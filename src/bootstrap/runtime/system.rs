@@ -4,14 +4,14 @@ use std::fs;
 
 use ccl_core::Result;
 use ccl_socket::system_error;
+use ccl_socket::tcp::Key;
 
-use super::key::Key;
-use super::service::THREAD_NAME;
+use super::control_thread::THREAD_NAME;
 use crate::Settings;
 
 /// Equal for processes that share a kernel and a network namespace, and so can pass descriptors
 /// over abstract Unix sockets. Host names prove neither.
-pub(super) fn host_identity(settings: &Settings) -> Result<[u8; 16]> {
+pub fn host_identity(settings: &Settings) -> Result<[u8; 16]> {
     const BOOT: &str = "/proc/sys/kernel/random/boot_id";
     const NETWORK: &str = "/proc/self/ns/net";
     let unreadable = |path| move |cause| system_error(format_args!("read {path}"), cause);
@@ -23,7 +23,7 @@ pub(super) fn host_identity(settings: &Settings) -> Result<[u8; 16]> {
 }
 
 /// Whether the process has just one thread beside the control thread.
-pub(super) fn has_one_thread() -> bool {
+pub fn has_one_thread() -> bool {
     let is_ours = |thread: &fs::DirEntry| {
         fs::read_to_string(thread.path().join("comm")).is_ok_and(|name| name.trim() == THREAD_NAME)
     };
@@ -31,8 +31,8 @@ pub(super) fn has_one_thread() -> bool {
     threads.filter(|thread| !is_ours(thread)).take(2).count() == 1
 }
 
-/// Tells people where this process runs.
-pub(super) fn label() -> String {
+/// The host name and process id, for messages.
+pub fn label() -> String {
     let host = nix::unistd::gethostname().unwrap_or_default();
     format!("{}, pid {}", host.display(), std::process::id())
 }

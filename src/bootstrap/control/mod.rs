@@ -1,7 +1,10 @@
 //! Runs one rank's control channel, for the control thread and for callers.
 //!
-//! The control thread turns it when something arrives. Callers turn it too, so what they ask for
-//! is on the wire when they return, even if the process exits next.
+//! The control thread polls it when something arrives. Callers poll it too, so their messages are
+//! on the wire when they return, even if the process exits next.
+
+mod state;
+mod status;
 
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,36 +13,45 @@ use std::time::{Duration, Instant};
 
 use ccl_core::control::{Chase, Output};
 use ccl_core::{Error, Health, Result};
+use ccl_socket::tcp::Key;
 use nix::sys::epoll::Epoll;
 
-use super::door::Door;
-use super::key::Key;
-use super::service::{self, Task, lock};
-use super::state::{State, clock};
-use super::{Setup, alarm, system};
+pub use self::state::{Reply, State};
+pub use self::status::{StatusListener, running_communicators};
+use crate::Settings;
+use crate::bootstrap::net::BootstrapListener;
+use crate::bootstrap::runtime::control_thread::{self, Task};
+use crate::bootstrap::runtime::{clock, lock, system, warn};
+use crate::sys::LocalAddress;
 
-pub(super) struct Node {
+pub struct ControlChannel {
     epoll: Arc<Epoll>,
     health: Arc<Health>,
     state: Mutex<State>,
     changed: Condvar,
 }
 
-impl Node {
-    pub fn start(door: Door, position: (usize, usize), setup: &Setup) -> Result<Arc<Self>> {
-        let (epoll, health) = (door.hub.epoll(), setup.health.clone());
-        let state = Mutex::new(State::new(door, position, setup));
-        let node = Arc::new(Self { epoll, health, state, changed: Condvar::new() });
-        service::start(node.clone())?;
-        node.health.on_failure(|_| service::wake());
-        Ok(node)
+impl ControlChannel {
+    pub fn start(
+        listener: BootstrapListener,
+        position: (usize, usize),
+        settings: &Settings,
+        addresses: &[LocalAddress],
+        health: Arc<Health>,
+    ) -> Result<Arc<Self>> {
+        let epoll = listener.pool.epoll();
+        let state = Mutex::new(State::new(listener, position, settings, addresses));
+        let control = Arc::new(Self { epoll, health, state, changed: Condvar::new() });
+        control_thread::start(control.clone())?;
+        control.health.on_failure(|_| control_thread::wake());
+        Ok(control)
     }
 
     /// Runs `action`, and carries out what follows from it.
     pub fn act<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
         let (result, sooner) = self.step(action);
         if sooner {
-            service::wake();
+            control_thread::wake();
         }
         result
     }
@@ -73,19 +85,19 @@ impl Node {
         outcome.transpose().map_err(|error| self.health.fail(error))
     }
 
-    /// Records `error`, or its true cause, and returns the failure that stands.
+    /// Records `error`, or its root cause, and returns the communicator's first failure.
     pub fn fail(&self, error: Error) -> Error {
-        const LONGEST_INQUIRY: Duration = Duration::from_millis(1500);
+        const DIAGNOSIS_TIMEOUT: Duration = Duration::from_millis(1500);
         self.act(|state| state.member.suspect(error.clone()));
-        let deadline = Instant::now() + LONGEST_INQUIRY;
-        let verdict = self.wait(deadline, |state| state.member.failure().cloned());
-        self.health.fail(verdict.unwrap_or(error))
+        let deadline = Instant::now() + DIAGNOSIS_TIMEOUT;
+        let cause = self.wait(deadline, |state| state.member.failure().cloned());
+        self.health.fail(cause.unwrap_or(error))
     }
 
-    /// Says goodbye and closes every socket, without waiting.
+    /// Tells the peers that this rank leaves, and closes every socket, without waiting.
     pub fn leave(&self) {
         self.step(State::leave);
-        service::wake();
+        control_thread::wake();
     }
 
     /// Also returns whether the control thread must come back sooner than it planned to.
@@ -95,27 +107,27 @@ impl Node {
         if let (None, Err(error)) = (state.member.failure(), self.health.check()) {
             state.member.fail(error);
         }
-        let planned = state.next_turn;
+        let planned = state.next_poll;
         let result = action(&mut state);
         state.advance();
-        let (sooner, failure) = (state.next_turn < planned, state.member.failure().cloned());
-        let errands = mem::take(&mut state.errands);
+        let (sooner, failure) = (state.next_poll < planned, state.member.failure().cloned());
+        let deferred = mem::take(&mut state.deferred);
         drop(state);
-        // Outside the lock, since these run other modules' code and enter other nodes.
+        // Outside the lock, since these run other modules' code and lock other control channels.
         if let (Some(error), Ok(())) = (failure, self.health.check()) {
             self.health.fail(error);
         }
         self.changed.notify_all();
-        errands.into_iter().for_each(|errand| self.run(errand));
+        deferred.into_iter().for_each(|output| self.run(output));
         (result, sooner)
     }
 
-    fn run(&self, errand: Output) {
-        match errand {
-            Output::Warn { text } => alarm::warn(&text),
+    fn run(&self, output: Output) {
+        match output {
+            Output::Warn { text } => warn(&text),
             Output::Chase(chase) => {
                 let has_one_thread = system::has_one_thread();
-                if !service::tasks().iter().any(|task| task.chase(&chase, has_one_thread)) {
+                if !control_thread::tasks().iter().any(|task| task.chase(&chase, has_one_thread)) {
                     self.act(|state| state.member.resume(chase));
                 }
             }
@@ -124,22 +136,22 @@ impl Node {
     }
 }
 
-impl Task for Node {
+impl Task for ControlChannel {
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.epoll.0.as_fd()
     }
 
-    fn turn(&self) -> Option<Instant> {
+    fn poll(&self) -> Option<Instant> {
         self.step(|_| ());
         let state = lock(&self.state);
-        (!state.has_left).then_some(state.next_turn)
+        (!state.has_left).then_some(state.next_poll)
     }
 
     fn exit(&self) {
         self.leave();
     }
 
-    fn root_is_starved(&self, key: Key, error: &Error) {
+    fn root_is_out_of_files(&self, key: Key, error: &Error) {
         self.act(|state| {
             if state.setting_up && state.key == key {
                 state.member.fail(error.clone());

@@ -1,4 +1,4 @@
-//! How executors put their calls on record.
+//! The flight recorder, as executors use it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};

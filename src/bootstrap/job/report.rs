@@ -1,29 +1,23 @@
-//! Tells the user of failures and long waits, whether or not the program asks.
+//! Logs a communicator's failure, whether or not the program checks for one.
 
 use std::fmt::Write as _;
-use std::io::{self, Write};
 use std::sync::Arc;
 
 use ccl_core::{ErrorKind, Journal};
-use log::LevelFilter;
 use nix::libc;
 
 use super::Job;
+use crate::bootstrap::runtime::print;
 
 /// `EX_SOFTWARE`, which scripts can tell from a program's own failures.
 const FAILURE_STATUS: i32 = 70;
 const CALLS_LOGGED: usize = 8;
 
-/// A warning must be seen, so without a logger it goes to standard error.
-pub(super) fn warn(text: &str) {
-    if log::max_level() == LevelFilter::Off { print(text) } else { log::warn!("{text}") }
-}
-
-/// Logs the job's failure as soon as it is known, unless the program asked for it. Under
-/// `CCL_EXIT_ON_FAILURE` that is the end of the process.
-pub(super) fn install(job: &Job) {
+/// Logs the job's failure as soon as it is known, unless the program aborted it. Under
+/// `CCL_EXIT_ON_FAILURE` it then ends the process.
+pub fn install(job: &Job) {
     let (rank, exits) = (job.rank(), job.settings().exit_on_failure);
-    let (journal, node) = (Arc::clone(&job.journal), Arc::downgrade(&job.node));
+    let (journal, control) = (Arc::clone(&job.journal), Arc::downgrade(&job.control));
     job.health().on_failure(move |error| {
         if error.kind() == ErrorKind::Aborted {
             return;
@@ -33,10 +27,10 @@ pub(super) fn install(job: &Job) {
             log::error!("{error}");
             return log::warn!("{calls}");
         }
-        // The others must hear the cause before they see this process go.
-        node.upgrade().inspect(|node| node.act(|_| ()));
+        // Peers must get the cause before they see this process's sockets close.
+        control.upgrade().inspect(|control| control.act(|_| ()));
         print(&format!("{error}\n{calls}\nexiting, since CCL_EXIT_ON_FAILURE is set"));
-        // SAFETY: it takes no pointer. Exit handlers are passed over, as they may wait for a GPU.
+        // SAFETY: it takes no pointer. Exit handlers are skipped, as they may wait for a GPU.
         unsafe { libc::_exit(FAILURE_STATUS) }
     });
 }
@@ -49,9 +43,4 @@ fn recent_calls(rank: usize, journal: &Journal) -> String {
         _ = write!(text, "\n  {call}{}", if call.is_finished() { "" } else { ", unfinished" });
     }
     if calls.is_empty() { text + " none" } else { text }
-}
-
-/// In one piece, so that the ranks' lines do not mix.
-fn print(text: &str) {
-    _ = io::stderr().write_all(format!("ccl: {text}\n").as_bytes());
 }

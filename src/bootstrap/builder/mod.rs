@@ -1,22 +1,25 @@
-//! Chooses a communicator's settings, ranks and meeting place in code.
+//! Chooses a communicator's settings, ranks and root in code.
+
+mod connecting;
 
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ccl_core::{Error, ErrorKind, Health, MAX_RANKS, Result};
+use ccl_core::{Error, ErrorKind, Health, Result};
 
-use super::launcher::Launcher;
-use super::own_exchange::OwnExchange;
-use super::place::{Hosted, Place, is_loopback};
-use super::rendezvous::Rendezvous;
-use super::{Job, Setup, UniqueId, launcher};
+pub use self::connecting::Connecting;
+use crate::bootstrap::job::{Job, Setup, check_position};
+use crate::bootstrap::launcher::{self, Launcher};
+use crate::bootstrap::rendezvous::Rendezvous;
+use crate::bootstrap::root::{HostedRoot, RootLocation, UniqueId, UserExchange, is_loopback};
 use crate::settings::{Variables, process_variable};
 use crate::{NameFilter, Settings};
 
 /// Ends a set-up from another thread.
 #[derive(Clone, Debug, Default)]
-pub struct Canceller(pub(super) Arc<Health>);
+#[doc(alias = "ncclCommAbort")]
+pub struct Canceller(Arc<Health>);
 
 impl Canceller {
     /// Makes the set-up fail with [`ErrorKind::Aborted`] within a second. If it has finished, this
@@ -33,11 +36,12 @@ impl Canceller {
 /// Describes one rank of a communicator.
 ///
 /// What is not chosen here comes from the environment: settings from their variables, and the rank
-/// and meeting place from the launcher. Mistakes are reported when the communicator is built.
+/// and root from the launcher. Mistakes are reported when the communicator is built.
+#[doc(alias = "ncclConfig_t", alias = "bootstrap", alias = "rendezvous")]
 pub struct Builder {
     settings: Result<Settings>,
     position: Option<(usize, usize)>,
-    place: Option<Place>,
+    location: Option<RootLocation>,
     canceller: Canceller,
 }
 
@@ -51,7 +55,7 @@ impl Builder {
     /// Leaves everything to the environment.
     pub fn new() -> Self {
         let (settings, canceller) = (Settings::from_env(), Canceller::default());
-        Self { settings, position: None, place: None, canceller }
+        Self { settings, position: None, location: None, canceller }
     }
 
     /// Like [`Builder::new`], but reports a bad setting at once.
@@ -63,6 +67,7 @@ impl Builder {
 
     /// All `size` ranks of a job within this process, in order. Build each on a thread of its own,
     /// since building waits for the others. They listen on loopback only.
+    #[doc(alias = "ncclCommInitAll")]
     pub fn local(size: usize) -> Result<Vec<Self>> {
         Self::local_with(size, Settings::from_env()?)
     }
@@ -71,8 +76,12 @@ impl Builder {
     pub fn local_with(size: usize, mut settings: Settings) -> Result<Vec<Self>> {
         check_position(0, size)?;
         settings.interfaces = Some(NameFilter::only("lo"));
-        let (root, id) = Hosted::with_id(&settings)?;
-        Self::new().settings(settings).rank(0, 1).place(Place::Own(Arc::new(root), id)).divide(size)
+        let (root, id) = HostedRoot::with_id(&settings)?;
+        Self::new()
+            .settings(settings)
+            .rank(0, 1)
+            .location(RootLocation::Own(Arc::new(root), id))
+            .divide(size)
     }
 
     /// Whether a launcher, or `CCL_RANK`, has made this process part of a job.
@@ -87,15 +96,15 @@ impl Builder {
         Launcher::detect(variables)?.local_rank(variables)
     }
 
-    /// Turns this process's rank into `count` neighbouring ones, as for one per GPU. Every process
+    /// Turns this process's rank into `count` consecutive ones, as for one per GPU. Every process
     /// passes the same count, and builds each rank on a thread of its own.
     pub fn divide(self, count: usize) -> Result<Vec<Self>> {
-        let (settings, (rank, size), place) = self.resolve()?;
+        let (settings, (rank, size), location) = self.resolve()?;
         check_position(0, size.saturating_mul(count))?;
         let part = |index| Self {
             settings: Ok(settings.clone()),
             position: Some((rank * count + index, size * count)),
-            place: Some(place.clone()),
+            location: Some(location.clone()),
             canceller: Canceller::default(),
         };
         Ok((0..count).map(part).collect())
@@ -108,48 +117,52 @@ impl Builder {
         self
     }
 
-    /// Meets the ranks that were given the same id.
+    /// Joins the ranks that were given the same id.
     #[must_use]
+    #[doc(alias = "ncclCommInitRank")]
     pub fn unique_id(self, id: UniqueId) -> Self {
         self.unique_ids(&[id])
     }
 
-    /// Shares the work of meeting among several ids' makers, for very large jobs. Every rank passes
+    /// Spreads rendezvous over several roots, one per id, for very large jobs. Every rank passes
     /// the same ids in the same order.
     #[must_use]
+    #[doc(alias = "ncclCommInitRankScalable")]
     pub fn unique_ids(self, ids: &[UniqueId]) -> Self {
-        self.place(Place::Ids(ids.to_vec()))
+        self.location(RootLocation::Ids(ids.to_vec()))
     }
 
-    /// Meets at `host:port`, where rank 0 listens. Only [`Settings::secret`] keeps others out.
+    /// Joins at `host:port`, where rank 0 listens. Only [`Settings::secret`] keeps others out.
     #[must_use]
+    #[doc(alias = "NCCL_COMM_ID")]
     pub fn address(self, address: impl Into<String>) -> Self {
-        self.place(Place::Address {
+        self.location(RootLocation::Address {
             address: address.into(),
             source: "the address",
             tag: "".into(),
         })
     }
 
-    /// Meets through a file that all ranks can see. Rank 0 creates it and removes it afterwards.
+    /// Joins through a file that all ranks can see. Rank 0 creates it and removes it afterwards.
     #[must_use]
     pub fn file(self, path: impl Into<PathBuf>) -> Self {
-        self.place(Place::File(path.into()))
+        self.location(RootLocation::File(path.into()))
     }
 
-    /// Joins as rank `rank` of `size`, and meets the others by the embedder's own means.
+    /// Joins as rank `rank` of `size`, through the application's own all-gather and not a root.
     ///
     /// `all_gather` is called once, with under 200 bytes, and returns what every rank passed, in
     /// rank order. Those bytes hold the job's secret. Neither a timeout nor a [`Canceller`] can
     /// interrupt it.
     #[must_use]
+    #[doc(alias = "bootstrapAllGather", alias = "out-of-band")]
     pub fn exchange(
         self,
         rank: usize,
         size: usize,
         all_gather: impl FnOnce(&[u8]) -> Result<Vec<Vec<u8>>> + Send + 'static,
     ) -> Self {
-        self.rank(rank, size).place(Place::Exchange(OwnExchange::new(all_gather)))
+        self.rank(rank, size).location(RootLocation::Exchange(UserExchange::new(all_gather)))
     }
 
     /// Uses `settings` in place of the environment's.
@@ -171,61 +184,49 @@ impl Builder {
         self.canceller.clone()
     }
 
-    fn place(mut self, place: Place) -> Self {
-        self.place = Some(place);
+    fn location(mut self, location: RootLocation) -> Self {
+        self.location = Some(location);
         self
     }
 
     /// Fills in from the environment what was not chosen.
-    fn resolve(&self) -> Result<(Settings, (usize, usize), Place)> {
+    fn resolve(&self) -> Result<(Settings, (usize, usize), RootLocation)> {
         let variables = Variables(&process_variable);
         let mut settings = self.settings.clone()?;
         let (rank, size) = self.position.map_or_else(|| launcher::position(variables), Ok)?;
         check_position(rank, size)?;
-        let place = match &self.place {
-            Some(place) => place.clone(),
-            None => launcher::place(variables, (rank, size), &settings, &self.canceller.0)?,
+        let location = match &self.location {
+            Some(location) => location.clone(),
+            None => launcher::location(variables, (rank, size), &settings, &self.canceller.0)?,
         };
-        match &place {
-            Place::Ids(ids) if !(1..=size).contains(&ids.len()) => {
+        match &location {
+            RootLocation::Ids(ids) if !(1..=size).contains(&ids.len()) => {
                 let problem = format_args!("there are {} unique ids for {size} ranks", ids.len());
                 return Err(Error::invalid(problem, "pass at least one, and at most one a rank"));
             }
-            Place::Address { address, .. } if is_loopback(address) => {
+            RootLocation::Address { address, .. } if is_loopback(address) => {
                 settings.interfaces.get_or_insert_with(|| NameFilter::only("lo"));
             }
             _ => {}
         }
-        Ok((settings, (rank, size), place))
+        Ok((settings, (rank, size), location))
     }
 
     /// Waits for all ranks.
     pub(crate) fn join(self) -> Result<Job> {
-        let (settings, (rank, size), place) = self.resolve()?;
-        let join = |setup| Rendezvous::new(setup, (rank, size)).join(&place);
+        let (settings, (rank, size), location) = self.resolve()?;
+        let join = |setup| Rendezvous::new(setup, (rank, size)).join(&location);
         Setup::new(settings, self.canceller.0).and_then(join).map_err(|error| error.on_rank(rank))
     }
 }
 
 impl fmt::Debug for Builder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { settings, position, place, .. } = self;
+        let Self { settings, position, location, .. } = self;
         f.debug_struct("Builder")
             .field("settings", settings)
             .field("position", position)
-            .field("place", place)
+            .field("place", location)
             .finish_non_exhaustive()
-    }
-}
-
-pub(super) fn check_position(rank: usize, size: usize) -> Result<()> {
-    if !(1..=MAX_RANKS).contains(&size) {
-        let remedy = format_args!("ask for 1 to {MAX_RANKS} ranks");
-        Err(Error::invalid(format_args!("a job cannot have {size} ranks"), remedy))
-    } else if rank >= size {
-        let problem = format_args!("rank {rank} is not one of the {size} ranks");
-        Err(Error::invalid(problem, format_args!("number them from 0 to {}", size - 1)))
-    } else {
-        Ok(())
     }
 }

@@ -6,11 +6,11 @@ use ccl_core::control::{Member, Table};
 use ccl_core::{Error, ErrorKind, Exchange, Health, Result};
 
 use super::Job;
-use super::state::State;
+use crate::bootstrap::control::State;
 
 impl Job {
     /// An all-gather among the ranks that are not `excluded`. A failure of `health` ends it.
-    pub(super) fn gather(
+    pub(in crate::bootstrap) fn gather(
         &self,
         excluded: &[usize],
         mine: Vec<u8>,
@@ -26,17 +26,18 @@ impl Job {
         failure: impl Fn(&Member) -> Option<Error>,
     ) -> Result<Table> {
         let limit = self.settings().setup_timeout();
-        self.node.act(|State { member, .. }| match failure(member) {
+        self.control.act(|State { member, .. }| match failure(member) {
             Some(error) => Err(error),
             None => member.start_gather_without(excluded.into(), mine),
         })?;
-        let standing = |error| self.node.act(|state| failure(&state.member)).unwrap_or(error);
+        let first_failure =
+            |error| self.control.act(|state| failure(&state.member)).unwrap_or(error);
         let mut table = None;
-        let ending = self.node.wait(Instant::now() + limit, |state| {
+        let ending = self.control.wait(Instant::now() + limit, |state| {
             table = table.take().or_else(|| state.member.take_gathered());
             match table {
-                // This rank may exit as soon as it returns, so its part must have left by then.
-                Some(_) if state.hub.is_flushed() => Some(Ok(())),
+                // This rank may exit as soon as it returns, so its part must be sent by then.
+                Some(_) if state.pool.is_flushed() => Some(Ok(())),
                 _ => failure(&state.member).or_else(|| state.member.gather_obstacle()).map(Err),
             }
         });
@@ -44,16 +45,16 @@ impl Job {
             return Ok(table);
         }
         if let Some(Err(obstacle)) = ending {
-            self.node.act(|_| ());
-            return Err(standing(obstacle));
+            self.control.act(|_| ());
+            return Err(first_failure(obstacle));
         }
-        let peer = self.node.act(|state| state.member.awaited()).unwrap_or(self.rank());
+        let peer = self.control.act(|state| state.member.awaited()).unwrap_or(self.rank());
         let seconds = limit.as_secs_f64();
         let problem = format_args!("rank {peer} did not take part in set-up within {seconds} s");
         let remedy = "make the same calls on every rank, or raise CCL_TIMEOUT";
         let error = Error::new(ErrorKind::Timeout, problem, remedy).with_peer(peer);
         self.fail(error.clone());
-        Err(standing(error))
+        Err(first_failure(error))
     }
 }
 

@@ -8,11 +8,11 @@ use crate::sys::LocalAddress;
 use crate::{IpFamily, Settings};
 
 /// The addresses that `settings` allow, best first.
-pub(crate) fn local_addresses(settings: &Settings) -> Result<Vec<LocalAddress>> {
+pub fn local_addresses(settings: &Settings) -> Result<Vec<LocalAddress>> {
     choose(LocalAddress::all()?, settings)
 }
 
-pub(super) fn choose(all: Vec<LocalAddress>, settings: &Settings) -> Result<Vec<LocalAddress>> {
+pub fn choose(all: Vec<LocalAddress>, settings: &Settings) -> Result<Vec<LocalAddress>> {
     let allowed = |address: &&LocalAddress| {
         let family = if address.ip.is_ipv4() { IpFamily::V4 } else { IpFamily::V6 };
         settings.family.is_none_or(|wanted| wanted == family)

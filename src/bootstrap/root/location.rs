@@ -1,31 +1,31 @@
-//! The ways to name where ranks meet, and how each leads to a root.
+//! The ways to say where the root is, and hosting a root at each.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use ccl_core::control::Table;
 use ccl_core::{Error, ErrorKind, Result};
 use ccl_socket::system_error;
+use ccl_socket::tcp::{Key, random};
 use nix::libc::EMFILE;
 
-use super::contact::{Contact, MAX_ADDRESSES};
-use super::interfaces::local_addresses;
-use super::key::{Key, random};
-use super::own_exchange::OwnExchange;
-use super::root::Root;
+use super::server::Root;
 use super::unique_id::UniqueId;
+use crate::bootstrap::net::{Contact, MAX_ADDRESSES, local_addresses};
+use crate::bootstrap::runtime::lock;
 use crate::{IpFamily, Settings};
 
-/// Where ranks meet.
+/// How ranks find the root.
 #[derive(Clone, Debug)]
-pub(crate) enum Place {
+pub enum RootLocation {
     Ids(Vec<UniqueId>),
     /// An id whose root closes once no rank of this process can need it.
-    Own(Arc<Hosted>, UniqueId),
-    /// Rank 0 listens at `host:port`. Ranks with different tags never meet.
+    Own(Arc<HostedRoot>, UniqueId),
+    /// Rank 0 listens at `host:port`. Ranks with different tags never join one job.
     Address {
         address: String,
         source: &'static str,
@@ -33,33 +33,57 @@ pub(crate) enum Place {
     },
     /// Rank 0 writes an id there.
     File(PathBuf),
-    Exchange(OwnExchange),
+    /// There is no root.
+    Exchange(UserExchange),
+}
+
+type AllGather = Box<dyn FnOnce(&[u8]) -> Result<Table> + Send>;
+
+/// An all-gather that the application supplies, for one use.
+#[derive(Clone)]
+pub struct UserExchange(Arc<Mutex<Option<AllGather>>>);
+
+impl UserExchange {
+    pub fn new(all_gather: impl FnOnce(&[u8]) -> Result<Table> + Send + 'static) -> Self {
+        Self(Arc::new(Mutex::new(Some(Box::new(all_gather)))))
+    }
+
+    pub fn take(&self) -> Result<AllGather> {
+        lock(&self.0).take().ok_or_else(|| {
+            Error::invalid("one exchange was given to several ranks", "give each rank its own")
+        })
+    }
+}
+
+impl std::fmt::Debug for UserExchange {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("..")
+    }
 }
 
 /// A root that this process runs for as long as it is setting up.
-pub(crate) struct Hosted {
-    pub(super) root: Arc<Root>,
+pub struct HostedRoot {
+    pub root: Arc<Root>,
     contact: Contact,
     /// The file that holds the root's id.
     file: Option<(PathBuf, UniqueId)>,
 }
 
-impl Hosted {
+impl HostedRoot {
     pub fn with_id(settings: &Settings) -> Result<(Self, UniqueId)> {
         let (id, root) = UniqueId::open(settings)?;
         Ok((Self { root, contact: id.unpack()?.1, file: None }, id))
     }
 
-    pub(super) fn contact(&self) -> Contact {
+    pub fn contact(&self) -> Contact {
         self.contact.clone()
     }
 
     /// Listens at a fixed address, or gives `None` if something else does.
     ///
-    /// A host's own name often resolves to a loopback address on that host alone, and an address
-    /// may be translated on the way. It therefore listens on the job's
-    /// interfaces too.
-    pub(super) fn at(contact: &Contact, settings: &Settings) -> Result<Option<Self>> {
+    /// A host's own name often resolves to a loopback address on that host alone, and there may
+    /// be NAT in between. It therefore listens on the job's interfaces too.
+    pub fn at(contact: &Contact, settings: &Settings) -> Result<Option<Self>> {
         let mut addresses = contact.addresses.clone();
         for local in local_addresses(settings)? {
             let address = SocketAddr::new(local.ip, addresses[0].port());
@@ -77,8 +101,8 @@ impl Hosted {
     }
 
     /// Puts a new root's id in a file that only this user can read, or gives `None` if the file
-    /// exists. Linking makes it appear whole and picks one winner, on NFS too.
-    pub(super) fn in_file(path: &Path, settings: &Settings) -> Result<Option<Self>> {
+    /// exists. A hard link makes it appear atomically and for one writer only, on NFS too.
+    pub fn in_file(path: &Path, settings: &Settings) -> Result<Option<Self>> {
         let (mut hosted, id) = Self::with_id(settings)?;
         let mut draft = path.as_os_str().to_owned();
         draft.push(format!(".{:032x}", u128::from_ne_bytes(random()?)));
@@ -95,13 +119,13 @@ impl Hosted {
     }
 }
 
-impl std::fmt::Debug for Hosted {
+impl std::fmt::Debug for HostedRoot {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Hosted").field(&self.contact.addresses).finish()
+        f.debug_tuple("HostedRoot").field(&self.contact.addresses).finish()
     }
 }
 
-impl Drop for Hosted {
+impl Drop for HostedRoot {
     fn drop(&mut self) {
         if let Some((path, id)) = &self.file {
             remove_id(path, *id);
@@ -111,7 +135,7 @@ impl Drop for Hosted {
 }
 
 /// The id in a rendezvous file, or `None` if there is no file yet.
-pub(super) fn read_id(path: &Path) -> Result<Option<UniqueId>> {
+pub fn read_id(path: &Path) -> Result<Option<UniqueId>> {
     let mut text = Vec::new();
     let limit = 4 * UniqueId::BYTES as u64;
     match fs::File::open(path).and_then(|file| file.take(limit).read_to_end(&mut text)) {
@@ -125,7 +149,7 @@ pub(super) fn read_id(path: &Path) -> Result<Option<UniqueId>> {
 }
 
 /// Removes a rendezvous file if it still holds `id`.
-pub(super) fn remove_id(path: &Path, id: UniqueId) {
+pub fn remove_id(path: &Path, id: UniqueId) {
     if read_id(path) == Ok(Some(id)) {
         _ = fs::remove_file(path);
     }
@@ -147,7 +171,7 @@ fn unusable_file(path: &Path, cause: impl std::fmt::Display) -> Error {
 }
 
 /// Resolves `host:port`, which came from the setting `source`.
-pub(super) fn fixed_contact(
+pub fn fixed_contact(
     address: &str,
     source: &str,
     tag: &str,
@@ -168,8 +192,8 @@ pub(super) fn fixed_contact(
     Ok(Contact { token: Key::PUBLIC.derive("address", &[secret, tag.as_bytes()]).0, addresses })
 }
 
-/// Whether `host:port` says in so many words that the whole job is on this host.
-pub(super) fn is_loopback(address: &str) -> bool {
+/// Whether `host:port` is literally a loopback address, so that the whole job is on this host.
+pub fn is_loopback(address: &str) -> bool {
     let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
     host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }

@@ -3,38 +3,39 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, Once};
 use std::thread;
 use std::time::Instant;
 
 use ccl_core::control::Chase;
 use ccl_core::{Error, Result};
 use ccl_socket::system_error;
+use ccl_socket::tcp::Key;
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
-use super::key::Key;
+use super::lock;
 
-pub(super) const THREAD_NAME: &str = "ccl-control";
+pub const THREAD_NAME: &str = "ccl-control";
 
 /// Something that the thread runs. No method blocks.
-pub(super) trait Task: Send + Sync {
+pub trait Task: Send + Sync {
     /// Readable when there is work.
     fn descriptor(&self) -> BorrowedFd<'_>;
 
-    /// Does what is due, and returns the latest time for the next turn, or `None` when finished.
-    fn turn(&self) -> Option<Instant>;
+    /// Does what is due. Returns the latest time for the next poll, or `None` when finished.
+    fn poll(&self) -> Option<Instant>;
 
     /// The process is about to exit.
     fn exit(&self) {}
 
     /// The job whose first root has this key has formed.
-    fn all_have_met(&self, _: Key) {}
+    fn job_formed(&self, _: Key) {}
 
-    /// The root with this key can take no caller, as the process is out of descriptors.
-    fn root_is_starved(&self, _: Key, _: &Error) {}
+    /// The root with this key cannot accept a connection, as the process is out of descriptors.
+    fn root_is_out_of_files(&self, _: Key, _: &Error) {}
 
     /// See [`Member::chase`](ccl_core::control::Member::chase).
     fn chase(&self, _: &Chase, _has_one_thread: bool) -> bool {
@@ -43,96 +44,91 @@ pub(super) trait Task: Send + Sync {
 }
 
 #[derive(Default)]
-struct Service {
+struct ControlThread {
     process: u32,
     running: Mutex<Option<Running>>,
 }
 
 struct Running {
     tasks: Vec<Arc<dyn Task>>,
-    bell: Arc<EventFd>,
+    wakeup: Arc<EventFd>,
 }
 
-/// Locks past a panic elsewhere: telling peers of a failure matters most just then.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// A forked child gets a service of its own, since the parent's has no thread there.
-fn service() -> &'static Service {
-    static CURRENT: AtomicPtr<Service> = AtomicPtr::new(std::ptr::null_mut());
+/// A forked child gets a new instance, since the parent's thread does not exist there.
+fn instance() -> &'static ControlThread {
+    static CURRENT: AtomicPtr<ControlThread> = AtomicPtr::new(std::ptr::null_mut());
     let process = std::process::id();
     loop {
         let current = CURRENT.load(Ordering::Acquire);
         // SAFETY: the pointer is null or comes from a box that is never freed.
-        if let Some(service) = unsafe { current.as_ref() }.filter(|s| s.process == process) {
-            return service;
+        if let Some(instance) = unsafe { current.as_ref() }.filter(|s| s.process == process) {
+            return instance;
         }
-        let fresh = Box::into_raw(Box::new(Service { process, ..Service::default() }));
+        let fresh = Box::into_raw(Box::new(ControlThread { process, ..ControlThread::default() }));
         // Losing this race wastes a few bytes, once.
         _ = CURRENT.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire);
     }
 }
 
 /// Runs `task` until it says that it has finished.
-pub(super) fn start(task: Arc<dyn Task>) -> Result<()> {
+pub fn start(task: Arc<dyn Task>) -> Result<()> {
     static AT_EXIT: Once = Once::new();
     // SAFETY: the handler is a plain function that does not unwind.
     AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
-    let service = service();
-    let mut running = lock(&service.running);
+    let instance = instance();
+    let mut running = lock(&instance.running);
     if let Some(running) = &mut *running {
         running.tasks.push(task);
-        _ = running.bell.write(1);
+        _ = running.wakeup.write(1);
         return Ok(());
     }
     let failed = |cause| system_error("start the control thread", cause);
     let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
-    let bell = Arc::new(EventFd::from_flags(flags).map_err(|e| failed(e.into()))?);
+    let wakeup = Arc::new(EventFd::from_flags(flags).map_err(|e| failed(e.into()))?);
     // The thread inherits a full mask, so that the application's signals go to its own threads.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
-    let spawned = thread::Builder::new().name(THREAD_NAME.into()).spawn(|| service.run());
+    let spawned = thread::Builder::new().name(THREAD_NAME.into()).spawn(|| instance.run());
     _ = mask.and_then(|mask| mask.thread_set_mask());
     spawned.map_err(failed)?;
-    *running = Some(Running { tasks: vec![task], bell });
+    *running = Some(Running { tasks: vec![task], wakeup });
     Ok(())
 }
 
-/// Gives every task a turn soon.
-pub(super) fn wake() {
-    if let Some(running) = &*lock(&service().running) {
-        _ = running.bell.write(1);
+/// Has every task polled soon.
+pub fn wake() {
+    if let Some(running) = &*lock(&instance().running) {
+        _ = running.wakeup.write(1);
     }
 }
 
-pub(super) fn tasks() -> Vec<Arc<dyn Task>> {
-    lock(&service().running).as_ref().map(|running| running.tasks.clone()).unwrap_or_default()
+pub fn tasks() -> Vec<Arc<dyn Task>> {
+    lock(&instance().running).as_ref().map(|running| running.tasks.clone()).unwrap_or_default()
 }
 
 extern "C" fn at_exit() {
     tasks().iter().for_each(|task| task.exit());
 }
 
-impl Service {
+impl ControlThread {
     fn run(&self) {
         let mut sleeping: Vec<(Arc<dyn Task>, Instant)> = Vec::new();
         let mut everything_is_due = true;
         loop {
             let mut running = lock(&self.running);
-            let Some(Running { tasks, bell }) = running.as_ref().filter(|r| !r.tasks.is_empty())
+            let Some(Running { tasks, wakeup }) = running.as_ref().filter(|r| !r.tasks.is_empty())
             else {
                 *running = None;
                 return;
             };
-            let (bell, now) = (bell.clone(), Instant::now());
+            let (wakeup, now) = (wakeup.clone(), Instant::now());
             if everything_is_due {
-                _ = bell.read();
+                _ = wakeup.read();
                 sleeping = tasks.iter().map(|task| (task.clone(), now)).collect();
             }
             drop(running);
             let before = sleeping.len();
             sleeping.retain_mut(|(task, due)| {
-                match if *due > now { Some(*due) } else { task.turn() } {
+                match if *due > now { Some(*due) } else { task.poll() } {
                     Some(next) => *due = next,
                     None => {
                         self.end(task);
@@ -141,7 +137,7 @@ impl Service {
                 }
                 true
             });
-            everything_is_due = sleeping.len() < before || sleep(&mut sleeping, &bell);
+            everything_is_due = sleeping.len() < before || sleep(&mut sleeping, &wakeup);
         }
     }
 
@@ -152,12 +148,12 @@ impl Service {
     }
 }
 
-/// Makes the tasks with work due now, and returns whether the bell rang.
-fn sleep(tasks: &mut [(Arc<dyn Task>, Instant)], bell: &EventFd) -> bool {
+/// Waits for work, marks the tasks that have some as due, and returns whether `wakeup` was set.
+fn sleep(tasks: &mut [(Arc<dyn Task>, Instant)], wakeup: &EventFd) -> bool {
     let now = Instant::now();
     let wait = tasks.iter().map(|(_, due)| due.saturating_duration_since(now)).min();
     let millis = wait.unwrap_or_default().as_nanos().div_ceil(1_000_000);
-    let descriptors = tasks.iter().map(|(task, _)| task.descriptor()).chain([bell.as_fd()]);
+    let descriptors = tasks.iter().map(|(task, _)| task.descriptor()).chain([wakeup.as_fd()]);
     let mut polled: Vec<_> = descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
     _ = poll(&mut polled, PollTimeout::try_from(millis).unwrap_or(PollTimeout::MAX));
     let ready: Vec<_> = polled.iter().map(|fd| fd.any().unwrap_or(true)).collect();

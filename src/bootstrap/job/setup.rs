@@ -1,0 +1,47 @@
+//! What a rank knows before it joins a job.
+
+use std::sync::Arc;
+
+use ccl_core::{Error, Health, MAX_RANKS, Result};
+use ccl_socket::tcp::Key;
+
+use crate::Settings;
+use crate::bootstrap::net::{BootstrapListener, local_addresses};
+use crate::bootstrap::root::RootLocation;
+use crate::bootstrap::runtime::system;
+use crate::sys::LocalAddress;
+
+#[derive(Clone)]
+pub struct Setup {
+    pub settings: Settings,
+    pub addresses: Vec<LocalAddress>,
+    pub host: [u8; 16],
+    pub health: Arc<Health>,
+    /// The file or address of the job's first rendezvous, which `grow` can use again.
+    pub reusable_root: Option<RootLocation>,
+}
+
+impl Setup {
+    pub fn new(settings: Settings, health: Arc<Health>) -> Result<Self> {
+        settings.check()?;
+        let addresses = local_addresses(&settings)?;
+        let host = system::host_identity(&settings)?;
+        Ok(Self { settings, addresses, host, health, reusable_root: None })
+    }
+
+    pub fn listen(&self, key: Key) -> Result<BootstrapListener> {
+        BootstrapListener::open(key, &self.addresses)
+    }
+}
+
+pub fn check_position(rank: usize, size: usize) -> Result<()> {
+    if !(1..=MAX_RANKS).contains(&size) {
+        let remedy = format_args!("ask for 1 to {MAX_RANKS} ranks");
+        Err(Error::invalid(format_args!("a job cannot have {size} ranks"), remedy))
+    } else if rank >= size {
+        let problem = format_args!("rank {rank} is not one of the {size} ranks");
+        Err(Error::invalid(problem, format_args!("number them from 0 to {}", size - 1)))
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,169 @@
+//! A listener and its connections in both directions, which carry frames between holders of a key.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ccl_core::{Error, Result};
+use ccl_socket::system_error;
+use ccl_socket::tcp::{
+    self, ConnectError, ConnectionManager, Connector, FramedStream, Key, Stream,
+};
+use nix::sys::epoll::Epoll;
+
+use super::contact::MAX_ADDRESSES;
+
+/// Room for the peer info of the largest job.
+const MAX_FRAME: usize = 1 << 28;
+/// The status listener's epoll token. A connection's token is its id.
+const STATUS: u64 = 0;
+
+pub type ConnectionId = u64;
+
+pub enum Event {
+    Frame(ConnectionId, Vec<u8>),
+    Closed(ConnectionId),
+    /// No address led to a holder of the key.
+    Unreachable(ConnectionId, ConnectError),
+    /// A connection has to wait, as this process is out of descriptors.
+    OutOfFiles(Error),
+    /// The descriptor given to [`ConnectionPool::watch_status_listener`] is ready.
+    StatusRequest,
+}
+
+pub struct ConnectionPool {
+    manager: ConnectionManager,
+    /// Includes those that are still connecting.
+    connections: BTreeMap<ConnectionId, FramedStream>,
+    last_id: ConnectionId,
+}
+
+impl ConnectionPool {
+    /// A pool that admits peers who know `key`.
+    pub fn new(key: Key) -> Result<Self> {
+        let manager = ConnectionManager::new(key).map_err(|e| system_error("watch sockets", e))?;
+        Ok(Self { manager, connections: BTreeMap::new(), last_id: STATUS })
+    }
+
+    /// Readable when [`poll`](Self::poll) has work.
+    pub fn epoll(&self) -> Arc<Epoll> {
+        self.manager.epoll().clone()
+    }
+
+    /// Listens on those of `addresses` that this host has, and returns them with their ports.
+    pub fn listen(&mut self, addresses: &[SocketAddr]) -> io::Result<Vec<SocketAddr>> {
+        let results = addresses.iter().map(|&address| self.manager.listen(address));
+        let is_ours = |result: &io::Result<_>| !matches!(result, Err(cause) if cause.kind() == ErrorKind::AddrNotAvailable);
+        let bound = results.filter(is_ours).take(MAX_ADDRESSES).collect::<io::Result<Vec<_>>>()?;
+        if bound.is_empty() { Err(ErrorKind::AddrNotAvailable.into()) } else { Ok(bound) }
+    }
+
+    /// Changes the key that peers must know. Nothing is accepted before the first poll.
+    pub fn set_key(&mut self, key: Key) {
+        self.manager.set_key(key);
+    }
+
+    pub fn set_peer_timeout(&mut self, timeout: Duration) {
+        self.manager.set_peer_timeout(timeout);
+    }
+
+    pub fn watch_status_listener(&self, descriptor: impl AsFd) -> io::Result<()> {
+        self.manager.watch(descriptor, STATUS)
+    }
+
+    /// Connects to whichever of `addresses` first proves `key`. Frames can be sent at once.
+    pub fn connect(&mut self, key: Key, addresses: &[SocketAddr]) -> ConnectionId {
+        let id = self.add();
+        self.manager.connect(id, Connector::new(key, addresses));
+        id
+    }
+
+    pub fn send(&mut self, id: ConnectionId, frame: &[u8]) {
+        if let Some(connection) = self.connections.get_mut(&id) {
+            connection.send(frame);
+        }
+    }
+
+    pub fn close(&mut self, id: ConnectionId) {
+        self.manager.cancel(id);
+        self.connections.remove(&id);
+    }
+
+    pub fn close_all(&mut self) {
+        self.manager.close();
+        self.connections.clear();
+    }
+
+    /// Whether all that was sent has reached the kernel, and so would outlive this process.
+    pub fn is_flushed(&self) -> bool {
+        self.connections.values().all(FramedStream::is_flushed)
+    }
+
+    pub fn has_connections(&self) -> bool {
+        !self.connections.is_empty() || !self.manager.is_idle()
+    }
+
+    /// When [`poll`](Self::poll) has work even if no socket is ready.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.manager.deadline()
+    }
+
+    pub fn poll(&mut self) -> Vec<Event> {
+        let mut events = Vec::new();
+        for event in self.manager.poll() {
+            match event {
+                tcp::Event::Ready(STATUS) => events.push(Event::StatusRequest),
+                tcp::Event::Ready(id) => self.serve(id, &mut events),
+                tcp::Event::Connected(id, stream) => self.open(id, stream, &mut events),
+                tcp::Event::Incoming(incoming) => {
+                    let id = self.add();
+                    self.open(id, incoming.accept(), &mut events);
+                }
+                tcp::Event::Unreachable(id, error) => {
+                    let removed = self.connections.remove(&id);
+                    events.extend(removed.map(|_| Event::Unreachable(id, error)));
+                }
+                tcp::Event::CannotAccept(cause) => {
+                    events.push(Event::OutOfFiles(system_error("accept a connection", cause)));
+                }
+                tcp::Event::OutOfFiles(_, cause) => {
+                    events.push(Event::OutOfFiles(system_error("open a connection", cause)));
+                }
+            }
+        }
+        events
+    }
+
+    fn add(&mut self) -> ConnectionId {
+        self.last_id += 1;
+        self.connections.insert(self.last_id, FramedStream::default());
+        self.last_id
+    }
+
+    fn open(&mut self, id: ConnectionId, stream: Stream, events: &mut Vec<Event>) {
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        if self.manager.watch(&stream, id).is_err() {
+            self.connections.remove(&id);
+            return events.push(Event::Closed(id));
+        }
+        connection.open(stream);
+        self.serve(id, events);
+    }
+
+    fn serve(&mut self, id: ConnectionId, events: &mut Vec<Event>) {
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        connection.flush();
+        let (mut frames, mut has_more) = (Vec::new(), Ok(true));
+        while matches!(has_more, Ok(true)) {
+            has_more = connection.receive(MAX_FRAME, &mut frames);
+        }
+        events.extend(frames.into_iter().map(|frame| Event::Frame(id, frame)));
+        if has_more.is_err() {
+            self.connections.remove(&id);
+            events.push(Event::Closed(id));
+        }
+    }
+}

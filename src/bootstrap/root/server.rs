@@ -1,0 +1,120 @@
+//! The bootstrap root: a listener that answers check-ins from a [`Roster`].
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant};
+
+use ccl_core::control::Roster;
+use ccl_core::{Error, Result};
+use ccl_socket::tcp::{Key, random};
+use nix::sys::epoll::Epoll;
+
+use crate::bootstrap::net::{ConnectionPool, Event};
+use crate::bootstrap::runtime::control_thread::{self, Task};
+use crate::bootstrap::runtime::lock;
+
+/// How long a root outlives a failed attempt, for ranks that try again with the same id.
+const RETRY_WINDOW: Duration = Duration::from_secs(5);
+
+/// It closes by itself soon after all ranks have checked in, or after `idle_timeout` without one.
+pub struct Root {
+    epoll: Arc<Epoll>,
+    key: Key,
+    idle_timeout: Duration,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    pool: ConnectionPool,
+    roster: Roster,
+    expiry: Instant,
+}
+
+impl Root {
+    /// The inner error is the failure to listen, which some callers can work round.
+    pub fn open(
+        key: Key,
+        addresses: &[SocketAddr],
+        idle_timeout: Duration,
+    ) -> Result<io::Result<(Arc<Self>, Vec<SocketAddr>)>> {
+        let mut pool = ConnectionPool::new(key)?;
+        let bound = match pool.listen(addresses) {
+            Ok(bound) => bound,
+            Err(cause) => return Ok(Err(cause)),
+        };
+        let (epoll, roster) = (pool.epoll(), Roster::new(u128::from_ne_bytes(random()?)));
+        let state = Mutex::new(State { pool, roster, expiry: Instant::now() + idle_timeout });
+        let root = Arc::new(Self { epoll, key, idle_timeout, state, changed: Condvar::new() });
+        control_thread::start(root.clone())?;
+        Ok(Ok((root, bound)))
+    }
+
+    /// Fails the attempt, and waits up to `limit` for the ranks that have checked in to hear why.
+    pub fn fail(&self, error: &Error, limit: Duration) {
+        let mut state = lock(&self.state);
+        state.roster.fail(error.clone());
+        drop(self.changed.wait_timeout_while(state, limit, |s| !s.roster.has_told_everyone()));
+    }
+
+    pub fn close(&self) {
+        let mut state = lock(&self.state);
+        state.pool.close_all();
+        state.expiry = Instant::now();
+        drop(state);
+        control_thread::wake();
+    }
+}
+
+impl Task for Root {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.0.as_fd()
+    }
+
+    fn job_formed(&self, key: Key) {
+        // A later job at the same address has the same key, and its root must stay open.
+        if key == self.key && lock(&self.state).roster.is_complete() {
+            self.close();
+        }
+    }
+
+    fn poll(&self) -> Option<Instant> {
+        let (events, is_idle) = {
+            let pool = &mut lock(&self.state).pool;
+            let was_idle = !pool.has_connections();
+            (pool.poll(), was_idle && !pool.has_connections())
+        };
+        for event in &events {
+            // A root with open connections gets descriptors back once it has answered them.
+            if is_idle && let Event::OutOfFiles(error) = event {
+                control_thread::tasks()
+                    .iter()
+                    .for_each(|task| task.root_is_out_of_files(self.key, error));
+            }
+        }
+        let State { pool, roster, expiry } = &mut *lock(&self.state);
+        for event in events {
+            if let Event::Frame(id, request) = event {
+                let answer = roster.answer(&request);
+                pool.send(id, &answer);
+                let limit = match roster.is_abandoned() {
+                    true => RETRY_WINDOW,
+                    false if roster.is_complete() => roster.retention(),
+                    false => self.idle_timeout,
+                };
+                *expiry = Instant::now() + self.idle_timeout.min(limit);
+                self.changed.notify_all();
+            }
+        }
+        // A long answer may not have been written yet.
+        let expiry =
+            &(*expiry + if pool.is_flushed() { Duration::ZERO } else { self.idle_timeout });
+        if *expiry <= Instant::now() {
+            pool.close_all();
+            return None;
+        }
+        Some(pool.deadline().map_or(*expiry, |deadline| deadline.min(*expiry)))
+    }
+}
