@@ -8,7 +8,7 @@ use ccl_side_channel::Listeners;
 use crate::port::{Fabric, Gid, Port};
 
 /// Changes with anything that this crate puts on the wire.
-const PROTOCOL: u16 = 1;
+const PROTOCOL: u16 = 2;
 pub const MAX_PORTS: usize = 32;
 
 #[derive(Clone, Copy, Pod, Zeroable)]

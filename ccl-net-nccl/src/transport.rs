@@ -19,7 +19,7 @@ use crate::plugin::Device;
 use crate::poll_timer::PollTimer;
 
 /// Changes with anything that this crate puts on the wire.
-const PROTOCOL: u8 = 1;
+const PROTOCOL: u8 = 2;
 const MAX_MESSAGE: usize = 256 << 10;
 const MAX_STRIPES: usize = 4;
 /// How often a busy rank spends a system call on its side channel.

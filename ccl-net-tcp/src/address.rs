@@ -1,16 +1,15 @@
-//! Where a rank listens, and how it tells its peers.
+//! The addresses that a rank listens on, and their encoding for its peers.
 
 use std::fs;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
 use bytemuck::{Pod, Zeroable};
-
-/// The most addresses that a rank listens on. Each costs it an open file.
-pub(crate) const MAX_ENDPOINTS: usize = 16;
+use ccl_socket::tcp::limits::MAX_ADDRESSES;
 
 /// One address of a network interface of this host.
 #[derive(Clone, Debug)]
+#[doc(alias = "NIC", alias = "NCCL_SOCKET_IFNAME")]
 pub struct Interface {
     pub(crate) name: String,
     pub(crate) ip: IpAddr,
@@ -21,7 +20,7 @@ pub struct Interface {
 impl Interface {
     /// The address `ip` on the interface `name`, in a subnet with a mask of `prefix_len` bits.
     pub fn new(name: &str, ip: IpAddr, prefix_len: u8) -> Self {
-        // Loopback and many virtual devices state no speed.
+        // Loopback and many virtual devices report no speed.
         let speed = fs::read_to_string(Path::new("/sys/class/net").join(name).join("speed"));
         let megabits = speed.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
         Self { name: name.into(), ip, prefix_len, megabits }
@@ -60,7 +59,7 @@ impl Endpoint {
         SocketAddr::new(self.ip(), u16::from_le_bytes(self.port))
     }
 
-    /// The interface's speed in Mb/s, or 0 if it states none.
+    /// The interface's speed in Mb/s, or 0 if it reports none.
     pub fn megabits(&self) -> u32 {
         u32::from_le_bytes(self.megabits)
     }
@@ -86,7 +85,7 @@ impl<'a> Address<'a> {
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {
         let (&host, endpoints) = bytes.split_first_chunk()?;
         let endpoints: &[Endpoint] = bytemuck::try_cast_slice(endpoints).ok()?;
-        (1..=MAX_ENDPOINTS).contains(&endpoints.len()).then_some(Self { host, endpoints })
+        (1..=MAX_ADDRESSES).contains(&endpoints.len()).then_some(Self { host, endpoints })
     }
 }
 

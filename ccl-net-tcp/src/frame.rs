@@ -16,7 +16,7 @@ pub(crate) struct Header {
     pub signature: Signature,
     /// The payload's length.
     pub len: u32,
-    /// How many messages the sender has had from the other end, wrapping.
+    /// How many messages the sender has received from the other end, wrapping.
     pub seen: u32,
 }
 

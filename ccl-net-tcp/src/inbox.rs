@@ -1,4 +1,4 @@
-//! Cuts a link's byte stream into messages.
+//! A link's receive buffer, which splits the byte stream into messages.
 
 use std::io::{self, ErrorKind, IoSliceMut, Read};
 use std::ops::Range;

@@ -1,4 +1,4 @@
-//! One socket, with the messages on their way through it in both directions.
+//! One link: a socket, with its send and receive buffers.
 
 use std::io::{self, ErrorKind as IoKind};
 use std::net::TcpStream;
@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use ccl_core::transport::Arrival;
 use ccl_core::{Error, ErrorKind, Result, Signature};
+use ccl_socket::tcp::edge_triggered;
 use nix::sys::epoll::Epoll;
 
 use crate::frame::Header;
@@ -13,8 +14,8 @@ use crate::inbox::Inbox;
 use crate::outbox::Outbox;
 use crate::socket;
 
-/// A lone payload up to this long fits any initial window, so it leaves as soon as it is sent.
-const PROMPT_PAYLOAD: usize = 8 << 10;
+/// A payload up to this long fits any initial congestion window, so an idle link sends it at once.
+const IMMEDIATE_PAYLOAD: usize = 8 << 10;
 
 #[derive(Default)]
 pub(crate) struct Link {
@@ -23,23 +24,23 @@ pub(crate) struct Link {
     stream: Option<TcpStream>,
     inbox: Inbox,
     outbox: Outbox,
-    /// The directions fail apart, since what a peer sent before it left is still to be delivered.
+    /// The directions fail separately, so that what a peer sent before it left is still delivered.
     send_error: Option<Error>,
     receive_error: Option<Error>,
     /// How many messages have been sent, wrapping.
     sent: u32,
     /// Whether everything handed to the kernel is known to have left this host.
-    has_left: bool,
+    is_transmitted: bool,
     /// Whether the socket is set to report when that is so.
     is_draining: bool,
-    /// Whether the transport lists this link for `progress`.
+    /// Whether this link is in the transport's backlog.
     pub is_listed: bool,
 }
 
 impl Link {
     pub fn new(peer: usize) -> Self {
         let mut link = Self::default();
-        (link.peer, link.has_left) = (peer, true);
+        (link.peer, link.is_transmitted) = (peer, true);
         link
     }
 
@@ -52,7 +53,7 @@ impl Link {
         self.receive_error.clone_from(&self.send_error);
     }
 
-    /// How many messages wait for the kernel, and can still go.
+    /// How many messages wait for room in the kernel. After a send error, none does.
     #[inline]
     pub fn waiting(&self) -> usize {
         if self.send_error.is_some() { 0 } else { self.outbox.waiting() }
@@ -90,7 +91,7 @@ impl Link {
             self.is_draining = false;
         }
         // This spares the usual small message a second system call in `flush`.
-        self.has_left = self.sent == self.inbox.released_by_peer && len <= PROMPT_PAYLOAD;
+        self.is_transmitted = self.sent == self.inbox.released_by_peer && len <= IMMEDIATE_PAYLOAD;
         self.sent = self.sent.wrapping_add(1);
         let header = Header { signature, len: len as u32, seen: self.inbox.released };
         let sent = self.outbox.send(self.stream.as_ref(), header, borrowed);
@@ -105,18 +106,18 @@ impl Link {
         let Some(stream) = self.stream.as_ref().filter(|_| self.outbox.waiting() == 0) else {
             return Ok(self.outbox.waiting() == 0);
         };
-        self.has_left = self.has_left
+        self.is_transmitted = self.is_transmitted
             || self.sent == self.inbox.released_by_peer
             || !socket::has_unsent(stream);
-        if self.has_left {
+        if self.is_transmitted {
             return Ok(true);
         }
-        // An empty send finds out whether the bytes can still leave.
+        // An empty send fails if the connection has broken.
         let mut alive = socket::send(stream, &[], &[]).map(drop);
         if !std::mem::replace(&mut self.is_draining, true) {
             socket::report_drained(stream, true);
-            // The kernel reports room only on a socket that it has since been asked about.
-            alive = alive.and_then(|()| Ok(sleep.modify(stream, &mut socket::edges(0))?));
+            // The kernel signals the new low-water mark only once the socket has been polled.
+            alive = alive.and_then(|()| Ok(sleep.modify(stream, &mut edge_triggered(0))?));
         }
         self.note(alive).map(|()| false)
     }
@@ -141,7 +142,7 @@ impl Link {
         self.inbox.release();
     }
 
-    /// Makes a failure to send final.
+    /// Records a send error, which all later sends return.
     #[inline]
     fn note(&mut self, outcome: io::Result<()>) -> Result<()> {
         outcome.map_err(|error| self.send_error.insert(broken(self.peer, &error)).clone())

@@ -1,4 +1,4 @@
-//! A link's slot, and the messages that the kernel has had no room for.
+//! A link's send buffers: the reserved slot, and the messages that the kernel had no room for.
 
 use std::io;
 use std::net::TcpStream;

@@ -1,7 +1,6 @@
 //! The [`Transport`] itself: a rank's links, and what it sleeps on.
 
 use std::collections::HashMap;
-use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::time::Duration;
@@ -9,39 +8,41 @@ use std::{io, process, slice};
 
 use ccl_core::transport::{Arrival, Borrow, Identity, LinkCost, LinkId, Transport};
 use ccl_core::{Error, ErrorKind, Result, Signature};
+use ccl_socket::tcp::limits::MAX_ADDRESSES;
+use ccl_socket::tcp::{LinkError, LinkKey, LinkManager, edge_triggered};
+use nix::libc::EMFILE;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::resource::{Resource, getrlimit};
 
-use crate::address::{Address, Endpoint, Interface, MAX_ENDPOINTS};
+use crate::address::{Address, Endpoint, Interface};
 use crate::frame::MAX_PAYLOAD;
 use crate::link::Link;
-use crate::opener::{Opener, Opening};
 use crate::route::Route;
-use crate::{LinkKey, socket};
+use crate::socket;
 
-/// A shorter payload is copied next to its header, as a plain send beats a gathering one.
+/// A shorter payload is copied next to its header, as `send` is faster than `sendmsg`.
 const BORROWED_PAYLOAD: usize = 4096;
-/// A rank with no link of its own to open looks for its peers' once in this many turns.
-const DOOR_INTERVAL: u32 = 256;
+/// A rank that is not connecting accepts connections once in this many calls of `progress`.
+const ACCEPT_INTERVAL: u32 = 256;
 
 /// One rank's TCP links to the other ranks of a communicator.
+#[doc(alias = "socket transport", alias = "NET/Socket")]
 pub struct TcpTransport {
     identity: Identity,
     endpoints: Vec<Endpoint>,
     sockets_per_interface: u8,
-    peer_timeout: Duration,
-    opener: Opener,
+    manager: LinkManager,
     links: Vec<Link>,
     ids: HashMap<LinkKey, LinkId>,
     /// The links that may have messages waiting for the kernel.
     backlog: Vec<LinkId>,
-    /// Holds every open link, the opener and the alarm.
+    /// Holds every open link, `manager` and `wakeup`.
     sleep: Epoll,
-    /// Rung when `progress` gets something done after the caller's last retry before sleeping.
-    alarm: EventFd,
+    /// Signalled if `progress` advances after `arm`, when the caller may have made its last retry.
+    wakeup: EventFd,
     is_armed: bool,
-    turns_until_door: u32,
+    polls_until_accept: u32,
     process: u32,
 }
 
@@ -49,35 +50,36 @@ impl TcpTransport {
     /// Listens on the first 16 of `interfaces`, which are in order of preference, and on nothing
     /// else. One that cannot be used is left out, unless that leaves none.
     pub fn new(identity: &Identity, interfaces: &[Interface]) -> Result<Self> {
-        let (listeners, endpoints) = listen(identity, interfaces)?;
+        let manager = LinkManager::new(identity, "tcp");
+        let mut manager = manager.map_err(|error| system_failure(identity, &error))?;
+        let endpoints = listen(&mut manager, identity, interfaces)?;
         let new = || -> io::Result<Self> {
-            let opener = Opener::new(identity, listeners)?;
             let sleep = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-            let alarm = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-            sleep.add(opener.descriptor(), EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-            sleep.add(&alarm, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
+            let wakeup = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+            sleep.add(&manager, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+            sleep.add(&wakeup, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
             Ok(Self {
                 identity: identity.clone(),
                 endpoints,
                 sockets_per_interface: 1,
-                peer_timeout: Duration::from_secs(30),
-                opener,
+                manager,
                 links: Vec::new(),
                 ids: HashMap::new(),
                 backlog: Vec::new(),
                 sleep,
-                alarm,
+                wakeup,
                 is_armed: false,
-                turns_until_door: 0,
+                polls_until_accept: 0,
                 process: process::id(),
             })
         };
-        new().map_err(|error| refused(identity, &error))
+        new().map_err(|error| system_failure(identity, &error))
     }
 
     /// Spreads large messages over `sockets` connections on each interface, and not one. That
     /// helps where the network limits each flow, as clouds and bonded links do.
     #[must_use]
+    #[doc(alias = "NCCL_NSOCKS_PERTHREAD")]
     pub fn with_sockets_per_interface(mut self, sockets: u8) -> Self {
         self.sockets_per_interface = sockets.max(1);
         self
@@ -87,7 +89,7 @@ impl TcpTransport {
     /// not 30 s. Nothing else watches a peer that has left while its last data is on the way.
     #[must_use]
     pub fn with_peer_timeout(mut self, timeout: Duration) -> Self {
-        self.peer_timeout = timeout;
+        self.manager.set_peer_timeout(timeout);
         self
     }
 
@@ -106,21 +108,22 @@ impl TcpTransport {
         })
     }
 
-    /// Takes over what the opener has settled, and says whether there was anything.
-    fn adopt_openings(&mut self) -> io::Result<bool> {
-        let openings = self.opener.take_openings();
-        let any = !openings.is_empty();
-        for (key @ (peer, _), opening) in openings {
+    /// Takes over the links that have opened or failed, and says whether there were any.
+    fn adopt_links(&mut self) -> io::Result<bool> {
+        let outcomes = self.manager.take_outcomes();
+        let any = !outcomes.is_empty();
+        for (key @ (peer, _), outcome) in outcomes {
             let id = self.id(key);
-            match opening {
-                Opening::Open(stream) => {
-                    self.sleep.add(&stream, socket::edges(0))?;
-                    socket::keep_alive(&stream, self.peer_timeout);
-                    socket::unpace_within_host(&stream);
-                    self.links[id].open(stream);
+            match outcome {
+                Ok(stream) => {
+                    self.sleep.add(&stream, edge_triggered(0))?;
+                    socket::disable_pacing_within_host(&stream);
+                    self.links[id].open(stream.into_inner());
                 }
-                Opening::OutOfFiles => self.links[id].fail(out_of_files(&self.identity)),
-                Opening::Unreachable(tried) => self.links[id].fail(Error::new(
+                Err(LinkError::OutOfFiles(cause)) => {
+                    self.links[id].fail(system_failure(&self.identity, &cause.into()));
+                }
+                Err(LinkError::Unreachable(tried)) => self.links[id].fail(Error::new(
                     ErrorKind::PeerLost,
                     format_args!("rank {peer} cannot be reached over TCP ({tried})"),
                     "if it still runs, check firewalls, or set NCCL_SOCKET_IFNAME to an interface \
@@ -132,14 +135,14 @@ impl TcpTransport {
     }
 
     #[inline]
-    fn turn(&mut self) -> io::Result<()> {
+    fn poll(&mut self) -> io::Result<()> {
         let mut moved = false;
-        if self.turns_until_door == 0 || self.opener.is_dialling() {
-            self.turns_until_door = DOOR_INTERVAL;
-            self.opener.work()?;
-            moved = self.adopt_openings()?;
+        if self.polls_until_accept == 0 || self.manager.is_connecting() {
+            self.polls_until_accept = ACCEPT_INTERVAL;
+            self.manager.poll()?;
+            moved = self.adopt_links()?;
         }
-        self.turns_until_door -= 1;
+        self.polls_until_accept -= 1;
         self.backlog.retain(|&id| {
             let link = &mut self.links[id];
             let before = link.waiting();
@@ -150,14 +153,14 @@ impl TcpTransport {
             link.is_listed
         });
         if moved && std::mem::take(&mut self.is_armed) {
-            self.alarm.write(1)?;
+            self.wakeup.write(1)?;
         }
         Ok(())
     }
 }
 
 // SAFETY: slots and arrivals are in heap buffers of their link, which only `reserve` and `receive`
-// replace, and not while they are lent. Lengths from the wire are checked in `Inbox`. The caller's
+// replace, and not while the caller holds them. Lengths from the wire are checked in `Inbox`. The caller's
 // memory is touched only during the `send` or `receive` that names it.
 unsafe impl Transport for TcpTransport {
     fn name(&self) -> &str {
@@ -184,8 +187,10 @@ unsafe impl Transport for TcpTransport {
             Error::new(ErrorKind::Protocol, problem, "use the same version of ccl on all ranks")
                 .with_peer(peer)
         })?;
-        let dialled = self.opener.dial((peer, channel), route.candidates(channel));
-        dialled.and_then(|()| self.adopt_openings()).map_err(|e| refused(&self.identity, &e))?;
+        let started = self.manager.connect((peer, channel), &route.candidates(channel));
+        started
+            .and_then(|()| self.adopt_links())
+            .map_err(|e| system_failure(&self.identity, &e))?;
         Ok(self.id((peer, channel)))
     }
 
@@ -209,7 +214,7 @@ unsafe impl Transport for TcpTransport {
         len: usize,
     ) -> Result<()> {
         let link = &mut self.links[id];
-        // SAFETY: the caller lends `len` bytes at `data`, which is not the link's own memory.
+        // SAFETY: `data` is valid for `len` bytes during this call, and is not the link's memory.
         let borrowed = (data != link.slot()).then(|| unsafe { slice::from_raw_parts(data, len) });
         link.send(signature, len, borrowed)?;
         if link.waiting() > 0 && !std::mem::replace(&mut link.is_listed, true) {
@@ -237,14 +242,14 @@ unsafe impl Transport for TcpTransport {
     }
 
     fn progress(&mut self) -> Result<()> {
-        self.turn().map_err(|error| refused(&self.identity, &error))
+        self.poll().map_err(|error| system_failure(&self.identity, &error))
     }
 
     fn arm(&mut self) -> Result<Option<i32>> {
         let mut events = [EpollEvent::empty(); 64];
         let mut forget = || self.sleep.wait(&mut events, 0u8).map(|count| count == events.len());
-        while forget().map_err(|errno| refused(&self.identity, &errno.into()))? {}
-        (self.is_armed, self.turns_until_door) = (true, 0);
+        while forget().map_err(|errno| system_failure(&self.identity, &errno.into()))? {}
+        (self.is_armed, self.polls_until_accept) = (true, 0);
         Ok(Some(self.sleep.0.as_raw_fd()))
     }
 }
@@ -259,25 +264,25 @@ impl Drop for TcpTransport {
 }
 
 fn listen(
+    manager: &mut LinkManager,
     identity: &Identity,
     interfaces: &[Interface],
-) -> Result<(Vec<TcpListener>, Vec<Endpoint>)> {
-    let (mut listeners, mut endpoints, mut failures) = (Vec::new(), Vec::new(), Vec::new());
-    for interface @ Interface { name, ip, .. } in interfaces.iter().take(MAX_ENDPOINTS) {
+) -> Result<Vec<Endpoint>> {
+    let (mut endpoints, mut failures) = (Vec::new(), Vec::new());
+    for interface @ Interface { name, ip, .. } in interfaces.iter().take(MAX_ADDRESSES) {
         let device = interfaces.iter().take_while(|other| other.name != *name).count() as u8;
-        match socket::listen(*ip).and_then(|listener| Ok((listener.local_addr()?, listener))) {
-            Ok((address, listener)) => {
-                endpoints.push(Endpoint::new(interface, address.port(), device));
-                listeners.push(listener);
+        match manager.listen(*ip) {
+            Ok(address) => endpoints.push(Endpoint::new(interface, address.port(), device)),
+            Err(error) if error.raw_os_error() == Some(EMFILE) => {
+                return Err(out_of_files(identity));
             }
-            Err(error) if socket::is_out_of_files(&error) => return Err(out_of_files(identity)),
             Err(error) => {
                 log::debug!("tcp: cannot listen on {ip} of {name}: {error}");
                 failures.push(format!("{ip} of {name}: {error}"));
             }
         }
     }
-    if listeners.is_empty() {
+    if endpoints.is_empty() {
         let tried = if failures.is_empty() { "none was given".into() } else { failures.join(", ") };
         return Err(Error::new(
             ErrorKind::Unavailable,
@@ -285,12 +290,12 @@ fn listen(
             "set NCCL_SOCKET_IFNAME to an interface that is up",
         ));
     }
-    Ok((listeners, endpoints))
+    Ok(endpoints)
 }
 
 #[cold]
-fn refused(identity: &Identity, error: &io::Error) -> Error {
-    if socket::is_out_of_files(error) {
+fn system_failure(identity: &Identity, error: &io::Error) -> Error {
+    if error.raw_os_error() == Some(EMFILE) {
         return out_of_files(identity);
     }
     let problem = format_args!("the system refused a request of the TCP transport: {error}");
@@ -299,10 +304,10 @@ fn refused(identity: &Identity, error: &io::Error) -> Error {
 
 #[cold]
 fn out_of_files(identity: &Identity) -> Error {
-    /// Enough for messages and collectives to one peer, with both ends dialling at once.
+    /// Enough for messages and collectives to one peer, with both ends connecting at once.
     const FILES_PER_PEER: u64 = 8;
     let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
-    let needed = limit + MAX_ENDPOINTS as u64 + FILES_PER_PEER * identity.size as u64;
+    let needed = limit + MAX_ADDRESSES as u64 + FILES_PER_PEER * identity.size as u64;
     Error::new(
         ErrorKind::System,
         format_args!("the limit of {limit} open files leaves no room for another TCP socket"),

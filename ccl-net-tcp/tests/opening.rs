@@ -1,4 +1,4 @@
-//! Links open in spite of wrong addresses and of strangers, or fail with the reason.
+//! Links open despite wrong addresses and unauthenticated connections, or fail with the reason.
 
 mod pair;
 
@@ -11,7 +11,7 @@ use ccl_core::transport::Transport;
 use ccl_net_tcp::{Interface, TcpTransport};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{Backlog, listen};
-use pair::{LOOPBACK, address_with, door, identity, join, open, pass, receive, until};
+use pair::{LOOPBACK, address_with, identity, join, listener_of, open, pass, receive, until};
 
 /// A port that refuses connections for as long as the sockets are kept.
 fn closed_port() -> (u16, impl Sized) {
@@ -20,7 +20,7 @@ fn closed_port() -> (u16, impl Sized) {
     (stream.local_addr().unwrap().port(), (listener, stream))
 }
 
-/// A port that swallows packets, because its queue of connections is full.
+/// A port that drops packets, because its queue of connections is full.
 fn black_hole() -> (u16, impl Sized) {
     let listener = TcpListener::bind((LOOPBACK, 0)).unwrap();
     listen(&listener, Backlog::new(0).unwrap()).unwrap();
@@ -28,7 +28,7 @@ fn black_hole() -> (u16, impl Sized) {
     (address.port(), (TcpStream::connect(address).unwrap(), listener))
 }
 
-fn visit(address: SocketAddr, bytes: &[u8]) -> TcpStream {
+fn send_raw(address: SocketAddr, bytes: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(address).unwrap();
     stream.write_all(bytes).unwrap();
     stream.set_nonblocking(true).unwrap();
@@ -42,33 +42,41 @@ fn is_dropped(mut stream: &TcpStream) -> bool {
     }
 }
 
-/// What rank 1 would say first on its link number `channel` to rank 0.
-fn greeting(secret: u8, channel: u8) -> Vec<u8> {
-    [b"ccltcp\x01\0", bytemuck::bytes_of(&identity(1, secret).ticket(0, channel))].concat()
+/// The hello that rank 1 sends for its link number `channel` to rank 0.
+fn hello(secret: u8, channel: u8) -> Vec<u8> {
+    let (mut rank, recorder) =
+        (open(1, secret).unwrap(), TcpListener::bind((LOOPBACK, 0)).unwrap());
+    rank.connect(0, channel, &address_with(&rank, &[recorder.local_addr().unwrap().port()]))
+        .unwrap();
+    let (stream, mut hello) = (recorder.accept().unwrap().0, vec![0; 32]);
+    stream.set_nonblocking(true).unwrap();
+    until(|| rank.progress().is_ok() && stream.peek(&mut hello).is_ok_and(|len| len == 32));
+    hello
 }
 
 #[test]
 fn wrong_addresses_are_passed_over_by_a_rank_that_sleeps() {
-    let (mut dialler, mut peer) = (open(0, 1).unwrap(), open(1, 1).unwrap());
+    let (mut client, mut peer) = (open(0, 1).unwrap(), open(1, 1).unwrap());
     let mut other_job = open(1, 2).unwrap();
-    let mute = TcpListener::bind((LOOPBACK, 0)).unwrap();
+    let silent = TcpListener::bind((LOOPBACK, 0)).unwrap();
     let ((closed, _closed), (hole, _hole)) = (closed_port(), black_hole());
-    let listening = [door(&other_job), mute.local_addr().unwrap(), door(&peer)].map(|it| it.port());
+    let listening = [listener_of(&other_job), silent.local_addr().unwrap(), listener_of(&peer)]
+        .map(|it| it.port());
     let address = address_with(&peer, &[[closed, hole].as_slice(), &listening].concat());
-    let link = dialler.connect(1, 0, &address).unwrap();
-    pair::send(&mut dialler, link).unwrap();
+    let link = client.connect(1, 0, &address).unwrap();
+    pair::send(&mut client, link).unwrap();
     loop {
-        let descriptors = [&mut dialler, &mut peer, &mut other_job].map(|it| it.arm().unwrap());
-        if dialler.flush(link).unwrap() {
+        let descriptors = [&mut client, &mut peer, &mut other_job].map(|it| it.arm().unwrap());
+        if client.flush(link).unwrap() {
             break;
         }
-        [&mut dialler, &mut peer, &mut other_job].into_iter().for_each(|it| it.progress().unwrap());
+        [&mut client, &mut peer, &mut other_job].into_iter().for_each(|it| it.progress().unwrap());
         // SAFETY: the transports keep their descriptors open.
         let watch = |fd: Option<i32>| unsafe { BorrowedFd::borrow_raw(fd.unwrap()) };
         let mut watched = descriptors.map(|fd| PollFd::new(watch(fd), PollFlags::POLLIN));
-        assert_ne!(poll(&mut watched, 20_000u16), Ok(0), "nothing woke the dialler");
+        assert_ne!(poll(&mut watched, 20_000u16), Ok(0), "nothing woke the client");
     }
-    let link = peer.connect(0, 0, &dialler.address()).unwrap();
+    let link = peer.connect(0, 0, &client.address()).unwrap();
     until(|| receive(&mut peer, link).unwrap());
 }
 
@@ -112,19 +120,21 @@ fn no_usable_interface_is_an_error() {
 }
 
 #[test]
-fn strangers_are_dropped_and_hold_up_no_link() {
+fn unauthenticated_connections_are_dropped_and_hold_up_no_link() {
     let (mut low, mut high) = (open(0, 1).unwrap(), open(1, 1).unwrap());
-    let visits = |bytes: &[u8], count| (0..count).map(|_| visit(door(&low), bytes)).collect();
-    let _silent: Vec<_> = visits(b"", 100);
-    let stalling: Vec<_> = visits(b"ccl", 100);
-    let loud = [b"GET / HTTP/1.1\r\n".as_slice(), &[0xff; 4000], &greeting(2, 0)];
-    let loud = loud.map(|bytes| visit(door(&low), bytes));
+    let flood =
+        |bytes: &[u8], count| (0..count).map(|_| send_raw(listener_of(&low), bytes)).collect();
+    let _silent: Vec<_> = flood(b"", 100);
+    let stalling: Vec<_> = flood(b"ccl", 100);
+    let junk =
+        [b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n".as_slice(), &[0xff; 4000], &hello(2, 0)];
+    let junk = junk.map(|bytes| send_raw(listener_of(&low), bytes));
     join(&mut low, &mut high, 0);
-    let replay = visit(door(&low), &greeting(1, 0));
+    let replay = send_raw(listener_of(&low), &hello(1, 0));
     until(|| {
         low.progress().unwrap();
         let kept = stalling.iter().filter(|stream| !is_dropped(stream)).count();
-        kept <= 16 && loud.iter().all(is_dropped) && is_dropped(&replay)
+        kept <= 16 && junk.iter().all(is_dropped) && is_dropped(&replay)
     });
     join(&mut low, &mut high, 1);
 }
@@ -132,7 +142,7 @@ fn strangers_are_dropped_and_hold_up_no_link() {
 #[test]
 fn a_peer_that_announces_a_huge_message_is_named() {
     let mut rank = open(0, 1).unwrap();
-    let _peer = visit(door(&rank), &[greeting(1, 0), vec![0xff; 24]].concat());
+    let _peer = send_raw(listener_of(&rank), &[hello(1, 0), vec![0xff; 24]].concat());
     let (hole, _hole) = black_hole();
     let link = rank.connect(1, 0, &address_with(&rank, &[hole])).unwrap();
     until(|| receive(&mut rank, link).is_err());

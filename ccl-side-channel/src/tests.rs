@@ -1,7 +1,9 @@
 use std::io::Write;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, TcpListener, TcpStream};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
+
+use ccl_core::transport::Identity;
 
 use super::*;
 
@@ -31,44 +33,89 @@ fn next_events(sides: &mut [&mut Side]) -> Vec<Event<[u8; 32]>> {
 
 #[test]
 fn a_frame_arrives_once_whichever_addresses_work() {
-    let (mut caller, mut callee, mut other_job) = (side(0, 1, 1), side(1, 1, 3), side(1, 2, 1));
+    let (mut client, mut server, mut other_job) = (side(0, 1, 1), side(1, 1, 3), side(1, 2, 1));
     let silent = TcpListener::bind((LOOPBACK, 0)).unwrap();
     let wrong = [silent.local_addr().unwrap(), other_job.listeners().unwrap().0[0]];
-    caller.call(1, &Listeners([&wrong[..], &callee.listeners().unwrap().0].concat())).unwrap();
+    client.call(1, &Listeners([&wrong[..], &server.listeners().unwrap().0].concat())).unwrap();
     for _ in 0..2 {
-        caller.say(1, FRAME).unwrap();
-        let events = next_events(&mut [&mut callee, &mut caller, &mut other_job]);
+        client.say(1, FRAME).unwrap();
+        let events = next_events(&mut [&mut server, &mut client, &mut other_job]);
         assert_eq!(events, [Event::Said(0, FRAME)]);
     }
-    drop(caller);
-    assert!(matches!(next_events(&mut [&mut callee])[..], [Event::Gone(0, _)]));
+    drop(client);
+    assert!(matches!(next_events(&mut [&mut server])[..], [Event::Gone(0, _)]));
 }
 
 #[test]
-fn another_job_is_turned_away_and_told_where_it_called() {
-    let (mut caller, mut callee) = (side(0, 1, 1), side(1, 2, 1));
-    let address = callee.listeners().unwrap().0[0];
-    caller.call(1, &Listeners(vec![address])).unwrap();
-    caller.say(1, FRAME).unwrap();
-    let events = next_events(&mut [&mut caller, &mut callee]);
-    let [Event::Gone(1, fate)] = &events[..] else { panic!("{events:?}") };
-    assert!(fate.problem().contains(&address.to_string()), "{fate}");
+fn another_job_is_refused_and_told_the_address() {
+    let (mut client, mut server) = (side(0, 1, 1), side(1, 2, 1));
+    let address = server.listeners().unwrap().0[0];
+    client.call(1, &Listeners(vec![address])).unwrap();
+    client.say(1, FRAME).unwrap();
+    let events = next_events(&mut [&mut client, &mut server]);
+    let [Event::Gone(1, error)] = &events[..] else { panic!("{events:?}") };
+    assert!(error.problem().contains(&address.to_string()), "{error}");
 }
 
 #[test]
-fn strangers_are_bounded_and_a_peer_that_they_push_out_calls_again() {
-    let (mut caller, mut callee) = (side(0, 1, 1), side(1, 1, 1));
-    let address = callee.listeners().unwrap().0[0];
-    caller.call(1, &Listeners(vec![address])).unwrap();
-    let visit = |index: usize| {
-        let mut stranger = TcpStream::connect(address).unwrap();
-        let greetings: [&[u8]; 3] = [b"", b"half", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"];
-        stranger.write_all(greetings[index % 3]).unwrap();
-        assert_eq!(callee.poll().unwrap(), []);
-        assert!(callee.connections.len() <= MAX_STRANGERS);
-        stranger
+fn unauthenticated_connections_delay_no_frame() {
+    let (mut client, mut server) = (side(0, 1, 1), side(1, 1, 1));
+    let address = server.listeners().unwrap().0[0];
+    client.call(1, &Listeners(vec![address])).unwrap();
+    let connect = |index: usize| {
+        let mut stream = TcpStream::connect(address).unwrap();
+        let junk: [&[u8]; 3] = [
+            b"",
+            b"half",
+            b"GET / HTTP/1.1
+Host: localhost
+
+",
+        ];
+        stream.write_all(junk[index % 3]).unwrap();
+        assert_eq!(server.poll().unwrap(), []);
+        stream
     };
-    let _strangers: Vec<_> = (0..3 * MAX_STRANGERS).map(visit).collect();
-    caller.say(1, FRAME).unwrap();
-    assert_eq!(next_events(&mut [&mut callee, &mut caller]), [Event::Said(0, FRAME)]);
+    let _unauthenticated: Vec<_> = (0..192).map(connect).collect();
+    client.say(1, FRAME).unwrap();
+    assert_eq!(next_events(&mut [&mut server, &mut client]), [Event::Said(0, FRAME)]);
+}
+
+/// The sender leaves with input unread, so its connection is reset.
+#[test]
+fn a_long_burst_arrives_in_order_before_the_senders_exit() {
+    let (mut sender, mut receiver) = (side(0, 1, 1), side(1, 1, 1));
+    sender.call(1, &receiver.listeners().unwrap()).unwrap();
+    receiver.call(0, &sender.listeners().unwrap()).and(receiver.say(0, FRAME)).unwrap();
+    assert_eq!(next_events(&mut [&mut sender, &mut receiver]), [Event::Said(1, FRAME)]);
+    let frames = || (0..5000).map(|index| [index as u8; 32]);
+    frames().for_each(|frame| sender.say(1, frame).unwrap());
+    let mut events = Vec::new();
+    while events.len() < frames().len() {
+        events.extend(next_events(&mut [&mut receiver, &mut sender]));
+    }
+    assert!(events.into_iter().eq(frames().map(|frame| Event::Said(0, frame))));
+
+    receiver.say(0, FRAME).and(sender.say(1, FRAME)).unwrap();
+    drop(sender);
+    receiver.say(0, FRAME).unwrap();
+    let mut events = next_events(&mut [&mut receiver]);
+    if events.len() == 1 {
+        events.extend(next_events(&mut [&mut receiver]));
+    }
+    assert!(matches!(events[..], [Event::Said(0, FRAME), Event::Gone(0, _)]), "{events:?}");
+}
+
+#[test]
+fn a_frame_of_another_size_ends_the_connection() {
+    fn check(frame: impl Pod) {
+        let setup = Setup::new(Identity::new(0, 2, [0; 16], [1; 16]), [LOOPBACK]);
+        let (mut client, mut server) = (SideChannel::new(&setup).unwrap(), side(1, 1, 1));
+        client.call(1, &server.listeners().unwrap()).and(client.say(1, frame)).unwrap();
+        let mut poll = || client.poll().and_then(|_| server.poll()).unwrap().pop();
+        let Some(Event::Gone(0, error)) = (0..1_000_000).find_map(|_| poll()) else { panic!() };
+        assert!(error.problem().contains("wrong size"), "{error}");
+    }
+    check([0_u8; 16]);
+    check([0_u8; 64]);
 }

@@ -29,7 +29,7 @@ fn a_late_rank_gets_one_warning_and_no_error() {
                        rank 1 last called all_reduce #1 (3 x uint32, sum)";
         let count = |job: &Job| job.to_string().matches(warning).count();
         eventually(|| (count(job) == 2).then_some(()));
-        // Another look of the watchdog must not repeat it.
+        // The watchdog's next check must not repeat it.
         std::thread::sleep(std::time::Duration::from_millis(600));
         std::fs::write(&go, "").unwrap();
         job.expect_success();
@@ -105,13 +105,13 @@ fn status_is_for_the_jobs_own_user() {
                     .find(|it| it.starts_with("ccl-status/") && it.ends_with(&id))
                     .map(String::from)
             });
-            let visit = || {
+            let query = || {
                 let address = SocketAddr::from_abstract_name(&name).unwrap();
                 UnixStream::connect_addr(&address).unwrap().read_to_end(&mut Vec::new()).unwrap()
             };
-            assert!(visit() > 0);
+            assert!(query() > 0);
             nix::unistd::setuid(NOBODY.into()).unwrap();
-            return assert_eq!(visit(), 0);
+            return assert_eq!(query(), 0);
         }
         let _comm = ccl::Builder::local(1).unwrap().remove(0).build().unwrap();
         println!("ready");

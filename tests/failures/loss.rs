@@ -136,7 +136,7 @@ fn a_frozen_rank_is_given_up_and_may_not_go_on() {
 
 #[test]
 #[ignore = "needs root"]
-fn after_a_cut_only_one_side_goes_on() {
+fn after_a_partition_only_one_side_goes_on() {
     // The larger side, and then the one with the lowest rank.
     for (placement, winner) in [(&[0, 1, 1, 0, 1][..], 1), (&[0, 1, 1, 0], 0)] {
         let hosts = Hosts::new(2);
@@ -168,7 +168,7 @@ fn a_job_that_is_suspended_as_a_whole_goes_on() {
     let body = |_| {
         let comm = join();
         println!("ready");
-        // Sleeps run on while a process is stopped, so the second gives the others time to judge.
+        // Sleeps run on while a process is stopped, so the second lets the peer timeout be checked.
         [2500, 500].map(Duration::from_millis).into_iter().for_each(sleep);
         sum(&comm, 1).unwrap();
     };

@@ -1,12 +1,12 @@
-//! What real processes see when a job goes wrong, and how they go on.
+//! What real processes see when a job goes wrong, and how they recover.
 
 #![cfg(all(feature = "shm", feature = "tcp", feature = "cli"))]
 
 mod abort;
-mod guest;
 mod late;
 mod loss;
 mod mismatch;
+mod process;
 mod recovery;
 mod set_up;
 #[path = "../support/mod.rs"]
@@ -34,7 +34,7 @@ fn jobs(count: usize) -> impl Iterator<Item = Ranks> {
 /// Returns once every rank has left set-up, which a test's failure would otherwise fail too.
 fn join() -> Communicator {
     let comm = Communicator::from_env().unwrap();
-    // Unlike a barrier, this takes no call number. If it meets that failure, the next call does too.
+    // Unlike a barrier, this takes no call number. If it fails, so does the next call.
     let _ = comm.split(None, 0);
     comm
 }

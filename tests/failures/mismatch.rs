@@ -80,7 +80,7 @@ fn communicators_in_different_orders_name_the_calls() {
             let [shm, tcp] = copies(&join());
             let (first, second) = if rank == 1 { (&shm, &tcp) } else { (&tcp, &shm) };
             let result = if rank == 1 { first.barrier() } else { sum(first, 1) };
-            // A rank may see the others exit before the verdict reaches this communicator.
+            // A rank may see the others exit before the deadlock report reaches this communicator.
             let error = Some(result.unwrap_err()).filter(|error| error.kind() == Mismatch);
             let error = Err::<(), _>(error.unwrap_or_else(|| await_failure(second)));
             expect(error, Mismatch, &["wait for each other", "barrier #1", "all_reduce #1"]);
@@ -105,7 +105,7 @@ fn communicators_on_their_own_threads_finish_in_any_order() {
         let (first, second) = if rank == 0 { (&shm, &tcp) } else { (&tcp, &shm) };
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                // Long enough for the watchdog to have followed the trail.
+                // Long enough for the watchdog to have looked for a cycle.
                 sleep(Duration::from_millis(1500));
                 sum(second, 1000).unwrap();
             });

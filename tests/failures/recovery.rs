@@ -9,8 +9,8 @@ use ccl::{Builder, Communicator, UniqueId};
 use crate::support::Ranks;
 use crate::{await_failure, die, expect, freeze, jobs, join, succeed, sum, sum_until_failure};
 
-/// Shrinks until a sum succeeds among `size` ranks, and gives their first numbers.
-fn settle(mut comm: Communicator, size: usize) -> Vec<usize> {
+/// Shrinks until a sum succeeds among `size` ranks, and returns their original ranks.
+fn shrink_to(mut comm: Communicator, size: usize) -> Vec<usize> {
     let mut ranks: Vec<_> = (0..comm.size()).collect();
     loop {
         comm = comm.shrink().unwrap();
@@ -38,7 +38,7 @@ fn survivors_agree_though_rank_0_dies_meanwhile() {
                 std::thread::sleep(Duration::from_millis(pause));
                 die();
             }
-            assert_eq!(settle(comm, 4), [1, 2, 4, 5]);
+            assert_eq!(shrink_to(comm, 4), [1, 2, 4, 5]);
         };
         job.supervise(body, |job| drop(succeed(job, [1, 2, 4, 5])));
     }
@@ -104,12 +104,12 @@ fn different_lists_are_an_error() {
     Ranks::new(4).run(body);
 }
 
-/// Ranks 0 and 1 start a job of their own, and the others are newcomers.
-fn founders(ranks: Ranks) -> Ranks {
+/// Ranks 0 and 1 start a job of their own, and the others join it later.
+fn start_with_two(ranks: Ranks) -> Ranks {
     ranks.rank_env(0, "CCL_WORLD_SIZE", "2").rank_env(1, "CCL_WORLD_SIZE", "2")
 }
 
-/// Passes an id from rank 1 to the newcomers, through a file beside the job's own.
+/// Passes an id from rank 1 to the new ranks, through a file beside the job's own.
 fn share_id(rank: usize, name: &str) -> Option<UniqueId> {
     let path = format!("{}.{name}", &env::var("CCL_ROOT").unwrap()["file:".len()..]);
     let read = || std::fs::read(&path).ok()?.try_into().ok().map(UniqueId::from_bytes);
@@ -122,9 +122,9 @@ fn share_id(rank: usize, name: &str) -> Option<UniqueId> {
 }
 
 #[test]
-fn newcomers_join_through_an_id_that_one_member_has() {
+fn new_ranks_join_through_an_id_that_one_member_has() {
     for job in jobs(4) {
-        founders(job).run(|rank| {
+        start_with_two(job).run(|rank| {
             let parent = (rank < 2).then(join);
             let id = share_id(rank, "id");
             let comm = match &parent {
@@ -143,7 +143,7 @@ fn newcomers_join_through_an_id_that_one_member_has() {
 }
 
 #[test]
-fn a_newcomer_that_never_comes_is_named_and_the_parent_goes_on() {
+fn a_new_rank_that_never_comes_is_named_and_the_parent_goes_on() {
     Ranks::new(2).run(|_| {
         let comm = join();
         let child = comm.child().configure(|it| it.timeout = Some(Duration::from_secs(1)));
@@ -162,7 +162,7 @@ fn a_death_ends_a_grow_on_all_members() {
             die();
         }
         assert_eq!(expect(comm.grow(4, None), PeerLost, &[]).peer(), Some(0));
-        assert_eq!(settle(comm, 2), [1, 2]);
+        assert_eq!(shrink_to(comm, 2), [1, 2]);
     };
     Ranks::new(3).supervise(body, |job| drop(succeed(job, [1, 2])));
 }

@@ -1,4 +1,4 @@
-//! Meeting, and failing to. Every port here is on loopback and belongs to the test.
+//! Rendezvous and its failures. Every port here is on loopback and belongs to the test.
 
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
@@ -76,7 +76,7 @@ fn a_rank_that_never_joins_is_named_and_all_try_again() {
 #[test]
 fn a_rank_that_dies_in_set_up_is_named() {
     let body = |rank| {
-        // A transport is opened once all ranks have met, and before any has finished.
+        // A transport is opened after rendezvous, and before any has finished.
         let builder = Builder::new().configure(|settings| {
             if rank == 1 {
                 settings.add_transport("fatal", |_| die());
@@ -90,7 +90,7 @@ fn a_rank_that_dies_in_set_up_is_named() {
 }
 
 #[test]
-fn twins_and_different_sizes_are_named() {
+fn duplicate_ranks_and_different_sizes_are_named() {
     for (positions, words) in [
         ([(1, 3), (1, 3)], "two processes claim rank 1"),
         ([(0, 3), (1, 4)], "disagree on the job's size"),
@@ -103,7 +103,7 @@ fn twins_and_different_sizes_are_named() {
 }
 
 #[test]
-fn strangers_and_other_jobs_do_not_get_in_or_in_the_way() {
+fn unauthenticated_connections_and_other_jobs_neither_join_nor_delay() {
     let address = free_address(1);
     let member = |rank, secret: &str| {
         let builder = builder(rank, 2).address(&address);
@@ -111,10 +111,10 @@ fn strangers_and_other_jobs_do_not_get_in_or_in_the_way() {
     };
     thread::scope(|scope| {
         scope.spawn(|| sum(&member(0, "ours").build().unwrap(), 1).unwrap());
-        let call = || eventually(|| TcpStream::connect(&address).ok());
-        let silent: Vec<_> = (0..100).map(|_| call()).collect();
+        let connect = || eventually(|| TcpStream::connect(&address).ok());
+        let silent: Vec<_> = (0..100).map(|_| connect()).collect();
         for noise in [&b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"[..], &[0xff; 1 << 16], b"x"] {
-            _ = call().write_all(noise);
+            _ = connect().write_all(noise);
         }
         expect(member(0, "theirs").build(), InvalidSetting, &["another program"]);
         expect(briefly(member(1, "theirs")).build(), Timeout, &["another program, job or secret"]);
@@ -155,13 +155,13 @@ fn a_low_limit_on_open_files_is_named() {
 
 #[test]
 fn the_embedder_can_supply_the_rendezvous() {
-    let board = Arc::new((Mutex::new(vec![Vec::new(); 3]), Barrier::new(3)));
+    let shared = Arc::new((Mutex::new(vec![Vec::new(); 3]), Barrier::new(3)));
     side_by_side(0..3, |rank| {
-        let board = board.clone();
+        let shared = shared.clone();
         let builder = builder(rank, 3).exchange(rank, 3, move |mine| {
-            board.0.lock().unwrap()[rank] = mine.to_vec();
-            board.1.wait();
-            Ok(board.0.lock().unwrap().clone())
+            shared.0.lock().unwrap()[rank] = mine.to_vec();
+            shared.1.wait();
+            Ok(shared.0.lock().unwrap().clone())
         });
         sum(&builder.build().unwrap(), 1).unwrap();
     });

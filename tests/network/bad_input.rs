@@ -1,4 +1,4 @@
-//! Mistakes are named, and strangers are kept out.
+//! Mistakes are named, and unauthenticated connections are kept out.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -17,7 +17,7 @@ use crate::support::{Hosts, Process};
 fn a_missing_interface_fails_at_once_and_lists_the_others() {
     let hosts = Hosts::new(1);
     for value in ["wlan", "=eth"] {
-        // Its peer never comes, so only a failure before the meeting can end it.
+        // Its peer never comes, so only a failure before rendezvous can end it.
         hosts.ranks(&[0]).env("CCL_WORLD_SIZE", "2").env("NCCL_SOCKET_IFNAME", value).run(|_| {
             let error = Communicator::from_env().unwrap_err();
             assert_eq!(error.kind(), ErrorKind::InvalidSetting, "{error}");
@@ -54,10 +54,10 @@ fn a_low_file_limit_is_named_with_one_that_works() {
     });
 }
 
-/// Each rank calls on every port of its own host, where only this job listens.
+/// Each rank connects to every port of its own host, where only this job listens.
 #[test]
 #[ignore = "needs root"]
-fn strangers_on_every_port_hold_nothing_up() {
+fn unauthenticated_connections_on_every_port_hold_nothing_up() {
     let hosts = Hosts::new(2);
     hosts.ranks(&[0, 1]).run(|_| {
         let comm = Communicator::from_env().unwrap();
@@ -65,18 +65,18 @@ fn strangers_on_every_port_hold_nothing_up() {
         let ports: Vec<_> =
             listed.lines().filter_map(|row| row.split_whitespace().nth(3)).collect();
         assert!(ports.len() >= 2, "the control channel and the transport listen: {listed}");
-        let mut strangers = Vec::new();
+        let mut clients = Vec::new();
         for port in ports {
             for bytes in [b"".as_slice(), b"c", b"GET / HTTP/1.1\r\n\r\n", &[0xff; 9000]].repeat(40)
             {
-                // Rank 0's meeting point may have closed since it was listed.
-                strangers.extend(TcpStream::connect(port).inspect(|mut it| _ = it.write(bytes)));
+                // Rank 0's root may have closed since it was listed.
+                clients.extend(TcpStream::connect(port).inspect(|mut it| _ = it.write(bytes)));
             }
         }
-        assert!(strangers.len() >= 320);
+        assert!(clients.len() >= 320);
         sum(&comm, 1).unwrap();
         sum(&comm, 300_001).unwrap();
-        let kept = fs::read_dir("/proc/self/fd").unwrap().count() - strangers.len();
+        let kept = fs::read_dir("/proc/self/fd").unwrap().count() - clients.len();
         assert!(kept < 100, "the job holds {kept} descriptors");
     });
 }

@@ -1,4 +1,4 @@
-//! Ranks find a way to each other, and keep to the one that they are given.
+//! Ranks find a route to each other, and use only the interfaces that they are given.
 
 use std::process::Command;
 use std::thread;
@@ -77,7 +77,7 @@ fn hosts_with_ipv6_or_with_both_families_meet() {
     }
 }
 
-/// The bridge has one address on every host, so dialling it leads home.
+/// The bridge has one address on every host, so connecting to it reaches the same host.
 #[test]
 #[ignore = "needs root"]
 fn a_container_bridge_does_no_harm() {
@@ -94,7 +94,7 @@ fn a_container_bridge_does_no_harm() {
 
 #[test]
 #[ignore = "needs root"]
-fn an_interface_that_swallows_packets_is_passed_over() {
+fn an_interface_that_drops_packets_is_skipped() {
     let hosts = two_networks();
     hosts.cut("eth0", 1);
     expect_data_on(&hosts, hosts.ranks(&[0, 1]), [false, true]);
@@ -154,7 +154,7 @@ fn large_messages_take_as_many_sockets_as_asked() {
     });
 }
 
-/// The control channel no longer watches a rank that has said goodbye, so the link itself must.
+/// The control channel no longer watches a rank that has left, so the link itself must.
 #[test]
 #[ignore = "needs root"]
 fn a_link_to_a_host_that_has_gone_silent_fails() {
@@ -194,7 +194,7 @@ fn a_link_to_a_host_that_has_gone_silent_fails() {
 
 #[test]
 #[ignore = "needs root"]
-fn hosts_with_no_way_between_them_are_named() {
+fn hosts_with_no_route_between_them_are_named() {
     let addresses = ["10.0.0.1/24 fd00::1/64", "10.0.0.2/24", "fd00::3/64"];
     let hosts = Hosts::unconnected(3).network("eth0", |host| addresses[host].into());
     let body = |_| {

@@ -1,4 +1,4 @@
-//! The side channel of verbs and NCCL's plugins, which alone watches a peer after its goodbye.
+//! The side channel of verbs and NCCL's plugins, which alone watches a peer after it has left.
 
 use std::net::Ipv4Addr;
 use std::thread::sleep;
@@ -13,20 +13,20 @@ use crate::support::Hosts;
 #[ignore = "needs root"]
 fn it_notices_a_network_that_has_gone_silent() {
     Hosts::new(1).ranks(&[0]).run(|_| {
-        let [mut caller, mut callee] = [0, 1].map(|rank| {
+        let [mut client, mut server] = [0, 1].map(|rank| {
             let setup =
                 Setup::new(Identity::new(rank, 2, [0; 16], [1; 16]), [Ipv4Addr::LOCALHOST.into()]);
             SideChannel::<u8>::new(&setup.with_setting("CCL_PEER_TIMEOUT", 1)).unwrap()
         });
-        caller.call(1, &callee.listeners().unwrap()).and(caller.say(1, 7)).unwrap();
-        while callee.poll().unwrap() != [Event::Said(0, 7)] {
-            assert_eq!(caller.poll().unwrap(), []);
+        client.call(1, &server.listeners().unwrap()).and(client.say(1, 7)).unwrap();
+        while server.poll().unwrap() != [Event::Said(0, 7)] {
+            assert_eq!(client.poll().unwrap(), []);
         }
 
         let cut = std::process::Command::new("ip").args(["link", "set", "lo", "down"]).status();
         assert!(cut.unwrap().success());
         let deadline = Instant::now() + Duration::from_secs(120);
-        while !matches!(caller.poll().unwrap()[..], [Event::Gone(1, _)]) {
+        while !matches!(client.poll().unwrap()[..], [Event::Gone(1, _)]) {
             assert!(Instant::now() < deadline, "the silence went unnoticed");
             sleep(Duration::from_millis(20));
         }

@@ -26,7 +26,7 @@ fn order(route: &Route, channel: u8) -> Vec<String> {
 }
 
 #[test]
-fn neighbours_come_first_and_our_own_addresses_last() {
+fn our_subnets_come_first_and_our_own_addresses_last() {
     let ours = [(0, "172.17.0.1/16", 0), (1, "10.0.0.1/24", 0)];
     let theirs = [
         (0, "172.17.0.1/16", 0),

@@ -24,7 +24,7 @@ pub fn open(rank: usize, secret: u8) -> Result<TcpTransport> {
 }
 
 /// Where `transport` listens.
-pub fn door(transport: &TcpTransport) -> SocketAddr {
+pub fn listener_of(transport: &TcpTransport) -> SocketAddr {
     let address = transport.address();
     let ip = Ipv6Addr::from(*address[HOST..].first_chunk::<16>().unwrap()).to_canonical();
     SocketAddr::new(ip, u16::from_le_bytes(*address[HOST + 16..].first_chunk().unwrap()))

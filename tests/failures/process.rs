@@ -1,4 +1,4 @@
-//! ccl leaves its host program alone.
+//! ccl leaks nothing, and leaves the application's signals and child processes alone.
 
 use std::fs;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,7 +15,7 @@ use crate::{die, eventually, expect, jobs, join, side_by_side, succeed, sum, sum
 use crate::{forked, on_one_thread};
 
 /// This process's descriptors, threads and shared mappings.
-fn holdings() -> [usize; 3] {
+fn resources() -> [usize; 3] {
     let count = |folder| fs::read_dir(folder).unwrap().count();
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     let is_shared = |line: &&str| line.split(' ').nth(1).is_some_and(|mode| mode.ends_with('s'));
@@ -26,7 +26,7 @@ fn holdings() -> [usize; 3] {
 fn hundreds_of_communicators_leak_nothing() {
     for job in jobs(1) {
         job.run(|_| {
-            let before = holdings();
+            let before = resources();
             for round in 0..100 {
                 side_by_side(Builder::local(2).unwrap(), |builder| {
                     if round % 4 == 0 {
@@ -41,7 +41,7 @@ fn hundreds_of_communicators_leak_nothing() {
                     }
                 });
             }
-            eventually(|| (holdings() == before).then_some(()));
+            eventually(|| (resources() == before).then_some(()));
         });
     }
 }

@@ -1,5 +1,5 @@
-//! The transport is a good guest in its process. These checks change or count what belongs to the
-//! whole process, so they are one test.
+//! The transport leaves the rest of its process alone. These checks change or count what belongs
+//! to the whole process, so they are one test.
 
 mod pair;
 
@@ -11,7 +11,7 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 use pair::{join, open, receive, send, until};
 
 #[test]
-fn minds_exec_sigpipe_and_the_file_limit() {
+fn handles_exec_sigpipe_and_the_file_limit() {
     no_descriptor_survives_exec();
     a_closed_peer_raises_no_signal();
     a_low_file_limit_is_named_with_one_that_works();
