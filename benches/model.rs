@@ -28,13 +28,13 @@ impl Cluster {
     /// What rank 0 prints. The first job measures the links, and the later ones use its file.
     fn job(&self, words: &str) -> String {
         let places = self.sizes.iter().enumerate().flat_map(|(host, &size)| vec![host; size]);
-        let meeting = TempDir::new().unwrap();
+        let rendezvous = TempDir::new().unwrap();
         let start = |(rank, host): (usize, usize)| {
             let mut command = self.hosts.command(host, CCL);
             command
                 .env("CCL_RANK", rank.to_string())
                 .env("CCL_WORLD_SIZE", self.ranks().to_string());
-            command.env("CCL_ROOT", format!("file:{}/root", meeting.path().display()));
+            command.env("CCL_ROOT", format!("file:{}/root", rendezvous.path().display()));
             Process::start(self.prepare(&mut command, words))
         };
         let ranks: Vec<_> = places.enumerate().map(start).collect();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::crew::{Crew, Report, mix, now, quantile};
+use crate::workers::{WorkerPool, Report, mix, now, quantile};
 
 /// The longest pause before a kill. It is about as long as a shrink and a grow together.
 const LONGEST_PAUSE_MICROS: u64 = 15_000;
@@ -19,29 +19,29 @@ pub struct Args {
 }
 
 struct Chaos {
-    crew: Crew,
+    pool: WorkerPool,
     draws: u64,
     /// The newest communicator on which a sum has succeeded, and its workers.
     generation: u64,
     members: Vec<u32>,
-    /// When each of them had that first sum.
+    /// When each of those workers finished its first sum.
     good: BTreeMap<u32, Duration>,
     killed: BTreeSet<u32>,
     /// The kills from which the job has yet to recover.
     open: Vec<(u32, Duration)>,
     recoveries: Vec<f64>,
     spare: u32,
-    /// The worker that is joining, and what it was told.
+    /// The worker that is joining, with its rank and unique id.
     newcomer: Option<(u32, Vec<u64>)>,
 }
 
-pub fn run(mut crew: Crew, args: &Args) {
-    let members = (0..crew.ranks).map(|rank| crew.start(&["survivor"], Some(rank))).collect();
-    let spare = crew.start(&["survivor"], None);
+pub fn run(mut pool: WorkerPool, args: &Args) {
+    let members = (0..pool.ranks).map(|rank| pool.start(&["survivor"], Some(rank))).collect();
+    let spare = pool.start(&["survivor"], None);
     let (good, killed, open, recoveries, newcomer) = Default::default();
     let draws = mix(args.seed);
     let mut chaos = Chaos {
-        crew,
+        pool,
         draws,
         generation: 0,
         members,
@@ -54,28 +54,28 @@ pub fn run(mut crew: Crew, args: &Args) {
     };
     let (mut kills, mut in_recovery, start) = (0, 0, now());
     while kills < args.kills {
-        chaos.await_full_strength();
-        // Every third death is followed by more, and some worker is always left.
-        let most = (chaos.crew.ranks as u32 - 1).min(args.kills - kills);
+        chaos.wait_for_all_ranks();
+        // One kill in three is followed at once by another. At least one worker survives.
+        let most = (chaos.pool.ranks as u32 - 1).min(args.kills - kills);
         for index in 0..most {
             if index > 0 && chaos.draw(3) != 0 {
                 break;
             }
             chaos.pause();
-            in_recovery += u32::from(!chaos.is_at_full_strength());
+            in_recovery += u32::from(!chaos.has_all_ranks());
             chaos.kill_one();
             kills += 1;
         }
     }
-    chaos.await_full_strength();
-    let Chaos { crew, mut recoveries, .. } = chaos;
+    chaos.wait_for_all_ranks();
+    let Chaos { pool, mut recoveries, .. } = chaos;
     let [median, high, most] = [0.5, 0.99, 1.0].map(|share| quantile(&mut recoveries, share));
     println!(
         "{} ranks over {} survived {kills} kills in {:.0} s, {in_recovery} of them during a \
          recovery; every sum was right\nfrom the kill of a rank to the next good all-reduce on all \
          survivors: median {median:.1} ms, 99th percentile {high:.1} ms, longest {most:.1} ms",
-        crew.ranks,
-        crew.transport,
+        pool.ranks,
+        pool.transport,
         (now() - start).as_secs_f64(),
     );
 }
@@ -90,22 +90,22 @@ impl Chaos {
         self.members.iter().copied().filter(|worker| !self.killed.contains(worker))
     }
 
-    fn is_at_full_strength(&self) -> bool {
-        self.good.len() == self.crew.ranks && self.living().count() == self.crew.ranks
+    fn has_all_ranks(&self) -> bool {
+        self.good.len() == self.pool.ranks && self.living().count() == self.pool.ranks
     }
 
-    fn await_full_strength(&mut self) {
-        while !self.is_at_full_strength() {
-            let report = self.crew.next();
+    fn wait_for_all_ranks(&mut self) {
+        while !self.has_all_ranks() {
+            let report = self.pool.next();
             self.handle(report);
         }
-        self.crew.reap();
+        self.pool.reap();
         self.killed.clear();
     }
 
     fn pause(&mut self) {
         let end = now() + Duration::from_micros(self.draw(LONGEST_PAUSE_MICROS));
-        while let Some(report) = end.checked_sub(now()).and_then(|it| self.crew.next_within(it)) {
+        while let Some(report) = end.checked_sub(now()).and_then(|it| self.pool.next_within(it)) {
             self.handle(report);
         }
     }
@@ -115,28 +115,28 @@ impl Chaos {
         let candidates: Vec<_> = self.living().chain(newcomer).collect();
         let victim = candidates[self.draw(candidates.len() as u64) as usize];
         let time = now();
-        self.crew.kill(victim);
+        self.pool.kill(victim);
         self.killed.insert(victim);
         match self.newcomer.take_if(|(worker, _)| *worker == victim) {
-            Some((_, seat)) => self.fill(seat),
+            Some((_, assignment)) => self.start_replacement(assignment),
             None => self.open.push((victim, time)),
         }
     }
 
-    fn fill(&mut self, seat: Vec<u64>) {
-        // Its grow has been called off, and nobody is going to come.
+    fn start_replacement(&mut self, assignment: Vec<u64>) {
+        // The previous replacement's grow was cancelled, so it would wait forever.
         if let Some((worker, _)) = self.newcomer.take() {
-            self.crew.kill(worker);
+            self.pool.kill(worker);
             self.killed.insert(worker);
         }
-        self.crew.tell(self.spare, &seat);
-        self.newcomer = Some((self.spare, seat));
-        self.spare = self.crew.start(&["survivor"], None);
+        self.pool.tell(self.spare, &assignment);
+        self.newcomer = Some((self.spare, assignment));
+        self.spare = self.pool.start(&["survivor"], None);
     }
 
     fn handle(&mut self, Report { event, worker, time, numbers }: Report) {
-        if event == "seat" {
-            return self.fill(numbers);
+        if event == "vacancy" {
+            return self.start_replacement(numbers);
         }
         let members: Vec<_> = numbers[1..].iter().map(|worker| *worker as u32).collect();
         if numbers[0] < self.generation {

@@ -1,4 +1,4 @@
-//! How soon each kind of failure is known, and what being ready for them costs.
+//! Measures how soon each kind of failure is detected, and the overhead of detection.
 
 use std::hint::black_box;
 use std::thread::{self, sleep};
@@ -11,13 +11,13 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, raise};
 use nix::sys::time::TimeValLike;
 
-use crate::crew::{Crew, mix, quantile, report};
+use crate::workers::{WorkerPool, mix, quantile, report};
 
 const PEER_TIMEOUT: Duration = Duration::from_secs(1);
 const WAIT: Duration = Duration::from_secs(3);
 
 /// The last rank causes an event, and every other rank waits for its effect.
-struct Scene {
+struct Scenario {
     title: &'static str,
     runs: usize,
     cause: fn(&Communicator) -> Result<()>,
@@ -34,15 +34,15 @@ fn signal(signal: Signal) -> Result<()> {
     Ok(())
 }
 
-const SCENES: &[Scene] = &[
-    Scene {
+const SCENARIOS: &[Scenario] = &[
+    Scenario {
         title: "a rank is killed",
         runs: 15,
         cause: |_| signal(Signal::SIGKILL),
         wait: |comm| sum(comm, 2),
         effect: ErrorKind::PeerLost,
     },
-    Scene {
+    Scenario {
         title: "a rank aborts",
         runs: 15,
         cause: |comm| {
@@ -52,35 +52,35 @@ const SCENES: &[Scene] = &[
         wait: |comm| sum(comm, 2),
         effect: ErrorKind::PeerLost,
     },
-    Scene {
+    Scenario {
         title: "a rank exits too early",
         runs: 15,
         cause: |_| std::process::exit(0),
         wait: |comm| sum(comm, 2),
         effect: ErrorKind::PeerLost,
     },
-    Scene {
+    Scenario {
         title: "counts differ",
         runs: 15,
         cause: |comm| sum(comm, 3),
         wait: |comm| sum(comm, 2),
         effect: ErrorKind::Mismatch,
     },
-    Scene {
+    Scenario {
         title: "roots differ, and no rank sends",
         runs: 3,
         cause: |comm| comm.broadcast(&mut [0_u8], 0),
         wait: |comm| comm.broadcast(&mut [0_u8], comm.size() - 1),
         effect: ErrorKind::Mismatch,
     },
-    Scene {
+    Scenario {
         title: "calls wait for each other",
         runs: 3,
         cause: |comm| comm.receive(&mut [0_u8], 0),
         wait: |comm| sum(comm, 2),
         effect: ErrorKind::Mismatch,
     },
-    Scene {
+    Scenario {
         title: "a rank freezes (CCL_PEER_TIMEOUT=1)",
         runs: 3,
         cause: |_| signal(Signal::SIGSTOP),
@@ -89,52 +89,52 @@ const SCENES: &[Scene] = &[
     },
 ];
 
-pub fn run(crew: impl Fn() -> Crew) {
-    let start = |scene: usize| {
-        let mut crew = crew();
-        (0..crew.ranks).for_each(|rank| _ = crew.start(&["actor", &scene.to_string()], Some(rank)));
-        crew
+pub fn run(pool: impl Fn() -> WorkerPool) {
+    let start = |scenario: usize| {
+        let mut pool = pool();
+        (0..pool.ranks).for_each(|rank| _ = pool.start(&["scenario-rank", &scenario.to_string()], Some(rank)));
+        pool
     };
     println!("from the event to the error on the last rank, in ms\n{:>46} {:>8}", "median", "most");
-    for (index, scene) in SCENES.iter().enumerate() {
-        let mut times: Vec<_> = (0..scene.runs).map(|_| delay(start(index))).collect();
+    for (index, scenario) in SCENARIOS.iter().enumerate() {
+        let mut times: Vec<_> = (0..scenario.runs).map(|_| delay(start(index))).collect();
         let [median, most] = [0.5, 1.0].map(|share| quantile(&mut times, share));
-        println!("{:<37} {median:>8.1} {most:>8.1}", scene.title);
+        println!("{:<37} {median:>8.1} {most:>8.1}", scenario.title);
     }
-    let mut crew = start(SCENES.len());
-    let reports: Vec<_> = (1..crew.ranks).map(|_| crew.next()).collect();
+    let mut pool = start(SCENARIOS.len());
+    let reports: Vec<_> = (1..pool.ranks).map(|_| pool.next()).collect();
     for (index, state) in ["idle", "in a long wait"].into_iter().enumerate() {
         let micros = reports.iter().map(|report| report.numbers[index]).max().unwrap();
         println!("a rank uses {:.3}% of a core {state}", micros as f64 / WAIT.as_secs_f64() / 1e4);
     }
-    println!("2 threads set up a communicator in {:.2} ms", set_up_millis(&crew.transport));
+    println!("2 threads set up a communicator in {:.2} ms", set_up_millis(&pool.transport));
     println!("recording a call takes {:.1} ns", recording_nanos());
 }
 
-fn delay(mut crew: Crew) -> f64 {
-    let reports: Vec<_> = (0..crew.ranks).map(|_| crew.next()).collect();
+fn delay(mut pool: WorkerPool) -> f64 {
+    let reports: Vec<_> = (0..pool.ranks).map(|_| pool.next()).collect();
     let last = |event| reports.iter().filter(|it| it.event == event).map(|it| it.time).max();
     (last("effect").unwrap() - last("cause").unwrap()).as_secs_f64() * 1e3
 }
 
-pub fn act(scene: usize) {
-    let scene = SCENES.get(scene);
+pub fn run_rank(scenario: usize) {
+    let scenario = SCENARIOS.get(scenario);
     let builder = Builder::new().configure(|settings| {
-        settings.peer_timeout = scene.map_or(settings.peer_timeout, |_| PEER_TIMEOUT);
+        settings.peer_timeout = scenario.map_or(settings.peer_timeout, |_| PEER_TIMEOUT);
     });
     let comm = builder.build().unwrap();
     sum(&comm, 2).unwrap();
     let is_last = comm.rank() + 1 == comm.size();
-    match scene {
-        None => rest(&comm, is_last),
-        Some(scene) if is_last => {
-            // The others fall asleep meanwhile.
+    match scenario {
+        None => report_cpu_use(&comm, is_last),
+        Some(scenario) if is_last => {
+            // Give the other ranks time to block in their call.
             sleep(Duration::from_millis(20 + mix(std::process::id().into()) % 40));
             report("cause", []);
-            _ = (scene.cause)(&comm);
+            _ = (scenario.cause)(&comm);
         }
-        Some(scene) => {
-            assert_eq!((scene.wait)(&comm).unwrap_err().kind(), scene.effect);
+        Some(scenario) => {
+            assert_eq!((scenario.wait)(&comm).unwrap_err().kind(), scenario.effect);
             report("effect", []);
         }
     }
@@ -142,21 +142,21 @@ pub fn act(scene: usize) {
 }
 
 /// Reports the processor time that a rank uses between calls, and waiting in one.
-fn rest(comm: &Communicator, is_late: bool) {
+fn report_cpu_use(comm: &Communicator, is_late: bool) {
     let used = || {
         let usage = getrusage(UsageWho::RUSAGE_SELF).unwrap();
         (usage.user_time() + usage.system_time()).num_microseconds() as u64
     };
     let start = used();
     sleep(if is_late { 2 * WAIT } else { WAIT });
-    let rested = used();
+    let after_idle = used();
     sum(comm, 2).unwrap();
     if !is_late {
-        report("rest", [rested - start, used() - rested]);
+        report("cpu", [after_idle - start, used() - after_idle]);
     }
 }
 
-/// The median, up to the end of a first all-reduce.
+/// The median time to set up a communicator and finish its first all-reduce.
 fn set_up_millis(transport: &str) -> f64 {
     let once = |_| {
         let start = Instant::now();

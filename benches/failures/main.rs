@@ -1,7 +1,7 @@
 //! Times failures and recovery with real processes, which are this program again.
 
 mod chaos;
-mod crew;
+mod workers;
 mod figures;
 mod survivor;
 
@@ -31,16 +31,16 @@ enum Role {
     #[command(hide = true)]
     Survivor,
     #[command(hide = true)]
-    Actor { scene: usize },
+    ScenarioRank { scenario: usize },
 }
 
 fn main() {
     let Args { ranks, transport, role, .. } = Args::parse();
-    let crew = || crew::Crew::new(ranks.into(), &transport);
+    let pool = || workers::WorkerPool::new(ranks.into(), &transport);
     match role {
-        None => figures::run(crew),
-        Some(Role::Chaos(args)) => chaos::run(crew(), &args),
+        None => figures::run(pool),
+        Some(Role::Chaos(args)) => chaos::run(pool(), &args),
         Some(Role::Survivor) => survivor::run(ranks.into()),
-        Some(Role::Actor { scene }) => figures::act(scene),
+        Some(Role::ScenarioRank { scenario }) => figures::run_rank(scenario),
     }
 }

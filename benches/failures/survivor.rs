@@ -5,34 +5,34 @@ use std::process;
 
 use ccl::{Builder, Communicator, Op, Result, UniqueId};
 
-use crate::crew::{mix, report};
+use crate::workers::{mix, report};
 
 pub fn run(ranks: usize) {
-    let is_founder = Builder::is_launched();
-    let Some(mut comm) = (if is_founder { Communicator::from_env().ok() } else { take_seat() })
+    let is_initial_rank = Builder::is_launched();
+    let Some(mut comm) = (if is_initial_rank { Communicator::from_env().ok() } else { join_as_replacement() })
     else {
-        return assert!(!is_founder, "the first job did not form");
+        return assert!(!is_initial_rank, "the first job did not form");
     };
     let mut generation = 0;
     loop {
         comm = match work(&comm, ranks, &mut generation).or_else(|_| comm.shrink()) {
             Ok(next) => next,
-            // The members may call a grow off, but must never lose one of their own.
-            Err(error) => return assert!(!is_founder && generation == 0, "{error}"),
+            // A replacement may fail if its grow is cancelled. A member must always survive.
+            Err(error) => return assert!(!is_initial_rank && generation == 0, "{error}"),
         };
     }
 }
 
-/// Waits to be told its rank and an id.
-fn take_seat() -> Option<Communicator> {
-    let mut seat = [0_u64; 1 + UniqueId::BYTES / 8];
-    io::stdin().read_exact(bytemuck::cast_slice_mut(&mut seat)).ok()?;
-    let [rank, id @ ..] = seat;
+/// Reads its rank and the unique id from the supervisor, and joins the job.
+fn join_as_replacement() -> Option<Communicator> {
+    let mut assignment = [0_u64; 1 + UniqueId::BYTES / 8];
+    io::stdin().read_exact(bytemuck::cast_slice_mut(&mut assignment)).ok()?;
+    let [rank, id @ ..] = assignment;
     let (rank, id) = (rank as usize, UniqueId::from_bytes(bytemuck::cast(id)));
     Builder::new().rank(rank, rank + 1).unique_id(id).build().ok()
 }
 
-/// Sums until that fails, or once before it grows the job by a rank.
+/// Runs all-reduces until one fails. If a rank is missing, runs one and then grows the job.
 fn work(comm: &Communicator, ranks: usize, generation: &mut u64) -> Result<Communicator> {
     let mut all = vec![0; 2 * comm.size()];
     comm.all_gather((&[process::id().into(), *generation], &mut all))?;
@@ -50,7 +50,7 @@ fn work(comm: &Communicator, ranks: usize, generation: &mut u64) -> Result<Commu
     let id = (comm.rank() == 0).then(UniqueId::new).transpose()?;
     if let Some(id) = id {
         let words: [u64; UniqueId::BYTES / 8] = bytemuck::cast(id.to_bytes());
-        report("seat", [comm.size() as u64].into_iter().chain(words));
+        report("vacancy", [comm.size() as u64].into_iter().chain(words));
     }
     comm.grow(comm.size() + 1, id)
 }

@@ -175,7 +175,7 @@ TEST(an_empty_collective_involves_no_other_rank, 2) {
         OK(finish(ncclAlltoAll(NULL, NULL, 0, ncclInt8, comm, stream), comm));
         EQUAL(ncclBroadcast(NULL, NULL, 0, ncclInt8, 2, comm, stream), ncclInvalidArgument);
     }
-    meet();
+    process_barrier();
     check_works(comm, rank, ranks);
 }
 

@@ -24,7 +24,7 @@ static void await_stream(void) {
 /* Lets `victim` die while the others wait for it in a call. */
 static void lose(ncclComm_t comm, int victim) {
     check_works(comm, rank, ranks);
-    meet();
+    process_barrier();
     if (rank == victim) usleep(50000), die();
     char name[32];
     snprintf(name, sizeof name, "rank %d ", victim);
@@ -54,14 +54,14 @@ TEST(a_rank_that_only_sent_learns_of_a_mismatch, 2) {
 TEST_ON(GPU_ONLY, a_failed_call_holds_its_stream_until_abort_revoke_or_shrink, 4) {
     ncclComm_t comms[] = {join(), join(), join()}, child;
     cudaStream_t streams[] = {new_stream(), new_stream(), new_stream()};
-    if (rank == 3) meet(), die();
+    if (rank == 3) process_barrier(), die();
     for (int i = 0; i < 3; i++) stream = streams[i], OK(all_reduce(comms[i], 1));
-    meet();
+    process_barrier();
     for (int i = 0; i < 3; i++) {
         stream = streams[i];
         EQUAL(await_error(comms[i]), ncclRemoteError);
         check_stream_is_held();
-        meet();
+        process_barrier();
         if (i == 0) OK(ncclCommAbort(comms[i]));
         if (i == 1) OK(ncclCommRevoke(comms[i], NCCL_REVOKE_DEFAULT));
         if (i == 2) OK(ncclCommShrink(comms[i], (int[]){3}, 1, &child, NULL, NCCL_SHRINK_ABORT));
@@ -86,7 +86,7 @@ TEST(survivors_shrink_and_a_newcomer_grows, 4) {
     ncclUniqueId id = new_id();
     ncclComm_t comm, shrunk = NULL, grown;
     if (rank != newcomer) OK(ncclCommInitRank(&comm, 3, id, rank));
-    meet();
+    process_barrier();
     if (rank == 0) die();
     if (rank != newcomer) {
         FAILS(finish(all_reduce(comm, 1), comm), ncclRemoteError, "rank 0 ");
@@ -127,7 +127,7 @@ TEST(a_plain_shrink_leaves_the_parent_working, 3) {
 
 TEST(a_revoked_communicator_can_only_be_split_or_ended, 2) {
     ncclComm_t comm = join(), child;
-    meet();
+    process_barrier();
     if (rank == 1) FAILS(finish(all_reduce(comm, 1), comm), ncclRemoteError, "rank 0 ");
     OK(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
     OK(settle(comm));
@@ -157,7 +157,7 @@ static pthread_t start_aborter(ncclComm_t* comm) {
 TEST(abort_from_another_thread_ends_a_call, 2) {
     ncclComm_t comm = join();
     check_works(comm, rank, ranks);
-    meet();
+    process_barrier();
     if (rank == 0) {
         pthread_t aborter = start_aborter(&comm);
         ncclResult_t result = all_reduce(comm, 1);
@@ -165,7 +165,7 @@ TEST(abort_from_another_thread_ends_a_call, 2) {
         pthread_join(aborter, NULL);
         await_stream();
     }
-    meet();
+    process_barrier();
     if (rank == 1) FAILS(finish(all_reduce(comm, 2), comm), ncclRemoteError, "rank 0 ");
     if (rank == 1) OK(ncclCommAbort(comm));
 }
@@ -189,12 +189,12 @@ TEST(an_idle_rank_may_leave_by_abort, 3) {
     int* data = buffer(sizeof *data);
     check_works(comm, rank, ranks);
     if (rank == 2) OK(ncclCommAbort(comm));
-    meet();
+    process_barrier();
     usleep(50000);
     *data = rank + 5;
     if (rank == 0) OK(finish(ncclSend(data, 1, ncclInt, 1, comm, stream), comm));
     if (rank == 1) OK(finish(ncclRecv(data, 1, ncclInt, 0, comm, stream), comm)), EQUAL(*data, 5);
-    meet();
+    process_barrier();
     if (rank == 2) return;
     FAILS(finish(all_reduce(comm, 1), comm), ncclRemoteError, "rank 2 ");
     OK(ncclCommAbort(comm));

@@ -21,7 +21,7 @@ static struct test {
 static int test_count;
 
 static struct {
-    atomic_int meetings[MAX_RANKS];
+    atomic_int barriers[MAX_RANKS];
     atomic_bool is_dead[MAX_RANKS];
     ncclUniqueId id;
 }* shared;
@@ -55,18 +55,18 @@ void check_contains(const char* file, int line, const char* text, const char* pa
     if (!strstr(text, part)) fail(file, line, "\"%s\" is not in: %s", part, text);
 }
 
-void meet(void) {
-    int meeting = ++shared->meetings[rank];
+void process_barrier(void) {
+    int barrier = ++shared->barriers[rank];
     for (int peer = 0; peer < ranks; peer++) {
-        while (shared->meetings[peer] < meeting && !shared->is_dead[peer]) usleep(200);
+        while (shared->barriers[peer] < barrier && !shared->is_dead[peer]) usleep(200);
     }
 }
 
 ncclUniqueId share(ncclUniqueId id, int maker) {
     if (rank == maker) shared->id = id;
-    meet();
+    process_barrier();
     id = shared->id;
-    meet();
+    process_barrier();
     return id;
 }
 
@@ -117,7 +117,7 @@ static pid_t start_rank(const struct test* test, int number) {
     alarm(DEADLINE_SECONDS);
     rank = number;
     test->body();
-    meet();
+    process_barrier();
     exit(0);
 }
 

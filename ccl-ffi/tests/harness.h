@@ -45,7 +45,7 @@ void check_equal(const char* file, int line, const char* what, double got, doubl
 void check_contains(const char* file, int line, const char* text, const char* part);
 
 /* Waits for all living processes, without ccl. */
-void meet(void);
+void process_barrier(void);
 /* Gives all living processes the id that `maker` passes. */
 ncclUniqueId share(ncclUniqueId id, int maker);
 /* An id that rank 0 makes. */

@@ -107,21 +107,21 @@ TEST(a_non_blocking_communicator_is_polled, 2) {
     ncclUniqueId id = new_id();
     ncclComm_t comm, child;
     ncclResult_t state;
-    if (rank == 1) meet();
+    if (rank == 1) process_barrier();
     EQUAL(ncclCommInitRankConfig(&comm, ranks, id, rank, &config), ncclInProgress);
     if (rank == 0) {
         OK(ncclCommGetAsyncError(comm, &state));
         EQUAL(state, ncclInProgress);
         FAILS(cclBarrier(comm, stream), ncclInvalidArgument, "in progress");
         FAILS(ncclCommDestroy(comm), ncclInvalidArgument, "in progress");
-        meet();
+        process_barrier();
     }
     OK(settle(comm));
     check_works(comm, rank, ranks);
 
-    if (rank == 1) meet();
+    if (rank == 1) process_barrier();
     EQUAL(ncclCommSplit(comm, 0, -rank, &child, NULL), ncclInProgress);
-    if (rank == 0) CHECK(child == NULL), meet();
+    if (rank == 0) CHECK(child == NULL), process_barrier();
     OK(settle(comm));
     check_works(child, 1 - rank, ranks);
     OK(finish(ncclCommFinalize(child), child));

@@ -3,7 +3,7 @@
  *     cc -shared -fPIC -O2 -I ccl-core/include examples/c-plugin/unix_socket.c -o c-unix.so
  *     CCL_PLUGINS=./c-unix.so ccl bench --transport c-unix
  *
- * Each end of a link dials one socket to send on, and accepts one to receive from.
+ * Each end of a link connects one socket to send on, and accepts one to receive from.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -18,7 +18,7 @@
 
 #include <ccl_transport.h>
 
-enum { MAX_MESSAGE = 64 << 10, MAX_VISITORS = 64 };
+enum { MAX_MESSAGE = 64 << 10, MAX_PENDING = 64 };
 
 struct packet {
     ccl_transport_signature signature;
@@ -44,8 +44,8 @@ struct transport {
     const ccl_transport_setup *setup;
     struct address address;
     int listener, epoll;
-    int visitors[MAX_VISITORS]; /* Accepted sockets whose ticket has yet to come, or -1. */
-    size_t visits;
+    int pending[MAX_PENDING]; /* Accepted sockets whose ticket has yet to come, or -1. */
+    size_t accepted;
     struct link *links;
 };
 
@@ -62,7 +62,7 @@ static ccl_transport_status lost(const struct link *link, ccl_transport_error *e
     return CCL_TRANSPORT_PEER_LOST;
 }
 
-/* With edges, a socket that is merely writable does not keep waking the rank. */
+/* Edge-triggered, so a socket that is merely writable does not keep waking the rank. */
 static int watched(struct transport *self, int socket) {
     struct epoll_event event = {.events = EPOLLIN | EPOLLOUT | EPOLLET};
     if (socket < 0 || epoll_ctl(self->epoll, EPOLL_CTL_ADD, socket, &event) == 0) return socket;
@@ -74,7 +74,7 @@ static int new_socket(struct transport *self) {
     return watched(self, socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
 }
 
-/* Whichever end opens a link first makes it. */
+/* Finds the link, or creates it: the peer may connect before this rank does. */
 static struct link *find_link(struct transport *self, uint32_t peer, uint8_t channel) {
     struct link *link = self->links;
     while (link && (link->peer != peer || link->channel != channel)) link = link->next;
@@ -91,7 +91,7 @@ static void close_transport(void *state) {
         close(link->outbound), close(link->inbound);
         self->links = link->next;
     }
-    for (int i = 0; i < MAX_VISITORS; i++) close(self->visitors[i]);
+    for (int i = 0; i < MAX_PENDING; i++) close(self->pending[i]);
     close(self->listener), close(self->epoll);
     free(self);
 }
@@ -101,14 +101,14 @@ static ccl_transport_status open_transport(const ccl_transport_setup *setup, voi
     struct transport *self = *state = calloc(1, sizeof *self);
     if (!self) return refused(error);
     self->setup = setup;
-    memset(self->visitors, -1, sizeof self->visitors);
+    memset(self->pending, -1, sizeof self->pending);
     self->epoll = epoll_create1(EPOLL_CLOEXEC);
     self->listener = new_socket(self);
     struct address *address = &self->address;
     memcpy(address->host, setup->host, sizeof address->host);
     address->name.sun_family = AF_UNIX;
     address->len = sizeof address->name;
-    /* Bound with no name, it gets one from the kernel. */
+    /* Binding with no name makes the kernel pick an abstract address. */
     if (self->listener >= 0 && !bind(self->listener, &address->name, sizeof(sa_family_t)) &&
         !listen(self->listener, SOMAXCONN) &&
         !getsockname(self->listener, &address->name, &address->len))
@@ -169,30 +169,30 @@ static ccl_transport_status send_message(void *state, size_t id,
     return flush(state, id, error) < 0 ? CCL_TRANSPORT_PEER_LOST : CCL_TRANSPORT_DONE;
 }
 
-static void hear(struct transport *self, int *visitor) {
+static void authenticate(struct transport *self, int *slot) {
     ccl_transport_ticket ticket = {0};
     uint32_t peer;
     uint8_t channel;
-    if (*visitor < 0 || (recv(*visitor, &ticket, sizeof ticket, 0) < 0 && errno == EAGAIN)) return;
+    if (*slot < 0 || (recv(*slot, &ticket, sizeof ticket, 0) < 0 && errno == EAGAIN)) return;
     bool is_genuine = self->setup->admit(self->setup, &ticket, &peer, &channel);
     struct link *link = is_genuine ? find_link(self, peer, channel) : NULL;
-    if (link && link->inbound < 0) link->inbound = *visitor;
-    else close(*visitor);
-    *visitor = -1;
+    if (link && link->inbound < 0) link->inbound = *slot;
+    else close(*slot);
+    *slot = -1;
 }
 
 static ccl_transport_status progress(void *state, ccl_transport_error *error) {
     struct transport *self = state;
-    for (int i = 0; i < MAX_VISITORS; i++) hear(self, &self->visitors[i]);
+    for (int i = 0; i < MAX_PENDING; i++) authenticate(self, &self->pending[i]);
     for (;;) {
         int socket = accept4(self->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (watched(self, socket) < 0 && errno != EAGAIN) return refused(error);
         if (socket < 0) break;
-        /* Strangers cost bounded memory: one more pushes out the oldest. */
-        int *visitor = &self->visitors[self->visits++ % MAX_VISITORS];
-        close(*visitor);
-        *visitor = socket;
-        hear(self, visitor);
+        /* Unauthenticated connections are bounded: a new one evicts the oldest. */
+        int *slot = &self->pending[self->accepted++ % MAX_PENDING];
+        close(*slot);
+        *slot = socket;
+        authenticate(self, slot);
     }
     /* A link's failure is reported by the next call on that link. */
     ccl_transport_error later;
@@ -205,7 +205,7 @@ static ccl_transport_status receive(void *state, size_t id, void *target, size_t
                                     ccl_transport_arrival *arrival, ccl_transport_error *error) {
     struct link *link = (struct link *)id;
     if (link->inbound < 0) {
-        /* Look for a hang-up first: whatever the peer dialled before it is then accepted. */
+        /* Check for a hang-up before accepting, so that no earlier connection is missed. */
         bool is_gone = recv(link->outbound, &(char){0}, 1, 0) >= 0 || errno != EAGAIN;
         if (progress(state, error) < 0) return CCL_TRANSPORT_SYSTEM_ERROR;
         if (link->inbound < 0) return is_gone ? lost(link, error) : CCL_TRANSPORT_PENDING;

@@ -16,7 +16,7 @@ fn program(variable: &str) -> PathBuf {
     env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
 }
 
-/// Starts two jobs at once, which must not meet, and checks the size and paths of each.
+/// Starts two jobs at once, which must not join each other, and checks the size and paths of each.
 fn expect_two_jobs(ranks: usize, paths: &str, launcher: impl Fn(usize) -> Command) {
     let jobs = [0, 1].map(|job| Process::start(launcher(job).arg(CCL).args(BENCH)));
     for mut job in jobs {
@@ -30,7 +30,7 @@ fn expect_two_jobs(ranks: usize, paths: &str, launcher: impl Fn(usize) -> Comman
 }
 
 /// A program that runs its arguments on host 0 or 1, by the parity of the variable `rank`.
-fn dealer(hosts: &Hosts, folder: &Path, rank: &str) -> PathBuf {
+fn host_wrapper(hosts: &Hosts, folder: &Path, rank: &str) -> PathBuf {
     let [even, odd] = [0, 1].map(|host| hosts.prefix(host).join(" "));
     let script =
         format!("#!/bin/sh\n[ $(({rank} % 2)) = 0 ] && exec {even} \"$@\"\nexec {odd} \"$@\"\n");
@@ -43,13 +43,13 @@ fn dealer(hosts: &Hosts, folder: &Path, rank: &str) -> PathBuf {
 /// Hydra hands each rank a socket, which reaches it from any host.
 fn hydra(mpiexec: &Path) {
     let (hosts, folder) = (Hosts::new(2), tempfile::tempdir().unwrap());
-    let dealer = dealer(&hosts, folder.path(), "PMI_RANK");
+    let host_wrapper = host_wrapper(&hosts, folder.path(), "PMI_RANK");
     let path = [mpiexec.parent().unwrap().into()].into_iter();
     let path = env::join_paths(path.chain(env::split_paths(&env::var_os("PATH").unwrap())));
     expect_two_jobs(4, "shm+tcp", |_| {
         let mut command = hosts.command(0, mpiexec);
         command.args("-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1 -n 4".split(' '));
-        command.arg(&dealer).env("PATH", path.as_ref().unwrap());
+        command.arg(&host_wrapper).env("PATH", path.as_ref().unwrap());
         command
     });
 }
@@ -91,10 +91,10 @@ fn open_mpi() {
 #[ignore = "needs root and PyTorch"]
 fn torchrun() {
     let hosts = Hosts::new(1);
-    for (meeting, port) in [("--master-addr=127.0.0.1", 29400), ("--rdzv-backend=c10d", 29500)] {
+    for (rendezvous, port) in [("--master-addr=127.0.0.1", 29400), ("--rdzv-backend=c10d", 29500)] {
         expect_two_jobs(3, "shm", |job| {
             let mut command = hosts.command(0, program("TEST_TORCHRUN"));
-            command.args(["--nproc-per-node=3", "--no-python", "--local-addr=127.0.0.1", meeting]);
+            command.args(["--nproc-per-node=3", "--no-python", "--local-addr=127.0.0.1", rendezvous]);
             command.arg(format!("--rdzv-endpoint=127.0.0.1:{}", port + 10 * job));
             command
         });

@@ -30,7 +30,7 @@ fn groups_mix_any_calls() {
 }
 
 /// Bytes that say who sent them to whom.
-fn letter(from: usize, to: usize, len: usize) -> Vec<u8> {
+fn message(from: usize, to: usize, len: usize) -> Vec<u8> {
     let mut bytes = (0..251)
         .map(|at| (at + 16 * from + to) as u8)
         .collect::<Vec<_>>()
@@ -44,14 +44,14 @@ fn a_group_of_large_sends_before_its_receives_cannot_deadlock() {
     threads(4, |comm| {
         let (rank, peers) = (comm.rank(), 0..comm.size());
         let len = |from: usize, to: usize| SEVERAL_CHUNKS / (1 + from) + to;
-        let sent: Vec<_> = peers.clone().map(|to| letter(rank, to, len(rank, to))).collect();
+        let sent: Vec<_> = peers.clone().map(|to| message(rank, to, len(rank, to))).collect();
         let mut received: Vec<_> = peers.map(|from| vec![0_u8; len(from, rank)]).collect();
         let sends = sent.iter().enumerate().map(|(to, data)| Request::send(data, to));
         let receives =
             received.iter_mut().enumerate().rev().map(|(from, data)| Request::receive(data, from));
         comm.group(sends.chain(receives)).unwrap();
         for (from, data) in received.iter().enumerate() {
-            assert!(*data == letter(from, rank, len(from, rank)), "from {from} to {rank}");
+            assert!(*data == message(from, rank, len(from, rank)), "from {from} to {rank}");
         }
     });
 }
@@ -59,8 +59,8 @@ fn a_group_of_large_sends_before_its_receives_cannot_deadlock() {
 #[test]
 fn messages_between_two_ranks_keep_their_order_however_they_are_grouped() {
     let lens = [5, 0, SEVERAL_CHUNKS, 1, 70_000, 104, 105, 0, 4096];
-    let letters: Vec<_> =
-        lens.iter().enumerate().map(|(index, &len)| letter(index, 0, len)).collect();
+    let messages: Vec<_> =
+        lens.iter().enumerate().map(|(index, &len)| message(index, 0, len)).collect();
     for (group_sends, group_receives) in
         [(false, false), (true, false), (false, true), (true, true)]
     {
@@ -68,16 +68,16 @@ fn messages_between_two_ranks_keep_their_order_however_they_are_grouped() {
             let mut received = lens.map(|len| vec![0_u8; len]);
             match comm.rank() {
                 2 if group_sends => {
-                    comm.group(letters.iter().map(|data| Request::send(data, 0))).unwrap()
+                    comm.group(messages.iter().map(|data| Request::send(data, 0))).unwrap()
                 }
-                2 => letters.iter().for_each(|data| comm.send(data, 0).unwrap()),
+                2 => messages.iter().for_each(|data| comm.send(data, 0).unwrap()),
                 0 if group_receives => {
                     comm.group(received.iter_mut().map(|data| Request::receive(data, 2))).unwrap()
                 }
                 0 => received.iter_mut().for_each(|data| comm.receive(data, 2).unwrap()),
                 _ => {}
             }
-            assert!(comm.rank() != 0 || received[..] == letters[..]);
+            assert!(comm.rank() != 0 || received[..] == messages[..]);
             // Rank 1 took no part, which must not put it out of step.
             crate::assert_usable(comm);
         });

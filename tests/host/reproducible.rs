@@ -3,7 +3,7 @@
 use ccl::planning::Algorithm;
 use ccl::{Communicator, Op, Settings, bf16, f16};
 
-use crate::rounding::rough;
+use crate::rounding::inexact_values;
 use crate::support::Ranks;
 use crate::support::host::{placed, run, threads_with};
 use crate::support::reference::every_reduction;
@@ -31,7 +31,7 @@ fn bits(values: &[f32]) -> Vec<u32> {
 /// Sends the same values through each reducing call, alone and in every part of large buffers.
 fn assert_gives_the_tree(comm: &Communicator) {
     let (rank, ranks) = (comm.rank(), comm.size());
-    let inputs: Vec<_> = (0..ranks).map(|rank| rough(rank, VALUES)).collect();
+    let inputs: Vec<_> = (0..ranks).map(|rank| inexact_values(rank, VALUES)).collect();
     let ops: [(Op, Combine); 2] = [(Op::Sum, |a, b| a + b), (Op::Prod, |a, b| a * b)];
     for (op, combine) in ops {
         let result =

@@ -9,7 +9,7 @@ use crate::support::values::Random;
 const COUNTS: [usize; 3] = [7, 1003, 70_001];
 
 /// Every 50th element is a NaN on every rank, each with a payload of its own.
-pub fn rough(rank: usize, count: usize) -> Vec<f32> {
+pub fn inexact_values(rank: usize, count: usize) -> Vec<f32> {
     let mut random = Random::new(&[rank as u64]);
     let value = |index| match random.bits() {
         bits if index % 50 == 3 => f32::from_bits(bits as u32 | 0x7FC0_0000),
@@ -20,8 +20,8 @@ pub fn rough(rank: usize, count: usize) -> Vec<f32> {
 }
 
 /// Each rank's buffer has another alignment, so its elements take other loops.
-fn all_reduce_rough(comm: &Communicator, count: usize, op: Op) -> Vec<f32> {
-    let mut data = [vec![0.0; comm.rank()], rough(comm.rank(), count)].concat();
+fn all_reduce_inexact(comm: &Communicator, count: usize, op: Op) -> Vec<f32> {
+    let mut data = [vec![0.0; comm.rank()], inexact_values(comm.rank(), count)].concat();
     comm.all_reduce(&mut data[comm.rank()..], op).unwrap();
     data.split_off(comm.rank())
 }
@@ -34,7 +34,7 @@ fn all_ranks_get_the_same_bits_and_they_are_close() {
         let configure = placed(hosts, Some(algorithm));
         let results = threads_with(ranks, configure, |comm| {
             COUNTS.map(|count| {
-                [Op::Sum, Op::Avg, Op::Prod, Op::Max].map(|op| all_reduce_rough(comm, count, op))
+                [Op::Sum, Op::Avg, Op::Prod, Op::Max].map(|op| all_reduce_inexact(comm, count, op))
             })
         });
         for (rank, result) in results.iter().enumerate() {
@@ -43,7 +43,7 @@ fn all_ranks_get_the_same_bits_and_they_are_close() {
                 assert!(own == first, "{algorithm}: ranks 0 and {rank} differ");
             }
         }
-        let inputs: Vec<_> = (0..ranks).map(|rank| rough(rank, COUNTS[1])).collect();
+        let inputs: Vec<_> = (0..ranks).map(|rank| inexact_values(rank, COUNTS[1])).collect();
         for (index, &sum) in results[0][1][0].iter().enumerate() {
             let exact: f64 = inputs.iter().map(|input| f64::from(input[index])).sum();
             let is_close = (f64::from(sum) - exact).abs() < 1e-5;

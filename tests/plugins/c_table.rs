@@ -54,7 +54,7 @@ fn a_faulty_plugin_is_named_with_the_cause() {
         ("table.flush = NULL", "no `flush` function"),
         ("table.open = no_fabric", "the fabric is switched off"),
     ] {
-        let file = compile("tests/plugins/faulty.c", &[&format!("-DSPOIL={fault}")], "faulty.so");
+        let file = compile("tests/plugins/faulty.c", &[&format!("-DMUTATION={fault}")], "faulty.so");
         let file = file.to_str().unwrap();
         refusal(&[("CCL_PLUGINS", file)], &[file, cause]);
     }
@@ -62,7 +62,7 @@ fn a_faulty_plugin_is_named_with_the_cause() {
 
 #[test]
 fn two_plugins_cannot_share_a_name() {
-    let files = [example(), compile("tests/plugins/faulty.c", &["-DSPOIL="], "twin.so")];
+    let files = [example(), compile("tests/plugins/faulty.c", &["-DMUTATION="], "twin.so")];
     let [one, other] = files.each_ref().map(|file| file.to_str().unwrap());
     refusal(&[("CCL_PLUGINS", &format!("{one}, {other}"))], &[one, other, "`c-unix`"]);
 }

@@ -1,5 +1,5 @@
-/* The example plugin, with the change to its table that SPOIL makes. */
-#define ccl_transport_plugin sound_plugin
+/* The example plugin, with the change to its table that MUTATION makes. */
+#define ccl_transport_plugin working_plugin
 #include "../../examples/c-plugin/unix_socket.c"
 #undef ccl_transport_plugin
 
@@ -11,7 +11,7 @@ ccl_transport_status no_fabric(const ccl_transport_setup *setup, void **state,
 
 const ccl_transport_table *ccl_transport_plugin(uint32_t version) {
     static ccl_transport_table table;
-    table = *sound_plugin(version);
-    SPOIL;
+    table = *working_plugin(version);
+    MUTATION;
     return &table;
 }

@@ -1,7 +1,7 @@
 /* A network plugin for NCCL over Unix sockets, for version 10 or 11 as VERSION says. It is as
  * awkward as the interface allows, and aborts when its caller breaks a rule.
  *
- * FAULT names a function that fails. With NEAT, closing in mid-request counts as a broken rule.
+ * FAULT names a function that fails. With STRICT_CLOSE, closing in mid-request counts as a broken rule.
  */
 #define _GNU_SOURCE
 #include <assert.h>
@@ -16,8 +16,8 @@
 #ifndef FAULT
 #define FAULT ""
 #endif
-#ifndef NEAT
-#define NEAT 0
+#ifndef STRICT_CLOSE
+#define STRICT_CLOSE 0
 #endif
 #if VERSION == 11
 #define CONTEXT void *context,
@@ -144,7 +144,7 @@ static int test(struct request *request, int *done, int *len) {
 }
 
 static int hang_up(struct connection *connection) {
-    assert(!connection->memory && (!NEAT || connection->posted == connection->finished));
+    assert(!connection->memory && (!STRICT_CLOSE || connection->posted == connection->finished));
     close(connection->socket);
     return free(connection), 0;
 }

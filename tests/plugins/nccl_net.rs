@@ -13,7 +13,7 @@ fn mock(flags: &[&str], name: &str) -> PathBuf {
     compile("tests/plugins/nccl_net.c", flags, name)
 }
 
-fn sound() -> PathBuf {
+fn working() -> PathBuf {
     mock(&["-DVERSION=11"], "mock.so")
 }
 
@@ -23,13 +23,13 @@ fn failing_in(function: &str, name: &str) -> PathBuf {
 
 #[test]
 fn the_adapter_conforms() {
-    Ranks::new(1).env("NCCL_NET_PLUGIN", sound()).run(|_| check_conformance("nccl-net"));
+    Ranks::new(1).env("NCCL_NET_PLUGIN", working()).run(|_| check_conformance("nccl-net"));
 }
 
 #[test]
 fn version_10_is_found_by_its_suffix_after_one_that_is_missing() {
     let (file, placement) =
-        (mock(&["-DVERSION=10", "-DNEAT=1"], "libnccl-net-mock.so"), [0, 0, 1, 1]);
+        (mock(&["-DVERSION=10", "-DSTRICT_CLOSE=1"], "libnccl-net-mock.so"), [0, 0, 1, 1]);
     let ranks = on_hosts(&placement).env("LD_LIBRARY_PATH", file.parent().unwrap());
     ranks
         .env("NCCL_NET_PLUGIN", "absent, mock")
@@ -38,7 +38,7 @@ fn version_10_is_found_by_its_suffix_after_one_that_is_missing() {
 
 #[test]
 fn version_11_is_found_under_the_usual_name() {
-    let file = mock(&["-DVERSION=11", "-DNEAT=1"], "libnccl-net.so");
+    let file = mock(&["-DVERSION=11", "-DSTRICT_CLOSE=1"], "libnccl-net.so");
     let ranks = on_hosts(&[0, 1, 2]).env("LD_LIBRARY_PATH", file.parent().unwrap());
     ranks.env("NCCL_IB_DISABLE", "1").run(|_| check_collectives(|_| "nccl-net"));
 }
@@ -56,7 +56,7 @@ fn an_installed_plugin_is_passed_over_if_it_cannot_start_or_is_not_wanted() {
 
 #[test]
 fn a_killed_rank_is_named() {
-    check_death(on_hosts(&[0, 1, 2]).env("NCCL_NET_PLUGIN", sound()), "nccl-net");
+    check_death(on_hosts(&[0, 1, 2]).env("NCCL_NET_PLUGIN", working()), "nccl-net");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The verbs transport. `cargo xtask test verbs` runs the ignored tests in a guest whose cards are
+//! The verbs transport. `cargo xtask test verbs` runs the ignored tests in a guest whose NICs are
 //! `rxe0` (192.0.2.10) and `rxe1` (192.0.2.11).
 
 use std::path::Path;
@@ -71,7 +71,7 @@ fn a_killed_rank_is_named() {
 #[ignore = "needs Soft-RoCE"]
 fn a_cut_cable_is_an_error_that_names_the_ports() {
     let cable =
-        |state| Process::run(Command::new("ip").args(["link", "set", "cable1"]).args(state));
+        |state| Process::run(Command::new("ip").args(["link", "set", "port1"]).args(state));
     let ranks =
         on_hosts(&[0, 1]).rank_env(0, "NCCL_IB_HCA", "rxe0").rank_env(1, "NCCL_IB_HCA", "rxe1");
     let body = |_| {
@@ -118,7 +118,7 @@ fn memory_that_comes_back_at_the_same_address_is_registered_anew() {
 /// Host memory stands in for a GPU's, so this shows the logic and nothing of GPUDirect.
 #[test]
 #[ignore = "needs Soft-RoCE"]
-fn memory_registered_as_a_device_is_filled_by_the_card() {
+fn memory_registered_as_a_device_is_filled_by_the_nic() {
     const LEN: usize = 100;
     let catalog = Catalog::load(&Settings::default()).unwrap();
     let open = |rank| catalog.open("ib", &Identity::new(rank, 2, [0; 16], [1; 16])).unwrap();

@@ -1,4 +1,4 @@
-//! Hosts that are network namespaces, each joined by a veth cable to a switch.
+//! Hosts that are network namespaces, each joined by a veth pair to a switch.
 //!
 //! The namespaces have no names. They last as long as their descriptors and processes, so even a
 //! killed test leaves nothing behind, and the machine's own network is never touched.
@@ -106,7 +106,7 @@ impl Hosts {
     }
 
     /// Undoes [`Hosts::cut`].
-    pub fn mend(&self, name: &str, host: usize) {
+    pub fn restore(&self, name: &str, host: usize) {
         self.on_switch(&format!("ip link set dev {name}-{host} master {name}"));
     }
 

@@ -76,11 +76,11 @@ impl Process {
     /// Waits until it has printed `text`, to either stream.
     pub fn wait_for(&mut self, text: &str) {
         loop {
-            let hopeless = self.status().is_some() || self.is_overdue();
+            let cannot_print = self.status().is_some() || self.is_overdue();
             if self.stdout().contains(text) || self.stderr().contains(text) {
                 return;
             }
-            assert!(!hopeless, "the process never printed {text:?}\n{self}");
+            assert!(!cannot_print, "the process never printed {text:?}\n{self}");
             sleep(POLL);
         }
     }

@@ -19,7 +19,7 @@ thread_local! {
     static JOBS_SO_FAR: Cell<usize> = const { Cell::new(0) };
 }
 
-/// A job to be. Each rank gets what `ccl run` would give it, so `from_env` works there.
+/// A job that has not started yet. Each rank gets what `ccl run` would give it, so `from_env` works there.
 ///
 /// Every rank runs the test from its top, passes over earlier jobs, runs its body and exits. So
 /// call this on the test's own thread, and keep side effects out of the code before it or behind

@@ -59,7 +59,7 @@ pub struct Case {
     pub in_place: Option<bool>,
 }
 
-/// `cases` random cases with buffers of up to `most_bytes`. The kinds take turns.
+/// `cases` random cases with buffers of up to `most_bytes`. The kinds alternate.
 pub fn sweep(seed: u64, ranks: usize, cases: usize, most_bytes: usize) -> Vec<Case> {
     let mut random = Random::new(&[seed, ranks as u64]);
     let case = |&kind| Case::random(&mut random, ranks, kind, most_bytes);

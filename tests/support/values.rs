@@ -144,7 +144,7 @@ impl Values {
         let exact_up_to = 2_usize << float.fraction_bits;
         let mut room = exact_up_to;
         let mut column = vec![0.0; self.ranks];
-        // Where room is short, the ranks take turns at being served first.
+        // If the type has too few bits for all ranks to contribute, the first rank rotates.
         let first = random.below(self.ranks);
         for turn in 0..self.ranks {
             let rank = (first + turn) % self.ranks;

@@ -60,14 +60,14 @@ static void *symbol(void *from, const char *name) {
 
 static struct {
     unique_id id;
-    atomic_long arrivals;
+    atomic_long arpair;
     double values[MAX_RANKS];
 } *shared;
 
 static void barrier(void) {
     static long expected;
     expected += ranks;
-    for (shared->arrivals++; shared->arrivals < expected;) sched_yield();
+    for (shared->arpair++; shared->arpair < expected;) sched_yield();
 }
 
 static double largest(double value) {
@@ -265,8 +265,8 @@ static void set_default(const char *name, int value) {
     setenv(name, text, 0);
 }
 
-// Ranks that share a card need these, and get equal shares of it whatever the library.
-static void share_card(int device, int sharers) {
+// Ranks that share a GPU need these, and get equal shares of it whatever the library.
+static void share_gpu(int device, int sharers) {
     // Over TCP, more blocks make NCCL slower, and ccl uses no more.
     int multiprocessors, blocks = hosts > 1 ? 4 : 64;
     CUDA(cuDeviceGetAttribute, &multiprocessors, 16, device);
@@ -288,7 +288,7 @@ static void run_rank(const char *path, const char *label, char **arguments) {
     CUDA(cuCtxSetCurrent, context);
     CUDA(cuStreamCreate, &stream, 1);
     CUDA(cuMemAllocHost_v2, &read_back, (size_t)READ_BYTES);
-    if (ranks > devices) share_card(me % devices, (ranks + devices - 1) / devices);
+    if (ranks > devices) share_gpu(me % devices, (ranks + devices - 1) / devices);
     if (hosts > 1) set_default("NCCL_HOSTID", me * hosts / ranks);
     set_default("NCCL_IB_DISABLE", 1);
     setenv("NCCL_SOCKET_IFNAME", "=lo", 1);

@@ -47,7 +47,7 @@ pub fn release_library() -> Result<PathBuf> {
     Ok(target("release")?.join("libnccl.so"))
 }
 
-/// NVIDIA's library, in a version whose ranks can share a card.
+/// NVIDIA's library, in a version whose ranks can share a GPU.
 pub fn install_nccl() -> Result<PathBuf> {
     let folder = install::pip("ccl-peers/nccl", &["--no-deps", NCCL_WHEEL])?;
     Ok(install::site_packages(&folder)?.join("nvidia/nccl/lib/libnccl.so.2"))

@@ -1,4 +1,4 @@
-//! The GPU tests, on a real card or on the emulated one.
+//! The GPU tests, on a real GPU or on the emulated one.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -31,7 +31,7 @@ pub fn emulated_driver() -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// This checks the logic of kernels and host code, and says nothing about a real card.
+/// This checks the logic of kernels and host code, and says nothing about a real GPU.
 pub fn test_emulated() -> Result<Outcome> {
     let mut tests = tests()?;
     tests.args(["--skip", "above_32_bits"]);

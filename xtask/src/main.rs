@@ -32,7 +32,7 @@ use clap::Parser;
 enum Task {
     /// Install what the tests need, and run them
     Test(test::Args),
-    /// Run a program in an emulated machine that has Soft-RoCE cards
+    /// Run a program in an emulated machine that has Soft-RoCE NICs
     Guest(guest::Args),
     /// Tell what happens in one job of the deterministic simulator
     Replay(simulator::Args),

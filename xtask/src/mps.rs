@@ -11,14 +11,14 @@ use crate::shell::{Run, command, which};
 
 const MPS_CONTROL: &str = "nvidia-cuda-mps-control";
 
-/// A private MPS daemon, where MPS is installed. Without one, processes that share a card take
+/// A private MPS daemon, where MPS is installed. Without one, processes that share a GPU take
 /// turns, and each exchange between them lasts milliseconds.
 pub struct Mps(Option<PathBuf>);
 
 impl Mps {
     pub fn start() -> Result<Self> {
         if which(MPS_CONTROL).is_none() {
-            eprintln!("{MPS_CONTROL} is not installed, so ranks that share a card will be slow");
+            eprintln!("{MPS_CONTROL} is not installed, so ranks that share a GPU will be slow");
             return Ok(Self(None));
         }
         // It holds a socket, whose path must be short.

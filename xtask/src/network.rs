@@ -6,7 +6,7 @@ use crate::shell::{Run, command};
 use crate::suite::Outcome;
 use crate::{cargo, install};
 
-/// Installs what hosts need, or gives a suite's outcome if this process cannot make any.
+/// Installs what network namespaces need. Returns a skip if this process may not create them.
 pub fn prepare_hosts() -> Result<Option<Outcome>> {
     if !command("unshare").args(["--net", "true"]).succeeds() {
         return Ok(Some(Outcome::Skipped("only root can make network namespaces".into())));
@@ -23,7 +23,7 @@ pub fn test() -> Result<Outcome> {
     with_hosts(&["--test", "network", "--test", "failures", "--", "--ignored", "--skip", "scale::"])
 }
 
-/// It has the machine to itself, or it would starve the other tests.
+/// A suite of its own, since its 256 processes would starve tests that ran beside it.
 pub fn scale() -> Result<Outcome> {
     with_hosts(&["--test", "network", "--", "--ignored", "--nocapture", "scale::"])
 }

@@ -10,7 +10,7 @@ use crate::cargo::{self, count_tests};
 use crate::shell::{Run, command, root, target};
 use crate::suite::Outcome;
 
-/// Turns `cargo` to the example `name`.
+/// Makes `cargo` work on the example `name`, whose formatting this checks first.
 fn in_example(name: &str, mut cargo: Command) -> Result<Command> {
     let folder = root().join("examples").join(name);
     // The workspace's versions are then used, and most of them are built already.
@@ -47,7 +47,7 @@ pub fn candle() -> Result<Outcome> {
 
 /// It has no `[patch]`, so it also shows that the `cuda` feature works on cust as published.
 pub fn cudarc() -> Result<Outcome> {
-    // Of a toolkit, cust needs only something that leads the linker to the driver.
+    // cust needs only libcuda.so from a toolkit. A linker script that names the driver will do.
     fs::write(target("toolkit/lib64")?.join("libcuda.so"), "INPUT(libcuda.so.1)\n")?;
     let mut cargo = cargo::cargo("build")?;
     cargo.env("CUDA_LIBRARY_PATH", target("toolkit")?);

@@ -25,6 +25,6 @@ pub fn test() -> Result<Outcome> {
 
 pub fn replay(args: &Args) -> Result<()> {
     let outcome = ignored(&["simulator::tests::replay"], Some(args.seed))?;
-    anyhow::ensure!(outcome == Outcome::PASSED, "seed {} breaks a promise", args.seed);
+    anyhow::ensure!(outcome == Outcome::PASSED, "seed {} violates an invariant", args.seed);
     Ok(())
 }

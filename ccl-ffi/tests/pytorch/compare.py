@@ -23,7 +23,7 @@ SURVIVE_ABORTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
 
 
 def sharing_settings(blocks):
-    """What NCCL needs to share one card. ccl is given the same blocks."""
+    """What NCCL needs to share one GPU. ccl is given the same blocks."""
     return {
         "NCCL_MULTI_RANK_GPU_ENABLE": "1",
         "NCCL_NVLS_ENABLE": "0",
@@ -35,7 +35,7 @@ def sharing_settings(blocks):
 
 
 class Job:
-    """Ranks that load PyTorch at once, and keep off the GPU until it is their turn."""
+    """Ranks that load PyTorch at once, and leave the GPU alone until the job is run."""
 
     def __init__(self, part, library, ranks, scratch, settings):
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
@@ -78,7 +78,7 @@ def losses_agree(ours, theirs):
     return len(ours) == len(theirs) > 0 and all(close) and ours[-1] < 0.9 * ours[0]
 
 
-def judge(part, ranks, results):
+def compare_results(part, ranks, results):
     """Yields each check's name and outcome, and prints the times. ccl's result is the first."""
     for name, (findings, ended_well) in zip(("ccl", "nccl"), results):
         yield f"{name}_is_loaded", findings.get("library") == name
@@ -120,9 +120,9 @@ def main():
         }
         for job in sum(jobs.values(), []):
             job.await_start()
-        for (part, ranks), rivals in jobs.items():
-            results = [job.run(arguments.deadline) for job in rivals]
-            for name, passed in judge(part, ranks, results):
+        for (part, ranks), pair in jobs.items():
+            results = [job.run(arguments.deadline) for job in pair]
+            for name, passed in compare_results(part, ranks, results):
                 print(
                     f"test {part}_on_{ranks}::{name} ... {'ok' if passed else 'FAILED'}", flush=True
                 )

@@ -18,7 +18,7 @@ type Message = (Signature, Vec<u8>);
 
 static QUEUES: Mutex<BTreeMap<Route, VecDeque<Message>>> = Mutex::new(BTreeMap::new());
 /// By round and rank.
-static NOTICES: Mutex<BTreeMap<(usize, usize), Vec<u8>>> = Mutex::new(BTreeMap::new());
+static CONTRIBUTIONS: Mutex<BTreeMap<(usize, usize), Vec<u8>>> = Mutex::new(BTreeMap::new());
 
 struct Link {
     outward: Route,
@@ -104,19 +104,19 @@ unsafe impl Transport for Mailboxes {
     }
 }
 
-/// Each rank pins up a notice, and waits for the others'.
-pub struct Noticeboard {
+/// The bootstrap all-gather: each rank stores its bytes in a shared map, and waits for the others.
+pub struct SharedExchange {
     rank: usize,
     round: usize,
 }
 
-impl Noticeboard {
+impl SharedExchange {
     pub fn new(rank: usize) -> Self {
         Self { rank, round: 0 }
     }
 }
 
-impl Exchange for Noticeboard {
+impl Exchange for SharedExchange {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -127,11 +127,11 @@ impl Exchange for Noticeboard {
 
     fn all_gather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.round += 1;
-        NOTICES.lock().insert((self.round, self.rank), mine.to_vec());
+        CONTRIBUTIONS.lock().insert((self.round, self.rank), mine.to_vec());
         let round = (self.round, 0)..(self.round, RANKS);
-        while NOTICES.lock().range(round.clone()).count() < RANKS {
+        while CONTRIBUTIONS.lock().range(round.clone()).count() < RANKS {
             platform::relax();
         }
-        Ok(NOTICES.lock().range(round).map(|(_, notice)| notice.clone()).collect())
+        Ok(CONTRIBUTIONS.lock().range(round).map(|(_, bytes)| bytes.clone()).collect())
     }
 }

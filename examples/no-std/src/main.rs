@@ -18,7 +18,7 @@ use ccl_core::executor::Communicator;
 use ccl_core::plan::Planner;
 use ccl_core::transport::Identity;
 use ccl_core::{Call, Collective, Counts, DataType, Op, RawBuffers, Result, Router};
-use mailbox::{Mailboxes, Noticeboard};
+use mailbox::{Mailboxes, SharedExchange};
 
 const RANKS: usize = 3;
 /// Many messages' worth, so that the links fill up.
@@ -28,7 +28,7 @@ fn all_reduce(rank: usize, data: &mut [f32]) -> Result<()> {
     let identity = Identity::new(rank, RANKS, [0; 16], [0; 16]);
     let transport = Box::new(Mailboxes::new(rank));
     let (router, topology) =
-        Router::connect(vec![transport], &identity, &mut Noticeboard::new(rank))?;
+        Router::connect(vec![transport], &identity, &mut SharedExchange::new(rank))?;
     let mut comm =
         Communicator::new(rank, router, Planner::new(Arc::new(topology)), Arc::default());
 

@@ -50,7 +50,7 @@ pub fn print(text: &str) {
     unsafe { write(STANDARD_OUTPUT, text.as_ptr(), text.len()) };
 }
 
-/// Hands out a fixed array from front to back, and takes nothing back.
+/// A bump allocator over a fixed array. It never frees.
 struct Heap {
     bytes: UnsafeCell<[u8; HEAP_BYTES]>,
     used: AtomicUsize,

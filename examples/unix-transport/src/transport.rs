@@ -18,7 +18,7 @@ use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockTyp
 const HEADER: usize = size_of::<Signature>();
 const COST: LinkCost = LinkCost::typical(LinkClass::Network);
 const PACKET: usize = HEADER + COST.max_message as usize;
-/// With edges, a socket that is merely writable does not keep waking the rank.
+/// Edge-triggered, so a socket that is merely writable does not keep waking the rank.
 const EDGES: EpollFlags =
     EpollFlags::EPOLLIN.union(EpollFlags::EPOLLOUT).union(EpollFlags::EPOLLET);
 
@@ -157,7 +157,7 @@ unsafe impl Transport for UnixTransport {
     unsafe fn receive(&mut self, id: LinkId, _: Option<NonNull<[u8]>>) -> Result<Option<Arrival>> {
         let key @ (peer, _) = (self.links[id].peer, self.links[id].channel);
         if !self.inbound.contains_key(&key) {
-            // Look for the hang-up first: whatever the peer opened before it is then accepted.
+            // Check for a hang-up before accepting, so that no earlier connection is missed.
             let gone = self.links[id].hung_up();
             self.progress()?;
             if !self.inbound.contains_key(&key) {

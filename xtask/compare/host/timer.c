@@ -1,5 +1,5 @@
 // Times one library's collective on floats in host memory, and checks the results.
-// Usage: timer BOARD CORE CORE DISTANCE plain|own rotate|reuse COLLECTIVE BYTES...
+// Usage: timer SYNC_FILE CORE CORE DISTANCE plain|own rotate|reuse COLLECTIVE BYTES...
 //
 // It prints "time BYTES MICROSECONDS MOVED" for each size. BYTES is the size of the longer buffer,
 // and must divide into whole blocks. A hypervisor may move cores between chiplets, which outweighs
@@ -12,7 +12,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "board.h"
+#include "sync.h"
 #include "library.h"
 
 #define BATCH_SECONDS 0.008
@@ -20,7 +20,7 @@
 #define BATCHES 7
 #define BATCHES_OF_SLOW_CALLS 3
 #define MOST_REPEATS 20
-#define MOST_NAPS 600
+#define MAX_SLEEPS 600
 #define DISTANCE_SAMPLES 41
 #define DISTANCE_FACTOR 1.7
 #define POOL_FLOATS ((size_t)32 << 20)
@@ -77,16 +77,16 @@ static double time_batch(struct series *series, long calls) {
         if (++series->next == series->slots) series->next = 0;
     }
     series->calls += calls;
-    return board_most(seconds_now() - start) / calls;
+    return sync_max(seconds_now() - start) / calls;
 }
 
 static int is_in_place(void) {
-    double now = distance ? board_distance(cores) : 0;
+    double now = distance ? sync_core_latency(cores) : 0;
     return now <= DISTANCE_FACTOR * distance && distance <= DISTANCE_FACTOR * now;
 }
 
-// Idle cores are placed anew, some only after a long nap.
-static void nap(void) { usleep(500 << rand() % 8); }
+// Sleeps for a random time, so that the hypervisor may move the idle core.
+static void random_sleep(void) { usleep(500 << rand() % 8); }
 
 static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
@@ -103,9 +103,9 @@ static double median_time(struct series *series, int *moved) {
     time_batch(series, 1);
     while ((first = time_batch(series, calls)) * calls < BATCH_SECONDS) calls *= 2;
     int batches = first < SLOW_CALL_SECONDS ? BATCHES : BATCHES_OF_SLOW_CALLS;
-    int is_placed = is_in_place(), is_warm = is_placed, repeats = 0, naps = 0;
+    int is_placed = is_in_place(), is_warm = is_placed, repeats = 0, sleeps = 0;
     for (int done = 0; done < batches;) {
-        for (; !is_placed && naps < MOST_NAPS; naps++) nap(), is_placed = is_in_place();
+        for (; !is_placed && sleeps < MAX_SLEEPS; sleeps++) random_sleep(), is_placed = is_in_place();
         // Cores that have moved have cold caches.
         if (!is_warm) time_batch(series, calls);
         times[done] = time_batch(series, calls);
@@ -137,7 +137,7 @@ static void report(const struct collective *collective, size_t bytes, size_t poo
 
 static void report_distance(void) {
     double samples[DISTANCE_SAMPLES];
-    for (int i = 0; i < DISTANCE_SAMPLES; i++) nap(), samples[i] = board_distance(cores);
+    for (int i = 0; i < DISTANCE_SAMPLES; i++) random_sleep(), samples[i] = sync_core_latency(cores);
     if (me == 0) printf("distance %.0f\n", median(samples, DISTANCE_SAMPLES));
 }
 
@@ -161,7 +161,7 @@ static void report_sizes(int is_own, size_t pool, const char *name, char **sizes
 int main(int argc, char **argv) {
     require(argc == 4 || argc > 8, "see the usage at the top of timer.c");
     library_start(&me, &ranks);
-    board_open(argv[1], me, ranks);
+    sync_open(argv[1], me, ranks);
     cores[0] = atoi(argv[2]);
     cores[1] = atoi(argv[3]);
     if (argc == 4) {

@@ -29,7 +29,7 @@ pub struct Args {
     /// Split the ranks among this many host ids, which talk over loopback TCP
     #[arg(long, default_value = "1")]
     hosts: u8,
-    /// How often each contender runs
+    /// How often each library runs
     #[arg(long, default_value = "3", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// The last size
@@ -86,7 +86,7 @@ fn measure(args: &Args) -> Result<String> {
     Ok(csv)
 }
 
-/// The rounds of each contender, ours first.
+/// The rounds of each library, ours first.
 type Rounds = [Vec<f64>; 2];
 
 struct Report {
@@ -137,9 +137,9 @@ impl Report {
             let name =
                 if hosts > 1 { format!("{series} over TCP, {hosts} hosts") } else { series.into() };
             let results = report.series.entry(name.clone()).or_insert_with(|| Results::new(name));
-            for (contender, times) in [OURS, PEER].into_iter().zip(rounds) {
+            for (library, times) in [OURS, PEER].into_iter().zip(rounds) {
                 let times: Vec<_> = times.into_iter().map(|time| (bytes, time)).collect();
-                results.add(&format!("{ranks} ranks"), contender, &times);
+                results.add(&format!("{ranks} ranks"), library, &times);
             }
         }
         Ok(report)
@@ -148,9 +148,9 @@ impl Report {
     fn summary(&self) -> String {
         let mut text = format!("{PEER}'s time over ours, over all sizes and rank counts\n");
         for (name, results) in &self.series {
-            let leads = results.leads();
-            let mean = (leads.iter().map(|lead| lead.ln()).sum::<f64>() / leads.len() as f64).exp();
-            let worst = leads.into_iter().fold(f64::INFINITY, f64::min);
+            let speedups = results.speedups();
+            let mean = (speedups.iter().map(|it| it.ln()).sum::<f64>() / speedups.len() as f64).exp();
+            let worst = speedups.into_iter().fold(f64::INFINITY, f64::min);
             text += &format!("{name:<48} geometric mean {mean:.2}, worst size {worst:.2}\n");
         }
         for ((hosts, ranks), rounds) in &self.creation {

@@ -30,7 +30,7 @@ pub struct Args {
     /// Who allocates ccl's buffers
     #[arg(long, default_value = "plain", value_parser = ["plain", "ccl"])]
     memory: String,
-    /// How often each contender runs
+    /// How often each library runs
     #[arg(long, default_value = "5", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// The first size, in bytes
@@ -83,7 +83,7 @@ pub fn run(args: &Args) -> Result<()> {
     ));
     let is_chosen = |name: &&str| args.collectives.iter().any(|arg| arg == name || arg == "all");
     let mut moved = 0;
-    // The machine's speed drifts, so the contenders take turns.
+    // The machine's speed drifts, so the libraries alternate.
     for round in 1..=*rounds {
         for collective in COLLECTIVES.into_iter().filter(is_chosen) {
             eprintln!("round {round} of {rounds}: {collective}");

@@ -1,4 +1,4 @@
-//! Draws a comparison: for each table, the times on the left and our lead on the right.
+//! Draws a comparison: for each table, the times on the left and our speedup on the right.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ const HEADER_HEIGHT: f64 = 30.0;
 const TABLE_HEIGHT: f64 = 300.0;
 const PANEL_WIDTH: f64 = 360.0;
 const PANEL_HEIGHT: f64 = 220.0;
-/// Told apart with any colour vision.
+/// A palette that is safe for colour-blind readers.
 const COLOURS: [&str; 4] = ["#d55e00", "#0072b2", "#009e73", "#cc79a7"];
 
 pub fn svg(method: &str, tables: &[Table]) -> String {
@@ -21,7 +21,7 @@ pub fn svg(method: &str, tables: &[Table]) -> String {
     svg += &text(WIDTH / 2.0, 20.0, "middle", "#555", method);
     for (index, table) in tables.iter().enumerate() {
         let top = HEADER_HEIGHT + TABLE_HEIGHT * index as f64 + 35.0;
-        svg += &(times(table, top) + &leads(table, top));
+        svg += &(times(table, top) + &speedups(table, top));
     }
     svg + "</svg>\n"
 }
@@ -35,7 +35,7 @@ fn times(table: &Table, top: f64) -> String {
     let ticks =
         (low as i32..=high as i32).map(|power| (power.into(), 10_f64.powi(power).to_string()));
     let mut svg = panel.frame(&format!("{}: microseconds per call", table.name), ticks);
-    for (index, name) in table.contenders.iter().enumerate().rev() {
+    for (index, name) in table.libraries.iter().enumerate().rev() {
         let colour = COLOURS[index % COLOURS.len()];
         svg += &panel.curve(colour, |row| row.medians[index].log10());
         svg += &text(panel.left + 10.0, top + 16.0 * (index + 1) as f64, "start", colour, name);
@@ -43,19 +43,19 @@ fn times(table: &Table, top: f64) -> String {
     svg
 }
 
-fn leads(table: &Table, top: f64) -> String {
+fn speedups(table: &Table, top: f64) -> String {
     let rows = table.rows();
-    let most = rows.iter().map(Row::lead).fold(1.5, f64::max);
+    let most = rows.iter().map(Row::speedup).fold(1.5, f64::max);
     let step = (most / 4.0).ceil() / 2.0;
     let steps = (most / step).ceil();
     let panel = Panel { left: 510.0, top, rows: &rows, y: 0.0..steps * step };
     let ticks =
-        (0..=steps as u32).map(|i| f64::from(i) * step).map(|lead| (lead, format!("{lead}×")));
+        (0..=steps as u32).map(|i| f64::from(i) * step).map(|speedup| (speedup, format!("{speedup}×")));
     let title = format!("ccl's speed over the best peer's: mean {:.2}×", table.mean_lead());
-    panel.frame(&title, ticks) + &panel.rule(1.0, "black") + &panel.curve(COLOURS[0], Row::lead)
+    panel.frame(&title, ticks) + &panel.rule(1.0, "black") + &panel.curve(COLOURS[0], Row::speedup)
 }
 
-/// Sizes run across, on a logarithmic scale.
+/// The x axis is the size, on a logarithmic scale.
 struct Panel<'a> {
     left: f64,
     top: f64,

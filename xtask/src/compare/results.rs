@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::plot;
 use crate::shell::target;
 
-/// The contender that the others are peers of.
+/// The library that the others are compared with.
 pub const OURS: &str = "ccl";
 
 /// Times in microseconds.
@@ -22,15 +22,15 @@ pub struct Results {
 pub struct Table {
     pub name: String,
     /// Ours first.
-    pub contenders: Vec<&'static str>,
-    /// By size in bytes, contender and round.
+    pub libraries: Vec<&'static str>,
+    /// By size in bytes, library and round.
     times: BTreeMap<u64, Vec<Vec<f64>>>,
 }
 
 /// One size.
 pub struct Row {
     pub bytes: u64,
-    /// For each contender.
+    /// For each library.
     pub medians: Vec<f64>,
 }
 
@@ -42,7 +42,7 @@ impl Row {
     }
 
     /// The fastest peer's time over ours.
-    pub fn lead(&self) -> f64 {
+    pub fn speedup(&self) -> f64 {
         self.medians[self.best_peer()] / self.medians[0]
     }
 }
@@ -58,21 +58,21 @@ impl Table {
 
     /// The geometric mean over sizes.
     pub fn mean_lead(&self) -> f64 {
-        let logarithms: f64 = self.rows().iter().map(|row| row.lead().ln()).sum();
+        let logarithms: f64 = self.rows().iter().map(|row| row.speedup().ln()).sum();
         (logarithms / self.times.len() as f64).exp()
     }
 
     fn text(&self) -> String {
         let mut text = format!("\n{}, microseconds\n{:>10}", self.name, "size");
-        text.extend(self.contenders.iter().map(|name| format!("{name:>12}")));
+        text.extend(self.libraries.iter().map(|name| format!("{name:>12}")));
         text += "   best peer   its time / ours\n";
         let rows = self.rows();
         for row in &rows {
             text += &format!("{:>10}", size_label(row.bytes));
             text.extend(row.medians.iter().map(|time| format!("{time:>12.2}")));
-            text += &format!("{:>12}{:>18.2}\n", self.contenders[row.best_peer()], row.lead());
+            text += &format!("{:>12}{:>18.2}\n", self.libraries[row.best_peer()], row.speedup());
         }
-        let worst = rows.iter().map(Row::lead).fold(f64::INFINITY, f64::min);
+        let worst = rows.iter().map(Row::speedup).fold(f64::INFINITY, f64::min);
         text + &format!("geometric mean {:.2}, worst size {worst:.2}\n", self.mean_lead())
     }
 }
@@ -104,23 +104,23 @@ impl Results {
         Self { method, tables: Vec::new() }
     }
 
-    /// Adds one round of one contender to the table `name`. All must time the same sizes.
-    pub fn add(&mut self, name: &str, contender: &'static str, times: &[(u64, f64)]) {
-        let new = || Table { name: name.into(), contenders: vec![OURS], times: BTreeMap::new() };
+    /// Adds one round of one library to the table `name`. All must time the same sizes.
+    pub fn add(&mut self, name: &str, library: &'static str, times: &[(u64, f64)]) {
+        let new = || Table { name: name.into(), libraries: vec![OURS], times: BTreeMap::new() };
         let table = position_or_push(&mut self.tables, |table| table.name == name, new);
         let table = &mut self.tables[table];
         let column =
-            position_or_push(&mut table.contenders, |&name| name == contender, || contender);
+            position_or_push(&mut table.libraries, |&name| name == library, || library);
         for &(bytes, time) in times {
             let columns = table.times.entry(bytes).or_default();
-            columns.resize(table.contenders.len(), Vec::new());
+            columns.resize(table.libraries.len(), Vec::new());
             columns[column].push(time);
         }
     }
 
-    /// Our lead at each size of each table.
-    pub fn leads(&self) -> Vec<f64> {
-        self.tables.iter().flat_map(Table::rows).map(|row| row.lead()).collect()
+    /// Our speedup at each size of each table.
+    pub fn speedups(&self) -> Vec<f64> {
+        self.tables.iter().flat_map(Table::rows).map(|row| row.speedup()).collect()
     }
 
     /// Prints the tables, and writes `name`.csv and `name`.svg.
@@ -136,14 +136,14 @@ impl Results {
 
     fn csv(&self) -> String {
         let mut csv = String::from("collective,bytes,library,median_us,min_us,max_us\n");
-        for Table { name, contenders, times } in &self.tables {
+        for Table { name, libraries, times } in &self.tables {
             for (bytes, columns) in times {
-                for (contender, rounds) in contenders.iter().zip(columns) {
+                for (library, rounds) in libraries.iter().zip(columns) {
                     let least = rounds.iter().copied().fold(f64::INFINITY, f64::min);
                     let most = rounds.iter().copied().fold(0.0, f64::max);
                     let median = median(rounds.clone());
                     csv +=
-                        &format!("{name},{bytes},{contender},{median:.4},{least:.4},{most:.4}\n");
+                        &format!("{name},{bytes},{library},{median:.4},{least:.4},{most:.4}\n");
                 }
             }
         }
@@ -164,7 +164,7 @@ mod tests {
             results.add("x", "b", &[(8, 9.0), (1024, 5.0)]);
         }
         let table = &results.tables[0];
-        assert_eq!(table.rows().iter().map(Row::lead).collect::<Vec<_>>(), [8.0, 0.5]);
+        assert_eq!(table.rows().iter().map(Row::speedup).collect::<Vec<_>>(), [8.0, 0.5]);
         assert!(table.text().ends_with("geometric mean 2.00, worst size 0.50\n"));
         assert!(results.csv().contains("\nx,8,ccl,1.0000,1.0000,100.0000\n"));
         assert!(plot::svg("a < b", &results.tables).contains("a &lt; b"));

@@ -20,7 +20,7 @@ pub fn build(title: &str, arguments: &[OsString], folder: &Path, library: &str) 
     let timer = target("compare")?.join(format!("timer for {title}").replace(' ', "_"));
     let mut cc = command("cc");
     cc.args(["-O3", "-march=native", "-Wall", "-Wextra", "-o"]).arg(&timer);
-    cc.args(["timer.c", "board.c"].map(|file| sources().join(file))).args(arguments);
+    cc.args(["timer.c", "sync.c"].map(|file| sources().join(file))).args(arguments);
     cc.arg("-L").arg(folder).args(["-l", library, "-Xlinker", "-rpath", "-Xlinker"]);
     cc.arg(folder).run()?;
     Ok(timer)
@@ -28,11 +28,11 @@ pub fn build(title: &str, arguments: &[OsString], folder: &Path, library: &str) 
 
 /// Adds the arguments that every run starts with.
 fn prepare(launch: &mut Command) -> Result<()> {
-    let board = target("compare")?.join("board");
-    fs::write(&board, "")?;
+    let sync_file = target("compare")?.join("sync");
+    fs::write(&sync_file, "")?;
     let allowed = sched_getaffinity(Pid::from_raw(0))?;
     let cores = (0..CpuSet::count()).filter(|core| allowed.is_set(*core) == Ok(true));
-    launch.arg(board).args(cores.cycle().take(2).map(|core| core.to_string()));
+    launch.arg(sync_file).args(cores.cycle().take(2).map(|core| core.to_string()));
     Ok(())
 }
 
@@ -44,7 +44,7 @@ pub fn usual_distance(mut launch: Command) -> Result<u32> {
     distance.with_context(|| format!("the timer gave no distance:\n{output}"))
 }
 
-/// What every contender is asked to time.
+/// What every library is asked to time.
 pub struct Sweep<'a> {
     pub distance: u32,
     pub buffers: &'a str,

@@ -29,7 +29,7 @@ pub fn release() -> Result<Outcome> {
 struct Scratch(PathBuf);
 
 impl Scratch {
-    /// Programs that run here cannot load the `absent` libraries, as empty files hide them.
+    /// Empty files shadow the `absent` libraries, so that programs run here cannot load them.
     fn new(absent: &[&str]) -> Result<Self> {
         let scratch =
             Self(command("mktemp").args(["-d", "-t", "ccl-XXXXXX"]).read()?.trim().into());
@@ -91,7 +91,7 @@ impl Scratch {
             let mut compiler = self.command("cc");
             compiler.arg(sources.join("sum.c")).args(flags.split_whitespace());
             compiler.arg("-o").arg(build.join(name)).env_remove("LD_LIBRARY_PATH").run()?;
-            // Nothing but `ccl exec` tells this one where the library is.
+            // This program has no rpath, so it finds the library only through `ccl exec`.
             self.sum(ccl, &[ccl, "exec".as_ref(), &build.join(name)])?;
         }
         let mut cmake = command("cmake");

@@ -118,12 +118,12 @@ fn newest_glibc_symbol(binary: &Path) -> Result<u32> {
 }
 
 fn check_needs_only_libc(binary: &Path) -> Result<()> {
-    let everywhere = ["libc.", "libm.", "libdl.", "librt.", "libpthread.", "libgcc_s.", "ld-linux"];
+    let system_libraries = ["libc.", "libm.", "libdl.", "librt.", "libpthread.", "libgcc_s.", "ld-linux"];
     let section = command("readelf").arg("--dynamic").arg(binary).read()?;
     let needed = section.lines().filter(|line| line.contains("(NEEDED)"));
     for name in needed.filter_map(|line| line.split(['[', ']']).nth(1)) {
-        let is_everywhere = everywhere.iter().any(|start| name.starts_with(start));
-        ensure!(is_everywhere, "{} would not start without {name}", binary.display());
+        let is_system_library = system_libraries.iter().any(|start| name.starts_with(start));
+        ensure!(is_system_library, "{} would not start without {name}", binary.display());
     }
     Ok(())
 }

@@ -20,7 +20,7 @@ pub fn pack(tree: &Path, glibc: u32, out: &Path) -> Result<PathBuf> {
     for file in ["__init__.py", "__main__.py"] {
         fs::copy(root().join("packaging/python/ccl").join(file), package.join(file))?;
     }
-    // A wheel cannot hold a link, and to the linker this script is as good.
+    // A wheel cannot hold a symlink, so a linker script takes its place.
     fs::remove_file(package.join("lib/libnccl.so"))?;
     fs::write(package.join("lib/libnccl.so"), "INPUT(libnccl.so.2)\n")?;
 

@@ -1,4 +1,4 @@
-//! The guest's kernel, first file system and emulator, from Debian's packages. They are unpacked
+//! The guest's kernel, initramfs and emulator, from Debian's packages. They are unpacked
 //! into the cache, since installing them would change how this machine boots.
 
 use std::fs;
@@ -23,8 +23,8 @@ const MODULES: [&str; 8] = [
     "rdma_rxe",
 ];
 
-/// Why this machine cannot have the guest, if it cannot.
-pub fn obstacle() -> Option<&'static str> {
+/// Why the guest cannot run on this machine, or `None` if it can.
+pub fn unsupported_reason() -> Option<&'static str> {
     let is_debian = fs::read_to_string("/etc/os-release")
         .is_ok_and(|release| release.lines().any(|line| line == "ID=debian"));
     (!is_debian || !cfg!(target_arch = "x86_64")).then_some("the guest needs Debian on x86-64")
@@ -103,7 +103,7 @@ fn add_after_its_needs<'a>(file: &'a str, dependencies: &'a str, ordered: &mut V
     }
 }
 
-/// Packs the first file system, with the checkout's `init`, into `archive`.
+/// Packs the initramfs, with the checkout's `init`, into `archive`.
 pub fn pack(image: &Path, archive: &Path) -> Result<()> {
     let script = r#"for folder in "$1" "$2"; do cd "$folder"; find . | "$1/busybox" cpio -o -H newc
                     done >"$3" 2>/dev/null"#;

@@ -1,4 +1,4 @@
-//! An emulated machine with two Soft-RoCE cards, `rxe0` and `rxe1`, on one switch of its own.
+//! An emulated machine with two Soft-RoCE NICs, `rxe0` and `rxe1`, on one switch of its own.
 
 mod image;
 
@@ -12,7 +12,7 @@ use crate::cargo;
 use crate::shell::{Run, command, target};
 use crate::suite::Outcome;
 
-/// Only a hang should reach it.
+/// The guest's timeout. Only a hang should reach it.
 const LIMIT_SECONDS: &str = "900";
 
 #[derive(clap::Args)]
@@ -24,8 +24,8 @@ pub struct Args {
 
 /// The suite `verbs`.
 pub fn test() -> Result<Outcome> {
-    if let Some(obstacle) = image::obstacle() {
-        return Ok(Outcome::Skipped(obstacle.into()));
+    if let Some(reason) = image::unsupported_reason() {
+        return Ok(Outcome::Skipped(reason.into()));
     }
     // Tests alone do not build the plugin. With them, it shares their dependencies' features.
     cargo::workspace("build")?.args(["--lib", "--tests"]).run()?;
@@ -37,8 +37,8 @@ pub fn test() -> Result<Outcome> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    if let Some(obstacle) = image::obstacle() {
-        bail!(obstacle);
+    if let Some(reason) = image::unsupported_reason() {
+        bail!(reason);
     }
     let (image, job) = (image::prepare()?, target(&format!("guest/{}", process::id()))?);
     fs::write(job.join("command"), script(&args.command)?)?;
@@ -63,7 +63,7 @@ fn script(words: &[String]) -> Result<String> {
     Ok(format!("ulimit -l unlimited; cd {folder} && exec env {}\n", words.join(" ")))
 }
 
-/// It runs in the folder `job`, and gives the guest no network card that leads outside.
+/// It runs in the folder `job`, and gives the guest no NIC that leads outside.
 fn emulator(image: &Path, job: &Path) -> Command {
     let part = |path: &str| image.join("emulator").join(path);
     let libraries = [part("usr/lib/x86_64-linux-gnu"), part("lib/x86_64-linux-gnu")];

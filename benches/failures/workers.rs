@@ -12,15 +12,15 @@ use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-/// Only a hang keeps all workers quiet for so long.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// If no worker reports for this long, the job hangs.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A time that all processes agree on.
 pub fn now() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap()
 }
 
-/// Tells the supervisor of `event`, in one piece, since all workers share one pipe.
+/// Reports `event` to the supervisor. It is one write, since all workers share one pipe.
 pub fn report(event: &str, numbers: impl IntoIterator<Item = u64>) {
     let head = [process::id().into(), now().as_nanos() as u64];
     let numbers: Vec<_> = head.into_iter().chain(numbers).map(|it| it.to_string()).collect();
@@ -44,7 +44,7 @@ impl Report {
     }
 }
 
-pub struct Crew {
+pub struct WorkerPool {
     pub ranks: usize,
     pub transport: String,
     workers: BTreeMap<u32, Child>,
@@ -53,7 +53,7 @@ pub struct Crew {
     folder: TempDir,
 }
 
-impl Crew {
+impl WorkerPool {
     pub fn new(ranks: usize, transport: &str) -> Self {
         let ((reader, pipe), (sender, reports)) = (io::pipe().unwrap(), channel());
         let mut lines = BufReader::new(reader).lines().map_while(Result::ok);
@@ -62,7 +62,7 @@ impl Crew {
         Self { ranks, transport, workers: BTreeMap::new(), pipe, reports, folder }
     }
 
-    /// Starts a worker, which is a rank of the first job if it is given one.
+    /// Starts a worker. With a `rank` it joins the initial job, and without one it is a spare.
     pub fn start(&mut self, role: &[&str], rank: Option<usize>) -> u32 {
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(role).args(["--ranks", &self.ranks.to_string()]);
@@ -102,7 +102,7 @@ impl Crew {
     }
 
     pub fn next(&mut self) -> Report {
-        let seconds = 0..PATIENCE.as_secs();
+        let seconds = 0..REPORT_TIMEOUT.as_secs();
         let report = seconds.into_iter().find_map(|_| {
             self.next_within(Duration::from_secs(1)).or_else(|| {
                 self.reap();
@@ -113,14 +113,14 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for WorkerPool {
     fn drop(&mut self) {
         self.workers.values_mut().for_each(|worker| _ = worker.kill());
         self.workers.values_mut().for_each(|worker| _ = worker.wait());
     }
 }
 
-/// The value that `share` of `values` do not exceed.
+/// The quantile at `share`, which is from 0 to 1.
 pub fn quantile(values: &mut [f64], share: f64) -> f64 {
     values.sort_by(f64::total_cmp);
     values[((values.len() - 1) as f64 * share).round() as usize]
