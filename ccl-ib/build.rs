@@ -1,6 +1,6 @@
 //! Generates the bindings from the system's libibverbs header.
 //!
-//! The `ibverbs-sys` crate would make every dependent compile all of rdma-core with CMake first.
+//! The `ibverbs-sys` crate is optional, as it makes dependents compile all of rdma-core with CMake.
 
 use std::env;
 use std::path::PathBuf;

@@ -16,22 +16,16 @@ pub struct Completion<'a>(&'a sys::ibv_wc);
 
 impl Completion<'_> {
     pub fn id(&self) -> u64 {
-        self.0.wr_id
+        self.0.wr_id()
     }
 
     pub fn immediate(&self) -> Option<u32> {
-        let has_immediate = self.0.wc_flags & sys::ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
-        // SAFETY: both fields of the union are 32-bit integers.
-        let immediate = unsafe { self.0.__bindgen_anon_1.imm_data };
-        (self.0.status == sys::ibv_wc_status::IBV_WC_SUCCESS && has_immediate).then_some(immediate)
+        self.0.imm_data()
     }
 
     /// What went wrong, if anything did.
     pub fn fault(&self) -> Option<String> {
-        let (status, vendor_code) = (self.0.status, self.0.vendor_err);
-        if status == sys::ibv_wc_status::IBV_WC_SUCCESS {
-            return None;
-        }
+        let (status, vendor_code) = self.0.error()?;
         // SAFETY: it gives a static string for any status.
         let text = unsafe { CStr::from_ptr(sys::ibv_wc_status_str(status)) }.to_string_lossy();
         Some(format!("{text} (status {status}, vendor code {vendor_code:#x})"))
