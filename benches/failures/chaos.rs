@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::workers::{WorkerPool, Report, mix, now, quantile};
+use crate::workers::{Report, WorkerPool, mix, now, quantile};
 
 /// The longest pause before a kill. It is about as long as a shrink and a grow together.
 const LONGEST_PAUSE_MICROS: u64 = 15_000;

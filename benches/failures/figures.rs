@@ -92,7 +92,8 @@ const SCENARIOS: &[Scenario] = &[
 pub fn run(pool: impl Fn() -> WorkerPool) {
     let start = |scenario: usize| {
         let mut pool = pool();
-        (0..pool.ranks).for_each(|rank| _ = pool.start(&["scenario-rank", &scenario.to_string()], Some(rank)));
+        (0..pool.ranks)
+            .for_each(|rank| _ = pool.start(&["scenario-rank", &scenario.to_string()], Some(rank)));
         pool
     };
     println!("from the event to the error on the last rank, in ms\n{:>46} {:>8}", "median", "most");

@@ -1,9 +1,9 @@
 //! Times failures and recovery with real processes, which are this program again.
 
 mod chaos;
-mod workers;
 mod figures;
 mod survivor;
+mod workers;
 
 use clap::{Parser, Subcommand};
 

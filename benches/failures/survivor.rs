@@ -9,7 +9,8 @@ use crate::workers::{mix, report};
 
 pub fn run(ranks: usize) {
     let is_initial_rank = Builder::is_launched();
-    let Some(mut comm) = (if is_initial_rank { Communicator::from_env().ok() } else { join_as_replacement() })
+    let Some(mut comm) =
+        (if is_initial_rank { Communicator::from_env().ok() } else { join_as_replacement() })
     else {
         return assert!(!is_initial_rank, "the first job did not form");
     };

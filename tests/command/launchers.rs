@@ -94,7 +94,12 @@ fn torchrun() {
     for (rendezvous, port) in [("--master-addr=127.0.0.1", 29400), ("--rdzv-backend=c10d", 29500)] {
         expect_two_jobs(3, "shm", |job| {
             let mut command = hosts.command(0, program("TEST_TORCHRUN"));
-            command.args(["--nproc-per-node=3", "--no-python", "--local-addr=127.0.0.1", rendezvous]);
+            command.args([
+                "--nproc-per-node=3",
+                "--no-python",
+                "--local-addr=127.0.0.1",
+                rendezvous,
+            ]);
             command.arg(format!("--rdzv-endpoint=127.0.0.1:{}", port + 10 * job));
             command
         });

@@ -70,8 +70,7 @@ fn a_killed_rank_is_named() {
 #[test]
 #[ignore = "needs Soft-RoCE"]
 fn a_cut_cable_is_an_error_that_names_the_ports() {
-    let cable =
-        |state| Process::run(Command::new("ip").args(["link", "set", "port1"]).args(state));
+    let cable = |state| Process::run(Command::new("ip").args(["link", "set", "port1"]).args(state));
     let ranks =
         on_hosts(&[0, 1]).rank_env(0, "NCCL_IB_HCA", "rxe0").rank_env(1, "NCCL_IB_HCA", "rxe1");
     let body = |_| {

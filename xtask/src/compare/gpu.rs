@@ -149,7 +149,8 @@ impl Report {
         let mut text = format!("{PEER}'s time over ours, over all sizes and rank counts\n");
         for (name, results) in &self.series {
             let speedups = results.speedups();
-            let mean = (speedups.iter().map(|it| it.ln()).sum::<f64>() / speedups.len() as f64).exp();
+            let mean =
+                (speedups.iter().map(|it| it.ln()).sum::<f64>() / speedups.len() as f64).exp();
             let worst = speedups.into_iter().fold(f64::INFINITY, f64::min);
             text += &format!("{name:<48} geometric mean {mean:.2}, worst size {worst:.2}\n");
         }

@@ -49,8 +49,9 @@ fn speedups(table: &Table, top: f64) -> String {
     let step = (most / 4.0).ceil() / 2.0;
     let steps = (most / step).ceil();
     let panel = Panel { left: 510.0, top, rows: &rows, y: 0.0..steps * step };
-    let ticks =
-        (0..=steps as u32).map(|i| f64::from(i) * step).map(|speedup| (speedup, format!("{speedup}×")));
+    let ticks = (0..=steps as u32)
+        .map(|i| f64::from(i) * step)
+        .map(|speedup| (speedup, format!("{speedup}×")));
     let title = format!("ccl's speed over the best peer's: mean {:.2}×", table.mean_lead());
     panel.frame(&title, ticks) + &panel.rule(1.0, "black") + &panel.curve(COLOURS[0], Row::speedup)
 }

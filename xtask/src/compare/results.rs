@@ -109,8 +109,7 @@ impl Results {
         let new = || Table { name: name.into(), libraries: vec![OURS], times: BTreeMap::new() };
         let table = position_or_push(&mut self.tables, |table| table.name == name, new);
         let table = &mut self.tables[table];
-        let column =
-            position_or_push(&mut table.libraries, |&name| name == library, || library);
+        let column = position_or_push(&mut table.libraries, |&name| name == library, || library);
         for &(bytes, time) in times {
             let columns = table.times.entry(bytes).or_default();
             columns.resize(table.libraries.len(), Vec::new());
@@ -142,8 +141,7 @@ impl Results {
                     let least = rounds.iter().copied().fold(f64::INFINITY, f64::min);
                     let most = rounds.iter().copied().fold(0.0, f64::max);
                     let median = median(rounds.clone());
-                    csv +=
-                        &format!("{name},{bytes},{library},{median:.4},{least:.4},{most:.4}\n");
+                    csv += &format!("{name},{bytes},{library},{median:.4},{least:.4},{most:.4}\n");
                 }
             }
         }
