@@ -20,6 +20,17 @@ fn the_example_conforms() {
     with_example(Ranks::new(1)).run(|_| check_conformance("c-unix"));
 }
 
+/// Its folder is searched before today's header, so the table and structs have the released layout.
+#[test]
+fn a_plugin_built_with_the_released_header_conforms_and_carries_a_job() {
+    let flags = ["-Itests/compatibility/c/include"];
+    let plugin = compile("examples/c-plugin/unix_socket.c", &flags, "c-unix.so");
+    let ranks =
+        |count| Ranks::new(count).env("CCL_PLUGINS", &plugin).env("CCL_TRANSPORT", "c-unix");
+    ranks(1).run(|_| check_conformance("c-unix"));
+    ranks(2).run(|_| check_collectives(|_| "c-unix"));
+}
+
 #[test]
 fn a_plugin_is_preferred_to_tcp_wherever_it_reaches() {
     let placement = [0, 0, 0, 1];
@@ -54,7 +65,8 @@ fn a_faulty_plugin_is_named_with_the_cause() {
         ("table.flush = NULL", "no `flush` function"),
         ("table.open = no_fabric", "the fabric is switched off"),
     ] {
-        let file = compile("tests/plugins/faulty.c", &[&format!("-DMUTATION={fault}")], "faulty.so");
+        let file =
+            compile("tests/plugins/faulty.c", &[&format!("-DMUTATION={fault}")], "faulty.so");
         let file = file.to_str().unwrap();
         refusal(&[("CCL_PLUGINS", file)], &[file, cause]);
     }

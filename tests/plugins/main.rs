@@ -32,7 +32,7 @@ fn compile(source: &str, flags: &[&str], name: &str) -> PathBuf {
         // Another test may be using the last build, so it is replaced in one step.
         let draft = tempfile::NamedTempFile::new_in(&folder).unwrap();
         let mut cc = Command::new("cc");
-        cc.args(["-shared", "-fPIC", "-Wall", "-Werror", "-Iccl-core/include", source]).args(flags);
+        cc.args(flags).args(["-shared", "-fPIC", "-Wall", "-Werror", "-Iccl-core/include", source]);
         Process::run(cc.arg("-o").arg(draft.path()).current_dir(env!("CARGO_MANIFEST_DIR")))
             .success();
         draft.persist(&library).unwrap();

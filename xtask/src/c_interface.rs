@@ -58,10 +58,7 @@ fn build() -> Result<PathBuf> {
     // With the tests selected, dependencies have the features that the other suites build.
     workspace("build")?.args(["--lib", "--tests"]).run()?;
     let folder = target("c-interface")?;
-    let library = folder.join("libnccl.so.2");
-    if !library.is_symlink() {
-        symlink("../debug/libnccl.so", &library)?;
-    }
+    let library = link_by_soname()?;
     let mut sources = Vec::new();
     for entry in fs::read_dir(root().join("ccl-ffi/tests"))? {
         sources.extend(Some(entry?.path()).filter(|path| path.extension() == Some("c".as_ref())));
@@ -80,7 +77,22 @@ fn build() -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// The headers serve old C and C++ too.
+/// A link to the test build of the library, under the name that the loader looks for.
+pub fn link_by_soname() -> Result<PathBuf> {
+    let library = target("c-interface")?.join("libnccl.so.2");
+    if !library.is_symlink() {
+        symlink("../debug/libnccl.so", &library)?;
+    }
+    Ok(library)
+}
+
+/// The names that a shared library exports.
+pub fn exports(library: &Path) -> Result<BTreeSet<String>> {
+    let table = command("nm").args(["--dynamic", "--defined-only"]).arg(library).read()?;
+    Ok(table.lines().filter_map(|line| line.rsplit(' ').next()).map(String::from).collect())
+}
+
+/// The headers must also compile as C99 and as C++11.
 fn check_headers() -> Result<()> {
     for language in [["-xc", "-std=c99"], ["-xc++", "-std=c++11"]] {
         let checks = ["-pedantic", "-fsyntax-only", "ccl-ffi/include/ccl.h"];
@@ -92,8 +104,7 @@ fn check_headers() -> Result<()> {
 /// The library exports all that the headers declare, each of NCCL's calls twice, and no other kind
 /// of name.
 fn check_exports(library: &Path) -> Result<()> {
-    let table = command("nm").args(["--dynamic", "--defined-only"]).arg(library).read()?;
-    let exports: BTreeSet<_> = table.lines().filter_map(|line| line.rsplit(' ').next()).collect();
+    let exports = exports(library)?;
     for name in &exports {
         let has_twin = name.starts_with("nccl") && exports.contains(&*format!("p{name}"));
         ensure!(

@@ -13,13 +13,15 @@ use crate::install;
 use crate::shell::{Run, command, target};
 use crate::suite::Outcome;
 
-/// What the build scripts need from the system, by Debian's names.
-const BUILD_PACKAGES: &[&str] = &["g++", "libclang-dev", "libibverbs-dev", "pkg-config"];
+/// Installs what the build scripts need from the system.
+pub fn install_build_packages() -> Result<()> {
+    install::apt(&["g++", "libclang-dev", "libibverbs-dev", "pkg-config"])
+}
 
 /// `cargo SUBCOMMAND`, with all that any crate's build needs installed.
 pub fn cargo(subcommand: &str) -> Result<Command> {
     static NVCC: OnceLock<Result<PathBuf>> = OnceLock::new();
-    let nvcc = NVCC.get_or_init(|| install::apt(BUILD_PACKAGES).and_then(|()| install::nvcc()));
+    let nvcc = NVCC.get_or_init(|| install_build_packages().and_then(|()| install::nvcc()));
     let mut cargo = plain(subcommand);
     cargo.env("NVCC", nvcc.as_ref().map_err(|error| anyhow!("{error:#}"))?);
     Ok(cargo)

@@ -4,6 +4,8 @@ mod c_interface;
 mod cargo;
 mod chaos;
 mod compare;
+mod compatibility;
+mod dependents;
 mod dist;
 mod features;
 mod gpu;

@@ -1,7 +1,9 @@
 //! Every suite of `cargo xtask test`, in the order that they run.
 
 use crate::suite::Suite;
-use crate::{c_interface, cargo, dist, features, layers, lint, network, outside};
+use crate::{
+    c_interface, cargo, compatibility, dependents, dist, features, layers, lint, network, outside,
+};
 
 pub const SUITES: &[Suite] = &[
     Suite::new("fmt", "rustfmt", lint::rustfmt),
@@ -56,6 +58,9 @@ pub const SUITES: &[Suite] = &[
     Suite::new("cudarc", "GPU buffers of cudarc's", outside::cudarc).optional().needs_gpu(),
     Suite::new("features", "builds with few features", features::few),
     Suite::new("feature-sets", "every set of features", features::every_combination).optional(),
+    Suite::new("rust-api", "the released Rust API still compiles", compatibility::rust_api),
+    Suite::new("c-abi", "the released C headers and exports still hold", compatibility::c_abi),
+    Suite::new("dependents", "cargo package, and a user's crate on its output", dependents::test),
     Suite::new("packages", "an archive and a wheel of the test build", dist::check::quick),
     Suite::new("dist", "the real packages, and cargo install", dist::check::release).optional(),
 ];

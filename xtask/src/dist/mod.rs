@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use crate::cargo::cargo;
 use crate::shell::{Run, command, empty_folder, root, target};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Each binary, by cargo's name and by its place. Only the last may need libibverbs.
 const BINARIES: [(&str, &str); 3] = [
@@ -118,7 +118,8 @@ fn newest_glibc_symbol(binary: &Path) -> Result<u32> {
 }
 
 fn check_needs_only_libc(binary: &Path) -> Result<()> {
-    let system_libraries = ["libc.", "libm.", "libdl.", "librt.", "libpthread.", "libgcc_s.", "ld-linux"];
+    let system_libraries =
+        ["libc.", "libm.", "libdl.", "librt.", "libpthread.", "libgcc_s.", "ld-linux"];
     let section = command("readelf").arg("--dynamic").arg(binary).read()?;
     let needed = section.lines().filter(|line| line.contains("(NEEDED)"));
     for name in needed.filter_map(|line| line.split(['[', ']']).nth(1)) {
