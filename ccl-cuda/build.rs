@@ -1,32 +1,53 @@
 //! Compiles the kernels into a fatbin.
 
-use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
-/// Built unless `CCL_CUDA_ARCHS` says otherwise. The driver compiles its PTX for newer cards.
+/// Built unless `CCL_CUDA_ARCHS` says otherwise. The driver compiles its PTX for newer GPUs.
 const DEFAULT_ARCHITECTURE: u32 = 90;
-/// What `CCL_CUDA_ARCHS=all` builds, as far as the compiler can. Each also serves the later cards
+/// What `CCL_CUDA_ARCHS=all` builds, as far as the compiler can. Each also serves the later GPUs
 /// with the same major number.
 const ALL_ARCHITECTURES: &[u32] = &[70, 75, 80, 90, 100, 120];
 
+const NVCC_MISSING: &str = "ccl's GPU kernels need nvcc: put it on the PATH, or set NVCC or CUDA_HOME. \
+                            In a checkout, `cargo xtask test` fetches one";
+
 fn main() {
     println!("cargo:rerun-if-changed=kernels");
-    let nvcc = find_nvcc();
-    let architectures = architectures(&nvcc);
+    println!("cargo:rustc-check-cfg=cfg(without_nvcc)");
     let output = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let mut command = Command::new(&nvcc);
+    let fatbin = output.join("kernels.fatbin");
+    let architectures = match find_nvcc() {
+        Some(nvcc) => compile(&nvcc, &fatbin),
+        None => {
+            // Enough for `cargo check` and rustdoc. src/kernel/module.rs stops a real build.
+            fs::write(&fatbin, []).expect("OUT_DIR is writable");
+            println!("cargo:rustc-cfg=without_nvcc");
+            println!("cargo:rustc-env=CCL_NVCC_MISSING={NVCC_MISSING}");
+            // A path that never exists makes cargo run this again, and so find a new nvcc.
+            println!("cargo:rerun-if-changed={}", output.join("missing").display());
+            Vec::new()
+        }
+    };
+    let names: Vec<_> = architectures.iter().map(|sm| format!("sm_{sm}")).collect();
+    println!("cargo:rustc-env=CCL_BUILT_ARCHITECTURES={}", names.join(", "));
+}
+
+/// Returns the architectures that it compiled for.
+fn compile(nvcc: &Path, fatbin: &Path) -> Vec<u32> {
+    let architectures = architectures(nvcc);
+    let mut command = Command::new(nvcc);
     // Fused multiply-add would round differently from the host.
     command.args(["-std=c++17", "-fatbin", "-fmad=false", "-Wno-deprecated-gpu-targets"]);
     command.args(["-Xfatbin=-compress-all", "--threads=0"]);
     command.args(architectures.iter().map(|sm| format!("-gencode=arch=compute_{sm},code=sm_{sm}")));
     let newest = architectures.iter().max().expect("there is an architecture");
     command.arg(format!("-gencode=arch=compute_{newest},code=compute_{newest}"));
-    command.arg("-o").arg(output.join("kernels.fatbin")).arg("kernels/kernels.cu");
+    command.arg("-o").arg(fatbin).arg("kernels/kernels.cu");
     let status = command.status();
     assert!(status.is_ok_and(|it| it.success()), "{} cannot compile the kernels", nvcc.display());
-    let names: Vec<_> = architectures.iter().map(|sm| format!("sm_{sm}")).collect();
-    println!("cargo:rustc-env=CCL_BUILT_ARCHITECTURES={}", names.join(", "));
+    architectures
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -34,7 +55,7 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
-fn find_nvcc() -> PathBuf {
+fn find_nvcc() -> Option<PathBuf> {
     let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
     let homes = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable).map(PathBuf::from);
@@ -43,13 +64,10 @@ fn find_nvcc() -> PathBuf {
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = env::split_paths(&path).chain(homes.map(|home| home.join("bin")));
     let found = || folders.map(|folder| folder.join("nvcc")).find(|nvcc| nvcc.exists());
-    variable("NVCC").map(PathBuf::from).or_else(found).expect(
-        "the `cuda` feature needs nvcc: put it on the PATH, or set NVCC or CUDA_HOME. In a \
-         checkout, `cargo xtask test` fetches one",
-    )
+    variable("NVCC").map(PathBuf::from).or_else(found)
 }
 
-fn architectures(nvcc: &PathBuf) -> Vec<u32> {
+fn architectures(nvcc: &Path) -> Vec<u32> {
     let Some(list) = variable("CCL_CUDA_ARCHS") else {
         return vec![local_architecture().unwrap_or(DEFAULT_ARCHITECTURE)];
     };
@@ -67,7 +85,7 @@ fn architectures(nvcc: &PathBuf) -> Vec<u32> {
     list.split(',').map(parse).collect()
 }
 
-/// That of the first card in this machine.
+/// That of the first GPU in this machine.
 fn local_architecture() -> Option<u32> {
     let query = ["--query-gpu=compute_cap", "--format=csv,noheader"];
     let output = Command::new("nvidia-smi").args(query).output().ok()?;

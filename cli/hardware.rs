@@ -112,13 +112,13 @@ impl fmt::Display for Port {
 }
 
 /// The GPUs that this build has kernels for.
-#[cfg(feature = "cuda")]
+#[cfg(feature = "gpu")]
 pub const ARCHITECTURES: Option<&str> = Some(ccl::gpu::ARCHITECTURES);
-#[cfg(not(feature = "cuda"))]
+#[cfg(not(feature = "gpu"))]
 pub const ARCHITECTURES: Option<&str> = None;
 
 /// A GPU that this process may use.
-#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+#[cfg_attr(not(feature = "gpu"), allow(dead_code))]
 pub struct Gpu {
     pub name: String,
     pub bus_id: String,
@@ -127,7 +127,7 @@ pub struct Gpu {
 
 impl Gpu {
     /// In CUDA's order.
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "gpu")]
     pub fn all() -> ccl::Result<Vec<Self>> {
         let describe = |ordinal| {
             let device = ccl::gpu::Device::new(ordinal)?;
@@ -140,7 +140,7 @@ impl Gpu {
         (0..ccl::gpu::device_count()?).map(describe).collect()
     }
 
-    #[cfg(not(feature = "cuda"))]
+    #[cfg(not(feature = "gpu"))]
     pub fn all() -> ccl::Result<Vec<Self>> {
         let (problem, remedy) = ("this build has no GPU back end", "build with `--features cuda`");
         Err(ccl::Error::new(ccl::ErrorKind::Unavailable, problem, remedy))

@@ -27,7 +27,7 @@
 // Modules that share a layer do not import each other. `cargo xtask test layers` checks this.
 
 mod bootstrap;
-#[cfg(feature = "cuda")]
+#[cfg(feature = "gpu")]
 pub mod gpu;
 mod host;
 pub mod machine;

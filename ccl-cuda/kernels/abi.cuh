@@ -1,4 +1,5 @@
-// What the host and the kernels share. src/abi.rs mirrors this file, and documents the fields.
+// What the host and the kernels share. src/kernel/abi/mod.rs declares the same, with documentation.
+// A test there compares every field and constant.
 #pragma once
 
 using u8 = unsigned char;
@@ -9,24 +10,25 @@ using u64 = unsigned long long;
 constexpr u32 WARP = 32;
 constexpr u32 MAX_THREADS = 512;
 constexpr u32 INTERPRETER_THREADS = MAX_THREADS - WARP;
-constexpr u32 FLAGGED_THREADS = 512;
+constexpr u32 LL_THREADS = 512;
 constexpr u32 MAX_BLOCKS = 64;
-constexpr u32 STAGE_TEAMS = 2;
-constexpr u32 MESH_RANKS = 8;
+constexpr u32 SIMPLE_TEAMS = 2;
+constexpr u32 FUSED_RANKS = 8;
 constexpr u32 MAX_SOURCES = 255;
 constexpr u32 HEADER_BYTES = 128;
 constexpr u32 CREDIT_BYTES = 64;
-constexpr u32 GREETING_BYTES = 128;
-constexpr u32 TURN_BYTES = 32;
+constexpr u32 HANDSHAKE_BYTES = 128;
+constexpr u32 BARRIER_BYTES = 32;
 constexpr u32 CHUNK_ALIGN = 64;
-constexpr u32 ON_CARD_BYTES = 32 << 10;
+constexpr u32 ON_DEVICE_BYTES = 32 << 10;
 constexpr u32 BROKEN_LINK = ~0u;
 constexpr u32 INLINE_PROGRAM_BYTES = 1792;
 constexpr u32 SHORT_PROGRAM_BYTES = 416;
-constexpr u32 FLAGGED_CHUNK_BYTES = 4096;
-constexpr u32 FLAGGED_QUEUES = 16;
+constexpr u32 LL_CHUNK_BYTES = 4096;
+constexpr u32 LL_QUEUES = 16;
 constexpr u32 BULK_DEPTH = 2;
 constexpr u32 UPLOAD_BYTES = 4032;
+constexpr u32 BUFFER_REF_BYTES = 16;
 
 struct Signature {
   u32 sequence;
@@ -34,7 +36,7 @@ struct Signature {
   u64 count;
 };
 
-enum Fault : u32 { NO_FAULT, STOPPED, MISMATCH, DEPARTED, ABANDONED, TIMED_OUT, LINK_FAILED };
+enum Fault : u32 { NO_FAULT, STOPPED, MISMATCH, PEER_EXITED, PEER_FAILED, TIMED_OUT, LINK_FAILED };
 
 // One bit for each rank follows, which is set once that rank has left.
 struct Status {
@@ -50,31 +52,35 @@ struct Status {
   u64 peer;
 };
 
-struct Neighbour {
+struct LocalPeer {
   char* outgoing;
   char* incoming;
-  u32* abandoned;
+  u32* failed_peer;
   u64 rank;
 };
 
-// The neighbours follow.
+// The local peers follow.
 struct State {
   u32 failed;
   u32 blocks_ended;
   Status* status;
   u32* queue_counters;
-  u32* abandoned;
-  char* flagged;
-  u32 flagged_bytes;
+  u32* failed_peer;
+  char* ll;
+  u32 ll_bytes;
   u32 rank;
-  u64 neighbours;
+  u64 local_peers;
   u64 ended_before;
   u64 run;
   u32 sequence[MAX_BLOCKS];
-  u32 turn[MAX_BLOCKS * STAGE_TEAMS];
+  u32 epoch[MAX_BLOCKS * SIMPLE_TEAMS];
+  u32 direct_reads;
+  u32 direct_writes;
+  u32 direct_receives;
+  u32 unused;
 };
 
-struct Receipt {
+struct Completion {
   State* state;
   Status* status;
   u64 number;
@@ -88,8 +94,8 @@ enum Type : u8 { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2
 struct Arithmetic {
   u64 scalar;
   u32 ranks;
-  float share;
-  Type type;
+  float scale;
+  Type data_type;
   Op op;
   bool only_adds;
   bool scalar_is_address;
@@ -97,10 +103,10 @@ struct Arithmetic {
 };
 
 struct Collective {
-  Receipt receipt;
+  Completion completion;
   u64 count;
   u32 shape;
-  u32 neighbours;
+  u32 local_peers;
   Arithmetic arithmetic;
 };
 
@@ -109,45 +115,45 @@ struct Span {
   u64 bytes;
 };
 
-enum Pattern : u32 { EXCHANGE, SPREAD, ONE_SHOT, TWO_SHOTS };
+enum Pattern : u32 { EXCHANGE, REPLICATE, ONE_SHOT, TWO_SHOTS };
 
 struct Fused {
   Collective call;
   char* region;
-  u64 arena_stride;
+  u64 rank_stride;
   u64 longest;
   u32 rank;
   Pattern pattern;
-  u32 listeners;
+  u32 receivers;
   u32 slot_bytes;
   u32 team_threads;
   u32 contributors;
-  Span send[MESH_RANKS];
-  Span receive[MESH_RANKS];
+  Span send[FUSED_RANKS];
+  Span receive[FUSED_RANKS];
 };
 
-enum Access : u32 { PRIVATE, READABLE, WRITABLE, ON_CARD };
+enum Access : u32 { PRIVATE, READABLE, WRITABLE, ON_DEVICE };
 
 struct Offer {
   char* source;
   char* target;
 };
 
-struct Staged {
+struct Simple {
   Fused fused;
-  char* turns;
-  u32 stage_blocks;
+  char* epochs;
+  u32 max_blocks;
   u32 chunk_bytes;
   u32 direct_chunk_bytes;
   Access access;
   u64 teams;
-  Offer offers[MESH_RANKS];
+  Offer offers[FUSED_RANKS];
 };
 
 struct Link {
   char* ring;
   char* credits;
-  u64 twin;
+  u64 device_offset;
   u32 counters;
   u32 peer;
   u32 slot_bytes;
@@ -162,12 +168,12 @@ struct Program {
   alignas(8) char bytes[INLINE_BYTES];
 };
 
-enum Store : u8 { INPUT, OUTPUT, SCRATCH, INCOMING, OUTGOING };
+enum Location : u8 { INPUT, OUTPUT, SCRATCH, INCOMING, OUTGOING };
 enum Form : u8 { RAW, PARTIAL, FINAL };
 
 struct Operand {
   u32 index;
-  Store store;
+  Location location;
   Form form;
   u16 unused;
 };
@@ -179,7 +185,7 @@ struct Step {
   u16 sources;
   u16 destinations;
   Form result;
-  Store side;
+  Location side;
   u8 unused[6];
 };
 
@@ -221,7 +227,7 @@ struct Message {
   u64 count;
 };
 
-enum Way : u16 { SENDS, RECEIVES, TO_SELF };
+enum Direction : u16 { SENDS, RECEIVES, TO_SELF };
 
 struct Route {
   Link link;
@@ -231,12 +237,12 @@ struct Route {
   u32 first_team;
   u32 teams;
   u16 queues;
-  Way way;
+  Direction direction;
 };
 
 template <u32 INLINE_BYTES>
 struct MessagesUpTo {
-  Receipt receipt;
+  Completion completion;
   u32 routes;
   u32 team_threads;
   Program<INLINE_BYTES> program;
@@ -250,8 +256,3 @@ struct Upload {
   u64 words;
   u64 data[UPLOAD_BYTES / 8];
 };
-
-static_assert(sizeof(Status) == 80 && sizeof(State) == 840 && sizeof(Neighbour) == 32);
-static_assert(sizeof(Collective) == 80 && sizeof(Fused) == 384 && sizeof(Staged) == 544);
-static_assert(sizeof(Link) == 40 && sizeof(Step) == 24 && sizeof(Interpreted) == 1992);
-static_assert(sizeof(Message) == 40 && sizeof(Route) == 64 && sizeof(Messages) == 1856 && sizeof(FewMessages) == 480);

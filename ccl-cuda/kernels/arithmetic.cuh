@@ -48,7 +48,7 @@ struct Bfloat {
   INLINE static u16 narrow(float wide) { return __bfloat16_as_ushort(__float2bfloat16_rn(wide)); }
 };
 
-// Older cards convert 8-bit floats in software, which is too long to repeat at every use.
+// Older GPUs convert 8-bit floats in software, which is too long to repeat at every use.
 #if __CUDA_ARCH__ >= 890
 #define FP8_CONVERSION INLINE static
 #else
@@ -120,14 +120,14 @@ class Elements {
 
 // The sum of the first `count` units, in registers alone.
 template <class T, class Unit, u32 WIDTH>
-INLINE Unit add_up(const Unit (&units)[WIDTH], u32 count, float share) {
+INLINE Unit add_up(const Unit (&units)[WIDTH], u32 count, float scale) {
   Elements<T, Unit> sums;
   EACH_ELEMENT {
     typename T::Wide terms[WIDTH];
 #pragma unroll
     for (u32 k = 0; k < WIDTH; k++) {
       terms[k] = T::widen(Elements<T, Unit>(units[k]).get(i));
-      if constexpr (std::is_floating_point_v<typename T::Wide>) terms[k] *= share;
+      if constexpr (std::is_floating_point_v<typename T::Wide>) terms[k] *= scale;
     }
 #pragma unroll
     for (u32 stride = 1; stride < WIDTH; stride *= 2) {
@@ -142,10 +142,10 @@ INLINE Unit add_up(const Unit (&units)[WIDTH], u32 count, float share) {
 }
 
 template <class T>
-OUTLINED typename T::Wide average(typename T::Wide sum, u32 ranks, float share, bool is_signed) {
+OUTLINED typename T::Wide average(typename T::Wide sum, u32 ranks, float scale, bool is_signed) {
   using Wide = typename T::Wide;
   if constexpr (std::is_floating_point_v<Wide>) {
-    return sum / (Wide(ranks) * share);
+    return sum / (Wide(ranks) * scale);
   } else if (is_signed) {
     using Signed = std::make_signed_t<Wide>;
     return Signed(std::make_signed_t<typename T::Bits>(sum)) / Signed(ranks);
@@ -182,7 +182,7 @@ class Fold {
       EACH_ELEMENT top.of[i] = T::widen(T::narrow(top.of[i] * factor));
     }
     if constexpr (FLOATS) {
-      if (how.op == AVG && raw) EACH_ELEMENT top.of[i] *= how.share;
+      if (how.op == AVG && raw) EACH_ELEMENT top.of[i] *= how.scale;
     }
 #pragma unroll 1
     for (u32 leaves = ++added; depth && (last || leaves % 2 == 0); leaves /= 2) combine(stack[--depth]);
@@ -192,7 +192,7 @@ class Fold {
   INLINE Unit result(bool final) {
     // With a power of two, the shares of floats already add up to the average.
     if (how.op == AVG && final && (!FLOATS || how.ranks & (how.ranks - 1))) {
-      EACH_ELEMENT top.of[i] = average<T>(top.of[i], how.ranks, how.share, is_signed());
+      EACH_ELEMENT top.of[i] = average<T>(top.of[i], how.ranks, how.scale, is_signed());
     }
     Elements<T, Unit> elements;
     EACH_ELEMENT elements.set(i, T::narrow(top.of[i]));
@@ -200,7 +200,7 @@ class Fold {
   }
 
  private:
-  INLINE bool is_signed() const { return how.type == I8 || how.type == I16 || how.type == I32 || how.type == I64; }
+  INLINE bool is_signed() const { return how.data_type == I8 || how.data_type == I16 || how.data_type == I32 || how.data_type == I64; }
 
   INLINE void combine(Values left) {
     if (how.op == PROD) {

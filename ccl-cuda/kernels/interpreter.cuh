@@ -16,7 +16,7 @@ struct Chunk {
 };
 
 // The device's copy of ccl_core::schedule::Layout.
-OUTLINED Chunk chunk_of(const Interpreted& p, Tables tables, Store side, u32 block, u64 round) {
+OUTLINED Chunk chunk_of(const Interpreted& p, Tables tables, Location side, u32 block, u64 round) {
   u32 index = block / p.parts, part = block % p.parts;
   u64 start = index * p.segment_bytes, bytes = p.segment_bytes;
   if (p.ends[side]) {
@@ -35,7 +35,7 @@ OUTLINED Chunk chunk_of(const Interpreted& p, Tables tables, Store side, u32 blo
 // The device's copy of ccl_core::reduce::Reducer::is_copy.
 INLINE bool is_copy(const Arithmetic& how, Operand source, Form result) {
   if (source.form == FINAL || how.op < AVG) return true;
-  return how.op == AVG ? source.form == result || how.ranks == 1 : source.store != INPUT;
+  return how.op == AVG ? source.form == result || how.ranks == 1 : source.location != INPUT;
 }
 
 struct Kernel {
@@ -44,7 +44,7 @@ struct Kernel {
   const Launch& launch;
   Team team;
   // Where each operand of the current step is.
-  Place* places;
+  BufferRef* refs;
 
   INLINE Queue queue(u32 link) const { return {launch.state(), tables.at<Link>(p.links_at)[link], blockIdx.x}; }
 
@@ -65,12 +65,12 @@ struct Kernel {
 
   INLINE void move(const Step& step, Operand first, u32 bytes) const {
     bool copies = step.sources == 1 && is_copy(p.call.arithmetic, first, step.result);
-    if (copies && step.destinations == 1 && places[0].data == places[1].data) return;
+    if (copies && step.destinations == 1 && refs[0].data == refs[1].data) return;
     Move move{step.sources, step.destinations, copies, step.result == FINAL};
     u32 tile = tile_bytes(move);
 #pragma unroll 1
     for (u32 offset = team.warp() * tile; offset < bytes; offset += team.warps() * tile) {
-      move_tile(p.call.arithmetic, move, places, offset, min(tile, bytes - offset));
+      move_tile(p.call.arithmetic, move, refs, offset, min(tile, bytes - offset));
     }
   }
 
@@ -83,32 +83,32 @@ struct Kernel {
     bool ok = true;
     EACH_OPERAND {
       Operand operand = operands[k];
-      places[k] = {nullptr, operand.store < SCRATCH, operand.store == INPUT, operand.form == RAW};
-      if (!ok || operand.store < INCOMING) continue;
+      refs[k] = {nullptr, operand.location < SCRATCH, operand.location == INPUT, operand.form == RAW};
+      if (!ok || operand.location < INCOMING) continue;
       Queue link = queue(operand.index);
-      ok = places[k].data = operand.store == INCOMING ? link.receive(header) : link.reserve(header, link.link.depth);
+      ok = refs[k].data = operand.location == INCOMING ? link.receive(header) : link.reserve(header, link.link.depth);
     }
 #pragma unroll 1
     for (u32 piece = 0; piece < step.span; piece++) {
       u32 block = block_of(step, piece);
       EACH_OPERAND {
         Operand operand = operands[k];
-        if (operand.store == SCRATCH) {
+        if (operand.location == SCRATCH) {
           u64 lane = blockIdx.x * p.lanes + team.index;
-          places[k].data = p.scratch + lane * p.lane_scratch_bytes + u64(operand.index + piece) * p.chunk_bytes;
-        } else if (operand.store < SCRATCH) {
-          places[k].data = p.buffers[operand.store] + chunk_of(p, tables, operand.store, block, round).start;
+          refs[k].data = p.scratch + lane * p.lane_scratch_bytes + u64(operand.index + piece) * p.chunk_bytes;
+        } else if (operand.location < SCRATCH) {
+          refs[k].data = p.buffers[operand.location] + chunk_of(p, tables, operand.location, block, round).start;
         }
       }
       u32 bytes = step.span == 1 ? header.bytes : chunk_of(p, tables, step.side, block, round).bytes;
       if (!team.all(ok)) return false;
       move(step, operands[0], bytes);
       team.sync();
-      EACH_OPERAND places[k].data += bytes;
+      EACH_OPERAND refs[k].data += bytes;
     }
     EACH_OPERAND {
-      if (operands[k].store == INCOMING) queue(operands[k].index).give_back();
-      if (operands[k].store == OUTGOING) queue(operands[k].index).send(header);
+      if (operands[k].location == INCOMING) queue(operands[k].index).release();
+      if (operands[k].location == OUTGOING) queue(operands[k].index).send(header);
     }
     // The next step may give these queues to other threads.
     team.sync();
@@ -137,14 +137,14 @@ ENTRY(ccl_interpreter, Interpreted, INTERPRETER_THREADS + WARP) {
   Tables tables(p.program);
   Launch launch(p.call);
   launch.failed = __syncthreads_or(launch.failed);
-  // The warp after the last lane only greets.
+  // The warp after the last lane only does the handshake.
   if (Launch::in_last_warp()) {
-    launch.greet();
-    launch.check_greetings();
+    launch.send_handshake();
+    launch.check_handshakes();
   } else if (!launch.failed) {
     Team team(p.team_threads);
-    Place* places = reinterpret_cast<Place*>(dynamic_shared()) + team.index * p.widest_step;
-    interpreter::Kernel{p, tables, launch, team, places}.run();
+    BufferRef* refs = reinterpret_cast<BufferRef*>(dynamic_shared()) + team.index * p.widest_step;
+    interpreter::Kernel{p, tables, launch, team, refs}.run();
   }
   launch.finish();
 }

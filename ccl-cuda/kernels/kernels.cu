@@ -1,6 +1,6 @@
-// All kernels, as one module. src/kernels.rs lists the same names.
+// All kernels, as one module. src/kernel/module.rs lists the same names.
 
-#include "flagged.cuh"
 #include "interpreter.cuh"
+#include "ll.cuh"
 #include "messages.cuh"
-#include "staged.cuh"
+#include "simple.cuh"

@@ -1,125 +1,126 @@
 // What every launch does first and last.
 #pragma once
 
-#include "watch.cuh"
+#include "wait.cuh"
 
 // Tells other streams and the host when a launch outside a graph has ended.
 //
-// That delays the next launch by about two microseconds, so a launch leaves it to the next on its
-// stream if the host has issued one. Asking the host costs as much, so kernels keep its last answer.
+// A report delays the next launch by about two microseconds, so it is skipped if the host has already
+// issued a later launch on the same stream. Reading that from host memory costs as much, so kernels
+// cache the last value in the device's state.
 class Reporter {
-  // Kept in shared memory: the run of launches that this block knows of.
+  // Kept in shared memory: this block's copy of Status::run.
   INLINE static uint4& run() {
     __shared__ uint4 known;
     return known;
   }
 
-  INLINE static bool is_followed(const Receipt& receipt) { return u32(receipt.number) - run().x < run().y - run().x; }
+  INLINE static bool is_followed(const Completion& completion) { return u32(completion.number) - run().x < run().y - run().x; }
   INLINE static bool is_last_block() { return blockIdx.x == gridDim.x - 1; }
 
  public:
   // Returns once the launch before this one has ended.
-  INLINE static void begin(const Receipt& receipt) {
-    bool reports = threadIdx.x == 0 && receipt.number;
+  INLINE static void begin(const Completion& completion) {
+    bool reports = threadIdx.x == 0 && completion.number;
     if (reports) {
-      u64 known = peek_wide(&receipt.state->run);
+      u64 known = load_relaxed_64(&completion.state->run);
       run() = {u32(known), u32(known >> 32)};
-      if (is_last_block() && !is_followed(receipt)) start_fetch(&run(), &receipt.status->run);
+      if (is_last_block() && !is_followed(completion)) start_fetch(&run(), &completion.status->run);
     }
     await_predecessor();
-    if (reports && blockIdx.x == 0) receipt.state->ended_before = receipt.previous;
+    if (reports && blockIdx.x == 0) completion.state->ended_before = completion.previous;
   }
 
   // The block must have synchronised since its last store.
-  INLINE static void end(const Receipt& receipt) {
-    if (threadIdx.x != 0 || !receipt.number) return;
-    u32* blocks_ended = &receipt.state->blocks_ended;
+  INLINE static void end(const Completion& completion) {
+    if (threadIdx.x != 0 || !completion.number) return;
+    u32* blocks_ended = &completion.state->blocks_ended;
     await_fetch();
-    if (is_last_block()) poke_wide(&receipt.state->run, u64(run().y) << 32 | run().x);
-    if (is_followed(receipt)) {
+    if (is_last_block()) store_relaxed_64(&completion.state->run, u64(run().y) << 32 | run().x);
+    if (is_followed(completion)) {
       atomicAdd(blocks_ended, 1);
       return;
     }
     if (is_last_block()) {
-      while (gridDim.x > 1 && peek(blocks_ended) + 1 != u32(receipt.last_block)) {}
+      while (gridDim.x > 1 && load_relaxed(blocks_ended) + 1 != u32(completion.last_block)) {}
       fence();
-      poke_wide(&receipt.status->ended, receipt.number);
+      store_relaxed_64(&completion.status->ended, completion.number);
     }
-    count_up(blocks_ended);
+    increment_release(blocks_ended);
   }
 };
 
 // One collective's launch. Its number comes from device memory, so that a graph can replay it.
 //
-// The last warp of block 0 sends the call's signature to every rank that shares memory with this
-// one, and checks theirs. That catches ranks that disagree, whatever protocol each has picked. It
-// also shows that they have all finished the previous call, so two buffers in turn need no credits.
+// In the handshake, the last warp of block 0 sends the call's signature to every other rank of the P2P
+// domain, and checks theirs. That catches ranks that disagree, whatever protocol each has picked. It
+// also shows that they have all finished the previous call, so double buffering needs no credits.
 struct Launch {
   const Collective& call;
   u32 sequence;
   bool failed;
-  // In the last warp, the first that this thread greets.
-  Neighbour neighbour{};
+  // In the last warp, the first peer that this thread does the handshake with.
+  LocalPeer local_peer{};
 
   INLINE explicit Launch(const Collective& call) : call(call) {
-    if (in_last_warp() && threadIdx.x % WARP < call.neighbours) neighbour = neighbours_of(state())[threadIdx.x % WARP];
-    Reporter::begin(call.receipt);
+    if (in_last_warp() && threadIdx.x % WARP < call.local_peers) local_peer = local_peers_of(state())[threadIdx.x % WARP];
+    Reporter::begin(call.completion);
     sequence = __ldcg(&state()->sequence[blockIdx.x]) + 1;
     failed = __ldcg(&state()->failed);
   }
 
-  INLINE State* state() const { return call.receipt.state; }
+  INLINE State* state() const { return call.completion.state; }
   INLINE Signature signature() const { return {sequence, call.shape, call.count}; }
-  INLINE u32 stamp() const { return stamp_of(sequence); }
+  INLINE u32 flag() const { return flag_of(sequence); }
   INLINE u32 parity() const { return sequence & 1; }
   INLINE static bool in_last_warp() { return threadIdx.x >= blockDim.x - WARP; }
 
-  // With any access but PRIVATE, each greeting also carries that rank's entry of `offers`.
-  INLINE void greet(Access access = PRIVATE, const Offer* offers = nullptr) const {
+  // With any access but PRIVATE, each handshake also carries that rank's entry of `offers`.
+  INLINE void send_handshake(Access access = PRIVATE, const Offer* offers = nullptr) const {
     if (blockIdx.x != 0 || !in_last_warp()) return;
     if (sequence % SCRUB_PERIOD >= SCRUB_PERIOD - 2) scrub();
-    for (u32 i = threadIdx.x % WARP; i < call.neighbours; i += WARP) {
+    for (u32 i = threadIdx.x % WARP; i < call.local_peers; i += WARP) {
       if (failed) break;
-      Neighbour peer = neighbour_at(i);
-      char* at = peer.outgoing + parity() * GREETING_BYTES;
+      LocalPeer peer = local_peer_at(i);
+      char* at = peer.outgoing + parity() * HANDSHAKE_BYTES;
       if (access != PRIVATE) {
         Offer offer = offers[peer.rank];
-        Line::of(reinterpret_cast<u64>(offer.source), stamp()).write(at + Header::BYTES);
-        Line::of(reinterpret_cast<u64>(offer.target), stamp()).write(at + Header::BYTES + sizeof(Line));
+        Line::of(reinterpret_cast<u64>(offer.source), flag()).write(at + Header::BYTES);
+        Line::of(reinterpret_cast<u64>(offer.target), flag()).write(at + Header::BYTES + sizeof(Line));
       }
-      Header{signature(), 0, access}.write(at, stamp());
+      Header{signature(), 0, access}.write(at, flag());
     }
   }
 
-  INLINE bool check_greetings() const {
+  INLINE bool check_handshakes() const {
     bool agreed = !failed;
     if (blockIdx.x != 0 || !in_last_warp()) return agreed;
-    for (u32 i = threadIdx.x % WARP; agreed && i < call.neighbours; i += WARP) {
-      Neighbour peer = neighbour_at(i);
-      agreed = Header{signature(), 0}.expect(state(), incoming(peer), stamp(), u32(peer.rank));
+    for (u32 i = threadIdx.x % WARP; agreed && i < call.local_peers; i += WARP) {
+      LocalPeer peer = local_peer_at(i);
+      agreed = Header{signature(), 0}.expect(state(), incoming(peer), flag(), u32(peer.rank));
     }
     return __all_sync(~0u, agreed);
   }
 
-  // Checks the greeting of this thread's neighbour, lowers `access` to what it grants, and puts its
-  // offer in `offers`. The greeting may be an old one, from a rank that has given up since.
-  INLINE bool take_offer(Access& access, Offer* offers, const u32* abandoned) const {
-    u32 peer = u32(neighbour.rank);
-    const char* at = incoming(neighbour);
+  // Checks the handshake of this thread's local peer, lowers `access` to what it grants, and puts its
+  // offer in `offers`. The handshake may be an old one, from a rank that has failed since.
+  INLINE bool take_offer(Access& access, Offer* offers, const u32* failed_peer) const {
+    u32 peer = u32(local_peer.rank);
+    const char* at = incoming(local_peer);
     Line source, target;
-    u32 culprit;
+    u32 failed_rank;
     auto read_offer = [&] {
       source = Line::read(at + Header::BYTES), target = Line::read(at + Header::BYTES + sizeof(Line));
-      culprit = peek(abandoned);
+      failed_rank = load_relaxed(failed_peer);
     };
-    auto has_offer = [&] { return source.has(stamp()) && target.has(stamp()); };
+    auto has_offer = [&] { return source.has(flag()) && target.has(flag()); };
     Header header{signature(), 0};
-    if (!header.expect(state(), at, stamp(), peer, read_offer)) return false;
+    if (!header.expect(state(), at, flag(), peer, read_offer)) return false;
     if (header.access < access) access = header.access;
     if (access == PRIVATE) return true;
     bool arrived = has_offer() || await(state(), signature(), [&] { return read_offer(), has_offer() ? NOBODY : peer; });
     offers[peer] = {reinterpret_cast<char*>(source.payload()), reinterpret_cast<char*>(target.payload())};
-    return arrived && (!culprit || sources_held(state(), signature()));
+    return arrived && (!failed_rank || check_peer_buffers(state(), signature()));
   }
 
   // Every thread of the block must get here.
@@ -130,18 +131,18 @@ struct Launch {
     }
     __syncthreads();
     if (threadIdx.x == 0) numbers[blockIdx.x] = sequence;
-    Reporter::end(call.receipt);
+    Reporter::end(call.completion);
   }
 
  private:
-  INLINE Neighbour neighbour_at(u32 index) const { return index < WARP ? neighbour : neighbours_of(state())[index]; }
-  INLINE const char* incoming(const Neighbour& peer) const { return peer.incoming + parity() * GREETING_BYTES; }
+  INLINE LocalPeer local_peer_at(u32 index) const { return index < WARP ? local_peer : local_peers_of(state())[index]; }
+  INLINE const char* incoming(const LocalPeer& peer) const { return peer.incoming + parity() * HANDSHAKE_BYTES; }
 
-  // Clears the idle half of the flagged buffers before stamps can repeat. No peer writes there
-  // until it has this call's greeting.
+  // Clears the idle half of the LL buffers before flags can repeat. No peer writes there
+  // until it has this call's handshake.
   INLINE void scrub() const {
-    u32 bytes = state()->flagged_bytes / 2;
-    char* idle = state()->flagged + (parity() ^ 1) * bytes;
+    u32 bytes = state()->ll_bytes / 2;
+    char* idle = state()->ll + (parity() ^ 1) * bytes;
 #pragma unroll 1
     for (u32 at = threadIdx.x % WARP * 16; at < bytes; at += WARP * 16) Line{}.write(idle + at);
     fence();

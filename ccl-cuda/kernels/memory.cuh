@@ -4,37 +4,37 @@
 #include "abi.cuh"
 #include "ptx.cuh"
 
-// Eight bytes of payload in sixteen. Each half carries the stamp, since only eight bytes are sure
+// Eight bytes of payload in sixteen. Each half carries the flag, since only eight bytes are sure
 // to arrive together, so the reader needs no fence and no separate flag.
 struct Line {
   u64 low, high;
 
   INLINE static Line read(const char* at) {
     Line line;
-    peek_pair(at, line.low, line.high);
+    load_relaxed_pair(at, line.low, line.high);
     return line;
   }
 
   // Later loads see what the writer had stored before its fence.
   INLINE static Line read_and_acquire(const char* at) {
     Line line;
-    acquire_pair(at, line.low, line.high);
+    load_acquire_pair(at, line.low, line.high);
     return line;
   }
 
-  INLINE static Line of(u64 payload, u32 stamp) {
-    return {u64(stamp) << 32 | u32(payload), u64(stamp) << 32 | payload >> 32};
+  INLINE static Line of(u64 payload, u32 flag) {
+    return {u64(flag) << 32 | u32(payload), u64(flag) << 32 | payload >> 32};
   }
 
-  INLINE void write(char* at) const { poke_pair(at, low, high); }
-  INLINE bool has(u32 stamp) const { return u32(low >> 32) == stamp && u32(high >> 32) == stamp; }
+  INLINE void write(char* at) const { store_relaxed_pair(at, low, high); }
+  INLINE bool has(u32 flag) const { return u32(low >> 32) == flag && u32(high >> 32) == flag; }
   INLINE u64 payload() const { return high << 32 | u32(low); }
 };
 
-// The stamp for use number `number` of a buffer. It is never zero, which is what fresh memory holds.
-INLINE u32 stamp_of(u32 number) { return number | 1u << 31; }
+// The flag for use number `number` of a buffer. It is never zero, which is what fresh memory holds.
+INLINE u32 flag_of(u32 number) { return number | 1u << 31; }
 
-// Buffers of lines are cleared this often, so that an old line is gone before its stamp returns.
+// Buffers of lines are cleared this often, so that an old line is gone before its flag returns.
 constexpr u32 SCRUB_PERIOD = 1u << 30;
 
 template <class Unit>

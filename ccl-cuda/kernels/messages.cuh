@@ -2,9 +2,9 @@
 // routes never wait for each other.
 //
 // Chunk i of a message belongs to queue i % queues of its link. So the two ends need not agree on
-// how many teams work on it. Within an island the slots hold only headers, and a chunk travels
+// how many teams work on it. Within a P2P domain the slots hold only headers, and a chunk travels
 //
-// - as stamped lines, if the message is small, which takes no fence;
+// - as LL lines, if the message is small, which takes no fence;
 // - not at all, if the receiver has the sender's buffer mapped: each queue carries one header with
 //   the address, and the receiver fetches that queue's chunks itself;
 // - or through the queue's bulk buffers, which are few so that they stay in the L2 cache.
@@ -19,25 +19,25 @@
 
 namespace messages {
 
-constexpr u32 LINES_BYTES = 2 * FLAGGED_CHUNK_BYTES;
+constexpr u32 LINES_BYTES = 2 * LL_CHUNK_BYTES;
 // Where a header's slot has the address of a buffer.
 constexpr u32 ADDRESS_AT = 64;
 
 // What a team's first thread tells the others.
-struct Errand {
-  Place places[2];
+struct ChunkWork {
+  BufferRef refs[2];
   QueueCounters counters;
   bool is_direct;
 };
 
-struct Courier {
+struct RouteWorker {
   State* state;
   Route route;
   Team team;
-  u32 place;
-  Errand& errand;
+  u32 team_in_route;
+  ChunkWork& work;
 
-  INLINE u64 lap_bytes(const Message& message) const { return u64(route.queues) * message.chunk_bytes; }
+  INLINE u64 round_bytes(const Message& message) const { return u64(route.queues) * message.chunk_bytes; }
 
   // The ring has all headers, then the lines of the first queues, then the bulk buffers.
   INLINE char* lines(u32 queue, u32 slot) const {
@@ -45,18 +45,18 @@ struct Courier {
     return route.link.ring + route.queues * depth * HEADER_BYTES + (queue * depth + (slot & (depth - 1))) * LINES_BYTES;
   }
 
-  // Links without bulk buffers use the place that the queue has `offered`.
+  // Links without bulk buffers use the queue's own slot, which is `offered`.
   INLINE char* payload(const Queue& queue, u32 slot, char* offered) const {
     if (!route.bulk_bytes) return offered;
-    char* bulk = lines(min(u32(route.queues), FLAGGED_QUEUES), 0);
+    char* bulk = lines(min(u32(route.queues), LL_QUEUES), 0);
     return bulk + u64(queue.index * BULK_DEPTH + slot % BULK_DEPTH) * route.bulk_bytes;
   }
 
   INLINE char* reserve(const Queue& queue, const Header& header, bool needs_bulk) const {
     char* offered = queue.reserve(header, needs_bulk && route.bulk_bytes ? BULK_DEPTH : route.link.depth);
     if (!offered) return nullptr;
-    u32 slot = errand.counters.slots;
-    if (route.bulk_bytes && queue.index < FLAGGED_QUEUES && slot % SCRUB_PERIOD >= SCRUB_PERIOD - route.link.depth) {
+    u32 slot = work.counters.slots;
+    if (route.bulk_bytes && queue.index < LL_QUEUES && slot % SCRUB_PERIOD >= SCRUB_PERIOD - route.link.depth) {
 #pragma unroll 1
       for (u32 at = 0; at < LINES_BYTES; at += sizeof(Line)) Line{}.write(lines(queue.index, slot) + at);
       fence();
@@ -64,20 +64,21 @@ struct Courier {
     return offered;
   }
 
-  // Secures the slot for the chunk that starts at `at`.
+  // Reserves or receives the slot for the chunk that starts at `at`.
   INLINE bool prepare(const Message& message, const Queue& queue, Header& header, u64 at) const {
-    u32 slot = errand.counters.slots;
-    Place own{message.data + at, true};
-    char* offered = route.way == SENDS ? reserve(queue, header, !message.other) : queue.receive(header);
+    u32 slot = work.counters.slots;
+    BufferRef own{message.data + at, true};
+    char* offered = route.direction == SENDS ? reserve(queue, header, !message.other) : queue.receive(header);
     if (!offered) return false;
-    if (route.way == SENDS) {
+    if (route.direction == SENDS) {
       if (message.other) header.access = READABLE, store(queue.slot(slot) + ADDRESS_AT, reinterpret_cast<u64>(message.other));
-      errand.places[0] = own, errand.places[1] = {payload(queue, slot, offered)};
+      work.refs[0] = own, work.refs[1] = {payload(queue, slot, offered)};
     } else {
-      errand.places[0] = {payload(queue, slot, offered)}, errand.places[1] = own;
-      if (header.access) errand.places[0] = {reinterpret_cast<char*>(load<u64>(queue.slot(slot) + ADDRESS_AT)) + at, true};
+      work.refs[0] = {payload(queue, slot, offered)}, work.refs[1] = own;
+      if (header.access) work.refs[0] = {reinterpret_cast<char*>(load<u64>(queue.slot(slot) + ADDRESS_AT)) + at, true};
+      if (header.access && at == 0) atomicAdd(&state->direct_receives, 1);
     }
-    errand.is_direct = header.access;
+    work.is_direct = header.access;
     return true;
   }
 
@@ -85,50 +86,50 @@ struct Courier {
   INLINE void copy(const Message& message, u64 at, bool all) const {
     constexpr Move COPY{1, 1, true};
     u32 tile = tile_bytes(COPY);
-    u64 lap = 0;
+    u64 round_start = 0;
     do {
-      u32 bytes = remaining(message.bytes, at + lap, message.chunk_bytes);
+      u32 bytes = remaining(message.bytes, at + round_start, message.chunk_bytes);
 #pragma unroll 1
       for (u32 offset = team.warp() * tile; offset < bytes; offset += team.warps() * tile) {
-        copy_tile(COPY, errand.places, lap + offset, min(tile, bytes - offset));
+        copy_tile(COPY, work.refs, round_start + offset, min(tile, bytes - offset));
       }
-      lap += lap_bytes(message);
-    } while (all && at + lap < message.bytes);
+      round_start += round_bytes(message);
+    } while (all && at + round_start < message.bytes);
   }
 
-  INLINE bool carry(const Message& message, const Queue& queue, Header header, u64 at, bool& is_direct) const {
+  INLINE bool transfer(const Message& message, const Queue& queue, Header header, u64 at, bool& is_direct) const {
     bool ok = true;
-    if (team.thread == 0 && route.way == TO_SELF) {
-      errand = {{{message.data + at, true}, {message.other + at, true}}, {}, true};
+    if (team.thread == 0 && route.direction == TO_SELF) {
+      work = {{{message.data + at, true}, {message.other + at, true}}, {}, true};
     } else if (team.thread == 0) {
-      errand.counters = queue.counters();
-      header.signature.sequence += errand.counters.messages;
+      work.counters = queue.counters();
+      header.signature.sequence += work.counters.messages;
       ok = prepare(message, queue, header, at);
     }
     if (!team.all(ok)) return false;
-    is_direct = errand.is_direct;
-    if (!is_direct || route.way != SENDS) copy(message, at, is_direct);
+    is_direct = work.is_direct;
+    if (!is_direct || route.direction != SENDS) copy(message, at, is_direct);
     team.sync();
-    if (team.thread == 0 && route.way == SENDS) queue.send(header);
-    if (team.thread == 0 && route.way == RECEIVES && (!is_direct || sources_held(state, header.signature))) {
-      queue.give_back();
+    if (team.thread == 0 && route.direction == SENDS) queue.send(header);
+    if (team.thread == 0 && route.direction == RECEIVES && (!is_direct || check_peer_buffers(state, header.signature))) {
+      queue.release();
     }
     return true;
   }
 
-  INLINE bool carry_flagged(Span chunk, const Queue& queue, Header header) const {
-    bool sends = route.way == SENDS, ok = true;
+  INLINE bool transfer_ll(Span chunk, const Queue& queue, Header header) const {
+    bool sends = route.direction == SENDS, ok = true;
     u32 first = team.thread * WORD, stride = team.threads * WORD;
     u64 ahead = sends && covers(chunk, first) ? load_word(chunk, first) : 0;
     if (team.thread == 0) {
-      errand.counters = queue.counters();
+      work.counters = queue.counters();
       Header named = header;
-      named.signature.sequence += errand.counters.messages;
+      named.signature.sequence += work.counters.messages;
       if (sends) ok = reserve(queue, named, false);
     }
     if (!team.all(ok)) return false;
-    u32 slot = errand.counters.slots, stamp = stamp_of(slot);
-    header.signature.sequence += errand.counters.messages;
+    u32 slot = work.counters.slots, flag = flag_of(slot);
+    header.signature.sequence += work.counters.messages;
     // The last thread is the likeliest to have no data.
     if (team.thread == team.threads - 1) {
       if (sends) header.write(queue.slot(slot), slot + 1);
@@ -136,49 +137,49 @@ struct Courier {
     }
 #pragma unroll 1
     for (u32 at = first; ok && covers(chunk, at); at += stride) {
-      char* place = lines(queue.index, slot) + 2 * at;
+      char* line_at = lines(queue.index, slot) + 2 * at;
       if (sends) {
         u64 word = ahead;
         if (covers(chunk, at + stride)) ahead = load_word(chunk, at + stride);
-        Line::of(word, stamp).write(place);
+        Line::of(word, flag).write(line_at);
       } else {
         Line line;
-        ok = await(state, header.signature, [&] { return (line = Line::read(place)).has(stamp) ? NOBODY : route.link.peer; });
+        ok = await(state, header.signature, [&] { return (line = Line::read(line_at)).has(flag) ? NOBODY : route.link.peer; });
         store_word(chunk, at, line.payload());
       }
     }
     if (!team.all(ok)) return false;
     if (team.thread == 0 && sends) queue.counters().slots = slot + 1;
-    if (team.thread == 0 && !sends) queue.give_back();
+    if (team.thread == 0 && !sends) queue.release();
     return true;
   }
 
   INLINE void run(const Message* messages) const {
-    bool has_lent = false;
+    bool has_direct = false;
     for (u32 number = 0; number < route.messages; number++) {
       const Message& message = messages[number];
-      bool is_flagged = route.bulk_bytes && message.chunk_bytes == FLAGGED_CHUNK_BYTES, is_direct = false;
+      bool is_ll = route.bulk_bytes && message.chunk_bytes == LL_CHUNK_BYTES, is_direct = false;
       // Even an empty message has a first chunk, so that it is matched.
       u64 end = max(message.bytes, 1ull);
-      for (u64 lap = 0; lap < end && !is_direct; lap += lap_bytes(message)) {
-        for (u32 index = place; index < route.queues; index += route.teams) {
-          u64 at = lap + u64(index) * message.chunk_bytes;
+      for (u64 round_start = 0; round_start < end && !is_direct; round_start += round_bytes(message)) {
+        for (u32 index = team_in_route; index < route.queues; index += route.teams) {
+          u64 at = round_start + u64(index) * message.chunk_bytes;
           if (at >= end) break;
           Queue queue{state, route.link, index};
           Header header{{number + 1, message.shape, message.count}, remaining(message.bytes, at, message.chunk_bytes)};
-          bool ok = is_flagged ? carry_flagged({message.data + at, header.bytes}, queue, header)
-                               : carry(message, queue, header, at, is_direct);
+          bool ok = is_ll ? transfer_ll({message.data + at, header.bytes}, queue, header)
+                          : transfer(message, queue, header, at, is_direct);
           if (!ok) return;
         }
       }
-      has_lent |= is_direct;
+      has_direct |= is_direct;
     }
-    if (route.way == TO_SELF) return;
+    if (route.direction == TO_SELF) return;
     team.sync();
     const Message& last = messages[route.messages - 1];
-    for (u32 index = place + team.thread * route.teams; index < route.queues; index += team.threads * route.teams) {
+    for (u32 index = team_in_route + team.thread * route.teams; index < route.queues; index += team.threads * route.teams) {
       Queue queue{state, route.link, index};
-      if (route.way == SENDS && (has_lent || route.link.proxied)) {
+      if (route.direction == SENDS && (has_direct || route.link.proxied)) {
         queue.drain({queue.counters().messages + route.messages, last.shape, last.count});
       }
       atomicAdd(&queue.counters().messages, route.messages);
@@ -187,11 +188,11 @@ struct Courier {
 };
 
 template <class Arguments>
-INLINE void deliver(const Arguments& p) {
-  __shared__ Errand errands[MAX_THREADS / WARP];
+INLINE void run_routes(const Arguments& p) {
+  __shared__ ChunkWork work[MAX_THREADS / WARP];
   Tables tables(p.program);
-  Reporter::begin(p.receipt);
-  bool failed = __syncthreads_or(__ldcg(&p.receipt.state->failed));
+  Reporter::begin(p.completion);
+  bool failed = __syncthreads_or(__ldcg(&p.completion.state->failed));
   Team team(p.team_threads);
   u32 number = team.index * gridDim.x + blockIdx.x;
   // Routes are in the order of their teams, so a warp finds its own by counting.
@@ -203,17 +204,17 @@ INLINE void deliver(const Arguments& p) {
   }
   if (!failed && found < p.routes) {
     Route route = routes[found];
-    Courier courier{p.receipt.state, route, team, number - route.first_team, errands[team.index]};
-    courier.run(tables.at<Message>(p.routes * sizeof(Route)) + route.first_message);
+    RouteWorker worker{p.completion.state, route, team, number - route.first_team, work[team.index]};
+    worker.run(tables.at<Message>(p.routes * sizeof(Route)) + route.first_message);
   }
   __syncthreads();
-  Reporter::end(p.receipt);
+  Reporter::end(p.completion);
 }
 
 }  // namespace messages
 
-ENTRY(ccl_send_receive, Messages, MAX_THREADS) { messages::deliver(p); }
-ENTRY(ccl_send_receive_few, FewMessages, MAX_THREADS) { messages::deliver(p); }
+ENTRY(ccl_send_receive, Messages, MAX_THREADS) { messages::run_routes(p); }
+ENTRY(ccl_send_receive_few, FewMessages, MAX_THREADS) { messages::run_routes(p); }
 
 // Puts its arguments in device memory, in stream order and also from a graph.
 ENTRY(ccl_upload, Upload, MAX_THREADS) {

@@ -4,7 +4,7 @@
 #include "arithmetic.cuh"
 
 // A source or a destination, in shared memory. Null destinations are skipped.
-struct alignas(16) Place {
+struct alignas(16) BufferRef {
   char* data;
   // Whether it is a caller's buffer, which passes through the cache once.
   bool streamed;
@@ -12,7 +12,7 @@ struct alignas(16) Place {
   bool raw;
 };
 
-// Reduces or copies sources into destinations, which follow them in a row of places.
+// Reduces or copies sources into destinations, which follow them in an array of BufferRef.
 struct Move {
   u16 sources;
   u16 destinations;
@@ -39,67 +39,67 @@ struct Column {
   u32 end;
 
   // The tile has at least one vector.
-  INLINE Column(u64 tile, u32 bytes) : tile(tile), start(afresh(threadIdx.x) % WARP * VECTOR), end(bytes) {}
+  INLINE Column(u64 tile, u32 bytes) : tile(tile), start(opaque(threadIdx.x) % WARP * VECTOR), end(bytes) {}
 
   INLINE bool has(u32 row) const { return start + row * ROW < end; }
 
   // A load that is not needed reads the tile's first vector. If it were skipped, the compiler would
   // keep its registers alive through the whole kernel.
-  INLINE uint4 load(const Place& from, u32 row, bool needed = true) const {
+  INLINE uint4 load(const BufferRef& from, u32 row, bool needed = true) const {
     return load_vector(from.data + tile + (needed && has(row) ? start + row * ROW : 0), from.streamed);
   }
 };
 
 template <u32 ROWS>
-INLINE void store_rows(const Place* to, u32 count, Column column, const uint4 (&rows)[ROWS]) {
+INLINE void store_rows(const BufferRef* to, u32 count, Column column, const uint4 (&rows)[ROWS]) {
 #pragma unroll 1
   for (u32 k = 0; k < count; k++) {
-    Place place = to[k];
-    if (!place.data) continue;
-    char* at = place.data + column.tile + column.start;
+    BufferRef ref = to[k];
+    if (!ref.data) continue;
+    char* at = ref.data + column.tile + column.start;
 #pragma unroll
     for (u32 row = 0; row < ROWS; row++) {
       if (!column.has(row)) break;
-      store_vector(at + row * ROW, rows[row], place.streamed);
+      store_vector(at + row * ROW, rows[row], ref.streamed);
     }
   }
 }
 
-INLINE void copy_rows(Move move, const Place* places, Column column) {
-  Place from = places[0];
+INLINE void copy_rows(Move move, const BufferRef* refs, Column column) {
+  BufferRef from = refs[0];
   uint4 rows[COPY_ROWS];
 #pragma unroll
   for (u32 row = 0; row < COPY_ROWS; row++) rows[row] = column.load(from, row);
-  store_rows(places + 1, move.destinations, column, rows);
+  store_rows(refs + 1, move.destinations, column, rows);
 }
 
 template <class T, u32 WIDTH, u32 ROWS>
-INLINE void add_rows(float share, Move move, const Place* places, Column column, uint4 (&sums)[ROWS]) {
+INLINE void add_rows(float scale, Move move, const BufferRef* refs, Column column, uint4 (&sums)[ROWS]) {
   uint4 units[ROWS][WIDTH];
 #pragma unroll
   for (u32 k = 0; k < WIDTH; k++) {
     bool needed = (WIDTH > 2 && k <= WIDTH / 2) || k < move.sources;
-    Place from = places[needed ? k : 0];
+    BufferRef from = refs[needed ? k : 0];
 #pragma unroll
     for (u32 row = 0; row < ROWS; row++) units[row][k] = column.load(from, row, needed);
   }
 #pragma unroll
-  for (u32 row = 0; row < ROWS; row++) sums[row] = add_up<T>(units[row], move.sources, share);
+  for (u32 row = 0; row < ROWS; row++) sums[row] = add_up<T>(units[row], move.sources, scale);
 }
 
 // For more than WIDTH / 2 sources, or for one.
 template <u32 WIDTH>
-INLINE void add_tile(const Arithmetic& how, Move move, const Place* places, Column column) {
+INLINE void add_tile(const Arithmetic& how, Move move, const BufferRef* refs, Column column) {
   uint4 sums[SUM_LOADS / WIDTH];
-  with_common_type(how.type, [&](auto type) { add_rows<decltype(type), WIDTH>(how.share, move, places, column, sums); });
-  store_rows(places + move.sources, move.destinations, column, sums);
+  with_common_type(how.data_type, [&](auto type) { add_rows<decltype(type), WIDTH>(how.scale, move, refs, column, sums); });
+  store_rows(refs + move.sources, move.destinations, column, sums);
 }
 
 // The rare paths are kept out of line, so that the common ones have the registers to themselves.
 
 // Returns where the last whole unit ends.
 template <class Unit>
-OUTLINED u32 copy_narrow(const Place* places, u32 destinations, u64 offset, u32 done, u32 bytes) {
+OUTLINED u32 copy_narrow(const BufferRef* refs, u32 destinations, u64 offset, u32 done, u32 bytes) {
   constexpr u32 DEPTH = 8, STRIDE = WARP * sizeof(Unit);
   u32 end = bytes / sizeof(Unit) * sizeof(Unit);
 #pragma unroll 1
@@ -107,11 +107,11 @@ OUTLINED u32 copy_narrow(const Place* places, u32 destinations, u64 offset, u32 
     Unit units[DEPTH];
 #pragma unroll
     for (u32 i = 0; i < DEPTH; i++) {
-      units[i] = load<Unit>(places[0].data + offset + (at + i * STRIDE < end ? at + i * STRIDE : at));
+      units[i] = load<Unit>(refs[0].data + offset + (at + i * STRIDE < end ? at + i * STRIDE : at));
     }
 #pragma unroll 1
     for (u32 k = 1; k <= destinations; k++) {
-      char* to = places[k].data;
+      char* to = refs[k].data;
 #pragma unroll
       for (u32 i = 0; i < DEPTH; i++) {
         if (to && at + i * STRIDE < end) store(to + offset + at + i * STRIDE, units[i]);
@@ -122,7 +122,7 @@ OUTLINED u32 copy_narrow(const Place* places, u32 destinations, u64 offset, u32 
 }
 
 template <class T>
-OUTLINED void fold_rows(const Arithmetic& arithmetic, Move move, const Place* places, u64 offset, u32 done, u32 bytes) {
+OUTLINED void fold_rows(const Arithmetic& arithmetic, Move move, const BufferRef* refs, u64 offset, u32 done, u32 bytes) {
   Arithmetic how = arithmetic;
   using Unit = uint4;
   using Bits = typename T::Bits;
@@ -138,51 +138,51 @@ OUTLINED void fold_rows(const Arithmetic& arithmetic, Move move, const Place* pl
       Unit unit = ahead.unit();
       ahead = {};
       if (k < move.sources) {
-        const char* from = places[k].data + offset + at;
-        if (is_vector(from)) ahead = Elements<T, Unit>(load_vector(from, places[k].streamed));
+        const char* from = refs[k].data + offset + at;
+        if (is_vector(from)) ahead = Elements<T, Unit>(load_vector(from, refs[k].streamed));
         else EACH_ELEMENT ahead.set(i, load<Bits>(from + (at + i * sizeof(Bits) < bytes ? i * sizeof(Bits) : 0)));
       }
-      if (k > 0) fold.add(unit, places[k - 1].own, places[k - 1].raw, k == move.sources);
+      if (k > 0) fold.add(unit, refs[k - 1].own, refs[k - 1].raw, k == move.sources);
     }
     Elements<T, Unit> result(fold.result(move.final));
 #pragma unroll 1
     for (u32 k = move.sources; k < move.sources + move.destinations; k++) {
-      if (!places[k].data) continue;
-      char* to = places[k].data + offset + at;
-      if (is_vector(to)) store_vector(to, result.unit(), places[k].streamed);
+      if (!refs[k].data) continue;
+      char* to = refs[k].data + offset + at;
+      if (is_vector(to)) store_vector(to, result.unit(), refs[k].streamed);
       else EACH_ELEMENT if (at + i * sizeof(Bits) < bytes) store(to + i * sizeof(Bits), result.get(i));
     }
   }
 }
 
 // The largest of 1, 2, 4 and 16 that divides every address.
-INLINE u32 alignment_of(Move move, const Place* places) {
+INLINE u32 alignment_of(Move move, const BufferRef* refs) {
   u32 bits = 0;
 #pragma unroll 1
-  for (u32 k = afresh(threadIdx.x) % WARP; k < move.sources + move.destinations; k += WARP) bits |= low_bits(places[k].data);
+  for (u32 k = opaque(threadIdx.x) % WARP; k < move.sources + move.destinations; k += WARP) bits |= low_bits(refs[k].data);
   if (__all_sync(~0u, bits % VECTOR == 0)) return VECTOR;
   return __all_sync(~0u, bits % 4 == 0) ? 4 : __all_sync(~0u, bits % 2 == 0) ? 2 : 1;
 }
 
 // `offset` is a multiple of VECTOR, and `bytes` at most a tile.
-INLINE void copy_tile(Move move, const Place* places, u64 offset, u32 bytes) {
-  u32 alignment = alignment_of(move, places), done = 0;
-  if (alignment == VECTOR && bytes >= VECTOR) copy_rows(move, places, {offset, done = bytes / VECTOR * VECTOR});
-  else if (alignment == 4) done = copy_narrow<u32>(places, move.destinations, offset, 0, bytes);
-  else if (alignment == 2) done = copy_narrow<u16>(places, move.destinations, offset, 0, bytes);
-  if (done < bytes) copy_narrow<u8>(places, move.destinations, offset, done, bytes);
+INLINE void copy_tile(Move move, const BufferRef* refs, u64 offset, u32 bytes) {
+  u32 alignment = alignment_of(move, refs), done = 0;
+  if (alignment == VECTOR && bytes >= VECTOR) copy_rows(move, refs, {offset, done = bytes / VECTOR * VECTOR});
+  else if (alignment == 4) done = copy_narrow<u32>(refs, move.destinations, offset, 0, bytes);
+  else if (alignment == 2) done = copy_narrow<u16>(refs, move.destinations, offset, 0, bytes);
+  if (done < bytes) copy_narrow<u8>(refs, move.destinations, offset, done, bytes);
 }
 
 // A destination may equal a source.
-INLINE void move_tile(const Arithmetic& how, Move move, const Place* places, u64 offset, u32 bytes) {
-  if (move.copies) return copy_tile(move, places, offset, bytes);
+INLINE void move_tile(const Arithmetic& how, Move move, const BufferRef* refs, u64 offset, u32 bytes) {
+  if (move.copies) return copy_tile(move, refs, offset, bytes);
   u32 done = 0;
-  if (how.only_adds && move.sources <= MESH_RANKS && bytes >= VECTOR && alignment_of(move, places) == VECTOR) {
+  if (how.only_adds && move.sources <= FUSED_RANKS && bytes >= VECTOR && alignment_of(move, refs) == VECTOR) {
     Column column(offset, done = bytes / VECTOR * VECTOR);
-    if (move.sources <= 2) add_tile<2>(how, move, places, column);
-    else if (move.sources <= 4) add_tile<4>(how, move, places, column);
-    else add_tile<8>(how, move, places, column);
+    if (move.sources <= 2) add_tile<2>(how, move, refs, column);
+    else if (move.sources <= 4) add_tile<4>(how, move, refs, column);
+    else add_tile<8>(how, move, refs, column);
   }
   if (done == bytes) return;
-  with_any_type(how.type, [&](auto type) { fold_rows<decltype(type)>(how, move, places, offset, done, bytes); });
+  with_any_type(how.data_type, [&](auto type) { fold_rows<decltype(type)>(how, move, refs, offset, done, bytes); });
 }

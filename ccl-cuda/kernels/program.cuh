@@ -1,10 +1,10 @@
-// The tables that a launch brings along.
+// The tables in a launch's arguments.
 #pragma once
 
 #include "memory.cuh"
 
-// Tables in the arguments are copied to shared memory, since each look at them would otherwise
-// be a miss of its own. They can be read once the block has synchronised.
+// Tables in the arguments are copied to shared memory, since each access would otherwise
+// be a cache miss. They can be read once the block has synchronised.
 class Tables {
   const char* start;
 

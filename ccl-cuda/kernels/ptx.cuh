@@ -16,54 +16,54 @@ INLINE char* dynamic_shared() {
 
 // Whatever another rank or the host looks at is ordered at system scope.
 
-INLINE u32 peek(const void* at) {
+INLINE u32 load_relaxed(const void* at) {
   u32 value;
   asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
   return value;
 }
 
-INLINE u32 acquire(const void* at) {
+INLINE u32 load_acquire(const void* at) {
   u32 value;
   asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
   return value;
 }
 
-INLINE void poke(void* at, u32 value) {
+INLINE void store_relaxed(void* at, u32 value) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
 }
 
-INLINE void release(void* at, u32 value) {
+INLINE void store_release(void* at, u32 value) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
 }
 
-INLINE u64 peek_wide(const void* at) {
+INLINE u64 load_relaxed_64(const void* at) {
   u64 value;
   asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
   return value;
 }
 
-INLINE void poke_wide(void* at, u64 value) {
+INLINE void store_relaxed_64(void* at, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
 }
 
 // One access of sixteen bytes, of which each half arrives whole.
 
-INLINE void peek_pair(const void* at, u64& low, u64& high) {
+INLINE void load_relaxed_pair(const void* at, u64& low, u64& high) {
   asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(at) : "memory");
 }
 
-INLINE void acquire_pair(const void* at, u64& low, u64& high) {
+INLINE void load_acquire_pair(const void* at, u64& low, u64& high) {
   asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(at) : "memory");
 }
 
-INLINE void poke_pair(void* at, u64 low, u64 high) {
+INLINE void store_relaxed_pair(void* at, u64 low, u64 high) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(low), "l"(high) : "memory");
 }
 
 INLINE void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
-// Adds one after all earlier stores have reached the card's memory.
-INLINE void count_up(u32* at) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(at) : "memory"); }
+// Adds one after all earlier stores have reached the GPU's memory.
+INLINE void increment_release(u32* at) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(at) : "memory"); }
 
 // Starts to copy sixteen bytes into shared memory. Nothing waits for them before `await_fetch`.
 INLINE void start_fetch(uint4* to, const void* from) {
@@ -134,9 +134,9 @@ INLINE u64 nanoseconds() {
   return now;
 }
 
-// Hides where a value came from. What follows from it is then computed anew in each turn of a
+// Hides a value from the optimiser. What depends on it is then recomputed in each iteration of a
 // loop, and not kept in registers that the loop needs.
-INLINE u32 afresh(u32 value) {
+INLINE u32 opaque(u32 value) {
   asm volatile("" : "+r"(value));
   return value;
 }

@@ -4,12 +4,12 @@
 // locally. The other end is a peer's kernel, or this rank's proxy thread.
 #pragma once
 
-#include "watch.cuh"
+#include "wait.cuh"
 
 struct alignas(16) QueueCounters {
   u32 slots;
   u32 messages;
-  // Slots that are known to be free again. That spares a look at the credit, which may cross a bus.
+  // Slots that are known to be free again. That saves reading the credit, which may be in host memory.
   u32 drained;
 };
 
@@ -27,11 +27,11 @@ struct Queue {
     QueueCounters known = counters();
     u32 sent = known.slots;
     bool ok = (link.proxied && sent - known.drained < limit) ||
-              await(state, header.signature, [&] { return sent - peek(credit()) < limit ? NOBODY : link.peer; });
-    return ok ? payload(sent, header.bytes >= ON_CARD_BYTES) : nullptr;
+              await(state, header.signature, [&] { return sent - load_relaxed(credit()) < limit ? NOBODY : link.peer; });
+    return ok ? payload(sent, header.bytes >= ON_DEVICE_BYTES) : nullptr;
   }
 
-  // All threads that filled the slot must have met this one at a barrier.
+  // All threads that filled the slot must have passed a barrier with this one.
   INLINE void send(const Header& header) const {
     u32 sent = counters().slots++;
     fence();
@@ -42,20 +42,20 @@ struct Queue {
   INLINE char* receive(Header& header) const {
     u32 received = counters().slots;
     if (!header.expect<true>(state, slot(received), received + 1, link.peer)) return nullptr;
-    bool on_card = header.access == ON_CARD;
-    if (on_card) header.access = PRIVATE;
-    return payload(received, on_card);
+    bool on_device = header.access == ON_DEVICE;
+    if (on_device) header.access = PRIVATE;
+    return payload(received, on_device);
   }
 
   // The payload's loads have all returned before the barrier that leads here, so no fence is needed.
-  INLINE void give_back() const { poke(credit(), ++counters().slots); }
+  INLINE void release() const { store_relaxed(credit(), ++counters().slots); }
 
-  // Waits until the peer has given back every slot, or the proxy has passed everything on.
+  // Waits until the peer has released every slot, or the proxy has flushed every message.
   INLINE bool drain(const Signature& signature) const {
     u32 sent = counters().slots;
     counters().drained = sent;
     const char* passed = credit() + (link.proxied ? sizeof(u32) : 0);
-    return await(state, signature, [&] { return peek(passed) == sent ? NOBODY : link.peer; });
+    return await(state, signature, [&] { return load_relaxed(passed) == sent ? NOBODY : link.peer; });
   }
 
   INLINE char* slot(u32 number) const {
@@ -63,6 +63,6 @@ struct Queue {
   }
 
  private:
-  INLINE char* payload(u32 number, bool on_card) const { return slot(number) + HEADER_BYTES + (on_card ? link.twin : 0); }
+  INLINE char* payload(u32 number, bool on_device) const { return slot(number) + HEADER_BYTES + (on_device ? link.device_offset : 0); }
   INLINE char* credit() const { return link.credits + index * CREDIT_BYTES; }
 };

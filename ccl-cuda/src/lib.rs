@@ -1,54 +1,35 @@
 //! ccl's CUDA kernels, and the executor that launches them. Use it through `ccl::gpu`: the rest of
 //! this interface may change in any release.
 //!
-//! Ranks that can map each other's memory form an *island*. Each has an *arena*, which the others
-//! write to, and which is on its card or in pinned host memory. A call is one launch of one kernel:
+//! Ranks that can map each other's memory form a *P2P domain*. Each has a *symmetric buffer* that
+//! the others write to, on its GPU or in pinned host memory. A call is one launch of one kernel:
 //!
 //! | Kernel | Runs | Prepared in |
 //! |---|---|---|
-//! | `ccl_flagged` | small collectives, if all ranks are on one island | `fused` |
-//! | `ccl_staged` | large ones, if their links are fast too | `fused` |
-//! | `ccl_interpreter` | any schedule of the core | `interpreted` |
-//! | `ccl_send_receive` | the sends and receives of a group | `messages` |
+//! | `ccl_ll` | small collectives, if all ranks are in one P2P domain | `launch::fused` |
+//! | `ccl_simple` | large ones, if their links are fast too | `launch::fused` |
+//! | `ccl_interpreter` | any schedule of the core | `launch::interpreted` |
+//! | `ccl_send_receive` | the sends and receives of a group | `launch::messages` |
 //!
-//! Ranks on different islands talk through queues in pinned memory, which a `proxy` thread serves.
+//! Ranks in different P2P domains talk through queues in pinned memory, which proxy threads serve.
+//!
+//! The modules are layers: `driver`, `kernel`, then `p2p` and `net`, `launch` and `executor`. Each
+//! imports only from those before it.
 
-mod abi;
-mod arena;
-mod batch;
-mod buffer;
-mod device;
 mod driver;
 mod executor;
-mod fused;
-mod geometry;
-mod gpudirect;
-mod host_memory;
-mod interpreted;
-mod kernels;
-mod links;
-mod memory;
-mod messages;
-mod order;
-mod pointer;
-mod porter;
-mod proxy;
-mod remote;
-mod setup;
-mod sharing;
-mod socket;
-mod status;
-mod stream;
-mod workspace;
+mod kernel;
+mod launch;
+mod net;
+mod p2p;
 
-pub use batch::Recorder;
-pub use buffer::{DeviceMemory, GpuBuffer};
+#[cfg(feature = "cust")]
 pub use cust;
-pub use device::{Device, Entered, device_count};
-pub use executor::Executor;
-pub use kernels::ARCHITECTURES;
-pub use remote::Network;
-pub use setup::{Config, Site};
-pub use sharing::Registration;
-pub use status::Status;
-pub use stream::{AsStream, Event, RawStream, Stream};
+pub use driver::{
+    AsStream, Device, DeviceMemory, Entered, Event, GpuBuffer, MallocMemory, PinnedMemory,
+    RawStream, Stream, allocation, device_count,
+};
+pub use executor::{Bootstrap, Config, Executor, Recorder};
+pub use kernel::{ARCHITECTURES, DirectAccess, Status};
+pub use net::Network;
+pub use p2p::{PeerWrites, Registration};

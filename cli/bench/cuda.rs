@@ -1,15 +1,12 @@
 //! The benchmark's back end for GPU memory.
 
+use std::any::Any;
 use std::ops::Range;
-use std::thread;
+use std::{slice, thread};
 
-use ccl::gpu::cust::context::CurrentContext;
-use ccl::gpu::cust::error::CudaError;
-use ccl::gpu::cust::memory::{
-    CopyDestination, DeviceBuffer, DevicePointer, DeviceSlice, LockedBuffer,
-};
-use ccl::gpu::{self, AsStream, Device, DeviceMemory, GpuBuffer, GpuCommunicator, Stream};
-use ccl::{Builder, Error, ErrorKind, Result};
+use ccl::gpu::{self, AsStream, Device, GpuBuffer, GpuCommunicator, Stream};
+use ccl::{Builder, Error, Result};
+use ccl_cuda::{MallocMemory, PinnedMemory};
 
 use super::args::Memory;
 use super::backend::{Backend, Buffer, Group, MAX_READ_BYTES};
@@ -56,17 +53,23 @@ impl Backend for Cuda {
     }
 
     fn allocate(&self, local: usize, bytes: usize) -> Result<Box<dyn Buffer>> {
-        let device = self.ranks[local].device.clone();
-        let _current = device.enter()?;
-        let owner: Box<dyn DeviceMemory<u8>> = match self.memory {
-            Memory::Plain => {
-                // SAFETY: the benchmark fills what it reads, and any byte is a valid `u8`.
-                Box::new(unsafe { DeviceBuffer::uninitialized(bytes) }.map_err(failed)?)
-            }
-            Memory::Ccl => Box::new(GpuBuffer::<u8>::zeroed(&device, bytes)?),
+        let device = &self.ranks[local].device;
+        let allocate = || {
+            let (start, owner): (_, Box<dyn Any>) = match self.memory {
+                Memory::Plain => {
+                    let memory = MallocMemory::new(device, bytes.max(1))?;
+                    (memory.address(), Box::new(memory))
+                }
+                Memory::Ccl => {
+                    let buffer = GpuBuffer::<u8>::zeroed(device, bytes)?;
+                    (buffer.as_ptr() as u64, Box::new(buffer))
+                }
+            };
+            let read_back = PinnedMemory::new(device, bytes.clamp(1, MAX_READ_BYTES))?;
+            Ok(GpuMemory { _owner: owner, start, bytes, read_back, stream: Stream::new(device)? })
         };
-        let read_back = LockedBuffer::new(&0, bytes.min(MAX_READ_BYTES)).map_err(failed)?;
-        Ok(Box::new(GpuMemory { owner, read_back, device: device.clone() }))
+        let lower = |error: Error| Error::new(error.kind(), error.problem(), "lower -e");
+        Ok(Box::new(allocate().map_err(lower)?))
     }
 
     unsafe fn run(&self, groups: &[Group], repeats: u64) -> Result<()> {
@@ -81,57 +84,48 @@ impl Backend for Cuda {
         self.ranks.iter().try_for_each(|rank| rank.stream.synchronize().and(rank.comm.check()))
     }
 
-    /// The driver gives only the whole card's figure, which other processes count towards.
+    /// The driver gives only the whole GPU's figure, which other processes count towards.
     fn working_memory(&self, _buffer_bytes: usize) -> Option<(u64, &'static str)> {
         None
     }
 }
 
 struct GpuMemory {
-    owner: Box<dyn DeviceMemory<u8>>,
+    _owner: Box<dyn Any>,
+    start: u64,
+    bytes: usize,
     /// Pinned, as copies to it are several times faster.
-    read_back: LockedBuffer<u8>,
-    device: Device,
-}
-
-impl GpuMemory {
-    fn slice(&self, range: Range<usize>) -> DeviceSlice<u8> {
-        let (start, len) = self.owner.as_raw();
-        assert!(range.end <= len);
-        let start = DevicePointer::from_raw((start.addr() + range.start) as u64);
-        // SAFETY: the range lies within memory that `self` keeps alive.
-        unsafe { DeviceSlice::from_raw_parts(start, range.len()) }
-    }
+    read_back: PinnedMemory,
+    stream: Stream,
 }
 
 impl Buffer for GpuMemory {
     fn address(&self) -> *mut u8 {
-        self.owner.as_raw().0
+        self.start as *mut u8
     }
 
     /// Copies one period from the host, and then doubles it on the device.
-    fn fill(&mut self, Range { start, end }: Range<usize>, period: &[u8]) -> Result<()> {
-        let _current = self.device.enter()?;
-        let mut filled = start + period.len();
-        self.slice(start..filled).copy_from(period).map_err(failed)?;
-        while filled < end {
-            let bytes = (filled - start).min(end - filled);
-            let source = self.slice(start..start + bytes);
-            self.slice(filled..filled + bytes).copy_from(&source).map_err(failed)?;
+    fn fill(&mut self, range: Range<usize>, period: &[u8]) -> Result<()> {
+        assert!(range.end <= self.bytes && period.len() <= range.len());
+        let (start, mut filled) = (self.start + range.start as u64, period.len());
+        // SAFETY: the range is in the buffer, which no call uses between runs.
+        unsafe { self.stream.copy(start, period.as_ptr() as u64, filled)? };
+        while filled < range.len() {
+            let bytes = filled.min(range.len() - filled);
+            // SAFETY: likewise.
+            unsafe { self.stream.copy(start + filled as u64, start, bytes)? };
             filled += bytes;
         }
-        CurrentContext::synchronize().map_err(failed)
+        Ok(())
     }
 
     fn read(&mut self, range: Range<usize>) -> Result<&[u8]> {
-        let _current = self.device.enter()?;
-        let (source, len) = (self.slice(range.clone()), range.len());
-        source.copy_to(&mut self.read_back[..len]).map_err(failed)?;
-        Ok(&self.read_back[..len])
+        assert!(range.end <= self.bytes && range.len() <= MAX_READ_BYTES);
+        let (target, source) = (self.read_back.as_ptr(), self.start + range.start as u64);
+        // SAFETY: both hold that many bytes, and the result borrows `self`.
+        unsafe {
+            self.stream.copy(target as u64, source, range.len())?;
+            Ok(slice::from_raw_parts(target, range.len()))
+        }
     }
-}
-
-fn failed(error: CudaError) -> Error {
-    let remedy = if error == CudaError::OutOfMemory { "lower -e" } else { "run `ccl doctor`" };
-    Error::new(ErrorKind::Device, format_args!("the GPU driver reports: {error}"), remedy)
 }

@@ -3,7 +3,7 @@
 pub mod args;
 mod backend;
 mod case;
-#[cfg(feature = "cuda")]
+#[cfg(feature = "gpu")]
 mod cuda;
 pub mod host;
 mod measure;
@@ -55,9 +55,9 @@ fn start_ranks(args: &Args) -> Result<ExitCode> {
 fn open(args: &Args, builder: Builder) -> Result<Box<dyn Backend>> {
     match args.device {
         Device::Cpu => host::open(builder, args.memory),
-        #[cfg(feature = "cuda")]
+        #[cfg(feature = "gpu")]
         Device::Cuda => cuda::open(builder, args.memory, args.ngpus),
-        #[cfg(not(feature = "cuda"))]
+        #[cfg(not(feature = "gpu"))]
         Device::Cuda => Err(ccl::Error::new(
             ccl::ErrorKind::Unavailable,
             "this build of ccl has no GPU support",

@@ -28,7 +28,7 @@ pub fn run(job: &Job, host: &Host) -> Result<Vec<Finding>> {
         let text = format_args!("{name} works on rank 0 but not on every rank");
         findings.push(Level::Warning.finding(TOPIC, text, "see each host's own findings"));
     }
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "gpu")]
     if !job.share_text(&host.gpus.to_string())?.contains(&"0".into()) {
         findings.extend(job.share_findings(&super::gpu::run(job, host.gpus)?)?);
     }

@@ -2,7 +2,7 @@
 
 mod all_reduce;
 mod finding;
-#[cfg(feature = "cuda")]
+#[cfg(feature = "gpu")]
 mod gpu;
 mod host;
 mod job;

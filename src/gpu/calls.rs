@@ -1,9 +1,12 @@
 //! The typed calls of a GPU communicator.
 
-use ccl_core::{Call, Collective, Counts, Element, Error, Op, Result};
-use ccl_cuda::{AsStream, DeviceMemory, Event};
+use std::sync::atomic::Ordering::Relaxed;
+
+use ccl_core::{Call, Collective, Counts, Element, Error, Op, Result, Side};
+use ccl_cuda::{AsStream, DeviceMemory, Event, PeerWrites, allocation};
 use smallvec::SmallVec;
 
+use super::call_end::CallEnd;
 use super::{GpuCommunicator, Pending, Refused};
 use crate::shape::{Extent, Extents};
 
@@ -49,6 +52,7 @@ type Started<B> = Result<Pending<B>, Refused<B>>;
 /// `stream`. For groups and graphs, see [`enqueue_raw`](Self::enqueue_raw).
 impl GpuCommunicator {
     /// Reduces all ranks' inputs, element by element. Every rank gets the same bits.
+    #[doc(alias = "ncclAllReduce")]
     pub fn all_reduce<T: Element, A, B: GpuBuffers<T, A>>(
         &self,
         buffers: B,
@@ -59,6 +63,7 @@ impl GpuCommunicator {
     }
 
     /// Reduces all ranks' inputs into the output of `root`.
+    #[doc(alias = "ncclReduce")]
     pub fn reduce<T: Element, A, B: GpuBuffers<T, A>>(
         &self,
         buffers: B,
@@ -70,6 +75,7 @@ impl GpuCommunicator {
     }
 
     /// Copies the input of `root` to every rank's output.
+    #[doc(alias = "ncclBroadcast")]
     pub fn broadcast<T: Element, A, B: GpuBuffers<T, A>>(
         &self,
         buffers: B,
@@ -80,6 +86,7 @@ impl GpuCommunicator {
     }
 
     /// Copies each rank's input to its segment of every rank's output.
+    #[doc(alias = "ncclAllGather")]
     pub fn all_gather<T: Element, A, B: GpuBuffers<T, A>>(
         &self,
         buffers: B,
@@ -89,6 +96,7 @@ impl GpuCommunicator {
     }
 
     /// Reduces all ranks' inputs, and gives each rank its segment of the result.
+    #[doc(alias = "ncclReduceScatter")]
     pub fn reduce_scatter<T: Element, A, B: GpuBuffers<T, A>>(
         &self,
         buffers: B,
@@ -99,6 +107,7 @@ impl GpuCommunicator {
     }
 
     /// Copies each rank's input to its segment of the output of `root`.
+    #[doc(alias = "ncclGather")]
     pub fn gather<T: Element, A, B: GpuBuffers<T, A>>(
         &self,
         buffers: B,
@@ -109,6 +118,7 @@ impl GpuCommunicator {
     }
 
     /// Gives each rank its segment of the input of `root`.
+    #[doc(alias = "ncclScatter")]
     pub fn scatter<T: Element, A, B: GpuBuffers<T, A>>(
         &self,
         buffers: B,
@@ -119,6 +129,7 @@ impl GpuCommunicator {
     }
 
     /// Copies segment `j` of rank `i`'s input to segment `i` of rank `j`'s output.
+    #[doc(alias = "ncclAlltoAll")]
     pub fn all_to_all<T: Element, A, B: GpuBuffers<T, A>>(
         &self,
         buffers: B,
@@ -168,6 +179,7 @@ impl GpuCommunicator {
 
     /// Sends `data` to `peer`. It may hold up later calls until the matching receive, so ranks that
     /// send to each other use [`send_receive`](Self::send_receive).
+    #[doc(alias = "ncclSend")]
     pub fn send<T: Element, D: DeviceMemory<T>>(
         &self,
         data: D,
@@ -179,6 +191,7 @@ impl GpuCommunicator {
     }
 
     /// Fills `data` with the next message from `peer`, which must have the same length and type.
+    #[doc(alias = "ncclRecv")]
     pub fn receive<T: Element, D: DeviceMemory<T>>(
         &self,
         data: D,
@@ -236,7 +249,19 @@ impl GpuCommunicator {
         };
         let enqueue = || {
             let calls: SmallVec<[_; 2]> = calls.into_iter().map(resolve).collect::<Result<_>>()?;
-            let end = Event::new(self.device())?;
+            let mut output = 0..0;
+            for (call, buffers) in &calls {
+                let settled = [buffers.input as u64, buffers.output as u64]
+                    .into_iter()
+                    .try_for_each(allocation::check_settled);
+                settled.map_err(|error| error.in_call(call.collective).on_rank(rank))?;
+                // Only collectives let peers write, and there is at most one.
+                if !call.collective.is_point_to_point() {
+                    let bytes = call.len(Side::Output, rank, self.size()) * call.data_type.size();
+                    output = buffers.output as u64..buffers.output as u64 + bytes as u64;
+                }
+            }
+            let event = Event::new(self.device())?;
             // SAFETY: the stream is borrowed, and the buffers are kept until the event is reached.
             unsafe {
                 if self.is_capturing(stream)? {
@@ -246,14 +271,15 @@ impl GpuCommunicator {
                         Error::invalid(problem, "capture calls with enqueue_raw").on_rank(rank)
                     );
                 }
-                self.enqueue_raw(&calls, stream)?;
+                self.enqueue(&calls, &[], stream, PeerWrites::Detachable)?;
                 // Only a context in which nothing runs any more refuses this.
-                end.record(stream).map_err(|error| self.shared.fail(error))?;
+                event.record(stream).map_err(|error| self.shared.fail(error))?;
             }
-            Ok(end)
+            let number = self.shared.calls_started.fetch_add(1, Relaxed);
+            Ok(CallEnd { event, shared: self.shared.clone(), number, output })
         };
         match enqueue() {
-            Ok(end) => Ok(Pending::new(buffers, end, self.shared.clone())),
+            Ok(end) => Ok(Pending::new(buffers, end)),
             Err(error) => Err(Refused { error, buffers }),
         }
     }
@@ -265,9 +291,9 @@ fn even<T: Element>(collective: Collective) -> Call {
 }
 
 fn message<T: Element>(
-    way: Collective,
+    direction: Collective,
     data: &impl DeviceMemory<T>,
     peer: usize,
 ) -> (Call, Extents) {
-    (even::<T>(way).with_root(peer), Extents::InPlace(extent(data)))
+    (even::<T>(direction).with_root(peer), Extents::InPlace(extent(data)))
 }

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use ccl_core::plan::Planner;
 use ccl_core::transport::{Identity, LinkClass};
 use ccl_core::{Collective, Exchange, Proximity, Result, Topology};
-use ccl_cuda::{Config, Device, Executor, Network, Site};
+use ccl_cuda::{Bootstrap, Config, Device, Executor, Network};
 
-use super::sentry::Sentry;
+use super::monitor::FaultMonitor;
 use crate::bootstrap::Job;
 use crate::machine::{self, Machine};
 use crate::planning;
 use crate::transports::Catalog;
 
-impl Site for Job {
+impl Bootstrap for Job {
     fn identity(&self) -> &Identity {
         self.identity()
     }
@@ -31,8 +31,8 @@ impl Site for Job {
         if others.iter().copied().all(is_fast) { LinkClass::NvLink } else { LinkClass::Pcie }
     }
 
-    fn network(&self, island: [u8; 16], bus_id: &str) -> Result<Network> {
-        super::network::connect(self, island, bus_id)
+    fn network(&self, domain: [u8; 16], bus_id: &str) -> Result<Network> {
+        super::network::connect(self, domain, bus_id)
     }
 
     fn planner(&self, topology: Topology, bus_id: &str) -> Result<Planner> {
@@ -41,12 +41,12 @@ impl Site for Job {
         Ok(planning::gpu_planner(topology, self.settings()))
     }
 
-    fn allows_flags(&self, collective: Collective) -> bool {
+    fn allows_ll(&self, collective: Collective) -> bool {
         self.settings().protocols.allows(collective, "LL")
     }
 }
 
-pub(super) fn connect(job: &Job, device: &Device, holds: bool) -> Result<(Executor, Sentry)> {
+pub(super) fn connect(job: &Job, device: &Device, holds: bool) -> Result<(Executor, FaultMonitor)> {
     let settings = job.settings();
     // A job on one host opens no transport, but a mistake should not wait for a larger job.
     Catalog::check(settings)?;
@@ -61,7 +61,7 @@ pub(super) fn connect(job: &Job, device: &Device, holds: bool) -> Result<(Execut
         shares_cuda_malloc: settings.share_cuda_malloc,
         timeout: settings.timeout,
     };
-    let sentry = Sentry::start()?;
+    let monitor = FaultMonitor::start()?;
     let executor = Executor::connect(device, &config, job)?;
     let status = executor.status();
     status.set_holding(holds);
@@ -69,5 +69,5 @@ pub(super) fn connect(job: &Job, device: &Device, holds: bool) -> Result<(Execut
     let (failing, followed) = (Arc::downgrade(status), Arc::downgrade(status));
     job.health().on_failure(move |_| failing.upgrade().iter().for_each(|it| it.on_failure()));
     job.journal().follow(move || followed.upgrade().map_or(0, |it| it.succeeded()));
-    Ok((executor, sentry))
+    Ok((executor, monitor))
 }

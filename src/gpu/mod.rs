@@ -13,28 +13,34 @@
 //! # Ok::<(), ccl::Error>(())
 //! ```
 
+mod call_end;
 mod calls;
 mod connect;
+mod dropped;
+mod monitor;
 mod network;
 mod pending;
+mod poller;
 mod recovery;
-mod sentry;
-mod waiting;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 pub use calls::GpuBuffers;
 use ccl_core::plan::Planner;
 use ccl_core::{Call, ErrorKind, RawBuffers, Result};
+#[cfg(feature = "cuda")]
+pub use ccl_cuda::cust;
 pub use ccl_cuda::{
     ARCHITECTURES, AsStream, Device, DeviceMemory, Entered, GpuBuffer, RawStream, Registration,
-    Stream, cust, device_count,
+    Stream, device_count,
 };
-use ccl_cuda::{Event, Executor, Recorder};
+use ccl_cuda::{DirectAccess, Event, Executor, PeerWrites, Recorder};
+use dropped::DroppedCalls;
+use monitor::FaultMonitor;
 pub use pending::{Pending, Refused};
-use sentry::Sentry;
-use waiting::{Backoff, Lookout};
+use poller::{Backoff, EventPoller};
 
 use crate::bootstrap::Job;
 use crate::{Builder, Connecting, Error};
@@ -50,21 +56,25 @@ use crate::{Builder, Connecting, Error};
 ///
 /// Dropping it waits for no peer. Its calls go on, and its memory is freed once they have ended and
 /// every graph that captured one has been destroyed.
+#[doc(alias = "ncclComm_t")]
 pub struct GpuCommunicator {
-    // Dropped first, so that the sentry is the one to free it.
+    // Dropped first, so that the fault monitor is the one to free it.
     shared: Arc<Shared>,
-    sentry: Sentry,
+    monitor: FaultMonitor,
 }
 
 struct Shared {
     // Dropped first, so that peers hear of a clean exit before they see links close.
     job: Job,
     executor: Executor,
-    lookout: Lookout,
+    poller: EventPoller,
+    dropped: DroppedCalls,
+    /// Numbers the calls that own their buffers.
+    calls_started: AtomicU64,
 }
 
 impl Shared {
-    /// Passes a kernel's fault on to all ranks, and returns the failure that stands.
+    /// Passes a kernel's fault on to all ranks, and returns the communicator's first failure.
     fn report_fault(&self) -> Result<()> {
         self.executor.status().fault().map_or(Ok(()), |error| Err(self.fail(error)))
     }
@@ -101,6 +111,7 @@ impl Recorder for Job {
 
 impl Builder {
     /// Waits for all ranks, and makes a communicator on `device`.
+    #[doc(alias = "ncclCommInitRank")]
     pub fn build_gpu(self, device: &Device) -> Result<GpuCommunicator> {
         let job = self.join()?;
         let parts = job.connect(|job| connect::connect(job, device, false))?;
@@ -115,10 +126,16 @@ impl Builder {
 }
 
 impl GpuCommunicator {
-    fn assemble(job: Job, (executor, sentry): (Executor, Sentry)) -> Self {
-        let shared = Arc::new(Shared { job, executor, lookout: Lookout::default() });
-        sentry.guard(shared.clone());
-        Self { shared, sentry }
+    fn assemble(job: Job, (executor, monitor): (Executor, FaultMonitor)) -> Self {
+        let shared = Arc::new(Shared {
+            job,
+            executor,
+            poller: EventPoller::default(),
+            dropped: DroppedCalls::default(),
+            calls_started: AtomicU64::new(0),
+        });
+        monitor.watch(shared.clone());
+        Self { shared, monitor }
     }
 
     /// This rank's number, from 0.
@@ -161,7 +178,11 @@ impl GpuCommunicator {
     ///
     /// `stream` is live. Until the calls have ended, and in every replay, each buffer stays
     /// allocated, nothing else writes to an input, and nothing else uses an output.
+    ///
+    /// After a failed call, a peer that was in the middle of it may write to an output in a
+    /// [`GpuBuffer`] until that peer's kernel ends. Dropping the buffer is harmless.
     #[inline]
+    #[doc(alias("ncclGroupStart", "ncclGroupEnd"))]
     pub unsafe fn enqueue_raw(
         &self,
         calls: &[(Call, RawBuffers)],
@@ -183,10 +204,25 @@ impl GpuCommunicator {
         scalars: &[*const u8],
         stream: RawStream,
     ) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.enqueue(calls, scalars, stream, PeerWrites::Shared) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`enqueue_raw_with_scalars`](Self::enqueue_raw_with_scalars).
+    #[inline]
+    unsafe fn enqueue(
+        &self,
+        calls: &[(Call, RawBuffers)],
+        scalars: &[*const u8],
+        stream: RawStream,
+        peer_writes: PeerWrites,
+    ) -> Result<()> {
         let Shared { job, executor, .. } = &*self.shared;
         self.shared.check()?;
-        // SAFETY: passed on from the caller. The sentry keeps the executor until it is unused.
-        unsafe { executor.enqueue(calls, scalars, stream, job) }
+        // SAFETY: passed on from the caller. The fault monitor keeps the executor until it is unused.
+        unsafe { executor.enqueue(calls, scalars, stream, peer_writes, job) }
             .map_err(|error| self.shared.refuse_or_fail(error))
     }
 
@@ -225,9 +261,16 @@ impl GpuCommunicator {
     ///
     /// The memory stays allocated until the registration is dropped. After a failed call, a peer that
     /// was in the middle of it may write to its output until that peer's kernel ends.
+    #[doc(alias = "ncclCommRegister")]
     pub unsafe fn register(&self, data: *mut u8, len: usize) -> Result<Registration> {
         let registration = self.shared.executor.register(data as u64, len);
         registration.map_err(|error| error.in_call("register").on_rank(self.rank()))
+    }
+
+    /// Counts the calls that needed no staging. It is for ccl's tests, and may change.
+    #[doc(hidden)]
+    pub fn direct_access(&self) -> Result<DirectAccess> {
+        self.shared.executor.direct_access()
     }
 
     /// Whether every call and replay so far has ended, well or not.
@@ -256,6 +299,7 @@ impl GpuCommunicator {
 
     /// The failure that has ended this communicator, on this or any other rank. It makes no CUDA
     /// call.
+    #[doc(alias = "ncclCommGetAsyncError")]
     pub fn check(&self) -> Result<()> {
         self.shared.check()
     }
@@ -263,7 +307,7 @@ impl GpuCommunicator {
 
 impl Drop for GpuCommunicator {
     fn drop(&mut self) {
-        self.sentry.dismiss(&self.shared.executor);
+        self.monitor.prepare_drop(&self.shared.executor);
     }
 }
 

@@ -3,15 +3,18 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::{fmt, mem, thread};
+use std::{fmt, mem};
 
 use ccl_core::{Error, Result};
-use ccl_cuda::Event;
 
-use super::Shared;
-use super::waiting::{Backoff, End};
+use super::call_end::CallEnd;
+use super::poller::Backoff;
 
-/// A call that did not start, and its buffers. `?` turns it into an [`Error`].
+const POLLED_AFTER_END: &str = "a call that has given its buffers back is not polled again";
+
+/// A call that did not start, and its buffers. Either its arguments were wrong, or the communicator
+/// had already failed. `?` turns it into an [`Error`].
+#[doc(alias("StartError", "EnqueueError"))]
 #[non_exhaustive]
 pub struct Refused<B> {
     /// Why.
@@ -43,16 +46,17 @@ impl<B> std::error::Error for Refused<B> {}
 /// A call on a stream. Waiting for it, or awaiting it on any executor, gives its buffers back.
 ///
 /// The call goes on if this is dropped or leaked, and peers notice nothing. Its buffers are then
-/// dropped once it has ended, or never.
+/// dropped once it has ended, on one thread that the communicator starts for that, or never.
+#[doc(alias("Work", "Request", "Handle"))]
 #[must_use = "this owns the call's buffers"]
 pub struct Pending<B: Send + 'static> {
     buffers: Option<B>,
-    end: Arc<End>,
+    end: Arc<CallEnd>,
 }
 
 impl<B: Send + 'static> Pending<B> {
-    pub(super) fn new(buffers: B, event: Event, shared: Arc<Shared>) -> Self {
-        Self { buffers: Some(buffers), end: Arc::new(End { event, shared }) }
+    pub(super) fn new(buffers: B, end: CallEnd) -> Self {
+        Self { buffers: Some(buffers), end: Arc::new(end) }
     }
 
     /// Whether the call has ended, well or not.
@@ -67,7 +71,12 @@ impl<B: Send + 'static> Pending<B> {
     }
 
     /// Waits for the call, and gives the buffers back even if it failed. If its stream is
-    /// [held](super::GpuCommunicator::hold_streams_on_failure), that is only once it is let go.
+    /// [held](super::GpuCommunicator::hold_streams_on_failure), that is only once it is released.
+    ///
+    /// No peer writes to them afterwards, unless they are [registered](super::GpuCommunicator::register).
+    /// To ensure that after a failure, a [`GpuBuffer`](super::GpuBuffer) that peers could write is
+    /// copied to new memory at the same address. While the GPU has no room for the copy, using the
+    /// buffer gives an error.
     pub fn finish(mut self) -> (B, Result<()>) {
         wait_until(|| self.is_done());
         self.conclude()
@@ -78,16 +87,17 @@ impl<B: Send + 'static> Pending<B> {
     /// # Safety
     ///
     /// Until the call has ended, they are used only by work that is ordered after it, and are not
-    /// dropped.
+    /// dropped. If the call fails, a peer may go on writing its output, as after
+    /// [`enqueue_raw`](super::GpuCommunicator::enqueue_raw).
     pub unsafe fn into_buffers(mut self) -> B {
         self.take_buffers()
     }
 
     fn take_buffers(&mut self) -> B {
-        self.buffers.take().expect("a call that has given its buffers back is not polled again")
+        self.buffers.take().expect(POLLED_AFTER_END)
     }
 
-    /// Once [`End::has_outcome`]. A call that has not ended keeps its buffers.
+    /// Once [`CallEnd::has_outcome`]. A call that has not ended keeps its buffers.
     fn outcome(&mut self) -> Result<B> {
         if !self.is_done() {
             self.end.shared.check()?;
@@ -96,10 +106,11 @@ impl<B: Send + 'static> Pending<B> {
         outcome.map(|()| buffers)
     }
 
+    /// Once [`Pending::is_done`].
     fn conclude(&mut self) -> (B, Result<()>) {
-        let End { event, shared } = &*self.end;
-        let reached = event.is_reached().map_err(|error| shared.fail(error));
-        let outcome = reached.and_then(|_| shared.report_fault());
+        assert!(self.buffers.is_some(), "{POLLED_AFTER_END}");
+        // SAFETY: the call has ended, and the buffers are still here.
+        let outcome = unsafe { self.end.conclude() };
         (self.take_buffers(), outcome)
     }
 }
@@ -111,7 +122,7 @@ impl<B: Send + 'static> Future for Pending<B> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
         if !self.end.has_outcome() {
-            self.end.shared.lookout.watch(&self.end, context.waker());
+            self.end.shared.poller.watch(&self.end, context.waker());
             return Poll::Pending;
         }
         Poll::Ready(self.outcome())
@@ -120,16 +131,14 @@ impl<B: Send + 'static> Future for Pending<B> {
 
 impl<B: Send + 'static> Drop for Pending<B> {
     fn drop(&mut self) {
-        if let Some(buffers) = self.buffers.take() {
-            if self.is_done() {
-                return;
-            }
-            // Without a thread they leak, since the GPU may still use them.
-            let (buffers, end) = (mem::ManuallyDrop::new(buffers), self.end.clone());
-            let _ = thread::Builder::new().name("ccl-orphan".into()).spawn(move || {
-                wait_until(|| end.is_reached());
-                drop(mem::ManuallyDrop::into_inner(buffers));
-            });
+        if !mem::needs_drop::<B>() || self.buffers.is_none() {
+            return;
+        }
+        if self.is_done() {
+            drop(self.conclude());
+        } else {
+            let buffers = Box::new(self.take_buffers());
+            self.end.shared.dropped.keep(self.end.clone(), buffers);
         }
     }
 }

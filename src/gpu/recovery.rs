@@ -8,6 +8,7 @@ use crate::{Child, UniqueId};
 impl GpuCommunicator {
     /// Ends this communicator's work on all ranks, with [`Aborted`](crate::ErrorKind::Aborted), and
     /// lets this rank's streams drain. It can still be split or shrunk.
+    #[doc(alias = "ncclCommRevoke")]
     pub fn revoke(&self) {
         self.shared.job.revoke();
         self.shared.executor.status().stop();
@@ -15,6 +16,7 @@ impl GpuCommunicator {
 
     /// Like [`revoke`](Self::revoke), and also ends a split, shrink or grow that another thread is
     /// in. It returns at once, and makes no CUDA call.
+    #[doc(alias = "ncclCommAbort")]
     pub fn abort(&self) {
         self.shared.job.abort();
         self.shared.executor.status().stop();
@@ -22,6 +24,7 @@ impl GpuCommunicator {
 
     /// Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by
     /// their rank here. All ranks call this; those that pass `None` get none.
+    #[doc(alias = "ncclCommSplit")]
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
         self.child().split(color, key)
     }
@@ -32,11 +35,13 @@ impl GpuCommunicator {
     }
 
     /// Makes a communicator without the `excluded` ranks. See [`Child::shrink_excluding`].
+    #[doc(alias = "ncclCommShrink")]
     pub fn shrink_excluding(&self, excluded: &[usize]) -> Result<Self> {
         self.child().shrink_excluding(excluded)
     }
 
-    /// Makes a communicator of `size` ranks: these, and then newcomers. See [`Child::grow`].
+    /// Makes a communicator of `size` ranks: these, and then the new ones. See [`Child::grow`].
+    #[doc(alias = "ncclCommGrow")]
     pub fn grow(&self, size: usize, id: Option<UniqueId>) -> Result<Self> {
         self.child().grow(size, id)
     }
@@ -45,7 +50,7 @@ impl GpuCommunicator {
     pub fn child(&self) -> Child<'_, Self> {
         let connect = |job: &_| {
             let status = self.shared.executor.status();
-            // Set-up may wait for the GPU, so a failed parent must let go of it.
+            // Set-up may wait for the GPU, so a failed parent must stop its kernels.
             if self.shared.job.health().check().is_err() {
                 status.stop();
             }
@@ -61,6 +66,7 @@ impl GpuCommunicator {
     }
 
     /// This rank's latest calls outside graphs, finished or not, oldest first.
+    #[doc(alias = "flight recorder")]
     pub fn recent_calls(&self) -> Vec<CallRecord> {
         self.shared.job.recent_calls()
     }

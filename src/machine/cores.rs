@@ -14,7 +14,7 @@ pub(crate) fn ranks_per_core(exchange: &mut dyn Exchange) -> Result<usize> {
 }
 
 /// The fewest cores per rank on any machine of the job, rounded down. All ranks call this together.
-#[cfg(feature = "cuda")]
+#[cfg(feature = "gpu")]
 pub(crate) fn cores_per_rank(exchange: &mut dyn Exchange) -> Result<usize> {
     let affinities = gather_affinities(exchange)?;
     Ok(machines(&affinities).map(|(ranks, cores)| cores / ranks).min().unwrap_or(1))

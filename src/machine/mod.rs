@@ -1,7 +1,7 @@
 //! The GPUs and NICs of this machine, and the paths between them.
 
 pub(crate) mod cores;
-#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+#[cfg_attr(not(feature = "gpu"), expect(dead_code))]
 mod layout;
 mod nics;
 mod nvlink;
@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 pub use ccl_core::Proximity;
-#[cfg(feature = "cuda")]
+#[cfg(feature = "gpu")]
 pub(crate) use layout::lay_out;
 pub(crate) use nics::nearest_nics;
 use pci::{PciLocation, read};

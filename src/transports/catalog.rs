@@ -147,7 +147,7 @@ impl Catalog {
     }
 
     /// Fails if the settings ask for a transport that does not exist.
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "gpu")]
     pub(crate) fn check(settings: &Settings) -> Result<()> {
         Self::load(settings)?.allowed().map(drop)
     }

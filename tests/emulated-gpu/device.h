@@ -64,36 +64,36 @@ To same_bits(From from) {
 }  // namespace emulated
 
 inline char* dynamic_shared() { return emulated::position.shared; }
-inline auto peek(const void* at) { return emulated::poll<emulated::Word>(at); }
-inline auto peek_wide(const void* at) { return emulated::poll<emulated::Wide>(at); }
-inline auto acquire(const void* at) { return peek(at); }
-inline void poke(void* at, emulated::Word value) { emulated::publish(at, value); }
-inline void poke_wide(void* at, emulated::Wide value) { emulated::publish(at, value); }
-inline void release(void* at, emulated::Word value) { poke(at, value); }
+inline auto load_relaxed(const void* at) { return emulated::poll<emulated::Word>(at); }
+inline auto load_relaxed_64(const void* at) { return emulated::poll<emulated::Wide>(at); }
+inline auto load_acquire(const void* at) { return load_relaxed(at); }
+inline void store_relaxed(void* at, emulated::Word value) { emulated::publish(at, value); }
+inline void store_relaxed_64(void* at, emulated::Wide value) { emulated::publish(at, value); }
+inline void store_release(void* at, emulated::Word value) { store_relaxed(at, value); }
 inline void fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline unsigned atomicAdd(unsigned* at, unsigned value) { return __atomic_fetch_add(at, value, __ATOMIC_SEQ_CST); }
-inline void count_up(unsigned* at) { atomicAdd(at, 1), emulated::progressed(); }
+inline void increment_release(unsigned* at) { atomicAdd(at, 1), emulated::progressed(); }
 inline void start_fetch(uint4* to, const void* from) { *to = *emulated::aligned<uint4>(from); }
 inline void await_fetch() {}
 inline void prefetch(const char*) {}
 inline bool barrier_all(unsigned number, unsigned threads, bool ok) { return !emulated::barrier(number, threads, !ok); }
 inline void await_predecessor() {}
-inline unsigned afresh(unsigned value) { return value; }
+inline unsigned opaque(unsigned value) { return value; }
 
 inline emulated::Wide nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-inline void peek_pair(const void* at, emulated::Wide& low, emulated::Wide& high) {
+inline void load_relaxed_pair(const void* at, emulated::Wide& low, emulated::Wide& high) {
   auto halves = emulated::aligned<emulated::Wide, 16>(at);
-  low = peek_wide(halves), high = __atomic_load_n(halves + 1, __ATOMIC_ACQUIRE);
+  low = load_relaxed_64(halves), high = __atomic_load_n(halves + 1, __ATOMIC_ACQUIRE);
 }
 
-inline void acquire_pair(const void* at, emulated::Wide& low, emulated::Wide& high) { peek_pair(at, low, high); }
+inline void load_acquire_pair(const void* at, emulated::Wide& low, emulated::Wide& high) { load_relaxed_pair(at, low, high); }
 
-inline void poke_pair(void* at, emulated::Wide low, emulated::Wide high) {
+inline void store_relaxed_pair(void* at, emulated::Wide low, emulated::Wide high) {
   auto halves = emulated::aligned<emulated::Wide, 16>(at);
-  poke_wide(halves, low), poke_wide(halves + 1, high);
+  store_relaxed_64(halves, low), store_relaxed_64(halves + 1, high);
 }
 
 template <class T>

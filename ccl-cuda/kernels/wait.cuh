@@ -1,0 +1,114 @@
+// Spin waits that end on an abort, a timeout or a lost peer, and fault reports to the host.
+#pragma once
+
+#include "memory.cuh"
+
+INLINE const LocalPeer* local_peers_of(const State* state) { return reinterpret_cast<const LocalPeer*>(state + 1); }
+
+// Reports the end of earlier launches, which may have skipped their own report.
+INLINE u64 report_earlier_launches(State* state) {
+  u64 reported = load_relaxed_64(&state->status->ended), ended = load_relaxed_64(&state->ended_before);
+  if (ended > reported) store_relaxed_64(&state->status->ended, ended);
+  return max(ended, reported);
+}
+
+// Records the communicator's first fault. Later kernels then do nothing.
+OUTLINED void report(State* state, Fault fault, u32 peer, Signature mine, Signature theirs) {
+  if (atomicExch(&state->failed, 1)) return;
+  // Once this launch ends, the caller may change buffers that peers are still reading.
+  for (u32 i = 0; i < state->local_peers; i++) store_relaxed(local_peers_of(state)[i].failed_peer, state->rank + 1);
+  Status* status = state->status;
+  status->peer = peer;
+  status->mine = mine;
+  status->theirs = theirs;
+  status->succeeded = report_earlier_launches(state);
+  store_release(&status->fault, fault);
+  fence();
+  while (load_relaxed(&status->hold) && !load_relaxed(&status->stop)) __nanosleep(100000);
+}
+
+// Called after reading peers' buffers. Fails if a peer has failed, since it may have changed its buffer.
+INLINE bool check_peer_buffers(State* state, const Signature& mine) {
+  u32 failed_rank = load_relaxed(state->failed_peer);
+  if (failed_rank) report(state, PEER_FAILED, failed_rank - 1, mine, {});
+  return !failed_rank;
+}
+
+// A poll takes about half a microsecond. The status is in host memory, so it is read more rarely.
+constexpr u32 POLLS_PER_CHECK = 256;
+constexpr u32 POLLS_PER_HOST_CHECK = 4096;
+constexpr u32 NOBODY = ~0u;
+
+struct LongWait {
+  u32 since;
+  u32 exited;
+};
+
+OUTLINED bool should_keep_waiting(State* state, u64 polls, u32 peer, Signature mine, LongWait& wait) {
+  if (load_relaxed(&state->failed)) return false;
+  u32 now = u32(nanoseconds() >> 20);
+  if (polls == POLLS_PER_CHECK) wait = {now, NOBODY};
+  if (polls % POLLS_PER_HOST_CHECK) return true;
+
+  Status* status = state->status;
+  if (polls == POLLS_PER_HOST_CHECK) report_earlier_launches(state);
+  u32 limit = load_relaxed(&status->timeout_ticks);
+  Fault fault = limit && now - wait.since > limit ? TIMED_OUT : NO_FAULT;
+  // What a peer wrote before it left may have arrived since the last poll, so look twice.
+  if (wait.exited == peer) fault = PEER_EXITED;
+  if (load_acquire(reinterpret_cast<u32*>(status + 1) + peer / 32) >> peer % 32 & 1) wait.exited = peer;
+  if (load_relaxed(&status->stop)) fault = STOPPED;
+  if (fault) report(state, fault, peer, mine, {});
+  return !fault;
+}
+
+// Spins until `awaited` returns NOBODY and not the rank that it still waits for. False on failure.
+template <class Awaited>
+INLINE bool await(State* state, const Signature& mine, Awaited awaited) {
+  LongWait wait;
+  for (u64 polls = 1;; polls++) {
+    u32 peer = awaited();
+    if (peer == NOBODY) return true;
+    if (polls % POLLS_PER_CHECK == 0 && !should_keep_waiting(state, polls, peer, mine, wait)) return false;
+  }
+}
+
+struct Nothing {
+  INLINE void operator()() const {}
+};
+
+// Says which call a message or a launch belongs to. Both ends must agree on all but `access`.
+struct Header {
+  static constexpr u32 BYTES = 3 * sizeof(Line);
+  Signature signature;
+  u32 bytes;
+  // What the sender lets the receiver do with its buffers.
+  Access access = PRIVATE;
+
+  INLINE void write(char* at, u32 flag) const {
+    Line::of(u64(signature.shape) << 32 | signature.sequence, flag).write(at);
+    Line::of(signature.count, flag).write(at + 16);
+    Line::of(u64(access) << 32 | bytes, flag).write(at + 32);
+  }
+
+  // Waits for the header of `peer`, takes its access, and reports any other difference.
+  // With ACQUIRES, later loads see what the peer stored before the fence that preceded its header.
+  // Each poll also runs `meanwhile`, so that its loads overlap with the header's.
+  template <bool ACQUIRES = false, class Meanwhile = Nothing>
+  INLINE bool expect(State* state, const char* at, u32 flag, u32 peer, Meanwhile meanwhile = {}) {
+    Line call, count, length;
+    bool arrived = await(state, signature, [&] {
+      call = Line::read(at), count = Line::read(at + 16);
+      length = ACQUIRES ? Line::read_and_acquire(at + 32) : Line::read(at + 32);
+      meanwhile();
+      return call.has(flag) && count.has(flag) && length.has(flag) ? NOBODY : peer;
+    });
+    if (!arrived) return false;
+    Signature theirs{u32(call.low), u32(call.high), count.payload()};
+    access = Access(u32(length.high));
+    bool same = theirs.sequence == signature.sequence && theirs.shape == signature.shape &&
+                theirs.count == signature.count && u32(length.low) == bytes;
+    if (!same) report(state, u32(length.low) == BROKEN_LINK ? LINK_FAILED : MISMATCH, peer, signature, theirs);
+    return same;
+  }
+};

@@ -1,0 +1,232 @@
+//! Owners of the kinds of memory that the driver hands out.
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::ptr;
+
+use ccl_core::Result;
+
+use crate::driver::Device;
+use crate::driver::bindings::{
+    AccessDescription, AllocationProperties, IpcHandle, ON_DEVICE, POSIX_DESCRIPTOR, cuda,
+};
+
+/// Makes pinned memory reachable from every context's kernels.
+pub(super) const PORTABLE_AND_MAPPED: u32 = 3;
+
+/// A reference to physical device memory, which lives until no process has a reference or mapping.
+pub struct PhysicalMemory {
+    handle: u64,
+    device: Device,
+}
+
+impl PhysicalMemory {
+    fn properties(device: &Device) -> AllocationProperties {
+        const PINNED: u32 = 1;
+        let location = [ON_DEVICE, device.ordinal() as u32];
+        AllocationProperties {
+            kind: PINNED,
+            handle_types: POSIX_DESCRIPTOR,
+            location,
+            reserved: [0; 2],
+        }
+    }
+
+    /// What sizes must be a multiple of.
+    pub fn granularity(device: &Device) -> Result<usize> {
+        let _entered = device.enter_relaxed()?;
+        let mut bytes = 0;
+        // SAFETY: the driver only stores the size.
+        unsafe { (cuda().cuMemGetAllocationGranularity)(&mut bytes, &Self::properties(device), 0) }
+            .or("allocate memory that can be shared")?;
+        Ok(bytes)
+    }
+
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        let _entered = device.enter_relaxed()?;
+        let mut handle = 0;
+        // SAFETY: the driver only stores the handle.
+        unsafe { (cuda().cuMemCreate)(&mut handle, bytes, &Self::properties(device), 0) }
+            .or(&format!("allocate {bytes} bytes on the GPU"))?;
+        Ok(Self { handle, device: device.clone() })
+    }
+
+    /// The memory behind `address`, if it was mapped through the virtual-memory API.
+    pub fn behind(device: &Device, address: u64) -> Option<Self> {
+        let _entered = device.enter_relaxed().ok()?;
+        let mut handle = 0;
+        // SAFETY: the driver only looks the address up.
+        let found = unsafe { (cuda().cuMemRetainAllocationHandle)(&mut handle, address) };
+        found.is_ok().then(|| Self { handle, device: device.clone() })
+    }
+
+    pub fn import(device: &Device, descriptor: &OwnedFd) -> Result<Self> {
+        let _entered = device.enter_relaxed()?;
+        let (mut handle, raw) = (0, descriptor.as_raw_fd() as usize);
+        // SAFETY: the driver checks the descriptor, and does not take it over.
+        unsafe { (cuda().cuMemImportFromShareableHandle)(&mut handle, raw, POSIX_DESCRIPTOR) }
+            .or("open a peer's memory")?;
+        Ok(Self { handle, device: device.clone() })
+    }
+
+    pub fn export(&self) -> Result<OwnedFd> {
+        let _entered = self.device.enter_relaxed()?;
+        let mut raw = -1;
+        // SAFETY: on success the driver stores a new descriptor, which nothing else owns.
+        unsafe {
+            (cuda().cuMemExportToShareableHandle)(&mut raw, self.handle, POSIX_DESCRIPTOR, 0)
+                .or("share memory")?;
+            Ok(OwnedFd::from_raw_fd(raw))
+        }
+    }
+}
+
+impl Drop for PhysicalMemory {
+    fn drop(&mut self) {
+        let _entered = self.device.enter_relaxed();
+        // SAFETY: the reference is ours.
+        unsafe { (cuda().cuMemRelease)(self.handle) };
+    }
+}
+
+/// A range of device addresses, with physical memory mapped into it from the start.
+pub struct Mapping {
+    address: u64,
+    bytes: usize,
+    pieces: Vec<usize>,
+    device: Device,
+}
+
+impl Mapping {
+    pub fn reserve(device: &Device, bytes: usize) -> Result<Self> {
+        let _entered = device.enter_relaxed()?;
+        let mut address = 0;
+        // SAFETY: the driver only stores the address.
+        unsafe { (cuda().cuMemAddressReserve)(&mut address, bytes, 0, 0, 0) }
+            .or("reserve device addresses")?;
+        Ok(Self { address, bytes, pieces: Vec::new(), device: device.clone() })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The bytes that are not mapped yet.
+    pub fn room(&self) -> usize {
+        self.bytes - self.pieces.iter().sum::<usize>()
+    }
+
+    /// Maps `bytes` of `memory` after the earlier pieces, for this device to read and write.
+    pub fn append(&mut self, memory: &PhysicalMemory, bytes: usize) -> Result<()> {
+        const READ_AND_WRITE: u32 = 3;
+        let _entered = self.device.enter_relaxed()?;
+        let (at, bytes) =
+            (self.address + (self.bytes - self.room()) as u64, bytes.min(self.room()));
+        // SAFETY: the range is reserved for us, and unmapped.
+        unsafe { (cuda().cuMemMap)(at, bytes, 0, memory.handle, 0) }.or("map device memory")?;
+        self.pieces.push(bytes);
+        let location = [ON_DEVICE, self.device.ordinal() as u32];
+        let access = AccessDescription { location, flags: READ_AND_WRITE };
+        // SAFETY: the range has just been mapped.
+        unsafe { (cuda().cuMemSetAccess)(at, bytes, &access, 1) }.or("reach mapped memory")
+    }
+
+    /// Unmaps all pieces, and keeps the addresses.
+    pub fn unmap(&mut self) {
+        let _entered = self.device.enter_relaxed();
+        let mut at = self.address;
+        for bytes in self.pieces.drain(..) {
+            // SAFETY: the piece is ours.
+            unsafe { (cuda().cuMemUnmap)(at, bytes) };
+            at += bytes as u64;
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        self.unmap();
+        let _entered = self.device.enter_relaxed();
+        // SAFETY: the range is ours.
+        unsafe { (cuda().cuMemAddressFree)(self.address, self.bytes) };
+    }
+}
+
+/// Device memory as from `cudaMalloc`: ours, or another process's.
+pub struct MallocMemory {
+    address: u64,
+    is_ours: bool,
+    device: Device,
+}
+
+impl MallocMemory {
+    /// Allocates `bytes`, with unspecified contents.
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        let _entered = device.enter_relaxed()?;
+        let mut address = 0;
+        // SAFETY: the driver only stores the address.
+        unsafe { (cuda().cuMemAlloc)(&mut address, bytes) }.or("allocate memory on the GPU")?;
+        Ok(Self { address, is_ours: true, device: device.clone() })
+    }
+
+    pub(crate) fn open(device: &Device, handle: IpcHandle) -> Result<Self> {
+        const ENABLE_PEER_ACCESS: u32 = 1;
+        let _entered = device.enter_relaxed()?;
+        let mut address = 0;
+        // SAFETY: the driver checks the handle.
+        unsafe { (cuda().cuIpcOpenMemHandle)(&mut address, handle, ENABLE_PEER_ACCESS) }
+            .or("open a peer's memory")?;
+        Ok(Self { address, is_ours: false, device: device.clone() })
+    }
+
+    /// Its device address.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for MallocMemory {
+    fn drop(&mut self) {
+        let _entered = self.device.enter_relaxed();
+        let free = if self.is_ours { cuda().cuMemFree } else { cuda().cuIpcCloseMemHandle };
+        // SAFETY: the address came from the matching call.
+        unsafe { free(self.address) };
+    }
+}
+
+/// Zeroed host memory that kernels reach at the same address.
+pub struct PinnedMemory {
+    address: usize,
+    device: Device,
+}
+
+impl PinnedMemory {
+    /// Allocates `bytes`.
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        let _entered = device.enter_relaxed()?;
+        let mut data = ptr::null_mut();
+        // SAFETY: on success the driver stores the start of that many bytes.
+        unsafe {
+            (cuda().cuMemHostAlloc)(&mut data, bytes, PORTABLE_AND_MAPPED)
+                .or("allocate pinned host memory")?;
+            data.write_bytes(0, bytes);
+        }
+        Ok(Self { address: data as usize, device: device.clone() })
+    }
+
+    /// Its address, for the host and for kernels.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+}
+
+impl Drop for PinnedMemory {
+    fn drop(&mut self) {
+        let _entered = self.device.enter_relaxed();
+        // SAFETY: the memory is ours.
+        unsafe { (cuda().cuMemFreeHost)(self.as_ptr()) };
+    }
+}

@@ -1,0 +1,252 @@
+//! Turns groups of calls into launches.
+
+mod batch;
+mod setup;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use batch::Recorder;
+use batch::{Batch, Method};
+use ccl_core::executor::check_group;
+use ccl_core::plan::Planner;
+use ccl_core::transport::LinkClass;
+use ccl_core::{Call, Error, Op, RawBuffers, Result, Side};
+pub use setup::{Bootstrap, Config};
+use smallvec::SmallVec;
+
+use crate::driver::{Device, RawStream, Stream, pointer};
+use crate::kernel::{DirectAccess, Kernels, Status, Workspace};
+use crate::launch::fused::KernelSelector;
+use crate::launch::interpreted::ProgramCache;
+use crate::launch::messages::{self, MessageBuilder};
+use crate::launch::{Capture, Links, Order};
+use crate::p2p::{IpcMapper, PeerWrites, Registration, Sharing};
+
+/// What launches change.
+struct Launcher {
+    links: Links,
+    programs: ProgramCache,
+    order: Order,
+}
+
+/// One rank of a communicator on a GPU. No call waits for a peer.
+///
+/// It must not be dropped until it [is unused](Executor::is_unused).
+pub struct Executor {
+    rank: usize,
+    ranks: usize,
+    planner: Planner,
+    selector: KernelSelector,
+    /// The slowest link within a P2P domain.
+    class: LinkClass,
+    /// By peer, if there are other P2P domains.
+    transport_names: Vec<Option<Box<str>>>,
+    mapper: Option<IpcMapper>,
+    launcher: Mutex<Launcher>,
+    workspace: Workspace,
+    status: Arc<Status>,
+    kernels: Arc<Kernels>,
+    stream: Stream,
+    device: Device,
+}
+
+/// A group that has been accepted.
+struct Prepared {
+    /// By their index in the group.
+    collectives: SmallVec<[(usize, Method); 2]>,
+    messages: SmallVec<[messages::Launch; 1]>,
+}
+
+impl Executor {
+    /// What the kernels report.
+    pub fn status(&self) -> &Arc<Status> {
+        &self.status
+    }
+
+    /// The GPU.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Plans the calls that no fused kernel takes.
+    pub fn planner(&self) -> &Planner {
+        &self.planner
+    }
+
+    /// The most blocks in a launch.
+    pub fn blocks(&self) -> usize {
+        self.lock().links.layout.params.blocks
+    }
+
+    /// How data reaches `peer`, or `None` if that is not another rank.
+    pub fn path_to(&self, peer: usize) -> Option<&str> {
+        if self.lock().links.local_peer(peer).is_none() {
+            return self.transport_names.get(peer)?.as_deref();
+        }
+        Some(if self.class == LinkClass::HostMemory { "shm" } else { "p2p" })
+    }
+
+    /// Counts the calls so far that needed no staging.
+    pub fn direct_access(&self) -> Result<DirectAccess> {
+        self.workspace.direct_access(&Stream::new(&self.device)?)
+    }
+
+    /// Whether every launch and replay so far has ended.
+    pub fn is_idle(&self) -> Result<bool> {
+        Ok(self.lock().order.is_idle()? || self.stream.check().map(|()| false)?)
+    }
+
+    /// Whether no kernel uses the communicator, and no graph can start one.
+    pub fn is_unused(&self) -> bool {
+        let has_graphs = self.lock().order.has_graphs();
+        // After an error of the context, nothing runs in it.
+        !has_graphs && self.is_idle().unwrap_or(true)
+    }
+
+    /// Whether `stream` is being captured into a graph.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        let _entered = self.device.enter()?;
+        // SAFETY: passed on from the caller.
+        Ok(unsafe { Capture::of(stream)? }.is_some())
+    }
+
+    /// Lets local peers read and write `bytes` at `start`, where that is possible.
+    pub fn register(&self, start: u64, bytes: usize) -> Result<Registration> {
+        let _entered = self.device.enter_relaxed()?;
+        if start.checked_add(bytes as u64).is_none() {
+            return Err(Error::invalid("the buffer's end overflows", "pass its length in bytes"));
+        }
+        pointer::check("buffer", start, bytes)?;
+        Ok(self.sharing().map(|sharing| sharing.register(start, bytes)).unwrap_or_default())
+    }
+
+    /// Checks a group and opens its links, but launches nothing.
+    pub fn prepare(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
+        let _entered = self.device.enter()?;
+        self.check(calls, &[])?;
+        self.prepare_launches(&mut self.lock(), calls, false).map(drop)
+    }
+
+    /// Launches a group: its collectives in order, then its sends and receives together. Unless it
+    /// is null or missing, `scalars[i]` is the address of the scalar of call `i`.
+    ///
+    /// After [`ErrorKind::InvalidArgument`](ccl_core::ErrorKind) nothing has been launched.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live. Until the launches have ended, the buffers and scalars stay allocated,
+    /// nothing else writes to an input, and nothing else uses an output. The executor
+    /// is not dropped until it [is unused](Executor::is_unused).
+    #[inline]
+    pub unsafe fn enqueue(
+        &self,
+        calls: &[(Call, RawBuffers)],
+        scalars: &[*const u8],
+        stream: RawStream,
+        peer_writes: PeerWrites,
+        recorder: &impl Recorder,
+    ) -> Result<()> {
+        if calls.is_empty() {
+            return Ok(());
+        }
+        let _entered = self.device.enter()?;
+        self.check(calls, scalars)?;
+        let launcher = &mut *self.lock();
+        // SAFETY: the context is current, the calls are checked, and the caller vouches for the rest.
+        unsafe {
+            let capture = Capture::of(stream)?;
+            let id = capture.is_none().then(|| launcher.order.identify(stream)).transpose()?;
+            let Prepared { collectives, messages } =
+                self.prepare_launches(launcher, calls, id.is_none())?;
+            match &capture {
+                Some(capture) => launcher.order.begin_captured(stream, capture, &self.stream)?,
+                None => launcher.order.begin(stream, id.unwrap_or_default())?,
+            }
+            let Launcher { links, order, .. } = launcher;
+            let mut batch =
+                Batch { executor: self, links, order, stream, id, peer_writes, recorder };
+            for (index, method) in collectives {
+                let scalar = scalars.get(index).map_or(0, |scalar| *scalar as u64);
+                batch.collective(&calls[index], scalar, method)?;
+            }
+            messages.iter().try_for_each(|launch| batch.messages(launch, calls))?;
+            if id.is_some() {
+                launcher.order.end(stream)
+            } else {
+                launcher.order.end_captured(stream)
+            }
+        }
+    }
+
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, Launcher> {
+        self.launcher.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Only over fast links does reading a peer's memory beat having it written here.
+    fn sharing(&self) -> Option<&Arc<Sharing>> {
+        self.mapper.as_ref().filter(|_| self.class <= LinkClass::NvLink).map(|it| &it.sharing)
+    }
+
+    #[inline]
+    fn check(&self, calls: &[(Call, RawBuffers)], scalars: &[*const u8]) -> Result<()> {
+        check_group(calls, self.rank, self.ranks)?;
+        if calls.iter().any(|(call, _)| matches!(call.op, Op::Custom(_))) {
+            let problem = "a custom operator cannot run on a GPU";
+            return Err(Error::invalid(problem, "use it on host buffers"));
+        }
+        calls.iter().enumerate().try_for_each(|(index, (call, buffers))| {
+            let size = call.data_type.size();
+            let range = |side, start: u64| (start, call.len(side, self.rank, self.ranks) * size);
+            let input = range(Side::Input, buffers.input as u64);
+            let output = range(Side::Output, buffers.output as u64);
+            let check = || {
+                pointer::check("input", input.0, input.1)?;
+                if output != input {
+                    pointer::check("output", output.0, output.1)?;
+                }
+                match scalars.get(index).map(|scalar| *scalar as u64) {
+                    None | Some(0) => Ok(()),
+                    Some(scalar) if scalar % size as u64 == 0 => {
+                        pointer::check("scalar", scalar, size)
+                    }
+                    Some(_) => {
+                        Err(Error::invalid("the scalar is misaligned", "align it as an element"))
+                    }
+                }
+            };
+            check().map_err(|error| error.in_call(call.collective))
+        })
+    }
+
+    #[inline]
+    fn prepare_launches(
+        &self,
+        Launcher { links, programs, .. }: &mut Launcher,
+        calls: &[(Call, RawBuffers)],
+        is_captured: bool,
+    ) -> Result<Prepared> {
+        let mut prepared = Prepared { collectives: SmallVec::new(), messages: SmallVec::new() };
+        for (index, entry @ (call, _)) in calls.iter().enumerate() {
+            let method = match self.selector.select(call) {
+                _ if call.collective.is_point_to_point() => continue,
+                Some(selection) => Method::Fused(selection),
+                None => {
+                    let launch = programs.prepare(entry, &self.planner, links);
+                    Method::Interpreted(launch.map_err(|it| it.in_call(call.collective))?.into())
+                }
+            };
+            prepared.collectives.push((index, method));
+        }
+        if prepared.collectives.len() < calls.len() {
+            let (rank, ranks, sharing) = (self.rank, self.ranks, self.sharing().map(|it| &**it));
+            let mut builder = MessageBuilder { calls, rank, ranks, links, sharing, is_captured };
+            prepared.messages = builder.prepare()?;
+        }
+        Ok(prepared)
+    }
+}

@@ -1,0 +1,415 @@
+//! What the host and the kernels share. `kernels/abi.cuh` declares the same, and a test compares
+//! every field and constant.
+//!
+//! Every `u64` that is not a size or a count is a device address.
+
+#[cfg(test)]
+mod tests;
+
+use bytemuck::{Pod, Zeroable};
+use ccl_core::Signature;
+
+/// Declares constants, and lists them for the test.
+macro_rules! constants {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {
+        $($(#[$doc])* pub const $name: $type = $value;)*
+
+        #[cfg(test)]
+        pub(super) const CONSTANTS: &[(&str, u64)] = &[$((stringify!($name), $name as u64)),*];
+    };
+}
+
+/// Declares structs, and lists their fields for the test.
+macro_rules! structs {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* })*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Pod, Zeroable)]
+            #[repr(C)]
+            pub struct $name {
+                $($(#[$field_doc])* pub $field: $type,)*
+            }
+        )*
+
+        #[cfg(test)]
+        const STRUCTS: &[tests::Struct] = &[$(tests::describe!($name { $($field: $type),* })),*];
+    };
+}
+
+constants! {
+    WARP: u32 = 32;
+    MAX_THREADS: u32 = 512;
+    /// The interpreter and the LL kernel have one more warp, which only does the handshake.
+    INTERPRETER_THREADS: u32 = MAX_THREADS - WARP;
+    LL_THREADS: u32 = 512;
+    MAX_BLOCKS: usize = 64;
+    /// The most teams in a block of the Simple kernel. A team is warps that synchronise together.
+    SIMPLE_TEAMS: usize = 2;
+    /// The most ranks in a fused kernel.
+    FUSED_RANKS: usize = 8;
+    /// The most sources in one step.
+    MAX_SOURCES: usize = 255;
+    /// What comes before the payload in each slot of a queue.
+    HEADER_BYTES: usize = 128;
+    CREDIT_BYTES: usize = 64;
+    /// In place of a length, says that no more messages will come.
+    BROKEN_LINK: u32 = u32::MAX;
+    /// Outgoing payloads this long go to the link's device ring, if it has one.
+    ON_DEVICE_BYTES: usize = 32 << 10;
+    /// In place of an access, says that an incoming payload is in the device ring.
+    ON_DEVICE: u32 = 3;
+    HANDSHAKE_BYTES: usize = 128;
+    BARRIER_BYTES: usize = 32;
+    INLINE_PROGRAM_BYTES: usize = 1792;
+    SHORT_PROGRAM_BYTES: usize = 416;
+    /// A message in chunks of this size travels as LL lines, which only the first queues have.
+    LL_CHUNK_BYTES: usize = 4096;
+    LL_QUEUES: usize = 16;
+    /// The buffers that each queue has for longer chunks.
+    BULK_DEPTH: usize = 2;
+    UPLOAD_BYTES: usize = 4032;
+    /// The shared memory that the interpreter needs for each operand of a step.
+    BUFFER_REF_BYTES: usize = 16;
+}
+
+/// Why a kernel gave up.
+pub mod fault {
+    constants! {
+        STOPPED: u32 = 1;
+        MISMATCH: u32 = 2;
+        PEER_EXITED: u32 = 3;
+        PEER_FAILED: u32 = 4;
+        TIMED_OUT: u32 = 5;
+    }
+}
+
+/// How a fused collective moves its spans.
+pub mod pattern {
+    constants! {
+        /// Each span goes straight to its rank.
+        EXCHANGE: u32 = 0;
+        /// Likewise, and all are the same.
+        REPLICATE: u32 = 1;
+        /// Each rank reduces the spans that it gets.
+        ONE_SHOT: u32 = 2;
+        /// Likewise, and then passes the result to its receivers.
+        TWO_SHOTS: u32 = 3;
+    }
+}
+
+/// What peers may do with a rank's buffers.
+pub mod access {
+    constants! {
+        PRIVATE: u32 = 0;
+        /// They read its input.
+        READABLE: u32 = 1;
+        /// They also write its output.
+        WRITABLE: u32 = 2;
+    }
+}
+
+/// Where an operand is.
+pub mod location {
+    constants! {
+        INPUT: u8 = 0;
+        OUTPUT: u8 = 1;
+        SCRATCH: u8 = 2;
+        INCOMING: u8 = 3;
+        OUTGOING: u8 = 4;
+    }
+}
+
+/// How far an operand has been reduced.
+pub mod form {
+    constants! {
+        RAW: u8 = 0;
+        PARTIAL: u8 = 1;
+        FINAL: u8 = 2;
+    }
+}
+
+/// What a route does.
+pub mod direction {
+    constants! {
+        SENDS: u16 = 0;
+        RECEIVES: u16 = 1;
+        TO_SELF: u16 = 2;
+    }
+}
+
+/// Tables that travel as arguments if they fit, and else are uploaded first.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
+pub struct Program<const INLINE: usize> {
+    pub uploaded: u64,
+    pub length: u64,
+    pub bytes: [u8; INLINE],
+}
+
+structs! {
+    /// In pinned host memory. One bit for each rank follows, which is set once that rank has left.
+    Status {
+        /// Set by the host to end every wait.
+        stop: u32,
+        /// Whether a kernel that fails waits for `stop`.
+        hold: u32,
+        /// The limit of a wait in units of 2^20 ns, or 0.
+        timeout_ticks: u32,
+        /// Written last, after `mine`, `theirs`, `succeeded` and `peer`.
+        fault: u32,
+        mine: Signature,
+        theirs: Signature,
+        /// The latest launches outside graphs that are all on one stream. The low 32 bits are those
+        /// of the first one's number, and the high bits those of the last one's.
+        run: u64,
+        /// The number of a launch that has ended. It lags only while a later one is still to run.
+        ended: u64,
+        /// What `ended` was at the fault.
+        succeeded: u64,
+        peer: u64,
+    }
+
+    /// Another rank of the P2P domain.
+    LocalPeer {
+        /// Where handshakes to it go, and where its handshakes arrive.
+        outgoing: u64,
+        incoming: u64,
+        /// Its [`State::failed_peer`].
+        failed_peer: u64,
+        rank: u64,
+    }
+
+    /// In device memory. The local peers follow.
+    State {
+        failed: u32,
+        /// Counts the blocks of all launches outside graphs.
+        blocks_ended: u32,
+        status: u64,
+        /// Two words for each end of each queue: its slots and its messages so far.
+        queue_counters: u64,
+        /// A word in the symmetric buffer, where a local peer that fails writes one more than its rank.
+        failed_peer: u64,
+        /// The LL kernel's slots in this rank's symmetric buffer.
+        ll: u64,
+        ll_bytes: u32,
+        rank: u32,
+        local_peers: u64,
+        /// The running launch's [`Completion::previous`].
+        ended_before: u64,
+        /// What a kernel last saw of [`Status::run`].
+        run: u64,
+        /// Each block's copy of the number of collectives so far.
+        sequence: [u32; MAX_BLOCKS],
+        /// How many barriers each team of the Simple kernel has passed.
+        epoch: [u32; MAX_BLOCKS * SIMPLE_TEAMS],
+        /// See [`DirectAccess`](super::DirectAccess).
+        direct_reads: u32,
+        direct_writes: u32,
+        direct_receives: u32,
+        unused: u32,
+    }
+
+    /// How a launch reports its end.
+    Completion {
+        state: u64,
+        status: u64,
+        /// For [`Status::ended`], or 0 in a graph.
+        number: u64,
+        previous: u64,
+        /// What [`State::blocks_ended`] will be afterwards.
+        last_block: u64,
+    }
+
+    Arithmetic {
+        /// The bits of a pre-multiplied sum's scalar, or its address.
+        scalar: u64,
+        ranks: u32,
+        /// What an average scales each raw value by, or else 1.
+        scale: f32,
+        data_type: u8,
+        op: u8,
+        /// Whether every reduction is a sum of scaled values, of a type that has fast code.
+        only_adds: u8,
+        scalar_is_address: u8,
+        unused: u32,
+    }
+
+    Collective {
+        completion: Completion,
+        /// The call's signature, without its sequence number.
+        count: u64,
+        shape: u32,
+        local_peers: u32,
+        arithmetic: Arithmetic,
+    }
+
+    Span {
+        data: u64,
+        bytes: u64,
+    }
+
+    /// The arguments of the LL kernel.
+    Fused {
+        call: Collective,
+        /// The kernel's buffers in the symmetric buffer of rank 0.
+        region: u64,
+        rank_stride: u64,
+        /// The bytes in the longest span of any rank.
+        longest: u64,
+        rank: u32,
+        pattern: u32,
+        /// A bit for each other rank that gets this rank's result.
+        receivers: u32,
+        slot_bytes: u32,
+        team_threads: u32,
+        /// A bit for each rank whose span goes into this rank's result: one or all.
+        contributors: u32,
+        /// What this rank contributes to each rank.
+        send: [Span; FUSED_RANKS],
+        /// Where each rank's contribution or result goes.
+        receive: [Span; FUSED_RANKS],
+    }
+
+    /// A peer's own addresses for the spans that concern it.
+    Offer {
+        source: u64,
+        target: u64,
+    }
+
+    /// The arguments of the Simple kernel.
+    Simple {
+        fused: Fused,
+        /// The teams' barrier words, in the symmetric buffer of rank 0.
+        epochs: u64,
+        max_blocks: u32,
+        chunk_bytes: u32,
+        /// For a call that turns out to need no staging.
+        direct_chunk_bytes: u32,
+        access: u32,
+        /// The teams in a block, if the call is staged. Otherwise there is one.
+        teams: u64,
+        offers: [Offer; FUSED_RANKS],
+    }
+
+    /// One end of a set of queues to or from a peer.
+    Link {
+        ring: u64,
+        credits: u64,
+        /// The wrapping distance to the device ring for GPUDirect RDMA, or 0 if there is none.
+        device_offset: u64,
+        /// The first queue's index in [`State::queue_counters`].
+        counters: u32,
+        peer: u32,
+        slot_bytes: u32,
+        /// A power of two.
+        depth: u16,
+        /// Whether the other end is the proxy.
+        proxied: u16,
+    }
+
+    Operand {
+        /// The link or the scratch slot.
+        index: u32,
+        location: u8,
+        form: u8,
+        unused: u16,
+    }
+
+    Step {
+        /// The first source. The destinations follow the sources.
+        operands: u32,
+        block: u32,
+        span: u32,
+        sources: u16,
+        destinations: u16,
+        result: u8,
+        /// The buffer whose layout gives the lengths.
+        side: u8,
+        unused: [u8; 6],
+    }
+
+    Lane {
+        first_step: u32,
+        steps: u32,
+        /// The links that the lane sends on.
+        first_link: u32,
+        links: u32,
+    }
+
+    /// The arguments of the interpreter. Its program starts with the lanes.
+    Interpreted {
+        call: Collective,
+        buffers: [u64; 2],
+        scratch: u64,
+        segment_bytes: u64,
+        rounds: u64,
+        /// Where the program lists the ends of each buffer's segments, or 0 if they are even.
+        ends: [u32; 2],
+        per_rank: [u32; 2],
+        lane_scratch_bytes: u32,
+        chunk_bytes: u32,
+        parts: u32,
+        blocks: u32,
+        lanes: u32,
+        team_threads: u32,
+        widest_step: u32,
+        steps_at: u32,
+        operands_at: u32,
+        links_at: u32,
+        /// The element size if each pair has a count of its own, or else 0.
+        pair_element_bytes: u64,
+        program: Program<INLINE_PROGRAM_BYTES>,
+    }
+
+    Message {
+        data: u64,
+        /// The receiver's address for `data` if it has one, or the target of a send to self.
+        other: u64,
+        bytes: u64,
+        shape: u32,
+        chunk_bytes: u32,
+        count: u64,
+    }
+
+    /// The messages in one direction of a pair, and the teams that carry them.
+    Route {
+        link: Link,
+        /// The size of a bulk buffer, or 0 if chunks travel in the slots.
+        bulk_bytes: u32,
+        first_message: u32,
+        messages: u32,
+        first_team: u32,
+        teams: u32,
+        queues: u16,
+        direction: u16,
+    }
+
+    /// The arguments for sends and receives. The program is the routes, then the messages.
+    Messages {
+        completion: Completion,
+        routes: u32,
+        team_threads: u32,
+        program: Program<INLINE_PROGRAM_BYTES>,
+    }
+
+    /// The same for a short program, since longer arguments take longer to launch.
+    FewMessages {
+        completion: Completion,
+        routes: u32,
+        team_threads: u32,
+        program: Program<SHORT_PROGRAM_BYTES>,
+    }
+
+    Upload {
+        target: u64,
+        words: u64,
+        data: [u8; UPLOAD_BYTES],
+    }
+}
+
+/// The shape and count in the signature of `call`.
+#[inline]
+pub fn shape_and_count(call: &ccl_core::Call) -> (u32, u64) {
+    let [head, count]: [u64; 2] = bytemuck::cast(Signature::new(call, 0));
+    ((head >> 32) as u32, count)
+}

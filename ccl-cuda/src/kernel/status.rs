@@ -1,0 +1,166 @@
+//! The words through which the host stops kernels, and kernels report. No CUDA call is made here,
+//! since any may block behind a kernel that waits.
+
+use std::mem::offset_of;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use ccl_core::{Error, ErrorKind, Result, Signature};
+
+use crate::driver::{Device, HostMemory};
+use crate::kernel::abi::{self, fault};
+
+/// What a communicator's kernels have reported, and the means to end them.
+pub struct Status {
+    memory: HostMemory,
+    has_failed: AtomicBool,
+    issued: AtomicU64,
+    network_fault: OnceLock<Error>,
+    timeout: Option<Duration>,
+}
+
+macro_rules! field {
+    ($status:expr, $atomic:ty, $name:ident) => {
+        // SAFETY: the field is aligned, lives as long as the status, and is only used atomically.
+        unsafe { <$atomic>::from_ptr($status.at(offset_of!(abi::Status, $name)).cast()) }
+    };
+}
+
+impl Status {
+    pub(crate) fn new(device: &Device, ranks: usize, timeout: Option<Duration>) -> Result<Self> {
+        let memory = HostMemory::zeroed(device, size_of::<abi::Status>() + 4 * ranks.div_ceil(32))?;
+        let status = Self {
+            memory,
+            has_failed: AtomicBool::new(false),
+            issued: AtomicU64::new(0),
+            network_fault: OnceLock::new(),
+            timeout,
+        };
+        let ticks = timeout.map_or(0, |limit| limit.as_nanos().div_ceil(1 << 20));
+        field!(status, AtomicU32, timeout_ticks).store(ticks.try_into().unwrap_or(0), Relaxed);
+        Ok(status)
+    }
+
+    fn at(&self, offset: usize) -> *mut u8 {
+        self.memory.as_ptr().wrapping_add(offset)
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.memory.address()
+    }
+
+    /// Says whether a failure keeps the stream busy until [`Status::stop`].
+    pub fn set_holding(&self, holds: bool) {
+        field!(self, AtomicU32, hold).store(holds.into(), SeqCst);
+        if !holds && self.has_failed.load(SeqCst) {
+            self.stop();
+        }
+    }
+
+    /// See [`Status::set_holding`].
+    pub fn is_holding(&self) -> bool {
+        field!(self, AtomicU32, hold).load(SeqCst) != 0
+    }
+
+    /// Ends every wait of a communicator that has failed, unless streams are to be held.
+    pub fn on_failure(&self) {
+        self.has_failed.store(true, SeqCst);
+        if !self.is_holding() {
+            self.stop();
+        }
+    }
+
+    /// Ends every wait, now and later.
+    pub fn stop(&self) {
+        field!(self, AtomicU32, stop).store(1, Release);
+    }
+
+    /// Whether this rank knows of any failure.
+    pub(crate) fn is_failed(&self) -> bool {
+        self.has_failed.load(SeqCst) || self.has_fault()
+    }
+
+    /// Makes waits for `rank`, one of the communicator's, fail.
+    pub(crate) fn mark_exited(&self, rank: usize) {
+        let word = self.at(size_of::<abi::Status>() + rank / 32 * 4);
+        // SAFETY: there is a bit for each rank, and the words are only used atomically.
+        unsafe { AtomicU32::from_ptr(word.cast()) }.fetch_or(1 << (rank % 32), Release);
+    }
+
+    /// Says that the launches from `first` to `last` follow each other on one stream, so that only
+    /// the last need say that it has ended.
+    #[inline]
+    pub(crate) fn set_run(&self, first: u64, last: u64) {
+        self.issued.store(last, Relaxed);
+        field!(self, AtomicU64, run).store(last << 32 | u64::from(first as u32), Relaxed);
+    }
+
+    /// The number of the last launch.
+    pub(crate) fn issued(&self) -> u64 {
+        self.issued.load(Relaxed)
+    }
+
+    /// The number of a launch that has ended, well or not. In time it is that of the last.
+    #[inline]
+    pub(crate) fn ended(&self) -> u64 {
+        field!(self, AtomicU64, ended).load(Acquire)
+    }
+
+    /// The number of the last launch that has succeeded.
+    pub fn succeeded(&self) -> u64 {
+        let ended = self.ended();
+        if self.has_fault() { field!(self, AtomicU64, succeeded).load(Relaxed) } else { ended }
+    }
+
+    /// Whether a kernel has given up.
+    #[inline]
+    pub fn has_fault(&self) -> bool {
+        field!(self, AtomicU32, fault).load(Acquire) != 0
+    }
+
+    /// Records why the proxy has given up.
+    pub(crate) fn fail_network(&self, error: Error) {
+        self.network_fault.get_or_init(|| error);
+    }
+
+    /// Why the proxy, or else the first kernel that gave up, did so.
+    pub fn fault(&self) -> Option<Error> {
+        self.network_fault.get().cloned().or_else(|| self.kernel_fault())
+    }
+
+    fn kernel_fault(&self) -> Option<Error> {
+        let code = Some(field!(self, AtomicU32, fault).load(Acquire)).filter(|code| *code != 0)?;
+        // SAFETY: the kernel wrote these before the code, and never does again.
+        let [mine, theirs] = [offset_of!(abi::Status, mine), offset_of!(abi::Status, theirs)]
+            .map(|offset| unsafe { self.at(offset).cast::<Signature>().read() });
+        let peer = field!(self, AtomicU64, peer).load(Relaxed) as usize;
+        let lost = |problem: &str| {
+            let remedy = "see what happened to that rank, then shrink or restart the job";
+            Error::new(ErrorKind::PeerLost, format_args!("rank {peer} {problem}"), remedy)
+        };
+        let error = match code {
+            fault::STOPPED => {
+                Error::new(ErrorKind::Aborted, "the call was stopped", "make a new communicator")
+            }
+            fault::MISMATCH => Error::new(
+                ErrorKind::Mismatch,
+                format_args!("this rank asked for {mine}, but rank {peer} for {theirs}"),
+                "make the same calls, in the same order, on all ranks",
+            ),
+            fault::TIMED_OUT => Error::new(
+                ErrorKind::Timeout,
+                format_args!(
+                    "nothing has come from rank {peer} for {:.1} s",
+                    self.timeout.unwrap_or_default().as_secs_f64()
+                ),
+                "check that all ranks make this call, or raise CCL_TIMEOUT",
+            ),
+            fault::PEER_EXITED => lost("has left, but this call needs it"),
+            fault::PEER_FAILED => lost("gave up while its buffer was being read"),
+            _ => lost("can no longer be reached"),
+        };
+        Some(error.with_peer(peer).in_call(mine))
+    }
+}

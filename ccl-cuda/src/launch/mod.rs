@@ -1,0 +1,10 @@
+//! Turns calls into the kernels' arguments, and orders launches across streams.
+
+pub mod fused;
+pub mod interpreted;
+mod links;
+pub mod messages;
+mod order;
+
+pub use links::Links;
+pub use order::{Capture, Order};

@@ -1,0 +1,47 @@
+//! The end of a call that owns its buffers.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ccl_core::Result;
+use ccl_cuda::{Event, allocation};
+
+use super::Shared;
+
+/// The point in its stream at which a call has ended.
+pub(super) struct CallEnd {
+    pub event: Event,
+    pub shared: Arc<Shared>,
+    /// Unique in the communicator, and higher for later calls.
+    pub number: u64,
+    /// The device addresses that peers may have been allowed to write.
+    pub output: Range<u64>,
+}
+
+impl CallEnd {
+    /// After an error of the context, nothing runs in it.
+    pub fn is_reached(&self) -> bool {
+        self.event.is_reached().unwrap_or(true)
+    }
+
+    /// Whether the call has ended, or has failed on a stream that is held and so will not end.
+    pub fn has_outcome(&self) -> bool {
+        let is_holding = self.shared.executor.status().is_holding();
+        is_holding && self.shared.check().is_err() || self.is_reached()
+    }
+
+    /// The call's outcome. Afterwards no peer can write its output, even if it failed.
+    ///
+    /// # Safety
+    ///
+    /// The end has been reached, and the call's buffers have not been given back or dropped.
+    pub unsafe fn conclude(&self) -> Result<()> {
+        let reached = self.event.is_reached().map_err(|error| self.shared.fail(error));
+        let outcome = reached.and_then(|_| self.shared.report_fault());
+        if outcome.is_err() && !self.output.is_empty() {
+            // SAFETY: the call still owns its output, and its kernel has ended.
+            unsafe { allocation::detach(&self.output) };
+        }
+        outcome
+    }
+}
