@@ -11,6 +11,7 @@ struct alignas(16) BufferRef {
   bool own;
   bool raw;
 };
+static_assert(sizeof(BufferRef) == BUFFER_REF_BYTES);
 
 // Reduces or copies sources into destinations, which follow them in an array of BufferRef.
 struct Move {

@@ -71,8 +71,15 @@ std::pair<CUdeviceptr, size_t> range_of(CUdeviceptr address) {
   return {start, mapping.bytes};
 }
 
+// Each process counts only what it has allocated itself.
+size_t free_bytes() {
+  size_t left = CAPACITY;
+  for (auto [backing, bytes] : owned) left -= bytes;
+  return left;
+}
+
 Backing* create(size_t bytes, CUmemAllocationProp properties) {
-  int file = bytes <= CAPACITY ? memfd_create("emulated-gpu", MFD_CLOEXEC) : -1;
+  int file = bytes <= free_bytes() ? memfd_create("emulated-gpu", MFD_CLOEXEC) : -1;
   if (file < 0 || ftruncate(file, bytes)) return nullptr;
   // Fresh device memory holds anything but zeros. Filling it all would be slow.
   std::string junk(std::min<size_t>(bytes, 256 << 10), '\xa5');
@@ -167,11 +174,9 @@ API cuMemHostGetDevicePointer(CUdeviceptr* address, void* data, unsigned) {
   return is_known(CUdeviceptr(data), 1) ? give(address, data) : CUDA_ERROR_INVALID_VALUE;
 }
 
-// Each process sees only what it has allocated itself.
 API cuMemGetInfo(size_t* available, size_t* total) {
   LOCK;
-  *available = *total = CAPACITY;
-  for (auto [backing, bytes] : owned) *available -= bytes;
+  *available = free_bytes(), *total = CAPACITY;
   return CUDA_SUCCESS;
 }
 

@@ -52,7 +52,7 @@ fn every_type_and_operator_is_right_in_each_kernel() {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_interpreter_runs_every_algorithm() {
-    GpuJob::new(5).on_two_emulated_cards().run(|rank| {
+    GpuJob::new(5).on_two_emulated_gpus().run(|rank| {
         for (algorithm, seed) in Algorithm::all().zip(40..) {
             if !matches!(algorithm, Algorithm::TwoLevel(..)) {
                 let rank = rank.with_algorithm(algorithm);

@@ -58,6 +58,13 @@ pub fn synchronize(stream: RawStream) {
     cuda!(cuStreamSynchronize(stream));
 }
 
+pub fn read(address: *const u8, bytes: usize) -> Vec<u8> {
+    let mut data = vec![0; bytes];
+    cuda!(cuMemcpyAsync(data.as_mut_ptr(), address, bytes, 0));
+    synchronize(ptr::null_mut());
+    data
+}
+
 pub fn is_idle(stream: RawStream) -> bool {
     call("cuStreamQuery", &[stream as usize]) == 0
 }
@@ -171,10 +178,7 @@ impl Memory {
 
     pub fn read(&self, at: usize, bytes: usize) -> Vec<u8> {
         assert!(at + bytes <= self.bytes);
-        let mut data = vec![0; bytes];
-        cuda!(cuMemcpyAsync(data.as_mut_ptr(), self.start.wrapping_add(at), bytes, 0));
-        synchronize(ptr::null_mut());
-        data
+        read(self.start.wrapping_add(at), bytes)
     }
 }
 

@@ -1,12 +1,12 @@
 //! Jobs whose ranks have a GPU each or share one, and batches of checked calls.
 
 use std::sync::{Condvar, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ccl::gpu::{self, Device, GpuCommunicator, RawStream};
 use ccl::planning::Algorithm;
-use ccl::raw::{Call, Collective, RawBuffers};
-use ccl::{Builder, DataType, Settings};
+use ccl::raw::{Call, Collective, Counts, RawBuffers};
+use ccl::{Builder, DataType, Op, Settings};
 
 use crate::driver::{self, Kind, Memory};
 use crate::support::reference::{self, Case, Trial};
@@ -17,62 +17,78 @@ pub fn sized<T>(real: T, emulated: T) -> T {
     if driver::is_emulated() { emulated } else { real }
 }
 
-/// Kernels that wait for each other must all fit on the card, so jobs take shares of it.
-const SHARES: usize = 4;
-static FREE_SHARES: (Mutex<usize>, Condvar) = (Mutex::new(SHARES), Condvar::new());
-
-struct Lease(usize);
-
-impl Lease {
-    fn take(shares: usize) -> Self {
-        let (free, freed) = &FREE_SHARES;
-        *freed.wait_while(free.lock().unwrap(), |free| *free < shares).unwrap() -= shares;
-        Self(shares)
+/// For what ccl does in the background.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(sized(10, 60));
+    while !holds() {
+        assert!(Instant::now() < deadline, "{what}");
+        std::thread::sleep(Duration::from_millis(10));
     }
 }
 
-impl Drop for Lease {
+/// Kernels that wait for each other must all fit on the GPU, so each job reserves quarters of it.
+const QUARTERS: usize = 4;
+static FREE_QUARTERS: (Mutex<usize>, Condvar) = (Mutex::new(QUARTERS), Condvar::new());
+
+struct Reservation(usize);
+
+impl Reservation {
+    fn take(quarters: usize) -> Self {
+        let (free, freed) = &FREE_QUARTERS;
+        *freed.wait_while(free.lock().unwrap(), |free| *free < quarters).unwrap() -= quarters;
+        Self(quarters)
+    }
+}
+
+impl Drop for Reservation {
     fn drop(&mut self) {
-        *FREE_SHARES.0.lock().unwrap() += self.0;
-        FREE_SHARES.1.notify_all();
+        *FREE_QUARTERS.0.lock().unwrap() += self.0;
+        FREE_QUARTERS.1.notify_all();
     }
 }
 
-/// A job to be, of real processes.
+/// A job of real processes, before it starts.
 pub struct GpuJob {
     pub processes: Ranks,
-    _lease: Lease,
+    _reservation: Reservation,
 }
 
 impl GpuJob {
     /// A job that leaves room for others. It has `ranks` in all, on `processes`.
     pub fn spread(processes: usize, ranks: usize) -> Self {
-        let blocks = sized(driver::multiprocessors() / SHARES / ranks, 2).max(1);
-        Self::with_shares(processes, 1).env("NCCL_MAX_CTAS", &blocks.to_string())
+        let blocks = sized(driver::multiprocessors() / QUARTERS / ranks, 2).max(1);
+        Self::with_quarters(processes, 1).env("NCCL_MAX_CTAS", &blocks.to_string())
     }
 
     pub fn new(ranks: usize) -> Self {
         Self::spread(ranks, ranks)
     }
 
-    /// A job with the card to itself, and default settings.
+    /// A job with the GPU to itself, and default settings.
     pub fn alone(ranks: usize) -> Self {
-        Self::with_shares(ranks, SHARES)
+        Self::with_quarters(ranks, QUARTERS)
     }
 
-    fn with_shares(processes: usize, shares: usize) -> Self {
+    fn with_quarters(processes: usize, quarters: usize) -> Self {
         let processes = Ranks::new(processes).deadline(Duration::from_secs(sized(60, 180)));
-        Self { processes, _lease: Lease::take(shares) }
+        Self { processes, _reservation: Reservation::take(quarters) }
     }
 
     pub fn env(self, name: &str, value: &str) -> Self {
         Self { processes: self.processes.env(name, value), ..self }
     }
 
-    /// Two emulated cards count as joined by PCIe, which rules out staging and direct access. So
+    /// Two emulated GPUs count as joined by PCIe, which rules out staging and direct access. So
     /// most jobs have one. A real driver ignores this.
-    pub fn on_two_emulated_cards(self) -> Self {
+    pub fn on_two_emulated_gpus(self) -> Self {
         self.env("EMULATED_GPUS", "2")
+    }
+
+    /// Puts all ranks on the first GPU. GPUs that are joined by PCIe would have no direct access.
+    pub fn on_one_gpu(self) -> Self {
+        let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or("0".into());
+        self.env("CUDA_VISIBLE_DEVICES", visible.split(',').next().unwrap())
     }
 
     /// Puts each process on the host with the given number.
@@ -159,7 +175,20 @@ impl Rank {
         self.run(&[(Call::barrier(), RawBuffers::NONE)]).unwrap();
     }
 
-    /// Runs `cases` back to back, so that each can disturb its neighbours, and checks them.
+    /// Runs `step` on all ranks together, until it gives true on all of them at once.
+    #[track_caller]
+    pub fn repeat_until(&self, what: &str, mut step: impl FnMut() -> bool) {
+        let votes = Memory::new(Kind::Pinned, 1);
+        let call = Call::new(Collective::AllReduce, DataType::U8, Counts::Even(1)).with_op(Op::Min);
+        let buffers = RawBuffers::in_place(votes.start, &call, self.rank);
+        eventually(what, || {
+            votes.write(0, &[step().into()]);
+            self.run(&[(call.clone(), buffers)]).unwrap();
+            votes.read(0, 1) == [1]
+        });
+    }
+
+    /// Runs `cases` back to back, so that each can disturb the next, and checks them.
     pub fn check(&self, cases: &[Case], kind: Kind) {
         for cases in cases.chunks(32) {
             Batch::new(cases, self.rank, kind).run(self);

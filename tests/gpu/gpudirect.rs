@@ -1,4 +1,4 @@
-//! The proxy's half of GPUDirect, with a transport whose "network card" is the driver's copy.
+//! The proxy's half of GPUDirect, with a transport whose "network GPU" is the driver's copy.
 
 use std::net::Ipv4Addr;
 use std::ops::Range;

@@ -1,4 +1,4 @@
-//! Tests that need a GPU, or the emulated one. All ranks may share one card; MPS makes that faster.
+//! Tests that need a GPU, or the emulated one. All ranks may share one GPU; MPS makes that faster.
 
 #![allow(clippy::undocumented_unsafe_blocks)]
 
@@ -12,9 +12,11 @@ mod fixture;
 mod bad_input;
 mod collectives;
 mod command;
+mod direct_access;
 mod failures;
 mod gpudirect;
 mod memory;
 mod network;
+mod ownership;
 mod reproducible;
 mod streams;

@@ -1,14 +1,13 @@
 //! Working memory is bounded, nothing leaks, and buffers may be freed and their addresses reused.
 
-use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::fs;
 
 use crate::driver::Kind;
-use crate::fixture::{Batch, GpuJob, Rank, sized};
+use crate::fixture::{Batch, GpuJob, Rank, eventually, sized};
 
 const MIB: usize = 1 << 20;
 
-/// By all processes on a real card, and by this one on the emulated one.
+/// By all processes on a real GPU, and by this one on the emulated one.
 fn device_bytes(rank: &Rank) -> usize {
     let (free, total) = rank.comm.device().memory().unwrap();
     total - free
@@ -21,16 +20,6 @@ fn resident_bytes() -> usize {
 
 fn count(folder: &str) -> usize {
     fs::read_dir(folder).unwrap().count()
-}
-
-/// ccl frees in the background.
-#[track_caller]
-fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(sized(10, 60));
-    while !holds() {
-        assert!(Instant::now() < deadline, "{what}");
-        thread::sleep(Duration::from_millis(10));
-    }
 }
 
 #[test]
@@ -87,19 +76,21 @@ fn communicators_leak_nothing() {
     });
 }
 
-/// Runs often enough for peers to have mapped the buffers.
+/// Runs until the ranks read each other's buffers directly.
 fn run_until_shared(rank: &Rank, batch: &Batch) {
-    for _ in 0..3 {
+    let reads = || rank.comm.direct_access().unwrap().reads;
+    let before = reads();
+    rank.repeat_until("peers never mapped the buffers", || {
         batch.load();
         batch.run(rank);
-        thread::sleep(Duration::from_millis(5));
-    }
+        reads() > before
+    });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn freed_buffers_come_back_and_their_addresses_can_be_reused() {
-    GpuJob::alone(2).env("CCL_SHARE_CUDA_MALLOC", "1").run(|rank| {
+    GpuJob::alone(2).on_one_gpu().env("CCL_SHARE_CUDA_MALLOC", "1").run(|rank| {
         let bytes = sized(16 * MIB, 2 * MIB);
         let batch = |seed, kind| Batch::new(&[rank.all_reduce(seed, bytes)], rank.rank, kind);
         let kept = batch(0, Kind::Expandable);

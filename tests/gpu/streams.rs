@@ -97,7 +97,7 @@ fn calls_stay_in_order_across_streams() {
 #[ignore = "needs a GPU"]
 fn one_thread_drives_several_ranks() {
     for (processes, each) in [(1, 4), (2, 2)] {
-        GpuJob::spread(processes, 4).on_two_emulated_cards().run_divided(each, |ranks| {
+        GpuJob::spread(processes, 4).on_two_emulated_gpus().run_divided(each, |ranks| {
             fixture::sweep_together(&ranks, 6, sized(65, 13), sized(4 << 20, 512 << 10));
         });
     }
@@ -141,5 +141,20 @@ fn set_up_and_calls_can_be_awaited() {
             comm.all_reduce(data, Op::Sum, &stream)?.await?.to_vec()
         });
         assert_eq!(sums.unwrap(), [3]);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn calls_take_the_streams_and_buffers_of_cust() {
+    use ccl::gpu::cust::memory::DeviceBuffer;
+    use ccl::gpu::cust::stream::{Stream, StreamFlags};
+    GpuJob::new(2).run(|rank| {
+        let stream = Stream::new(StreamFlags::NON_BLOCKING, None).unwrap();
+        let data = DeviceBuffer::from_slice(&[rank.rank as f32 + 1.0; 100]).unwrap();
+        // cust's copy is on the default stream, which the new one does not wait for.
+        driver::synchronize(std::ptr::null_mut());
+        let data = rank.comm.all_reduce(data, ccl::Op::Sum, &stream).unwrap().wait().unwrap();
+        assert_eq!(data.as_host_vec().unwrap(), [3.0; 100]);
     });
 }

@@ -291,3 +291,50 @@ pub fn offer(
         *offer = abi::Offer { source: sources[peer], target: targets.map_or(0, |all| all[peer]) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ccl_core::Topology;
+    use ccl_core::transport::LinkClass;
+
+    use super::*;
+    use crate::kernel::LayoutParams;
+
+    fn select(
+        class: LinkClass,
+        ranks: usize,
+        call: Call,
+        allows_ll: bool,
+    ) -> Option<(Protocol, u32)> {
+        let layout =
+            BufferLayout::new(LayoutParams { ranks, local_ranks: ranks, blocks: 16, class });
+        let planner =
+            Planner::new(Topology::new(&vec![[0; 16]; ranks], layout.cost(), layout.cost()).into());
+        let selection = KernelSelector::new(layout, &planner, |_| allows_ll).select(&call)?;
+        Some((selection.protocol, selection.pattern))
+    }
+
+    fn sum(bytes: usize) -> Call {
+        Call::new(Collective::AllReduce, DataType::U8, Counts::Even(bytes)).with_op(Op::Sum)
+    }
+
+    #[test]
+    fn longer_sums_go_from_one_shot_to_two_and_from_ll_to_simple() {
+        let selected =
+            [8, 128 << 10, 64 << 20].map(|it| select(LinkClass::NvLink, 8, sum(it), true));
+        let expected = [
+            (Protocol::Ll, pattern::ONE_SHOT),
+            (Protocol::Ll, pattern::TWO_SHOTS),
+            (Protocol::Simple, pattern::TWO_SHOTS),
+        ];
+        assert_eq!(selected, expected.map(Some));
+        assert_eq!(select(LinkClass::NvLink, 8, sum(8), false).unwrap().0, Protocol::Simple);
+    }
+
+    #[test]
+    fn the_interpreter_gets_many_ranks_and_long_calls_over_a_bus() {
+        assert_eq!(select(LinkClass::NvLink, abi::FUSED_RANKS + 1, sum(8), true), None);
+        assert_eq!(select(LinkClass::Pcie, 4, sum(64 << 20), true), None);
+        assert!(select(LinkClass::Pcie, 4, sum(8), true).is_some());
+    }
+}
