@@ -18,7 +18,8 @@ use bytemuck::Pod;
 use ccl_core::Error;
 use ccl_core::plugin::Setup;
 use ccl_socket::tcp::limits::MAX_ADDRESSES;
-use ccl_socket::tcp::{FramedStream, LinkError, LinkManager};
+use ccl_socket::tcp::{FramedStream, LinkError, LinkManager, set_tcp_option};
+use nix::libc::TCP_USER_TIMEOUT;
 
 pub use crate::listeners::Listeners;
 
@@ -42,6 +43,8 @@ pub struct SideChannel<Frame> {
     process: u32,
     manager: LinkManager,
     addresses: Vec<SocketAddr>,
+    /// How long a frame may stay unacknowledged. Keepalive covers only an idle connection.
+    ack_timeout_ms: i32,
     /// `None` for a peer that is gone.
     peers: HashMap<usize, Option<FramedStream>>,
     events: Vec<Event<Frame>>,
@@ -53,7 +56,8 @@ impl<Frame: Pod> SideChannel<Frame> {
         let mut manager = LinkManager::new(setup.identity(), "side channel")?;
         let seconds = setup.setting("CCL_PEER_TIMEOUT").and_then(|text| text.parse().ok());
         let timeout = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        manager.set_peer_timeout(timeout.unwrap_or(Duration::MAX));
+        let timeout = timeout.unwrap_or(Duration::MAX);
+        manager.set_peer_timeout(timeout);
         let results = setup.listen().iter().take(MAX_ADDRESSES).map(|&ip| manager.listen(ip));
         let (working, failed): (Vec<_>, _) = results.partition(Result::is_ok);
         if working.is_empty() {
@@ -64,6 +68,7 @@ impl<Frame: Pod> SideChannel<Frame> {
             process: std::process::id(),
             manager,
             addresses: working.into_iter().flatten().collect(),
+            ack_timeout_ms: (2 * timeout.as_millis()).max(5000).try_into().unwrap_or(i32::MAX),
             peers: HashMap::new(),
             events: Vec::new(),
         })
@@ -115,6 +120,7 @@ impl<Frame: Pod> SideChannel<Frame> {
         for ((peer, _), outcome) in self.manager.take_outcomes() {
             match outcome {
                 Ok(stream) => {
+                    set_tcp_option(&stream, TCP_USER_TIMEOUT, &self.ack_timeout_ms);
                     result = result.and(self.manager.watch(&stream, peer as u64));
                     self.peers.entry(peer).or_default().get_or_insert_default().open(stream);
                     result = result.and(self.serve(peer));

@@ -25,10 +25,14 @@ fn it_notices_a_network_that_has_gone_silent() {
 
         let cut = std::process::Command::new("ip").args(["link", "set", "lo", "down"]).status();
         assert!(cut.unwrap().success());
+        // One end now has an unacknowledged frame, and the other is idle.
+        client.say(1, 8).unwrap();
         let deadline = Instant::now() + Duration::from_secs(120);
-        while !matches!(client.poll().unwrap()[..], [Event::Gone(1, _)]) {
-            assert!(Instant::now() < deadline, "the silence went unnoticed");
-            sleep(Duration::from_millis(20));
+        for (side, peer) in [(&mut client, 1), (&mut server, 0)] {
+            while !matches!(side.poll().unwrap()[..], [Event::Gone(rank, _)] if rank == peer) {
+                assert!(Instant::now() < deadline, "the silence went unnoticed");
+                sleep(Duration::from_millis(20));
+            }
         }
     });
 }
