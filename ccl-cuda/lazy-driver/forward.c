@@ -1,4 +1,4 @@
-// The driver's functions that are reached through cust. The linker names any that is missing.
+// The driver's functions that programs reach through cust. The linker names any that is missing.
 
 #include <dlfcn.h>
 #include <stdatomic.h>

@@ -56,27 +56,29 @@ impl<R: Recorder> Batch<'_, R> {
         // SAFETY: the arguments point to the communicator's memory and to the caller's buffers.
         unsafe {
             match method {
-                Method::Fused(selection) if selection.protocol == Protocol::Ll => {
-                    let (arguments, grid) = fused::ll(call, *buffers, selection, links);
-                    self.launch(calls, grid, arguments, |it, completion| {
-                        it.call = header(completion)
-                    })
-                }
-                Method::Fused(selection) => {
-                    let (mut arguments, grid) = fused::simple(call, *buffers, selection, links);
-                    if let Some(sharing) = executor.sharing() {
-                        fused::offer(
-                            &mut arguments,
-                            entry,
-                            sharing,
-                            self.peer_writes,
-                            self.id.is_none(),
-                        );
+                Method::Fused(selection) => match selection.protocol {
+                    Protocol::Ll => {
+                        let (arguments, grid) = fused::ll(call, *buffers, selection, links);
+                        self.launch(calls, grid, arguments, |it, completion| {
+                            it.call = header(completion)
+                        })
                     }
-                    self.launch(calls, grid, arguments, |it, completion| {
-                        it.fused.call = header(completion)
-                    })
-                }
+                    Protocol::Simple => {
+                        let (mut arguments, grid) = fused::simple(call, *buffers, selection, links);
+                        if let Some(sharing) = executor.sharing() {
+                            fused::offer(
+                                &mut arguments,
+                                entry,
+                                sharing,
+                                self.peer_writes,
+                                self.id.is_none(),
+                            );
+                        }
+                        self.launch(calls, grid, arguments, |it, completion| {
+                            it.fused.call = header(completion)
+                        })
+                    }
+                },
                 Method::Interpreted(launch) => {
                     let interpreted::Launch { mut arguments, program, grid } = *launch;
                     arguments.scratch = executor.workspace.scratch();

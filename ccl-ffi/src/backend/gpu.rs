@@ -12,7 +12,7 @@ use super::{Backend, Calls, Resource, no_gpu};
 use crate::status::{Failure, Result};
 
 /// Well within the second that an abort may take.
-const PATIENCE: Duration = Duration::from_millis(200);
+const IDLE_CHECK_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub struct Device(gpu::Device);
 
@@ -76,18 +76,20 @@ impl Backend for GpuCommunicator {
         Ok(())
     }
 
-    /// Asking makes CUDA calls, which may queue behind another thread that waits for a stuck kernel.
-    /// Aborting makes none, so a second thread does that unless it hears in time that all is done.
+    /// `is_idle` makes CUDA calls, which can block behind a thread that waits for a stuck kernel.
+    /// `abort` makes none, so a second thread calls it unless `is_idle` returns true in time.
     fn abort_if_busy(&self) {
         let (answer, inbox) = mpsc::channel();
-        let guard = move || {
-            if inbox.recv_timeout(PATIENCE) != Ok(true) {
+        let abort_unless_idle = move || {
+            if inbox.recv_timeout(IDLE_CHECK_TIMEOUT) != Ok(true) {
                 self.abort();
             }
         };
-        thread::scope(|scope| match thread::Builder::new().spawn_scoped(scope, guard) {
-            Ok(_) => _ = answer.send(self.is_idle().unwrap_or(false)),
-            Err(_) => self.abort(),
+        thread::scope(|scope| {
+            match thread::Builder::new().spawn_scoped(scope, abort_unless_idle) {
+                Ok(_) => _ = answer.send(self.is_idle().unwrap_or(false)),
+                Err(_) => self.abort(),
+            }
         });
     }
 
