@@ -23,7 +23,7 @@ type Check = fn(&Dependent) -> Result<()>;
 const CHECKS: &[(&str, Check)] = &[
     ("every package has the licences and the README", Dependent::check_package_files),
     ("an error from main prints its sentence", Dependent::check_error_text),
-    ("the host features build without CMake", Dependent::check_host_features),
+    ("ccl-ffi and the host features build without CMake", Dependent::check_host_features),
 ];
 
 pub fn test() -> Result<Outcome> {
@@ -56,20 +56,22 @@ impl Dependent {
         let mut manifest = include_str!("dependent.toml").replace("@VERSION@", VERSION);
         let mut packages = Vec::new();
         for (name, package) in unpack_packages(&folder.join("packages"))? {
-            if name != "ccl" && name != "ccl-ffi" {
+            if name != "ccl-ffi" {
                 manifest += &format!("{name} = {{ path = {package:?} }}\n");
             }
             packages.push(package);
         }
         fs::write(folder.join("Cargo.toml"), manifest)?;
-        for file in ["Cargo.lock", "examples/host.rs", "examples/gpu.rs"].map(Path::new) {
-            fs::copy(root().join(file), folder.join(file.file_name().unwrap_or_default()))?;
+        for program in ["host.rs", "gpu.rs"] {
+            fs::copy(root().join("examples").join(program), folder.join(program))?;
         }
         link_visible_programs(&folder.join("bin"))?;
         Ok(Self { folder, packages })
     }
 
     fn cargo(&self, subcommand: &str, features: &str) -> Result<Command> {
+        // Each run prunes the lock file, and the next would pick the newest versions for the rest.
+        fs::copy(root().join("Cargo.lock"), self.folder.join("Cargo.lock"))?;
         let mut cargo = plain(subcommand);
         cargo.arg("--manifest-path").arg(self.folder.join("Cargo.toml"));
         cargo.arg("--target-dir").arg(target("")?).args(["--features", features]);
@@ -92,13 +94,14 @@ impl Dependent {
         self.cargo("build", "")?.run()?;
         let mut program = command(target("debug")?.join("dependent-host"));
         let text = failure_of(program.env("CCL_TIMEOUT", "soon"))?;
-        let is_sentence = text.starts_with("Error: CCL_TIMEOUT ") && !text.contains('{');
-        ensure!(is_sentence && text.contains("; fix: "), "it printed {text}");
+        let expected = "Error: CCL_TIMEOUT is \"soon\"; set it to a number of seconds above zero
+";
+        ensure!(text == expected, "it printed {text}");
         Ok(())
     }
 
     fn check_host_features(&self) -> Result<()> {
-        self.cargo("check", "ccl/default,ccl/ib")?.run()
+        self.cargo("check", "host")?.arg("--workspace").run()
     }
 }
 
@@ -107,7 +110,7 @@ fn unpack_packages(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
     let archives = target("package")?;
     empty_folder(&archives)?;
     empty_folder(folder)?;
-    // The checks compile the packages, which is all that cargo's verification would do.
+    // The checks compile the packages, so cargo's own verification would only repeat them.
     plain("package")
         .args(["--workspace", "--locked", "--no-verify", "--allow-dirty", "-q"])
         .run()?;
