@@ -160,8 +160,8 @@ impl TcpTransport {
 }
 
 // SAFETY: slots and arrivals are in heap buffers of their link, which only `reserve` and `receive`
-// replace, and not while the caller holds them. Lengths from the wire are checked in `Inbox`. The caller's
-// memory is touched only during the `send` or `receive` that names it.
+// replace, and not while the caller holds them. Lengths from the wire are checked in `Inbox`.
+// The caller's memory is touched only during the `send` or `receive` that names it.
 unsafe impl Transport for TcpTransport {
     fn name(&self) -> &str {
         "tcp"
@@ -174,7 +174,7 @@ unsafe impl Transport for TcpTransport {
     fn reach(&self, address: &[u8]) -> Option<LinkCost> {
         let mut cost = self.route(address)?.cost();
         cost.stripes = cost.stripes.saturating_mul(self.sockets_per_interface);
-        // Longer messages are quicker, but each link may hold three, and a large job has many links.
+        // Longer messages are faster, but each link may hold three, and large jobs have many links.
         let is_small_job = self.identity.size <= 4;
         cost.max_message = if is_small_job { MAX_PAYLOAD } else { MAX_PAYLOAD / 2 } as u32;
         cost.best_message = cost.max_message;

@@ -29,15 +29,15 @@ impl<C> Child<'_, C> {
             let job = self.join_new_ranks(size, id);
             let assemble = job.as_ref().map_err(Error::clone).and_then(&self.connect);
             let vote = if assemble.is_ok() { Vote::HasGrown } else { Vote::HasNotGrown };
-            let verdict = parent.agree(vote, &[], &self.attempt).and_then(|ballots| {
+            let outcome = parent.agree(vote, &[], &self.attempt).and_then(|ballots| {
                 let dissent = ballots.iter().find(|(_, vote)| *vote != [Vote::HasGrown as u8]);
                 let assemble = assemble?;
                 dissent.map_or(Ok(assemble), |(rank, _)| Err(self.failed_on(*rank)))
             });
-            if let (Ok(job), Err(_)) = (&job, &verdict) {
+            if let (Ok(job), Err(_)) = (&job, &outcome) {
                 job.control.act(|state| state.member.disband());
             }
-            Ok(verdict?(job?))
+            Ok(outcome?(job?))
         })
     }
 

@@ -56,7 +56,9 @@ impl ConnectionPool {
     /// Listens on those of `addresses` that this host has, and returns them with their ports.
     pub fn listen(&mut self, addresses: &[SocketAddr]) -> io::Result<Vec<SocketAddr>> {
         let results = addresses.iter().map(|&address| self.manager.listen(address));
-        let is_ours = |result: &io::Result<_>| !matches!(result, Err(cause) if cause.kind() == ErrorKind::AddrNotAvailable);
+        let is_ours = |result: &io::Result<_>| {
+            result.as_ref().err().is_none_or(|cause| cause.kind() != ErrorKind::AddrNotAvailable)
+        };
         let bound = results.filter(is_ours).take(MAX_ADDRESSES).collect::<io::Result<Vec<_>>>()?;
         if bound.is_empty() { Err(ErrorKind::AddrNotAvailable.into()) } else { Ok(bound) }
     }

@@ -34,7 +34,7 @@ struct State {
 }
 
 impl Root {
-    /// The inner error is the failure to listen, which some callers can work round.
+    /// The inner error is the failure to listen, which some callers can work around.
     pub fn open(
         key: Key,
         addresses: &[SocketAddr],
