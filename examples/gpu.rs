@@ -1,7 +1,7 @@
 //! Averages gradients on GPUs.
 //!
 //! ```text
-//! cargo build --features cuda --example gpu
+//! cargo build --features gpu --example gpu
 //! cargo run -- run -n 2 -- target/debug/examples/gpu
 //! ```
 

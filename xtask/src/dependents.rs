@@ -1,21 +1,18 @@
 //! Builds a user's crate on what `cargo package` makes, without this workspace's `[patch]`, its
 //! `.cargo/config.toml`, CMake or nvcc.
 
-use std::os::unix::fs::symlink;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
-use crate::cargo::{self, plain};
+use crate::bare::{BareCrate, SYSTEM_NVCC};
+use crate::cargo::plain;
 use crate::dist::VERSION;
 use crate::shell::{Run, command, empty_folder, root, target};
 use crate::suite::Outcome;
 
-const HIDDEN_PROGRAMS: [&str; 2] = ["cmake", "nvcc"];
-const HIDDEN_VARIABLES: [&str; 6] =
-    ["CMAKE", "CUDA_HOME", "CUDA_LIBRARY_PATH", "CUDA_PATH", "HOST_CMAKE", "NVCC"];
 const REQUIRED_FILES: [&str; 3] = ["LICENSE-APACHE", "LICENSE-MIT", "README.md"];
 
 type Check = fn(&Dependent) -> Result<()>;
@@ -24,13 +21,22 @@ const CHECKS: &[(&str, Check)] = &[
     ("every package has the licences and the README", Dependent::check_package_files),
     ("an error from main prints its sentence", Dependent::check_error_text),
     ("ccl-ffi and the host features build without CMake", Dependent::check_host_features),
+    ("`gpu` is checked and documented without nvcc", Dependent::check_gpu),
+    ("`cuda` is checked without nvcc, given the manual's patch", Dependent::check_cuda),
 ];
 
+const WITHOUT_TOOLKIT: (&str, Check) =
+    ("a build of `gpu` without nvcc asks for it", Dependent::check_nvcc_is_named);
+
 pub fn test() -> Result<Outcome> {
-    cargo::install_build_packages()?;
     let dependent = Dependent::new()?;
-    let mut failed = 0;
-    for (name, check) in CHECKS {
+    let (mut checks, mut failed) = (CHECKS.to_vec(), 0);
+    if Path::new(SYSTEM_NVCC).exists() {
+        println!("{}: skipped, since {SYSTEM_NVCC} cannot be hidden", WITHOUT_TOOLKIT.0);
+    } else {
+        checks.push(WITHOUT_TOOLKIT);
+    }
+    for (name, check) in &checks {
         match check(&dependent) {
             Ok(()) => println!("{name}: ok"),
             Err(error) => {
@@ -39,12 +45,12 @@ pub fn test() -> Result<Outcome> {
             }
         }
     }
-    Ok(Outcome::Ran { passed: CHECKS.len() - failed, failed })
+    Ok(Outcome::Ran { passed: checks.len() - failed, failed })
 }
 
 /// A crate whose programs are the examples `host` and `gpu`.
 struct Dependent {
-    folder: PathBuf,
+    bare: BareCrate,
     /// The unpacked packages.
     packages: Vec<PathBuf>,
 }
@@ -65,22 +71,7 @@ impl Dependent {
         for program in ["host.rs", "gpu.rs"] {
             fs::copy(root().join("examples").join(program), folder.join(program))?;
         }
-        link_visible_programs(&folder.join("bin"))?;
-        Ok(Self { folder, packages })
-    }
-
-    fn cargo(&self, subcommand: &str, features: &str) -> Result<Command> {
-        // Each run prunes the lock file, and the next would pick the newest versions for the rest.
-        fs::copy(root().join("Cargo.lock"), self.folder.join("Cargo.lock"))?;
-        let mut cargo = plain(subcommand);
-        cargo.arg("--manifest-path").arg(self.folder.join("Cargo.toml"));
-        cargo.arg("--target-dir").arg(target("")?).args(["--features", features]);
-        // Cargo looks for .cargo/config.toml above its working directory.
-        cargo.current_dir("/").env("PATH", self.folder.join("bin"));
-        HIDDEN_VARIABLES.iter().for_each(|name| _ = cargo.env_remove(name));
-        // The build of the kernels would find the nvcc that `cargo xtask test` has cached.
-        cargo.env("XDG_CACHE_HOME", &self.folder);
-        Ok(cargo)
+        Ok(Self { bare: BareCrate::new(folder)?, packages })
     }
 
     fn check_package_files(&self) -> Result<()> {
@@ -91,7 +82,7 @@ impl Dependent {
     }
 
     fn check_error_text(&self) -> Result<()> {
-        self.cargo("build", "")?.run()?;
+        self.bare.cargo("build", "")?.run()?;
         let mut program = command(target("debug")?.join("dependent-host"));
         let text = failure_of(program.env("CCL_TIMEOUT", "soon"))?;
         let expected = "Error: CCL_TIMEOUT is \"soon\"; set it to a number of seconds above zero
@@ -101,7 +92,26 @@ impl Dependent {
     }
 
     fn check_host_features(&self) -> Result<()> {
-        self.cargo("check", "host")?.arg("--workspace").run()
+        self.bare.cargo("check", "host")?.arg("--workspace").run()
+    }
+
+    fn check_gpu(&self) -> Result<()> {
+        self.bare.cargo("check", "gpu")?.run()?;
+        let mut doc = self.bare.cargo("doc", "gpu")?;
+        doc.args(["--no-deps", "-p", "dependent", "-p", "ccl", "-p", "ccl-cuda"]).run()
+    }
+
+    fn check_cuda(&self) -> Result<()> {
+        let helper = root().join("ccl-cuda/lazy-driver");
+        let patch = format!("patch.crates-io.find_cuda_helper.path={helper:?}");
+        self.bare.cargo("check", "cuda")?.args(["--config", &patch]).run()
+    }
+
+    fn check_nvcc_is_named(&self) -> Result<()> {
+        let text = failure_of(&mut self.bare.cargo("build", "gpu")?)?;
+        let asks = |line: &str| line.starts_with("error") && line.contains("need nvcc");
+        ensure!(text.lines().any(asks), "it printed {text}");
+        Ok(())
     }
 }
 
@@ -127,19 +137,6 @@ fn unpack_packages(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
         }
     }
     Ok(packages)
-}
-
-/// Fills `folder` with links to all programs on the `PATH` but the hidden ones.
-fn link_visible_programs(folder: &Path) -> Result<()> {
-    empty_folder(folder)?;
-    let path = env::var_os("PATH").unwrap_or_default();
-    for entry in env::split_paths(&path).flat_map(fs::read_dir).flatten() {
-        let (name, program) = entry.map(|entry| (entry.file_name(), entry.path()))?;
-        if !HIDDEN_PROGRAMS.iter().any(|it| name == *it) && !folder.join(&name).is_symlink() {
-            symlink(program, folder.join(name))?;
-        }
-    }
-    Ok(())
 }
 
 /// The standard error of a command that must fail.

@@ -1,5 +1,6 @@
 //! Tasks for people who work on ccl. Run them as `cargo xtask TASK`.
 
+mod bare;
 mod c_interface;
 mod cargo;
 mod chaos;

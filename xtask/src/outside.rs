@@ -1,7 +1,7 @@
 //! The crates in `examples`, which use ccl from outside the workspace.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
@@ -10,17 +10,14 @@ use crate::cargo::{self, count_tests};
 use crate::shell::{Run, command, root, target};
 use crate::suite::Outcome;
 
-/// Makes `cargo` work on the crate in `folder`, whose formatting this checks first.
-pub fn in_crate(folder: &Path, mut cargo: Command) -> Result<Command> {
+/// Makes `cargo` work on the example `name`, whose formatting this checks first.
+fn in_example(name: &str, mut cargo: Command) -> Result<Command> {
+    let folder = root().join("examples").join(name);
     // The workspace's versions are then used, and most of them are built already.
     fs::copy(root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
-    cargo::plain("fmt").arg("--check").current_dir(folder).run()?;
+    cargo::plain("fmt").arg("--check").current_dir(&folder).run()?;
     cargo.arg("--target-dir").arg(target("")?).current_dir(folder);
     Ok(cargo)
-}
-
-fn in_example(name: &str, cargo: Command) -> Result<Command> {
-    in_crate(&root().join("examples").join(name), cargo)
 }
 
 pub fn test(name: &str) -> Result<Outcome> {

@@ -7,10 +7,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cargo::{self, cargo};
+use crate::bare::BareCrate;
 use crate::shell::{Run, command, root, target};
 use crate::suite::Outcome;
-use crate::{c_interface, outside};
+use crate::{c_interface, cargo};
 
 const RELEASED_HEADERS: &str = "tests/compatibility/c/include";
 
@@ -21,10 +21,9 @@ const LIBRARIES: [(&str, &str); 2] =
 /// Type-checks the crate that uses the whole released API, with no feature and with all.
 pub fn rust_api() -> Result<Outcome> {
     let feature_sets = ["", "all"];
+    let api = BareCrate::new(root().join("tests/compatibility/api"))?;
     for features in feature_sets {
-        let mut check =
-            outside::in_crate(&root().join("tests/compatibility/api"), cargo("check")?)?;
-        check.args(["--features", features]).run().context("the released Rust API is broken")?;
+        api.cargo("check", features)?.run().context("the released Rust API is broken")?;
     }
     Ok(Outcome::Ran { passed: feature_sets.len(), failed: 0 })
 }

@@ -46,7 +46,7 @@ fn build() -> Result<Packages> {
     let mut build = cargo("build")?;
     build.args(["--release", "--locked", "-p", "ccl", "-p", "ccl-ffi", "-p", "ccl-ib-plugin"]);
     // The `ib` feature would link libibverbs. The plugin brings verbs instead.
-    build.args(["--features", "ccl/cuda,ccl-ffi/cuda"]);
+    build.args(["--features", "ccl/gpu,ccl-ffi/cuda"]);
     if std::env::var_os("CCL_CUDA_ARCHS").is_none() {
         build.env("CCL_CUDA_ARCHS", "all");
     }
