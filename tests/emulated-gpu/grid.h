@@ -40,7 +40,7 @@ const uint64_t* exchange(unsigned mask, uint64_t value);
 void polled();
 // Called by stores that others may be waiting for.
 void progressed();
-// What a real card reports as an error of the context ends the process here.
+// What a real GPU reports as an error of the context ends the process here.
 [[noreturn]] void fault(const char* what);
 
 }  // namespace emulated

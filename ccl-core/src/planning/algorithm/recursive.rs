@@ -70,14 +70,14 @@ fn with_cube(
         return body(lane, &Cube { group, corners, pairs, me: group.me - pairs, own });
     }
     let both = [group.me & !1, group.me | 1].map(|member| group.contribution(member, own));
-    let twin = group.link(group.me ^ 1);
+    let partner = group.link(group.me ^ 1);
     if group.me % 2 == 1 {
-        pieces.iter().for_each(|&blocks| lane.push(Step::copy(blocks, both[1], [twin])));
-        pieces.iter().for_each(|&blocks| lane.push(Step::deliver(blocks, twin, Output)));
+        pieces.iter().for_each(|&blocks| lane.push(Step::copy(blocks, both[1], [partner])));
+        pieces.iter().for_each(|&blocks| lane.push(Step::deliver(blocks, partner, Output)));
     } else {
         pieces.iter().for_each(|&blocks| lane.push(Step::reduce(blocks, both, [Output], Partial)));
         body(lane, &Cube { group, corners, pairs, me: group.me / 2, own: Output });
-        pieces.iter().for_each(|&blocks| lane.push(Step::deliver(blocks, Output, twin)));
+        pieces.iter().for_each(|&blocks| lane.push(Step::deliver(blocks, Output, partner)));
     }
 }
 
