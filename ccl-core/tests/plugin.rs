@@ -133,6 +133,16 @@ fn only_a_received_message_can_be_released() {
 }
 
 #[test]
+fn each_link_to_a_rank_is_connected_once() {
+    let (mut transport, _) = open();
+    for (peer, channel) in [(1, 0), (2, 5)] {
+        let error = transport.connect(peer, channel, &[1]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+    }
+    assert!(CALLS.take().is_empty());
+}
+
+#[test]
 fn only_close_follows_cancel() {
     let (mut transport, [link, _]) = open();
     assert_eq!(receive(&mut *transport, link), Ok(true));

@@ -27,7 +27,7 @@ mod p2p;
 pub use cust;
 pub use driver::{
     AsStream, Device, DeviceMemory, Entered, Event, GpuBuffer, MallocMemory, PinnedMemory,
-    RawStream, Stream, allocation, device_count,
+    RawStream, Stream, allocation, copy, device_count,
 };
 pub use executor::{Bootstrap, Config, Executor, Recorder};
 pub use kernel::{ARCHITECTURES, DirectAccess, Status};

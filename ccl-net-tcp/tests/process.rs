@@ -3,18 +3,36 @@
 
 mod pair;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 
 use ccl_core::transport::Transport;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, fork};
 use pair::{join, open, receive, send, until};
 
 #[test]
-fn handles_exec_sigpipe_and_the_file_limit() {
+fn handles_fork_exec_sigpipe_and_the_file_limit() {
+    a_forked_child_can_take_over_unused_transports();
     no_descriptor_survives_exec();
     a_closed_peer_raises_no_signal();
     a_low_file_limit_is_named_with_one_that_works();
+}
+
+fn a_forked_child_can_take_over_unused_transports() {
+    let (mut low, mut high) = (open(0, 1).unwrap(), open(1, 1).unwrap());
+    // SAFETY: this is the only test in the process, so no other thread holds a lock.
+    match unsafe { fork() }.unwrap() {
+        ForkResult::Child => {
+            let joined = catch_unwind(AssertUnwindSafe(|| join(&mut low, &mut high, 0)));
+            std::process::exit(joined.is_err().into());
+        }
+        ForkResult::Parent { child } => {
+            assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+        }
+    }
 }
 
 fn no_descriptor_survives_exec() {

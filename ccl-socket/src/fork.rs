@@ -18,7 +18,7 @@ static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
 /// A descriptor that a forked child finds replaced by an inert one. Linux has no `O_CLOFORK`.
 pub struct CloseOnFork<T> {
     // Declared first, so that the bit is cleared before the descriptor's number is free again.
-    _mark: Mark,
+    mark: Option<Mark>,
     inner: T,
 }
 
@@ -34,7 +34,12 @@ impl<T: AsFd> CloseOnFork<T> {
             WORDS_USED.fetch_max(mark.word + 1, Relaxed);
             word.fetch_or(mark.bit, Relaxed);
         }
-        Self { _mark: mark, inner }
+        Self { mark: Some(mark), inner }
+    }
+
+    /// Lets forked children inherit the descriptor, and keeps this type.
+    pub fn inherit(&mut self) {
+        self.mark = None;
     }
 
     /// Lets forked children inherit the descriptor again.

@@ -109,11 +109,11 @@ impl Buffer for GpuMemory {
         assert!(range.end <= self.bytes && period.len() <= range.len());
         let (start, mut filled) = (self.start + range.start as u64, period.len());
         // SAFETY: the range is in the buffer, which no call uses between runs.
-        unsafe { self.stream.copy(start, period.as_ptr() as u64, filled)? };
+        unsafe { ccl_cuda::copy(&self.stream, start, period.as_ptr() as u64, filled)? };
         while filled < range.len() {
             let bytes = filled.min(range.len() - filled);
             // SAFETY: likewise.
-            unsafe { self.stream.copy(start + filled as u64, start, bytes)? };
+            unsafe { ccl_cuda::copy(&self.stream, start + filled as u64, start, bytes)? };
             filled += bytes;
         }
         Ok(())
@@ -124,7 +124,7 @@ impl Buffer for GpuMemory {
         let (target, source) = (self.read_back.as_ptr(), self.start + range.start as u64);
         // SAFETY: both hold that many bytes, and the result borrows `self`.
         unsafe {
-            self.stream.copy(target as u64, source, range.len())?;
+            ccl_cuda::copy(&self.stream, target as u64, source, range.len())?;
             Ok(slice::from_raw_parts(target, range.len()))
         }
     }

@@ -16,6 +16,8 @@ pub(super) struct CallEnd {
     pub number: u64,
     /// The device addresses that peers may have been allowed to write.
     pub output: Range<u64>,
+    /// False for a type of the caller's, whose drop may hand the memory on, to a pool for example.
+    pub drop_frees_output: bool,
 }
 
 impl CallEnd {
@@ -30,18 +32,34 @@ impl CallEnd {
         is_holding && self.shared.check().is_err() || self.is_reached()
     }
 
-    /// The call's outcome. Afterwards no peer can write its output, even if it failed.
+    /// The call's outcome, once the end has been reached. A failure is passed on to all ranks.
+    pub fn outcome(&self) -> Result<()> {
+        self.event.is_reached().map_err(|error| self.shared.fail(error))?;
+        self.shared.report_fault()
+    }
+
+    /// Ensures that no peer writes the output any more, even if the call has failed.
     ///
     /// # Safety
     ///
     /// The end has been reached, and the call's buffers have not been given back or dropped.
-    pub unsafe fn conclude(&self) -> Result<()> {
-        let reached = self.event.is_reached().map_err(|error| self.shared.fail(error));
-        let outcome = reached.and_then(|_| self.shared.report_fault());
-        if outcome.is_err() && !self.output.is_empty() {
+    pub unsafe fn detach_output(&self) {
+        if self.shared.executor.status().has_fault() && !self.output.is_empty() {
             // SAFETY: the call still owns its output, and its kernel has ended.
             unsafe { allocation::detach(&self.output) };
         }
-        outcome
+    }
+
+    /// Drops the call's buffers. It reports no failure, since a forked child may be the caller.
+    ///
+    /// # Safety
+    ///
+    /// The end has been reached.
+    pub unsafe fn drop_buffers<B>(&self, buffers: B) {
+        if !self.drop_frees_output {
+            // SAFETY: passed on from the caller, and the buffers are still here.
+            unsafe { self.detach_output() };
+        }
+        drop(buffers);
     }
 }

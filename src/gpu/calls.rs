@@ -1,9 +1,9 @@
 //! The typed calls of a GPU communicator.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{any::TypeId, sync::atomic::Ordering::Relaxed};
 
 use ccl_core::{Call, Collective, Counts, Element, Error, Op, Result, Side};
-use ccl_cuda::{AsStream, DeviceMemory, Event, PeerWrites, allocation};
+use ccl_cuda::{AsStream, DeviceMemory, Event, GpuBuffer, PeerWrites, allocation};
 use smallvec::SmallVec;
 
 use super::call_end::CallEnd;
@@ -187,7 +187,7 @@ impl GpuCommunicator {
         stream: &impl AsStream,
     ) -> Started<D> {
         let call = message(Collective::Send, &data, peer);
-        self.start([call], data, stream)
+        self.start([call], data, false, stream)
     }
 
     /// Fills `data` with the next message from `peer`, which must have the same length and type.
@@ -199,7 +199,7 @@ impl GpuCommunicator {
         stream: &impl AsStream,
     ) -> Started<D> {
         let call = message(Collective::Receive, &data, peer);
-        self.start([call], data, stream)
+        self.start([call], data, false, stream)
     }
 
     /// A send and a receive that run side by side.
@@ -213,13 +213,13 @@ impl GpuCommunicator {
     ) -> Started<(S, R)> {
         let calls =
             [message(Collective::Send, &send, to), message(Collective::Receive, &receive, from)];
-        self.start(calls, (send, receive), stream)
+        self.start(calls, (send, receive), false, stream)
     }
 
     /// Holds up `stream` until every rank's has reached the barrier.
     pub fn barrier(&self, stream: &impl AsStream) -> Started<()> {
         let nothing = Extents::InPlace(Extent { start: std::ptr::null_mut(), len: 0 });
-        self.start([(Call::barrier(), nothing)], (), stream)
+        self.start([(Call::barrier(), nothing)], (), false, stream)
     }
 
     fn start_one<T: Element, A, B: GpuBuffers<T, A>>(
@@ -228,7 +228,9 @@ impl GpuCommunicator {
         buffers: B,
         stream: &impl AsStream,
     ) -> Started<B> {
-        self.start([(call, buffers.extents())], buffers, stream)
+        let plain = [TypeId::of::<GpuBuffer<T>>(), TypeId::of::<(GpuBuffer<T>, GpuBuffer<T>)>()];
+        let drop_frees_output = plain.contains(&TypeId::of::<B>());
+        self.start([(call, buffers.extents())], buffers, drop_frees_output, stream)
     }
 
     /// The extents are those of `buffers`.
@@ -236,6 +238,7 @@ impl GpuCommunicator {
         &self,
         calls: impl IntoIterator<Item = (Call, Extents)>,
         buffers: B,
+        drop_frees_output: bool,
         stream: &impl AsStream,
     ) -> Started<B> {
         let (rank, stream) = (self.rank(), stream.as_raw());
@@ -254,7 +257,8 @@ impl GpuCommunicator {
                 let settled = [buffers.input as u64, buffers.output as u64]
                     .into_iter()
                     .try_for_each(allocation::check_settled);
-                settled.map_err(|error| error.in_call(call.collective).on_rank(rank))?;
+                let refuse = |error: Error| Error::invalid(error.problem(), error.remedy());
+                settled.map_err(|error| refuse(error).in_call(call.collective).on_rank(rank))?;
                 // Only collectives let peers write, and there is at most one.
                 if !call.collective.is_point_to_point() {
                     let bytes = call.len(Side::Output, rank, self.size()) * call.data_type.size();
@@ -276,7 +280,7 @@ impl GpuCommunicator {
                 event.record(stream).map_err(|error| self.shared.fail(error))?;
             }
             let number = self.shared.calls_started.fetch_add(1, Relaxed);
-            Ok(CallEnd { event, shared: self.shared.clone(), number, output })
+            Ok(CallEnd { event, shared: self.shared.clone(), number, output, drop_frees_output })
         };
         match enqueue() {
             Ok(end) => Ok(Pending::new(buffers, end)),

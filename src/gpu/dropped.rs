@@ -48,10 +48,10 @@ fn drain(queue: &Mutex<Queue>) {
         }
         let call = lock(queue).calls.remove(&end.number);
         if let Some(DroppedCall { end, buffers }) = call {
-            // SAFETY: the end is reached, and the buffers are still here.
-            let _ = unsafe { end.conclude() };
+            // SAFETY: the end has been reached.
+            let drop_buffers = || unsafe { end.drop_buffers(buffers) };
             // The buffers may be of the caller's own type, and later calls still need this thread.
-            let _ = catch_unwind(AssertUnwindSafe(|| drop(buffers)));
+            let _ = catch_unwind(AssertUnwindSafe(drop_buffers));
         }
         backoff = Backoff::new();
     }

@@ -10,8 +10,6 @@ use ccl_core::{Error, Result};
 use super::call_end::CallEnd;
 use super::poller::Backoff;
 
-const POLLED_AFTER_END: &str = "a call that has given its buffers back is not polled again";
-
 /// A call that did not start, and its buffers. Either its arguments were wrong, or the communicator
 /// had already failed. `?` turns it into an [`Error`].
 #[doc(alias("StartError", "EnqueueError"))]
@@ -73,13 +71,19 @@ impl<B: Send + 'static> Pending<B> {
     /// Waits for the call, and gives the buffers back even if it failed. If its stream is
     /// [held](super::GpuCommunicator::hold_streams_on_failure), that is only once it is released.
     ///
-    /// No peer writes to them afterwards, unless they are [registered](super::GpuCommunicator::register).
-    /// To ensure that after a failure, a [`GpuBuffer`](super::GpuBuffer) that peers could write is
-    /// copied to new memory at the same address. While the GPU has no room for the copy, using the
-    /// buffer gives an error.
+    /// No peer writes to them afterwards, unless they are
+    /// [registered](super::GpuCommunicator::register). To ensure that after a failure, a
+    /// [`GpuBuffer`](super::GpuBuffer) that peers could write is copied to new memory at the same
+    /// address. While the GPU has no room for the copy, reading or writing the buffer gives an
+    /// error, and calls on it are refused.
     pub fn finish(mut self) -> (B, Result<()>) {
         wait_until(|| self.is_done());
-        self.conclude()
+        let (buffers, outcome) = (self.take_buffers(), self.end.outcome());
+        if outcome.is_err() {
+            // SAFETY: the call has ended, and the buffers are still here.
+            unsafe { self.end.detach_output() };
+        }
+        (buffers, outcome)
     }
 
     /// Gives the buffers back at once, for more work on the same stream.
@@ -94,7 +98,7 @@ impl<B: Send + 'static> Pending<B> {
     }
 
     fn take_buffers(&mut self) -> B {
-        self.buffers.take().expect(POLLED_AFTER_END)
+        self.buffers.take().expect("a call that has given its buffers back is not polled again")
     }
 
     /// Once [`CallEnd::has_outcome`]. A call that has not ended keeps its buffers.
@@ -102,16 +106,15 @@ impl<B: Send + 'static> Pending<B> {
         if !self.is_done() {
             self.end.shared.check()?;
         }
-        let (buffers, outcome) = self.conclude();
-        outcome.map(|()| buffers)
-    }
-
-    /// Once [`Pending::is_done`].
-    fn conclude(&mut self) -> (B, Result<()>) {
-        assert!(self.buffers.is_some(), "{POLLED_AFTER_END}");
-        // SAFETY: the call has ended, and the buffers are still here.
-        let outcome = unsafe { self.end.conclude() };
-        (self.take_buffers(), outcome)
+        let buffers = self.take_buffers();
+        match self.end.outcome() {
+            Ok(()) => Ok(buffers),
+            Err(error) => {
+                // SAFETY: the call has ended.
+                unsafe { self.end.drop_buffers(buffers) };
+                Err(error)
+            }
+        }
     }
 }
 
@@ -131,14 +134,12 @@ impl<B: Send + 'static> Future for Pending<B> {
 
 impl<B: Send + 'static> Drop for Pending<B> {
     fn drop(&mut self) {
-        if !mem::needs_drop::<B>() || self.buffers.is_none() {
-            return;
-        }
+        let Some(buffers) = self.buffers.take().filter(|_| mem::needs_drop::<B>()) else { return };
         if self.is_done() {
-            drop(self.conclude());
+            // SAFETY: the call has ended.
+            unsafe { self.end.drop_buffers(buffers) };
         } else {
-            let buffers = Box::new(self.take_buffers());
-            self.end.shared.dropped.keep(self.end.clone(), buffers);
+            self.end.shared.dropped.keep(self.end.clone(), Box::new(buffers));
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{fs, ptr};
 
 use ccl::Op;
-use ccl::gpu::{DeviceMemory, GpuBuffer, GpuCommunicator, Stream};
+use ccl::gpu::{DeviceMemory, GpuBuffer, GpuCommunicator, Refused, Stream};
 
 use crate::driver::{self, Kind, Memory};
 use crate::fixture::{GpuJob, Rank, eventually, sized};
@@ -111,7 +111,9 @@ fn a_buffer_that_cannot_be_moved_gives_errors_until_there_is_room() {
             let buffer = abort_alone(&rank, buffer, &stream);
             let error = buffer.to_vec().unwrap_err();
             assert!(error.to_string().contains("a peer may still write"), "{error}");
-            let buffer = parent.comm.send(buffer, 1, &stream).unwrap_err().buffers;
+            let Refused { error, buffers: buffer, .. } =
+                parent.comm.send(buffer, 1, &stream).unwrap_err();
+            assert_eq!(error.kind(), ccl::ErrorKind::InvalidArgument);
             drop(all_but_half);
             assert!(buffer.to_vec().unwrap() == vec![5; bytes]);
         }
@@ -143,6 +145,33 @@ fn peers_only_read_a_part_of_a_buffer() {
         assert!(whole.to_vec().unwrap() == [vec![2; half], vec![1; half]].concat());
         let counts = rank.comm.direct_access().unwrap();
         assert_eq!((counts.reads, counts.writes), (1, 0));
+    });
+}
+
+/// It outlives the call, so it must be moved although the call drops its buffers.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_shared_buffer_is_moved_when_a_failed_call_drops_its_handle() {
+    const BUFFER_ID: u32 = 7;
+    GpuJob::new(2).on_one_gpu().run(|parent| {
+        let rank = parent.with(|_| {});
+        if rank.rank == 0 {
+            let stream = Stream::new(rank.comm.device()).unwrap();
+            let whole = Arc::new(filled(&rank, sized(16 * MIB, 2 * MIB), 1));
+            let identity = || {
+                let mut id = 0_u64;
+                cuda!(cuPointerGetAttribute(&raw mut id, BUFFER_ID, whole.as_ptr()));
+                id
+            };
+            let before = identity();
+            map_on_peers(&rank.comm, &whole);
+            let all = Part(whole.clone(), 0..whole.len());
+            let pending = rank.comm.all_reduce(all, Op::Sum, &stream).unwrap();
+            rank.comm.abort();
+            assert!(pending.wait().is_err());
+            assert_ne!(identity(), before);
+        }
+        parent.barrier();
     });
 }
 

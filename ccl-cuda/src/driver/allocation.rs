@@ -6,7 +6,13 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{
+    Arc, Mutex, MutexGuard, PoisonError,
+    atomic::{
+        AtomicBool,
+        Ordering::{Acquire, Release},
+    },
+};
 
 use ccl_core::{Error, Result};
 
@@ -43,6 +49,9 @@ fn registry() -> MutexGuard<'static, BTreeMap<u64, Arc<Allocation>>> {
     static BY_START: Mutex<BTreeMap<u64, Arc<Allocation>>> = Mutex::new(BTreeMap::new());
     BY_START.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// Set by the first [`detach`] that fails. Until then, calls need not look their buffers up.
+static HAS_UNSETTLED: AtomicBool = AtomicBool::new(false);
 
 impl Allocation {
     /// Zeroed memory, which lives at least until [`Allocation::deregister`].
@@ -110,7 +119,7 @@ impl Allocation {
                 "a peer may still write this buffer after a failed call, and it cannot be moved: {}",
                 cause.problem()
             );
-            Error::new(cause.kind(), problem, "free some GPU memory and try again, or drop it")
+            let remedy = "drop the failed communicator on all ranks or free other GPU memory, and try again"; Error::new(cause.kind(), problem, remedy)
         })
     }
 
@@ -153,6 +162,7 @@ pub unsafe fn detach(output: &Range<u64>) {
     }
     drop(backing);
     if let Err(error) = allocation.settle() {
+        HAS_UNSETTLED.store(true, Release);
         log::warn!("{error}");
     }
 }
@@ -160,6 +170,9 @@ pub unsafe fn detach(output: &Range<u64>) {
 /// Fails if `address` is in a [`GpuBuffer`](super::GpuBuffer) that a peer of a failed call may
 /// still write.
 pub fn check_settled(address: u64) -> Result<()> {
+    if !HAS_UNSETTLED.load(Acquire) {
+        return Ok(());
+    }
     let nearest = registry().range(..=address).next_back().map(|(_, it)| it.clone());
     nearest.filter(|it| it.range.contains(&address)).map_or(Ok(()), |it| it.settle())
 }

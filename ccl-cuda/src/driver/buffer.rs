@@ -90,6 +90,10 @@ impl<T: Element> GpuBuffer<T> {
 
     /// The device address of the first element. Work that uses it must end before the buffer is
     /// dropped.
+    ///
+    /// While a call owns the buffer, enqueue no work on it: if the call fails, `finish` may map new
+    /// memory at this address. Take the buffer back first, with `into_buffers` if the work is to
+    /// follow the call on its stream.
     pub fn as_ptr(&self) -> *mut T {
         self.allocation.range().start as *mut T
     }

@@ -1,7 +1,8 @@
 //! Lets calls take cust's streams and buffers.
 //!
 //! Nothing in this crate calls the driver through cust. Its result type is a Rust enum of the codes
-//! of CUDA 11.4, in which a newer driver's code is undefined behaviour.
+//! of CUDA 11.4, in which a newer driver's code is undefined behaviour. A cust buffer's own `Drop`
+//! does, whoever drops it.
 
 use ccl_core::Element;
 use cust::memory::{DeviceBuffer, DeviceCopy};

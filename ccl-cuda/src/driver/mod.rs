@@ -15,4 +15,4 @@ pub use buffer::{DeviceMemory, GpuBuffer};
 pub use device::{Device, Entered, device_count};
 pub use host_memory::HostMemory;
 pub use memory::{MallocMemory, Mapping, PhysicalMemory, PinnedMemory};
-pub use stream::{AsStream, Event, RawStream, Stream};
+pub use stream::{AsStream, Event, RawStream, Stream, copy};

@@ -68,8 +68,7 @@ impl Stream {
     /// # Safety
     ///
     /// Both ranges are valid, and nothing else uses the target.
-    #[doc(hidden)]
-    pub unsafe fn copy(&self, target: u64, source: u64, bytes: usize) -> Result<()> {
+    pub(crate) unsafe fn copy(&self, target: u64, source: u64, bytes: usize) -> Result<()> {
         if bytes == 0 {
             return Ok(());
         }
@@ -98,6 +97,17 @@ impl Drop for Stream {
         // SAFETY: the handle is ours. The driver lets its work finish.
         unsafe { (cuda().cuStreamDestroy)(self.as_raw()) };
     }
+}
+
+/// Copies between any two kinds of memory on `stream`, and waits for that. It is no method, since
+/// [`Stream`] is part of ccl's API.
+///
+/// # Safety
+///
+/// Both ranges are valid, and nothing else uses the target.
+pub unsafe fn copy(stream: &Stream, target: u64, source: u64, bytes: usize) -> Result<()> {
+    // SAFETY: passed on from the caller.
+    unsafe { stream.copy(target, source, bytes) }
 }
 
 /// A point in a stream.

@@ -68,7 +68,10 @@ impl LinkManager {
 
     /// Listens on one more address, and returns it with its port.
     pub fn listen(&mut self, ip: IpAddr) -> io::Result<SocketAddr> {
-        self.manager.listen((ip, 0).into())
+        let bound = self.manager.listen((ip, 0).into())?;
+        // A launcher may open its ranks' transports, and then fork the ranks.
+        self.manager.inherit_listeners_on_fork();
+        Ok(bound)
     }
 
     /// Starts to open `link`, unless that has been done. `addresses` are in order of preference.

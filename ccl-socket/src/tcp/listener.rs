@@ -48,6 +48,10 @@ impl Listener {
         Ok(bound)
     }
 
+    pub fn inherit_on_fork(&mut self) {
+        self.sockets.iter_mut().for_each(CloseOnFork::inherit);
+    }
+
     pub fn close(&mut self) {
         *self = Self::new(self.key, self.goal);
     }

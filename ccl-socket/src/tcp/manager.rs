@@ -86,6 +86,11 @@ impl ConnectionManager {
         self.listener.bind(address, &self.epoll)
     }
 
+    /// Lets forked children inherit the listening sockets so far.
+    pub(super) fn inherit_listeners_on_fork(&mut self) {
+        self.listener.inherit_on_fork();
+    }
+
     /// Starts `connector`, unless one with this `id` is running. `id` must be below 2^62.
     pub fn connect(&mut self, id: u64, mut connector: Connector) {
         connector.put_last(&self.context.slow);

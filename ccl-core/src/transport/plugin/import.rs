@@ -3,6 +3,7 @@
 //! Every call into the table relies on the safety contract of [`Plugin::new`].
 
 use alloc::boxed::Box;
+use alloc::collections::BTreeSet;
 use alloc::string::{String, ToString};
 use alloc::vec;
 use alloc::vec::Vec;
@@ -84,9 +85,10 @@ impl Plugin {
     /// Makes the transport for one rank of one communicator.
     ///
     /// Calls that the header rules out return an error and do not reach the plugin: any call after
-    /// [`cancel`](Transport::cancel), and a [`release`](Transport::release) without a message.
+    /// [`cancel`](Transport::cancel), a [`release`](Transport::release) without a message, and a
+    /// [`connect`](Transport::connect) that is repeated or names no rank.
     pub fn open(&self, setup: &Setup) -> Result<Box<dyn Transport>> {
-        let setup = vec![OwnedSetup::new(setup)];
+        let (size, setup) = (setup.identity().size, vec![OwnedSetup::new(setup)]);
         let mut failure = Box::new(RawError::EMPTY);
         let mut this = ptr::null_mut();
         // SAFETY: see the top of the file. The setup stays where it is until after `close`.
@@ -98,7 +100,9 @@ impl Plugin {
             plugin: self.clone(),
             this,
             failure,
+            size,
             links: Vec::new(),
+            connected: BTreeSet::new(),
             is_cancelled: false,
             _setup: setup,
         }))
@@ -143,6 +147,9 @@ struct Foreign {
     failure: Box<RawError>,
     /// Callers get indices into this, so that they cannot pass the plugin an id it never issued.
     links: Vec<ForeignLink>,
+    /// The peer and channel of each of them.
+    connected: BTreeSet<(usize, u8)>,
+    size: usize,
     /// Once set, only `close` reaches the plugin.
     is_cancelled: bool,
     /// One element. Moving a `Box` would invalidate the plugin's pointer to it.
@@ -206,11 +213,17 @@ unsafe impl Transport for Foreign {
     }
 
     fn connect(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
+        if peer >= self.size || self.connected.contains(&(peer, channel)) {
+            let problem =
+                format_args!("link {channel} to rank {peer} is open, or there is no such rank");
+            return Err(Error::invalid(problem, "call `connect` once for each link"));
+        }
         let (mut link, to, len) = (0, address.as_ptr(), address.len());
         // SAFETY: see the top of the file.
         self.complete("connect", |table, this, failure| unsafe {
             checked(table.connect)(this, peer as u32, channel, to, len, &mut link, failure)
         })?;
+        self.connected.insert((peer, channel));
         self.links.push(ForeignLink { id: link, has_arrival: false });
         Ok(self.links.len() - 1)
     }
