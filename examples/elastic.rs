@@ -58,7 +58,7 @@ fn main() -> Result<()> {
         match train(&comm, &mut model, full_size) {
             Ok(()) if model.step == STEPS => break,
             Ok(()) => {
-                // The replacement joins through the job's original rendezvous, as the new last rank.
+                // The replacement joins at the job's original rendezvous, as the last rank.
                 replacements.extend((comm.rank() == 0).then(|| start_newcomer(comm.size())));
                 comm = comm.grow(comm.size() + 1, None).or_else(|_| comm.shrink())?;
             }

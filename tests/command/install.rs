@@ -1,4 +1,4 @@
-//! `ccl info` and `ccl exec`, among libraries that only pretend to be NCCL.
+//! `ccl info` and `ccl exec`, with stub libraries in place of NCCL.
 
 use std::fs;
 use std::path::{Path, PathBuf};

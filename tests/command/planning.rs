@@ -22,7 +22,7 @@ fn plan_lists_candidates_and_the_chosen_steps() {
 fn the_picture_has_an_arrow_for_each_message() {
     let svg = output("plan --hosts 2 --gpus-per-host 2 --algorithm direct+doubling --format svg");
     assert!(svg.starts_with("<svg ") && svg.ends_with("</svg>\n"));
-    // The key has one more of each kind.
+    // The legend has one more of each kind.
     assert_eq!(["url(#within)", "url(#across)"].map(|kind| svg.matches(kind).count()), [9, 5]);
 }
 

@@ -12,7 +12,7 @@ const LEN: usize = 32;
 /// A call on two buffers, and words that its error must hold.
 type Refusal = (fn(&Communicator, &mut [u32], &mut [u32]) -> Result<()>, &'static [&'static str]);
 
-/// Makes each call on all ranks, and then on one alone, which must not put that one out of step.
+/// Makes each call on all ranks, then on one alone, whose later calls must still match.
 fn assert_refused(refusals: &[Refusal]) {
     threads(RANKS, |comm| {
         for (index, (call, words)) in refusals.iter().enumerate() {

@@ -7,7 +7,7 @@ use ccl::{ErrorKind, HostElement, Op, Reduction};
 use crate::assert_usable;
 use crate::support::host::{placed, threads, threads_with};
 
-/// Its size divides no chunk.
+/// No chunk's length is a multiple of its size.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 struct Summary {

@@ -66,7 +66,7 @@ fn assert_gives_the_tree(comm: &Communicator) {
 #[test]
 fn results_follow_one_tree_whatever_the_size_call_placement_and_algorithm() {
     for hosts in ["00", "000", "0000", "0000000", "0101", "00101", "01201201"] {
-        // The ring cannot keep to the tree, so reductions must not take it.
+        // A ring cannot add in the tree's order, so the planner must not pick it for reductions.
         for algorithm in
             [None, Some(Algorithm::TwoShot), Some(Algorithm::Star), Some(Algorithm::Ring)]
         {
@@ -92,7 +92,7 @@ fn every_type_meets_every_operator() {
 fn narrow_floats_are_rounded_once() {
     threads_with(8, reproducible, |comm| {
         for copies in [1, 20_000] {
-            // In element `i`, rank `i` has the 256.
+            // Rank `i` contributes the value 256 to element `i`.
             let value = |at| bf16::from_f32(if at == comm.rank() { 256.0 } else { 1.0 });
             let mut sums = (0..8).map(value).collect::<Vec<_>>().repeat(copies);
             comm.all_reduce(&mut sums, Op::Sum).unwrap();

@@ -19,7 +19,7 @@ pub fn inexact_values(rank: usize, count: usize) -> Vec<f32> {
     period.repeat(count.div_ceil(period.len()))[..count].to_vec()
 }
 
-/// Each rank's buffer has another alignment, so its elements take other loops.
+/// Each rank's buffer has another alignment, so an element takes another code path on each.
 fn all_reduce_inexact(comm: &Communicator, count: usize, op: Op) -> Vec<f32> {
     let mut data = [vec![0.0; comm.rank()], inexact_values(comm.rank(), count)].concat();
     comm.all_reduce(&mut data[comm.rank()..], op).unwrap();

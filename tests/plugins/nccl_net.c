@@ -1,7 +1,7 @@
 /* A network plugin for NCCL over Unix sockets, for version 10 or 11 as VERSION says. It is as
  * awkward as the interface allows, and aborts when its caller breaks a rule.
  *
- * FAULT names a function that fails. With STRICT_CLOSE, closing in mid-request counts as a broken rule.
+ * FAULT names a function that fails. With STRICT_CLOSE, a close in mid-request aborts too.
  */
 #define _GNU_SOURCE
 #include <assert.h>

@@ -52,7 +52,7 @@ fn all_collectives_are_right_on_two_hosts_through_the_packaged_plugin() {
             fs::copy(from, to).unwrap();
         }
     }
-    // The copy runs in place of the first word.
+    // The wrapper runs the copy instead of the program that it is given.
     let instead = [Path::new("sh"), "-c".as_ref(), r#"shift; exec "$0" "$@""#.as_ref(), &program];
     let ranks = on_hosts(&placement).deadline(DEADLINE);
     (0..4).fold(ranks, |ranks, rank| ranks.wrap(rank, instead)).run(|rank| {

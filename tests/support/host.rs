@@ -68,7 +68,7 @@ pub fn run_group(comm: &Communicator, cases: &[Case]) {
     result.unwrap_or_else(|error| panic!("{error}\n{cases:?}"));
     for (trial, memory) in trials.iter().zip(&mut memories) {
         trial.check(memory.bytes());
-        // A peer that still reads a finished call's buffer must get a wrong result.
+        // Overwrite the buffer, so that a peer that still reads it gets a wrong result.
         memory.bytes().fill(0xEE);
     }
 }

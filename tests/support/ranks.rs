@@ -12,16 +12,16 @@ use super::{Exit, Process};
 
 /// Holds `JOB:RANK` in a child, where `JOB` counts the jobs of its test.
 const ROLE: &str = "TEST_JOB_AND_RANK";
-/// Proves that a child reached its body: the harness also succeeds when it finds no test.
+/// Proves that a child ran its body, since the harness also succeeds when no test matches.
 const STARTED: &str = "the rank has started";
 
 thread_local! {
     static JOBS_SO_FAR: Cell<usize> = const { Cell::new(0) };
 }
 
-/// A job that has not started yet. Each rank gets what `ccl run` would give it, so `from_env` works there.
+/// A job to start. Each rank gets the variables that `ccl run` would set, so `from_env` works.
 ///
-/// Every rank runs the test from its top, passes over earlier jobs, runs its body and exits. So
+/// Every rank runs the test from its top, skips earlier jobs, runs its body and exits. So
 /// call this on the test's own thread, and keep side effects out of the code before it or behind
 /// [`Ranks::is_rank`].
 pub struct Ranks {

@@ -107,7 +107,7 @@ impl Case {
         let count = match random.below(8) {
             0 => random.below(2 * ranks),
             1 => most - random.below(most / 2 + 1),
-            // Paths change at powers of two.
+            // Favour sizes near powers of two, where the library switches code paths.
             2 => (1 << limit.max(1).ilog2()) + random.below(3) - 1,
             _ => random.below(limit + 1) | 1,
         };

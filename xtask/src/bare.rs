@@ -1,4 +1,4 @@
-//! Runs cargo as on a user's machine that has no CMake, no nvcc and none of this workspace's settings.
+//! Runs cargo as a user would: without CMake, nvcc or this workspace's settings.
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};

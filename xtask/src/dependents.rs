@@ -129,7 +129,7 @@ fn unpack_packages(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
         let archive = entry?.path();
         let file = archive.file_name().unwrap_or_default().to_string_lossy();
         let Some(name) = file.strip_suffix(&format!("-{VERSION}.crate")) else { continue };
-        // Archives hold a fixed time, with which cargo would take changed sources for built ones.
+        // The archives have a fixed timestamp, so without --touch cargo would miss changes.
         command("tar").arg("--touch").arg("-xzf").arg(&archive).arg("-C").arg(folder).run()?;
         let package = folder.join(format!("{name}-{VERSION}"));
         if !fs::read_to_string(package.join("Cargo.toml"))?.contains("\npublish = false\n") {

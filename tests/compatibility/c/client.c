@@ -1,4 +1,4 @@
-/* One rank of a job. It is compiled with the released headers, so it passes configs of their size. */
+/* One rank of a job, compiled with the released headers, so its configs have their size. */
 
 #include <ccl.h>
 #include <stdio.h>

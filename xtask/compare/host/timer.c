@@ -105,7 +105,10 @@ static double median_time(struct series *series, int *moved) {
     int batches = first < SLOW_CALL_SECONDS ? BATCHES : BATCHES_OF_SLOW_CALLS;
     int is_placed = is_in_place(), is_warm = is_placed, repeats = 0, sleeps = 0;
     for (int done = 0; done < batches;) {
-        for (; !is_placed && sleeps < MAX_SLEEPS; sleeps++) random_sleep(), is_placed = is_in_place();
+        for (; !is_placed && sleeps < MAX_SLEEPS; sleeps++) {
+            random_sleep();
+            is_placed = is_in_place();
+        }
         // Cores that have moved have cold caches.
         if (!is_warm) time_batch(series, calls);
         times[done] = time_batch(series, calls);
@@ -137,7 +140,10 @@ static void report(const struct collective *collective, size_t bytes, size_t poo
 
 static void report_distance(void) {
     double samples[DISTANCE_SAMPLES];
-    for (int i = 0; i < DISTANCE_SAMPLES; i++) random_sleep(), samples[i] = sync_core_latency(cores);
+    for (int i = 0; i < DISTANCE_SAMPLES; i++) {
+        random_sleep();
+        samples[i] = sync_core_latency(cores);
+    }
     if (me == 0) printf("distance %.0f\n", median(samples, DISTANCE_SAMPLES));
 }
 
