@@ -8,7 +8,7 @@ use std::{env, fs};
 use anyhow::Result;
 
 use crate::cargo;
-use crate::shell::{empty_folder, root, target};
+use crate::shell::{empty_folder, target};
 
 const HIDDEN_PROGRAMS: [&str; 2] = ["cmake", "nvcc"];
 const HIDDEN_VARIABLES: [&str; 6] =
@@ -33,8 +33,7 @@ impl BareCrate {
     }
 
     pub fn cargo(&self, subcommand: &str, features: &str) -> Result<Command> {
-        // The workspace's versions are then used, and most of them are built already.
-        fs::copy(root().join("Cargo.lock"), self.folder.join("Cargo.lock"))?;
+        cargo::copy_lock_file(&self.folder)?;
         let mut cargo = cargo::plain(subcommand);
         cargo.arg("--manifest-path").arg(self.folder.join("Cargo.toml"));
         cargo.arg("--target-dir").arg(target("")?).args(["--features", features]);

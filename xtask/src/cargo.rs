@@ -2,15 +2,15 @@
 //! compiled twice.
 
 use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
-use std::{env, io};
+use std::{env, fs, io};
 
 use anyhow::{Result, anyhow, ensure};
 
 use crate::install;
-use crate::shell::{Run, command, target};
+use crate::shell::{Run, command, root, target};
 use crate::suite::Outcome;
 
 /// Installs what the build scripts need from the system.
@@ -46,6 +46,12 @@ pub fn workspace(subcommand: &str) -> Result<Command> {
     let mut cargo = cargo(subcommand)?;
     cargo.args(["--workspace", "--all-features", "--locked"]);
     Ok(cargo)
+}
+
+/// Gives the crate in `folder` the workspace's versions, most of which are built already.
+pub fn copy_lock_file(folder: &Path) -> Result<()> {
+    fs::copy(root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
+    Ok(())
 }
 
 /// Builds every program and library, and gives their folder.

@@ -85,8 +85,7 @@ impl Dependent {
         self.bare.cargo("build", "")?.run()?;
         let mut program = command(target("debug")?.join("dependent-host"));
         let text = failure_of(program.env("CCL_TIMEOUT", "soon"))?;
-        let expected = "Error: CCL_TIMEOUT is \"soon\"; set it to a number of seconds above zero
-";
+        let expected = "Error: CCL_TIMEOUT is \"soon\"; set it to a number of seconds above zero\n";
         ensure!(text == expected, "it printed {text}");
         Ok(())
     }

@@ -13,8 +13,7 @@ use crate::suite::Outcome;
 /// Makes `cargo` work on the example `name`, whose formatting this checks first.
 fn in_example(name: &str, mut cargo: Command) -> Result<Command> {
     let folder = root().join("examples").join(name);
-    // The workspace's versions are then used, and most of them are built already.
-    fs::copy(root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
+    cargo::copy_lock_file(&folder)?;
     cargo::plain("fmt").arg("--check").current_dir(&folder).run()?;
     cargo.arg("--target-dir").arg(target("")?).current_dir(folder);
     Ok(cargo)
