@@ -1,8 +1,9 @@
 //! The typed calls of a GPU communicator.
 
-use std::{any::TypeId, sync::atomic::Ordering::Relaxed};
+use std::any::TypeId;
+use std::sync::atomic::Ordering::Relaxed;
 
-use ccl_core::{Call, Collective, Counts, Element, Error, Op, Result, Side};
+use ccl_core::{Call, Collective, Counts, Element, Error, Op, RawBuffers, Result, Side};
 use ccl_cuda::{AsStream, DeviceMemory, Event, GpuBuffer, PeerWrites, allocation};
 use smallvec::SmallVec;
 
@@ -242,29 +243,19 @@ impl GpuCommunicator {
         stream: &impl AsStream,
     ) -> Started<B> {
         let (rank, stream) = (self.rank(), stream.as_raw());
-        let resolve = |(mut call, extents): (Call, Extents)| match extents.fit(
-            &mut call,
-            rank,
-            self.size(),
-        ) {
-            Ok(buffers) => Ok((call, buffers)),
-            Err(error) => Err(error.in_call(call.collective).on_rank(rank)),
+        let resolve = |(mut call, extents): (Call, Extents)| {
+            let fitted = extents.fit(&mut call, rank, self.size()).and_then(check_settled);
+            let buffers = fitted.map_err(|error| error.in_call(call.collective).on_rank(rank))?;
+            Ok((call, buffers))
         };
         let enqueue = || {
             let calls: SmallVec<[_; 2]> = calls.into_iter().map(resolve).collect::<Result<_>>()?;
-            let mut output = 0..0;
-            for (call, buffers) in &calls {
-                let settled = [buffers.input as u64, buffers.output as u64]
-                    .into_iter()
-                    .try_for_each(allocation::check_settled);
-                let refuse = |error: Error| Error::invalid(error.problem(), error.remedy());
-                settled.map_err(|error| refuse(error).in_call(call.collective).on_rank(rank))?;
-                // Only collectives let peers write, and there is at most one.
-                if !call.collective.is_point_to_point() {
-                    let bytes = call.len(Side::Output, rank, self.size()) * call.data_type.size();
-                    output = buffers.output as u64..buffers.output as u64 + bytes as u64;
-                }
-            }
+            // Only collectives let peers write, and there is at most one.
+            let collective = calls.iter().find(|(call, _)| !call.collective.is_point_to_point());
+            let output = collective.map_or(0..0, |(call, buffers)| {
+                let bytes = call.len(Side::Output, rank, self.size()) * call.data_type.size();
+                buffers.output as u64..buffers.output as u64 + bytes as u64
+            });
             let event = Event::new(self.device())?;
             // SAFETY: the stream is borrowed, and the buffers are kept until the event is reached.
             unsafe {
@@ -287,6 +278,14 @@ impl GpuCommunicator {
             Err(error) => Err(Refused { error, buffers }),
         }
     }
+}
+
+/// Refuses buffers that a peer of an earlier, failed call may still write.
+fn check_settled(buffers: RawBuffers) -> Result<RawBuffers> {
+    allocation::check_settled(buffers.input as u64)
+        .and_then(|()| allocation::check_settled(buffers.output as u64))
+        .map_err(|error| Error::invalid(error.problem(), error.remedy()))?;
+    Ok(buffers)
 }
 
 /// A call whose count is still to be found from its buffers.

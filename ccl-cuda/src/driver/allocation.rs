@@ -6,13 +6,9 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{
-    Arc, Mutex, MutexGuard, PoisonError,
-    atomic::{
-        AtomicBool,
-        Ordering::{Acquire, Release},
-    },
-};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ccl_core::{Error, Result};
 
@@ -56,9 +52,7 @@ static HAS_UNSETTLED: AtomicBool = AtomicBool::new(false);
 impl Allocation {
     /// Zeroed memory, which lives at least until [`Allocation::deregister`].
     pub fn new(device: &Device, bytes: usize, mapped_bytes: usize) -> Result<Arc<Self>> {
-        let memory = PhysicalMemory::new(device, mapped_bytes)?;
-        let mut mapping = Mapping::reserve(device, mapped_bytes)?;
-        mapping.append(&memory, mapped_bytes)?;
+        let (_memory, mapping) = allocate_and_map(device, mapped_bytes)?;
         let start = mapping.address();
         // SAFETY: the mapping is new.
         unsafe { Stream::new(device)?.clear(start, mapped_bytes)? };
@@ -116,18 +110,19 @@ impl Allocation {
         }
         self.replace_memory(&mut backing).map_err(|cause| {
             let problem = format_args!(
-                "a peer may still write this buffer after a failed call, and it cannot be moved: {}",
+                "a peer may still write this buffer after a failed call, and it cannot be \
+                 moved: {}",
                 cause.problem()
             );
-            let remedy = "drop the failed communicator on all ranks or free other GPU memory, and try again"; Error::new(cause.kind(), problem, remedy)
+            let remedy = "drop the failed communicator on all ranks or free other GPU memory, and \
+                          try again";
+            Error::new(cause.kind(), problem, remedy)
         })
     }
 
     fn replace_memory(&self, backing: &mut Backing) -> Result<()> {
         let bytes = backing.mapping.bytes();
-        let memory = PhysicalMemory::new(&self.device, bytes)?;
-        let mut copy = Mapping::reserve(&self.device, bytes)?;
-        copy.append(&memory, bytes)?;
+        let (memory, copy) = allocate_and_map(&self.device, bytes)?;
         let stream = Stream::new(&self.device)?;
         // SAFETY: both mappings hold `bytes`, and the copy is new. A racing write leaves some
         // value, and any bits are an element.
@@ -143,6 +138,13 @@ impl Allocation {
         backing.state = State::Private;
         Ok(())
     }
+}
+
+fn allocate_and_map(device: &Device, bytes: usize) -> Result<(PhysicalMemory, Mapping)> {
+    let memory = PhysicalMemory::new(device, bytes)?;
+    let mut mapping = Mapping::reserve(device, bytes)?;
+    mapping.append(&memory, bytes)?;
+    Ok((memory, mapping))
 }
 
 /// Cuts peers off from the `output` of a call that has failed, if they were allowed to write it.
