@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use super::call_end::CallEnd;
 use super::poller::Backoff;
+use crate::sys::lock;
 
 struct DroppedCall {
     end: Arc<CallEnd>,
@@ -61,8 +62,4 @@ fn first_or_stop(queue: &Mutex<Queue>) -> Option<Arc<CallEnd>> {
     let mut queue = lock(queue);
     queue.has_thread = !queue.calls.is_empty();
     queue.calls.first_key_value().map(|(_, call)| call.end.clone())
-}
-
-fn lock(queue: &Mutex<Queue>) -> MutexGuard<'_, Queue> {
-    queue.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,11 +1,12 @@
 //! Waits for the GPU without keeping a core busy.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::call_end::CallEnd;
+use crate::sys::lock;
 
 /// Pauses that grow with the wait, so that none adds more than a fraction to it.
 pub(super) struct Backoff(Instant);
@@ -81,8 +82,4 @@ fn poll_events(watched: &Mutex<Watched>) {
         }
         backoff.sleep();
     }
-}
-
-fn lock(watched: &Mutex<Watched>) -> MutexGuard<'_, Watched> {
-    watched.lock().unwrap_or_else(PoisonError::into_inner)
 }

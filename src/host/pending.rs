@@ -92,7 +92,7 @@ impl Communicator {
     pub fn descriptors(&self) -> Result<Option<Vec<RawFd>>> {
         let armed = self.driver.enter(|mut state| {
             // The progress thread would consume the events that the caller waits for.
-            if matches!(self.progress_thread.get(), Some(Ok(progress_thread)) if progress_thread.is_busy()) {
+            if matches!(self.progress_thread.get(), Some(Ok(thread)) if thread.is_busy()) {
                 return Ok(None);
             }
             let descriptors = self.driver.arm(&mut state)?;

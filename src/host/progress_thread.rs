@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 use std::thread::{self, Thread};
 use std::time::Duration;
@@ -85,7 +85,7 @@ impl Drop for ProgressThread {
 
 impl Shared {
     fn watches(&self) -> MutexGuard<'_, BTreeMap<Submission, Watch>> {
-        self.watches.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sys::lock(&self.watches)
     }
 
     fn serve(&self, report: impl Fn(Error)) {

@@ -10,7 +10,7 @@ use ccl_core::Result;
 use ccl_socket::system_error;
 
 use super::Canceller;
-use crate::bootstrap::runtime::lock;
+use crate::sys::lock;
 
 /// A communicator that is being set up on a thread of its own. It works on any executor.
 ///

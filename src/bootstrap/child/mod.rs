@@ -13,7 +13,7 @@ use ccl_core::{Error, Health, Result};
 use crate::Settings;
 use crate::bootstrap::job::{Job, Setup};
 use crate::bootstrap::net::BootstrapListener;
-use crate::bootstrap::runtime::lock;
+use crate::sys::lock;
 
 /// How long a rank may need to return from a call or a rendezvous that has failed.
 const UNWIND_TIME: Duration = Duration::from_secs(2);

@@ -21,8 +21,9 @@ pub use self::status::{StatusListener, running_communicators};
 use crate::Settings;
 use crate::bootstrap::net::BootstrapListener;
 use crate::bootstrap::runtime::control_thread::{self, Task};
-use crate::bootstrap::runtime::{clock, lock, system, warn};
+use crate::bootstrap::runtime::{clock, system, warn};
 use crate::sys::LocalAddress;
+use crate::sys::lock;
 
 pub struct ControlChannel {
     epoll: Arc<Epoll>,

@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use ccl_core::{Error, Health};
 
-use crate::bootstrap::runtime::{control_thread, lock};
+use crate::bootstrap::runtime::control_thread;
+use crate::sys::lock;
 
 #[derive(Default)]
 pub struct Children {

@@ -18,8 +18,8 @@ use ccl_socket::system_error;
 
 use crate::Settings;
 use crate::bootstrap::root::{HostedRoot, RootLocation, UniqueId};
-use crate::bootstrap::runtime::lock;
 use crate::settings::Variables;
+use crate::sys::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {

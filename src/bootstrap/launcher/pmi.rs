@@ -10,8 +10,8 @@ use ccl_core::Result;
 use nix::libc;
 
 use super::{Store, unset};
-use crate::bootstrap::runtime::lock;
 use crate::settings::Variables;
+use crate::sys::lock;
 
 const LONGEST_LINE: usize = 4096;
 

@@ -10,7 +10,7 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use nix::libc;
 
 use super::Store;
-use crate::bootstrap::runtime::lock;
+use crate::sys::lock;
 
 const STRING: u16 = 3;
 const GLOBAL: u8 = 3;

@@ -16,7 +16,7 @@ use nix::libc::EMFILE;
 use super::server::Root;
 use super::unique_id::UniqueId;
 use crate::bootstrap::net::{Contact, MAX_ADDRESSES, local_addresses};
-use crate::bootstrap::runtime::lock;
+use crate::sys::lock;
 use crate::{IpFamily, Settings};
 
 /// How ranks find the root.

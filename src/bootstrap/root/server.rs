@@ -13,7 +13,7 @@ use nix::sys::epoll::Epoll;
 
 use crate::bootstrap::net::{ConnectionPool, Event};
 use crate::bootstrap::runtime::control_thread::{self, Task};
-use crate::bootstrap::runtime::lock;
+use crate::sys::lock;
 
 /// How long a root outlives a failed attempt, for ranks that try again with the same id.
 const RETRY_WINDOW: Duration = Duration::from_secs(5);

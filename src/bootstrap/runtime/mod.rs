@@ -4,7 +4,7 @@ pub mod control_thread;
 pub mod system;
 
 use std::io::{self, Write};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use log::LevelFilter;
@@ -15,11 +15,6 @@ pub static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 /// The time as the control protocol's state machines take it.
 pub fn clock() -> Duration {
     EPOCH.elapsed()
-}
-
-/// Ignores poisoning, since peers must still be told of a failure after a panic.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A warning must be seen, so without a logger it goes to standard error.
