@@ -11,8 +11,8 @@ use ccl_core::Result;
 pub use ccl_core::Signature;
 pub use ccl_core::plugin::{Open, Setup};
 pub use ccl_core::transport::{
-    Arrival, Borrow, Identity, LinkClass, LinkCost, LinkId, MIN_LINK_DEPTH, MIN_MESSAGE_LIMIT,
-    Region, Registration, Ticket, Transport,
+    Arrival, Borrow, DIRECT_DEPTH, Direct, Identity, LinkClass, LinkCost, LinkId, MIN_LINK_DEPTH,
+    MIN_MESSAGE_LIMIT, Region, Registration, Ticket, Transport,
 };
 use context::Context;
 

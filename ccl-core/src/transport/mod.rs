@@ -1,5 +1,6 @@
 //! The interface between ccl and whatever moves its bytes.
 
+mod direct;
 pub(crate) mod fast_path;
 mod identity;
 pub(crate) mod link;
@@ -10,6 +11,7 @@ pub(crate) mod router;
 use alloc::vec::Vec;
 use core::ptr::NonNull;
 
+pub use direct::{DIRECT_DEPTH, Direct};
 use fast_path::FastPathCursor;
 pub use identity::{Identity, Ticket};
 pub use region::{Region, Registration};
@@ -147,6 +149,79 @@ pub unsafe trait Transport: Send {
     unsafe fn register(&mut self, region: Region) -> Result<Option<Registration>> {
         let _ = region;
         Ok(None)
+    }
+
+    /// What *direct links* to the rank at `address` can do, or `None` if there are none. Both ends
+    /// must agree on whether there are. It is asked for every peer, so it must be quick.
+    ///
+    /// A direct link has no slots of its own. The receiver posts registered memory ahead of time,
+    /// and each message goes from registered memory into the oldest posted receive. GPU
+    /// communicators use such links wherever they can. A transport that has them accepts all host
+    /// memory in [`register`](Self::register).
+    fn direct(&self, address: &[u8]) -> Option<Direct> {
+        let _ = address;
+        None
+    }
+
+    /// Like [`connect`](Self::connect), for a direct link. Only the methods below apply to it,
+    /// and both ends open a channel in the same way.
+    fn connect_direct(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
+        let _ = (peer, channel, address);
+        Err(direct::unsupported(self.name()))
+    }
+
+    /// Whether all CUDA calls that opening `link` takes have been made. Those can block behind a
+    /// running kernel, so no kernel that needs the link is launched before. This must become true
+    /// even if the peer never connects its end.
+    fn is_ready(&mut self, link: LinkId) -> Result<bool> {
+        let _ = link;
+        Ok(true)
+    }
+
+    /// Starts to send `len` bytes, which are more than 0. `false` means not yet, as when the peer
+    /// has not posted a receive. After `true`, the message waits for nothing that the peer's
+    /// caller has still to post.
+    ///
+    /// # Safety
+    ///
+    /// The bytes lie in one region that was registered before the link was opened. They stay
+    /// unchanged until the send has completed, or until [`cancel`](Self::cancel).
+    #[doc(alias = "isend")]
+    unsafe fn post_send(&mut self, link: LinkId, data: *const u8, len: usize) -> Result<bool> {
+        let _ = (link, data, len);
+        Err(direct::unsupported(self.name()))
+    }
+
+    /// Offers room for one message of up to `capacity` bytes. `false` means not yet. A longer
+    /// message fails the link. Receives may still be posted when the transport is dropped.
+    ///
+    /// # Safety
+    ///
+    /// The room lies in one region that was registered before the link was opened. Nothing else
+    /// writes to it until the receive has completed, or until [`cancel`](Self::cancel).
+    #[doc(alias = "irecv")]
+    unsafe fn post_receive(
+        &mut self,
+        link: LinkId,
+        data: *mut u8,
+        capacity: usize,
+    ) -> Result<bool> {
+        let _ = (link, data, capacity);
+        Err(direct::unsupported(self.name()))
+    }
+
+    /// Whether the oldest posted send has completed, which ends it. Its memory is then free, and
+    /// the message arrives even if this process exits.
+    fn test_send(&mut self, link: LinkId) -> Result<bool> {
+        let _ = link;
+        Err(direct::unsupported(self.name()))
+    }
+
+    /// The length of the message in the oldest posted receive, once that has completed, which ends
+    /// it. Where [`Region::needs_flush`] is set, the transport has flushed the bytes by then.
+    fn test_receive(&mut self, link: LinkId) -> Result<Option<usize>> {
+        let _ = link;
+        Err(direct::unsupported(self.name()))
     }
 
     /// Stops using all borrowed memory and receive targets, without waiting for peers. After

@@ -16,17 +16,19 @@ pub struct Region {
     /// A dma-buf descriptor that covers it, and the offset of `data` there. The caller may close
     /// the descriptor once the region is registered.
     pub dma_buf: Option<(i32, u64)>,
+    /// Whether a NIC must read back from it before kernels are sure to see what the NIC wrote.
+    pub needs_flush: bool,
 }
 
 impl Region {
     /// Host memory.
     pub fn host(data: *mut u8, len: usize) -> Self {
-        Self { data, len, on_device: false, dma_buf: None }
+        Self { data, len, on_device: false, dma_buf: None, needs_flush: false }
     }
 
     /// GPU memory.
     pub fn device(data: *mut u8, len: usize, dma_buf: Option<(i32, u64)>) -> Self {
-        Self { data, len, on_device: true, dma_buf }
+        Self { data, len, on_device: true, dma_buf, needs_flush: true }
     }
 }
 

@@ -145,7 +145,7 @@ pub(super) struct RawRegion {
 
 impl RawRegion {
     pub fn new(region: Region) -> Self {
-        let Region { data, len, on_device, dma_buf } = region;
+        let Region { data, len, on_device, dma_buf, .. } = region;
         let (dma_buf, dma_buf_offset) = dma_buf.unwrap_or((-1, 0));
         let size = size_of::<Self>() as u32;
         Self { size, on_device: on_device.into(), data, len, dma_buf_offset, dma_buf }
@@ -153,7 +153,8 @@ impl RawRegion {
 
     pub fn to_region(&self) -> Region {
         let dma_buf = (self.dma_buf >= 0).then_some((self.dma_buf, self.dma_buf_offset));
-        Region { data: self.data, len: self.len, on_device: self.on_device != 0, dma_buf }
+        let on_device = self.on_device != 0;
+        Region { data: self.data, len: self.len, on_device, dma_buf, needs_flush: on_device }
     }
 }
 

@@ -10,7 +10,7 @@ use alloc::vec::Vec;
 use crate::planning::topology::Topology;
 use crate::transport::fast_path::FastPathCursor;
 use crate::transport::link::Link;
-use crate::transport::{Identity, Region, Registration, Transport};
+use crate::transport::{Direct, Identity, Region, Registration, Transport};
 use crate::types::{Error, Exchange, LinkCost, Result};
 
 struct Route {
@@ -49,6 +49,21 @@ impl Router {
 
     /// Link number `channel` to `peer`, which is opened if this is its first use.
     pub fn link(&mut self, peer: usize, channel: u8) -> Result<Link> {
+        self.open(peer, channel, false)
+    }
+
+    /// Like [`Router::link`], for a peer that has [direct links](Router::direct).
+    pub fn direct_link(&mut self, peer: usize, channel: u8) -> Result<Link> {
+        self.open(peer, channel, true)
+    }
+
+    /// What direct links to `peer` can do, if there are any.
+    pub fn direct(&self, peer: usize) -> Option<Direct> {
+        let route = self.routes.get(peer)?.as_ref()?;
+        self.transports[route.transport].direct(&route.address)
+    }
+
+    fn open(&mut self, peer: usize, channel: u8, is_direct: bool) -> Result<Link> {
         if let Some(link) = self.links.get(&(peer, channel)) {
             return Ok(*link);
         }
@@ -58,7 +73,11 @@ impl Router {
                 "name another rank of this communicator",
             ));
         };
-        let id = self.transports[route.transport].connect(peer, channel, &route.address)?;
+        let transport = &mut self.transports[route.transport];
+        let id = match is_direct {
+            true => transport.connect_direct(peer, channel, &route.address)?,
+            false => transport.connect(peer, channel, &route.address)?,
+        };
         let link = Link { id, peer: peer as u32, transport: route.transport as u32 };
         self.links.insert((peer, channel), link);
         Ok(link)
