@@ -16,8 +16,9 @@ pub(super) fn connect(job: &Job, domain: [u8; 16], bus_id: &str) -> Result<Netwo
     let mut identity = job.identity().clone();
     // That makes the cost across hosts the cost of just the links that the proxy serves.
     identity.host = domain;
+    let gpu = transports::Gpu { bus_id: bus_id.into(), init_thread: std::sync::Arc::new(|| ()) };
     let open = || {
-        let mut transports = transports::open_near(job, &Heap::default(), Some(bus_id))?;
+        let mut transports = transports::open_near(job, &Heap::default(), Some(&gpu))?;
         // Ranks that share memory are in one P2P domain, and need no proxy.
         transports.retain(|transport| transport.name() != "shm");
         Router::connect(transports, &identity, &mut job.exchange())

@@ -1,12 +1,31 @@
-//! Detects whether ranks oversubscribe the processor cores.
+//! The processor cores: which are near a GPU, and whether ranks oversubscribe them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use ccl_core::{Exchange, Result};
 
+use super::{Device, SYSFS};
 use crate::sys::allowed_cores;
 
 const BOOT_ID_BYTES: usize = 36;
+
+/// The cores that this thread may use on the NUMA node of the GPU at `bus_id`. Empty if that node
+/// is unknown, or has all of them.
+#[allow(dead_code)]
+pub(crate) fn cores_near(bus_id: &str) -> Vec<usize> {
+    near(Path::new(SYSFS), bus_id, &allowed_cores())
+}
+
+pub(super) fn near(sysfs: &Path, bus_id: &str, allowed: &[usize]) -> Vec<usize> {
+    let Some(node) = Device::gpu(sysfs, bus_id).numa_node() else { return Vec::new() };
+    let near: Vec<_> = allowed.iter().copied().filter(|&it| is_on_node(sysfs, it, node)).collect();
+    if near.len() == allowed.len() { Vec::new() } else { near }
+}
+
+pub(super) fn is_on_node(sysfs: &Path, core: usize, node: u32) -> bool {
+    sysfs.join(format!("devices/system/cpu/cpu{core}/node{node}")).exists()
+}
 
 /// The most ranks per core on any machine of the job, rounded up. All ranks call this together.
 pub(crate) fn ranks_per_core(exchange: &mut dyn Exchange) -> Result<usize> {

@@ -13,9 +13,11 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 pub use ccl_core::Proximity;
+#[allow(unused_imports)]
+pub(crate) use cores::cores_near;
 #[cfg(feature = "gpu")]
 pub(crate) use layout::lay_out;
-pub(crate) use nics::nearest_nics;
+pub(crate) use nics::{nearest_nics, nics_within};
 use pci::{PciLocation, read};
 
 const SYSFS: &str = "/sys";

@@ -3,8 +3,9 @@
 use std::cmp::Reverse;
 use std::path::Path;
 
+use super::cores::is_on_node;
 use super::pci::{PciLocation, read};
-use super::{Device, SYSFS, entries};
+use super::{Device, Proximity, SYSFS, entries};
 use crate::sys::allowed_cores;
 
 pub(super) struct Nic {
@@ -23,14 +24,24 @@ pub(crate) fn nearest_nics(bus_id: Option<&str>) -> Vec<String> {
     }
 }
 
+/// The verbs devices and the interfaces that are no farther than `level` from the GPU at `bus_id`.
+pub(crate) fn nics_within(bus_id: &str, level: Proximity) -> Vec<String> {
+    within(Path::new(SYSFS), bus_id, level)
+}
+
+pub(super) fn within(sysfs: &Path, bus_id: &str, level: Proximity) -> Vec<String> {
+    let gpu = Device::gpu(sysfs, bus_id);
+    let nics = by_kind(sysfs).into_iter().flatten().map(|nic| nic.device);
+    nics.filter(|nic| gpu.path_to(nic) <= level).map(|nic| nic.name).collect()
+}
+
 pub(super) fn nearest_to(sysfs: &Path, gpu: &Device) -> Vec<String> {
     nearest(sysfs, |nic| (gpu.location.path_to(nic), Reverse(gpu.location.shared_bridges(nic))))
 }
 
 pub(super) fn nearest_to_cores(sysfs: &Path, cores: &[usize]) -> Vec<String> {
-    let is_on =
-        |core, node| sysfs.join(format!("devices/system/cpu/cpu{core}/node{node}")).exists();
-    nearest(sysfs, |nic| nic.numa_node.is_none_or(|node| !cores.iter().all(|it| is_on(it, node))))
+    let has_all_cores = |node| cores.iter().all(|&core| is_on_node(sysfs, core, node));
+    nearest(sysfs, |nic| !nic.numa_node.is_some_and(has_all_cores))
 }
 
 fn nearest<D: Ord>(sysfs: &Path, distance: impl Fn(&PciLocation) -> D) -> Vec<String> {

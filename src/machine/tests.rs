@@ -256,3 +256,22 @@ fn the_driver_is_asked_about_each_working_link() {
     assert_eq!(ends("0000:1a:00.0"), ["0000:b1:00.0", nvlink::SWITCH]);
     assert!(ends("0000:1b:00.0").is_empty());
 }
+
+#[test]
+fn the_gpudirect_level_bounds_the_nics() {
+    let sysfs = sysfs(PCIE_SERVER);
+    let within = |level| nics::within(sysfs.path(), "0000:1A:00.0", level);
+    assert_eq!(within(SameCard), [""; 0]);
+    assert_eq!(within(PcieSwitch), ["mlx5_0"]);
+    assert_eq!(within(NumaNode), ["mlx5_0", "eno1", "ens1"]);
+}
+
+#[test]
+fn the_cores_near_a_gpu_are_the_allowed_ones_of_its_node() {
+    let sysfs = sysfs(PCIE_SERVER);
+    let near = |bus_id, allowed: &[usize]| cores::near(sysfs.path(), bus_id, allowed);
+    assert_eq!(near("0000:88:00.0", &[0, 1, 2, 3]), [2, 3]);
+    assert_eq!(near("0000:1a:00.0", &[1, 2]), [1]);
+    assert_eq!(near("0000:1a:00.0", &[0, 1]), [0; 0]);
+    assert_eq!(near("0000:ff:00.0", &[0, 1, 2, 3]), [0; 0]);
+}

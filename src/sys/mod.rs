@@ -8,6 +8,8 @@ mod mutex;
 mod thread;
 
 pub(crate) use affinity::allowed_cores;
+#[allow(unused_imports)]
+pub(crate) use affinity::bind_to_cores;
 pub(crate) use heap::{Heap, Storage};
 pub(crate) use interfaces::LocalAddress;
 pub(crate) use library::load_library;

@@ -143,7 +143,8 @@ impl Catalog {
         let loopback =
             [LocalAddress { ip: Ipv4Addr::LOCALHOST.into(), prefix: 8, interface: "lo".into() }];
         let (settings, heap) = (&self.settings, &Heap::default());
-        (self.find(name)?.open)(&Context { identity, addresses: &loopback, settings, heap })
+        let context = Context { identity, addresses: &loopback, settings, heap, gpu: None };
+        (self.find(name)?.open)(&context)
     }
 
     /// Fails if the settings ask for a transport that does not exist.

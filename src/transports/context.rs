@@ -1,10 +1,20 @@
 //! What transports are opened with.
 
+use std::sync::Arc;
+
 use ccl_core::plugin::Setup;
 use ccl_core::transport::Identity;
 
 use crate::Settings;
 use crate::sys::{Heap, LocalAddress};
+
+/// The GPU whose proxy uses the transports.
+#[expect(dead_code)]
+pub(crate) struct Gpu {
+    pub bus_id: String,
+    /// Makes the GPU's CUDA context current on a thread that a transport starts.
+    pub init_thread: Arc<dyn Fn() + Send + Sync>,
+}
 
 pub(super) struct Context<'a> {
     pub identity: &'a Identity,
@@ -13,6 +23,8 @@ pub(super) struct Context<'a> {
     pub settings: &'a Settings,
     #[cfg_attr(not(feature = "shm"), expect(dead_code))]
     pub heap: &'a Heap,
+    #[expect(dead_code)]
+    pub gpu: Option<&'a Gpu>,
 }
 
 impl Context<'_> {

@@ -15,10 +15,11 @@ pub use ccl_core::transport::{
     MIN_MESSAGE_LIMIT, Region, Registration, Ticket, Transport,
 };
 use context::Context;
+pub(crate) use context::Gpu;
 
 use crate::Builder;
 use crate::bootstrap::Job;
-use crate::machine::nearest_nics;
+use crate::machine::{Proximity, nearest_nics, nics_within};
 use crate::sys::Heap;
 
 /// The allowed transports, best first. They send buffers from `heap` without a copy if they can.
@@ -26,18 +27,26 @@ pub(crate) fn open(job: &Job, heap: &Heap) -> Result<Vec<Box<dyn Transport>>> {
     open_near(job, heap, None)
 }
 
-/// The same, preferring the NICs that are nearest to the GPU at `bus_id`.
+/// The same, for the proxy of `gpu`, preferring the NICs that are nearest to it.
 pub(crate) fn open_near(
     job: &Job,
     heap: &Heap,
-    bus_id: Option<&str>,
+    gpu: Option<&Gpu>,
 ) -> Result<Vec<Box<dyn Transport>>> {
+    let bus_id = gpu.map(|gpu| gpu.bus_id.as_str());
     let (identity, settings, near) =
         (job.identity(), &mut job.settings().clone(), nearest_nics(bus_id));
     let addresses = &mut job.addresses().to_vec();
     addresses.sort_by_key(|address| !near.contains(&address.interface));
     settings.transport_variables.entry("CCL_NEAR_NICS".into()).or_insert(near.join(","));
-    Catalog::load(settings)?.open_allowed(&Context { identity, addresses, settings, heap })
+    if let Some(bus_id) = bus_id {
+        let names = match settings.gpudirect_level {
+            Proximity::OtherNode => "*".into(),
+            level => nics_within(bus_id, level).join(","),
+        };
+        settings.transport_variables.entry("CCL_GPUDIRECT_NICS".into()).or_insert(names);
+    }
+    Catalog::load(settings)?.open_allowed(&Context { identity, addresses, settings, heap, gpu })
 }
 
 impl Builder {
