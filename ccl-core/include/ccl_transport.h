@@ -28,6 +28,9 @@ extern "C" {
 /* The least `max_message` that a transport may report. */
 #define CCL_TRANSPORT_MIN_MESSAGE 4096
 #define CCL_TRANSPORT_MAX_ADDRESS 4096
+/* The sends, and the receives, that a direct link must be able to have posted at once. ccl posts no
+ * more. */
+#define CCL_TRANSPORT_DIRECT_DEPTH 8
 
 typedef int32_t ccl_transport_status;
 enum {
@@ -120,7 +123,23 @@ typedef struct ccl_transport_region {
     size_t len;
     uint64_t dma_buf_offset; /* Of `data` within `dma_buf`. */
     int32_t dma_buf;         /* A descriptor that is open during the call, or -1. */
+    uint32_t unused;
+    /* 1 if a NIC must read back from it before kernels are sure to see what the NIC wrote. Where
+     * this lies beyond `size`, take it to equal `on_device`. */
+    uint64_t needs_flush;
 } ccl_transport_region;
+
+/* What direct links to one peer can do. ccl fills in the least that is allowed. */
+typedef struct ccl_transport_direct {
+    uint32_t size;
+    uint32_t max_message; /* In bytes, and at least CCL_TRANSPORT_MIN_MESSAGE. */
+    /* 1 if this end's NICs for that peer may use the GPU memory that `register_memory` accepts. The
+     * peer decides for its own end. */
+    uint32_t on_device;
+    /* 1 if each aligned eight bytes of a message appear at once, and are written only once. A
+     * kernel may then poll for them, and need not wait for the receive to complete. */
+    uint32_t writes_whole_words;
+} ccl_transport_direct;
 
 typedef struct ccl_transport_table {
     uint32_t size;    /* sizeof(ccl_transport_table) */
@@ -175,8 +194,8 @@ typedef struct ccl_transport_table {
      * any of those retries could succeed or fail, or `progress` has work. Without a descriptor
      * (-1), ccl polls at intervals. */
     ccl_transport_status (*arm)(void *self, int32_t *descriptor, ccl_transport_error *);
-    /* Stops using all borrowed memory and receive targets, without waiting for peers. Only
-     * `close` follows. A transport that keeps either beyond a call needs this. */
+    /* Stops using all borrowed memory, receive targets and posted memory, without waiting for
+     * peers. Only `close` follows. A transport that keeps any of them beyond a call needs this. */
     void (*cancel)(void *self);
     /* Registers long-lived memory, or leaves `*registration` NULL to decline it. A transport that
      * accepts GPU memory borrows every payload in it that is not empty, fills every target in it
@@ -185,6 +204,45 @@ typedef struct ccl_transport_table {
                                             void **registration, ccl_transport_error *);
     /* Needed with `register_memory`. It may be called on any thread, also after `close`. */
     void (*deregister_memory)(void *registration);
+
+    /* Direct links have no slots of their own. The receiver posts registered memory ahead of time,
+     * and each message goes from registered memory into the oldest posted receive. GPU
+     * communicators use them wherever they can.
+     *
+     * A transport has none of the functions below, or all but perhaps `is_ready`. With them, its
+     * `register_memory` accepts all host memory. What is posted lies in one region that was
+     * registered before the link was opened, and is the transport's until it has completed, or
+     * until `cancel` or `close`. */
+
+    /* Returns 1 and describes direct links to the rank at `address`, or 0 if there are none. Both
+     * ends must agree on which. It is asked for every peer, so it must be quick. */
+    int32_t (*direct)(void *self, const uint8_t *address, size_t len, ccl_transport_direct *);
+    /* Like `connect`, for a direct link. Only the functions below apply to it, and both ends open a
+     * channel in the same way. */
+    ccl_transport_status (*connect_direct)(void *self, uint32_t peer, uint8_t channel,
+                                           const uint8_t *address, size_t len, size_t *link,
+                                           ccl_transport_error *);
+    /* Done once all CUDA calls that opening the link takes have been made. Those can block behind a
+     * running kernel, so no kernel that needs the link is launched before. It must get done even if
+     * the peer never connects its end. Without this function, a link is ready at once. */
+    ccl_transport_status (*is_ready)(void *self, size_t link, ccl_transport_error *);
+    /* Starts to send from 1 to `max_message` bytes. Pending means that nothing was posted, as when
+     * the peer has not posted a receive. Once it is done, the message waits for nothing that ccl at
+     * the peer has still to post. */
+    ccl_transport_status (*post_send)(void *self, size_t link, const void *data, size_t len,
+                                      ccl_transport_error *);
+    /* Offers room for one message. Pending means that nothing was posted. A longer message fails
+     * the link. Receives may still be posted at `close`. */
+    ccl_transport_status (*post_receive)(void *self, size_t link, void *data, size_t capacity,
+                                         ccl_transport_error *);
+    /* Done once the oldest posted send has completed, which ends it. Its memory is then free, and
+     * the message arrives even if this process exits. It is called only while a send is posted. */
+    ccl_transport_status (*test_send)(void *self, size_t link, ccl_transport_error *);
+    /* Done, with the message's length, once the oldest posted receive has completed, which ends it.
+     * In a region with `needs_flush`, the transport has flushed the bytes by then. It is called
+     * only while a receive is posted. */
+    ccl_transport_status (*test_receive)(void *self, size_t link, size_t *len,
+                                         ccl_transport_error *);
 } ccl_transport_table;
 
 /* The one symbol that a plugin exports. `version` is the one that ccl asks for; a plugin that has

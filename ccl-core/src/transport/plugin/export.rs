@@ -15,7 +15,7 @@ use super::Open;
 use super::setup::RawSetup;
 use super::status::Status;
 use super::table::{
-    BORROWS, Failure, MAX_ADDRESS, RawCost, RawRegion, Table, This, VERSION, copy_known,
+    BORROWS, Failure, MAX_ADDRESS, RawCost, RawDirect, RawRegion, Table, This, VERSION, copy_known,
 };
 use crate::transport::{Arrival, LinkId, Registration};
 use crate::types::{Error, ErrorKind, Result, Signature};
@@ -48,6 +48,13 @@ pub const fn table_of<T: Open, C: CatchPanic>() -> Table {
         cancel: Some(Shim::<T, C>::cancel),
         register_memory: Some(Shim::<T, C>::register_memory),
         deregister_memory: Some(Shim::<T, C>::deregister_memory),
+        direct: Some(Shim::<T, C>::direct),
+        connect_direct: Some(Shim::<T, C>::connect_direct),
+        is_ready: Some(Shim::<T, C>::is_ready),
+        post_send: Some(Shim::<T, C>::post_send),
+        post_receive: Some(Shim::<T, C>::post_receive),
+        test_send: Some(Shim::<T, C>::test_send),
+        test_receive: Some(Shim::<T, C>::test_receive),
     }
 }
 
@@ -74,6 +81,16 @@ impl<T: Open, C: CatchPanic> Shim<T, C> {
     ) -> Status {
         // SAFETY: see the top of the file.
         unsafe { Self::answer(out, failure, || work(&mut *this.cast())) }
+    }
+
+    /// As [`Self::with`], for work that says only whether it is done.
+    unsafe fn attempt(
+        this: This,
+        failure: Failure,
+        work: impl FnOnce(&mut T) -> Result<bool>,
+    ) -> Status {
+        // SAFETY: see the top of the file.
+        unsafe { Self::with(this, &mut (), failure, |t| Ok(work(t)?.then_some(()))) }
     }
 
     unsafe extern "C" fn open(setup: *const RawSetup, this: *mut This, failure: Failure) -> Status {
@@ -179,7 +196,7 @@ impl<T: Open, C: CatchPanic> Shim<T, C> {
 
     unsafe extern "C" fn flush(this: This, link: LinkId, failure: Failure) -> Status {
         // SAFETY: see the top of the file.
-        unsafe { Self::with(this, &mut (), failure, |t| Ok(t.flush(link)?.then_some(()))) }
+        unsafe { Self::attempt(this, failure, |t| t.flush(link)) }
     }
 
     unsafe extern "C" fn progress(this: This, failure: Failure) -> Status {
@@ -214,7 +231,7 @@ impl<T: Open, C: CatchPanic> Shim<T, C> {
         // SAFETY: see the top of the file.
         unsafe {
             Self::with(this, out, failure, |t| {
-                Ok(Some(t.register((*region).to_region())?.map_or(ptr::null_mut(), into_raw)))
+                Ok(Some(t.register(RawRegion::read(region))?.map_or(ptr::null_mut(), into_raw)))
             })
         }
     }
@@ -222,6 +239,76 @@ impl<T: Open, C: CatchPanic> Shim<T, C> {
     unsafe extern "C" fn deregister_memory(registration: *mut c_void) {
         // SAFETY: the pointer came from `register_memory`.
         let _ = C::catch(|| drop(unsafe { Box::from_raw(registration.cast::<Registration>()) }));
+    }
+
+    unsafe extern "C" fn direct(this: This, to: *const u8, len: usize, out: *mut RawDirect) -> i32 {
+        // SAFETY: see the top of the file.
+        unsafe {
+            let direct = C::catch(|| (*this.cast::<T>()).direct(slice::from_raw_parts(to, len)));
+            let Ok(Some(direct)) = direct else { return 0 };
+            copy_known(&RawDirect::new(direct), out, (*out).size);
+        }
+        1
+    }
+
+    unsafe extern "C" fn connect_direct(
+        this: This,
+        peer: u32,
+        channel: u8,
+        address: *const u8,
+        len: usize,
+        link: *mut LinkId,
+        failure: Failure,
+    ) -> Status {
+        // SAFETY: see the top of the file.
+        unsafe {
+            let address = slice::from_raw_parts(address, len);
+            Self::with(this, link, failure, |t| {
+                t.connect_direct(peer as _, channel, address).map(Some)
+            })
+        }
+    }
+
+    unsafe extern "C" fn is_ready(this: This, link: LinkId, failure: Failure) -> Status {
+        // SAFETY: see the top of the file.
+        unsafe { Self::attempt(this, failure, |t| t.is_ready(link)) }
+    }
+
+    unsafe extern "C" fn post_send(
+        this: This,
+        link: LinkId,
+        data: *const u8,
+        len: usize,
+        failure: Failure,
+    ) -> Status {
+        // SAFETY: see the top of the file.
+        unsafe { Self::attempt(this, failure, |t| t.post_send(link, data, len)) }
+    }
+
+    unsafe extern "C" fn post_receive(
+        this: This,
+        link: LinkId,
+        data: *mut u8,
+        capacity: usize,
+        failure: Failure,
+    ) -> Status {
+        // SAFETY: see the top of the file.
+        unsafe { Self::attempt(this, failure, |t| t.post_receive(link, data, capacity)) }
+    }
+
+    unsafe extern "C" fn test_send(this: This, link: LinkId, failure: Failure) -> Status {
+        // SAFETY: see the top of the file.
+        unsafe { Self::attempt(this, failure, |t| t.test_send(link)) }
+    }
+
+    unsafe extern "C" fn test_receive(
+        this: This,
+        link: LinkId,
+        len: *mut usize,
+        failure: Failure,
+    ) -> Status {
+        // SAFETY: see the top of the file.
+        unsafe { Self::with(this, len, failure, |t| t.test_receive(link)) }
     }
 }
 

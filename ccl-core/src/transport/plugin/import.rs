@@ -12,12 +12,17 @@ use core::fmt::Display;
 use core::mem::{self, offset_of};
 use core::ptr::{self, NonNull};
 
+use super::direct_link::DirectLink;
 use super::setup::{OwnedSetup, Setup};
 use super::status::{RawError, Status};
 use super::table::{
-    BORROWS, Entry, Failure, MAX_ADDRESS, RawCost, RawRegion, Table, This, VERSION, copy_known,
+    BORROWS, Connect, Entry, Failure, MAX_ADDRESS, RawCost, RawDirect, RawRegion, Table, This,
+    VERSION, copy_known,
 };
-use crate::transport::{Arrival, Borrow, LinkId, Region, Registration, Transport};
+use crate::transport::{
+    Arrival, Borrow, DIRECT_DEPTH, Direct, LinkId, MIN_MESSAGE_LIMIT, Region, Registration,
+    Transport,
+};
 use crate::types::{Error, ErrorKind, LinkClass, LinkCost, Result, Signature};
 
 /// A C table of the right version, with all the functions that a transport needs.
@@ -62,6 +67,13 @@ impl Plugin {
         if let Some(function) = table.missing_function() {
             return Err(refuse(&format_args!("has no `{function}` function in its table")));
         }
+        if let Some(function) = table.missing_direct_function() {
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                format_args!("plugin {origin} has functions for direct links, but no `{function}`"),
+                "give its table all that direct links need, or none of their functions",
+            ));
+        }
         // SAFETY: a name is a C string.
         let name = if table.name.is_null() { c"" } else { unsafe { CStr::from_ptr(table.name) } };
         let name = name.to_string_lossy().into_owned();
@@ -86,7 +98,8 @@ impl Plugin {
     ///
     /// Calls that the header rules out return an error and do not reach the plugin: any call after
     /// [`cancel`](Transport::cancel), a [`release`](Transport::release) without a message, and a
-    /// [`connect`](Transport::connect) that is repeated or names no rank.
+    /// [`connect`](Transport::connect) that is repeated or names no rank. Nor does a test of a
+    /// direct link with nothing posted, or a post beyond [`DIRECT_DEPTH`]. Those answer "not yet".
     pub fn open(&self, setup: &Setup) -> Result<Box<dyn Transport>> {
         let (size, setup) = (setup.identity().size, vec![OwnedSetup::new(setup)]);
         let mut failure = Box::new(RawError::EMPTY);
@@ -102,6 +115,7 @@ impl Plugin {
             failure,
             size,
             links: Vec::new(),
+            direct_links: Vec::new(),
             connected: BTreeSet::new(),
             is_cancelled: false,
             _setup: setup,
@@ -118,6 +132,12 @@ impl Plugin {
     fn nothing_to_release(&self) -> Error {
         let problem = format_args!("plugin {} has no message to release on this link", self.origin);
         Error::invalid(problem, "call `release` once for each message that `receive` returns")
+    }
+
+    #[cold]
+    fn cannot_send(&self, len: usize, limit: usize) -> Error {
+        let problem = format_args!("plugin {} cannot send a message of {len} bytes", self.origin);
+        Error::invalid(problem, format_args!("post from 1 to {limit} bytes on this link"))
     }
 
     #[cold]
@@ -147,7 +167,9 @@ struct Foreign {
     failure: Box<RawError>,
     /// Callers get indices into this, so that they cannot pass the plugin an id it never issued.
     links: Vec<ForeignLink>,
-    /// The peer and channel of each of them.
+    /// Callers get the complements of indices into this, so that they cannot confuse the two kinds.
+    direct_links: Vec<DirectLink>,
+    /// The peer and channel of each link of either kind.
     connected: BTreeSet<(usize, u8)>,
     size: usize,
     /// Once set, only `close` reaches the plugin.
@@ -182,6 +204,53 @@ impl Foreign {
             false => Err(self.plugin.misbehaved(format_args!("left `{function}` pending"))),
         }
     }
+
+    /// Opens a link through `connect`, and returns the plugin's number for it.
+    fn open_link(
+        &mut self,
+        (function, connect): (&str, Connect),
+        peer: usize,
+        channel: u8,
+        address: &[u8],
+    ) -> Result<LinkId> {
+        if peer >= self.size || self.connected.contains(&(peer, channel)) {
+            let problem =
+                format_args!("link {channel} to rank {peer} is open, or there is no such rank");
+            return Err(Error::invalid(
+                problem,
+                format_args!("call `{function}` once for each link"),
+            ));
+        }
+        let (mut link, to, len) = (0, address.as_ptr(), address.len());
+        // SAFETY: see the top of the file.
+        self.complete(function, |_, this, failure| unsafe {
+            connect(this, peer as u32, channel, to, len, &mut link, failure)
+        })?;
+        self.connected.insert((peer, channel));
+        Ok(link)
+    }
+
+    /// The plugin's own description of its direct links, which may break the header's limits.
+    fn describe_direct(&self, address: &[u8]) -> Option<Direct> {
+        let direct = self.plugin.table.direct.filter(|_| !self.is_cancelled)?;
+        let mut raw = RawDirect::new(Direct::new(MIN_MESSAGE_LIMIT));
+        // SAFETY: see the top of the file.
+        let has_links = unsafe { direct(self.this, address.as_ptr(), address.len(), &mut raw) };
+        (has_links != 0).then(|| raw.to_direct())
+    }
+
+    /// The direct link `link`, if calls on it may reach the plugin.
+    #[inline]
+    fn usable(&self, link: LinkId) -> Result<&DirectLink> {
+        let link = &self.direct_links[!link];
+        match link.impossible_length {
+            _ if self.is_cancelled => Err(self.plugin.cancelled()),
+            None => Ok(link),
+            Some(len) => Err(self.plugin.misbehaved(format_args!(
+                "completed a receive with {len} bytes, which is none or more than its capacity"
+            ))),
+        }
+    }
 }
 
 // SAFETY: the header asks of a plugin what this trait asks of a transport.
@@ -213,18 +282,9 @@ unsafe impl Transport for Foreign {
     }
 
     fn connect(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
-        if peer >= self.size || self.connected.contains(&(peer, channel)) {
-            let problem =
-                format_args!("link {channel} to rank {peer} is open, or there is no such rank");
-            return Err(Error::invalid(problem, "call `connect` once for each link"));
-        }
-        let (mut link, to, len) = (0, address.as_ptr(), address.len());
-        // SAFETY: see the top of the file.
-        self.complete("connect", |table, this, failure| unsafe {
-            checked(table.connect)(this, peer as u32, channel, to, len, &mut link, failure)
-        })?;
-        self.connected.insert((peer, channel));
-        self.links.push(ForeignLink { id: link, has_arrival: false });
+        let connect = ("connect", checked(self.plugin.table.connect));
+        let id = self.open_link(connect, peer, channel, address)?;
+        self.links.push(ForeignLink { id, has_arrival: false });
         Ok(self.links.len() - 1)
     }
 
@@ -326,6 +386,96 @@ unsafe impl Transport for Foreign {
         })?;
         let deregister = checked(self.plugin.table.deregister_memory);
         Ok(NonNull::new(handle).map(|handle| Box::new(Registered { handle, deregister }) as _))
+    }
+
+    /// A limit that is too low is left to `connect_direct`, which can report it.
+    fn direct(&self, address: &[u8]) -> Option<Direct> {
+        let direct = self.describe_direct(address)?;
+        Some(Direct { max_message: direct.max_message.max(MIN_MESSAGE_LIMIT), ..direct })
+    }
+
+    fn connect_direct(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
+        if self.is_cancelled {
+            return Err(self.plugin.cancelled());
+        }
+        let Some(Direct { max_message, .. }) = self.describe_direct(address) else {
+            let problem =
+                format_args!("plugin {} has no direct links to rank {peer}", self.plugin.origin);
+            return Err(Error::new(ErrorKind::Unavailable, problem, "ask `direct` first"));
+        };
+        if max_message < MIN_MESSAGE_LIMIT {
+            return Err(self.plugin.misbehaved(format_args!(
+                "limits direct messages to {max_message} bytes, and must allow {MIN_MESSAGE_LIMIT}"
+            )));
+        }
+        let connect = ("connect_direct", checked(self.plugin.table.connect_direct));
+        let id = self.open_link(connect, peer, channel, address)?;
+        self.direct_links.push(DirectLink::new(id, max_message));
+        Ok(!(self.direct_links.len() - 1))
+    }
+
+    fn is_ready(&mut self, link: LinkId) -> Result<bool> {
+        let id = self.usable(link)?.id;
+        let Some(is_ready) = self.plugin.table.is_ready else { return Ok(true) };
+        // SAFETY: see the top of the file.
+        self.attempt(|_, this, failure| unsafe { is_ready(this, id, failure) })
+    }
+
+    unsafe fn post_send(&mut self, link: LinkId, data: *const u8, len: usize) -> Result<bool> {
+        let &DirectLink { id, sends, max_message, .. } = self.usable(link)?;
+        if len == 0 || len > max_message {
+            return Err(self.plugin.cannot_send(len, max_message));
+        }
+        // SAFETY: see the top of the file, and the caller's promise.
+        let is_posted = sends < DIRECT_DEPTH
+            && self.attempt(|table, this, failure| unsafe {
+                checked(table.post_send)(this, id, data, len, failure)
+            })?;
+        self.direct_links[!link].sends += usize::from(is_posted);
+        Ok(is_posted)
+    }
+
+    unsafe fn post_receive(
+        &mut self,
+        link: LinkId,
+        data: *mut u8,
+        capacity: usize,
+    ) -> Result<bool> {
+        let &DirectLink { id, receives, .. } = self.usable(link)?;
+        // SAFETY: see the top of the file, and the caller's promise.
+        let is_posted = receives < DIRECT_DEPTH
+            && self.attempt(|table, this, failure| unsafe {
+                checked(table.post_receive)(this, id, data, capacity, failure)
+            })?;
+        if is_posted {
+            self.direct_links[!link].add_receive(capacity);
+        }
+        Ok(is_posted)
+    }
+
+    fn test_send(&mut self, link: LinkId) -> Result<bool> {
+        let &DirectLink { id, sends, .. } = self.usable(link)?;
+        // SAFETY: see the top of the file. A send is posted.
+        let is_complete = sends > 0
+            && self.attempt(|table, this, failure| unsafe {
+                checked(table.test_send)(this, id, failure)
+            })?;
+        self.direct_links[!link].sends -= usize::from(is_complete);
+        Ok(is_complete)
+    }
+
+    fn test_receive(&mut self, link: LinkId) -> Result<Option<usize>> {
+        let (&DirectLink { id, receives, .. }, mut len) = (self.usable(link)?, 0);
+        // SAFETY: see the top of the file. A receive is posted.
+        let is_complete = receives > 0
+            && self.attempt(|table, this, failure| unsafe {
+                checked(table.test_receive)(this, id, &mut len, failure)
+            })?;
+        if !is_complete {
+            return Ok(None);
+        }
+        self.direct_links[!link].end_receive(len);
+        self.usable(link).map(|_| Some(len))
     }
 
     fn cancel(&mut self) {

@@ -1,6 +1,7 @@
 //! Both sides of the C table of `include/ccl_transport.h`: `export` fills one in, and `import`
 //! calls one. The public path is `ccl_core::plugin`.
 
+mod direct_link;
 mod export;
 mod import;
 mod setup;
