@@ -25,11 +25,15 @@ fn sound(identity: &Identity) -> Result<Box<dyn Transport>> {
 }
 
 #[test]
-fn a_sound_transport_passes_every_check() {
+fn a_sound_transport_passes_every_check_that_applies() {
     let _alone = ALONE.lock();
     // SAFETY: the transport takes no lock.
     let report = unsafe { Suite::new(sound).with_fork() }.run();
-    assert!(report.outcomes().all(|(_, outcome)| *outcome == Outcome::Passed), "{report}");
+    let skipped = Outcome::Skipped("the transport has no direct links".into());
+    for (check, outcome) in report.outcomes() {
+        let expected = if check.starts_with("direct") { &skipped } else { &Outcome::Passed };
+        assert_eq!(outcome, expected, "{report}");
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

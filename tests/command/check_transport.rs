@@ -9,7 +9,11 @@ use crate::{ccl, refused};
 #[cfg(feature = "tcp")]
 fn a_built_in_transport_passes() {
     let report = Process::run(&mut ccl("check-transport TCP")).success();
-    assert!(report.contains("ok       peer death") && !report.contains("skipped"), "{report}");
+    assert!(report.contains("ok       peer death"), "{report}");
+    assert!(
+        report.lines().all(|it| it.starts_with("skipped") == it.contains(" direct ")),
+        "{report}"
+    );
     assert!(report.contains(": 0 of "), "{report}");
 }
 

@@ -20,6 +20,15 @@ fn the_example_conforms() {
     with_example(Ranks::new(1)).run(|_| check_conformance("c-unix"));
 }
 
+#[test]
+fn the_example_with_direct_links_conforms_and_carries_a_job() {
+    let plugin = compile("examples/c-plugin/direct_links.c", &[], "c-direct.so");
+    let ranks =
+        |count| Ranks::new(count).env("CCL_PLUGINS", &plugin).env("CCL_TRANSPORT", "c-direct");
+    ranks(1).run(|_| check_conformance("c-direct"));
+    ranks(2).run(|_| check_collectives(|_| "c-direct"));
+}
+
 /// Its folder is searched before today's header, so the table and structs have the released layout.
 #[test]
 fn a_plugin_built_with_the_released_header_conforms_and_carries_a_job() {
@@ -63,6 +72,10 @@ fn a_faulty_plugin_is_named_with_the_cause() {
         ("table.version = 9", "version 9"),
         ("return NULL", "has no table for version 1"),
         ("table.flush = NULL", "no `flush` function"),
+        ("table.test_send = table.flush", "has functions for direct links, but no `direct`"),
+        ("table.is_ready = table.flush", "has functions for direct links, but no `direct`"),
+        ("table.direct = (void *)reach", "but no `connect_direct`"),
+        ("ALL_DIRECT_FUNCTIONS", "but no `register_memory`"),
         ("table.open = no_fabric", "the fabric is switched off"),
     ] {
         let file =

@@ -41,13 +41,18 @@ fn compile(source: &str, flags: &[&str], name: &str) -> PathBuf {
 }
 
 /// Runs the conformance suite with the environment's settings. Call it in a rank, which has no
-/// other thread at work.
+/// other thread at work. Every transport but the plain C example must have direct links.
 fn check_conformance(transport: &str) {
     let catalog = Catalog::load(&Settings::from_env().unwrap()).unwrap();
     let suite = Suite::new(|identity| catalog.open(transport, identity));
     // SAFETY: no other thread holds a lock at the fork.
     let report = unsafe { suite.with_fork() }.run();
-    assert!(report.outcomes().all(|(_, outcome)| *outcome == Outcome::Passed), "{report}");
+    for (check, outcome) in report.outcomes() {
+        match transport == "c-unix" && check.starts_with("direct") {
+            true => assert!(matches!(outcome, Outcome::Skipped(_)), "{report}"),
+            false => assert_eq!(*outcome, Outcome::Passed, "{report}"),
+        }
+    }
 }
 
 /// Ranks on the given hosts, which are only told apart by name.

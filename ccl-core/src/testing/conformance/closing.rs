@@ -44,11 +44,11 @@ fn expect_end(rig: &mut Rig, flow: usize, event: &str) -> Checked {
 
 /// What was flushed arrives with no more calls from its sender.
 pub fn flush(suite: &Suite) -> Checked {
-    for (from, to, direct) in [(0, 1, false), (1, 0, false), (0, 1, true)] {
+    for (from, to, zero_copy) in [(0, 1, false), (1, 0, false), (0, 1, true)] {
         let mut rig = Rig::new(suite, 2)?;
         let limit = rig.limit()?;
         for sizes in [vec![8], vec![limit; (12 << 20) / limit + 4]] {
-            rig.flows = vec![Flow::new(from, to, 0, sizes).direct(direct)];
+            rig.flows = vec![Flow::new(from, to, 0, sizes).zero_copy(zero_copy)];
             flush_early(&mut rig, 0)?;
             rig.frozen.push(from);
             rig.finish()?;
@@ -147,7 +147,7 @@ pub fn cancel(suite: &Suite) -> Checked {
         let mut rig = Rig::new(suite, 2)?;
         let limit = rig.limit()?;
         rig.establish(0, 1, 0)?;
-        let flow = rig.add(Flow::new(0, 1, 0, vec![limit; (32 << 20) / limit]).direct(true));
+        let flow = rig.add(Flow::new(0, 1, 0, vec![limit; (32 << 20) / limit]).zero_copy(true));
         if cancelling == 0 {
             fill(&mut rig, flow)?;
             rig.transport(0).cancel();
@@ -188,18 +188,24 @@ fn resource_counts() -> Checked<[(&'static str, usize); 3]> {
 }
 
 pub fn leaks(suite: &Suite) -> Checked {
+    leaves_nothing(|| {
+        let mut rig = Rig::new(suite, 2)?;
+        rig.link(0, 1, 1)?;
+        rig.link(1, 0, 2)?;
+        rig.establish(0, 1, 0)?;
+        rig.transport(0).arm()?;
+        Ok(())
+    })
+}
+
+/// Repeats `round`, which uses a pair of transports and drops them.
+pub fn leaves_nothing(round: impl Fn() -> Checked) -> Checked {
     const ROUNDS: usize = 16;
     let mut leak = ("", 0);
     // Other threads allocate these too, so only growth in every attempt counts.
     for _ in 0..4 {
         let before = resource_counts()?;
-        for _ in 0..ROUNDS {
-            let mut rig = Rig::new(suite, 2)?;
-            rig.link(0, 1, 1)?;
-            rig.link(1, 0, 2)?;
-            rig.establish(0, 1, 0)?;
-            rig.transport(0).arm()?;
-        }
+        (0..ROUNDS).try_for_each(|_| round())?;
         let both = before.into_iter().zip(resource_counts()?);
         let mut growth = both.map(|((what, old), (_, new))| (what, new.saturating_sub(old)));
         match growth.find(|(_, count)| *count >= ROUNDS) {

@@ -18,17 +18,17 @@ pub fn mixed_sizes(count: usize, limit: usize) -> Vec<usize> {
 }
 
 /// Zero, `limit`, and each power of two with its neighbours.
-fn edge_sizes(limit: usize) -> Vec<usize> {
+pub fn edge_sizes(limit: usize) -> Vec<usize> {
     let around = |bit: u32| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1];
     let edges = (0..=limit.ilog2()).flat_map(around).filter(|&size| size < limit);
     (0..=130).chain(edges).chain([limit - 1, limit, 0, limit]).collect()
 }
 
-fn both_ways(suite: &Suite, direct: bool, sizes: impl Fn(usize) -> Vec<usize>) -> Checked {
+fn both_ways(suite: &Suite, zero_copy: bool, sizes: impl Fn(usize) -> Vec<usize>) -> Checked {
     let mut rig = Rig::new(suite, 2)?;
     let sizes = sizes(rig.limit()?);
-    rig.add(Flow::new(0, 1, 0, sizes.iter().rev().copied().collect()).direct(direct));
-    rig.add(Flow::new(1, 0, 0, sizes).direct(direct));
+    rig.add(Flow::new(0, 1, 0, sizes.iter().rev().copied().collect()).zero_copy(zero_copy));
+    rig.add(Flow::new(1, 0, 0, sizes).zero_copy(zero_copy));
     rig.finish()
 }
 

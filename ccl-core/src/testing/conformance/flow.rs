@@ -10,9 +10,9 @@ use crate::transport::{Borrow, LinkId, Transport};
 use crate::types::{Error, Signature};
 
 /// Fills targets and their surroundings, and memory that a transport may no longer read.
-const POISON: u8 = 0xa5;
+pub const POISON: u8 = 0xa5;
 /// Bytes on each side of a target. It is odd, as callers' memory need not be aligned.
-const GUARD: usize = 33;
+pub const GUARD: usize = 33;
 
 /// Payloads repeat this noise. Its length is prime, so that misplaced blocks do not match.
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -31,7 +31,7 @@ pub struct Flow {
     /// The length of each message.
     pub sizes: Vec<usize>,
     /// Send from the caller's memory where the transport wants that, and name receive targets.
-    pub direct: bool,
+    pub zero_copy: bool,
     pub sent: usize,
     pub received: usize,
     /// Whether `flush` has returned `true` since the last send.
@@ -47,8 +47,8 @@ impl Flow {
         Self { from, to, channel, sizes, ..Self::default() }
     }
 
-    pub fn direct(self, direct: bool) -> Self {
-        Self { direct, ..self }
+    pub fn zero_copy(self, zero_copy: bool) -> Self {
+        Self { zero_copy, ..self }
     }
 
     pub fn all_sent(&self) -> bool {
@@ -84,7 +84,7 @@ impl Flow {
         let Some(slot) = transport.reserve(link, len)? else { return Ok(false) };
         let signature: Signature = bytemuck::cast(self.signature(self.sent));
         let mut payload = self.payload(self.sent);
-        let borrow = match self.direct {
+        let borrow = match self.zero_copy {
             true => transport.borrows(link, payload.as_ptr(), len),
             false => Borrow::No,
         };
@@ -157,7 +157,7 @@ impl Flow {
 
     /// Most targets fit their message. Every fifth is a byte short, and must stay unused.
     fn next_target(&mut self) -> Option<NonNull<[u8]>> {
-        let len = *self.sizes.get(self.received).filter(|_| self.direct)?;
+        let len = *self.sizes.get(self.received).filter(|_| self.zero_copy)?;
         let len = len.saturating_sub(usize::from(self.received % 5 == 4));
         if self.target.is_empty() {
             self.target = vec![POISON; len + 2 * GUARD];
@@ -182,7 +182,12 @@ impl Flow {
             "{self}: message {found} arrived in place of message {index}, so one was lost, \
              repeated or overtaken"
         );
-        let expected = self.payload(index);
+        self.verify_payload(payload)
+    }
+
+    /// Fails unless `payload` is that of the next message to be received.
+    pub fn verify_payload(&self, payload: &[u8]) -> Checked {
+        let (index, expected) = (self.received, self.payload(self.received));
         let (len, got) = (expected.len(), payload.len());
         ensure!(got == len, "{self}: message {index} of {len} bytes arrived with {got}");
         if payload == expected {
@@ -190,7 +195,9 @@ impl Flow {
         }
         let offset = iter::zip(payload, &expected).take_while(|(a, b)| a == b).count();
         let cause = match payload[offset] {
-            POISON if self.direct => "; was the caller's memory used after the borrow had ended?",
+            POISON if self.zero_copy => {
+                "; was the caller's memory used after the borrow had ended?"
+            }
             _ => "",
         };
         Err(Outcome::Failed(std::format!(

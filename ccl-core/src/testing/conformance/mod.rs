@@ -9,9 +9,12 @@
 //! ```
 //!
 //! One thread drives all ranks in turn, so a method that blocks on a peer hangs the suite.
+//! The checks whose names begin with "direct" are skipped for a transport without direct links.
 
 mod closing;
 mod delivery;
+mod direct;
+mod direct_flow;
 mod flow;
 mod opening;
 mod rig;
@@ -49,6 +52,19 @@ const CHECKS: &[(&str, Check)] = &[
     ("peer death", closing::peer_death),
     ("cancel", closing::cancel),
     ("leaks", closing::leaks),
+    ("direct description", direct::description),
+    ("direct order", direct::order),
+    ("direct sizes", direct::sizes),
+    ("direct channels", direct::channels),
+    ("direct depth", direct::depth),
+    ("direct early send", direct::early_send),
+    ("direct late connect", direct::late_connect),
+    ("direct readiness", direct::readiness),
+    ("direct secret", direct::secret),
+    ("direct overflow", direct::overflow),
+    ("direct close", direct::close),
+    ("direct drop", direct::drop_with_receives),
+    ("direct leaks", direct::leaks),
 ];
 
 /// The checks, for one kind of transport.

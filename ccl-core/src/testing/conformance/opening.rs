@@ -38,10 +38,7 @@ pub fn late_connect(suite: &Suite) -> Checked {
             let mut rig = Rig::new(suite, 2)?;
             let (from, to) = if sends { (early, late) } else { (late, early) };
             rig.add(Flow::new(from, to, 1, mixed_sizes(12, rig.limit()?)));
-            rig.frozen.extend(frozen.then_some(late));
-            rig.for_a_while(|rig| rig.work(early).map(|_| false))?;
-            rig.frozen.clear();
-            rig.finish()?;
+            rig.finish_after_head_start(early, frozen.then_some(late))?;
         }
     }
     Ok(())

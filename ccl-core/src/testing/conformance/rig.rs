@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::vec::Vec;
 use std::{format, thread};
 
+use super::direct_flow::DirectFlow;
 use super::flow::{Attempt, Flow};
 use super::{Checked, Suite, ensure, fail};
 use crate::transport::{Identity, LinkId, Transport};
@@ -19,15 +20,21 @@ const PAUSE: Duration = Duration::from_micros(50);
 /// Caps the messages of a transport whose own limit would not fit in memory.
 const LARGEST_MESSAGE: usize = 16 << 20;
 
+/// A rank, its peer and a channel.
+type LinkEnd = (usize, usize, u8);
+
 pub struct Rig {
     /// `None` once closed. Declared before the flows, whose memory they may hold until dropped.
     pub transports: Vec<Option<Box<dyn Transport>>>,
     pub addresses: Vec<Vec<u8>>,
     pub flows: Vec<Flow>,
+    pub direct_flows: Vec<DirectFlow>,
     /// Ranks that make no calls for now.
     pub frozen: Vec<usize>,
     pub timeout: Duration,
-    links: HashMap<(usize, usize, u8), LinkId>,
+    links: HashMap<LinkEnd, LinkId>,
+    /// The direct links for which `is_ready` has been true.
+    ready: Vec<LinkEnd>,
 }
 
 pub fn fresh_secret() -> [u8; 16] {
@@ -51,9 +58,11 @@ impl Rig {
             transports: (0..size).map(|_| None).collect(),
             addresses: std::vec![Vec::new(); size],
             flows: Vec::new(),
+            direct_flows: Vec::new(),
             frozen: Vec::new(),
             timeout: suite.timeout,
             links: HashMap::new(),
+            ready: Vec::new(),
         }
     }
 
@@ -95,13 +104,57 @@ impl Rig {
 
     /// Connects on first use.
     pub fn link(&mut self, rank: usize, peer: usize, channel: u8) -> Result<LinkId> {
-        if let Some(&link) = self.links.get(&(rank, peer, channel)) {
+        self.link_by((rank, peer, channel), |transport, to| transport.connect(peer, channel, to))
+    }
+
+    /// The same for a direct link, which is `None` until it is ready.
+    pub fn direct_link(&mut self, rank: usize, peer: usize, channel: u8) -> Result<Option<LinkId>> {
+        let end = (rank, peer, channel);
+        let link =
+            self.link_by(end, |transport, to| transport.connect_direct(peer, channel, to))?;
+        if !self.ready.contains(&end) && self.transport(rank).is_ready(link)? {
+            self.ready.push(end);
+        }
+        Ok(self.ready.contains(&end).then_some(link))
+    }
+
+    fn link_by(
+        &mut self,
+        end @ (rank, peer, _): LinkEnd,
+        connect: impl FnOnce(&mut dyn Transport, &[u8]) -> Result<LinkId>,
+    ) -> Result<LinkId> {
+        if let Some(&link) = self.links.get(&end) {
             return Ok(link);
         }
         let address = self.addresses[peer].clone();
-        let link = self.transport(rank).connect(peer, channel, &address)?;
-        self.links.insert((rank, peer, channel), link);
+        let link = connect(self.transport(rank), &address)?;
+        self.links.insert(end, link);
         Ok(link)
+    }
+
+    /// Calls `step` on the end of a direct flow that `rank` has, if its link is ready.
+    pub fn at_direct_end<T>(
+        &mut self,
+        rank: usize,
+        index: usize,
+        step: impl FnOnce(&mut DirectFlow, &mut dyn Transport, LinkId) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let Flow { from, to, channel, .. } = self.direct_flows[index].flow;
+        let link = self.direct_link(rank, if rank == from { to } else { from }, channel)?;
+        let transport = self.transports[rank].as_deref_mut().expect("checks use open ranks only");
+        link.map(|link| step(&mut self.direct_flows[index], transport, link)).transpose()
+    }
+
+    /// Does all that `rank` can do for one direct flow.
+    pub fn work_direct(&mut self, rank: usize, index: usize) -> Checked<Attempt> {
+        let Flow { from, to, .. } = self.direct_flows[index].flow;
+        let attempt = match rank {
+            _ if rank == from => self.at_direct_end(rank, index, DirectFlow::send),
+            _ if rank == to => self.at_direct_end(rank, index, DirectFlow::receive),
+            _ => Ok(None),
+        };
+        self.direct_flows[index].verify()?;
+        Ok(attempt.map(|moved| moved == Some(true)))
     }
 
     fn end(
@@ -153,20 +206,24 @@ impl Rig {
                 moved = true;
             }
         }
+        for index in 0..self.direct_flows.len() {
+            moved |= self.work_direct(rank, index)??;
+        }
         self.transport(rank).progress()?;
         Ok(moved)
     }
 
     /// What `rank` still waits for.
     pub fn awaited(&self, rank: usize) -> Option<String> {
-        self.flows.iter().find_map(|flow| match flow {
+        let awaited = self.flows.iter().find_map(|flow| match flow {
             _ if flow.to == rank && !flow.all_received() => {
                 Some(format!("message {} ({flow})", flow.received))
             }
             _ if flow.from != rank || flow.all_sent() && flow.flushed => None,
             _ if flow.all_sent() => Some(format!("flush ({flow})")),
             _ => Some(format!("room for message {} ({flow})", flow.sent)),
-        })
+        });
+        awaited.or_else(|| self.direct_flows.iter().find_map(|flow| flow.awaited(rank)))
     }
 
     /// What the running ranks still wait for; empty if nothing.
@@ -193,6 +250,14 @@ impl Rig {
                 thread::sleep(PAUSE);
             }
         }
+    }
+
+    /// Finishes after only `early` has worked for a while. Meanwhile `frozen` makes no calls at all.
+    pub fn finish_after_head_start(&mut self, early: usize, frozen: Option<usize>) -> Checked {
+        self.frozen.extend(frozen);
+        self.for_a_while(|rig| rig.work(early).map(|_| false))?;
+        self.frozen.clear();
+        self.finish()
     }
 
     /// Repeats `done`, with progress in between, until it is `true`. Else fails with `message`.

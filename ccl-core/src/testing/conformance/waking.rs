@@ -67,13 +67,13 @@ fn finish_asleep(rig: &mut Rig, order: &[usize]) -> Checked {
 
 pub fn wake_ups(suite: &Suite) -> Checked {
     for (from, to) in [(0, 1), (1, 0)] {
-        for (order, direct) in [([from, to], false), ([to, from], false), ([from, to], true)] {
+        for (order, zero_copy) in [([from, to], false), ([to, from], false), ([from, to], true)] {
             let mut rig = Rig::new(suite, 2)?;
             let limit = rig.limit()?;
             // On a new link, on an open one, and with enough data to run out of room.
             let flood = vec![limit; (12 << 20) / limit + 4];
             for sizes in [vec![8], vec![0], mixed_sizes(50, limit), flood] {
-                rig.flows = vec![Flow::new(from, to, 0, sizes).direct(direct)];
+                rig.flows = vec![Flow::new(from, to, 0, sizes).zero_copy(zero_copy)];
                 finish_asleep(&mut rig, &order)?;
             }
             let flow = rig.add(Flow::new(from, to, 0, vec![8]));
