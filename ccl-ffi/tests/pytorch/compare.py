@@ -1,6 +1,7 @@
 """Runs stock PyTorch on ccl and on NVIDIA's NCCL, checks that they agree, and times both.
 
 Ranks share GPUs where there are too few, so run this under MPS there.
+With --wire, it only trains across hosts, on the stand-in for RDMA cards of xtask/compare/wire.cu.
 """
 
 import argparse
@@ -20,6 +21,7 @@ LOSS_TOLERANCE = 1e-4
 TCP_BLOCKS = 4
 # By default PyTorch ends the process when a call has been aborted.
 SURVIVE_ABORTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+TRAINED_STYLES = {"training": ("ddp", "fsdp", "fsdp2"), "wire": ("ddp", "fsdp2")}
 
 
 def sharing_settings(blocks):
@@ -34,14 +36,29 @@ def sharing_settings(blocks):
     }
 
 
+def wire_settings(plugin, shape):
+    """Each rank's settings on the wire, as in xtask/compare/nccl_timer.c. A shape is like 2x4."""
+    hosts, per_host = map(int, shape.split("x"))
+    settings = {
+        **sharing_settings(16 if hosts * per_host <= 4 else 8),
+        "WIRE_BLOCKS": "4" if per_host == 1 else "8",
+        "WIRE_NICS": str(per_host),
+        "NCCL_NET_PLUGIN": str(plugin.resolve()),
+        "NCCL_NET": "wire",
+        "NCCL_NET_GDR_LEVEL": "SYS",
+        "NCCL_NET_GDR_READ": "1",
+    }
+    ranks = range(hosts * per_host)
+    return [{**settings, "NCCL_HOSTID": f"host{rank // per_host}"} for rank in ranks]
+
+
 class Job:
     """Ranks that load PyTorch at once, and leave the GPU alone until the job is run."""
 
-    def __init__(self, part, library, ranks, scratch, settings):
+    def __init__(self, part, library, scratch, settings):
+        """There is a rank for each entry of `settings`."""
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
-        environment = {
-            **os.environ,
-            **settings,
+        common = {
             "LD_PRELOAD": str(library.resolve()),
             "NCCL_SOCKET_IFNAME": "lo",
             "NCCL_DEBUG": "INFO",
@@ -51,8 +68,10 @@ class Job:
         worker = [sys.executable, "-B", Path(__file__).with_name("worker.py"), part, self.folder]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.processes = [
-            subprocess.Popen([*worker, str(rank), str(ranks)], env=environment, **pipes)
-            for rank in range(ranks)
+            subprocess.Popen(
+                [*worker, str(rank), str(len(settings))], env=os.environ | own | common, **pipes
+            )
+            for rank, own in enumerate(settings)
         ]
 
     def await_start(self):
@@ -85,7 +104,7 @@ def compare_results(part, ranks, results):
         yield f"{name}_exits_cleanly", ended_well
     ours, theirs = results[0][0], results[-1][0]
     yield from ours.get("checks", {}).items()
-    for style in ("ddp", "fsdp", "fsdp2") if part == "training" else ():
+    for style in TRAINED_STYLES.get(part, ()):
         losses, wanted = (findings.get("losses", {}).get(style, []) for findings in (ours, theirs))
         yield f"{style}_losses", losses_agree(losses, wanted)
         if losses and wanted:
@@ -98,25 +117,35 @@ def compare_results(part, ranks, results):
             print(f"{ranks} ranks, {name}: ccl {time:.1f} ms, NCCL {peer:.1f}, {peer / time:.2f}x")
 
 
+def plan_jobs(arguments):
+    """Yields each part with a name for its ranks, its libraries and each rank's settings."""
+    both = [arguments.ccl, arguments.nccl]
+    if arguments.wire:
+        for shape in arguments.shapes:
+            yield "wire", shape, both, wire_settings(arguments.wire, shape)
+        return
+    yield "tcp", 2, both, [sharing_settings(TCP_BLOCKS)] * 2
+    for ranks in arguments.ranks:
+        yield "features", ranks, [arguments.ccl], [SURVIVE_ABORTS] * ranks
+        yield "training", ranks, both, [sharing_settings(128 // ranks)] * ranks
+    yield "death", 2, [arguments.ccl], [{"TORCH_NCCL_BLOCKING_WAIT": "1"}] * 2
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ccl", type=Path, required=True, help="ccl's libnccl.so.2")
     parser.add_argument("--nccl", type=Path, required=True, help="NVIDIA's, 2.30 or later")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--wire", type=Path, help="the plugin that is built from wire.cu")
+    parser.add_argument("--shapes", nargs="+", default=["2x1", "2x2"], help="hosts x ranks on it")
     parser.add_argument("--deadline", type=int, default=DEADLINE_SECONDS, help="seconds a job")
     arguments = parser.parse_args()
 
-    both = [arguments.ccl, arguments.nccl]
-    plan = [("tcp", 2, both, sharing_settings(TCP_BLOCKS))]
-    for ranks in arguments.ranks:
-        plan.append(("features", ranks, [arguments.ccl], SURVIVE_ABORTS))
-        plan.append(("training", ranks, both, sharing_settings(128 // ranks)))
-    plan.append(("death", 2, [arguments.ccl], {"TORCH_NCCL_BLOCKING_WAIT": "1"}))
     outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
         jobs = {
-            (part, ranks): [Job(part, library, ranks, scratch, settings) for library in libraries]
-            for part, ranks, libraries, settings in plan
+            (part, ranks): [Job(part, library, scratch, settings) for library in libraries]
+            for part, ranks, libraries, settings in plan_jobs(arguments)
         }
         for job in sum(jobs.values(), []):
             job.await_start()

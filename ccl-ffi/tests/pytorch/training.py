@@ -89,8 +89,8 @@ def warm_up():
     stepper(transformer, lambda model, _: model, 0)().item()
 
 
-def time_heavy(width, label, milliseconds):
-    for spread in (ddp, fsdp, fsdp2):
+def time_heavy(width, label, milliseconds, spreads=(ddp, fsdp, fsdp2)):
+    for spread in spreads:
         step = stepper(lambda: heavy(width), spread, dist.get_rank())
         milliseconds[f"{16 * width**2 >> 20} MiB model, {spread.__name__}{label}"] = step_time(step)
         del step
@@ -98,13 +98,17 @@ def time_heavy(width, label, milliseconds):
         torch.cuda.empty_cache()
 
 
+def train_transformer(spread, losses, milliseconds):
+    step = stepper(transformer, spread, dist.get_rank())
+    mean = torch.stack([step() for _ in range(30)])
+    dist.all_reduce(mean, dist.ReduceOp.AVG)
+    losses[spread.__name__] = mean.tolist()
+    milliseconds[f"transformer, {spread.__name__}"] = step_time(step)
+
+
 def on_one_host(losses, milliseconds):
     for spread in (ddp, fsdp, fsdp2):
-        step = stepper(transformer, spread, dist.get_rank())
-        mean = torch.stack([step() for _ in range(30)])
-        dist.all_reduce(mean, dist.ReduceOp.AVG)
-        losses[spread.__name__] = mean.tolist()
-        milliseconds[f"transformer, {spread.__name__}"] = step_time(step)
+        train_transformer(spread, losses, milliseconds)
     time_heavy(12288, "", milliseconds)
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     time_heavy(12288, ", expandable segments", milliseconds)
@@ -112,3 +116,11 @@ def on_one_host(losses, milliseconds):
 
 def over_tcp(milliseconds):
     time_heavy(2048, ", over TCP", milliseconds)
+
+
+def on_the_wire(losses, milliseconds, save):
+    """Saves after each style, so that a hang in one leaves the findings of those before it."""
+    for spread in (ddp, fsdp2):
+        train_transformer(spread, losses, milliseconds)
+        time_heavy(4096, "", milliseconds, [spread])
+        save()

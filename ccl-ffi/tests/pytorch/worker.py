@@ -33,7 +33,8 @@ def run_checks(checks, save, outcomes):
 
 
 def main(part, folder, rank, ranks):
-    device = torch.device("cuda", rank % torch.cuda.device_count())
+    # The wire works only on the first GPU.
+    device = torch.device("cuda", 0 if part == "wire" else rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     if part in ("features", "death"):
         torch.set_default_device(device)
@@ -62,6 +63,8 @@ def main(part, folder, rank, ranks):
         passed = run_checks([features.a_lost_rank_is_named], save, findings["checks"])
     elif part == "tcp":
         training.over_tcp(findings["milliseconds"])
+    elif part == "wire":
+        training.on_the_wire(findings["losses"], findings["milliseconds"], save)
     else:
         training.on_one_host(findings["losses"], findings["milliseconds"])
     save()

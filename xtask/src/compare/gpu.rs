@@ -1,17 +1,13 @@
 //! ccl against NCCL, both timed by one program through NCCL's interface.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::{self, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use super::results::{OURS, Results, median};
-use crate::c_interface::{install_nccl, release_library};
+use super::nccl_timer::{self, Common, PEER, Timing, file_name};
+use super::results::{OURS, Results, geometric_mean, median};
 use crate::mps::Mps;
-use crate::shell::{Run, command, target};
-
-const PEER: &str = "NCCL";
+use crate::shell::{Run, command};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,50 +25,33 @@ pub struct Args {
     /// Split the ranks among this many host ids, which talk over loopback TCP
     #[arg(long, default_value = "1")]
     hosts: u8,
-    /// How often each library runs
-    #[arg(long, default_value = "3", value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: u32,
-    /// The last size
-    #[arg(short = 'e', value_name = "BYTES", default_value = "268435456")]
-    last: u64,
-    /// Time this libnccl.so.2, and do not install NCCL
-    #[arg(long, value_name = "PATH")]
-    nccl: Option<PathBuf>,
-    /// Time nothing, and read the timer's output from these files
-    #[arg(long, value_name = "CSV", num_args = 1..)]
-    from: Vec<PathBuf>,
+    #[command(flatten)]
+    common: Common,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let read = |path: &PathBuf| {
-        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
-    };
-    let csv = match args.from.is_empty() {
-        true => measure(args)?,
-        false => args.from.iter().map(read).collect::<Result<Vec<_>>>()?.join("\n"),
-    };
+    let csv = args.common.read_or(|| measure(args))?;
     let report = Report::parse(&csv)?;
     for (name, results) in &report.series {
-        results.publish(&format!("gpu-{}", name.replace(|c: char| !c.is_alphanumeric(), "-")))?;
+        results.publish(&file_name("gpu", name))?;
     }
     print!("\n{}", report.summary());
     Ok(())
 }
 
 fn measure(args: &Args) -> Result<String> {
-    let timer = target("compare")?.join("nccl_timer");
-    let flags = ["-std=gnu11", "-O2", "xtask/compare/nccl_timer.c", "-ldl", "-o"];
-    command("cc").args(flags).arg(&timer).run()?;
-    let nccl = args.nccl.as_ref().map_or_else(install_nccl, |path| Ok(path::absolute(path)?))?;
-    let libraries = [(OURS, release_library()?), (PEER, nccl)];
+    let (timer, libraries) = (nccl_timer::build()?, args.common.libraries()?);
 
     let (mps, mut csv) = (Mps::start()?, String::new());
-    for round in 1..=args.rounds {
+    for round in 1..=args.common.rounds {
         for ranks in &args.ranks {
-            eprintln!("round {round} of {}: {ranks} ranks", args.rounds);
-            for (label, library) in &libraries {
-                let flags =
-                    [format!("-r{ranks}"), format!("-H{}", args.hosts), format!("-e{}", args.last)];
+            eprintln!("round {round} of {}: {ranks} ranks", args.common.rounds);
+            for (label, library) in [OURS, PEER].iter().zip(&libraries) {
+                let flags = [
+                    format!("-r{ranks}"),
+                    format!("-H{}", args.hosts),
+                    format!("-e{}", args.common.last),
+                ];
                 csv += &mps
                     .serve(&mut command(&timer))
                     .args(flags)
@@ -97,33 +76,16 @@ struct Report {
 }
 
 impl Report {
-    /// Lines are `library,ranks,hosts,series,bytes,microseconds`. Only what both have timed counts.
+    /// Only what both have timed counts, with NCCL under its plain label.
     fn parse(csv: &str) -> Result<Self> {
         let mut times = BTreeMap::<_, Rounds>::new();
-        for line in csv.lines().map(str::trim) {
-            let fields: Vec<_> = line.split(',').map(str::trim).collect();
-            // Libraries may log to the same stream.
-            let Some(column) =
-                [OURS, PEER].iter().position(|name| name.eq_ignore_ascii_case(fields[0]))
-            else {
-                continue;
-            };
-            let parse = || {
-                let [_, ranks, hosts, series, bytes, time] = fields[..] else { return None };
-                let key = (
-                    series,
-                    hosts.parse::<u32>().ok()?,
-                    ranks.parse::<u32>().ok()?,
-                    bytes.parse::<u64>().ok()?,
-                );
-                Some((
-                    key,
-                    time.parse::<f64>().ok().filter(|time| time.is_normal() && *time > 0.0)?,
-                ))
-            };
-            let (key, time) =
-                parse().with_context(|| format!("`{line}` is not a line of nccl_timer's"))?;
-            times.entry(key).or_default()[column].push(time);
+        for timing in Timing::parse_all(csv)? {
+            let Timing { label, shape, series, bytes, microseconds, is_on_wire } = timing;
+            let column = [OURS, PEER].iter().position(|name| name.eq_ignore_ascii_case(label));
+            if let Some(column) = column.filter(|_| !is_on_wire) {
+                let key = (series, shape.hosts, shape.ranks, bytes);
+                times.entry(key).or_default()[column].push(microseconds);
+            }
         }
         times.retain(|_, rounds| rounds.iter().all(|times| !times.is_empty()));
         ensure!(!times.is_empty(), "nothing was timed under both labels, {OURS} and {PEER}");
@@ -149,8 +111,7 @@ impl Report {
         let mut text = format!("{PEER}'s time over ours, over all sizes and rank counts\n");
         for (name, results) in &self.series {
             let speedups = results.speedups();
-            let mean =
-                (speedups.iter().map(|it| it.ln()).sum::<f64>() / speedups.len() as f64).exp();
+            let mean = geometric_mean(&speedups);
             let worst = speedups.into_iter().fold(f64::INFINITY, f64::min);
             text += &format!("{name:<48} geometric mean {mean:.2}, worst size {worst:.2}\n");
         }

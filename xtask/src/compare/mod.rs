@@ -3,9 +3,11 @@
 mod gpu;
 mod host;
 mod mpi;
+mod nccl_timer;
 mod plot;
 mod results;
 mod timer;
+mod wire;
 
 use anyhow::Result;
 pub use mpi::Mpi;
@@ -16,11 +18,14 @@ pub enum Comparison {
     Host(host::Args),
     /// GPU buffers, against NCCL
     Gpu(gpu::Args),
+    /// GPU buffers across hosts, against NCCL, on a stand-in for RDMA cards
+    Wire(wire::Args),
 }
 
 pub fn run(comparison: &Comparison) -> Result<()> {
     match comparison {
         Comparison::Host(args) => host::run(args),
         Comparison::Gpu(args) => gpu::run(args),
+        Comparison::Wire(args) => wire::run(args),
     }
 }

@@ -58,8 +58,7 @@ impl Table {
 
     /// The geometric mean over sizes.
     pub fn mean_lead(&self) -> f64 {
-        let logarithms: f64 = self.rows().iter().map(|row| row.speedup().ln()).sum();
-        (logarithms / self.times.len() as f64).exp()
+        geometric_mean(&self.rows().iter().map(Row::speedup).collect::<Vec<_>>())
     }
 
     fn text(&self) -> String {
@@ -80,6 +79,10 @@ impl Table {
 pub fn median(mut times: Vec<f64>) -> f64 {
     times.sort_by(f64::total_cmp);
     times[(times.len() - 1) / 2].midpoint(times[times.len() / 2])
+}
+
+pub fn geometric_mean(values: &[f64]) -> f64 {
+    (values.iter().map(|it| it.ln()).sum::<f64>() / values.len() as f64).exp()
 }
 
 /// `bytes` in the largest unit that divides it.
