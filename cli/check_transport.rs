@@ -66,13 +66,13 @@ fn run_in_this_process(catalog: &Catalog, name: &str, check: &str, timeout: u32)
 fn run_each_in_a_process(name: &str, timeout: u32) -> Result<bool> {
     let spawn_error =
         |cause| system_error_with("start a process for a check", cause, "run one with --only");
-    let mut failed = 0;
+    let (mut failed, mut skipped) = (0, 0);
     for check in Suite::checks() {
         let mut command = Command::new(env::current_exe().map_err(spawn_error)?);
         command.args(["check-transport", "--only", check, "--patience", &timeout.to_string()]);
         let ended = command.args(["--", name]).stderr(Stdio::inherit()).output();
         let ended = ended.map_err(spawn_error)?;
-        let line = match ended.status.code() {
+        let line: String = match ended.status.code() {
             Some(0 | 1) if !ended.stdout.is_empty() => {
                 String::from_utf8_lossy(&ended.stdout).into()
             }
@@ -82,10 +82,13 @@ fn run_each_in_a_process(name: &str, timeout: u32) -> Result<bool> {
             _ => format!("FAILED   {check}: the transport ended the process ({})\n", ended.status),
         };
         failed += usize::from(!ended.status.success() || ended.stdout.is_empty());
+        skipped += usize::from(line.starts_with("skipped"));
         if !output::print(&line)? {
             break;
         }
     }
-    output::print(&format!("\n{name}: {failed} of {} checks failed\n", Suite::checks().count()))?;
+    let (all, rest) = (Suite::checks().count(), format!(", and {skipped} were skipped"));
+    let rest = if skipped > 0 { &*rest } else { "" };
+    output::print(&format!("\n{name}: {failed} of {all} checks failed{rest}\n"))?;
     Ok(failed == 0)
 }
