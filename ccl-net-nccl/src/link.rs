@@ -1,4 +1,4 @@
-//! One link: its connection set-up, and the messages in its two rings.
+//! One link that copies: its connection set-up, and the messages in its two rings.
 //!
 //! A request cannot be cancelled, and closing a connection that has one makes some plugins fail
 //! all others too. So a receive is posted only for a message that is sure to come: one that the
@@ -13,17 +13,16 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use ccl_core::transport::Arrival;
-use ccl_core::{Error, ErrorKind, Result, Signature};
+use ccl_core::{Error, Result, Signature};
 
 use crate::NetPlugin;
 use crate::abi::Handle;
-use crate::connection::{Connection, DEPTH, Listener, Ring};
+use crate::comm::{Comm, Listener};
+use crate::connection::{Connection, DEPTH, Ring};
+use crate::errors::{DRAIN_TIMEOUT, attribute_to_peer};
 
 /// Messages in the other slots stay queued, so that the headers of these can announce them.
 const SENDS_IN_FLIGHT: u64 = DEPTH / 2;
-/// What a peer sent before it disconnected may still be on its way, so polling goes on for this
-/// long.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -60,6 +59,11 @@ impl Direction {
             finished: 0,
             waiting,
         })
+    }
+
+    fn open(&mut self, comm: Option<Comm>) -> Result<()> {
+        self.connection = comm.map(|comm| Connection::new(comm, &self.ring)).transpose()?;
+        Ok(())
     }
 
     fn is_opening(&self) -> bool {
@@ -183,25 +187,14 @@ impl Link {
         moved
     }
 
-    /// A plugin does not say whose fault a failed connection is. It is usually the peer's.
-    #[cold]
     fn attribute_to_peer(&self, failure: Error) -> Error {
-        let peer = self.peer;
-        match &self.disconnection {
-            _ if failure.peer().is_some() => failure,
-            Some((disconnection, _)) => disconnection.clone(),
-            None => {
-                let problem = format_args!("the link to rank {peer} failed: {}", failure.problem());
-                Error::new(ErrorKind::PeerLost, problem, failure.remedy()).with_peer(peer)
-            }
-        }
+        attribute_to_peer(self.peer, self.disconnection.as_ref().map(|it| &it.0), failure)
     }
 
     fn progress_sends(&mut self) -> Result<()> {
         let direction = &mut self.outgoing;
         if let (true, Some(handle)) = (direction.is_opening(), &mut self.peer_handle) {
-            direction.connection =
-                Connection::connect(self.plugin, self.device, handle, &direction.ring)?;
+            direction.open(Comm::connect(self.plugin, self.device, handle)?)?;
         }
         let Some(connection) = &mut direction.connection else { return Ok(()) };
         while connection.finish_oldest()?.is_some() {
@@ -227,10 +220,10 @@ impl Link {
 
     fn progress_receives(&mut self) -> Result<()> {
         let direction = &mut self.incoming;
-        if let (true, Some(listener)) = (direction.is_opening(), &self.listener)
+        if let (true, Some(listener)) = (direction.is_opening(), &mut self.listener)
             && self.peer_handle.is_some()
         {
-            direction.connection = listener.accept(&direction.ring)?;
+            direction.open(listener.accept()?)?;
             self.listener.take_if(|_| direction.connection.is_some());
         }
         let Some(connection) = &mut direction.connection else { return Ok(()) };

@@ -5,15 +5,17 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::Display;
+use std::mem::zeroed;
+use std::path::{Path, PathBuf};
 use std::ptr::{self, NonNull};
 use std::sync::{Mutex, PoisonError};
 
 use ccl_core::{Error, ErrorKind, Result};
 
-use crate::abi::{self, CommonFunctions, Config, Handle, Object, Properties, Status, Table};
+use crate::abi::{self, Config, Object, Properties, Status, Table};
 use crate::logger;
 
-const DEFAULT_CONFIG: Config = Config { traffic_class: -1 };
+pub(crate) const DEFAULT_CONFIG: Config = Config { traffic_class: -1 };
 const MAX_DEVICES: c_int = 256;
 
 /// A network plugin for NCCL. It is started once in a process, and never stopped.
@@ -22,8 +24,10 @@ pub struct NetPlugin {
     origin: String,
     pub(crate) name: String,
     pub(crate) devices: Vec<Device>,
-    pub(crate) functions: CommonFunctions,
-    connect_functions: ConnectFunctions,
+    pub(crate) version: u8,
+    pub(crate) table: Table,
+    /// What `init` returned, from version 11 on.
+    pub(crate) context: Object,
 }
 
 // SAFETY: NCCL too calls a plugin from several threads, with one at a time on each connection.
@@ -34,14 +38,49 @@ unsafe impl Sync for NetPlugin {}
 pub(crate) struct Device {
     pub index: c_int,
     pub name: String,
+    pci_path: Option<PathBuf>,
     pub bytes_per_us: u32,
     pub latency_ns: u32,
     pub max_message: usize,
+    pub takes_cuda_memory: bool,
+    pub takes_dma_buf: bool,
+    /// Whether a receive may complete before its bytes are visible, on any GPU.
+    pub forces_flush: bool,
 }
 
-enum ConnectFunctions {
-    V10(Option<abi::Listen10>, Option<abi::Connect10>),
-    V11(Option<abi::Listen11>, Option<abi::Connect11>, Object),
+impl Device {
+    /// `None` for a device that needs code of its own on the GPU.
+    ///
+    /// # Safety
+    ///
+    /// `found` is the layout that the table's version fills.
+    unsafe fn read<const FLUSH: usize, const FUSED: usize>(
+        origin: &str,
+        table: &Table,
+        index: c_int,
+        mut found: Properties<FLUSH, FUSED>,
+    ) -> Result<Option<Self>> {
+        // SAFETY: see the top of the file, and the caller's promise.
+        let status = table.properties.map(|f| unsafe { f(index, (&raw mut found).cast()) });
+        check(origin, "getProperties", status)?;
+        // SAFETY: see the top of the file.
+        let (name, pci_path) = unsafe { (text(found.name), text(found.pci_path)) };
+        Ok((found.device_type == abi::HOST_DRIVEN).then(|| Self {
+            index,
+            name,
+            pci_path: (!pci_path.is_empty()).then(|| pci_path.into()),
+            bytes_per_us: (found.megabits / 8).max(0) as u32,
+            latency_ns: (found.latency_us * 1e3) as u32,
+            max_message: match found.max_message {
+                0 => abi::MAX_MESSAGE,
+                limit => limit.min(abi::MAX_MESSAGE),
+            },
+            takes_cuda_memory: found.memory_kinds & abi::CUDA_MEMORY != 0,
+            takes_dma_buf: found.memory_kinds & abi::DMA_BUF != 0
+                && table.register_dma_buf.is_some(),
+            forces_flush: found.force_flush.iter().any(|&flag| flag != 0),
+        }))
+    }
 }
 
 impl NetPlugin {
@@ -57,123 +96,70 @@ impl NetPlugin {
     ) -> Result<&'static Self> {
         static STARTED: Mutex<BTreeMap<usize, Result<&NetPlugin>>> = Mutex::new(BTreeMap::new());
         let origin = origin.to_string();
-        let newer = find(c"ncclNetPlugin_v11");
-        let table = newer.or_else(|| find(c"ncclNetPlugin_v10")).ok_or_else(|| {
-            let problem = "lacks the symbols ncclNetPlugin_v11 and ncclNetPlugin_v10";
-            unavailable(&origin, problem, "use a release of it that supports NCCL 2.26 or 2.28")
+        let newest = abi::VERSIONS.iter().find_map(|&(version, it)| Some((version, find(it)?)));
+        let (version, table) = newest.ok_or_else(|| {
+            let problem = "lacks the symbols ncclNetPlugin_v8 to ncclNetPlugin_v12";
+            unavailable(&origin, problem, "use a release of it that supports NCCL 2.20 or later")
         })?;
         let start = || {
-            logger::take_warnings();
-            // SAFETY: the caller's promise. Some plugins fill in their table only in `init`.
-            let plugin = unsafe {
-                if newer.is_some() {
-                    let (table, mut context) = (table.cast::<abi::Table11>(), ptr::null_mut());
-                    let (config, log) = (Box::leak(Box::new(DEFAULT_CONFIG)), logger::logger());
-                    let init = table.read().init;
-                    check(&origin, "init", init.map(|f| f(&mut context, 1, config, log, profile)))?;
-                    let table = table.read();
-                    Self::new(
-                        origin,
-                        table,
-                        ConnectFunctions::V11(table.listen, table.connect, context),
-                    )
-                } else {
-                    let table = table.cast::<abi::Table10>();
-                    check(
-                        &origin,
-                        "init",
-                        table.read().init.map(|f| f(logger::logger(), profile)),
-                    )?;
-                    let table = table.read();
-                    Self::new(origin, table, ConnectFunctions::V10(table.listen, table.connect))
-                }
-            };
-            Ok(&*Box::leak(Box::new(plugin?)))
+            // SAFETY: the caller's promise.
+            let plugin = unsafe { Self::new(origin, version, table.cast()) }?;
+            Ok(&*Box::leak(Box::new(plugin)))
         };
         let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
         started.entry(table.addr().get()).or_insert_with(start).clone()
     }
 
-    unsafe fn new<I, L, C>(
-        origin: String,
-        table: Table<I, L, C>,
-        connect_functions: ConnectFunctions,
-    ) -> Result<Self> {
-        let (mut count, mut devices) = (0, Vec::new());
+    /// The name of each device, and its folder in sysfs if the plugin gives one.
+    #[doc(alias = "pciPath")]
+    pub fn devices(&self) -> impl Iterator<Item = (&str, Option<&Path>)> {
+        self.devices.iter().map(|device| (device.name.as_str(), device.pci_path.as_deref()))
+    }
+
+    unsafe fn new(origin: String, version: u8, table: NonNull<Table>) -> Result<Self> {
+        let (mut context, mut count, mut devices) = (ptr::null_mut(), 0, Vec::new());
+        logger::take_warnings();
         // SAFETY: see the top of the file. All zeros are valid properties.
-        unsafe {
+        let (table, name) = unsafe {
+            let (init, log) = (table.read().init, logger::logger());
+            let status = match version {
+                ..10 => init.v8.map(|f| f(log)),
+                10 => init.v10.map(|f| f(log, profile)),
+                11.. => {
+                    let config = Box::leak(Box::new(DEFAULT_CONFIG));
+                    init.v11.map(|f| f(&mut context, 1, config, log, profile))
+                }
+            };
+            check(&origin, "init", status)?;
+            // Some plugins fill in their table only in `init`.
+            let table = table.read();
             check(&origin, "devices", table.devices.map(|devices| devices(&mut count)))?;
             for index in 0..count.min(MAX_DEVICES) {
-                let mut found: Properties = std::mem::zeroed();
-                check(&origin, "getProperties", table.properties.map(|f| f(index, &mut found)))?;
-                devices.extend((found.device_type == abi::HOST_DRIVEN).then(|| Device {
-                    index,
-                    name: text(found.name),
-                    bytes_per_us: (found.megabits / 8).max(0) as u32,
-                    latency_ns: (found.latency_us * 1e3) as u32,
-                    max_message: if found.max_message == 0 {
-                        usize::MAX
-                    } else {
-                        found.max_message
-                    },
-                }));
+                devices.extend(match version {
+                    ..9 => Device::read(&origin, &table, index, zeroed::<abi::Properties8>()),
+                    9..12 => Device::read(&origin, &table, index, zeroed::<abi::Properties9>()),
+                    12.. => Device::read(&origin, &table, index, zeroed::<abi::Properties12>()),
+                }?);
             }
-        }
+            (table, text(table.name))
+        };
         if devices.is_empty() {
             let problem = format_args!("has {count} devices, and none that the host can drive");
             return Err(unavailable(&origin, problem, REMEDY));
         }
-        // SAFETY: see the top of the file.
-        let name = unsafe { text(table.name) };
-        log::info!("NCCL plugin {origin} is {name}, with {} devices", devices.len());
-        Ok(Self { origin, name, devices, functions: table.functions, connect_functions })
+        let count = devices.len();
+        log::info!("NCCL plugin {origin} is {name}, in version {version}, with {count} devices");
+        Ok(Self { origin, name, devices, version, table, context })
     }
 
     /// The error, if any, of a call to `function`. `None` means that the table lacks it.
+    #[inline]
     pub(crate) fn check(&self, function: &str, status: Option<Status>) -> Result<()> {
         check(&self.origin, function, status)
     }
 
     pub(crate) fn error(&self, problem: impl Display) -> Error {
         unavailable(&self.origin, problem, REMEDY)
-    }
-
-    pub(crate) fn listen(&self, device: c_int, handle: &mut Handle) -> Result<NonNull<c_void>> {
-        let mut listener = ptr::null_mut();
-        // SAFETY: see the top of the file.
-        let status = unsafe {
-            match self.connect_functions {
-                ConnectFunctions::V10(listen, _) => {
-                    listen.map(|f| f(device, handle, &mut listener))
-                }
-                ConnectFunctions::V11(listen, _, context) => {
-                    listen.map(|f| f(context, device, handle, &mut listener))
-                }
-            }
-        };
-        self.check("listen", status)?;
-        NonNull::new(listener).ok_or_else(|| self.error("gave no listener"))
-    }
-
-    /// With `None`, call again with the same `handle`, where the plugin keeps its progress.
-    pub(crate) fn connect(
-        &self,
-        device: c_int,
-        handle: &mut Handle,
-    ) -> Result<Option<NonNull<c_void>>> {
-        let (mut config, [mut made, mut offload]) = (DEFAULT_CONFIG, [ptr::null_mut(); 2]);
-        // SAFETY: see the top of the file.
-        let status = unsafe {
-            match self.connect_functions {
-                ConnectFunctions::V10(_, connect) => {
-                    connect.map(|f| f(device, &mut config, handle, &mut made, &mut offload))
-                }
-                ConnectFunctions::V11(_, connect, context) => {
-                    connect.map(|f| f(context, device, handle, &mut made, &mut offload))
-                }
-            }
-        };
-        self.check("connect", status).map(|()| NonNull::new(made))
     }
 }
 

@@ -12,6 +12,12 @@ const WAIT_PER_SLEEP: u32 = 32;
 const SHORTEST: Duration = Duration::from_micros(50);
 const LONGEST: Duration = Duration::from_millis(8);
 
+/// How long to sleep before the next poll.
+pub fn poll_interval(last_progress: Instant) -> Duration {
+    let delay = LONGEST.min(last_progress.elapsed() / WAIT_PER_SLEEP);
+    if delay < SHORTEST { Duration::ZERO } else { delay }
+}
+
 pub struct PollTimer {
     timer: TimerFd,
     pub last_progress: Instant,
@@ -25,9 +31,8 @@ impl PollTimer {
 
     /// A descriptor that becomes readable when it is time to poll again.
     pub fn start(&self) -> nix::Result<RawFd> {
-        let delay = LONGEST.min(self.last_progress.elapsed() / WAIT_PER_SLEEP);
         // A zero delay would disarm the timerfd.
-        let delay = if delay < SHORTEST { Duration::from_nanos(1) } else { delay };
+        let delay = poll_interval(self.last_progress).max(Duration::from_nanos(1));
         self.timer.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty())?;
         Ok(self.timer.as_fd().as_raw_fd())
     }

@@ -1,32 +1,36 @@
 //! The [`Transport`] implementation: all links of one rank.
 
 use std::collections::{BTreeSet, HashMap};
+use std::mem;
+use std::panic::AssertUnwindSafe;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
 use bytemuck::{Pod, Zeroable};
 use ccl_core::plugin::Setup;
-use ccl_core::transport::{Arrival, LinkClass, LinkCost, LinkId, MIN_MESSAGE_LIMIT, Transport};
+use ccl_core::transport::{
+    Arrival, Direct, LinkClass, LinkCost, LinkId, MIN_MESSAGE_LIMIT, Region, Registration,
+    Transport,
+};
 use ccl_core::{Error, Result, Signature};
 use ccl_side_channel::{Event, Listeners, SideChannel};
-use ccl_socket::system_error_with;
 
 use crate::NetPlugin;
 use crate::abi::Handle;
+use crate::devices::Devices;
+use crate::direct::DirectLinks;
+use crate::errors::{LONGEST_POLL, socket_error};
 use crate::link::{HEADER_BYTES, Link};
 use crate::plugin::Device;
 use crate::poll_timer::PollTimer;
 
 /// Changes with anything that this crate puts on the wire.
-const PROTOCOL: u8 = 2;
+const PROTOCOL: u8 = 3;
 const MAX_MESSAGE: usize = 256 << 10;
 const MAX_STRIPES: usize = 4;
 /// How often a busy rank spends a system call on its side channel.
 const SIDE_CHANNEL_INTERVAL: Duration = Duration::from_millis(1);
-/// A longer gap between two calls of `progress` means that the rank was doing other work, not
-/// polling.
-const LONGEST_POLL: Duration = Duration::from_millis(20);
 
 /// The listen handle that one end of a link sends to the other.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -40,7 +44,7 @@ struct Offer {
 pub struct NetTransport {
     plugin: &'static NetPlugin,
     rank: usize,
-    devices: Vec<&'static Device>,
+    devices: Devices,
     max_message: usize,
     /// The prefix of every compatible address: protocol version, message limit and plugin name.
     address_prefix: Vec<u8>,
@@ -55,6 +59,7 @@ pub struct NetTransport {
     side_channel_polled: Instant,
     polled: Instant,
     timer: PollTimer,
+    direct: AssertUnwindSafe<DirectLinks>,
 }
 
 impl NetTransport {
@@ -63,12 +68,7 @@ impl NetTransport {
 
     /// Makes the transport for one rank of one communicator.
     pub fn new(plugin: &'static NetPlugin, setup: &Setup) -> Result<Self> {
-        let near = setup.setting("CCL_NEAR_NICS").unwrap_or_default();
-        let is_near = |device: &&Device| near.split(',').any(|name| name.trim() == device.name);
-        let mut devices: Vec<_> = plugin.devices.iter().collect();
-        if devices.iter().any(is_near) {
-            devices.retain(is_near);
-        }
+        let devices = Devices::choose(plugin, setup);
         let room = |device: &Device| device.max_message.saturating_sub(HEADER_BYTES);
         let max_message = plugin.devices.iter().map(room).fold(MAX_MESSAGE, usize::min);
         if max_message < MIN_MESSAGE_LIMIT {
@@ -78,6 +78,7 @@ impl NetTransport {
         Ok(Self {
             plugin,
             rank: setup.identity().rank,
+            direct: AssertUnwindSafe(DirectLinks::new(&devices, setup).map_err(socket_error)?),
             devices,
             max_message,
             address_prefix: format!("{PROTOCOL} {max_message} {}\0", plugin.name).into(),
@@ -94,8 +95,19 @@ impl NetTransport {
         })
     }
 
-    fn listeners_at(&self, address: &[u8]) -> Option<Listeners> {
-        Listeners::decode(address.strip_prefix(&self.address_prefix[..])?)
+    /// Has the thread that opens direct links call `init` first. Plugins make CUDA calls there, so
+    /// `init` should make the GPU's context current.
+    #[must_use]
+    pub fn with_thread_init(mut self, init: Arc<dyn Fn() + Send + Sync>) -> Self {
+        self.direct.init_thread = Some(init);
+        self
+    }
+
+    /// The side channels at `address`: that of ordinary links, and that of direct ones.
+    fn listeners_at(&self, address: &[u8]) -> Option<(Listeners, Listeners)> {
+        let (len, both) = address.strip_prefix(&self.address_prefix[..])?.split_first_chunk()?;
+        let (ordinary, direct) = both.split_at_checked(u16::from_le_bytes(*len).into())?;
+        Listeners::decode(ordinary).zip(Listeners::decode(direct))
     }
 
     fn busy_link(&mut self, link: LinkId) -> &mut Link {
@@ -105,6 +117,7 @@ impl NetTransport {
 
     fn poll_side_channel(&mut self) -> Result<()> {
         self.side_channel_polled = self.polled;
+        self.direct.start_if_called()?;
         for event in self.side.poll().map_err(socket_error)? {
             match event {
                 Event::Said(peer, Offer { channel, handle }) => {
@@ -127,11 +140,6 @@ impl NetTransport {
     }
 }
 
-fn socket_error(cause: impl Into<io::Error>) -> Error {
-    let action = "use a socket or timer in the adapter for NCCL plugins";
-    system_error_with(action, cause, "check NCCL_SOCKET_IFNAME")
-}
-
 impl Drop for NetTransport {
     fn drop(&mut self) {
         if self.side.is_forked() {
@@ -141,20 +149,22 @@ impl Drop for NetTransport {
 }
 
 // SAFETY: slots and arrivals lie in a link's rings, which last as long as the transport. The plugin
-// never sees the caller's memory.
+// sees the caller's memory only on direct links, whose connections `cancel` closes.
 unsafe impl Transport for NetTransport {
     fn name(&self) -> &str {
         Self::NAME
     }
 
     fn address(&self) -> Vec<u8> {
-        [&self.address_prefix[..], &self.listeners.encode()].concat()
+        let (ordinary, direct) = (self.listeners.encode(), self.direct.listeners.encode());
+        let len = (ordinary.len() as u16).to_le_bytes();
+        [&self.address_prefix[..], &len, &ordinary, &direct].concat()
     }
 
     fn reach(&self, address: &[u8]) -> Option<LinkCost> {
         self.listeners_at(address)?;
-        let (mut cost, device) = (LinkCost::typical(LinkClass::Network), self.devices[0]);
-        cost.stripes = self.devices.len().min(MAX_STRIPES) as u8;
+        let (mut cost, device) = (LinkCost::typical(LinkClass::Network), self.devices.nearest[0]);
+        cost.stripes = self.devices.nearest.len().min(MAX_STRIPES) as u8;
         if device.bytes_per_us > 0 {
             cost.bytes_per_us = device.bytes_per_us * u32::from(cost.stripes);
         }
@@ -167,11 +177,11 @@ unsafe impl Transport for NetTransport {
 
     fn connect(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
         let listeners = self.listeners_at(address);
-        let listeners = listeners.ok_or_else(|| Error::garbled(peer, "an address"))?;
+        let (listeners, _) = listeners.ok_or_else(|| Error::garbled(peer, "an address"))?;
         // Both ends take the same rail, and the ranks of a host take different ones.
-        let rail = (self.rank.min(peer) + usize::from(channel)) % self.devices.len();
+        let device = self.devices.for_channel(self.rank.min(peer), channel);
         let (mut offer, id) = (Offer { channel: channel.into(), handle: [0; _] }, self.links.len());
-        let route = (peer, self.devices[rail].index);
+        let route = (peer, device.index);
         let mut link = Link::new(self.plugin, route, self.max_message, &mut offer.handle)?;
         self.side
             .call(peer, &listeners)
@@ -222,6 +232,11 @@ unsafe impl Transport for NetTransport {
     }
 
     fn progress(&mut self) -> Result<()> {
+        self.direct.progress();
+        // A GPU's proxy has only direct links, and cannot spare the time for the clock.
+        if self.links.is_empty() && self.direct.is_started() {
+            return Ok(());
+        }
         let before = mem::replace(&mut self.polled, Instant::now());
         let is_opening = self.busy.iter().any(|&link| self.links[link].awaits_handle());
         if is_opening || self.polled - self.side_channel_polled >= SIDE_CHANNEL_INTERVAL {
@@ -238,6 +253,55 @@ unsafe impl Transport for NetTransport {
     }
 
     fn arm(&mut self) -> Result<Option<i32>> {
+        if mem::take(&mut self.direct.has_moved) {
+            self.timer.last_progress = Instant::now();
+        }
         self.timer.start().map(Some).map_err(socket_error)
+    }
+
+    unsafe fn register(&mut self, region: Region) -> Result<Option<Registration>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.direct.register(region) }
+    }
+
+    fn direct(&self, address: &[u8]) -> Option<Direct> {
+        self.listeners_at(address).map(|_| self.direct.properties)
+    }
+
+    fn connect_direct(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
+        let listeners = self.listeners_at(address);
+        let (_, listeners) = listeners.ok_or_else(|| Error::garbled(peer, "an address"))?;
+        self.direct.connect((peer, channel), listeners)
+    }
+
+    fn is_ready(&mut self, link: LinkId) -> Result<bool> {
+        self.direct.is_ready(link)
+    }
+
+    unsafe fn post_send(&mut self, link: LinkId, data: *const u8, len: usize) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.direct.post_send(link, data, len) }
+    }
+
+    unsafe fn post_receive(
+        &mut self,
+        link: LinkId,
+        data: *mut u8,
+        capacity: usize,
+    ) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.direct.post_receive(link, data, capacity) }
+    }
+
+    fn test_send(&mut self, link: LinkId) -> Result<bool> {
+        self.direct.test_send(link)
+    }
+
+    fn test_receive(&mut self, link: LinkId) -> Result<Option<usize>> {
+        self.direct.test_receive(link)
+    }
+
+    fn cancel(&mut self) {
+        self.direct.cancel();
     }
 }

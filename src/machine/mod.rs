@@ -17,7 +17,7 @@ pub use ccl_core::Proximity;
 pub(crate) use cores::cores_near;
 #[cfg(feature = "gpu")]
 pub(crate) use layout::lay_out;
-pub(crate) use nics::{nearest_nics, nics_within};
+pub(crate) use nics::NearNics;
 use pci::{PciLocation, read};
 
 const SYSFS: &str = "/sys";

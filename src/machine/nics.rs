@@ -14,29 +14,73 @@ pub(super) struct Nic {
     speed: Option<u32>,
 }
 
-/// The verbs devices and the interfaces that are nearest to the GPU at `bus_id`, or without one,
-/// to the cores that this thread is bound to. A kind whose NICs are all equally near has none.
-pub(crate) fn nearest_nics(bus_id: Option<&str>) -> Vec<String> {
-    let sysfs = Path::new(SYSFS);
-    match bus_id {
-        Some(bus_id) => nearest_to(sysfs, &Device::gpu(sysfs, bus_id)),
-        None => nearest_to_cores(sysfs, &allowed_cores()),
+/// The names of the NICs that suit a rank: verbs devices and interfaces.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct NearNics {
+    /// A kind whose NICs are all equally near has none here.
+    pub nearest: Vec<String>,
+    /// Those that are close enough to the rank's GPU to use its memory.
+    pub within_level: Vec<String>,
+}
+
+impl NearNics {
+    /// For the GPU at `bus_id`, or without one, for the cores that this thread is bound to.
+    pub fn find(bus_id: Option<&str>, level: Proximity) -> Self {
+        let sysfs = Path::new(SYSFS);
+        match bus_id {
+            Some(bus_id) => Self::of_gpu(sysfs, bus_id, level),
+            None => Self { nearest: nearest_to_cores(sysfs, &allowed_cores()), ..Self::default() },
+        }
+    }
+
+    pub(super) fn of_gpu(sysfs: &Path, bus_id: &str, level: Proximity) -> Self {
+        let gpu = Device::gpu(sysfs, bus_id);
+        let nics = by_kind(sysfs).into_iter().flatten().map(|nic| nic.device);
+        let within = nics.filter(|nic| gpu.location.is_known() && gpu.path_to(nic) <= level);
+        Self { nearest: nearest_to(sysfs, &gpu), within_level: within.map(|it| it.name).collect() }
+    }
+
+    /// Takes in a plugin's `devices`, each with its name and its folder in sysfs. If any can be
+    /// found there, the nearest of those replace the nearest so far.
+    #[cfg(feature = "nccl-net")]
+    pub fn add_by_path<'a>(
+        &mut self,
+        bus_id: &str,
+        level: Proximity,
+        devices: impl Iterator<Item = (&'a str, Option<&'a Path>)>,
+    ) {
+        self.add_near(&Device::gpu(Path::new(SYSFS), bus_id), level, devices);
+    }
+
+    #[cfg(any(test, feature = "nccl-net"))]
+    pub(super) fn add_near<'a>(
+        &mut self,
+        gpu: &Device,
+        level: Proximity,
+        devices: impl Iterator<Item = (&'a str, Option<&'a Path>)>,
+    ) {
+        let locate = |(name, folder): (&str, Option<&Path>)| {
+            Some((distance(gpu, &PciLocation::of(folder?)?), name.to_owned()))
+        };
+        let located: Vec<_> = devices.filter_map(locate).collect();
+        let least = located.iter().map(|(distance, _)| *distance).min();
+        let Some(least) = least.filter(|_| gpu.location.is_known()) else { return };
+        self.nearest.clear();
+        for (distance, name) in located {
+            self.within_level.retain(|other| *other != name);
+            self.within_level.extend((distance.0 <= level).then(|| name.clone()));
+            self.nearest.extend((distance == least).then_some(name));
+        }
     }
 }
 
-/// The verbs devices and the interfaces that are no farther than `level` from the GPU at `bus_id`.
-pub(crate) fn nics_within(bus_id: &str, level: Proximity) -> Vec<String> {
-    within(Path::new(SYSFS), bus_id, level)
-}
-
-pub(super) fn within(sysfs: &Path, bus_id: &str, level: Proximity) -> Vec<String> {
-    let gpu = Device::gpu(sysfs, bus_id);
-    let nics = by_kind(sysfs).into_iter().flatten().map(|nic| nic.device);
-    nics.filter(|nic| gpu.path_to(nic) <= level).map(|nic| nic.name).collect()
+/// Of two NICs behind PCIe switches, the one that shares more of them with the GPU is nearer.
+fn distance(gpu: &Device, nic: &PciLocation) -> (Proximity, Reverse<usize>) {
+    (gpu.location.path_to(nic), Reverse(gpu.location.shared_bridges(nic)))
 }
 
 pub(super) fn nearest_to(sysfs: &Path, gpu: &Device) -> Vec<String> {
-    nearest(sysfs, |nic| (gpu.location.path_to(nic), Reverse(gpu.location.shared_bridges(nic))))
+    nearest(sysfs, |nic| distance(gpu, nic))
 }
 
 pub(super) fn nearest_to_cores(sysfs: &Path, cores: &[usize]) -> Vec<String> {

@@ -37,6 +37,10 @@ impl PciLocation {
         Self { pci_path: vec![bus_id], numa_node: None }
     }
 
+    pub fn is_known(&self) -> bool {
+        self.pci_path.len() > 1
+    }
+
     pub fn bus_id(&self) -> &str {
         self.pci_path.last().map_or("", String::as_str)
     }

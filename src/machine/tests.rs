@@ -260,7 +260,7 @@ fn the_driver_is_asked_about_each_working_link() {
 #[test]
 fn the_gpudirect_level_bounds_the_nics() {
     let sysfs = sysfs(PCIE_SERVER);
-    let within = |level| nics::within(sysfs.path(), "0000:1A:00.0", level);
+    let within = |level| NearNics::of_gpu(sysfs.path(), "0000:1A:00.0", level).within_level;
     assert_eq!(within(SameCard), [""; 0]);
     assert_eq!(within(PcieSwitch), ["mlx5_0"]);
     assert_eq!(within(NumaNode), ["mlx5_0", "eno1", "ens1"]);
@@ -274,4 +274,22 @@ fn the_cores_near_a_gpu_are_the_allowed_ones_of_its_node() {
     assert_eq!(near("0000:1a:00.0", &[1, 2]), [1]);
     assert_eq!(near("0000:1a:00.0", &[0, 1]), [0; 0]);
     assert_eq!(near("0000:ff:00.0", &[0, 1, 2, 3]), [0; 0]);
+}
+
+#[test]
+fn a_plugins_devices_are_matched_by_their_pci_paths() {
+    let sysfs = sysfs(PCIE_SERVER);
+    let folders = ["1c", "3f", "8a"].map(|bus| format!("bus/pci/devices/0000:{bus}:00.0"));
+    let folders = folders.map(|folder| sysfs.path().join(folder));
+    let near = |bus_id, has_paths: bool| {
+        let paths = folders.iter().map(|folder| has_paths.then_some(folder.as_path()));
+        let mut nics = NearNics { nearest: vec!["named".into()], within_level: Vec::new() };
+        let devices = ["cxi0", "cxi1", "cxi2"].into_iter().zip(paths);
+        nics.add_near(&Device::gpu(sysfs.path(), bus_id), PcieSwitch, devices);
+        [nics.nearest.join(","), nics.within_level.join(",")]
+    };
+    assert_eq!(near("0000:3d:00.0", true), ["cxi1", "cxi1"]);
+    assert_eq!(near("0000:b1:00.0", true), ["cxi2", ""]);
+    assert_eq!(near("0000:3d:00.0", false), ["named", ""]);
+    assert_eq!(near("0000:ff:00.0", true), ["named", ""]);
 }

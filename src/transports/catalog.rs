@@ -8,6 +8,7 @@ use ccl_core::{Error, ErrorKind, Result};
 
 use super::{Context, nccl_net, packaged, plugin};
 use crate::Settings;
+use crate::machine::NearNics;
 use crate::settings::AddedTransport;
 use crate::sys::{Heap, LocalAddress};
 
@@ -142,8 +143,8 @@ impl Catalog {
     pub fn open(&self, name: &str, identity: &Identity) -> Result<Box<dyn Transport>> {
         let loopback =
             [LocalAddress { ip: Ipv4Addr::LOCALHOST.into(), prefix: 8, interface: "lo".into() }];
-        let (settings, heap) = (&self.settings, &Heap::default());
-        let context = Context { identity, addresses: &loopback, settings, heap, gpu: None };
+        let (settings, heap, nics) = (&self.settings, &Heap::default(), &NearNics::default());
+        let context = Context { identity, addresses: &loopback, settings, heap, gpu: None, nics };
         (self.find(name)?.open)(&context)
     }
 
@@ -189,6 +190,8 @@ impl Catalog {
             let is_optional = entry.priority == Priority::Hardware && !is_last_resort;
             match (entry.open)(context) {
                 Err(error) if is_optional && error.kind() == ErrorKind::Unavailable => {
+                    let is_plugin = entry.name == nccl_net::NAME;
+                    let level = if is_plugin { nccl_net::unusable_level() } else { level };
                     log::log!(level, "going on without `{}`: {error}", entry.name);
                 }
                 transport => opened.push(transport?),

@@ -6,10 +6,11 @@ use ccl_core::plugin::Setup;
 use ccl_core::transport::Identity;
 
 use crate::Settings;
+use crate::machine::{NearNics, Proximity};
 use crate::sys::{Heap, LocalAddress};
 
 /// The GPU whose proxy uses the transports.
-#[expect(dead_code)]
+#[cfg_attr(not(feature = "nccl-net"), expect(dead_code))]
 pub(crate) struct Gpu {
     pub bus_id: String,
     /// Makes the GPU's CUDA context current on a thread that a transport starts.
@@ -23,14 +24,22 @@ pub(super) struct Context<'a> {
     pub settings: &'a Settings,
     #[cfg_attr(not(feature = "shm"), expect(dead_code))]
     pub heap: &'a Heap,
-    #[expect(dead_code)]
+    #[cfg_attr(not(feature = "nccl-net"), expect(dead_code))]
     pub gpu: Option<&'a Gpu>,
+    pub nics: &'a NearNics,
 }
 
 impl Context<'_> {
     /// The part of the context that plugins and added transports get.
     pub fn setup(&self) -> Setup {
-        let setup = Setup::new(self.identity.clone(), self.addresses.iter().map(|it| it.ip));
+        let gpudirect = match self.settings.gpudirect_level {
+            Proximity::OtherNode => "*".into(),
+            _ => self.nics.within_level.join(","),
+        };
+        // The user's variables come later, and so override these.
+        let setup = Setup::new(self.identity.clone(), self.addresses.iter().map(|it| it.ip))
+            .with_setting("CCL_NEAR_NICS", self.nics.nearest.join(","))
+            .with_setting("CCL_GPUDIRECT_NICS", gpudirect);
         let gid_index = self.settings.ib_gid_index.map(|index| index.to_string());
         (self.settings.transport_variables.iter())
             .fold(setup, |setup, (name, value)| setup.with_setting(name, value))

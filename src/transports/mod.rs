@@ -19,7 +19,7 @@ pub(crate) use context::Gpu;
 
 use crate::Builder;
 use crate::bootstrap::Job;
-use crate::machine::{Proximity, nearest_nics, nics_within};
+use crate::machine::NearNics;
 use crate::sys::Heap;
 
 /// The allowed transports, best first. They send buffers from `heap` without a copy if they can.
@@ -33,20 +33,12 @@ pub(crate) fn open_near(
     heap: &Heap,
     gpu: Option<&Gpu>,
 ) -> Result<Vec<Box<dyn Transport>>> {
-    let bus_id = gpu.map(|gpu| gpu.bus_id.as_str());
-    let (identity, settings, near) =
-        (job.identity(), &mut job.settings().clone(), nearest_nics(bus_id));
+    let (identity, settings) = (job.identity(), job.settings());
+    let nics = &NearNics::find(gpu.map(|gpu| gpu.bus_id.as_str()), settings.gpudirect_level);
     let addresses = &mut job.addresses().to_vec();
-    addresses.sort_by_key(|address| !near.contains(&address.interface));
-    settings.transport_variables.entry("CCL_NEAR_NICS".into()).or_insert(near.join(","));
-    if let Some(bus_id) = bus_id {
-        let names = match settings.gpudirect_level {
-            Proximity::OtherNode => "*".into(),
-            level => nics_within(bus_id, level).join(","),
-        };
-        settings.transport_variables.entry("CCL_GPUDIRECT_NICS".into()).or_insert(names);
-    }
-    Catalog::load(settings)?.open_allowed(&Context { identity, addresses, settings, heap, gpu })
+    addresses.sort_by_key(|address| !nics.nearest.contains(&address.interface));
+    let context = Context { identity, addresses, settings, heap, gpu, nics };
+    Catalog::load(settings)?.open_allowed(&context)
 }
 
 impl Builder {

@@ -1,6 +1,7 @@
 //! Finds the network plugin that NCCL would use.
 
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ccl_core::transport::Transport;
 use ccl_core::{Error, ErrorKind, Result};
@@ -11,6 +12,7 @@ use super::catalog::{Entry, Priority};
 use crate::Settings;
 use crate::sys::load_library;
 
+pub(super) const NAME: &str = "nccl-net";
 const DEFAULT_FILE: &str = "libnccl-net.so";
 
 /// The transport for the plugins that `NCCL_NET_PLUGIN` lists, or else for one that is installed.
@@ -20,14 +22,24 @@ pub(super) fn entry(settings: &Settings) -> Option<Entry> {
         _ if list.eq_ignore_ascii_case("none") => return None,
         "" => {
             // SAFETY: NCCL too loads whatever is installed under this name.
-            unsafe { load_library(DEFAULT_FILE.as_ref()) }.ok()?;
+            let failure = unsafe { load_library(DEFAULT_FILE.as_ref()) }.err();
+            // If the loader lacks a library that the plugin needs, that one's name comes first.
+            if failure.is_some_and(|it| it.starts_with("cannot open shared object")) {
+                return None;
+            }
             (DEFAULT_FILE, Priority::Hardware)
         }
         _ => (list, Priority::Requested),
     };
     let names: Vec<String> = list.split(',').map(|name| name.trim().into()).collect();
     let open = move |context: &Context| open_first(&names, context);
-    Some(Entry::new("nccl-net", priority, Some(list.into()), open))
+    Some(Entry::new(NAME, priority, Some(list.into()), open))
+}
+
+/// How to log that the installed plugin is unusable: as a warning, but only once in a process.
+pub(super) fn unusable_level() -> log::Level {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    if HAS_WARNED.swap(true, Ordering::Relaxed) { log::Level::Info } else { log::Level::Warn }
 }
 
 fn open_first(names: &[String], context: &Context) -> Result<Box<dyn Transport>> {
@@ -51,7 +63,8 @@ fn open_first(names: &[String], context: &Context) -> Result<Box<dyn Transport>>
 
 /// `name` is a file, or the suffix of one.
 fn load(name: &str) -> Result<(Library, String)> {
-    let by_suffix = (!name.contains('/')).then(|| format!("libnccl-net-{name}.so"));
+    let by_suffix =
+        (!name.contains('/') && name != DEFAULT_FILE).then(|| format!("libnccl-net-{name}.so"));
     let mut causes = Vec::new();
     for file in [name.to_owned()].into_iter().chain(by_suffix) {
         // SAFETY: the settings name the file, or it is the default one.
@@ -76,7 +89,15 @@ fn open(library: &Library, file: &str, context: &Context) -> Result<Box<dyn Tran
     };
     // SAFETY: a library that exports NCCL's symbols implements its interface, and stays loaded.
     let plugin = unsafe { ccl_net_nccl::NetPlugin::start(find, file) }?;
-    Ok(Box::new(ccl_net_nccl::NetTransport::new(plugin, &context.setup())?))
+    let Some(gpu) = context.gpu else {
+        return Ok(Box::new(ccl_net_nccl::NetTransport::new(plugin, &context.setup())?));
+    };
+    // A plugin's names for its devices need not be those of sysfs.
+    let mut nics = context.nics.clone();
+    nics.add_by_path(&gpu.bus_id, context.settings.gpudirect_level, plugin.devices());
+    let setup = Context { nics: &nics, ..*context }.setup();
+    let transport = ccl_net_nccl::NetTransport::new(plugin, &setup)?;
+    Ok(Box::new(transport.with_thread_init(gpu.init_thread.clone())))
 }
 
 #[cfg(not(feature = "nccl-net"))]
