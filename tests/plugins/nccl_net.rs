@@ -1,6 +1,9 @@
 //! Network plugins for NCCL, loaded by `NCCL_NET_PLUGIN`.
 
+mod direct;
+
 use std::path::PathBuf;
+use std::sync::Mutex;
 
 use ccl::Communicator;
 
@@ -21,6 +24,36 @@ fn failing_in(function: &str, name: &str) -> PathBuf {
     mock(&["-DVERSION=11", &format!("-DFAULT={function:?}")], name)
 }
 
+/// The warnings that this process logs.
+struct Warnings(Mutex<Vec<String>>);
+
+impl Warnings {
+    fn collect() -> &'static Self {
+        static WARNINGS: Warnings = Warnings(Mutex::new(Vec::new()));
+        log::set_logger(&WARNINGS).unwrap();
+        log::set_max_level(log::LevelFilter::Warn);
+        &WARNINGS
+    }
+
+    #[track_caller]
+    fn expect_one(&self, text: &str) {
+        let lines = self.0.lock().unwrap();
+        assert_eq!(lines.iter().filter(|line| line.contains(text)).count(), 1, "{lines:?}");
+    }
+}
+
+impl log::Log for Warnings {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        self.0.lock().unwrap().push(record.args().to_string());
+    }
+
+    fn flush(&self) {}
+}
+
 #[test]
 fn the_adapter_conforms() {
     Ranks::new(1).env("NCCL_NET_PLUGIN", working()).run(|_| check_conformance("nccl-net"));
@@ -34,6 +67,14 @@ fn version_10_is_found_by_its_suffix_after_one_that_is_missing() {
     ranks
         .env("NCCL_NET_PLUGIN", "absent, mock")
         .run(|rank| check_placement(&placement, rank, "nccl-net"));
+}
+
+#[test]
+fn versions_8_9_and_12_carry_collectives() {
+    for version in ["-DVERSION=8", "-DVERSION=9", "-DVERSION=12"] {
+        let ranks = on_hosts(&[0, 1]).env("NCCL_NET_PLUGIN", mock(&[version], "mock.so"));
+        ranks.run(|_| check_collectives(|_| "nccl-net"));
+    }
 }
 
 #[test]
@@ -55,6 +96,19 @@ fn an_installed_plugin_is_passed_over_if_it_cannot_start_or_is_not_wanted() {
 }
 
 #[test]
+fn an_installed_plugin_that_is_unusable_causes_one_warning() {
+    let lacks_a_library = mock(&["-Dusleep=absent_function"], "libnccl-net.so");
+    for file in [failing_in("init", "libnccl-net.so"), lacks_a_library] {
+        let ranks = Ranks::new(1).env("LD_LIBRARY_PATH", file.parent().unwrap());
+        ranks.env("NCCL_IB_DISABLE", "1").run(|_| {
+            let warnings = Warnings::collect();
+            (0..2).for_each(|_| drop(ccl::Builder::local(1).unwrap().remove(0).build().unwrap()));
+            warnings.expect_one("going on without `nccl-net`");
+        });
+    }
+}
+
+#[test]
 fn a_killed_rank_is_named() {
     check_death(on_hosts(&[0, 1, 2]).env("NCCL_NET_PLUGIN", working()), "nccl-net");
 }
@@ -64,8 +118,8 @@ fn a_plugin_that_was_asked_for_must_start() {
     refusal(&[("NCCL_NET_PLUGIN", "absent")], &["libnccl-net-absent.so", "No such file"]);
     for (file, cause) in [
         (
-            mock(&["-DVERSION=10", "-DncclNetPlugin_v10=ncclNetPlugin_v8"], "old.so"),
-            "ncclNetPlugin_v10",
+            mock(&["-DVERSION=10", "-DncclNetPlugin_v10=ncclNetPlugin_v7"], "old.so"),
+            "ncclNetPlugin_v8 to ncclNetPlugin_v12",
         ),
         (failing_in("init", "mock.so"), "system error (2) in `init`: cable 7 is cut"),
     ] {
