@@ -1,6 +1,7 @@
 //! Direct links: the plugin moves each message between the caller's own registered regions.
 
 mod connector;
+mod frame;
 mod link;
 mod probe;
 mod queue;

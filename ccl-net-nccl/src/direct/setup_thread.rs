@@ -3,8 +3,8 @@
 //! Plugins make CUDA calls as they listen, connect, accept and register. Those can block behind a
 //! kernel that waits for data, so they must not be made on the thread that moves it.
 //!
-//! Each end sends [`OFFER`] when it listens, and [`OPENED`] when it has registered. An end that
-//! gets an offer opens its side at once, whether or not its caller has asked for the link.
+//! An end that gets an offer opens its side at once, whether or not its caller has asked for the
+//! link.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::fd::AsFd;
@@ -13,7 +13,6 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
-use bytemuck::{Pod, Zeroable};
 use ccl_core::transport::Region;
 use ccl_core::{Error, ErrorKind, Result};
 use ccl_side_channel::{Event, Listeners, SideChannel};
@@ -21,11 +20,11 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::EventFd;
 
 use super::connector::Connector;
-use super::link::{Counts, SharedLink};
+use super::frame::{Frame, Message};
+use super::link::SharedLink;
 use super::probe;
 use super::queue::Registered;
 use super::registry::{LinkKey, Memory, Registration, Registry};
-use crate::abi::Handle;
 use crate::devices::Devices;
 use crate::errors::attribute_to_peer;
 use crate::errors::socket_error;
@@ -33,29 +32,6 @@ use crate::poll_timer::poll_interval;
 
 /// How long an end waits for the requests of a closing link to complete.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
-
-const OFFER: u32 = 0;
-const OPENED: u32 = 1;
-/// The sender could not open its end.
-const FAILED: u32 = 2;
-/// The sender posts no more. The frame has its counts.
-const CLOSING: u32 = 3;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Frame {
-    kind: u32,
-    channel: u32,
-    sends: u64,
-    receives: u64,
-    handle: Handle,
-}
-
-impl Frame {
-    fn new(kind: u32, channel: u8) -> Self {
-        Self { kind, channel: channel.into(), ..Self::zeroed() }
-    }
-}
 
 pub enum Command {
     Register(Memory, Sender<Option<Registration>>),
@@ -211,7 +187,7 @@ impl SetupThread {
         match listened {
             Ok((connector, handle)) => {
                 entry.connector = Some(connector);
-                _ = self.side.say(peer, Frame { handle, ..Frame::new(OFFER, channel) });
+                _ = self.side.say(peer, Frame::new(channel, Message::Offer(handle)));
             }
             Err(failure) => entry.fail(key, &failure, &mut self.side),
         }
@@ -237,28 +213,26 @@ impl SetupThread {
     }
 
     fn on_frame(&mut self, peer: usize, frame: &Frame) {
-        // The width of a channel number bounds the links that a peer can have opened here.
-        let Ok(channel) = u8::try_from(frame.channel) else { return };
+        let Some((channel, message)) = frame.decode() else { return };
         let key = (peer, channel);
-        if frame.kind == OFFER && self.deadline.is_none() {
+        if matches!(message, Message::Offer(_)) && self.deadline.is_none() {
             self.listen(key);
         }
         let Some(entry) = self.entries.get_mut(&key) else { return };
         self.last_event = Instant::now();
-        match (frame.kind, entry.stage) {
-            (OFFER, Stage::Connecting) => {
-                entry.connector.iter_mut().for_each(|it| it.on_peer_handle(frame.handle));
+        match (message, entry.stage) {
+            (Message::Offer(handle), Stage::Connecting) => {
+                entry.connector.iter_mut().for_each(|it| it.on_peer_handle(handle));
             }
-            (OPENED, _) => entry.on_peer_opened(),
-            (FAILED, _) => {
-                let problem = format_args!("rank {peer} could not open its end of a link");
-                let failure =
-                    Error::new(ErrorKind::PeerLost, problem, "see that rank's own output");
-                entry.link.lock().fail(&failure.with_peer(peer));
+            (Message::Opened, _) => entry.on_peer_opened(),
+            (Message::Failed(cause), _) => {
+                let problem = format_args!("rank {peer} could not open its end of a link: {cause}");
+                let remedy = "see that rank's output with NCCL_DEBUG=INFO";
+                let failure = Error::new(ErrorKind::PeerLost, problem, remedy).with_peer(peer);
+                entry.link.lock().fail(&failure);
                 (entry.stage, entry.connector) = (Stage::Ended, None);
             }
-            (CLOSING, Stage::Open | Stage::Closing(_)) => {
-                let counts = Counts { sends: frame.sends, receives: frame.receives };
+            (Message::Closing(counts), Stage::Open | Stage::Closing(_)) => {
                 entry.link.lock().on_peer_closing(counts);
                 entry.begin_closing(key, &mut self.side);
             }
@@ -290,7 +264,7 @@ impl SetupThread {
             match comms.and_then(|comms| comms.map(install).transpose()) {
                 Ok(None) => {}
                 Ok(Some(())) => {
-                    _ = self.side.say(peer, Frame::new(OPENED, channel));
+                    _ = self.side.say(peer, Frame::new(channel, Message::Opened));
                     (entry.stage, self.last_event) = (Stage::Registered, Instant::now());
                     if entry.peer_has_opened {
                         entry.on_peer_opened();
@@ -326,16 +300,16 @@ impl Entry {
     }
 
     fn fail(&mut self, (peer, channel): LinkKey, failure: &Error, side: &mut SideChannel<Frame>) {
-        log::debug!("channel {channel} to rank {peer} did not open: {failure}");
+        log::info!("channel {channel} to rank {peer} did not open: {failure}");
         self.link.lock().fail(failure);
         self.stage = Stage::Ended;
-        _ = side.say(peer, Frame::new(FAILED, channel));
+        _ = side.say(peer, Frame::new(channel, Message::Failed(failure.problem().into())));
     }
 
     fn begin_closing(&mut self, (peer, channel): LinkKey, side: &mut SideChannel<Frame>) {
         if self.stage == Stage::Open {
-            let Counts { sends, receives } = self.link.lock().counts();
-            _ = side.say(peer, Frame { sends, receives, ..Frame::new(CLOSING, channel) });
+            let counts = self.link.lock().counts();
+            _ = side.say(peer, Frame::new(channel, Message::Closing(counts)));
             self.stage = Stage::Closing(Instant::now() + CLOSE_TIMEOUT);
         }
     }
