@@ -140,7 +140,8 @@ pub unsafe trait Transport: Send {
     ///
     /// A transport that accepts device memory borrows every payload in it that is not empty, fills
     /// every target in it that has the payload's length, and reports that arrival only once the
-    /// GPU can see the bytes.
+    /// GPU can see the bytes. One that has [direct links](Self::direct) may accept it for those
+    /// alone.
     ///
     /// # Safety
     ///

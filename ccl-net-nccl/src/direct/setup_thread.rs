@@ -215,7 +215,11 @@ impl SetupThread {
     fn on_frame(&mut self, peer: usize, frame: &Frame) {
         let Some((channel, message)) = frame.decode() else { return };
         let key = (peer, channel);
-        if matches!(message, Message::Offer(_)) && self.deadline.is_none() {
+        if matches!(message, Message::Offer(_)) && !self.entries.contains_key(&key) {
+            if self.deadline.is_some() {
+                _ = self.side.say(peer, Frame::new(channel, Message::Failed("it has left".into())));
+                return;
+            }
             self.listen(key);
         }
         let Some(entry) = self.entries.get_mut(&key) else { return };
