@@ -8,7 +8,7 @@ use ccl_side_channel::Listeners;
 use crate::port::{Fabric, Gid, Port};
 
 /// Changes with anything that this crate puts on the wire.
-const PROTOCOL: u16 = 2;
+const PROTOCOL: u16 = 3;
 pub const MAX_PORTS: usize = 32;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -30,7 +30,8 @@ pub struct Endpoint {
     fabric: u8,
     needs_route_header: u16,
     /// 0 for a port that its rank prefers, else 1.
-    distance: u16,
+    distance: u8,
+    is_software: u8,
 }
 
 impl Endpoint {
@@ -44,11 +45,16 @@ impl Endpoint {
             needs_route_header: (port.needs_route_header || gid.fabric != Fabric::InfiniBand)
                 .into(),
             distance: (!preferred).into(),
+            is_software: port.is_software.into(),
         }
     }
 
     pub fn needs_route_header(&self) -> bool {
         self.needs_route_header != 0
+    }
+
+    pub fn is_software(&self) -> bool {
+        self.is_software != 0
     }
 
     /// A GID does not hold its netmask, so this assumes the usual /24 or /64.
@@ -61,6 +67,14 @@ impl Endpoint {
         let routed = self.fabric != Fabric::InfiniBand as u8;
         self.fabric == other.fabric && (routed || self.shares_subnet(other))
     }
+}
+
+/// What decides first among pairs of ports that are equally fast.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prefer {
+    OneSubnet,
+    /// For GPUs: a far port is shared with another rank, and may not reach the GPU's memory.
+    Nearest,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -87,19 +101,25 @@ impl Address {
 
     /// The pairs of local and remote port indices, which channels use round-robin. The peer
     /// computes the same pairs in the same order.
-    pub fn pairs(&self, peer: &Self) -> Vec<(usize, usize)> {
+    pub fn pairs(&self, peer: &Self, prefer: Prefer) -> Vec<(usize, usize)> {
         if peer.rank < self.rank {
-            return peer.pairs(self).into_iter().map(|(there, here)| (here, there)).collect();
+            return peer
+                .pairs(self, prefer)
+                .into_iter()
+                .map(|(there, here)| (here, there))
+                .collect();
         }
         let mut candidates = Vec::new();
         for (here, local) in self.ports.iter().enumerate() {
             for (there, remote) in peer.ports.iter().enumerate().filter(|(_, p)| local.can_reach(p))
             {
-                let order = (
-                    Reverse(local.bytes_per_us.min(remote.bytes_per_us)),
-                    !local.shares_subnet(remote),
-                    u32::from(local.distance) + u32::from(remote.distance),
-                );
+                let speed = Reverse(local.bytes_per_us.min(remote.bytes_per_us));
+                let is_routed = u32::from(!local.shares_subnet(remote));
+                let distance = u32::from(local.distance) + u32::from(remote.distance);
+                let order = match prefer {
+                    Prefer::OneSubnet => (speed, is_routed, distance),
+                    Prefer::Nearest => (speed, distance, is_routed),
+                };
                 // Ports of equal index come first, as separate rails may not be connected at all.
                 candidates.push((order, here != there, here, there));
             }

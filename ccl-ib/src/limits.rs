@@ -19,6 +19,8 @@ const SPARE_FILES: usize = 128;
 #[derive(Clone, Copy)]
 pub struct ResourceNeeds {
     pub ranks: usize,
+    /// Whether the caller registers memory or opens direct links. Its needs are then unknown here.
+    pub is_open_ended: bool,
 }
 
 impl ResourceNeeds {
@@ -36,14 +38,15 @@ impl ResourceNeeds {
             (Errno::ENOMEM | Errno::EPERM, (Some(limit), _)) => {
                 // Where the limit covers this communicator, other communicators have used it up.
                 let ours = self.locked_bytes();
-                let needed = if limit < ours { ours } else { limit + ours };
+                let needed = if limit < ours { ours } else { limit + ours }.div_ceil(1024);
+                let remedy = match self.is_open_ended {
+                    true => "raise it with `ulimit -l unlimited`".into(),
+                    false => format!("raise it with `ulimit -l {needed}`, or to unlimited"),
+                };
                 Error::new(
                     ErrorKind::System,
                     format_args!("{problem}, as locked memory is limited to {} KiB", limit >> 10),
-                    format_args!(
-                        "raise it with `ulimit -l {}`, or to unlimited",
-                        needed.div_ceil(1024)
-                    ),
+                    remedy,
                 )
             }
             (Errno::EMFILE, (_, Some(limit))) => Error::new(

@@ -65,6 +65,8 @@ pub struct Port {
     pub bytes_per_us: u32,
     /// Whether InfiniBand packets need a global route header even within the subnet.
     pub needs_route_header: bool,
+    /// Whether the kernel emulates it, and so copies payloads in pieces of any size.
+    pub is_software: bool,
 }
 
 impl Display for Port {

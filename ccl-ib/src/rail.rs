@@ -1,4 +1,4 @@
-//! A port in use, with the completion queues of its links.
+//! A port in use, with the completion queues and memory that its links share.
 
 use std::io;
 use std::sync::Arc;
@@ -8,13 +8,12 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use crate::address::Endpoint;
 use crate::port::{Gid, Port};
 use crate::settings::Settings;
-use crate::verbs::{CompletionChannel, CompletionQueue, Device, Path, RECEIVE_DEPTH, SEND_DEPTH};
+use crate::verbs::{Access, Buffer, BufferPart, CompletionChannel, CompletionQueue, Device, Path};
 
-/// A completion queue is unusable after an overrun, so each has room for all that its links can
-/// have in flight.
-const LINKS_PER_QUEUE: usize = 32;
-/// The 1 is for a link's loopback pair.
-const ENTRIES_PER_LINK: usize = SEND_DEPTH + RECEIVE_DEPTH + 1;
+/// The entries of a rail's first completion queue.
+const FIRST_QUEUE: usize = 4095;
+/// Small parts of pinned memory are cut from buffers of this size, to save registrations.
+const BUFFER_BYTES: usize = 32 << 10;
 
 pub struct Rail {
     pub name: String,
@@ -22,9 +21,15 @@ pub struct Rail {
     pub endpoint: Endpoint,
     pub gid: Gid,
     pub queues: Vec<Arc<CompletionQueue>>,
+    /// Whether `CCL_GPUDIRECT_NICS` names it, and it has refused no GPU memory.
+    pub has_gpudirect: bool,
     port: u8,
     channel: Option<Arc<CompletionChannel>>,
-    links: usize,
+    /// The entries of the newest queue, and those of them that no link has claimed.
+    queue_entries: usize,
+    free_entries: usize,
+    /// The newest buffer, and the bytes of it that are taken.
+    buffer: Option<(Arc<Buffer>, usize)>,
 }
 
 impl Rail {
@@ -36,9 +41,12 @@ impl Rail {
             endpoint: Endpoint::new(port, gid, preferred),
             gid,
             queues: Vec::new(),
+            has_gpudirect: settings.allows_gpudirect(&port.device),
             port: port.number,
             channel: None,
-            links: 0,
+            queue_entries: 0,
+            free_entries: 0,
+            buffer: None,
         }
     }
 
@@ -47,9 +55,15 @@ impl Rail {
     }
 
     /// The queue for one more link. Its events make `sleep` readable.
-    pub fn queue_for_link(&mut self, sleep: &Epoll) -> io::Result<Arc<CompletionQueue>> {
-        let index = self.links / LINKS_PER_QUEUE;
-        if index == self.queues.len() {
+    ///
+    /// A queue is unusable after an overrun, so each link claims all the `entries` that it can have
+    /// waiting. Each queue is twice the size of the last, so thousands of links have few to poll.
+    pub fn queue_for_link(
+        &mut self,
+        entries: usize,
+        sleep: &Epoll,
+    ) -> io::Result<Arc<CompletionQueue>> {
+        if self.free_entries < entries {
             let channel = match &self.channel {
                 Some(channel) => channel,
                 None => {
@@ -58,12 +72,26 @@ impl Rail {
                     self.channel.insert(Arc::new(channel))
                 }
             };
-            let queue = CompletionQueue::new(channel, LINKS_PER_QUEUE * ENTRIES_PER_LINK)?;
+            // Providers add one entry, and round up to a power of two.
+            let size = FIRST_QUEUE.max(2 * self.queue_entries + 1);
+            let size = size.min(self.device.max_completions()).max(entries);
+            let queue = CompletionQueue::new(channel, size)?;
             queue.notify()?;
             self.queues.push(Arc::new(queue));
+            (self.queue_entries, self.free_entries) = (size, size);
         }
-        self.links += 1;
-        Ok(self.queues[index].clone())
+        self.free_entries -= entries;
+        Ok(self.queues[self.queues.len() - 1].clone())
+    }
+
+    /// A few pinned bytes for one more link, for which peers have no key.
+    pub fn memory_for_link(&mut self, len: usize) -> io::Result<BufferPart> {
+        let (buffer, start) = match self.buffer.take() {
+            Some((buffer, taken)) if taken + len <= BUFFER_BYTES => (buffer, taken),
+            _ => (Arc::new(Buffer::new(&self.device, BUFFER_BYTES, Access::Target)?), 0),
+        };
+        self.buffer = Some((buffer.clone(), start + len));
+        Ok(BufferPart { buffer, start })
     }
 
     /// Consumes earlier events, and requests one at the next completion.

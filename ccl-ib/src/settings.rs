@@ -13,6 +13,8 @@ pub struct Settings {
     pub ports: Option<PortFilter>,
     /// The devices nearest to this rank. No others are used if one of these reaches the peer.
     pub near: Vec<String>,
+    /// The devices that may use GPU memory, or `*` for all.
+    gpudirect: Vec<String>,
     pub gid_index: Option<u8>,
     pub partition_index: u8,
     pub service_level: u8,
@@ -20,18 +22,22 @@ pub struct Settings {
     /// A packet is sent again after 4.096 µs times two to this power.
     pub timeout: u8,
     pub retries: u8,
-    /// The shortest payload for which unregistered memory is pinned and not copied.
+    /// The shortest payload for which a ring link pins host memory, and does not copy it.
     pub pin_bytes: usize,
 }
 
 impl Settings {
     pub fn new(setup: &Setup) -> Result<Self> {
-        let near = setup.setting("CCL_NEAR_NICS").into_iter().flat_map(|names| names.split(','));
+        let names = |name| {
+            let names = setup.setting(name).into_iter().flat_map(|names| names.split(','));
+            names.map(|name| name.trim().into()).collect()
+        };
         let byte = |name, most: u8| Ok(number(setup, name, 0..=most.into())?.map(|n| n as u8));
         let pin_bytes = number(setup, "CCL_IB_PIN_BYTES", 1..=u32::MAX)?;
         Ok(Self {
             ports: setup.setting(PORTS).map(PortFilter::new).transpose()?,
-            near: near.map(|name| name.trim().into()).collect(),
+            near: names("CCL_NEAR_NICS"),
+            gpudirect: names("CCL_GPUDIRECT_NICS"),
             gid_index: byte("NCCL_IB_GID_INDEX", u8::MAX)?,
             partition_index: byte("NCCL_IB_PKEY", u8::MAX)?.unwrap_or(0),
             service_level: byte("NCCL_IB_SL", 15)?.unwrap_or(0),
@@ -39,8 +45,12 @@ impl Settings {
             timeout: byte("NCCL_IB_TIMEOUT", 31)?.unwrap_or(20),
             // The field has three bits, and cluster scripts often ask for more.
             retries: byte("NCCL_IB_RETRY_CNT", u8::MAX)?.map_or(7, |count: u8| count.min(7)),
-            pin_bytes: pin_bytes.map_or(128 << 10, |bytes| bytes as usize),
+            pin_bytes: pin_bytes.map_or(usize::MAX, |bytes| bytes as usize),
         })
+    }
+
+    pub fn allows_gpudirect(&self, device: &str) -> bool {
+        self.gpudirect.iter().any(|name| name == "*" || name == device)
     }
 }
 

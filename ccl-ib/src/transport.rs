@@ -5,32 +5,38 @@ use std::ffi::CStr;
 use std::net::Ipv6Addr;
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use ccl_core::plugin::{Open, Setup};
 use ccl_core::transport::{
-    Arrival, Borrow, LinkClass, LinkCost, LinkId, Region, Registration, Transport,
+    Arrival, Borrow, Direct, LinkClass, LinkCost, LinkId, Region, Registration, Transport,
 };
 use ccl_core::{Error, ErrorKind, Result, Signature};
 use ccl_side_channel::{Event, SideChannel};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
-use crate::address::{Address, MAX_PORTS};
+use crate::address::{Address, MAX_PORTS, Prefer};
 use crate::limits::ResourceNeeds;
-use crate::link::{self, Handshake, Link, Route};
+use crate::link::{
+    self, DirectLink, Handshake, Link, LinkKind, MAX_DIRECT_MESSAGE, RingLink, Route,
+};
 use crate::port;
 use crate::rail::Rail;
 use crate::registry::Registry;
 use crate::settings::Settings;
-use crate::verbs;
+use crate::verbs::{self, Counter};
 use crate::window::MAX_MESSAGE;
 
 /// The most ports that one pair of ranks stripes over. Each costs a link's pinned memory.
 pub const MAX_STRIPES: usize = 2;
 /// How often a busy rank spends a system call on its sockets.
 const SIDE_CHANNEL_INTERVAL: Duration = Duration::from_millis(1);
+/// While a link opens, sockets are polled on every call, until they have been quiet for this long.
+/// The peer may be much later than that, and other links must not pay for it.
+const HANDSHAKE_PATIENCE: Duration = Duration::from_millis(10);
 /// A peer's disconnection can overtake its NIC's acknowledgement of our last writes, so they get
 /// this long to complete.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
@@ -40,9 +46,10 @@ const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 pub struct IbTransport {
     links: Vec<Link>,
     link_ids: HashMap<(usize, u8), LinkId>,
-    /// Offers for links that this end has not opened yet.
-    early_offers: HashMap<(usize, u8), Handshake>,
+    /// The peers' announcements of links that this end has not opened yet.
+    early_announcements: HashMap<(usize, u8), Handshake>,
     opening: Vec<LinkId>,
+    last_handshake: Instant,
     disconnections: HashMap<usize, Error>,
     /// Links whose peer has disconnected, with the deadline for their last writes.
     draining: Vec<(LinkId, Instant)>,
@@ -64,7 +71,7 @@ impl Open for IbTransport {
 
     fn open(setup: &Setup) -> Result<Self> {
         let (identity, settings) = (setup.identity(), Settings::new(setup)?);
-        let needs = ResourceNeeds { ranks: identity.size };
+        let needs = ResourceNeeds { ranks: identity.size, is_open_ended: false };
         let (ports, devices) = verbs::ports();
         let rail = |(port, gid): (&port::Port, _)| {
             let (_, device) = devices.iter().find(|(name, _)| *name == port.device)?;
@@ -85,8 +92,9 @@ impl Open for IbTransport {
             Ok(Self {
                 links: Vec::new(),
                 link_ids: HashMap::new(),
-                early_offers: HashMap::new(),
+                early_announcements: HashMap::new(),
                 opening: Vec::new(),
+                last_handshake: Instant::now(),
                 disconnections: HashMap::new(),
                 draining: Vec::new(),
                 address: Address { rank: identity.rank, ports, listeners: side.listeners()? },
@@ -107,8 +115,32 @@ impl Open for IbTransport {
 }
 
 impl IbTransport {
+    fn connect_as(
+        &mut self,
+        kind: LinkKind,
+        peer: usize,
+        channel: u8,
+        address: &[u8],
+    ) -> Result<LinkId> {
+        let prefer = if kind == LinkKind::Direct { Prefer::Nearest } else { Prefer::OneSubnet };
+        let address = Address::decode(address).filter(|address| address.rank == peer);
+        let pairs = address.as_ref().map(|address| self.address.pairs(address, prefer));
+        let Some((address, pairs)) = address.zip(pairs).filter(|(_, pairs)| !pairs.is_empty())
+        else {
+            let problem = format_args!("rank {peer} has no verbs port that this rank can reach");
+            let remedy = "run one version of ccl on all ranks, with ports on one fabric";
+            return Err(Error::new(ErrorKind::Protocol, problem, remedy).with_peer(peer));
+        };
+        let ports = pairs[usize::from(channel) % pairs.len()];
+        let opened = self.open_link(kind, &address, channel, ports);
+        let opened = opened.and_then(|id| self.wake_if_armed().map(|()| id));
+        opened
+            .map_err(|cause| self.needs.explain(format_args!("open a link to rank {peer}"), cause))
+    }
+
     fn open_link(
         &mut self,
+        kind: LinkKind,
         peer: &Address,
         channel: u8,
         ports: (usize, usize),
@@ -116,34 +148,43 @@ impl IbTransport {
         let (id, rail, remote) = (self.links.len(), &mut self.rails[ports.0], &peer.ports[ports.1]);
         let remote_gid = Ipv6Addr::from(remote.gid).to_canonical();
         let route = Route {
+            id,
             peer: peer.rank,
             channel,
             rail: ports.0,
             device: rail.device.clone(),
-            completions: rail.queue_for_link(&self.sleep)?,
+            completions: rail.queue_for_link(kind.completions(), &self.sleep)?,
             path: rail.path(remote, &self.settings),
             loopback: rail.path(&rail.endpoint, &self.settings),
             description: format!("from {} with GID {} to {remote_gid}", rail.name, rail.gid),
         };
         log::debug!("verbs: channel {channel} to rank {} runs {}", peer.rank, route.description);
-        self.links.push(Link::new(id, route)?);
+        self.links.push(match kind {
+            LinkKind::Ring => Link::Ring(RingLink::new(route)?),
+            LinkKind::Direct => {
+                self.registry.pin_host_memory(ports.0, rail)?;
+                let memory = rail.memory_for_link(DirectLink::MEMORY_BYTES)?;
+                Link::Direct(DirectLink::new(route, memory, self.registry.needs_flush(ports.0))?)
+            }
+        });
         self.link_ids.insert((peer.rank, channel), id);
         self.opening.push(id);
+        self.last_handshake = Instant::now();
         self.side.call(peer.rank, &peer.listeners)?;
-        self.side.say(peer.rank, self.links[id].offer())?;
-        if let Some(offer) = self.early_offers.remove(&(peer.rank, channel)) {
-            self.on_handshake(peer.rank, offer)?;
+        self.side.say(peer.rank, self.links[id].connection().announcement)?;
+        if let Some(announcement) = self.early_announcements.remove(&(peer.rank, channel)) {
+            self.on_handshake(peer.rank, announcement)?;
         }
         if let Some(disconnection) = self.disconnections.get(&peer.rank) {
-            self.links[id].on_disconnection(disconnection.clone());
-            self.links[id].halt();
+            self.links[id].connection().on_disconnection(disconnection.clone());
+            self.links[id].connection().halt();
         }
         Ok(id)
     }
 
     fn on_handshake(&mut self, peer: usize, handshake: Handshake) -> io::Result<()> {
         let Some(&id) = self.link_ids.get(&(peer, handshake.channel)) else {
-            self.early_offers.insert((peer, handshake.channel), handshake);
+            self.early_announcements.insert((peer, handshake.channel), handshake);
             return Ok(());
         };
         self.links[id].on_handshake(handshake).map_or(Ok(()), |reply| self.side.say(peer, reply))
@@ -155,7 +196,7 @@ impl IbTransport {
         }
         let disconnection = self.disconnections.entry(peer).or_insert(disconnection);
         for &id in (0..=u8::MAX).filter_map(|channel| self.link_ids.get(&(peer, channel))) {
-            self.links[id].on_disconnection(disconnection.clone());
+            self.links[id].connection().on_disconnection(disconnection.clone());
             self.draining.push((id, Instant::now() + DRAIN_TIMEOUT));
         }
     }
@@ -167,7 +208,7 @@ impl IbTransport {
                 let id = link::owner(&completion);
                 if let Some(link) = self.links.get_mut(id) {
                     link.complete(&completion);
-                    failed.extend(link.must_close().then_some(id));
+                    failed.extend(link.connection().must_close().then_some(id));
                 }
             })?;
         }
@@ -182,6 +223,9 @@ impl IbTransport {
         self.side_channel_polled = Instant::now();
         let events = self.side.poll()?;
         let mut changed = !events.is_empty();
+        if changed {
+            self.last_handshake = self.side_channel_polled;
+        }
         for event in events {
             match event {
                 Event::Said(peer, handshake) => self.on_handshake(peer, handshake)?,
@@ -191,13 +235,21 @@ impl IbTransport {
         let (links, now) = (&self.links, self.side_channel_polled);
         let over = |&mut (id, until): &mut (LinkId, _)| links[id].is_drained() || until <= now;
         for (id, _) in self.draining.extract_if(.., over).collect::<Vec<_>>() {
-            self.links[id].halt();
+            self.links[id].connection().halt();
             self.take_completions()?;
             self.links[id].close();
             changed = true;
         }
-        self.opening.retain(|&id| self.links[id].is_opening());
+        if changed {
+            self.opening.retain(|&id| self.links[id].connection().is_opening());
+        }
         if changed || self.side.has_news() { self.wake_if_armed() } else { Ok(()) }
+    }
+
+    fn is_side_channel_due(&self) -> bool {
+        let now = Instant::now();
+        now - self.side_channel_polled >= SIDE_CHANNEL_INTERVAL
+            || !self.opening.is_empty() && now - self.last_handshake < HANDSHAKE_PATIENCE
     }
 
     /// Makes an armed descriptor readable. An event that was just read from a socket no longer
@@ -223,19 +275,31 @@ impl IbTransport {
         self.armed = true;
         Ok(())
     }
+
+    fn log_counters(&self) {
+        // The ports of one device follow each other, and share its counters.
+        let devices = || self.rails.chunk_by(|a, b| Arc::ptr_eq(&a.device, &b.device));
+        let totals = Counter::ALL.map(|(counter, name)| {
+            let total: u64 = devices().map(|rails| rails[0].device.counters.get(counter)).sum();
+            format!("{name}={total}")
+        });
+        log::debug!("verbs: rank {} closes after {}", self.address.rank, totals.join(" "));
+    }
 }
 
 impl Drop for IbTransport {
     fn drop(&mut self) {
         if self.side.is_forked() {
             mem::forget((mem::take(&mut self.links), mem::take(&mut self.rails)));
+        } else if !self.links.is_empty() {
+            self.log_counters();
         }
     }
 }
 
 // SAFETY: slots and arrivals lie in a link's rings, which last as long as the transport. A link
-// destroys its queue pairs before it reports a failure and on `cancel`, and peers get no key that
-// lets them write to the caller's memory.
+// destroys its queue pair before it reports a failure and on `cancel`. Of the caller's memory,
+// peers can write only to what `register` was given.
 unsafe impl Transport for IbTransport {
     fn name(&self) -> &str {
         "ib"
@@ -247,7 +311,7 @@ unsafe impl Transport for IbTransport {
 
     fn reach(&self, address: &[u8]) -> Option<LinkCost> {
         let peer = Address::decode(address)?;
-        let pairs = self.address.pairs(&peer);
+        let pairs = self.address.pairs(&peer, Prefer::OneSubnet);
         let &(here, there) = pairs.first()?;
         let speed = self.address.ports[here].bytes_per_us.min(peer.ports[there].bytes_per_us);
         let mut cost = LinkCost::typical(LinkClass::Network);
@@ -260,23 +324,11 @@ unsafe impl Transport for IbTransport {
     }
 
     fn connect(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
-        let address = Address::decode(address).filter(|address| address.rank == peer);
-        let pairs = address.as_ref().map(|address| self.address.pairs(address));
-        let Some((address, pairs)) = address.zip(pairs).filter(|(_, pairs)| !pairs.is_empty())
-        else {
-            let problem = format_args!("rank {peer} has no verbs port that this rank can reach");
-            let remedy = "run one version of ccl on all ranks, with ports on one fabric";
-            return Err(Error::new(ErrorKind::Protocol, problem, remedy).with_peer(peer));
-        };
-        let ports = pairs[usize::from(channel) % pairs.len()];
-        let opened = self.open_link(&address, channel, ports);
-        let opened = opened.and_then(|id| self.wake_if_armed().map(|()| id));
-        opened
-            .map_err(|cause| self.needs.explain(format_args!("open a link to rank {peer}"), cause))
+        self.connect_as(LinkKind::Ring, peer, channel, address)
     }
 
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<Option<NonNull<u8>>> {
-        self.links[link].reserve(len)
+        self.links[link].ring()?.reserve(len)
     }
 
     fn borrows(&self, _: LinkId, data: *const u8, len: usize) -> Borrow {
@@ -291,7 +343,7 @@ unsafe impl Transport for IbTransport {
         len: usize,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.links[link].send(&self.registry, signature, data, len) }
+        unsafe { self.links[link].ring()?.send(&self.registry, signature, data, len) }
     }
 
     unsafe fn receive(
@@ -300,20 +352,20 @@ unsafe impl Transport for IbTransport {
         target: Option<NonNull<[u8]>>,
     ) -> Result<Option<Arrival>> {
         // SAFETY: the caller's promise.
-        unsafe { self.links[link].receive(&self.registry, target) }
+        unsafe { self.links[link].ring()?.receive(&self.registry, target) }
     }
 
     fn release(&mut self, link: LinkId) -> Result<()> {
-        self.links[link].release()
+        self.links[link].ring()?.release()
     }
 
     fn flush(&mut self, link: LinkId) -> Result<bool> {
-        self.links[link].flush()
+        self.links[link].ring()?.flush()
     }
 
     fn progress(&mut self) -> Result<()> {
         let mut result = self.take_completions();
-        if !self.opening.is_empty() || self.side_channel_polled.elapsed() >= SIDE_CHANNEL_INTERVAL {
+        if self.is_side_channel_due() {
             result = result.and_then(|()| self.poll_side_channel());
         }
         result.map_err(|cause| self.needs.explain("serve its links", cause))
@@ -325,11 +377,52 @@ unsafe impl Transport for IbTransport {
     }
 
     unsafe fn register(&mut self, region: Region) -> Result<Option<Registration>> {
+        self.needs.is_open_ended = true;
         // SAFETY: the caller's promise.
-        Ok(unsafe { self.registry.register(&self.rails, region) })
+        Ok(unsafe { self.registry.register(&mut self.rails, region) })
+    }
+
+    fn direct(&self, address: &[u8]) -> Option<Direct> {
+        let peer = Address::decode(address)?;
+        let pairs = self.address.pairs(&peer, Prefer::Nearest);
+        let mut direct = Direct::new(MAX_DIRECT_MESSAGE);
+        direct.on_device = pairs.iter().all(|&(here, _)| self.rails[here].has_gpudirect);
+        // NCCL's LL protocol asks the same of every RDMA NIC.
+        direct.writes_whole_words = pairs.iter().all(|&(here, there)| {
+            !self.address.ports[here].is_software() && !peer.ports[there].is_software()
+        });
+        (!pairs.is_empty()).then_some(direct)
+    }
+
+    fn connect_direct(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
+        self.needs.is_open_ended = true;
+        self.connect_as(LinkKind::Direct, peer, channel, address)
+    }
+
+    unsafe fn post_send(&mut self, link: LinkId, data: *const u8, len: usize) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.links[link].direct()?.post_send(&self.registry, data, len) }
+    }
+
+    unsafe fn post_receive(
+        &mut self,
+        link: LinkId,
+        data: *mut u8,
+        capacity: usize,
+    ) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.links[link].direct()?.post_receive(&self.registry, data, capacity) }
+    }
+
+    fn test_send(&mut self, link: LinkId) -> Result<bool> {
+        self.links[link].direct()?.test_send()
+    }
+
+    fn test_receive(&mut self, link: LinkId) -> Result<Option<usize>> {
+        self.links[link].direct()?.test_receive()
     }
 
     fn cancel(&mut self) {
-        self.links.iter_mut().for_each(Link::close);
+        self.links.iter_mut().for_each(Link::cancel);
     }
 }

@@ -36,6 +36,17 @@ fn blank_and_minus_one_mean_unset() {
 }
 
 #[test]
+fn gpudirect_is_only_for_the_devices_that_are_named() {
+    let allowed = |text| {
+        let settings = with("CCL_GPUDIRECT_NICS", text).unwrap();
+        ["mlx5_0", "mlx5_1", "mlx5_10"].map(|device| settings.allows_gpudirect(device))
+    };
+    assert_eq!(allowed(""), [false; 3]);
+    assert_eq!(allowed("*"), [true; 3]);
+    assert_eq!(allowed("eth0, mlx5_1"), [false, true, false]);
+}
+
+#[test]
 fn a_bad_value_is_named() {
     for (name, value) in [
         ("NCCL_IB_HCA", "mlx5_0:first"),

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
-use super::{Device, check_object, check_status, sys};
+use super::{Counter, Device, check_object, check_status, sys};
 
 /// A work completion.
 pub struct Completion<'a>(&'a sys::ibv_wc);
@@ -94,7 +94,9 @@ impl CompletionQueue {
         // SAFETY: the context and its channel are open.
         let queue =
             unsafe { sys::ibv_create_cq(context, entries as i32, ptr::null_mut(), events, 0) };
-        Ok(Self { queue: check_object(queue)?, channel: channel.clone() })
+        let queue = check_object(queue)?;
+        channel.device.counters.add(Counter::CompletionQueues);
+        Ok(Self { queue, channel: channel.clone() })
     }
 
     /// Hands every waiting completion to `handle`.

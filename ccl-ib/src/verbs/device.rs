@@ -6,6 +6,7 @@ use std::net::Ipv6Addr;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::counters::Counters;
 use super::{check_object, check_status, sys};
 use crate::port::{Fabric, Gid, Port};
 
@@ -13,6 +14,8 @@ use crate::port::{Fabric, Gid, Port};
 pub struct Device {
     pub(super) context: NonNull<sys::ibv_context>,
     pub(super) domain: NonNull<sys::ibv_pd>,
+    attributes: sys::ibv_device_attr,
+    pub counters: Counters,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -66,8 +69,25 @@ impl Device {
             let domain = check_object(sys::ibv_alloc_pd(context.as_ptr())).inspect_err(|_| {
                 sys::ibv_close_device(context.as_ptr());
             })?;
-            Ok(Self { context, domain })
+            let mut device = Self {
+                context,
+                domain,
+                attributes: Default::default(),
+                counters: Counters::default(),
+            };
+            check_status(sys::ibv_query_device(context.as_ptr(), &mut device.attributes))?;
+            Ok(device)
         }
+    }
+
+    /// The most entries in one completion queue.
+    pub fn max_completions(&self) -> usize {
+        self.attributes.max_cqe as usize
+    }
+
+    /// The most RDMA reads that a queue pair can have in flight to this device.
+    pub(super) fn max_reads(&self) -> usize {
+        self.attributes.max_qp_rd_atom.min(self.attributes.max_qp_init_rd_atom) as usize
     }
 
     /// The provider's functions, which C reaches through inline wrappers.
@@ -77,9 +97,6 @@ impl Device {
     }
 
     fn ports(&self, name: &str) -> io::Result<Vec<Port>> {
-        let mut device = sys::ibv_device_attr::default();
-        // SAFETY: the context is open.
-        check_status(unsafe { sys::ibv_query_device(self.context.as_ptr(), &mut device) })?;
         let query = |number| {
             let mut port = sys::ibv_port_attr::default();
             // SAFETY: the function fills in the older, shorter form of the struct.
@@ -88,7 +105,8 @@ impl Device {
             })?;
             Ok((number, port))
         };
-        let ports = (1..=device.phys_port_cnt).map(query).collect::<io::Result<Vec<_>>>()?;
+        let ports =
+            (1..=self.attributes.phys_port_cnt).map(query).collect::<io::Result<Vec<_>>>()?;
         let gids = self.gids(ports.iter().map(|(_, port)| port.gid_tbl_len as usize).sum())?;
         let describe = |(number, port): (u8, sys::ibv_port_attr)| Port {
             device: name.into(),
@@ -99,6 +117,8 @@ impl Device {
             mtu: port.active_mtu as u8,
             bytes_per_us: bytes_per_us(&port),
             needs_route_header: u32::from(port.flags) & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0,
+            // Soft-RoCE reports one of these, by the kernel's version.
+            is_software: matches!(self.attributes.vendor_id, 0 | 0xff_ffff),
         };
         Ok(ports.into_iter().map(describe).collect())
     }

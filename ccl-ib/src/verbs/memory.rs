@@ -8,26 +8,44 @@ use ccl_core::transport::Region;
 use memmap2::{Advice, MmapMut, MmapRaw};
 
 use super::sys::{self, ibv_access_flags as Flags};
-use super::{Device, check_object};
+use super::{Counter, Device, check_object};
 
 /// An address range with its local or remote key, as a work request takes it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Span {
     pub address: u64,
     pub len: usize,
     pub key: u32,
 }
 
-/// The access that a region grants. Only ccl's own memory is ever open to a peer's writes.
+/// A memory region's keys. They are useless once it is dropped.
+#[derive(Clone, Copy)]
+pub struct Keys {
+    local: u32,
+    remote: u32,
+}
+
+impl Keys {
+    /// Bytes inside the region, for work requests on its device.
+    pub fn local(self, data: *const u8, len: usize) -> Span {
+        Span { address: data as u64, len, key: self.local }
+    }
+
+    /// The same, for the other end of a queue pair.
+    pub fn remote(self, data: *const u8, len: usize) -> Span {
+        Span { address: data as u64, len, key: self.remote }
+    }
+}
+
+/// The access that a region grants.
 #[derive(Clone, Copy)]
 pub enum Access {
     /// Peers read it.
     Source,
-    /// Our own RDMA reads write to it.
+    /// Our own RDMA reads and receives write to it.
     Target,
-    SourceAndTarget,
-    /// Both of those, and peers write to it.
-    Ring,
+    /// Both of those, and peers write to it. This is only for rings and long-lived registrations.
+    Shared,
 }
 
 impl Access {
@@ -36,10 +54,9 @@ impl Access {
         let flags = match self {
             Self::Source => read,
             Self::Target => write,
-            Self::SourceAndTarget => read | write,
-            Self::Ring => read | write | Flags::IBV_ACCESS_REMOTE_WRITE,
+            Self::Shared => read | write | Flags::IBV_ACCESS_REMOTE_WRITE,
         };
-        // Nothing polls memory, so the order in which a payload's bytes land does not matter.
+        // Nothing relies on the order in which a payload's words land.
         (flags | Flags::IBV_ACCESS_RELAXED_ORDERING).0
     }
 }
@@ -73,19 +90,14 @@ impl MemoryRegion {
                 || sys::ibv_reg_mr_iova2(domain, memory.data.cast(), len, address, flags);
             by_descriptor.map_or_else(|| check_object(by_address()), Ok)?
         };
+        device.counters.add(Counter::Registrations);
         Ok(Self { region, _device: device.clone() })
     }
 
-    /// Bytes inside the region, for work requests on its device.
-    pub fn local(&self, data: *const u8, len: usize) -> Span {
+    pub fn keys(&self) -> Keys {
         // SAFETY: the region is registered.
-        Span { address: data as u64, len, key: unsafe { self.region.as_ref() }.lkey }
-    }
-
-    /// The same, for the other end of a queue pair.
-    pub fn remote(&self, data: *const u8, len: usize) -> Span {
-        // SAFETY: the region is registered.
-        Span { address: data as u64, len, key: unsafe { self.region.as_ref() }.rkey }
+        let region = unsafe { self.region.as_ref() };
+        Keys { local: region.lkey, remote: region.rkey }
     }
 }
 
@@ -99,21 +111,35 @@ impl Drop for MemoryRegion {
 /// Pinned memory of our own. The device writes to it at any time, so it gives out no references.
 pub struct Buffer {
     // Declared first, so that it is unpinned before it is unmapped.
-    pub pinned: MemoryRegion,
+    _region: MemoryRegion,
     memory: MmapRaw,
+    pub keys: Keys,
 }
 
 impl Buffer {
-    pub fn new(device: &Arc<Device>, len: usize) -> io::Result<Self> {
+    pub fn new(device: &Arc<Device>, len: usize, access: Access) -> io::Result<Self> {
         let memory = MmapRaw::from(MmapMut::map_anon(len)?);
         // Before Linux 5.12, a fork could leave the device with the child's copy of a page.
         memory.advise(Advice::DontFork)?;
         let region = Region::host(memory.as_mut_ptr(), len);
         // SAFETY: the mapping outlasts the region.
-        Ok(Self { pinned: unsafe { MemoryRegion::new(device, region, Access::Ring) }?, memory })
+        let region = unsafe { MemoryRegion::new(device, region, access) }?;
+        Ok(Self { keys: region.keys(), _region: region, memory })
     }
 
     pub fn at(&self, offset: usize) -> *mut u8 {
         self.memory.as_mut_ptr().wrapping_add(offset)
+    }
+}
+
+/// One link's share of a buffer.
+pub struct BufferPart {
+    pub buffer: Arc<Buffer>,
+    pub start: usize,
+}
+
+impl BufferPart {
+    pub fn local(&self, offset: usize, len: usize) -> Span {
+        self.buffer.keys.local(self.buffer.at(self.start + offset), len)
     }
 }

@@ -1,6 +1,7 @@
 //! RAII wrappers of libibverbs' objects. Each keeps alive the object that it was created from.
 
 mod completion;
+mod counters;
 mod device;
 mod memory;
 mod queue_pair;
@@ -10,9 +11,10 @@ use std::io;
 use std::ptr::NonNull;
 
 pub use completion::{Completion, CompletionChannel, CompletionQueue};
+pub use counters::Counter;
 pub use device::{Device, ports};
-pub use memory::{Access, Buffer, MemoryRegion, Span};
-pub use queue_pair::{Path, QueuePair, RECEIVE_DEPTH, SEND_DEPTH};
+pub use memory::{Access, Buffer, BufferPart, Keys, MemoryRegion, Span};
+pub use queue_pair::{LOOPBACK, Path, QueuePair, Queues};
 
 /// For functions that return an object, or null with `errno` set.
 fn check_object<T>(object: *mut T) -> io::Result<NonNull<T>> {

@@ -1,16 +1,14 @@
-//! The receiving half of a link.
+//! The receiving half of a ring link.
 
-use std::io;
 use std::mem;
 use std::ptr::NonNull;
-use std::sync::Arc;
 
 use ccl_core::transport::{Arrival, Region};
 use ccl_core::{Error, Result};
 
-use super::{Link, READ, SCRATCH};
-use crate::registry::Registry;
-use crate::verbs::{Access, MemoryRegion, QueuePair, Span};
+use super::{READ, RingLink, SCRATCH};
+use crate::registry::{Pinned, Registry};
+use crate::verbs::{Access, Span};
 use crate::window::{self, DEPTH, HEADER_BYTES, Header};
 
 /// A message in the ring. The header is a copy, which the peer cannot change after its check.
@@ -32,13 +30,11 @@ pub(super) enum Fetch {
     /// `target` is `None` if the payload goes to the ring.
     Reading {
         to: *mut u8,
-        target: Option<Arc<MemoryRegion>>,
-        on_device: bool,
+        target: Option<Pinned>,
     },
     /// A completion can overtake data on its way to a GPU. A read from the GPU cannot.
     Flushing {
         to: *mut u8,
-        _target: Arc<MemoryRegion>,
     },
     Done {
         at: *const u8,
@@ -48,7 +44,7 @@ pub(super) enum Fetch {
 // SAFETY: the pointers are to the link's ring, or to a target that the caller has given it.
 unsafe impl Send for Fetch {}
 
-impl Link {
+impl RingLink {
     /// Queues the message at `offset`, if the peer was entitled to write it.
     pub(super) fn take_message(&mut self, offset: usize) -> bool {
         if !window::fits(offset, 0) || self.arrivals.len() == DEPTH {
@@ -80,7 +76,7 @@ impl Link {
         let is_acknowledged = !self.owes_read_ack && self.updates_in_flight == 0;
         match self.fetch {
             Fetch::Done { at }
-                if !message.is_rendezvous() || is_acknowledged || self.is_closing() =>
+                if !message.is_rendezvous() || is_acknowledged || self.connection.is_closing() =>
             {
                 Ok(Some(Arrival { signature, data: at, len }))
             }
@@ -105,48 +101,45 @@ impl Link {
             return Ok(());
         }
         self.health()?;
-        let rail = (self.route.rail, &self.route.device);
-        // SAFETY: the region is dropped before the arrival is reported, and by `close`.
-        let pin =
-            |to| Some((to, unsafe { registry.pin(rail, Region::host(to, len), Access::Target) }?));
-        let (to, target) = target.and_then(pin).unzip();
+        let route = &self.connection.route;
+        let rail = (route.rail, &route.device);
+        // SAFETY: the result is dropped before the arrival is reported, and by `close`.
+        let pin = |to| unsafe { registry.pin(rail, Region::host(to, len), Access::Target) };
+        let pinned = target.map(pin).transpose()?.flatten();
+        let (to, target) = target.zip(pinned).unzip();
         let to = to.unwrap_or(in_ring);
-        let destination = target.as_deref().unwrap_or(&self.rings.pinned).local(to, len);
-        self.fetch = Fetch::Reading { to, target, on_device };
-        let (id, own_ring) = (self.request(READ), self.rings.pinned.remote(in_ring, len));
-        // SAFETY: `self.fetch` keeps the destination pinned until the read ends.
-        let posted = unsafe {
-            match message.is_rendezvous() {
-                true => self
-                    .pair()
-                    .and_then(|pair| pair.read(id, Span { address, len, key }, destination)),
-                false => self.loopback().and_then(|pair| pair.read(id, own_ring, destination)),
-            }
+        let destination = target.as_ref().map_or(self.rings.keys, |it| it.keys).local(to, len);
+        self.fetch = Fetch::Reading { to, target };
+        let id = self.connection.request(0, READ);
+        let (pair, source) = match message.is_rendezvous() {
+            true => (self.connection.pair(), Span { address, len, key }),
+            false => (self.connection.loopback(), self.rings.keys.remote(in_ring, len)),
         };
+        // SAFETY: `self.fetch` keeps the destination pinned until the read ends.
+        let posted = pair.and_then(|pair| unsafe { pair.read(id, source, destination) });
         self.check("post a read", posted)
     }
 
     pub(super) fn finish_read(&mut self) {
         let (to, flush) = match mem::replace(&mut self.fetch, Fetch::NotBegun) {
-            Fetch::Reading { to, target, on_device } => {
+            Fetch::Reading { to, target } => {
                 if self.arrivals.front().is_some_and(Incoming::is_rendezvous) {
                     self.fetched = self.fetched.wrapping_add(1);
                     self.owes_read_ack = true;
                 }
-                (to, target.filter(|_| on_device))
+                (to, target.filter(|target| target.needs_flush))
             }
-            Fetch::Flushing { to, .. } => (to, None),
+            Fetch::Flushing { to } => (to, None),
             Fetch::NotBegun | Fetch::Done { .. } => unreachable!("reads are posted one at a time"),
         };
         let Some(target) = flush else { return self.fetch = Fetch::Done { at: to } };
-        let (id, byte) = (self.request(READ), target.remote(to, 1));
-        let scratch = self.rings.pinned.local(self.rings.at(SCRATCH), 1);
-        self.fetch = Fetch::Flushing { to, _target: target };
+        let (id, byte) = (self.connection.request(0, READ), target.keys.remote(to, 1));
+        let scratch = self.rings.keys.local(self.rings.at(SCRATCH), 1);
+        self.fetch = Fetch::Flushing { to };
         // SAFETY: the rings outlast the pair.
-        if let Err(cause) = self.loopback().and_then(|pair| unsafe { pair.read(id, byte, scratch) })
-        {
-            self.record_fault(format_args!("cannot flush GPU memory: {cause}"));
-        }
+        let posted =
+            self.connection.loopback().and_then(|pair| unsafe { pair.read(id, byte, scratch) });
+        self.connection.record("flush GPU memory", posted);
     }
 
     /// Whether the oldest message still needs the device.
@@ -158,19 +151,6 @@ impl Link {
         if self.is_fetching() {
             self.fetch = Fetch::NotBegun;
         }
-    }
-
-    /// A queue pair connected to itself, through which the NIC copies to GPU memory and flushes it.
-    fn loopback(&mut self) -> io::Result<&QueuePair> {
-        let pair = match self.loopback.take() {
-            Some(pair) => pair,
-            None => {
-                let pair = QueuePair::new(&self.route.completions, &self.route.loopback)?;
-                pair.connect(&self.route.loopback, pair.number(), 0)?;
-                pair
-            }
-        };
-        Ok(self.loopback.insert(pair))
     }
 
     /// Never fails because the sender cancelled: a read that succeeded ended before the sender

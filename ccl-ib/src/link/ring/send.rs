@@ -1,26 +1,24 @@
-//! The sending half of a link.
+//! The sending half of a ring link.
 
 use std::ptr::NonNull;
 
 use ccl_core::transport::Region;
 use ccl_core::{Error, Result, Signature};
 
-use super::{Link, MESSAGE, SEND_RING};
+use super::{MESSAGE, RingLink, SEND_RING};
 use crate::registry::Registry;
 use crate::verbs::Access;
 use crate::window::{HEADER_BYTES, Header, Immediate, MAX_MESSAGE};
 
-impl Link {
+impl RingLink {
     pub fn reserve(&mut self, len: usize) -> Result<Option<NonNull<u8>>> {
         self.health()?;
-        if let Some(disconnection) = &self.disconnection {
-            return Err(disconnection.clone());
-        }
+        self.connection.check_peer()?;
         if len > MAX_MESSAGE {
             let problem = format_args!("a message of {len} bytes is too long for verbs");
             return Err(Error::invalid(problem, format_args!("send at most {MAX_MESSAGE}")));
         }
-        if self.peer_ready && self.reserved.is_none_or(|(_, room)| room < len) {
+        if self.connection.is_peer_ready() && self.reserved.is_none_or(|(_, room)| room < len) {
             self.reserved = self.window.place(len).map(|offset| (offset, len));
         }
         Ok(self.reserved.and_then(|(offset, _)| NonNull::new(self.slot(offset))))
@@ -50,12 +48,13 @@ impl Link {
         let mut header = Header { signature, len: len as u32, key: 0, address: 0 };
         let slot = self.slot(offset);
         if data != slot {
-            let (rail, payload) = ((self.route.rail, &self.route.device), data.cast_mut());
+            let route = &self.connection.route;
+            let (rail, payload) = ((route.rail, &route.device), data.cast_mut());
             // SAFETY: the memory is borrowed until `flush`, which waits for the peer's read, or
             // `cancel`.
-            match unsafe { registry.pin(rail, Region::host(payload, len), Access::Source) } {
+            match unsafe { registry.pin(rail, Region::host(payload, len), Access::Source) }? {
                 Some(pinned) => {
-                    let remote = pinned.remote(data, len);
+                    let remote = pinned.keys.remote(data, len);
                     (header.key, header.address) = (remote.key, remote.address);
                     self.rendezvous.push_back(pinned);
                 }
