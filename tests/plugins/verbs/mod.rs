@@ -1,6 +1,10 @@
 //! The verbs transport. `cargo xtask test verbs` runs the ignored tests in a guest whose NICs are
 //! `rxe0` (192.0.2.10) and `rxe1` (192.0.2.11).
 
+mod costs;
+mod direct;
+mod rig;
+
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
@@ -20,10 +24,23 @@ use crate::{
 /// For the longest tests, as the guest is emulated on a machine that may be busy.
 const DEADLINE: Duration = Duration::from_secs(600);
 
+/// Call it in a rank, as it also gives up root, who may lock any amount.
+fn limit_locked_memory(bytes: u64) {
+    setrlimit(Resource::RLIMIT_MEMLOCK, bytes, u64::MAX).unwrap();
+    setuid(Uid::from_raw(65534)).unwrap();
+}
+
 #[test]
 #[ignore = "needs Soft-RoCE"]
 fn it_conforms() {
     Ranks::new(1).deadline(DEADLINE).run(|_| check_conformance("ib"));
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn it_conforms_as_a_plugin_that_pins_messages() {
+    let ranks = Ranks::new(1).deadline(DEADLINE).env("CCL_PLUGINS", rig::plugin());
+    ranks.env("CCL_IB_PIN_BYTES", "131072").run(|_| check_conformance("ib"));
 }
 
 #[test]
@@ -46,7 +63,7 @@ fn all_collectives_are_right_on_two_hosts_through_the_packaged_plugin() {
     let (prefix, placement) = (tempfile::tempdir().unwrap(), [0, 0, 1, 1]);
     let (built, program) = (env::current_exe().unwrap(), prefix.path().join("bin/program"));
     if !Ranks::is_rank() {
-        let plugin = built.with_file_name("libccl_ib_plugin.so");
+        let plugin = rig::plugin();
         for (from, to) in [(&built, &program), (&plugin, &prefix.path().join("lib/libccl-ib.so"))] {
             fs::create_dir(to.parent().unwrap()).unwrap();
             fs::copy(from, to).unwrap();
@@ -97,7 +114,7 @@ fn a_cut_cable_is_an_error_that_names_the_ports() {
 #[test]
 #[ignore = "needs Soft-RoCE"]
 fn memory_that_comes_back_at_the_same_address_is_registered_anew() {
-    on_hosts(&[0, 1]).run(|rank| {
+    on_hosts(&[0, 1]).env("CCL_IB_PIN_BYTES", "131072").run(|rank| {
         let (comm, mut addresses) = (Communicator::from_env().unwrap(), Vec::new());
         for round in 1..=4 {
             let mut memory = MmapMut::map_anon(1 << 20).unwrap();
@@ -167,7 +184,7 @@ fn a_missing_device_or_gid_lists_those_that_exist() {
 #[ignore = "needs Soft-RoCE"]
 fn a_low_limit_on_locked_memory_is_named_with_a_value_that_works() {
     let attempt = |kibibytes: u64| {
-        setrlimit(Resource::RLIMIT_MEMLOCK, kibibytes << 10, u64::MAX).unwrap();
+        limit_locked_memory(kibibytes << 10);
         let mut settings = Settings::default();
         settings.transports = Some(vec!["ib".into()]);
         let sum =
@@ -178,8 +195,6 @@ fn a_low_limit_on_locked_memory_is_named_with_a_value_that_works() {
         results.into_iter().collect::<ccl::Result<()>>()
     };
     Ranks::new(1).run(|_| {
-        // Root may lock any amount.
-        setuid(Uid::from_raw(65534)).unwrap();
         let error = attempt(64).unwrap_err();
         assert!(error.problem().contains("locked memory is limited to 64 KiB"), "{error}");
         let needed = error.remedy().split_once("`ulimit -l ").unwrap().1.split_once('`').unwrap().0;
