@@ -27,7 +27,10 @@ const DEADLINE: Duration = Duration::from_secs(600);
 /// Call it in a rank, as it also gives up root, who may lock any amount.
 fn limit_locked_memory(bytes: u64) {
     setrlimit(Resource::RLIMIT_MEMLOCK, bytes, u64::MAX).unwrap();
-    setuid(Uid::from_raw(65534)).unwrap();
+    // Open devices refuse a process that has called `setuid` since.
+    if Uid::current().is_root() {
+        setuid(Uid::from_raw(65534)).unwrap();
+    }
 }
 
 #[test]
