@@ -47,7 +47,8 @@ static ccl_transport_status open_direct(const ccl_transport_setup *setup, void *
 
 static void close_direct(void *state) {
     struct direct_transport *self = state;
-    for (struct direct_link *direct; (direct = self->links); free(direct)) self->links = direct->next;
+    for (struct direct_link *direct; (direct = self->links); free(direct))
+        self->links = direct->next;
     close_transport(self);
 }
 
@@ -80,7 +81,7 @@ static ccl_transport_status connect_direct(void *state, uint32_t peer, uint8_t c
     return CCL_TRANSPORT_DONE;
 }
 
-/* Every packet's signature says how many receives are posted. One with no payload says only that. */
+/* Each signature counts the receives posted so far. A packet with no payload says only that. */
 static void push(void *state, struct direct_link *direct) {
     ccl_transport_error unused;
     while (!direct->cannot_send) {
@@ -90,11 +91,15 @@ static void push(void *state, struct direct_link *direct) {
         if (status != CCL_TRANSPORT_DONE) return;
         direct->sends_flushed = direct->sends_copied;
         struct posted send = {slot, 0};
-        if (direct->sends_copied < direct->sends_posted) send = direct->sends[direct->sends_copied++ % DEPTH];
-        else if (direct->receives_announced == direct->receives_posted) return;
+        if (direct->sends_copied < direct->sends_posted)
+            send = direct->sends[direct->sends_copied++ % DEPTH];
+        else if (direct->receives_announced == direct->receives_posted)
+            return;
         memmove(slot, send.data, send.len);
-        ccl_transport_signature signature = {{direct->receives_announced = direct->receives_posted}};
-        direct->cannot_send = send_message(state, direct->link, &signature, slot, send.len, &unused) < 0;
+        direct->receives_announced = direct->receives_posted;
+        ccl_transport_signature signature = {{direct->receives_announced}};
+        status = send_message(state, direct->link, &signature, slot, send.len, &unused);
+        direct->cannot_send = status < 0;
     }
 }
 
@@ -122,7 +127,7 @@ static void pull(void *state, struct direct_link *direct) {
 static ccl_transport_status failed(const struct direct_link *direct, ccl_transport_error *error) {
     ccl_transport_status status = lost((struct link *)direct->link, error);
     if (!direct->has_overflowed) return status;
-    snprintf(error->problem, sizeof error->problem, "rank %d sent more than there is room for", error->peer);
+    snprintf(error->problem, sizeof error->problem, "rank %d overflowed a receive", error->peer);
     return CCL_TRANSPORT_PROTOCOL_ERROR;
 }
 

@@ -227,7 +227,7 @@ pub fn close(suite: &Suite) -> Checked {
     Ok(())
 }
 
-/// After `cancel` or a drop, nothing writes to receives that were posted. The peer's other links go on.
+/// After `cancel` or a drop, nothing writes to posted receives. The peer's other links go on.
 pub fn drop_with_receives(suite: &Suite) -> Checked {
     for ((from, to), cancels) in BOTH_WAYS.into_iter().zip([false, true]) {
         let (mut rig, _) = open(suite, 3)?;

@@ -40,8 +40,8 @@ impl Pool {
         self.memory.as_mut_ptr().wrapping_add(index % DIRECT_DEPTH * self.stride + GUARD)
     }
 
-    /// Whether nothing has been written, apart from the first `len` bytes of the first slot. Nothing
-    /// may be posted on a link that still works.
+    /// Whether nothing has been written, apart from the first `len` bytes of the first slot.
+    /// Nothing may be posted on a link that still works.
     pub fn is_untouched_beyond(&mut self, len: usize) -> bool {
         (0..DIRECT_DEPTH).all(|index| {
             is_poison_beyond(self.guarded_slot(index), if index == 0 { len } else { 0 })

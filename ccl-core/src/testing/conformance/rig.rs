@@ -252,7 +252,7 @@ impl Rig {
         }
     }
 
-    /// Finishes after only `early` has worked for a while. Meanwhile `frozen` makes no calls at all.
+    /// Finishes after only `early` has worked for a while. Meanwhile `frozen` makes no calls.
     pub fn finish_after_head_start(&mut self, early: usize, frozen: Option<usize>) -> Checked {
         self.frozen.extend(frozen);
         self.for_a_while(|rig| rig.work(early).map(|_| false))?;
