@@ -2,8 +2,8 @@
 //! their interface.
 //!
 //! A link is one of the plugin's connections in each direction. An ordinary link copies through a
-//! ring of registered host memory, and a direct link uses the caller's regions. Their handles travel
-//! over a TCP side channel, whose closing also reports a peer's death.
+//! ring of registered host memory, and a direct link uses the caller's regions. Their handles
+//! travel over a TCP side channel, whose closing also reports a peer's death.
 
 mod abi;
 mod comm;

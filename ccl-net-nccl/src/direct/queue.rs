@@ -153,7 +153,7 @@ impl Queue {
         self.transfers.pop_front().map(|receive| receive.len)
     }
 
-    /// Completes what receives it can, and leaves them for [`finish_receive`](Self::finish_receive).
+    /// Completes what receives it can, and leaves them in the queue.
     pub fn poll_receives(&mut self, peer: usize) {
         while self.test_arrival(peer) {}
         _ = (0..self.arrived).all(|index| self.test_flush(index));
