@@ -36,7 +36,8 @@ fn report(body: impl FnOnce(&Logged)) {
         |job| {
             let output = job.wait().remove(0).success();
             for figure in output.lines().filter_map(|line| line.strip_prefix(FIGURE)) {
-                write!(io::stderr(), "\n    {figure} ").unwrap();
+                // The harness would capture `eprint!`.
+                write!(io::stderr().lock(), "\n    {figure} ").unwrap();
             }
         },
     );
