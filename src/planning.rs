@@ -4,23 +4,33 @@ use std::sync::Arc;
 
 pub use ccl_core::Topology;
 pub use ccl_core::algorithm::{Across, Algorithm, Schedule, Within};
-pub use ccl_core::plan::{Candidate, LinkSpeed, Plan, Planner, Rule, Tuning};
+pub use ccl_core::plan::{Candidate, LinkSpeed, Plan, Planner, Protocol, Rule, Tuning};
 
 use crate::Settings;
 
 /// The planner for calls on GPUs. Of the tuning, only the inter-node link speed applies to them.
+/// Launches have the blocks of a large GPU, within the settings' limits.
 pub fn gpu_planner(topology: Topology, settings: &Settings) -> Planner {
+    const USUAL_BLOCKS: u32 = 32;
+    const MOST_BLOCKS: u32 = 64;
+    let blocks = settings.min_ctas.unwrap_or(0).clamp(USUAL_BLOCKS, MOST_BLOCKS);
+    let blocks = blocks.min(settings.max_ctas.unwrap_or(u32::MAX));
     let topology = topology.with_speeds(LinkSpeed::default(), settings.tuning.across);
-    let planner = Planner::new(Arc::new(topology)).restricted(|collective, algorithm| {
-        settings.algorithms.allows_any(collective, &[algorithm.name(), nccl_name(algorithm)])
-    });
-    if settings.reproducible { planner.reproducible() } else { planner }
+    let allows_ll = |collective| settings.protocols.allows(collective, "LL");
+    restrict(Planner::for_gpus(Arc::new(topology), blocks as usize, allows_ll), settings)
 }
 
 /// The planner for calls on host memory, which is where `ccl tune` measures.
 pub fn host_planner(topology: Topology, settings: &Settings) -> Planner {
-    let topology = topology.with_speeds(settings.tuning.within, LinkSpeed::default());
-    gpu_planner(topology, settings).with_rules(&settings.tuning.rules)
+    let topology = topology.with_speeds(settings.tuning.within, settings.tuning.across);
+    restrict(Planner::new(Arc::new(topology)), settings).with_rules(&settings.tuning.rules)
+}
+
+fn restrict(planner: Planner, settings: &Settings) -> Planner {
+    let planner = planner.restricted(|collective, algorithm| {
+        settings.algorithms.allows_any(collective, &[algorithm.name(), nccl_name(algorithm)])
+    });
+    if settings.reproducible { planner.reproducible() } else { planner }
 }
 
 fn nccl_name(algorithm: Algorithm) -> &'static str {

@@ -5,11 +5,17 @@ use crate::planning::schedule::Operand::{Input, Output};
 use crate::planning::schedule::{Blocks, Lane, Operand, Source, Step};
 use crate::types::Form::Final;
 
-/// Every member reduces everything.
-pub(super) fn all_reduce(lane: &mut Lane, group: &Group) {
-    let blocks = Blocks::one(0);
-    lane.push(Step::copy(blocks, group.contribution(group.me, Input), group.others()));
-    lane.push(Step::reduce(blocks, contributions(group, Input), [Output], Final));
+/// Every member reduces all of `block`.
+pub(super) fn all_reduce(lane: &mut Lane, group: &Group, block: u32, own: Operand) {
+    let blocks = Blocks::one(block);
+    lane.push(Step::copy(blocks, group.contribution(group.me, own), group.others()));
+    lane.push(Step::reduce(blocks, contributions(group, own), [Output], Final));
+}
+
+/// Each member reduces one block, from `first` on, and sends the result to all.
+pub(super) fn all_reduce_in_parts(lane: &mut Lane, group: &Group, first: u32, own: Operand) {
+    reduce_scatter(lane, group, &Shares::consecutive(first, own), Output.holding(Final));
+    all_gather(lane, group, &Shares::consecutive(first, Output));
 }
 
 /// `root` reduces everything.
@@ -74,7 +80,7 @@ pub(super) fn all_gather(lane: &mut Lane, group: &Group, shares: &Shares) {
 }
 
 /// Receives the other members' shares into the output.
-fn collect(lane: &mut Lane, group: &Group, shares: &Shares) {
+pub(super) fn collect(lane: &mut Lane, group: &Group, shares: &Shares) {
     let (group, shares) = (group.clone(), shares.clone());
     lane.repeat(1..group.len, move |distance, lane| {
         let member = group.behind(distance);
@@ -85,7 +91,7 @@ fn collect(lane: &mut Lane, group: &Group, shares: &Shares) {
 }
 
 /// Sends the other members their shares.
-fn distribute(lane: &mut Lane, group: &Group, shares: &Shares) {
+pub(super) fn distribute(lane: &mut Lane, group: &Group, shares: &Shares) {
     let (group, shares) = (group.clone(), shares.clone());
     lane.repeat(1..group.len, move |distance, lane| {
         let member = group.ahead(distance);
@@ -143,6 +149,6 @@ pub(super) fn keep_own(lane: &mut Lane, group: &Group) {
     lane.push(Step::deliver(Blocks::one(group.rank(group.me)), Input, Output));
 }
 
-fn contributions(group: &Group, own: Operand) -> impl Iterator<Item = Source> + '_ {
+pub(super) fn contributions(group: &Group, own: Operand) -> impl Iterator<Item = Source> + '_ {
     (0..group.len).map(move |member| group.contribution(member, own))
 }

@@ -85,6 +85,8 @@ pub enum Across {
     Halving,
     Ring,
     Tree,
+    OneShot,
+    TwoShot,
 }
 
 impl Algorithm {
@@ -98,15 +100,20 @@ impl Algorithm {
         let pairs = [Within::Star, Within::Direct, Within::Ring]
             .into_iter()
             .flat_map(move |within| across.map(|across| TwoLevel(within, across)));
-        flat.into_iter().chain(pairs)
+        let direct = [Across::OneShot, Across::TwoShot].map(|it| TwoLevel(Within::Direct, it));
+        flat.into_iter().chain(pairs).chain(direct)
     }
 
     /// Such as `two-shot`, or `direct+ring` for [`Algorithm::TwoLevel`].
     pub fn name(self) -> &'static str {
-        const TWO_LEVEL: [[&str; 5]; 3] = [
-            ["star+doubling", "star+binomial", "star+halving", "star+ring", "star+tree"],
-            ["direct+doubling", "direct+binomial", "direct+halving", "direct+ring", "direct+tree"],
-            ["ring+doubling", "ring+binomial", "ring+halving", "ring+ring", "ring+tree"],
+        const TWO_LEVEL: [[&str; 3]; 7] = [
+            ["star+doubling", "direct+doubling", "ring+doubling"],
+            ["star+binomial", "direct+binomial", "ring+binomial"],
+            ["star+halving", "direct+halving", "ring+halving"],
+            ["star+ring", "direct+ring", "ring+ring"],
+            ["star+tree", "direct+tree", "ring+tree"],
+            ["star+one-shot", "direct+one-shot", "ring+one-shot"],
+            ["star+two-shot", "direct+two-shot", "ring+two-shot"],
         ];
         match self {
             Self::OneShot => "one-shot",
@@ -119,7 +126,7 @@ impl Algorithm {
             Self::Halving => "halving",
             Self::Bruck => "bruck",
             Self::Pairwise => "pairwise",
-            Self::TwoLevel(within, across) => TWO_LEVEL[within as usize][across as usize],
+            Self::TwoLevel(within, across) => TWO_LEVEL[across as usize][within as usize],
         }
     }
 
@@ -132,7 +139,13 @@ impl Algorithm {
             _ => topology.ranks() > 1,
         };
         let is_implemented = match collective {
-            AllReduce => !matches!(self, Self::Bruck | Self::Pairwise),
+            AllReduce => match self {
+                Self::Bruck | Self::Pairwise => false,
+                Self::TwoLevel(within, Across::OneShot | Across::TwoShot) => {
+                    within == Within::Direct
+                }
+                _ => true,
+            },
             Barrier => matches!(
                 self,
                 Self::OneShot
@@ -147,15 +160,15 @@ impl Algorithm {
                     | Self::TwoShot
                     | Self::Ring
                     | Self::Binomial
-                    | Self::TwoLevel(Within::Star | Within::Ring, Across::Ring | Across::Binomial)
+                    | Self::TwoLevel(_, Across::Ring | Across::Binomial)
+                    | Self::TwoLevel(Within::Direct, Across::OneShot)
             ),
-            AllGather | ReduceScatter => matches!(
-                self,
-                Self::OneShot
-                    | Self::Ring
-                    | Self::Bruck
-                    | Self::TwoLevel(Within::Direct | Within::Ring, Across::Ring)
-            ),
+            AllGather | ReduceScatter => match self {
+                Self::OneShot | Self::Ring | Self::Bruck => true,
+                Self::TwoLevel(Within::Direct | Within::Ring, Across::Ring) => true,
+                Self::TwoLevel(Within::Direct, Across::OneShot) => topology.placement.is_even(),
+                _ => false,
+            },
             Gather | Scatter => matches!(self, Self::OneShot | Self::Ring | Self::Binomial),
             AllToAll => matches!(self, Self::OneShot | Self::Pairwise),
             Send | Receive => false,
@@ -174,11 +187,10 @@ impl Algorithm {
     pub(crate) fn reduces_in_subtrees(self, topology: &Topology) -> bool {
         let placement = match self {
             Self::Doubling | Self::Halving => &topology.cube,
-            Self::TwoLevel(Within::Star | Within::Direct, Across::Doubling | Across::Halving)
-                if topology.placement.fewest == topology.placement.most =>
-            {
-                &topology.placement
-            }
+            Self::TwoLevel(
+                Within::Star | Within::Direct,
+                Across::Doubling | Across::Halving | Across::OneShot | Across::TwoShot,
+            ) if topology.placement.is_even() => &topology.placement,
             _ => return false,
         };
         placement.ranks().is_power_of_two() && placement.order.is_sorted()
@@ -207,6 +219,9 @@ impl Algorithm {
                 _ => 1,
             },
             Broadcast | Reduce if self == Self::TwoShot => placement.ranks(),
+            Broadcast | Reduce if matches!(self, Self::TwoLevel(Within::Direct, _)) => {
+                placement.fewest
+            }
             Broadcast | Reduce | AllGather | ReduceScatter | Gather | Scatter | AllToAll
             | Barrier | Send | Receive => 1,
         }
@@ -252,8 +267,11 @@ impl Algorithm {
         };
         let (whole, result) = (Blocks::one(0), Output.holding(Final));
         let parts = |at| Shares::consecutive(0, at);
-        let spanning =
-            |algorithm| if algorithm == Self::Ring { Tree::Chain } else { Tree::Binomial };
+        let spanning = |algorithm| match algorithm {
+            Self::Ring => Tree::Chain,
+            Self::OneShot => Tree::Star,
+            _ => Tree::Binomial,
+        };
         let levels = |within| TwoLevel::new(placement, rank, within);
 
         let mut only = Lane::default();
@@ -269,11 +287,8 @@ impl Algorithm {
         }
         match collective {
             AllReduce | Barrier => match self {
-                Self::OneShot => direct::all_reduce(lane, by_rank),
-                Self::TwoShot => {
-                    direct::reduce_scatter(lane, by_rank, &parts(Input), result);
-                    direct::all_gather(lane, by_rank, &parts(Output));
-                }
+                Self::OneShot => direct::all_reduce(lane, by_rank, 0, Input),
+                Self::TwoShot => direct::all_reduce_in_parts(lane, by_rank, 0, Input),
                 Self::Star => Tree::Star.all_reduce(lane, by_rank, whole, Input),
                 Self::Ring => ring::all_reduce(lane, order, 0, Input),
                 Self::Tree => return Some(tree::double_all_reduce(order).collect()),
@@ -307,14 +322,14 @@ impl Algorithm {
                 Self::OneShot => direct::all_gather(lane, by_rank, &parts(Input)),
                 Self::Ring => ring::all_gather(lane, order, &Shares::segments(order)),
                 Self::Bruck => bruck::all_gather(lane, by_rank),
-                Self::TwoLevel(within, _) => levels(within).all_gather(lane),
+                Self::TwoLevel(within, across) => levels(within).all_gather(lane, across),
                 _ => return None,
             },
             ReduceScatter => match self {
                 Self::OneShot => direct::reduce_scatter(lane, by_rank, &parts(Input), result),
                 Self::Ring => ring::reduce_scatter(lane, order, &Shares::segments(order), result),
                 Self::Bruck => bruck::reduce_scatter(lane, by_rank),
-                Self::TwoLevel(within, _) => levels(within).reduce_scatter(lane),
+                Self::TwoLevel(within, across) => levels(within).reduce_scatter(lane, across),
                 _ => return None,
             },
             Gather => match self {

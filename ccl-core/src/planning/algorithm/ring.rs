@@ -14,37 +14,50 @@ pub(super) fn all_reduce(lane: &mut Lane, group: &Group, first: u32, own: Operan
 
 /// Each share starts at its owner's successor, is reduced at every hop, and ends in `result`.
 pub(super) fn reduce_scatter(lane: &mut Lane, group: &Group, shares: &Shares, result: Source) {
-    let (len, passing) = (group.len, group.link(group.ahead(1)).holding(Partial));
-    if let Some(Share { blocks, at }) = shares.of(group.behind(1)) {
-        lane.push(Step::copy(blocks, group.contribution(group.me, at), [passing.operand]));
+    reduce_hop(lane, group, shares, 1, result);
+    let (ring, parts) = (group.clone(), shares.clone());
+    lane.repeat(2..group.len, move |hop, lane| reduce_hop(lane, &ring, &parts, hop, result));
+    reduce_hop(lane, group, shares, group.len, result);
+}
+
+/// Adds this member's value to the share of the member `distance` places before it, from 1 on.
+pub(super) fn reduce_hop(
+    lane: &mut Lane,
+    group: &Group,
+    shares: &Shares,
+    distance: u32,
+    result: Source,
+) {
+    let Some(Share { blocks, at }) = shares.of(group.behind(distance)) else { return };
+    let (own, previous) = (group.contribution(group.me, at), group.behind(1));
+    let next = group.link(group.ahead(1));
+    if distance == 1 {
+        return lane.push(Step::copy(blocks, own, [next]));
     }
-    let (group, shares) = (group.clone(), shares.clone());
-    let add = move |distance, lane: &mut Lane, to: Source| {
-        let Some(Share { blocks, at }) = shares.of(group.behind(distance)) else { return };
-        let previous = group.behind(1);
-        let form = if distance == 2 { group.form(previous) } else { Partial };
-        let sources = [group.link(previous).holding(form), group.contribution(group.me, at)];
-        lane.push(Step::reduce(blocks, sources, [to.operand], to.form));
-    };
-    let pass_on = add.clone();
-    lane.repeat(2..len, move |distance, lane| pass_on(distance, lane, passing));
-    add(len, lane, result);
+    let form = if distance == 2 { group.form(previous) } else { Partial };
+    let to = if distance == group.len { result } else { next.holding(Partial) };
+    lane.push(Step::reduce(
+        blocks,
+        [group.link(previous).holding(form), own],
+        [to.operand],
+        to.form,
+    ));
 }
 
 /// Each share goes round from its owner, into every output.
 pub(super) fn all_gather(lane: &mut Lane, group: &Group, shares: &Shares) {
-    let (previous, next) = (group.link(group.behind(1)), group.link(group.ahead(1)));
-    if let Some(Share { blocks, at }) = shares.of(group.me) {
-        let output = (at != Output).then_some(Output);
-        lane.push(Step::copy(blocks, at.holding(Final), output.into_iter().chain([next])));
-    }
+    gather_hop(lane, group, shares, 0);
     let (group, shares) = (group.clone(), shares.clone());
-    lane.repeat(1..group.len, move |distance, lane| {
-        let Some(share) = shares.of(group.behind(distance)) else { return };
-        let onward = (distance + 1 < group.len).then_some(next);
-        let destinations = [Output].into_iter().chain(onward);
-        lane.push(Step::copy(share.blocks, previous.holding(Final), destinations));
-    });
+    lane.repeat(1..group.len, move |distance, lane| gather_hop(lane, &group, &shares, distance));
+}
+
+/// Keeps and passes on the share of the member `distance` places before this one, from 0 on.
+pub(super) fn gather_hop(lane: &mut Lane, group: &Group, shares: &Shares, distance: u32) {
+    let Some(Share { blocks, at }) = shares.of(group.behind(distance)) else { return };
+    let from = if distance == 0 { at } else { group.link(group.behind(1)) };
+    let output = (from != Output).then_some(Output);
+    let onward = (distance + 1 < group.len).then(|| group.link(group.ahead(1)));
+    lane.push(Step::copy(blocks, from.holding(Final), output.into_iter().chain(onward)));
 }
 
 /// Segments move down the chain to member 0, nearest first.

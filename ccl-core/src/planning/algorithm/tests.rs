@@ -39,7 +39,7 @@ fn two_level_algorithms_send_the_least_possible_between_hosts() {
     for topology in clusters() {
         let (ranks, others) = (topology.ranks() as u32, topology.hosts() as u32 - 1);
         let two_level = |it: &Algorithm| match it {
-            Algorithm::TwoLevel(_, across) => *across != Across::Doubling,
+            Algorithm::TwoLevel(_, across) => !matches!(across, Across::Doubling | Across::OneShot),
             _ => false,
         };
         // A segment must reach every other host, and an all-reduce must first leave each.

@@ -7,7 +7,7 @@ use super::group::{Group, Share, Shares};
 use super::tree::{Tree, both_ways, half_of_double};
 use super::{Across, Algorithm, Within, direct, recursive, ring};
 use crate::planning::schedule::Operand::{Input, Output, Scratch};
-use crate::planning::schedule::{Blocks, Lane, Operand, Source};
+use crate::planning::schedule::{Blocks, Lane, Operand, Source, Step};
 use crate::planning::topology::Placement;
 use crate::types::Form::{Final, Partial};
 
@@ -35,6 +35,8 @@ impl Across {
             Self::Halving => Algorithm::Halving,
             Self::Ring => Algorithm::Ring,
             Self::Tree => Algorithm::Tree,
+            Self::OneShot => Algorithm::OneShot,
+            Self::TwoShot => Algorithm::TwoShot,
         }
     }
 
@@ -44,7 +46,8 @@ impl Across {
             Self::Ring => (hosts, 1),
             Self::Tree => (2, 1),
             Self::Halving => (recursive::corners(hosts), recursive::corners(hosts) / 2),
-            Self::Doubling | Self::Binomial => (1, 1),
+            Self::TwoShot => (hosts, hosts),
+            Self::Doubling | Self::Binomial | Self::OneShot => (1, 1),
         }
     }
 }
@@ -96,6 +99,8 @@ impl TwoLevel {
                 Across::Ring => ring::all_reduce(&mut lane, rail, first, own),
                 Across::Halving => recursive::halving(&mut lane, rail, first, own),
                 Across::Doubling => recursive::doubling(&mut lane, rail, first, own),
+                Across::OneShot => direct::all_reduce(&mut lane, rail, first, own),
+                Across::TwoShot => direct::all_reduce_in_parts(&mut lane, rail, first, own),
                 _ => Tree::Binomial.all_reduce(&mut lane, rail, Blocks::one(first), own),
             }
         }
@@ -106,8 +111,30 @@ impl TwoLevel {
         alloc::vec![lane]
     }
 
-    /// The segment of a host's `i`th rank goes round rail `i`, and is then shared within each host.
-    pub fn all_gather(&self, lane: &mut Lane) {
+    /// The segment of a host's `i`th rank travels on rail `i`, and is shared within each host.
+    pub fn all_gather(&self, lane: &mut Lane, across: Across) {
+        let (this, hosts) = (self.clone(), self.placement.hosts());
+        let Some((rail, shares)) = self.carried(0, |_| Input).filter(|_| self.placement.is_even())
+        else {
+            return self.all_gather_in_passes(lane);
+        };
+        // Each segment is shared in the step in which it arrives.
+        lane.repeat(0..hosts, move |distance, lane| {
+            let host = rail.behind(distance);
+            let blocks = Blocks::one(rail.rank(host));
+            match (across, distance) {
+                (Across::Ring, _) => ring::gather_hop(lane, &rail, &shares, distance),
+                (_, 0) => {
+                    let everywhere = [Output].into_iter().chain(rail.others());
+                    lane.push(Step::copy(blocks, Input.holding(Final), everywhere));
+                }
+                _ => lane.push(Step::deliver(blocks, rail.link(host), Output)),
+            }
+            this.all_gather_locally(lane, &this.batch(host, Output));
+        });
+    }
+
+    fn all_gather_in_passes(&self, lane: &mut Lane) {
         let this = self.clone();
         lane.repeat(0..self.passes(), move |pass, lane| {
             if let Some((rail, shares)) = this.carried(pass, |_| Input) {
@@ -121,7 +148,33 @@ impl TwoLevel {
     }
 
     /// The all-gather run backwards, with each host's sums in scratch.
-    pub fn reduce_scatter(&self, lane: &mut Lane) {
+    pub fn reduce_scatter(&self, lane: &mut Lane, across: Across) {
+        let (this, hosts) = (self.clone(), self.placement.hosts());
+        let (sum, result) = (Scratch(0), Output.holding(Final));
+        let Some((rail, shares)) =
+            self.carried(0, move |_| sum).filter(|_| self.placement.is_even())
+        else {
+            return self.reduce_scatter_in_passes(lane);
+        };
+        // Each host's sum leaves as soon as it is made, and this host's own comes last.
+        lane.repeat(1..hosts + 1, move |distance, lane| {
+            let host = rail.behind(distance);
+            let to = match across {
+                Across::Ring if distance == 1 => rail.link(rail.ahead(1)),
+                Across::OneShot if distance < hosts => rail.link(host),
+                _ => sum,
+            };
+            this.reduce_scatter_locally(lane, &this.batch(host, Input), to.holding(Partial));
+            if to == sum && across == Across::Ring {
+                ring::reduce_hop(lane, &rail, &shares, distance, result);
+            } else if to == sum {
+                let sums = direct::contributions(&rail, sum);
+                lane.push(Step::reduce(Blocks::one(this.rank), sums, [Output], Final));
+            }
+        });
+    }
+
+    fn reduce_scatter_in_passes(&self, lane: &mut Lane) {
         let (this, hosts) = (self.clone(), self.placement.hosts());
         lane.repeat(0..self.passes() * hosts, move |slot, lane| {
             this.reduce_scatter_locally(
@@ -141,12 +194,64 @@ impl TwoLevel {
     }
 
     pub fn broadcast(&self, lane: &mut Lane, root: u32, across: Tree) {
+        if self.within == Within::Direct {
+            return self.broadcast_in_slices(lane, root, across);
+        }
         let (local, rail) = self.rooted_at(root);
         rail.iter().for_each(|rail| across.broadcast(lane, rail, Blocks::one(0), Input));
         self.local_tree().broadcast(lane, &local, Blocks::one(0), Output);
     }
 
+    /// Slice `i` goes from the root to its host's `i`th rank, and down rail `i`. Each host's ranks
+    /// then share their slices.
+    fn broadcast_in_slices(&self, lane: &mut Lane, root: u32, across: Tree) {
+        let (local, (host, index)) = (&self.local, self.placement.locate(root));
+        let is_with_root = self.placement.host[self.rank as usize] == host;
+        if self.rank == root {
+            direct::distribute(lane, local, &self.slices(Input));
+        }
+        if let Some(Share { blocks, .. }) = self.slices(Input).of(local.me) {
+            let own = if self.rank == root || !is_with_root { Input } else { local.link(index) };
+            across.broadcast(lane, &self.rail(local.me).starting_at(host), blocks, own);
+            let lacks = |peer: &Operand| !is_with_root || *peer != local.link(index);
+            let step = Step::copy(blocks, Output.holding(Final), local.others().filter(lacks));
+            if !step.destinations.is_empty() {
+                lane.push(step);
+            }
+        }
+        if self.rank == root {
+            let others = (0..self.placement.fewest).filter(|slice| *slice != index);
+            others.for_each(|slice| lane.push(Step::deliver(Blocks::one(slice), Input, Output)));
+        } else {
+            direct::collect(lane, local, &self.slices(Output));
+        }
+    }
+
+    /// The broadcast in slices, run backwards.
+    fn reduce_in_slices(&self, lane: &mut Lane, root: u32, across: Tree) {
+        let (local, (host, index)) = (&self.local, self.placement.locate(root));
+        let (slices, sum) = (self.slices(Input), Scratch(0));
+        self.reduce_scatter_locally(lane, &slices, sum.holding(Partial));
+        if let Some(Share { blocks, .. }) = slices.of(local.me) {
+            let rail = self.rail(local.me).starting_at(host);
+            let to = if self.rank == root || rail.me != 0 { Output } else { local.link(index) };
+            across.reduce(lane, &rail, blocks, self.host_value(sum), to.holding(Final));
+        }
+        if self.rank == root {
+            direct::collect(lane, local, &slices);
+        }
+    }
+
+    /// One block for each of as many ranks as every host has.
+    fn slices(&self, at: Operand) -> Shares {
+        let slices = self.placement.fewest;
+        Shares::new(move |slice| (slice < slices).then(|| Share { blocks: Blocks::one(slice), at }))
+    }
+
     pub fn reduce(&self, lane: &mut Lane, root: u32, across: Tree) {
+        if self.within == Within::Direct {
+            return self.reduce_in_slices(lane, root, across);
+        }
         let ((local, rail), blocks, sum) = (self.rooted_at(root), Blocks::one(0), Scratch(0));
         if local.len > 1 {
             self.local_tree().reduce(lane, &local, blocks, Input, sum.holding(Partial));

@@ -37,10 +37,10 @@ impl Linear {
 pub(super) struct Medium {
     /// The part of the latency in which neither end is busy.
     pub wait: u128,
-    overhead: u128,
-    per_kib: u128,
+    pub overhead: u128,
+    pub per_kib: u128,
     /// For links between hosts, how many of them one host can drive at full speed.
-    nics: Option<u128>,
+    pub nics: Option<u128>,
     /// Whether each stripe has a processor of its own, as thread blocks do.
     is_parallel: bool,
 }
@@ -55,10 +55,17 @@ pub(super) struct Media {
     pub across: Medium,
     /// For each source of a reduction.
     pub fold_per_kib: u128,
+    /// How many partners of a pairwise exchange the executor serves together.
+    pub partners: u32,
 }
 
 impl Media {
     pub fn new(topology: &Topology) -> Self {
+        Self::with_links(topology, topology.within())
+    }
+
+    /// With `within` in place of the topology's links within hosts.
+    pub fn with_links(topology: &Topology, within: LinkCost) -> Self {
         let switches = u128::from(SWITCH_NS) * 1000 * (topology.ranks_per_core() as u128 - 1);
         let medium = |cost: LinkCost, nics| Medium {
             wait: u128::from(cost.latency_ns.saturating_sub(cost.overhead_ns.saturating_mul(2)))
@@ -69,7 +76,6 @@ impl Media {
             nics,
             is_parallel: cost.class <= LinkClass::Pcie,
         };
-        let within = topology.within();
         let local = |class: LinkClass, is_ring: bool| {
             // In a partial mesh, `within` is the cost of the pairs that have no NVLink.
             let is_faster = class <= LinkClass::NvLink && within.class > LinkClass::NvLink;
@@ -85,6 +91,7 @@ impl Media {
         Self {
             any: local(within.class, false),
             ring,
+            partners: 1,
             fold_per_kib: ring.per_kib / u128::from(FOLD_SPEEDUP),
             cube: local(topology.cube_class, false),
             across: medium(topology.across(), Some(topology.nics_per_host() as u128)),
@@ -192,9 +199,6 @@ impl CostSum {
     }
 
     pub fn add(&mut self, phase: Phase) {
-        if phase.fan == 0 || phase.repeats == 0 {
-            return;
-        }
         let Medium { mut wait, mut overhead, mut per_kib, nics, is_parallel } = phase.medium;
         let [fan, span, repeats] = [phase.fan, phase.span, phase.repeats].map(u128::from);
         // Processors move the bytes within a host, and each end of a link does half the work.

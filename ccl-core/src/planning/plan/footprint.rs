@@ -1,13 +1,15 @@
 //! The most resources that an algorithm needs on any rank, computed without building a schedule.
 
-use crate::planning::algorithm::{Algorithm, Within, corners};
+use crate::planning::algorithm::{Across, Algorithm, Within, corners};
 use crate::planning::topology::Topology;
 use crate::types::Collective;
 
 /// Upper bounds over all ranks and roots.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Footprint {
+    /// The blocks in one message, and in one that goes to another host.
     pub span: u32,
+    pub far_span: u32,
     pub scratch_slots: u32,
     /// Peers on the rank's own host.
     pub near_peers: u32,
@@ -33,6 +35,7 @@ impl Footprint {
             AllGather => (if algorithm == Bruck { ranks / 2 } else { 1 }, 0, passes),
             ReduceScatter => match algorithm {
                 Bruck => (ranks / 2, ranks / 2, passes),
+                TwoLevel(..) if placement.is_even() => (1, 1, 1),
                 TwoLevel(..) => (1, passes * hosts, passes),
                 _ => (1, 0, passes),
             },
@@ -53,6 +56,7 @@ impl Footprint {
             _ => (peers(algorithm, ranks), peers(algorithm, ranks)),
         };
         let (near_peers, far_peers) = (near.min(most - 1), far.min(ranks - placement.fewest));
-        Self { span, scratch_slots, near_peers, far_peers }
+        let far_span = if matches!(algorithm, TwoLevel(_, Across::TwoShot)) { 1 } else { span };
+        Self { span, far_span, scratch_slots, near_peers, far_peers }
     }
 }

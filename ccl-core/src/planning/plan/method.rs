@@ -1,7 +1,10 @@
 //! One algorithm for one collective, prepared so that planning a call is a little arithmetic.
 
+use alloc::boxed::Box;
+
 use super::cost::{CACHED_BYTES, Estimate, Media};
 use super::footprint::Footprint;
+use super::gpu::{GpuLimits, GpuModel};
 use super::{Plan, phases};
 use crate::planning::algorithm::Algorithm;
 use crate::planning::topology::Topology;
@@ -28,6 +31,18 @@ pub(super) struct Method {
     pub algorithm: Algorithm,
     /// Whether it keeps within the limits on peers.
     pub has_few_peers: bool,
+    model: Model,
+}
+
+#[derive(Clone, Debug)]
+enum Model {
+    Host(HostModel),
+    Gpu(Box<GpuModel>),
+}
+
+#[derive(Clone, Debug)]
+struct HostModel {
+    algorithm: Algorithm,
     /// For segments that fit in the cache, and for longer ones.
     estimates: [Estimate; 2],
     parts: usize,
@@ -42,20 +57,48 @@ impl Method {
         algorithm: Algorithm,
         collective: Collective,
         topology: &Topology,
-        media: &Media,
+        gpu: Option<&GpuLimits>,
     ) -> Option<Self> {
         if !algorithm.applies(collective, topology) {
             return None;
         }
-        let Footprint { span, scratch_slots, near_peers, far_peers } =
+        let footprint @ Footprint { near_peers, far_peers, .. } =
+            Footprint::of(algorithm, collective, topology);
+        let has_few_peers = network_peers(footprint, topology) <= MAX_NETWORK_LINKS
+            && near_peers + far_peers <= MAX_PEERS;
+        let model = match gpu {
+            Some(gpu) => Model::Gpu(GpuModel::new(algorithm, collective, topology, gpu)?.into()),
+            None => Model::Host(HostModel::new(algorithm, collective, topology)?),
+        };
+        Some(Self { algorithm, has_few_peers, model })
+    }
+
+    /// The plan for segments of `bytes`, and its time in picoseconds.
+    #[inline]
+    pub fn plan(&self, bytes: usize) -> (Plan, u128) {
+        match &self.model {
+            Model::Host(model) => model.plan(bytes),
+            Model::Gpu(model) => model.plan(bytes),
+        }
+    }
+}
+
+fn network_peers(footprint: Footprint, topology: &Topology) -> u32 {
+    let on_network = |cost: LinkCost, peers| u32::from(cost.class == LinkClass::Network) * peers;
+    on_network(topology.within(), footprint.near_peers)
+        + on_network(topology.across(), footprint.far_peers)
+}
+
+impl HostModel {
+    fn new(algorithm: Algorithm, collective: Collective, topology: &Topology) -> Option<Self> {
+        let media = Media::new(topology);
+        let footprint @ Footprint { span, scratch_slots, near_peers, far_peers, .. } =
             Footprint::of(algorithm, collective, topology);
         let (within, across) = (topology.within(), topology.across());
         let slowest = if far_peers > 0 { across } else { within };
         let other = if near_peers > 0 { within } else { slowest };
 
-        let on_network =
-            |cost: LinkCost, peers| u32::from(cost.class == LinkClass::Network) * peers;
-        let network_peers = on_network(within, near_peers) + on_network(across, far_peers);
+        let network_peers = network_peers(footprint, topology);
         // Executors keep one channel for sends and receives.
         let most_stripes = u32::from(slowest.stripes.max(other.stripes))
             .min(((u8::MAX - 1) / algorithm.channels()).into())
@@ -72,9 +115,7 @@ impl Method {
 
         (largest_chunk >= CHUNK_ALIGN).then(|| Self {
             algorithm,
-            has_few_peers: network_peers <= MAX_NETWORK_LINKS
-                && near_peers + far_peers <= MAX_PEERS,
-            estimates: [media.in_cache(), *media]
+            estimates: [media.in_cache(), media]
                 .map(|it| phases::estimate(algorithm, collective, topology, &it)),
             parts: algorithm.parts(collective, topology) as usize,
             largest_chunk: largest_chunk / CHUNK_ALIGN * CHUNK_ALIGN,
@@ -83,9 +124,8 @@ impl Method {
         })
     }
 
-    /// The plan for segments of `bytes`, and its time in picoseconds.
     #[inline]
-    pub fn plan(&self, bytes: usize) -> (Plan, u128) {
+    fn plan(&self, bytes: usize) -> (Plan, u128) {
         let block = if self.parts == 1 { bytes } else { bytes.div_ceil(self.parts) };
         let estimate = &self.estimates[usize::from(bytes > CACHED_BYTES)];
         let mut chunk = self.largest_chunk;
@@ -98,7 +138,6 @@ impl Method {
         }
         let rounds = if block <= chunk { 1 } else { block.div_ceil(chunk) };
         let stripes = rounds.min(self.most_stripes);
-        let plan = Plan { algorithm: self.algorithm, chunk_bytes: chunk, stripes: stripes as u8 };
-        (plan, estimate.time(block, chunk, rounds, stripes))
+        (Plan::new(self.algorithm, chunk, stripes), estimate.time(block, chunk, rounds, stripes))
     }
 }

@@ -3,6 +3,8 @@
 
 mod cost;
 mod footprint;
+#[doc(hidden)]
+pub mod gpu;
 mod method;
 mod phases;
 #[cfg(test)]
@@ -16,9 +18,9 @@ use core::time::Duration;
 use crate::planning::algorithm::Algorithm;
 use crate::planning::topology::Topology;
 use crate::types::{CHUNK_ALIGN, Call, Collective, Counts, Op};
-use cost::Media;
 #[doc(hidden)]
 pub use cost::{FOLD_SPEEDUP, SWITCH_NS};
+use gpu::GpuLimits;
 use method::Method;
 pub use tuning::{Rule, Tuning};
 
@@ -39,6 +41,33 @@ pub struct Plan {
     /// rounds `c`, `c + stripes` and so on, on links of its own.
     #[doc(alias("channels", "nChannels"))]
     pub stripes: u8,
+    /// How a GPU signals that data has arrived. On hosts it is always [`Protocol::Simple`].
+    pub protocol: Protocol,
+    /// The thread blocks of a GPU's launch, each of which takes a piece of every chunk. On hosts
+    /// it is 0.
+    #[doc(alias = "CTAs")]
+    pub blocks: u8,
+    /// Whether a GPU runs a fused kernel, and not the interpreter.
+    #[doc(hidden)]
+    pub is_fused: bool,
+}
+
+impl Plan {
+    fn new(algorithm: Algorithm, chunk_bytes: usize, stripes: usize) -> Self {
+        let (stripes, protocol) = (stripes as u8, Protocol::Simple);
+        Self { algorithm, chunk_bytes, stripes, protocol, blocks: 0, is_fused: false }
+    }
+}
+
+/// How a GPU signals that data has arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[doc(alias = "NCCL_PROTO")]
+pub enum Protocol {
+    /// Flags inside the data. That doubles the bytes, and saves a fence or the wait for the proxy.
+    Ll,
+    /// Plain data, and then a signal.
+    Simple,
 }
 
 /// One of the plans that a call could have.
@@ -62,13 +91,43 @@ pub struct Planner {
     /// The tuning rules for this topology, sorted by size.
     rules: Vec<Rule>,
     is_reproducible: bool,
+    gpu: Option<GpuLimits>,
 }
 
 impl Planner {
     /// A planner that may use every algorithm.
     pub fn new(topology: Arc<Topology>) -> Self {
-        let methods = Collective::ALL.iter().map(|&it| methods(it, &topology)).collect();
-        Self { methods, topology, rules: Vec::new(), is_reproducible: false }
+        Self::with_limits(topology, None)
+    }
+
+    /// The same for GPUs with up to `blocks` blocks in a launch. `allows_ll` says which
+    /// collectives may use the LL protocol.
+    #[doc(hidden)]
+    pub fn for_gpus(
+        topology: Arc<Topology>,
+        blocks: usize,
+        allows_ll: impl Fn(Collective) -> bool,
+    ) -> Self {
+        let limits = GpuLimits::new(&topology, blocks, allows_ll);
+        Self::with_limits(topology, Some(limits))
+    }
+
+    /// What its GPUs have, unless it plans for hosts.
+    #[doc(hidden)]
+    pub fn gpu_limits(&self) -> Option<&GpuLimits> {
+        self.gpu.as_ref()
+    }
+
+    /// The same planner without its restrictions and rules.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn unrestricted(&self) -> Self {
+        Self::with_limits(self.topology.clone(), self.gpu)
+    }
+
+    fn with_limits(topology: Arc<Topology>, gpu: Option<GpuLimits>) -> Self {
+        let methods = Collective::ALL.iter().map(|&it| methods(it, &topology, gpu)).collect();
+        Self { methods, topology, rules: Vec::new(), is_reproducible: false, gpu }
     }
 
     /// Reduces each element by one fixed tree over the ranks, whatever the size and the placement.
@@ -81,7 +140,7 @@ impl Planner {
         for &collective in Collective::ALL.iter().filter(|it| it.reduces()) {
             let allowed = &mut self.methods[collective as usize];
             if !allowed.iter().any(is_fixed) {
-                *allowed = methods(collective, &self.topology);
+                *allowed = methods(collective, &self.topology, self.gpu);
             }
             allowed.retain(|it| is_fixed(it) || it.algorithm.reduces_in_subtrees(&self.topology));
         }
@@ -129,6 +188,9 @@ impl Planner {
     /// The plan for `call`, which has passed [`Call::check`]. Sends and receives have no schedule,
     /// and only the chunk size of their plan means anything.
     pub fn plan(&self, call: &Call) -> Plan {
+        if let Some(plan) = self.fused(call) {
+            return plan;
+        }
         let (mut methods, bytes) = (self.allowed(call).peekable(), segment_bytes(call));
         if let Some(method) = self.chosen_by_rule(call, bytes) {
             return method.plan(bytes).0;
@@ -141,9 +203,13 @@ impl Planner {
 
     /// Every plan that `call` could have, starting with the one that it gets.
     pub fn candidates(&self, call: &Call) -> Vec<Candidate> {
-        let timed = |method: &Method| (!method.has_few_peers, method.plan(segment_bytes(call)));
-        let mut plans: Vec<_> = self.allowed(call).map(timed).collect();
         let chosen = self.plan(call);
+        let timed = |method: &Method| match chosen.is_fused && method.algorithm == chosen.algorithm
+        {
+            true => (false, (chosen, gpu::fused::time(chosen, call, &self.topology))),
+            false => (!method.has_few_peers, method.plan(segment_bytes(call))),
+        };
+        let mut plans: Vec<_> = self.allowed(call).map(timed).collect();
         plans.sort_by_key(|&(has_many_peers, (plan, time))| (plan != chosen, has_many_peers, time));
         let candidate = |(has_many_peers, (plan, time)): (bool, (Plan, u128))| {
             let time = Duration::from_nanos((time / 1000).try_into().unwrap_or(u64::MAX));
@@ -163,6 +229,17 @@ impl Planner {
         })
     }
 
+    /// The plan for `call`, if a GPU runs it in a fused kernel. That takes no search.
+    #[doc(hidden)]
+    #[inline]
+    pub fn fused(&self, call: &Call) -> Option<Plan> {
+        let limits = self.gpu.as_ref().filter(|it| it.local.ll_slot_bytes > 0)?;
+        let methods = &self.methods[call.collective as usize];
+        let has = |algorithm| methods.iter().any(|it| it.algorithm == algorithm);
+        let shots = [Algorithm::OneShot, Algorithm::TwoShot].map(has);
+        gpu::fused::plan(call, limits, self.topology.ranks(), shots)
+    }
+
     fn allowed(&self, call: &Call) -> impl Iterator<Item = &Method> {
         // Narrow floats would be rounded at the top of each subtree, and not just once.
         let is_exact = call.data_type.size() >= 4 && matches!(call.op, Op::Sum | Op::Avg);
@@ -180,14 +257,13 @@ impl Planner {
     fn transfer(&self) -> Plan {
         let limit = self.topology.within().max_message.min(self.topology.across().max_message);
         let chunk_bytes = (limit as usize / CHUNK_ALIGN).max(1) * CHUNK_ALIGN;
-        Plan { algorithm: Algorithm::OneShot, chunk_bytes, stripes: 1 }
+        Plan::new(Algorithm::OneShot, chunk_bytes, 1)
     }
 }
 
 /// The ways to run `collective`, with those within the peer limits first.
-fn methods(collective: Collective, topology: &Topology) -> Vec<Method> {
-    let media = Media::new(topology);
-    let method = |algorithm| Method::new(algorithm, collective, topology, &media);
+fn methods(collective: Collective, topology: &Topology, gpu: Option<GpuLimits>) -> Vec<Method> {
+    let method = |algorithm| Method::new(algorithm, collective, topology, gpu.as_ref());
     let mut methods: Vec<_> = Algorithm::all().filter_map(method).collect();
     methods.sort_by_key(|method| !method.has_few_peers);
     methods

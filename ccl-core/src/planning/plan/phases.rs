@@ -1,5 +1,7 @@
 //! Each algorithm as a list of phases for the cost model. All hosts count as the fullest one.
 
+use alloc::vec::Vec;
+
 use super::cost::{CostSum, Estimate, Flow, Media, Medium, Phase};
 use crate::planning::algorithm::{Across, Algorithm, Within, corners, powers_below};
 use crate::planning::topology::Topology;
@@ -19,7 +21,7 @@ struct Level {
 
 struct Model<'a> {
     media: &'a Media,
-    sum: CostSum,
+    phases: Vec<Phase>,
     /// Whether the phases being added reduce, and the blocks in each of their messages.
     folds: bool,
     span: u32,
@@ -31,20 +33,36 @@ pub(super) fn estimate(
     topology: &Topology,
     media: &Media,
 ) -> Estimate {
-    let mut model = Model { media, sum: CostSum::new(media), folds: collective.reduces(), span: 1 };
+    let mut sum = CostSum::new(media);
+    list(algorithm, collective, topology, media).into_iter().for_each(|phase| sum.add(phase));
+    sum.finish(flow(algorithm, collective, topology), topology)
+}
+
+pub(super) fn list(
+    algorithm: Algorithm,
+    collective: Collective,
+    topology: &Topology,
+    media: &Media,
+) -> Vec<Phase> {
+    let mut model = Model { media, phases: Vec::new(), folds: collective.reduces(), span: 1 };
     match algorithm {
         Algorithm::TwoLevel(within, across) => {
             model.two_level(within, across, collective, topology)
         }
         _ => model.flat(algorithm, collective, topology),
     }
+    model.phases.retain(|phase| phase.fan > 0 && phase.repeats > 0);
+    model.phases
+}
+
+pub(super) fn flow(algorithm: Algorithm, collective: Collective, topology: &Topology) -> Flow {
     let pipelined = match algorithm {
         // Ranks that share a core cannot keep four lanes busy.
         Algorithm::Tree | Algorithm::TwoLevel(_, Across::Tree) => topology.ranks_per_core() == 1,
         Algorithm::TwoShot => false,
         _ => collective.is_rooted(),
     };
-    model.sum.finish(if pipelined { Flow::Pipelined } else { Flow::Lockstep }, topology)
+    if pipelined { Flow::Pipelined } else { Flow::Lockstep }
 }
 
 impl Model<'_> {
@@ -126,20 +144,27 @@ impl Model<'_> {
         };
         match collective {
             Broadcast | Reduce => {
-                if within == Within::Ring {
-                    self.chain(local, 1)
-                } else {
-                    self.star(local, 1)
+                match within {
+                    Within::Star => self.star(local, 1),
+                    Within::Ring => self.chain(local, 1),
+                    Within::Direct => {
+                        self.star(local, 1);
+                        self.direct(local, 1);
+                    }
                 }
-                if across == Across::Ring {
-                    self.chain(rails(1), 1)
-                } else {
-                    self.binomial(rails(1), false)
+                let rails = rails(if within == Within::Direct { placement.fewest } else { 1 });
+                match across {
+                    Across::Ring => self.chain(rails, 1),
+                    Across::OneShot => self.star(rails, 1),
+                    _ => self.binomial(rails, false),
                 }
             }
             AllGather | ReduceScatter => {
                 spread(self, hosts);
-                self.ring(rails(placement.fewest), most.div_ceil(placement.fewest));
+                match across {
+                    Across::OneShot => self.direct(rails(most), 1),
+                    _ => self.ring(rails(placement.fewest), most.div_ceil(placement.fewest)),
+                }
             }
             Gather | Scatter | AllToAll | Send | Receive => {
                 unreachable!("no two-level algorithm applies to {collective}")
@@ -156,11 +181,14 @@ impl Model<'_> {
                         Across::Halving => model.halving(rails),
                         Across::Binomial => model.binomial(rails, false),
                         Across::Tree => model.double_tree(rails),
-                        Across::Doubling => {}
+                        Across::TwoShot => model.direct(rails, 1),
+                        Across::Doubling | Across::OneShot => {}
                     }
                 });
-                if across == Across::Doubling {
-                    self.doubling(rails);
+                match across {
+                    Across::Doubling => self.doubling(rails),
+                    Across::OneShot => self.direct(rails, 1),
+                    _ => {}
                 }
             }
         }
@@ -220,7 +248,7 @@ impl Model<'_> {
 
     fn direct(&mut self, level: Level, times: u32) {
         for (medium, fan) in self.peers(level) {
-            self.sum.add(Phase {
+            self.phases.push(Phase {
                 repeats: times,
                 turns: times,
                 ..self.exchange(level, medium, fan)
@@ -230,7 +258,7 @@ impl Model<'_> {
 
     fn star(&mut self, level: Level, times: u32) {
         for (medium, fan) in self.peers(level) {
-            self.sum.add(Phase {
+            self.phases.push(Phase {
                 repeats: times,
                 turns: times,
                 ..self.one_way(level, medium, fan)
@@ -240,8 +268,10 @@ impl Model<'_> {
 
     fn pairwise(&mut self, level: Level) {
         let remote = level.size - level.together;
-        for (medium, turns) in [(self.media.any, level.together - 1), (self.media.across, remote)] {
-            self.sum.add(Phase { repeats: turns, turns, ..self.exchange(level, medium, 1) });
+        for (medium, peers) in [(self.media.any, level.together - 1), (self.media.across, remote)] {
+            let fan = self.media.partners.min(peers);
+            let turns = peers.div_ceil(fan.max(1));
+            self.phases.push(Phase { repeats: turns, turns, ..self.exchange(level, medium, fan) });
         }
     }
 
@@ -252,7 +282,12 @@ impl Model<'_> {
         let waits = medium.wait * u128::from(hosts) + near.wait * u128::from(level.size - hosts);
         medium.wait = waits / u128::from(level.size);
         let (turns, per_host) = (laps * (level.size - 1), level.groups_per_host.into());
-        self.sum.add(Phase { repeats: turns, turns, per_host, ..self.exchange(level, medium, 1) });
+        self.phases.push(Phase {
+            repeats: turns,
+            turns,
+            per_host,
+            ..self.exchange(level, medium, 1)
+        });
     }
 
     /// The first link carries `turns` messages in each round.
@@ -263,7 +298,7 @@ impl Model<'_> {
         {
             let hop = self.one_way(level, medium, 1);
             let in_job = hop.in_job * u64::from(turns.div_ceil(2));
-            self.sum.add(Phase { duplex: level.size > 2, repeats, turns, in_job, ..hop });
+            self.phases.push(Phase { duplex: level.size > 2, repeats, turns, in_job, ..hop });
         }
     }
 
@@ -274,7 +309,7 @@ impl Model<'_> {
             let hop = self.one_way(level, self.at(level, distance, near), 1);
             let span = if grows { distance.min(level.size - distance) } else { 1 };
             let in_job = hop.in_job * u64::from((level.size + distance - 1) / (2 * distance));
-            self.sum.add(Phase { span, in_job, ..hop });
+            self.phases.push(Phase { span, in_job, ..hop });
         }
     }
 
@@ -287,14 +322,14 @@ impl Model<'_> {
             let in_job = hop.in_job * u64::from(level.size - 1) / u64::from(depth);
             // Tree edges span all distances, so a host's ranks have about two edges to other hosts.
             let per_host = hop.per_host * u64::from(level.together.min(2));
-            self.sum.add(Phase { duplex: true, repeats, in_job, per_host, ..hop });
+            self.phases.push(Phase { duplex: true, repeats, in_job, per_host, ..hop });
         }
     }
 
     fn doubling(&mut self, level: Level) {
         self.reduce_then_copy(|model| model.spare_members(level, 1));
         for distance in powers_below(corners(level.size)) {
-            self.sum.add(self.exchange(level, self.at(level, distance, self.media.cube), 1));
+            self.phases.push(self.exchange(level, self.at(level, distance, self.media.cube), 1));
         }
     }
 
@@ -303,7 +338,8 @@ impl Model<'_> {
         self.spare_members(level, corners);
         for distance in powers_below(corners) {
             let medium = self.at(level, distance, self.media.cube);
-            self.sum.add(Phase { span: corners / distance / 2, ..self.exchange(level, medium, 1) });
+            self.phases
+                .push(Phase { span: corners / distance / 2, ..self.exchange(level, medium, 1) });
         }
     }
 
@@ -311,7 +347,7 @@ impl Model<'_> {
     fn spare_members(&mut self, level: Level, span: u32) {
         let spare = level.size - corners(level.size);
         let hop = self.one_way(level, self.at(level, 1, self.media.cube), spare.min(1));
-        self.sum.add(Phase { span, in_job: hop.in_job * u64::from(spare), ..hop });
+        self.phases.push(Phase { span, in_job: hop.in_job * u64::from(spare), ..hop });
     }
 
     fn bruck(&mut self, level: Level) {
@@ -319,7 +355,7 @@ impl Model<'_> {
         for distance in powers_below(level.size) {
             let span = distance.min(level.size - distance);
             let per_host = u64::from(level.together.min(distance) * level.groups_per_host);
-            self.sum.add(Phase { span, per_host, ..self.exchange(level, medium, 1) });
+            self.phases.push(Phase { span, per_host, ..self.exchange(level, medium, 1) });
         }
     }
 }

@@ -85,6 +85,11 @@ impl Placement {
         self.host.is_sorted()
     }
 
+    /// Whether all hosts have equally many ranks.
+    pub fn is_even(&self) -> bool {
+        self.fewest == self.most
+    }
+
     /// Whether there are both links within hosts and links between them.
     pub fn has_two_levels(&self) -> bool {
         self.hosts() > 1 && self.most > 1
