@@ -9,7 +9,6 @@ using u64 = unsigned long long;
 
 constexpr u32 WARP = 32;
 constexpr u32 MAX_THREADS = 512;
-constexpr u32 INTERPRETER_THREADS = MAX_THREADS - WARP;
 constexpr u32 LL_THREADS = 512;
 constexpr u32 MAX_BLOCKS = 64;
 constexpr u32 SIMPLE_TEAMS = 2;
@@ -20,8 +19,6 @@ constexpr u32 CREDIT_BYTES = 64;
 constexpr u32 HANDSHAKE_BYTES = 128;
 constexpr u32 BARRIER_BYTES = 32;
 constexpr u32 CHUNK_ALIGN = 64;
-constexpr u32 ON_DEVICE_BYTES = 32 << 10;
-constexpr u32 BROKEN_LINK = ~0u;
 constexpr u32 INLINE_PROGRAM_BYTES = 1792;
 constexpr u32 SHORT_PROGRAM_BYTES = 416;
 constexpr u32 LL_CHUNK_BYTES = 4096;
@@ -29,6 +26,12 @@ constexpr u32 LL_QUEUES = 16;
 constexpr u32 BULK_DEPTH = 2;
 constexpr u32 UPLOAD_BYTES = 4032;
 constexpr u32 BUFFER_REF_BYTES = 16;
+constexpr u32 CURSOR_BYTES = 32;
+constexpr u32 MAX_DEPTH = 4;
+constexpr u32 QUEUE_ENDS = 1 << 17;
+constexpr u32 DOORBELL_GROUP = 64;
+constexpr u32 REQUEST_LENGTH_BITS = 21;
+constexpr u32 REQUEST_ADDRESS_BITS = 22;
 
 struct Signature {
   u32 sequence;
@@ -36,7 +39,7 @@ struct Signature {
   u64 count;
 };
 
-enum Fault : u32 { NO_FAULT, STOPPED, MISMATCH, PEER_EXITED, PEER_FAILED, TIMED_OUT, LINK_FAILED };
+enum Fault : u32 { NO_FAULT, STOPPED, MISMATCH, PEER_EXITED, PEER_FAILED, TIMED_OUT };
 
 // One bit for each rank follows, which is set once that rank has left.
 struct Status {
@@ -59,12 +62,34 @@ struct LocalPeer {
   u64 rank;
 };
 
+struct alignas(8) QueueCounters {
+  u32 slots;
+  u32 messages;
+};
+
+struct QueueState {
+  QueueCounters counters;
+  u16 clean[MAX_DEPTH];
+  u32 arrivals[MAX_DEPTH];
+  u32 relayed;
+  u32 closed;
+};
+
+struct QueueControl {
+  u64 requests[MAX_DEPTH];
+  u32 wanted;
+  u32 unused[7];
+  u64 progress;
+  u64 padding[7];
+};
+
 // The local peers follow.
 struct State {
   u32 failed;
   u32 blocks_ended;
   Status* status;
-  u32* queue_counters;
+  QueueState* queues;
+  u32* doorbells;
   u32* failed_peer;
   char* ll;
   u32 ll_bytes;
@@ -132,7 +157,7 @@ struct Fused {
   Span receive[FUSED_RANKS];
 };
 
-enum Access : u32 { PRIVATE, READABLE, WRITABLE, ON_DEVICE };
+enum Access : u32 { PRIVATE, READABLE, WRITABLE };
 
 struct Offer {
   char* source;
@@ -150,15 +175,16 @@ struct Simple {
   Offer offers[FUSED_RANKS];
 };
 
+enum LinkFlag : u16 { SENDER = 1, PROXIED = 2, POLLED = 4, ON_DEMAND = 8, EXACT = 16, RINGS = 32 };
+
 struct Link {
   char* ring;
   char* credits;
-  u64 device_offset;
   u32 counters;
   u32 peer;
   u32 slot_bytes;
   u16 depth;
-  u16 proxied;
+  u16 flags;
 };
 
 template <u32 INLINE_BYTES>
@@ -168,30 +194,38 @@ struct Program {
   alignas(8) char bytes[INLINE_BYTES];
 };
 
-enum Location : u8 { INPUT, OUTPUT, SCRATCH, INCOMING, OUTGOING };
+enum Location : u8 { INPUT, OUTPUT, SCRATCH, LINK };
 enum Form : u8 { RAW, PARTIAL, FINAL };
 
 struct Operand {
   u32 index;
   Location location;
   Form form;
-  u16 unused;
+  u16 step;
 };
 
 struct Step {
   u32 operands;
   u32 block;
-  u32 span;
   u16 sources;
   u16 destinations;
   Form result;
   Location side;
-  u8 unused[6];
+  u16 unused;
+};
+
+struct Stage {
+  u32 first_step;
+  u32 first_operand;
+  u32 span;
+  u16 operands;
+  u8 steps;
+  u8 tile_shift;
 };
 
 struct Lane {
-  u32 first_step;
-  u32 steps;
+  u32 first_stage;
+  u32 stages;
   u32 first_link;
   u32 links;
 };
@@ -200,21 +234,27 @@ struct Interpreted {
   Collective call;
   char* buffers[2];
   char* scratch;
-  u64 segment_bytes;
+  u64 block_bytes;
+  u64 end;
   u64 rounds;
   u32 ends[2];
-  u32 per_rank[2];
+  u32 has_all_blocks[2];
   u32 lane_scratch_bytes;
   u32 chunk_bytes;
-  u32 parts;
+  u32 piece_bytes;
+  u32 prefetch_bytes;
   u32 blocks;
   u32 lanes;
+  u32 stripes;
+  u32 passes;
   u32 team_threads;
   u32 widest_step;
+  u32 most_links;
+  u32 stages_at;
   u32 steps_at;
   u32 operands_at;
   u32 links_at;
-  u64 pair_element_bytes;
+  u32 pair_element_bytes;
   Program<INLINE_PROGRAM_BYTES> program;
 };
 
@@ -225,6 +265,7 @@ struct Message {
   u32 shape;
   u32 chunk_bytes;
   u64 count;
+  u64 is_ll;
 };
 
 enum Direction : u16 { SENDS, RECEIVES, TO_SELF };
@@ -236,7 +277,8 @@ struct Route {
   u32 messages;
   u32 first_team;
   u32 teams;
-  u16 queues;
+  u8 queues;
+  u8 queue;
   Direction direction;
 };
 

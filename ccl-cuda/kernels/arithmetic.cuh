@@ -118,16 +118,21 @@ class Elements {
 
 #define EACH_ELEMENT _Pragma("unroll") for (u32 i = 0; i < Elements<T, Unit>::COUNT; i++)
 
-// The sum of the first `count` units, in registers alone.
+// An average over a rank count that is no power of two ends with a division.
+INLINE bool only_adds(const Arithmetic& how, bool final) {
+  return how.only_adds && !(final && how.op == AVG && how.ranks & (how.ranks - 1));
+}
+
+// The sum of the first `count` units, in registers alone. Those with a bit in `raw` are scaled.
 template <class T, class Unit, u32 WIDTH>
-INLINE Unit add_up(const Unit (&units)[WIDTH], u32 count, float scale) {
+INLINE Unit add_up(const Unit (&units)[WIDTH], u32 count, float scale, u32 raw) {
   Elements<T, Unit> sums;
   EACH_ELEMENT {
     typename T::Wide terms[WIDTH];
 #pragma unroll
     for (u32 k = 0; k < WIDTH; k++) {
       terms[k] = T::widen(Elements<T, Unit>(units[k]).get(i));
-      if constexpr (std::is_floating_point_v<typename T::Wide>) terms[k] *= scale;
+      if constexpr (std::is_floating_point_v<typename T::Wide>) terms[k] *= raw >> k & 1 ? scale : 1.0f;
     }
 #pragma unroll
     for (u32 stride = 1; stride < WIDTH; stride *= 2) {

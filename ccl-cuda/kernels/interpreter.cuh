@@ -1,36 +1,20 @@
-// Runs any schedule. A block is a stripe, and each of its teams is a lane.
+// Runs any schedule, with the LL protocol or with Simple.
+//
+// Each block has a team for every lane of every stripe, and handles one piece of every chunk. Stripes
+// take the rounds in turn, so while one waits for the network, others work within the host.
+//
+// A stage is steps that wait together and then move together. The team's last warp waits and
+// signals, with a thread for each link.
 #pragma once
 
+#include "fifo.cuh"
 #include "launch.cuh"
+#include "lines.cuh"
 #include "move.cuh"
 #include "program.cuh"
-#include "queue.cuh"
 #include "team.cuh"
 
 namespace interpreter {
-
-struct Chunk {
-  u64 start;
-  u32 bytes;
-  u64 segment_bytes;
-};
-
-// The device's copy of ccl_core::schedule::Layout.
-OUTLINED Chunk chunk_of(const Interpreted& p, Tables tables, Location side, u32 block, u64 round) {
-  u32 index = block / p.parts, part = block % p.parts;
-  u64 start = index * p.segment_bytes, bytes = p.segment_bytes;
-  if (p.ends[side]) {
-    const u64* ends = tables.at<u64>(p.ends[side]);
-    start = index ? ends[index - 1] : 0;
-    bytes = ends[index] - start;
-  }
-  if (!p.per_rank[side]) start = 0;
-  u64 part_bytes = bytes;
-  if (p.parts > 1) part_bytes = ((bytes + p.parts - 1) / p.parts + CHUNK_ALIGN - 1) / CHUNK_ALIGN * CHUNK_ALIGN;
-  u64 end = min(bytes, (part + 1) * part_bytes);
-  u64 first = min(end, part * part_bytes + round * p.chunk_bytes);
-  return {start + first, remaining(end, first, p.chunk_bytes), bytes};
-}
 
 // The device's copy of ccl_core::reduce::Reducer::is_copy.
 INLINE bool is_copy(const Arithmetic& how, Operand source, Form result) {
@@ -38,113 +22,186 @@ INLINE bool is_copy(const Arithmetic& how, Operand source, Form result) {
   return how.op == AVG ? source.form == result || how.ranks == 1 : source.location != INPUT;
 }
 
+// Where a block starts in a buffer, and its length.
+struct Extent {
+  u64 start;
+  u64 bytes;
+};
+
+template <bool LL>
 struct Kernel {
   const Interpreted& p;
   Tables tables;
   const Launch& launch;
   Team team;
-  // Where each operand of the current step is.
+  const Link* links;
+  Cursor* cursors;
+  // The operands of the step that this warp works on.
   BufferRef* refs;
 
-  INLINE Queue queue(u32 link) const { return {launch.state(), tables.at<Link>(p.links_at)[link], blockIdx.x}; }
+  INLINE Fifo fifo(u32 link) const { return {launch.state(), links[link], cursors[link], blockIdx.x, gridDim.x}; }
+  INLINE bool is_link_warp() const { return team.thread >= team.threads - WARP; }
+  INLINE const Operand& operand(u32 index) const { return tables.at<Operand>(p.operands_at)[index]; }
+  INLINE const Step& step(u32 index) const { return tables.at<Step>(p.steps_at)[index]; }
 
-  INLINE u32 block_of(const Step& step, u32 piece) const {
-    u32 block = step.block + piece;
-    return block >= p.blocks ? block - p.blocks : block;
+  // The device's copy of ccl_core::schedule::Layout, for a step's block number `position`.
+  INLINE Extent extent(Location side, const Step& step, u32 position) const {
+    u32 block = step.block + position;
+    if (block >= p.blocks) block -= p.blocks;
+    u64 start = block * p.block_bytes, bytes = start < p.end ? min(p.block_bytes, p.end - start) : 0;
+    if (p.ends[side]) {
+      const u64* ends = tables.at<u64>(p.ends[side]);
+      start = block ? ends[block - 1] : 0;
+      bytes = ends[block] - start;
+    }
+    return {p.has_all_blocks[side] ? start : 0, bytes};
   }
 
-  INLINE Header header_of(const Step& step, u64 round) const {
-    Header header{launch.signature(), 0};
-    for (u32 piece = 0; piece < step.span; piece++) {
-      Chunk chunk = chunk_of(p, tables, step.side, block_of(step, piece), round);
-      header.bytes += chunk.bytes;
-      if (p.pair_element_bytes) header.signature.count = chunk.segment_bytes / p.pair_element_bytes;
+  // A message's chunks lie a whole chunk apart, and it ends with the last one that is not empty.
+  INLINE Header header_of(const Stage& stage, const Step& step, u64 round) const {
+    Header header{launch.signature(), LL ? 2 * stage.span * p.chunk_bytes : 0};
+    for (u32 position = stage.span; !LL && !header.bytes && position--;) {
+      u64 block_bytes = extent(step.side, step, position).bytes;
+      u32 bytes = remaining(block_bytes, round * p.chunk_bytes, p.chunk_bytes);
+      if (bytes) header.bytes = position * p.chunk_bytes + bytes;
+      if (p.pair_element_bytes) header.signature.count = block_bytes / p.pair_element_bytes;
     }
     return header;
   }
 
-  INLINE void move(const Step& step, Operand first, u32 bytes) const {
-    bool copies = step.sources == 1 && is_copy(p.call.arithmetic, first, step.result);
-    if (copies && step.destinations == 1 && refs[0].data == refs[1].data) return;
-    Move move{step.sources, step.destinations, copies, step.result == FINAL};
-    u32 tile = tile_bytes(move);
+  // Calls `visit` for those of the stage's links that this thread serves.
+  template <class Visit>
+  INLINE void each_link(const Stage& stage, u64 round, Visit visit) const {
 #pragma unroll 1
-    for (u32 offset = team.warp() * tile; offset < bytes; offset += team.warps() * tile) {
-      move_tile(p.call.arithmetic, move, refs, offset, min(tile, bytes - offset));
+    for (u32 k = threadIdx.x % WARP; k < stage.operands; k += WARP) {
+      Operand it = operand(stage.first_operand + k);
+      if (it.location != LINK) continue;
+      Header header = header_of(stage, step(stage.first_step + it.step), round);
+      if (round == 0 || header.bytes) visit(fifo(it.index), header);
     }
+    __syncwarp();
   }
 
-  INLINE bool run(const Step& step, u64 round) const {
-    Header header = header_of(step, round);
-    if (round > 0 && header.bytes == 0) return true;
-    const Operand* operands = tables.at<Operand>(p.operands_at) + step.operands;
-#define EACH_OPERAND for (u32 k = team.thread; k < step.sources + step.destinations; k += team.threads)
-
-    bool ok = true;
-    EACH_OPERAND {
-      Operand operand = operands[k];
-      refs[k] = {nullptr, operand.location < SCRATCH, operand.location == INPUT, operand.form == RAW};
-      if (!ok || operand.location < INCOMING) continue;
-      Queue link = queue(operand.index);
-      ok = refs[k].data = operand.location == INCOMING ? link.receive(header) : link.reserve(header, link.link.depth);
-    }
+  // Points `refs` at this block's piece of a step's chunk, and returns the piece's length.
+  INLINE u32 locate(const Step& step, u32 position, u64 round) const {
+    u32 within = blockIdx.x * p.piece_bytes;
+    u64 offset = round * p.chunk_bytes + within;
+    __syncwarp();
 #pragma unroll 1
-    for (u32 piece = 0; piece < step.span; piece++) {
-      u32 block = block_of(step, piece);
-      EACH_OPERAND {
-        Operand operand = operands[k];
-        if (operand.location == SCRATCH) {
-          u64 lane = blockIdx.x * p.lanes + team.index;
-          refs[k].data = p.scratch + lane * p.lane_scratch_bytes + u64(operand.index + piece) * p.chunk_bytes;
-        } else if (operand.location < SCRATCH) {
-          refs[k].data = p.buffers[operand.location] + chunk_of(p, tables, operand.location, block, round).start;
+    for (u32 k = threadIdx.x % WARP; k < step.sources + step.destinations; k += WARP) {
+      Operand it = operand(step.operands + k);
+      BufferRef ref{nullptr, it.location < SCRATCH, it.location == INPUT, it.form == RAW};
+      if (it.location == LINK) {
+        u32 at = links[it.index].flags & PROXIED ? position * p.chunk_bytes + within : position * p.piece_bytes;
+        ref.data = cursors[it.index].payload + (LL ? 2 * at : at);
+        if (LL) ref.flag = flag_of(cursors[it.index].slots);
+      } else if (it.location == SCRATCH) {
+        ref.data = p.scratch + (team.index * p.lane_scratch_bytes + (it.index + position) * p.chunk_bytes + within);
+      } else {
+        ref.data = p.buffers[it.location] + extent(it.location, step, position).start + offset;
+      }
+      refs[k] = ref;
+    }
+    __syncwarp();
+    return remaining(extent(step.side, step, position).bytes, offset, remaining(p.chunk_bytes, within, p.piece_bytes));
+  }
+
+  // The warps take the tiles of all the stage's pieces in turn.
+  INLINE bool move(const Stage& stage, u64 round) const {
+    const Arithmetic& how = p.call.arithmetic;
+    u32 tile_shift = LL ? 8 : stage.tile_shift, tiles = (p.piece_bytes - 1 >> tile_shift) + 1;
+    static_assert(WARP * WORD == 1 << 8);
+    bool ok = true;
+#pragma unroll 1
+    for (u32 item = team.warp(); item < stage.steps * stage.span * tiles;) {
+      u32 piece = tiles == 1 ? item : item / tiles, index = stage.span == 1 ? piece : piece / stage.span;
+      Step it = step(stage.first_step + index);
+      u32 bytes = locate(it, piece - index * stage.span, round);
+      Move move{it.sources, it.destinations, it.sources == 1 && is_copy(how, operand(it.operands), it.result), it.result == FINAL};
+      if (move.copies && it.destinations == 1 && refs[0].data == refs[1].data) bytes = 0;
+#pragma unroll 1
+      for (; item < (piece + 1) * tiles; item += team.warps()) {
+        u32 offset = item - piece * tiles << tile_shift;
+        if constexpr (LL) {
+          u32 at = offset + threadIdx.x % WARP * WORD;
+          auto peer_of = [&](u32 source) { return links[operand(it.operands + source).index].peer; };
+          Signature signature = launch.signature();
+          if (ok && at < p.piece_bytes) ok = word_mover(launch.state(), signature, refs, bytes, peer_of).move(how, move, at);
+        } else if (offset < bytes) {
+          move_tile(how, move, refs, offset, min(1u << tile_shift, bytes - offset));
         }
       }
-      u32 bytes = step.span == 1 ? header.bytes : chunk_of(p, tables, step.side, block, round).bytes;
-      if (!team.all(ok)) return false;
-      move(step, operands[0], bytes);
-      team.sync();
-      EACH_OPERAND refs[k].data += bytes;
     }
-    EACH_OPERAND {
-      if (operands[k].location == INCOMING) queue(operands[k].index).release();
-      if (operands[k].location == OUTGOING) queue(operands[k].index).send(header);
+    return ok;
+  }
+
+  INLINE bool run(const Stage& stage, u64 round, bool ok) const {
+    if (is_link_warp()) {
+      // The proxy hears of every receive before the first wait.
+      each_link(stage, round, [&](Fifo fifo, const Header& header) {
+        if (ok) fifo.begin(LL && !fifo.is_proxied() ? 2 * stage.span * p.piece_bytes : header.bytes, LL);
+      });
+      each_link(stage, round, [&](Fifo fifo, const Header& header) { ok = ok && fifo.acquire(header); });
     }
-    // The next step may give these queues to other threads.
-    team.sync();
+    if (!team.all(ok)) return false;
+    if (LL && is_link_warp()) each_link(stage, round, [&](Fifo fifo, const Header& header) { ok = ok && fifo.check_late(header); });
+    if (!team.all(move(stage, round) && ok)) return false;
+    if (is_link_warp()) each_link(stage, round, [&](Fifo fifo, const Header& header) { fifo.release(header); });
     return true;
   }
 
-  INLINE void run() const {
-    const Lane& lane = tables.at<Lane>(0)[team.index];
-    const Step* steps = tables.at<Step>(p.steps_at) + lane.first_step;
-    for (u64 round = blockIdx.x; round < p.rounds; round += gridDim.x) {
-      for (u32 step = 0; step < lane.steps; step++) {
-        if (!run(steps[step], round)) return;
+  // A lane with too many links to hold at once goes through them in several passes.
+  INLINE void run(bool ok) {
+    u32 stripe = team.index / p.lanes;
+#pragma unroll 1
+    for (u32 pass = 0; pass < p.passes; pass++) {
+      const Lane& lane = tables.at<Lane>(0)[pass * p.lanes + team.index - stripe * p.lanes];
+      links = tables.at<Link>(p.links_at) + lane.first_link + stripe * lane.links;
+      if (is_link_warp()) {
+        for (u32 link = threadIdx.x % WARP; link < lane.links; link += WARP) fifo(link).open();
+        __syncwarp();
       }
-    }
-    // The process may exit after the call, so the proxy must be done by then.
-    for (u32 link = team.thread; link < lane.links; link += team.threads) {
-      Queue outgoing = queue(lane.first_link + link);
-      if (outgoing.link.proxied) outgoing.drain(launch.signature());
+#pragma unroll 1
+      for (u64 round = stripe; round < p.rounds; round += p.stripes) {
+#pragma unroll 1
+        for (u32 stage = 0; stage < lane.stages; stage++) {
+          if (!run(tables.at<Stage>(p.stages_at)[lane.first_stage + stage], round, ok)) return;
+        }
+      }
+      if (is_link_warp()) {
+        for (u32 link = threadIdx.x % WARP; ok && link < lane.links; link += WARP) ok = fifo(link).close(launch.signature());
+        __syncwarp();
+      }
     }
   }
 };
 
-}  // namespace interpreter
-
-ENTRY(ccl_interpreter, Interpreted, INTERPRETER_THREADS + WARP) {
+template <bool LL>
+INLINE void interpret(const Interpreted& p) {
+  constexpr u32 LINE = 128;
   Tables tables(p.program);
+  // The input is on its way into the cache while the queues' positions are read.
+  u64 first = u64(blockIdx.x * blockDim.x + threadIdx.x) * LINE;
+  if (first < p.prefetch_bytes) prefetch(p.buffers[INPUT] + first);
+  __syncthreads();
   Launch launch(p.call);
-  launch.failed = __syncthreads_or(launch.failed);
-  // The warp after the last lane only does the handshake.
-  if (Launch::in_last_warp()) {
+  bool ok = !launch.failed;
+  // Where there is room, this warp belongs to no team.
+  if (Launch::in_last_warp() && p.call.local_peers) {
     launch.send_handshake();
-    launch.check_handshakes();
-  } else if (!launch.failed) {
-    Team team(p.team_threads);
-    BufferRef* refs = reinterpret_cast<BufferRef*>(dynamic_shared()) + team.index * p.widest_step;
-    interpreter::Kernel{p, tables, launch, team, refs}.run();
+    ok = launch.check_handshakes();
+  }
+  Team team(p.team_threads);
+  u32 teams = p.lanes * p.stripes;
+  if (team.index < teams) {
+    Cursor* cursors = reinterpret_cast<Cursor*>(dynamic_shared());
+    BufferRef* refs = reinterpret_cast<BufferRef*>(cursors + teams * p.most_links) + threadIdx.x / WARP * p.widest_step;
+    Kernel<LL>{p, tables, launch, team, nullptr, cursors + team.index * p.most_links, refs}.run(ok);
   }
   launch.finish();
 }
+
+}  // namespace interpreter
+
+ENTRY(ccl_interpreter, Interpreted, MAX_THREADS) { interpreter::interpret<false>(p); }
+ENTRY(ccl_interpreter_ll, Interpreted, MAX_THREADS) { interpreter::interpret<true>(p); }

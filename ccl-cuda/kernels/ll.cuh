@@ -77,8 +77,8 @@ struct Kernel {
       EACH_RANK lone |= words[rank];
       return lone;
     }
-    if (how.only_adds) {
-      return with_common_type(how.data_type, [&](auto type) { return add_up<decltype(type)>(words, how.ranks, how.scale); });
+    if (only_adds(how, true)) {
+      return with_common_type(how.data_type, [&](auto type) { return add_up<decltype(type)>(words, how.ranks, how.scale, ~0u); });
     }
     Words all{};
     EACH_RANK all.of[rank] = words[rank];

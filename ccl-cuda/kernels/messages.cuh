@@ -14,6 +14,7 @@
 #include "move.cuh"
 #include "program.cuh"
 #include "queue.cuh"
+#include "remote_messages.cuh"
 #include "team.cuh"
 #include "words.cuh"
 
@@ -28,6 +29,7 @@ struct ChunkWork {
   BufferRef refs[2];
   QueueCounters counters;
   bool is_direct;
+  Cursor cursor;
 };
 
 struct RouteWorker {
@@ -45,36 +47,32 @@ struct RouteWorker {
     return route.link.ring + route.queues * depth * HEADER_BYTES + (queue * depth + (slot & (depth - 1))) * LINES_BYTES;
   }
 
-  // Links without bulk buffers use the queue's own slot, which is `offered`.
-  INLINE char* payload(const Queue& queue, u32 slot, char* offered) const {
-    if (!route.bulk_bytes) return offered;
+  INLINE char* payload(const Queue& queue, u32 slot) const {
     char* bulk = lines(min(u32(route.queues), LL_QUEUES), 0);
     return bulk + u64(queue.index * BULK_DEPTH + slot % BULK_DEPTH) * route.bulk_bytes;
   }
 
-  INLINE char* reserve(const Queue& queue, const Header& header, bool needs_bulk) const {
-    char* offered = queue.reserve(header, needs_bulk && route.bulk_bytes ? BULK_DEPTH : route.link.depth);
-    if (!offered) return nullptr;
+  INLINE bool reserve(const Queue& queue, const Header& header, bool needs_bulk) const {
+    if (!queue.reserve(header, needs_bulk ? BULK_DEPTH : route.link.depth)) return false;
     u32 slot = work.counters.slots;
-    if (route.bulk_bytes && queue.index < LL_QUEUES && slot % SCRUB_PERIOD >= SCRUB_PERIOD - route.link.depth) {
+    if (queue.index < LL_QUEUES && slot % SCRUB_PERIOD >= SCRUB_PERIOD - route.link.depth) {
 #pragma unroll 1
       for (u32 at = 0; at < LINES_BYTES; at += sizeof(Line)) Line{}.write(lines(queue.index, slot) + at);
       fence();
     }
-    return offered;
+    return true;
   }
 
   // Reserves or receives the slot for the chunk that starts at `at`.
   INLINE bool prepare(const Message& message, const Queue& queue, Header& header, u64 at) const {
     u32 slot = work.counters.slots;
     BufferRef own{message.data + at, true};
-    char* offered = route.direction == SENDS ? reserve(queue, header, !message.other) : queue.receive(header);
-    if (!offered) return false;
+    if (!(route.direction == SENDS ? reserve(queue, header, !message.other) : queue.receive(header))) return false;
     if (route.direction == SENDS) {
       if (message.other) header.access = READABLE, store(queue.slot(slot) + ADDRESS_AT, reinterpret_cast<u64>(message.other));
-      work.refs[0] = own, work.refs[1] = {payload(queue, slot, offered)};
+      work.refs[0] = own, work.refs[1] = {payload(queue, slot)};
     } else {
-      work.refs[0] = {payload(queue, slot, offered)}, work.refs[1] = own;
+      work.refs[0] = {payload(queue, slot)}, work.refs[1] = own;
       if (header.access) work.refs[0] = {reinterpret_cast<char*>(load<u64>(queue.slot(slot) + ADDRESS_AT)) + at, true};
       if (header.access && at == 0) atomicAdd(&state->direct_receives, 1);
     }
@@ -158,7 +156,7 @@ struct RouteWorker {
     bool has_direct = false;
     for (u32 number = 0; number < route.messages; number++) {
       const Message& message = messages[number];
-      bool is_ll = route.bulk_bytes && message.chunk_bytes == LL_CHUNK_BYTES, is_direct = false;
+      bool is_ll = message.is_ll, is_direct = false;
       // Even an empty message has a first chunk, so that it is matched.
       u64 end = max(message.bytes, 1ull);
       for (u64 round_start = 0; round_start < end && !is_direct; round_start += round_bytes(message)) {
@@ -179,7 +177,7 @@ struct RouteWorker {
     const Message& last = messages[route.messages - 1];
     for (u32 index = team_in_route + team.thread * route.teams; index < route.queues; index += team.threads * route.teams) {
       Queue queue{state, route.link, index};
-      if (route.direction == SENDS && (has_direct || route.link.proxied)) {
+      if (route.direction == SENDS && has_direct) {
         queue.drain({queue.counters().messages + route.messages, last.shape, last.count});
       }
       atomicAdd(&queue.counters().messages, route.messages);
@@ -203,9 +201,11 @@ INLINE void run_routes(const Arguments& p) {
     found += __popc(__ballot_sync(~0u, index < p.routes && routes[index].first_team + routes[index].teams <= number));
   }
   if (!failed && found < p.routes) {
-    Route route = routes[found];
-    RouteWorker worker{p.completion.state, route, team, number - route.first_team, work[team.index]};
-    worker.run(tables.at<Message>(p.routes * sizeof(Route)) + route.first_message);
+    const Route& route = routes[found];
+    const Message* messages = tables.at<Message>(p.routes * sizeof(Route)) + route.first_message;
+    ChunkWork& own = work[team.index];
+    if (route.link.flags & PROXIED) RemoteWorker{p.completion.state, route, team, own.cursor, own.refs}.run(messages);
+    else RouteWorker{p.completion.state, route, team, number - route.first_team, own}.run(messages);
   }
   __syncthreads();
   Reporter::end(p.completion);

@@ -10,6 +10,8 @@ struct alignas(16) BufferRef {
   bool streamed;
   bool own;
   bool raw;
+  // If it is LL lines, their flag.
+  u32 flag;
 };
 static_assert(sizeof(BufferRef) == BUFFER_REF_BYTES);
 
@@ -77,15 +79,17 @@ INLINE void copy_rows(Move move, const BufferRef* refs, Column column) {
 template <class T, u32 WIDTH, u32 ROWS>
 INLINE void add_rows(float scale, Move move, const BufferRef* refs, Column column, uint4 (&sums)[ROWS]) {
   uint4 units[ROWS][WIDTH];
+  u32 raw = 0;
 #pragma unroll
   for (u32 k = 0; k < WIDTH; k++) {
     bool needed = (WIDTH > 2 && k <= WIDTH / 2) || k < move.sources;
     BufferRef from = refs[needed ? k : 0];
+    raw |= u32(from.raw) << k;
 #pragma unroll
     for (u32 row = 0; row < ROWS; row++) units[row][k] = column.load(from, row, needed);
   }
 #pragma unroll
-  for (u32 row = 0; row < ROWS; row++) sums[row] = add_up<T>(units[row], move.sources, scale);
+  for (u32 row = 0; row < ROWS; row++) sums[row] = add_up<T>(units[row], move.sources, scale, raw);
 }
 
 // For more than WIDTH / 2 sources, or for one.
@@ -178,7 +182,7 @@ INLINE void copy_tile(Move move, const BufferRef* refs, u64 offset, u32 bytes) {
 INLINE void move_tile(const Arithmetic& how, Move move, const BufferRef* refs, u64 offset, u32 bytes) {
   if (move.copies) return copy_tile(move, refs, offset, bytes);
   u32 done = 0;
-  if (how.only_adds && move.sources <= FUSED_RANKS && bytes >= VECTOR && alignment_of(move, refs) == VECTOR) {
+  if (only_adds(how, move.final) && move.sources <= FUSED_RANKS && bytes >= VECTOR && alignment_of(move, refs) == VECTOR) {
     Column column(offset, done = bytes / VECTOR * VECTOR);
     if (move.sources <= 2) add_tile<2>(how, move, refs, column);
     else if (move.sources <= 4) add_tile<4>(how, move, refs, column);

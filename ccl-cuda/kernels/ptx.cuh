@@ -62,6 +62,16 @@ INLINE void store_relaxed_pair(void* at, u64 low, u64 high) {
 
 INLINE void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
+// Orders only for this GPU's other threads, which costs less.
+INLINE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// Adds one, or goes from `last` back to 0. Returns the old value.
+INLINE u32 increment_wrapping(u32* at, u32 last) {
+  u32 old;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(old) : "l"(at), "r"(last) : "memory");
+  return old;
+}
+
 // Adds one after all earlier stores have reached the GPU's memory.
 INLINE void increment_release(u32* at) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(at) : "memory"); }
 

@@ -108,7 +108,7 @@ struct Header {
     access = Access(u32(length.high));
     bool same = theirs.sequence == signature.sequence && theirs.shape == signature.shape &&
                 theirs.count == signature.count && u32(length.low) == bytes;
-    if (!same) report(state, u32(length.low) == BROKEN_LINK ? LINK_FAILED : MISMATCH, peer, signature, theirs);
+    if (!same) report(state, MISMATCH, peer, signature, theirs);
     return same;
   }
 };

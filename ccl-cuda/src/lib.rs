@@ -11,7 +11,8 @@
 //! | `ccl_interpreter` | any schedule of the core | `launch::interpreted` |
 //! | `ccl_send_receive` | the sends and receives of a group | `launch::messages` |
 //!
-//! Ranks in different P2P domains talk through queues in pinned memory, which proxy threads serve.
+//! The interpreter has a second form, `ccl_interpreter_ll`, for the LL protocol. Ranks in different
+//! P2P domains talk through slots in device or pinned memory, which proxy threads post to transports.
 //!
 //! The modules are layers: `driver`, `kernel`, then `p2p` and `net`, `launch` and `executor`. Each
 //! imports only from those before it.
@@ -31,5 +32,5 @@ pub use driver::{
 };
 pub use executor::{Bootstrap, Config, Executor, Recorder};
 pub use kernel::{ARCHITECTURES, DirectAccess, Status};
-pub use net::Network;
+pub use net::{Network, Threads};
 pub use p2p::{PeerWrites, Registration};

@@ -72,6 +72,14 @@ inline void store_relaxed_64(void* at, emulated::Wide value) { emulated::publish
 inline void store_release(void* at, emulated::Word value) { store_relaxed(at, value); }
 inline void fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline unsigned atomicAdd(unsigned* at, unsigned value) { return __atomic_fetch_add(at, value, __ATOMIC_SEQ_CST); }
+inline void fence_device() { fence(); }
+
+inline unsigned increment_wrapping(unsigned* at, unsigned last) {
+  unsigned old = __atomic_load_n(at, __ATOMIC_RELAXED);
+  while (!__atomic_compare_exchange_n(at, &old, old >= last ? 0 : old + 1, false, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED)) {}
+  return old;
+}
+
 inline void increment_release(unsigned* at) { atomicAdd(at, 1), emulated::progressed(); }
 inline void start_fetch(uint4* to, const void* from) { *to = *emulated::aligned<uint4>(from); }
 inline void await_fetch() {}

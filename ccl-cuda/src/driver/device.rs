@@ -152,6 +152,18 @@ impl Device {
         self.attribute(MULTIPROCESSOR_COUNT)
     }
 
+    /// Whether `cuMemCreate` can make memory for NICs.
+    pub(crate) fn has_rdma_allocations(&self) -> bool {
+        const GPU_DIRECT_RDMA_WITH_VMM: u32 = 110;
+        self.attribute(GPU_DIRECT_RDMA_WITH_VMM) != 0
+    }
+
+    /// Whether a kernel could see the proxy's word of a NIC's write before the write itself. From
+    /// Hopper on it cannot, unless the two take different paths, as they may beside an Arm CPU.
+    pub(crate) fn needs_rdma_flush(&self) -> bool {
+        self.capability().0 < 9 || !cfg!(target_arch = "x86_64")
+    }
+
     pub(crate) fn uuid(&self) -> Result<[u8; 16]> {
         let mut uuid = [0; 16];
         // SAFETY: the driver only stores the identifier.

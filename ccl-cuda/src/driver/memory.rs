@@ -42,10 +42,21 @@ impl PhysicalMemory {
     }
 
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        Self::create(device, bytes, &Self::properties(device))
+    }
+
+    /// Memory that NICs can register, where the GPU has that.
+    pub fn for_rdma(device: &Device, bytes: usize) -> Result<Self> {
+        // The second byte of the allocation flags.
+        let flags = u64::from(device.has_rdma_allocations()) << 8;
+        Self::create(device, bytes, &AllocationProperties { reserved: [0, flags], ..Self::properties(device) })
+    }
+
+    fn create(device: &Device, bytes: usize, properties: &AllocationProperties) -> Result<Self> {
         let _entered = device.enter_relaxed()?;
         let mut handle = 0;
         // SAFETY: the driver only stores the handle.
-        unsafe { (cuda().cuMemCreate)(&mut handle, bytes, &Self::properties(device), 0) }
+        unsafe { (cuda().cuMemCreate)(&mut handle, bytes, properties, 0) }
             .or(&format!("allocate {bytes} bytes on the GPU"))?;
         Ok(Self { handle, device: device.clone() })
     }

@@ -9,10 +9,12 @@ mod device;
 mod host_memory;
 mod memory;
 pub mod pointer;
+mod rdma_memory;
 mod stream;
 
 pub use buffer::{DeviceMemory, GpuBuffer};
 pub use device::{Device, Entered, device_count};
 pub use host_memory::HostMemory;
 pub use memory::{MallocMemory, Mapping, PhysicalMemory, PinnedMemory};
+pub use rdma_memory::RdmaMemory;
 pub use stream::{AsStream, Event, RawStream, Stream, copy};

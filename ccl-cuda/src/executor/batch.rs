@@ -1,13 +1,15 @@
 //! The launches of one group on one stream.
 
+use std::sync::Arc;
+
 use bytemuck::Zeroable;
+use ccl_core::plan::{Plan, Protocol};
 use ccl_core::{Call, DataType, Op, RawBuffers, Result};
 
 use crate::driver::RawStream;
 use crate::executor::Executor;
 use crate::kernel::{Arguments, Grid, abi};
-use crate::launch::fused::{self, Protocol, Selection};
-use crate::launch::{Links, Order, interpreted, messages};
+use crate::launch::{Links, Order, fused, interpreted, messages};
 use crate::p2p::PeerWrites;
 
 /// Keeps the record of recent calls.
@@ -19,8 +21,8 @@ pub trait Recorder {
 
 /// How a collective runs.
 pub enum Method {
-    Fused(Selection),
-    Interpreted(Box<interpreted::Launch>),
+    Fused(Plan),
+    Interpreted(Arc<interpreted::Launch>),
 }
 
 /// Its methods are unsafe for the reasons that [`Executor::enqueue`] is. They also need the context
@@ -48,7 +50,7 @@ impl<R: Recorder> Batch<'_, R> {
         let Self { executor, links, .. } = *self;
         let (shape, count) = abi::shape_and_count(call);
         let arithmetic =
-            arithmetic(call, executor.ranks, scalar, matches!(method, Method::Fused(_)));
+            arithmetic(call, executor.ranks, scalar);
         let local_peers = links.domain.len() as u32 - 1;
         let header =
             |completion| abi::Collective { completion, count, shape, local_peers, arithmetic };
@@ -56,15 +58,15 @@ impl<R: Recorder> Batch<'_, R> {
         // SAFETY: the arguments point to the communicator's memory and to the caller's buffers.
         unsafe {
             match method {
-                Method::Fused(selection) => match selection.protocol {
+                Method::Fused(plan) => match plan.protocol {
                     Protocol::Ll => {
-                        let (arguments, grid) = fused::ll(call, *buffers, selection, links);
+                        let (arguments, grid) = fused::ll(call, *buffers, plan, links);
                         self.launch(calls, grid, arguments, |it, completion| {
                             it.call = header(completion)
                         })
                     }
-                    Protocol::Simple => {
-                        let (mut arguments, grid) = fused::simple(call, *buffers, selection, links);
+                    _ => {
+                        let (mut arguments, grid) = fused::simple(call, *buffers, plan, links);
                         if let Some(sharing) = executor.sharing() {
                             fused::offer(
                                 &mut arguments,
@@ -80,13 +82,20 @@ impl<R: Recorder> Batch<'_, R> {
                     }
                 },
                 Method::Interpreted(launch) => {
-                    let interpreted::Launch { mut arguments, program, grid } = *launch;
+                    let interpreted::Launch { mut arguments, ref program, grid, plan } = *launch;
+                    arguments.buffers = [buffers.input as u64, buffers.output as u64];
                     arguments.scratch = executor.workspace.scratch();
-                    arguments.program = self.program(&program)?;
-                    links.wake_proxies(grid.blocks);
-                    self.launch(calls, grid, arguments, |it, completion| {
-                        it.call = header(completion)
-                    })
+                    arguments.program = self.program(program)?;
+                    links.wake_proxies();
+                    if plan.protocol == Protocol::Ll {
+                        self.launch(calls, grid, abi::InterpretedLl(arguments), |it, completion| {
+                            it.0.call = header(completion)
+                        })
+                    } else {
+                        self.launch(calls, grid, arguments, |it, completion| {
+                            it.call = header(completion)
+                        })
+                    }
                 }
             }
         }
@@ -100,7 +109,7 @@ impl<R: Recorder> Batch<'_, R> {
         let messages::Launch { routes, team_threads, grid, ref program, .. } = *launch;
         let calls = launch.calls.iter().map(|index| &group[*index].0);
         let completion = Zeroable::zeroed();
-        self.links.wake_proxies(grid.blocks);
+        self.links.wake_proxies();
         // SAFETY: the program points to the communicator's memory and to the caller's buffers.
         unsafe {
             if program.len() <= abi::SHORT_PROGRAM_BYTES {
@@ -146,15 +155,15 @@ impl<R: Recorder> Batch<'_, R> {
     }
 }
 
-/// `is_fused` promises that every reduction has all ranks' raw values as its sources.
+
 #[inline]
-fn arithmetic(call: &Call, ranks: usize, scalar_address: u64, is_fused: bool) -> abi::Arithmetic {
+fn arithmetic(call: &Call, ranks: usize, scalar_address: u64) -> abi::Arithmetic {
     use DataType::*;
     let op = if call.collective.reduces() { call.op } else { Op::Sum };
     let is_float = matches!(call.data_type, F16 | BF16 | F32 | F64);
     let only_adds = match op {
         Op::Sum => is_float || matches!(call.data_type, I32 | U32 | I64 | U64),
-        Op::Avg => is_float && is_fused && ranks.is_power_of_two(),
+        Op::Avg => is_float,
         _ => false,
     };
     abi::Arithmetic {

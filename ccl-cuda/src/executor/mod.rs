@@ -16,10 +16,11 @@ use smallvec::SmallVec;
 
 use crate::driver::{Device, RawStream, Stream, pointer};
 use crate::kernel::{DirectAccess, Kernels, Status, Workspace};
-use crate::launch::fused::KernelSelector;
+
 use crate::launch::interpreted::ProgramCache;
 use crate::launch::messages::{self, MessageBuilder};
 use crate::launch::{Capture, Links, Order};
+use crate::net::NetworkQueues;
 use crate::p2p::{IpcMapper, PeerWrites, Registration, Sharing};
 
 /// What launches change.
@@ -29,14 +30,14 @@ struct Launcher {
     order: Order,
 }
 
-/// One rank of a communicator on a GPU. No call waits for a peer.
+/// One rank of a communicator on a GPU. No call waits for a peer's call.
 ///
 /// It must not be dropped until it [is unused](Executor::is_unused).
 pub struct Executor {
     rank: usize,
     ranks: usize,
     planner: Planner,
-    selector: KernelSelector,
+
     /// The slowest link within a P2P domain.
     class: LinkClass,
     /// By peer, if there are other P2P domains.
@@ -68,7 +69,7 @@ impl Executor {
         &self.device
     }
 
-    /// Plans the calls that no fused kernel takes.
+    /// Plans every collective.
     pub fn planner(&self) -> &Planner {
         &self.planner
     }
@@ -231,13 +232,13 @@ impl Executor {
         is_captured: bool,
     ) -> Result<Prepared> {
         let mut prepared = Prepared { collectives: SmallVec::new(), messages: SmallVec::new() };
-        for (index, entry @ (call, _)) in calls.iter().enumerate() {
-            let method = match self.selector.select(call) {
+        for (index, (call, _)) in calls.iter().enumerate() {
+            let method = match self.planner.fused(call) {
                 _ if call.collective.is_point_to_point() => continue,
-                Some(selection) => Method::Fused(selection),
+                Some(plan) => Method::Fused(plan),
                 None => {
-                    let launch = programs.prepare(entry, &self.planner, links);
-                    Method::Interpreted(launch.map_err(|it| it.in_call(call.collective))?.into())
+                    let launch = programs.prepare(call, &self.planner, links);
+                    Method::Interpreted(launch.map_err(|it| it.in_call(call.collective))?)
                 }
             };
             prepared.collectives.push((index, method));
@@ -247,6 +248,7 @@ impl Executor {
             let mut builder = MessageBuilder { calls, rank, ranks, links, sharing, is_captured };
             prepared.messages = builder.prepare()?;
         }
+        links.network.iter_mut().for_each(NetworkQueues::await_links);
         Ok(prepared)
     }
 }

@@ -8,12 +8,12 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 use ccl_core::plan::Planner;
 use ccl_core::transport::{Identity, LinkClass, LinkCost};
-use ccl_core::{Collective, Error, ErrorKind, Exchange, Result, Topology};
+use ccl_core::{Error, ErrorKind, Exchange, Result, Topology};
 
 use crate::driver::{Device, Stream};
 use crate::executor::{Executor, Launcher};
 use crate::kernel::{BufferLayout, Kernels, LayoutParams, Status, Workspace, abi};
-use crate::launch::fused::KernelSelector;
+
 use crate::launch::interpreted::ProgramCache;
 use crate::launch::{Links, Order};
 use crate::net::{Network, NetworkQueues};
@@ -48,13 +48,10 @@ pub trait Bootstrap {
     fn slowest_link(&self, own: &str, others: &[&str]) -> LinkClass;
 
     /// The transports to other P2P domains. This rank's is named `domain`.
-    fn network(&self, domain: [u8; 16], bus_id: &str) -> Result<Network>;
+    fn network(&self, domain: [u8; 16], device: &Device) -> Result<Network>;
 
     /// The planner for ranks whose P2P domains are the hosts of `topology`.
-    fn planner(&self, topology: Topology, bus_id: &str) -> Result<Planner>;
-
-    /// Whether `collective` may use the LL protocol.
-    fn allows_ll(&self, collective: Collective) -> bool;
+    fn planner(&self, topology: Topology, bus_id: &str, blocks: usize) -> Result<Planner>;
 }
 
 /// What a rank tells all others.
@@ -118,8 +115,7 @@ struct PeerTable {
     /// Each rank's P2P domain, named by its lowest rank.
     domains: Vec<usize>,
     local_ranks: usize,
-    /// The most ranks that any has outside its P2P domain.
-    remote_peers: usize,
+
     blocks: usize,
     allows_peer_memory: bool,
     allows_host_memory: bool,
@@ -147,14 +143,13 @@ impl PeerTable {
         }
         let blocks =
             peers.iter().map(|peer| peer.blocks(ranks_on_gpu[&peer.uuid])).min().unwrap_or(1);
-        let remote_peers =
-            domains.iter().map(|domain| peers.len() - sizes[*domain]).max().unwrap_or(0);
+
         let local_ranks = sizes.into_iter().max().unwrap_or(1);
         Ok(Self {
             peers,
             domains,
             local_ranks,
-            remote_peers,
+
             blocks,
             allows_peer_memory,
             allows_host_memory,
@@ -244,16 +239,17 @@ impl Executor {
         };
         let (symmetric, layout) = table.share(setup, class)?;
         let network =
-            (domain.len() < ranks).then(|| bootstrap.network(table.host(rank), own.bus_id()));
+            (domain.len() < ranks).then(|| bootstrap.network(table.host(rank), device));
         let names = network.iter().flatten().map(|it| it.transport_names(ranks)).next();
         let open = |network| {
-            NetworkQueues::new(device, network, &status, &layout, rank, table.remote_peers)
+            let peers: Vec<_> = (0..ranks).filter(|it| domain.binary_search(it).is_err()).collect();
+            NetworkQueues::new((device, &stream), network, &status, &layout, rank, &peers)
         };
         let network = network.transpose()?.map(open).transpose()?;
-        let across = network.as_ref().map_or(layout.cost(), NetworkQueues::cost);
-        let topology = table.topology(layout.cost(), across);
+        let within = LinkCost::typical(layout.params.class);
+        let topology = table.topology(within, network.as_ref().map_or(within, NetworkQueues::cost));
         let links = Links { symmetric, layout, domain, local_rank, network };
-        let planner = bootstrap.planner(topology, own.bus_id())?;
+        let planner = bootstrap.planner(topology, own.bus_id(), table.blocks)?;
         let (state, peer_addresses) = links.initial_state(&status);
         let workspace = Workspace::new(device, &stream, state, &peer_addresses)?;
 
@@ -272,9 +268,7 @@ impl Executor {
         Ok(Self {
             rank,
             ranks,
-            selector: KernelSelector::new(layout, &planner, |collective| {
-                bootstrap.allows_ll(collective)
-            }),
+
             planner,
             class: layout.params.class,
             transport_names: names.unwrap_or_default(),

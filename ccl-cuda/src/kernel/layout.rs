@@ -1,17 +1,16 @@
 //! How a symmetric buffer is divided. All ranks work it out from the same inputs.
 
-use ccl_core::transport::{LinkClass, LinkCost};
+use ccl_core::plan::gpu::{LocalLimits, QUEUES};
+use ccl_core::transport::{LinkClass, MIN_LINK_DEPTH};
 
 use crate::kernel::abi::{
-    BARRIER_BYTES, BULK_DEPTH, CREDIT_BYTES, FUSED_RANKS, HANDSHAKE_BYTES, HEADER_BYTES,
+    BARRIER_BYTES, BULK_DEPTH, CREDIT_BYTES, HANDSHAKE_BYTES, HEADER_BYTES,
     LL_CHUNK_BYTES, LL_QUEUES, MAX_BLOCKS, SIMPLE_TEAMS,
 };
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-/// What one block of the Simple kernel can receive in one round.
-const STAGE_BYTES: usize = 128 * KIB;
 
 /// The queues of one direction of a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,9 +91,8 @@ pub struct BufferLayout {
     pub params: LayoutParams,
     /// For sends and receives.
     pub messages: MessageQueues,
-    /// For each of the interpreter's channels. A queue serves a stripe.
-    pub stripes: QueueSet,
-    pub channels: usize,
+    /// The interpreter has [`QUEUES`] such sets to each peer, with a queue for each block.
+    pub schedules: QueueSet,
     /// A slot of the LL kernel, which is half payload, or 0 if that kernel is not used.
     pub ll_slot_bytes: usize,
     /// A slot of the Simple kernel, or 0.
@@ -109,46 +107,17 @@ impl BufferLayout {
 
     pub fn new(params: LayoutParams) -> Self {
         let LayoutParams { ranks, local_ranks, blocks, class } = params;
-        let (peers, is_one_domain) = (local_ranks - 1, local_ranks == ranks);
+        let limits = LocalLimits::new(ranks, local_ranks, blocks, class);
         let is_fast = class <= LinkClass::NvLink;
-        let is_fused = is_one_domain && (2..=FUSED_RANKS).contains(&ranks);
-        // Two trees need two channels, and two levels of them four.
-        let channels = if is_one_domain { 2 } else { 4 };
-        let budget = if class == LinkClass::HostMemory { 12 * MIB } else { 32 * MIB };
-        // A few blocks fill a bus or a network, and do best with long messages.
+        let budget = if class == LinkClass::HostMemory { 15 * MIB } else { 40 * MIB };
+        // A few blocks fill a bus, and do best with long messages.
         let (queues, slot_bytes) = if is_fast { (2 * blocks, 64 * KIB) } else { (4, 128 * KIB) };
-        let stripes = blocks.min(if is_fast && is_one_domain { 32 } else { 4 });
-        let ll_payload = if is_fast { MIB / ranks } else { 16 * KIB };
+
         Self {
             params,
-            messages: MessageQueues::fitting(budget * 5 / 4, peers, queues, slot_bytes),
-            stripes: QueueSet::fitting(budget, peers * channels, stripes, 2, 256 * KIB),
-            channels,
-            ll_slot_bytes: if is_fused { 2 * ll_payload.next_multiple_of(KIB) } else { 0 },
-            simple_slot_bytes: if is_fused && is_fast {
-                STAGE_BYTES / SIMPLE_TEAMS / ranks.next_power_of_two()
-            } else {
-                0
-            },
-        }
-    }
-
-    /// The links within a P2P domain, as the planner should see them.
-    pub fn cost(&self) -> LinkCost {
-        let mut cost = LinkCost::typical(self.params.class);
-        if cost.class == LinkClass::HostMemory {
-            // Kernels reach host memory over the bus, and each byte crosses it twice.
-            let bus = LinkCost::typical(LinkClass::Pcie);
-            cost = bus;
-            cost.bytes_per_us = bus.bytes_per_us / 2;
-        }
-        // Besides the trip of its header, a step of the interpreter waits for a fence and its loads.
-        cost.latency_ns += 4_000;
-        cost.max_message = self.stripes.slot_bytes as u32;
-        cost.best_message = cost.max_message;
-        cost.stripes = self.stripes.queues as u8;
-        cost
-    }
+            messages: MessageQueues::fitting(budget, local_ranks - 1, queues, slot_bytes),
+ schedules: QueueSet { queues: limits.interpreter_blocks, depth: MIN_LINK_DEPTH, slot_bytes: limits.slot_bytes },
+ ll_slot_bytes: limits.ll_slot_bytes, simple_slot_bytes: limits.simple_slot_bytes, } }
 
     /// Where the two handshakes of `local_rank` arrive.
     pub fn handshakes(&self, local_rank: usize) -> usize {
@@ -160,9 +129,14 @@ impl BufferLayout {
         self.handshakes(self.params.local_ranks) + local_rank * 8
     }
 
-    /// The queues to one peer: first those for messages, then each channel's.
+    /// The queues to one peer: first those for messages, then the interpreter's.
     pub fn queues_per_peer(&self) -> usize {
-        self.messages.headers.queues + self.channels * self.stripes.queues
+        self.messages.headers.queues + QUEUES * self.schedules.queues
+    }
+
+    /// The ends of all queues within the P2P domain.
+    pub fn queue_ends(&self) -> usize {
+        2 * self.params.local_ranks * self.queues_per_peer()
     }
 
     /// The credits for the queues to `local_rank`.
@@ -187,7 +161,7 @@ impl BufferLayout {
     /// The slots of the queues from local peer number `peer`, in the same order as credits.
     pub fn rings(&self, peer: usize) -> usize {
         let slots = self.params.blocks * SIMPLE_TEAMS * 2 * self.params.ranks;
-        let per_peer = self.messages.ring_bytes() + self.channels * self.stripes.ring_bytes();
+        let per_peer = self.messages.ring_bytes() + QUEUES * self.schedules.ring_bytes();
         self.staging() + slots * self.simple_slot_bytes + peer * per_peer
     }
 
@@ -213,7 +187,7 @@ mod tests {
                         BufferLayout::new(LayoutParams { ranks, local_ranks, blocks, class });
                     let private = if class == HostMemory { 0 } else { Workspace::BYTES };
                     assert!(layout.bytes() + private <= limit * MIB, "{layout:?}");
-                    assert!(layout.stripes.queues <= blocks);
+                    assert!(layout.schedules.queues <= blocks);
                 }
             }
         }

@@ -1,20 +1,10 @@
 //! A link to a peer, whether that is in the P2P domain or behind the proxy.
 
-use super::abi;
-
-/// What a link carries.
+/// What a queue carries, and its number among those to the same peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Purpose {
     /// Sends and receives.
-    Messages,
-    /// A channel of schedules.
-    Channel(u8),
-}
-
-/// This rank's two ends of a link.
-#[derive(Clone, Copy)]
-pub struct Ends {
-    pub outgoing: abi::Link,
-    pub incoming: abi::Link,
-    pub queues: usize,
+    Messages(usize),
+    /// One channel of one stripe.
+    Schedules(usize),
 }

@@ -8,7 +8,7 @@ mod status;
 mod workspace;
 
 pub use layout::{BufferLayout, LayoutParams, QueueSet};
-pub use link::{Ends, Purpose};
+pub use link::Purpose;
 pub use module::{ARCHITECTURES, Arguments, Grid, Kernels};
 pub use status::Status;
 pub use workspace::{DirectAccess, Workspace};

@@ -20,13 +20,14 @@ struct Aligned<T: ?Sized>(T);
 static FATBIN: &Aligned<[u8]> =
     &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
 
-const NAMES: [&CStr; 6] = [
+const NAMES: [&CStr; 7] = [
     c"ccl_ll",
     c"ccl_simple",
     c"ccl_interpreter",
     c"ccl_send_receive",
     c"ccl_send_receive_few",
     c"ccl_upload",
+    c"ccl_interpreter_ll",
 ];
 
 // Without nvcc the crate can be checked and documented. The assembler runs only in a real build.
@@ -46,7 +47,7 @@ macro_rules! arguments {
     )*};
 }
 
-arguments!(0 => Fused, 1 => Simple, 2 => Interpreted, 3 => Messages, 4 => FewMessages, 5 => Upload);
+arguments!(0 => Fused, 1 => Simple, 2 => Interpreted, 3 => Messages, 4 => FewMessages, 5 => Upload, 6 => InterpretedLl);
 
 /// The size of a launch.
 #[derive(Clone, Copy, Debug)]

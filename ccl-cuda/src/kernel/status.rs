@@ -17,7 +17,10 @@ pub struct Status {
     memory: HostMemory,
     has_failed: AtomicBool,
     issued: AtomicU64,
+    has_graphs: AtomicBool,
     network_fault: OnceLock<Error>,
+    /// A peer whose link broke while a kernel waited on it.
+    unreachable: OnceLock<usize>,
     timeout: Option<Duration>,
 }
 
@@ -35,7 +38,9 @@ impl Status {
             memory,
             has_failed: AtomicBool::new(false),
             issued: AtomicU64::new(0),
+            has_graphs: AtomicBool::new(false),
             network_fault: OnceLock::new(),
+            unreachable: OnceLock::new(),
             timeout,
         };
         let ticks = timeout.map_or(0, |limit| limit.as_nanos().div_ceil(1 << 20));
@@ -80,6 +85,33 @@ impl Status {
     /// Whether this rank knows of any failure.
     pub(crate) fn is_failed(&self) -> bool {
         self.has_failed.load(SeqCst) || self.has_fault()
+    }
+
+    /// Whether kernels will wait no more, or the proxy has given up.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.is_failed()
+            || self.network_fault.get().is_some()
+            || field!(self, AtomicU32, stop).load(Acquire) != 0
+    }
+
+    /// How long a kernel waits for a peer.
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    /// Says whether a graph may start a kernel at any time.
+    pub(crate) fn set_has_graphs(&self, has_graphs: bool) {
+        self.has_graphs.store(has_graphs, Relaxed);
+    }
+
+    pub(crate) fn has_graphs(&self) -> bool {
+        self.has_graphs.load(Relaxed)
+    }
+
+    /// Like [`Status::mark_exited`], for a rank that may still be there.
+    pub(crate) fn mark_unreachable(&self, rank: usize) {
+        self.unreachable.get_or_init(|| rank);
+        self.mark_exited(rank);
     }
 
     /// Makes waits for `rank`, one of the communicator's, fail.
@@ -157,7 +189,9 @@ impl Status {
                 ),
                 "check that all ranks make this call, or raise CCL_TIMEOUT",
             ),
-            fault::PEER_EXITED => lost("has left, but this call needs it"),
+            fault::PEER_EXITED if self.unreachable.get() != Some(&peer) => {
+                lost("has left, but this call needs it")
+            }
             fault::PEER_FAILED => lost("gave up while its buffer was being read"),
             _ => lost("can no longer be reached"),
         };

@@ -26,11 +26,10 @@ impl Workspace {
     pub const PROGRAM_BYTES: usize = 4 << 20;
     /// What the planner keeps within.
     pub const SCRATCH_BYTES: usize = 4 << 20;
-    /// The most ends of queues.
-    pub const QUEUE_ENDS: usize = 1 << 17;
+
 
     const COUNTERS: usize = 1 << 20;
-    const PROGRAM: usize = Self::COUNTERS + 16 * Self::QUEUE_ENDS;
+    const PROGRAM: usize = Self::COUNTERS + size_of::<abi::QueueState>() * abi::QUEUE_ENDS;
     const SCRATCH: usize = Self::PROGRAM + Self::PROGRAM_BYTES;
     pub const BYTES: usize = Self::SCRATCH + Self::SCRATCH_BYTES;
 
@@ -42,7 +41,7 @@ impl Workspace {
         local_peers: &[abi::LocalPeer],
     ) -> Result<Self> {
         let workspace = Self(MallocMemory::new(device, Self::BYTES)?);
-        let state = abi::State { queue_counters: workspace.at(Self::COUNTERS), ..state };
+        let state = abi::State { queues: workspace.at(Self::COUNTERS), ..state };
         let bytes = [bytemuck::bytes_of(&state), bytemuck::cast_slice(local_peers)].concat();
         // SAFETY: the memory is new, and no P2P domain has so many ranks as to reach the counters.
         unsafe {

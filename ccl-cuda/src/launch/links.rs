@@ -3,8 +3,8 @@
 use bytemuck::Zeroable;
 use ccl_core::Result;
 
-use crate::kernel::abi::{self, CREDIT_BYTES};
-use crate::kernel::{BufferLayout, Ends, Purpose, QueueSet, Status};
+use crate::kernel::abi::{self, CREDIT_BYTES, link_flag};
+use crate::kernel::{BufferLayout, Purpose, QueueSet, Status};
 use crate::net::NetworkQueues;
 use crate::p2p::SymmetricBuffers;
 
@@ -40,6 +40,7 @@ impl Links {
         };
         let state = abi::State {
             status: status.address(),
+            doorbells: self.network.as_ref().map_or(0, NetworkQueues::doorbells),
             failed_peer: symmetric.at(*own, BufferLayout::FAILED_PEER),
             ll: symmetric.at(*own, layout.ll()),
             ll_bytes: layout.ll_bytes() as u32,
@@ -50,52 +51,44 @@ impl Links {
         (state, (0..domain.len()).filter(|peer| peer != own).map(local_peer).collect())
     }
 
-    /// Wakes the proxies that a launch of `blocks` may need.
+    /// Wakes the proxies that a launch may need.
     #[inline]
-    pub fn wake_proxies(&self, blocks: u32) {
-        self.network.iter().for_each(|network| network.wake(blocks));
+    pub fn wake_proxies(&self) {
+        self.network.iter().for_each(NetworkQueues::wake);
     }
 
-    /// The link to `peer`, which is another rank.
-    pub fn to(&mut self, peer: usize, purpose: Purpose) -> Result<Ends> {
+    /// This rank's end of the queues to or from `peer`, which is another rank. Within the P2P
+    /// domain, one link has all queues for sends and receives.
+    pub fn link(&mut self, peer: usize, purpose: Purpose, sends: bool) -> Result<abi::Link> {
         match (self.domain.binary_search(&peer), &mut self.network) {
-            (Ok(local_rank), _) => Ok(self.local(peer, local_rank, purpose)),
+            (Ok(local_rank), _) => Ok(self.local(peer, local_rank, purpose, sends)),
             (Err(_), network) => {
-                network.as_mut().expect("there are other P2P domains").to(peer, purpose)
+                network.as_mut().expect("there are other P2P domains").link(peer, purpose, sends)
             }
         }
     }
 
-    fn local(&self, peer: usize, local_rank: usize, purpose: Purpose) -> Ends {
-        let BufferLayout { messages, stripes, .. } = self.layout;
-        let (QueueSet { queues, depth, slot_bytes }, first_queue, ring) = match purpose {
-            Purpose::Messages => (messages.headers, 0, 0),
-            Purpose::Channel(channel) => {
-                let before = usize::from(channel);
-                let ring = messages.ring_bytes() + before * stripes.ring_bytes();
-                (stripes, messages.headers.queues + before * stripes.queues, ring)
+    fn local(&self, peer: usize, local_rank: usize, purpose: Purpose, sends: bool) -> abi::Link {
+        let BufferLayout { messages, schedules, .. } = self.layout;
+        let (QueueSet { depth, slot_bytes, .. }, first_queue, ring) = match purpose {
+            Purpose::Messages(_) => (messages.headers, 0, 0),
+            Purpose::Schedules(before) => {
+                let ring = messages.ring_bytes() + before * schedules.ring_bytes();
+                (schedules, messages.headers.queues + before * schedules.queues, ring)
             }
         };
-        let end = |sender: usize, receiver: usize| {
-            let credits = self.layout.credits(receiver) + first_queue * CREDIT_BYTES;
-            let set = 2 * local_rank + usize::from(sender == local_rank);
-            abi::Link {
-                ring: self
-                    .symmetric
-                    .at(receiver, self.layout.rings(other(sender, receiver)) + ring),
-                credits: self.symmetric.at(sender, credits),
-                device_offset: 0,
-                counters: (set * self.layout.queues_per_peer() + first_queue) as u32,
-                peer: peer as u32,
-                slot_bytes: slot_bytes as u32,
-                depth: depth as u16,
-                proxied: 0,
-            }
-        };
-        Ends {
-            outgoing: end(self.local_rank, local_rank),
-            incoming: end(local_rank, self.local_rank),
-            queues,
+        let (sender, receiver) =
+            if sends { (self.local_rank, local_rank) } else { (local_rank, self.local_rank) };
+        let credits = self.layout.credits(receiver) + first_queue * CREDIT_BYTES;
+        let set = 2 * local_rank + usize::from(!sends);
+        abi::Link {
+            ring: self.symmetric.at(receiver, self.layout.rings(other(sender, receiver)) + ring),
+            credits: self.symmetric.at(sender, credits),
+            counters: (set * self.layout.queues_per_peer() + first_queue) as u32,
+            peer: peer as u32,
+            slot_bytes: slot_bytes as u32,
+            depth: depth as u16,
+            flags: if sends { link_flag::SENDER } else { 0 },
         }
     }
 }

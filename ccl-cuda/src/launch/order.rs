@@ -126,6 +126,7 @@ impl Order {
                 event.precede(stream)?;
                 if !self.has_graphs() && self.are_replays_over()? {
                     self.event = None;
+                    self.status.set_has_graphs(false);
                 }
             } else if has_switched {
                 self.await_blocks(stream)?;
@@ -191,6 +192,7 @@ impl Order {
         self.graphs.retain(|graph| graph.token.strong_count() > 0);
         // SAFETY: the graph is being captured, so it is live.
         let token = unsafe { attach_token(capture.graph)? };
+        self.status.set_has_graphs(true);
         self.graphs.push(Graph { capture: capture.id, token, tail: None });
         // SAFETY: passed on from the caller.
         unsafe { (cuda().cuStreamWaitEvent)(stream, event, AT_EACH_REPLAY) }.or("order the graph")

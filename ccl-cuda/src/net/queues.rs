@@ -1,21 +1,21 @@
-//! The queues to ranks in other P2P domains. They lie in pinned memory, and are made on first use.
+//! The queues to ranks in other P2P domains, which are made on first use.
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use ccl_core::transport::{LinkClass, LinkCost, MIN_MESSAGE_LIMIT};
+use ccl_core::plan::gpu::{QUEUES, network_slot_bytes};
+use ccl_core::transport::LinkCost;
 use ccl_core::{Error, Result, Router};
 
-use super::gpudirect::Pool;
-use super::proxy::{Proxy, Queue};
-use crate::driver::{Device, PinnedMemory};
-use crate::kernel::abi::{self, CREDIT_BYTES};
-use crate::kernel::{BufferLayout, Ends, Purpose, QueueSet, Status, Workspace};
-
-/// The pinned memory for the links that a job of up to 8 ranks can open.
-const BUDGET_BYTES: usize = 24 << 20;
-/// The kernel works on one slot of each queue while the proxy works on the other.
-const DEPTH: usize = 2;
+use super::budget::{Budget, depth};
+use super::pool::Pool;
+use super::proxy::{Doorbells, Proxy, Queue, Threads, UNANNOUNCED_QUEUES};
+use crate::driver::{Device, PinnedMemory, Stream};
+use crate::kernel::abi::link_flag::{EXACT, ON_DEMAND, POLLED, PROXIED, RINGS, SENDER};
+use crate::kernel::abi::{self, DOORBELL_GROUP, QUEUE_ENDS, QueueControl};
+use crate::kernel::{BufferLayout, Purpose, Status};
 
 /// The transports of one rank.
 pub struct Network {
@@ -23,8 +23,10 @@ pub struct Network {
     pub routers: Vec<Router>,
     /// The slowest link of any rank, as all agree on it.
     pub cost: LinkCost,
-    /// Whether to offer device memory to the transports.
-    pub tries_gpudirect: bool,
+    /// Whether to offer device memory to transports that have direct links, and to others.
+    pub tries_gpudirect: [bool; 2],
+    /// How the proxy's threads run.
+    pub threads: Threads,
 }
 
 impl Network {
@@ -33,127 +35,201 @@ impl Network {
     }
 }
 
+/// How this rank's end of the links to one peer works.
+#[derive(Clone, Copy, Default)]
+struct Path {
+    on_device: bool,
+    is_direct: bool,
+    /// Whether kernels may poll what the NIC writes.
+    is_polled: bool,
+}
+
+struct ProxyThread {
+    proxy: Proxy,
+    queues: usize,
+    /// The number of its next queue. A thread takes a group of doorbells at a time.
+    next_number: usize,
+}
+
 pub struct NetworkQueues {
     /// They are dropped, and so have stopped, before the memory is.
-    proxies: Vec<Proxy>,
-    memory: Vec<PinnedMemory>,
-    on_device: Option<Pool>,
-    /// For each proxy, the lowest number of a queue that it serves.
-    first_queues: Vec<usize>,
-    open: HashMap<(usize, Purpose), Ends>,
-    messages: QueueSet,
-    stripes: QueueSet,
+    threads: Vec<ProxyThread>,
+    /// In pinned memory and on the device, where a peer needs that.
+    pools: [Option<Pool>; 2],
+    /// The doorbells, and then each queue's control block.
+    control: PinnedMemory,
+    paths: Vec<Path>,
+    open: HashMap<(usize, usize, bool), abi::Link>,
+    /// Whether a direct link may still be opening.
+    is_opening: bool,
+    slot_bytes: usize,
     cost: LinkCost,
-    next_counter: usize,
+    next_group: usize,
     rank: usize,
-    device: Device,
+    status: Arc<Status>,
 }
 
 impl NetworkQueues {
-    /// `remote_peers` is the most ranks that any one has outside its P2P domain.
+    /// `peers` are the ranks outside this one's P2P domain, in order.
     pub fn new(
-        device: &Device,
+        (device, stream): (&Device, &Stream),
         network: Network,
         status: &Arc<Status>,
         layout: &BufferLayout,
         rank: usize,
-        remote_peers: usize,
+        peers: &[usize],
     ) -> Result<Self> {
-        let peers = network.transport_names(layout.params.ranks);
-        let Network { mut routers, cost, tries_gpudirect } = network;
-        let on_device =
-            tries_gpudirect.then(|| Pool::offer(device, &mut routers, &peers, BUDGET_BYTES));
-        let largest =
-            (cost.best_message.min(cost.max_message) as usize).clamp(MIN_MESSAGE_LIMIT, 256 << 10);
-        // A peer takes a link for messages and two for schedules, in two directions. Only sends and
-        // all-to-all reach every peer of a large job, so the schedules' links shrink no further.
-        let fitting = |peers: usize, queues| {
-            QueueSet::fitting(BUDGET_BYTES, 2 * (3 * peers + 2), queues, DEPTH, largest)
+        let Network { mut routers, cost, tries_gpudirect, threads } = network;
+        let slot_bytes = network_slot_bytes(cost.max_message as usize);
+        let is_direct = |routers: &[Router], peer: &usize| routers[0].direct(*peer).is_some();
+        let budget = |routers: &[Router], peers: &[usize], on_device: bool| {
+            let are_direct = peers.iter().all(|peer| is_direct(routers, peer));
+            Budget::new(slot_bytes, peers.len(), are_direct, on_device && !are_direct)
         };
-        let messages = fitting(remote_peers, layout.stripes.queues);
-        let start = |router| Proxy::start(router, Arc::clone(status));
+
+        let mut paths = vec![Path::default(); layout.params.ranks];
+        let mut offered = peers.to_vec();
+        offered.retain(|peer| tries_gpudirect[usize::from(!is_direct(&routers, peer))]);
+        let mut on_device = None;
+        if !offered.is_empty() {
+            let budget = budget(&routers, &offered, true);
+            let pool = Pool::on_device(device, stream, budget, &mut routers, &offered)?;
+            offered.retain(|&it| pool.is_accepted[it] && routers[0].direct(it).is_none_or(|it| it.on_device));
+            offered.iter().for_each(|peer| paths[*peer].on_device = true);
+            on_device = (!offered.is_empty()).then_some(pool);
+        }
+        let staged: Vec<_> = peers.iter().copied().filter(|peer| !paths[*peer].on_device).collect();
+        let budget = budget(&routers, &staged, false);
+        let pinned = (!staged.is_empty()).then(|| Pool::pinned(device, budget, &mut routers, &staged));
+        for &peer in peers {
+            let (direct, path) = (routers[0].direct(peer), &mut paths[peer]);
+            path.is_direct = direct.is_some();
+            // Reading host memory takes a trip over the bus, so polling it would gain little.
+            path.is_polled = path.on_device && direct.is_some_and(|it| it.writes_whole_words);
+        }
+        log::info!("GPUDirect serves {} of the {} ranks on other hosts", offered.len(), peers.len());
+
+        let pools = [pinned.transpose()?, on_device];
+        let queues = (4 * QUEUES * peers.len()).min(QUEUE_ENDS);
+        let control = PinnedMemory::new(device, Doorbells::BYTES + queues * size_of::<QueueControl>())?;
+        let start = |router| {
+            // SAFETY: the memory is zeroed, and outlives the proxy.
+            let doorbells = unsafe { Doorbells::new(control.as_ptr()) };
+            let proxy = Proxy::start(router, Arc::clone(status), doorbells, threads.clone())?;
+            Ok(ProxyThread { proxy, queues: 0, next_number: 0 })
+        };
         Ok(Self {
-            on_device: on_device.transpose()?.flatten(),
-            first_queues: vec![usize::MAX; routers.len()],
-            proxies: routers.into_iter().map(start).collect::<Result<_>>()?,
-            memory: Vec::new(),
+            threads: routers.into_iter().map(start).collect::<Result<_>>()?,
+            pools,
+            control,
+            paths,
             open: HashMap::new(),
-            messages: QueueSet { queues: 1 << messages.queues.ilog2(), ..messages },
-            stripes: fitting(remote_peers.min(7), layout.stripes.queues),
+            is_opening: false,
+            slot_bytes,
             cost,
-            next_counter: 2 * layout.params.local_ranks * layout.queues_per_peer(),
+            next_group: layout.queue_ends().div_ceil(DOORBELL_GROUP),
             rank,
-            device: device.clone(),
+            status: Arc::clone(status),
         })
     }
 
-    /// The links as the planner should see them, with the bus at both ends.
+    /// The slowest link of any rank.
     pub fn cost(&self) -> LinkCost {
-        let mut cost = self.cost;
-        cost.latency_ns =
-            cost.latency_ns.saturating_add(LinkCost::typical(LinkClass::Pcie).latency_ns);
-        cost.bytes_per_us = cost.bytes_per_us.saturating_mul(self.proxies.len() as u32);
-        cost.max_message = self.stripes.slot_bytes as u32;
-        cost.best_message = cost.max_message;
-        cost.stripes = self.stripes.queues as u8;
-        cost
+        self.cost
     }
 
-    /// Wakes the threads that serve a launch of `blocks`.
-    pub fn wake(&self, blocks: u32) {
-        let needed = self
-            .proxies
-            .iter()
-            .zip(&self.first_queues)
-            .filter(|(_, first)| **first < blocks as usize);
-        needed.for_each(|(proxy, _)| proxy.wake());
+    /// The longest payload of a message.
+    pub fn slot_bytes(&self) -> usize {
+        self.slot_bytes
     }
 
-    pub fn to(&mut self, peer: usize, purpose: Purpose) -> Result<Ends> {
-        if let Some(ends) = self.open.get(&(peer, purpose)) {
-            return Ok(*ends);
-        }
-        let (set, number) = match purpose {
-            Purpose::Messages => (self.messages, 0),
-            Purpose::Channel(channel) => (self.stripes, usize::from(channel) + 1),
+    /// Where kernels tell the proxy which queues have news.
+    pub fn doorbells(&self) -> u64 {
+        self.control.as_ptr() as u64
+    }
+
+    /// Wakes the threads that serve launches.
+    #[inline]
+    pub fn wake(&self) {
+        self.threads.iter().filter(|it| it.queues > 0).for_each(|it| it.proxy.wake());
+    }
+
+    /// One end of a queue to or from `peer`. With the flag [`ON_DEMAND`], each launch must
+    /// [lend](Self::lend) it slots.
+    pub fn link(&mut self, peer: usize, purpose: Purpose, sends: bool) -> Result<abi::Link> {
+        let (queue, channel) = match purpose {
+            Purpose::Schedules(queue) => (queue, queue),
+            Purpose::Messages(queue) => (queue, QUEUES + queue),
         };
-        if self.next_counter + 2 * set.queues > Workspace::QUEUE_ENDS {
-            let problem =
-                format_args!("this rank already has {} links to other hosts", self.open.len());
-            return Err(Error::invalid(problem, "talk to fewer peers in one communicator"));
+        if let Some(link) = self.open.get(&(peer, channel, sends)) {
+            return Ok(*link);
         }
-        let credit_bytes = (set.queues * CREDIT_BYTES).next_multiple_of(abi::HEADER_BYTES);
-        let direction_bytes = credit_bytes + set.ring_bytes();
-        let memory = PinnedMemory::new(&self.device, 2 * direction_bytes)?;
-        let on_device =
-            self.on_device.as_mut().and_then(|pool| pool.take(peer, 2 * direction_bytes));
-        let device_offset = on_device.map_or(0, |start| start.wrapping_sub(memory.as_ptr() as u64));
-        let [outgoing, incoming] = [0, 1].map(|direction| {
-            let credits = (memory.as_ptr() as usize + direction * direction_bytes) as u64;
-            abi::Link {
-                ring: credits + credit_bytes as u64,
-                credits,
-                device_offset,
-                counters: (self.next_counter + direction * set.queues) as u32,
-                peer: peer as u32,
-                slot_bytes: set.slot_bytes as u32,
-                depth: set.depth as u16,
-                proxied: 1,
+        // Both ends pick alike. Short messages to different peers get different threads.
+        let index = (queue + self.rank + peer) % self.threads.len();
+        let (thread, path) = (&mut self.threads[index], self.paths[peer]);
+        if thread.next_number % DOORBELL_GROUP == 0 {
+            if (self.next_group + 1) * DOORBELL_GROUP > QUEUE_ENDS {
+                let problem = format_args!("this rank already has {} queues to other hosts", self.open.len());
+                return Err(Error::invalid(problem, "talk to fewer peers in one communicator"));
             }
-        });
-        self.memory.push(memory);
-        self.next_counter += 2 * set.queues;
-        for index in 0..set.queues {
-            let channel = (number * self.stripes.queues + index) as u8;
-            // SAFETY: the memory is zeroed, outlives the proxy, and is given to no other thread.
-            let queues = [outgoing, incoming].map(|link| unsafe { Queue::new(&link, index) });
-            // Both ends pick alike. Short messages to different peers get different threads.
-            let proxy = (index + self.rank + peer) % self.proxies.len();
-            self.first_queues[proxy] = self.first_queues[proxy].min(index);
-            self.proxies[proxy].open(peer, channel, queues);
+            thread.next_number = self.next_group * DOORBELL_GROUP;
+            self.next_group += 1;
         }
-        let ends = Ends { outgoing, incoming, queues: set.queues };
-        self.open.insert((peer, purpose), ends);
-        Ok(ends)
+        let pool = self.pools[usize::from(path.on_device)].as_mut().expect("each peer has a pool");
+        // Without a direct link, a transport fills device memory only if it is told the length.
+        let may_own = path.is_direct || !path.on_device;
+        let start = may_own.then(|| pool.budget.take(queue)).flatten();
+        let flags = [
+            (PROXIED, true),
+            (SENDER, sends),
+            (POLLED, path.is_polled && start.is_some()),
+            (ON_DEMAND, start.is_none()),
+            (EXACT, !path.is_direct),
+            (RINGS, thread.queues >= UNANNOUNCED_QUEUES),
+        ];
+        let control = Doorbells::BYTES + self.open.len() * size_of::<QueueControl>();
+        let link = abi::Link {
+            ring: start.map_or(0, |start| pool.address + start as u64),
+            credits: self.control.as_ptr() as u64 + control as u64,
+            counters: thread.next_number as u32,
+            peer: peer as u32,
+            slot_bytes: self.slot_bytes as u32,
+            depth: depth(queue) as u16,
+            flags: flags.iter().filter(|it| it.1).map(|it| it.0).sum(),
+        };
+        // SAFETY: the control block is zeroed and new, and it and the pool outlive the proxy.
+        let queue = unsafe { Queue::new(&link, pool.address, path.on_device) };
+        thread.proxy.open(queue, channel as u8);
+        (thread.queues, thread.next_number) = (thread.queues + 1, thread.next_number + 1);
+        self.is_opening |= path.is_direct;
+        self.open.insert((peer, channel, sends), link);
+        Ok(link)
+    }
+
+    /// Gives `link` `depth` slots for `slot_bytes` of payload, at `offset` in the shared ones.
+    pub fn lend(&self, link: &mut abi::Link, offset: usize, depth: usize, slot_bytes: usize) {
+        let pool = self.pools[usize::from(self.paths[link.peer as usize].on_device)].as_ref();
+        let pool = pool.expect("each peer has a pool");
+        let start = pool.budget.shared_start() + offset;
+        assert!(start + depth * (abi::HEADER_BYTES + slot_bytes) <= pool.budget.bytes());
+        link.ring = pool.address + start as u64;
+        (link.depth, link.slot_bytes) = (depth as u16, slot_bytes as u32);
+    }
+
+    /// Waits until transports have made the CUDA calls that their new links take. That needs the
+    /// peers' own threads, but no call of their programs'. After a failure or the timeout it
+    /// returns, and leaves the report to the kernel.
+    #[inline]
+    pub fn await_links(&mut self) {
+        if !std::mem::take(&mut self.is_opening) {
+            return;
+        }
+        let (start, timeout) = (Instant::now(), self.status.timeout().unwrap_or(Duration::MAX));
+        while self.threads.iter().any(|it| it.proxy.is_opening())
+            && !self.status.has_ended()
+            && start.elapsed() < timeout
+        {
+            thread::sleep(Duration::from_micros(50).max(start.elapsed() / 16).min(Duration::from_millis(10)));
+        }
     }
 }

@@ -8,6 +8,7 @@ mod tests;
 
 use bytemuck::{Pod, Zeroable};
 use ccl_core::Signature;
+use ccl_core::plan::gpu;
 
 /// Declares constants, and lists them for the test.
 macro_rules! constants {
@@ -39,25 +40,19 @@ macro_rules! structs {
 constants! {
     WARP: u32 = 32;
     MAX_THREADS: u32 = 512;
-    /// The interpreter and the LL kernel have one more warp, which only does the handshake.
-    INTERPRETER_THREADS: u32 = MAX_THREADS - WARP;
+    /// The LL kernel has one more warp, which only does the handshake.
     LL_THREADS: u32 = 512;
     MAX_BLOCKS: usize = 64;
     /// The most teams in a block of the Simple kernel. A team is warps that synchronise together.
-    SIMPLE_TEAMS: usize = 2;
+    SIMPLE_TEAMS: usize = gpu::SIMPLE_TEAMS;
     /// The most ranks in a fused kernel.
-    FUSED_RANKS: usize = 8;
+    FUSED_RANKS: usize = gpu::FUSED_RANKS;
     /// The most sources in one step.
     MAX_SOURCES: usize = 255;
     /// What comes before the payload in each slot of a queue.
-    HEADER_BYTES: usize = 128;
+    HEADER_BYTES: usize = gpu::HEADER_BYTES;
     CREDIT_BYTES: usize = 64;
-    /// In place of a length, says that no more messages will come.
-    BROKEN_LINK: u32 = u32::MAX;
-    /// Outgoing payloads this long go to the link's device ring, if it has one.
-    ON_DEVICE_BYTES: usize = 32 << 10;
-    /// In place of an access, says that an incoming payload is in the device ring.
-    ON_DEVICE: u32 = 3;
+
     HANDSHAKE_BYTES: usize = 128;
     BARRIER_BYTES: usize = 32;
     INLINE_PROGRAM_BYTES: usize = 1792;
@@ -70,6 +65,35 @@ constants! {
     UPLOAD_BYTES: usize = 4032;
     /// The shared memory that the interpreter needs for each operand of a step.
     BUFFER_REF_BYTES: usize = 16;
+    /// And for each link of each team.
+    CURSOR_BYTES: usize = 32;
+    /// The most slots in a queue of the interpreter's or the proxy's.
+    MAX_DEPTH: usize = 4;
+    /// The most ends of queues that a rank has.
+    QUEUE_ENDS: usize = 1 << 17;
+    /// The queues that share a doorbell of the second level.
+    DOORBELL_GROUP: usize = 64;
+    /// From its low end, a request to the proxy has a length, an address in units of
+    /// [`HEADER_BYTES`], and one more than the message's number. The last two are cut short.
+    REQUEST_LENGTH_BITS: u32 = 21;
+    REQUEST_ADDRESS_BITS: u32 = 22;
+}
+
+/// How one end of a queue works.
+pub mod link_flag {
+    constants! {
+        SENDER: u16 = 1;
+        /// The other end is the proxy.
+        PROXIED: u16 = 2;
+        /// The kernel may poll a slot while the NIC writes it.
+        POLLED: u16 = 4;
+        /// The slots are lent for one launch, so a receive is posted only when it is needed.
+        ON_DEMAND: u16 = 8;
+        /// The link is not direct, so such a receive names the exact length.
+        EXACT: u16 = 16;
+        /// The proxy looks at the queue only after its doorbell has rung.
+        RINGS: u16 = 32;
+    }
 }
 
 /// Why a kernel gave up.
@@ -114,8 +138,7 @@ pub mod location {
         INPUT: u8 = 0;
         OUTPUT: u8 = 1;
         SCRATCH: u8 = 2;
-        INCOMING: u8 = 3;
-        OUTGOING: u8 = 4;
+        LINK: u8 = 3;
     }
 }
 
@@ -179,14 +202,48 @@ structs! {
         rank: u64,
     }
 
+    /// The slots and the messages that have passed one end of a queue.
+    QueueCounters {
+        slots: u32,
+        messages: u32,
+    }
+
+    /// What kernels keep of one end of a queue, in device memory.
+    QueueState {
+        counters: QueueCounters,
+        /// How much of each slot holds nothing but LL lines.
+        clean: [u16; MAX_DEPTH],
+        /// The blocks that are done with each slot.
+        arrivals: [u32; MAX_DEPTH],
+        /// A copy of the low half of [`QueueControl::progress`].
+        relayed: u32,
+        /// The blocks that are done with the queue in this launch.
+        closed: u32,
+    }
+
+    /// What kernels and the proxy tell each other of a queue. Each writes a cache line of its own.
+    QueueControl {
+        /// The slots to send, or to receive into.
+        requests: [u64; MAX_DEPTH],
+        /// The messages that the kernel has started to wait for.
+        wanted: u32,
+        unused: [u32; 7],
+        /// In its low half, the messages that have completed. In its high half, the sends that
+        /// the transport has taken over.
+        progress: u64,
+        padding: [u64; 7],
+    }
+
     /// In device memory. The local peers follow.
     State {
         failed: u32,
         /// Counts the blocks of all launches outside graphs.
         blocks_ended: u32,
         status: u64,
-        /// Two words for each end of each queue: its slots and its messages so far.
-        queue_counters: u64,
+        /// A [`QueueState`] for each end of each queue.
+        queues: u64,
+        /// In pinned memory, a word for each queue and then one for each group of them.
+        doorbells: u64,
         /// A word in the symmetric buffer, where a local peer that fails writes one more than its rank.
         failed_peer: u64,
         /// The LL kernel's slots in this rank's symmetric buffer.
@@ -291,73 +348,93 @@ structs! {
         offers: [Offer; FUSED_RANKS],
     }
 
-    /// One end of a set of queues to or from a peer.
+    /// One end of a set of queues to or from a local peer, or of one queue of the proxy's.
     Link {
         ring: u64,
+        /// The credit words, or the [`QueueControl`].
         credits: u64,
-        /// The wrapping distance to the device ring for GPUDirect RDMA, or 0 if there is none.
-        device_offset: u64,
-        /// The first queue's index in [`State::queue_counters`].
+        /// The first queue's index in [`State::queues`].
         counters: u32,
         peer: u32,
         slot_bytes: u32,
         /// A power of two.
         depth: u16,
-        /// Whether the other end is the proxy.
-        proxied: u16,
+        flags: u16,
     }
 
     Operand {
-        /// The link or the scratch slot.
+        /// The link within the lane, or the scratch slot.
         index: u32,
         location: u8,
         form: u8,
-        unused: u16,
+        /// Its step within the stage.
+        step: u16,
     }
 
     Step {
         /// The first source. The destinations follow the sources.
         operands: u32,
         block: u32,
-        span: u32,
         sources: u16,
         destinations: u16,
         result: u8,
         /// The buffer whose layout gives the lengths.
         side: u8,
-        unused: [u8; 6],
+        unused: u16,
+    }
+
+    /// Steps that wait together and then move together.
+    Stage {
+        first_step: u32,
+        first_operand: u32,
+        span: u32,
+        operands: u16,
+        steps: u8,
+        /// The logarithm of what a warp moves at a time with the Simple protocol.
+        tile_shift: u8,
     }
 
     Lane {
-        first_step: u32,
-        steps: u32,
-        /// The links that the lane sends on.
+        first_stage: u32,
+        stages: u32,
+        /// The links of the first stripe, which those of the others follow.
         first_link: u32,
         links: u32,
     }
 
-    /// The arguments of the interpreter. Its program starts with the lanes.
+    /// The arguments of the interpreter. Its program starts with each pass's lanes.
     Interpreted {
         call: Collective,
         buffers: [u64; 2],
         scratch: u64,
-        segment_bytes: u64,
+        /// The length of even blocks, and where the last one is cut off.
+        block_bytes: u64,
+        end: u64,
         rounds: u64,
         /// Where the program lists the ends of each buffer's segments, or 0 if they are even.
         ends: [u32; 2],
-        per_rank: [u32; 2],
+        /// For each buffer, 0 if it holds just one block, whatever that one's number.
+        has_all_blocks: [u32; 2],
         lane_scratch_bytes: u32,
         chunk_bytes: u32,
-        parts: u32,
+        /// Each thread block's part of a chunk.
+        piece_bytes: u32,
+        prefetch_bytes: u32,
+        /// The schedule's blocks.
         blocks: u32,
         lanes: u32,
+        stripes: u32,
+        passes: u32,
         team_threads: u32,
         widest_step: u32,
+        /// The most links in a lane.
+        most_links: u32,
+        stages_at: u32,
         steps_at: u32,
         operands_at: u32,
         links_at: u32,
         /// The element size if each pair has a count of its own, or else 0.
-        pair_element_bytes: u64,
+        pair_element_bytes: u32,
         program: Program<INLINE_PROGRAM_BYTES>,
     }
 
@@ -369,18 +446,21 @@ structs! {
         shape: u32,
         chunk_bytes: u32,
         count: u64,
+        is_ll: u64,
     }
 
-    /// The messages in one direction of a pair, and the teams that carry them.
+    /// The messages in one direction of a pair, and the teams that carry them. To another host,
+    /// each queue has a route of its own, with one team.
     Route {
         link: Link,
-        /// The size of a bulk buffer, or 0 if chunks travel in the slots.
+        /// The size of a local link's bulk buffers.
         bulk_bytes: u32,
         first_message: u32,
         messages: u32,
         first_team: u32,
         teams: u32,
-        queues: u16,
+        queues: u8,
+        queue: u8,
         direction: u16,
     }
 
@@ -406,6 +486,11 @@ structs! {
         data: [u8; UPLOAD_BYTES],
     }
 }
+
+/// The same arguments, for the interpreter's LL kernel.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct InterpretedLl(pub Interpreted);
 
 /// The shape and count in the signature of `call`.
 #[inline]

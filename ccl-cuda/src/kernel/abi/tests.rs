@@ -86,6 +86,7 @@ fn conditions() -> Vec<String> {
         location::CONSTANTS,
         form::CONSTANTS,
         direction::CONSTANTS,
+        link_flag::CONSTANTS,
     ];
     let constants = constants.concat().into_iter().map(|(name, value)| (name.into(), value));
     (constants.chain(core_constants()).map(|(name, value)| format!("{name} == {value}ull")))

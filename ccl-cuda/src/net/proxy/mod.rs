@@ -1,18 +1,27 @@
 //! The thread that carries messages between kernels' queues and any transport.
 //!
-//! It knows nothing of calls, and makes no CUDA call, since those can block behind a kernel that
-//! waits for it. Kernels fill and drain some slots of a queue while it works on the others.
+//! It knows nothing of calls: kernels say which slots to send, and which to receive into. On a
+//! direct link it only posts those and polls. It makes no CUDA call, since those can block behind
+//! a kernel that waits for it.
 
-mod connection;
+mod doorbells;
+mod endpoints;
+mod exit;
 mod queue;
+mod receiver;
+mod sender;
+#[cfg(test)]
+mod tests;
 mod worker;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use ccl_core::{Result, Router};
 use ccl_socket::system_error;
+pub use doorbells::{Doorbells, UNANNOUNCED_QUEUES};
+use endpoints::Endpoints;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 pub use queue::Queue;
 use worker::Worker;
@@ -26,14 +35,20 @@ pub struct Proxy {
     thread: Option<JoinHandle<Router>>,
 }
 
-struct OpenRequest {
-    peer: usize,
-    channel: u8,
-    queues: [Queue; 2],
+/// How the proxy's threads run.
+#[derive(Clone)]
+pub struct Threads {
+    /// Each calls this first.
+    pub init: Arc<dyn Fn() + Send + Sync>,
+    /// Whether they may spin without taking time from the application.
+    pub have_own_cores: bool,
 }
 
 struct Shared {
-    requests: Mutex<Vec<OpenRequest>>,
+    /// New queues, each with the channel of its link.
+    requests: Mutex<Vec<(Queue, u8)>>,
+    /// The queues whose direct links are not ready.
+    opening: AtomicUsize,
     is_notified: AtomicBool,
     is_asleep: AtomicBool,
     must_stop: AtomicBool,
@@ -42,29 +57,45 @@ struct Shared {
 
 impl Proxy {
     /// Starts the thread. It stops using the transports once the communicator has failed.
-    pub fn start(router: Router, status: Arc<Status>) -> Result<Self> {
+    pub fn start(router: Router, status: Arc<Status>, doorbells: Doorbells, threads: Threads) -> Result<Self> {
+        exit::install();
         let wakeup = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let shared = Arc::new(Shared {
             requests: Mutex::default(),
+            opening: AtomicUsize::new(0),
             is_notified: AtomicBool::new(false),
             is_asleep: AtomicBool::new(false),
             must_stop: AtomicBool::new(false),
             wakeup: wakeup.map_err(|cause| system_error("make an event descriptor", cause))?,
         });
-        let worker = Worker::new(router, status, Arc::clone(&shared));
-        let thread = thread::Builder::new().name("ccl-proxy".into()).spawn(|| worker.run());
+        let worker = Worker {
+            router,
+            status,
+            shared: Arc::clone(&shared),
+            endpoints: Endpoints::new(doorbells),
+            opening: Vec::new(),
+            has_own_core: threads.have_own_cores,
+        };
+        let thread = thread::Builder::new().name("ccl-proxy".into()).spawn(move || {
+            (threads.init)();
+            worker.run()
+        });
         Ok(Self {
             shared,
             thread: Some(thread.map_err(|cause| system_error("start a proxy thread", cause))?),
         })
     }
 
-    /// Connects an outgoing and an incoming queue to link number `channel` with `peer`. It does not
-    /// wait for the link.
-    pub fn open(&self, peer: usize, channel: u8, queues: [Queue; 2]) {
-        let request = OpenRequest { peer, channel, queues };
-        self.shared.requests.lock().unwrap_or_else(PoisonError::into_inner).push(request);
+    /// Connects `queue` to link number `channel` with its peer. It does not wait for the link.
+    pub fn open(&self, queue: Queue, channel: u8) {
+        self.shared.opening.fetch_add(queue.is_direct().into(), Ordering::SeqCst);
+        self.shared.requests.lock().unwrap_or_else(PoisonError::into_inner).push((queue, channel));
         self.wake();
+    }
+
+    /// Whether a transport may still make CUDA calls for a new link.
+    pub fn is_opening(&self) -> bool {
+        self.shared.opening.load(Ordering::SeqCst) > 0
     }
 
     /// Says that a kernel is about to need the proxy. Without this, as when a graph is replayed,

@@ -1,4 +1,4 @@
-//! The proxy's loop: which connections it polls, and when it sleeps.
+//! The proxy's loop: when it opens links, spins and sleeps.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -7,116 +7,135 @@ use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use ccl_core::{Error, ErrorKind, Result, Router};
+use ccl_core::{Error, ErrorKind, Link, Result, Router};
 use nix::poll::{PollFd, PollFlags, ppoll};
 
-use super::Shared;
-use super::connection::Connection;
+use super::endpoints::Endpoints;
+use super::{Shared, exit};
 use crate::kernel::Status;
 
-/// After this long without work the thread yields between passes, and after [`SPIN`] it sleeps.
+/// After this long without work the thread yields between turns, and after [`SPIN`] it sleeps.
 const BUSY: Duration = Duration::from_micros(50);
 const SPIN: Duration = Duration::from_millis(1);
-/// A kernel cannot wake a thread, so the thread sleeps for this fraction of its idle time. That
-/// bounds the delay to 3% of the time between calls.
+/// While launches are outstanding it spins for this long instead, if it has a core to itself.
+const SPIN_FOR_LAUNCHES: Duration = Duration::from_secs(10);
+/// A kernel cannot wake a thread, so the thread sleeps for a fraction of its idle time. That bounds
+/// the delay to 3% of the time between calls, or to 0.4% where a kernel is likely to come.
 const SLEEP_DIVISOR: u32 = 32;
+const ALERT_SLEEP_DIVISOR: u32 = 256;
 /// Long enough for an idle thread to take well under 1% of a core.
 const LONGEST_SLEEP: Duration = Duration::from_millis(16);
+/// Reading the clock takes as long as an idle turn, so it is read this rarely.
+const TURNS_PER_CHECK: usize = 16;
 
 pub(super) struct Worker {
-    router: Router,
-    status: Arc<Status>,
-    shared: Arc<Shared>,
-    connections: Vec<Connection>,
-    /// The inactive connection that is polled next.
-    next_inactive: usize,
+    pub router: Router,
+    pub status: Arc<Status>,
+    pub shared: Arc<Shared>,
+    pub endpoints: Endpoints,
+    /// The links that callers wait for.
+    pub opening: Vec<Link>,
+    pub has_own_core: bool,
 }
 
 impl Worker {
-    pub fn new(router: Router, status: Arc<Status>, shared: Arc<Shared>) -> Self {
-        Self { router, status, shared, connections: Vec::new(), next_inactive: 0 }
-    }
-
     pub fn run(mut self) -> Router {
         // A transport may be anyone's code, and kernels would wait for ever on a dead thread.
         let served = catch_unwind(AssertUnwindSafe(|| self.serve())).unwrap_or_else(|_| {
             Err(Error::new(ErrorKind::System, "a transport panicked", "see the panic's message"))
         });
+        let is_clean = served.is_ok() && !self.status.is_failed();
         if let Err(error) = served {
             self.status.fail_network(error);
         }
-        self.router.cancel();
+        // After a clean end the router is dropped at once, and may then close its links gracefully.
+        if !is_clean {
+            self.router.cancel();
+        }
         self.router
     }
 
     fn serve(&mut self) -> Result<()> {
-        let mut last_work = Instant::now();
+        let (mut last_work, mut idle_time) = (Instant::now(), Duration::ZERO);
         while !self.shared.must_stop.load(Ordering::SeqCst) && !self.status.is_failed() {
-            let is_notified = self.take_requests()?;
-            if self.pass(false)? || is_notified {
-                last_work = Instant::now();
+            let mut moved = self.open_links()?;
+            for _ in 0..if idle_time > BUSY { 1 } else { TURNS_PER_CHECK } {
+                moved |= self.turn()?;
+            }
+            if moved {
+                (last_work, idle_time) = (Instant::now(), Duration::ZERO);
                 continue;
             }
-            let idle_time = last_work.elapsed();
-            if idle_time > SPIN {
-                if self.idle(last_work)? {
+            idle_time = last_work.elapsed();
+            let awaits_kernel = self.has_own_core && self.has_launches();
+            if idle_time > if awaits_kernel { SPIN_FOR_LAUNCHES } else { SPIN } {
+                if self.sleep(idle_time)? {
                     last_work = Instant::now();
                 }
             } else if idle_time > BUSY {
                 thread::yield_now();
             }
         }
+        let start = Instant::now();
+        while !self.status.is_failed() && self.endpoints.is_sending() && start.elapsed() < exit::LONGEST_WAIT {
+            self.turn()?;
+            thread::yield_now();
+        }
         Ok(())
     }
 
-    fn take_requests(&mut self) -> Result<bool> {
-        let Shared { is_notified, requests, .. } = &*self.shared;
+    #[inline]
+    fn turn(&mut self) -> Result<bool> {
+        self.endpoints.turn(&mut self.router, &self.status)
+    }
+
+    fn has_launches(&self) -> bool {
+        !self.endpoints.is_empty() && self.status.issued() > self.status.ended()
+    }
+
+    /// Says whether a caller has notified the thread.
+    fn open_links(&mut self) -> Result<bool> {
+        let Shared { is_notified, requests, opening, .. } = &*self.shared;
+        // A link that has failed says so again when it is used.
+        for link in self.opening.extract_if(.., |it| self.router.transport(*it).is_ready(it.id).unwrap_or(true)) {
+            log::debug!("a link to rank {} is ready", link.peer);
+            opening.fetch_sub(1, Ordering::SeqCst);
+        }
         if !is_notified.load(Ordering::Relaxed) || !is_notified.swap(false, Ordering::SeqCst) {
             return Ok(false);
         }
         let requests = mem::take(&mut *requests.lock().unwrap_or_else(PoisonError::into_inner));
-        for request in requests {
-            self.connections.push(Connection::open(&mut self.router, request)?);
+        for (queue, channel) in requests {
+            let link = match queue.is_direct() {
+                true => self.router.direct_link(queue.peer(), channel)?,
+                false => self.router.link(queue.peer(), channel)?,
+            };
+            self.opening.extend(queue.is_direct().then_some(link));
+            self.endpoints.add(queue, link);
         }
         Ok(true)
     }
 
-    /// Moves up to one message each way on each connection, and says whether any moved. Polling a
-    /// transport can cost a system call, so only one inactive connection is, unless `polls_all`.
-    fn pass(&mut self, polls_all: bool) -> Result<bool> {
-        let mut moved = false;
-        self.next_inactive = (self.next_inactive + 1) % self.connections.len().max(1);
-        for (index, connection) in self.connections.iter_mut().enumerate() {
-            let transport = self.router.transport(connection.link);
-            moved |= connection.send(transport)?;
-            if polls_all || connection.is_active() || index == self.next_inactive {
-                moved |= connection.receive(transport);
-            }
-        }
-        self.router.progress()?;
-        Ok(moved)
-    }
-
     /// Sleeps until the network, a caller or a kernel may have something. Says whether it found work
-    /// before the first sleep.
-    fn idle(&mut self, last_work: Instant) -> Result<bool> {
+    /// instead.
+    fn sleep(&mut self, idle_time: Duration) -> Result<bool> {
         let mut descriptors = Vec::new();
-        let network_wakes = self.router.arm(&mut descriptors)?;
-        if self.pass(true)? {
+        self.router.arm(&mut descriptors)?;
+        if self.turn()? {
             return Ok(true);
         }
+        let is_alert = self.has_launches() || self.status.has_graphs() || !self.opening.is_empty();
+        let sleep = (idle_time / if is_alert { ALERT_SLEEP_DIVISOR } else { SLEEP_DIVISOR }).min(LONGEST_SLEEP);
+        // What no kernel has asked for yet is left with the transport, and must not end the sleep.
+        descriptors.retain(|_| self.endpoints.is_waiting() || !self.opening.is_empty());
         let Shared { is_notified, is_asleep, wakeup, .. } = &*self.shared;
         // SAFETY: a transport keeps its descriptor open for as long as the router has it.
         let sources = descriptors.iter().map(|&raw| unsafe { BorrowedFd::borrow_raw(raw) });
         let watch = |source| PollFd::new(source, PollFlags::POLLIN);
         let mut sources: Vec<_> = sources.chain([wakeup.as_fd()]).map(watch).collect();
         is_asleep.store(true, Ordering::SeqCst);
-        while !is_notified.load(Ordering::SeqCst) && !self.status.is_failed() {
-            let sleep = (last_work.elapsed() / SLEEP_DIVISOR).min(LONGEST_SLEEP);
-            let is_woken = ppoll(&mut sources, Some(sleep.into()), None) != Ok(0);
-            if is_woken || !network_wakes || self.connections.iter().any(Connection::has_work) {
-                break;
-            }
+        if !is_notified.load(Ordering::SeqCst) {
+            let _ = ppoll(&mut sources, Some(sleep.into()), None);
         }
         is_asleep.store(false, Ordering::SeqCst);
         if sources.last().and_then(PollFd::any) == Some(true) {

@@ -1,0 +1,136 @@
+//! One thread's queues, and a turn over those that are busy.
+
+use ccl_core::{Link, Result, Router};
+
+use super::doorbells::ALERT_TURNS;
+use super::exit::Sending;
+use super::receiver::Receiver;
+use super::sender::Sender;
+use super::{Doorbells, Queue, UNANNOUNCED_QUEUES};
+use crate::kernel::Status;
+
+enum Role {
+    Sender(Sender, Option<Sending>),
+    Receiver(Receiver),
+}
+
+/// A queue, and the transport's link that it feeds or is fed by.
+struct Endpoint {
+    queue: Queue,
+    link: Link,
+    role: Role,
+    /// The turns for which it stays on the active list, or 0 if it is not on it.
+    turns: u32,
+}
+
+impl Endpoint {
+    #[inline]
+    fn is_busy(&self) -> bool {
+        match &self.role {
+            Role::Sender(sender, _) => sender.is_busy(&self.queue),
+            Role::Receiver(receiver) => receiver.is_busy(&self.queue),
+        }
+    }
+
+    fn poll(&mut self, router: &mut Router, status: &Status) -> Result<bool> {
+        let (queue, transport, id) = (&self.queue, router.transport(self.link), self.link.id);
+        match &mut self.role {
+            Role::Sender(sender, sending) => {
+                // This comes first, since the kernel may end as soon as the send is posted.
+                sending.get_or_insert_with(Sending::new);
+                let moved = sender.poll(queue, transport, id)?;
+                sending.take_if(|_| !sender.is_sending());
+                Ok(moved)
+            }
+            Role::Receiver(receiver) => receiver.poll(queue, transport, id, status),
+        }
+    }
+}
+
+pub(super) struct Endpoints {
+    all: Vec<Endpoint>,
+    /// Those that ring doorbells, and have lately or are still busy.
+    active: Vec<usize>,
+    doorbells: Doorbells,
+    /// One idle queue is looked at in each turn, in case its doorbell was missed.
+    next_idle: usize,
+    /// How often a queue was looked at.
+    #[cfg(test)]
+    pub visits: usize,
+}
+
+impl Endpoints {
+    pub fn new(doorbells: Doorbells) -> Self {
+        Self {
+            all: Vec::new(),
+            active: Vec::new(),
+            doorbells,
+            next_idle: 0,
+            #[cfg(test)]
+            visits: 0,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub fn add(&mut self, queue: Queue, link: Link) {
+        let index = self.all.len();
+        let role = match queue.sends() {
+            true => Role::Sender(Sender::default(), None),
+            false => Role::Receiver(Receiver::default()),
+        };
+        if index >= UNANNOUNCED_QUEUES {
+            self.doorbells.add(queue.number(), index);
+            self.active.push(index);
+        }
+        self.all.push(Endpoint { queue, link, role, turns: ALERT_TURNS });
+    }
+
+    /// Whether a queue waits for its transport.
+    pub fn is_waiting(&self) -> bool {
+        let first = self.all.iter().take(UNANNOUNCED_QUEUES);
+        first.chain(self.active.iter().map(|index| &self.all[*index])).any(Endpoint::is_busy)
+    }
+
+    /// Whether a transport still needs this process for a message.
+    pub fn is_sending(&self) -> bool {
+        self.all.iter().any(|it| matches!(&it.role, Role::Sender(_, Some(_))))
+    }
+
+    /// Serves each busy queue once, and says whether anything moved.
+    pub fn turn(&mut self, router: &mut Router, status: &Status) -> Result<bool> {
+        let Self { all, active, doorbells, next_idle, .. } = self;
+        let mut activate = |index: usize, endpoint: &mut Endpoint| {
+            active.extend((endpoint.turns == 0).then_some(index));
+            endpoint.turns = ALERT_TURNS;
+        };
+        doorbells.answer(|index| activate(index, &mut all[index]));
+        if all.len() > UNANNOUNCED_QUEUES {
+            *next_idle = if *next_idle + 1 < all.len() { (*next_idle + 1).max(UNANNOUNCED_QUEUES) } else { UNANNOUNCED_QUEUES };
+            if all[*next_idle].is_busy() {
+                activate(*next_idle, &mut all[*next_idle]);
+            }
+        }
+
+        let mut moved = false;
+        for index in (0..all.len().min(UNANNOUNCED_QUEUES)).chain(active.iter().copied()) {
+            #[cfg(test)]
+            {
+                self.visits += 1;
+            }
+            let endpoint = &mut all[index];
+            if endpoint.is_busy() {
+                moved |= endpoint.poll(router, status)?;
+                endpoint.turns = ALERT_TURNS;
+            }
+        }
+        active.retain(|&index| {
+            all[index].turns -= 1;
+            all[index].turns > 0
+        });
+        router.progress()?;
+        Ok(moved)
+    }
+}
