@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ccl_core::plan::Planner;
 use ccl_core::transport::{Identity, LinkClass};
-use ccl_core::{Collective, Exchange, Proximity, Result, Topology};
+use ccl_core::{Exchange, Proximity, Result, Topology};
 use ccl_cuda::{Bootstrap, Config, Device, Executor, Network};
 
 use super::monitor::FaultMonitor;
@@ -31,18 +31,16 @@ impl Bootstrap for Job {
         if others.iter().copied().all(is_fast) { LinkClass::NvLink } else { LinkClass::Pcie }
     }
 
-    fn network(&self, domain: [u8; 16], bus_id: &str) -> Result<Network> {
-        super::network::connect(self, domain, bus_id)
+    fn network(&self, domain: [u8; 16], device: &Device) -> Result<Network> {
+        super::network::connect(self, domain, device)
     }
 
-    fn planner(&self, topology: Topology, bus_id: &str) -> Result<Planner> {
+    fn planner(&self, topology: Topology, bus_id: &str, blocks: usize) -> Result<Planner> {
         let may_use_nvlink = !self.settings().p2p_disable;
         let topology = machine::lay_out(topology, bus_id, may_use_nvlink, &mut self.exchange())?;
-        Ok(planning::gpu_planner(topology, self.settings()))
-    }
-
-    fn allows_ll(&self, collective: Collective) -> bool {
-        self.settings().protocols.allows(collective, "LL")
+        let mut settings = self.settings().clone();
+        (settings.min_ctas, settings.max_ctas) = (Some(blocks as u32), Some(blocks as u32));
+        Ok(planning::gpu_planner(topology, &settings))
     }
 }
 

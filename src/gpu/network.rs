@@ -1,22 +1,28 @@
 //! Opens the transports that a GPU's proxy threads use.
 
-use ccl_core::{Exchange, Proximity, Result, Router};
-use ccl_cuda::Network;
+use std::sync::Arc;
+
+use ccl_core::transport::{LinkClass, LinkCost, MIN_MESSAGE_LIMIT};
+use ccl_core::{Error, Exchange, Proximity, Result, Router};
+use ccl_cuda::{Device, Network, Threads};
 
 use crate::bootstrap::Job;
-use crate::machine::{Machine, cores};
-use crate::sys::Heap;
-use crate::transports;
+use crate::machine::{Machine, cores, cores_near};
+use crate::sys::{Heap, bind_to_cores};
+use crate::transports::{self, Gpu};
 
 /// A link to a peer has no more queues than this, and each belongs to one thread.
 const MAX_THREADS: usize = 4;
+/// What a direct link takes where its transport leaves the figures of sockets in place.
+const DIRECT_LATENCY_NS: u32 = 3_000;
+const DIRECT_OVERHEAD_NS: u32 = 400;
 
 /// All ranks call this together.
-pub(super) fn connect(job: &Job, domain: [u8; 16], bus_id: &str) -> Result<Network> {
+pub(super) fn connect(job: &Job, domain: [u8; 16], device: &Device) -> Result<Network> {
     let mut identity = job.identity().clone();
     // That makes the cost across hosts the cost of just the links that the proxy serves.
     identity.host = domain;
-    let gpu = transports::Gpu { bus_id: bus_id.into(), init_thread: std::sync::Arc::new(|| ()) };
+    let gpu = Gpu { bus_id: device.bus_id(), init_thread: thread_setup(device) };
     let open = || {
         let mut transports = transports::open_near(job, &Heap::default(), Some(&gpu))?;
         // Ranks that share memory are in one P2P domain, and need no proxy.
@@ -24,16 +30,29 @@ pub(super) fn connect(job: &Job, domain: [u8; 16], bus_id: &str) -> Result<Netwo
         Router::connect(transports, &identity, &mut job.exchange())
     };
     let (router, topology) = open()?;
-    let threads = threads(job, &router)?;
-    let tries_gpudirect = suits_gpudirect(job, &router, bus_id);
+    let cores = cores::cores_per_rank(&mut job.exchange())?;
+    let (threads, cost) = agree(job, &router, cores, topology.across())?;
+    let level = job.settings().gpudirect_level;
+    let tries_gpudirect = [level > Proximity::SameCard, suits_gpudirect(job, &router, &gpu.bus_id)];
     let mut routers = vec![router];
     while routers.len() < threads {
         routers.push(open()?.0);
     }
-    Ok(Network { routers, cost: topology.across(), tries_gpudirect })
+    let threads = Threads { init: gpu.init_thread, have_own_cores: cores > threads };
+    Ok(Network { routers, cost, tries_gpudirect, threads })
 }
 
-/// Across a host bridge, a NIC often reads a GPU more slowly than it reads host memory.
+/// Threads that drive a NIC run near it, and so near the GPU. Plugins need a current context.
+fn thread_setup(device: &Device) -> Arc<dyn Fn() + Send + Sync> {
+    let (cores, device) = (cores_near(&device.bus_id()), device.clone());
+    Arc::new(move || {
+        bind_to_cores(&cores);
+        std::mem::forget(device.enter());
+    })
+}
+
+/// For a transport without direct links, which does not say which NIC it uses. Across a host
+/// bridge, a NIC often reads a GPU more slowly than it reads host memory.
 fn suits_gpudirect(job: &Job, router: &Router, bus_id: &str) -> bool {
     let level = job.settings().gpudirect_level;
     let has_near_nic = || {
@@ -41,18 +60,50 @@ fn suits_gpudirect(job: &Job, router: &Router, bus_id: &str) -> bool {
         let gpu = machine.gpus().iter().find(|gpu| gpu.bus_id() == bus_id);
         gpu.is_some_and(|gpu| machine.nics().iter().any(|nic| gpu.path_to(nic) <= level))
     };
-    (0..job.size()).filter_map(|peer| router.transport_name(peer)).any(|name| name != "tcp")
+    let copies = |peer: &usize| router.direct(*peer).is_none();
+    (0..job.size())
+        .filter(copies)
+        .filter_map(|peer| router.transport_name(peer))
+        .any(|name| name != "tcp")
         && (level == Proximity::OtherNode || has_near_nic())
 }
 
+/// The number of proxy threads, and what the slowest link costs through them.
+///
 /// TCP copies on the calling thread, so one thread cannot fill a fast network. Half the cores are
 /// left to the application.
-fn threads(job: &Job, router: &Router) -> Result<usize> {
-    let exchange = &mut job.exchange();
-    let spare_cores = cores::cores_per_rank(exchange)? / 2;
-    let uses_tcp = (0..job.size()).any(|peer| router.transport_name(peer) == Some("tcp"));
-    let usual = if uses_tcp { spare_cores } else { 1 };
-    let wanted = job.settings().socket_threads.map_or(usual, |threads| threads as usize);
-    let most = exchange.all_gather(&[wanted.min(MAX_THREADS) as u8])?.concat().into_iter().max();
-    Ok(usize::from(most.unwrap_or(1)).clamp(1, MAX_THREADS))
+fn agree(
+    job: &Job,
+    router: &Router,
+    cores: usize,
+    mut cost: LinkCost,
+) -> Result<(usize, LinkCost)> {
+    let peers = || (0..job.size()).filter(|peer| router.transport_name(*peer).is_some());
+    let uses_tcp = peers().any(|peer| router.transport_name(peer) == Some("tcp"));
+    let usual = if uses_tcp { cores / 2 } else { 1 };
+    let threads = job.settings().socket_threads.map_or(usual, |threads| threads as usize);
+    // 0 stands for a link that is not direct.
+    let longest = peers().map(|peer| router.direct(peer).map_or(0, |it| it.max_message)).min();
+    let own = [threads, longest.unwrap_or(usize::MAX)].map(|it| it.min(u32::MAX as usize) as u32);
+
+    let (mut threads, mut longest) = (1, u32::MAX);
+    for (rank, bytes) in job.exchange().all_gather(bytemuck::bytes_of(&own))?.iter().enumerate() {
+        let theirs: [u32; 2] = bytemuck::try_pod_read_unaligned(bytes)
+            .map_err(|_| Error::garbled(rank, "a description of its proxy"))?;
+        (threads, longest) =
+            (threads.max(theirs[0]).min(MAX_THREADS as u32), longest.min(theirs[1]));
+    }
+    if longest == 0 {
+        cost.max_message = cost.max_message.min(cost.best_message.max(MIN_MESSAGE_LIMIT as u32));
+        cost.bytes_per_us = cost.bytes_per_us.saturating_mul(threads);
+        cost.stripes = cost.stripes.max(threads as u8);
+    } else {
+        cost.max_message = longest;
+        cost.overhead_ns = cost.overhead_ns.min(DIRECT_OVERHEAD_NS);
+        if cost.latency_ns == LinkCost::typical(LinkClass::Network).latency_ns {
+            cost.latency_ns = DIRECT_LATENCY_NS;
+        }
+    }
+    cost.best_message = cost.max_message;
+    Ok((threads as usize, cost))
 }

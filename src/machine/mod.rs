@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 pub use ccl_core::Proximity;
-#[allow(unused_imports)]
+#[cfg(feature = "gpu")]
 pub(crate) use cores::cores_near;
 #[cfg(feature = "gpu")]
 pub(crate) use layout::lay_out;

@@ -10,7 +10,7 @@ pub(crate) fn allowed_cores() -> Vec<usize> {
 }
 
 /// Binds this thread to `cores`. It stays as it was if the list is empty or the kernel refuses.
-#[allow(dead_code)]
+#[cfg_attr(not(feature = "gpu"), expect(dead_code))]
 pub(crate) fn bind_to_cores(cores: &[usize]) {
     let mut set = CpuSet::new();
     let bound = (cores.iter().try_for_each(|&core| set.set(core)))

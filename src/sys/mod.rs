@@ -8,7 +8,7 @@ mod mutex;
 mod thread;
 
 pub(crate) use affinity::allowed_cores;
-#[allow(unused_imports)]
+#[cfg(feature = "gpu")]
 pub(crate) use affinity::bind_to_cores;
 pub(crate) use heap::{Heap, Storage};
 pub(crate) use interfaces::LocalAddress;

@@ -49,7 +49,11 @@ impl PhysicalMemory {
     pub fn for_rdma(device: &Device, bytes: usize) -> Result<Self> {
         // The second byte of the allocation flags.
         let flags = u64::from(device.has_rdma_allocations()) << 8;
-        Self::create(device, bytes, &AllocationProperties { reserved: [0, flags], ..Self::properties(device) })
+        Self::create(
+            device,
+            bytes,
+            &AllocationProperties { reserved: [0, flags], ..Self::properties(device) },
+        )
     }
 
     fn create(device: &Device, bytes: usize, properties: &AllocationProperties) -> Result<Self> {

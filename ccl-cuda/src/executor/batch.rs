@@ -49,8 +49,7 @@ impl<R: Recorder> Batch<'_, R> {
     ) -> Result<()> {
         let Self { executor, links, .. } = *self;
         let (shape, count) = abi::shape_and_count(call);
-        let arithmetic =
-            arithmetic(call, executor.ranks, scalar);
+        let arithmetic = arithmetic(call, executor.ranks, scalar);
         let local_peers = links.domain.len() as u32 - 1;
         let header =
             |completion| abi::Collective { completion, count, shape, local_peers, arithmetic };
@@ -154,7 +153,6 @@ impl<R: Recorder> Batch<'_, R> {
         Ok(abi::Program { uploaded, length: bytes.len() as u64, bytes: inline })
     }
 }
-
 
 #[inline]
 fn arithmetic(call: &Call, ranks: usize, scalar_address: u64) -> abi::Arithmetic {

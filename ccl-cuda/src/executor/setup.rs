@@ -145,15 +145,7 @@ impl PeerTable {
             peers.iter().map(|peer| peer.blocks(ranks_on_gpu[&peer.uuid])).min().unwrap_or(1);
 
         let local_ranks = sizes.into_iter().max().unwrap_or(1);
-        Ok(Self {
-            peers,
-            domains,
-            local_ranks,
-
-            blocks,
-            allows_peer_memory,
-            allows_host_memory,
-        })
+        Ok(Self { peers, domains, local_ranks, blocks, allows_peer_memory, allows_host_memory })
     }
 
     /// The slowest link within any P2P domain, if peer memory works.
@@ -238,8 +230,7 @@ impl Executor {
             exchange,
         };
         let (symmetric, layout) = table.share(setup, class)?;
-        let network =
-            (domain.len() < ranks).then(|| bootstrap.network(table.host(rank), device));
+        let network = (domain.len() < ranks).then(|| bootstrap.network(table.host(rank), device));
         let names = network.iter().flatten().map(|it| it.transport_names(ranks)).next();
         let open = |network| {
             let peers: Vec<_> = (0..ranks).filter(|it| domain.binary_search(it).is_err()).collect();

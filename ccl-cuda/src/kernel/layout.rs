@@ -4,13 +4,12 @@ use ccl_core::plan::gpu::{LocalLimits, QUEUES};
 use ccl_core::transport::{LinkClass, MIN_LINK_DEPTH};
 
 use crate::kernel::abi::{
-    BARRIER_BYTES, BULK_DEPTH, CREDIT_BYTES, HANDSHAKE_BYTES, HEADER_BYTES,
-    LL_CHUNK_BYTES, LL_QUEUES, MAX_BLOCKS, SIMPLE_TEAMS,
+    BARRIER_BYTES, BULK_DEPTH, CREDIT_BYTES, HANDSHAKE_BYTES, HEADER_BYTES, LL_CHUNK_BYTES,
+    LL_QUEUES, MAX_BLOCKS, SIMPLE_TEAMS,
 };
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
-
 
 /// The queues of one direction of a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,8 +115,15 @@ impl BufferLayout {
         Self {
             params,
             messages: MessageQueues::fitting(budget, local_ranks - 1, queues, slot_bytes),
- schedules: QueueSet { queues: limits.interpreter_blocks, depth: MIN_LINK_DEPTH, slot_bytes: limits.slot_bytes },
- ll_slot_bytes: limits.ll_slot_bytes, simple_slot_bytes: limits.simple_slot_bytes, } }
+            schedules: QueueSet {
+                queues: limits.interpreter_blocks,
+                depth: MIN_LINK_DEPTH,
+                slot_bytes: limits.slot_bytes,
+            },
+            ll_slot_bytes: limits.ll_slot_bytes,
+            simple_slot_bytes: limits.simple_slot_bytes,
+        }
+    }
 
     /// Where the two handshakes of `local_rank` arrive.
     pub fn handshakes(&self, local_rank: usize) -> usize {

@@ -27,7 +27,6 @@ impl Workspace {
     /// What the planner keeps within.
     pub const SCRATCH_BYTES: usize = 4 << 20;
 
-
     const COUNTERS: usize = 1 << 20;
     const PROGRAM: usize = Self::COUNTERS + size_of::<abi::QueueState>() * abi::QUEUE_ENDS;
     const SCRATCH: usize = Self::PROGRAM + Self::PROGRAM_BYTES;

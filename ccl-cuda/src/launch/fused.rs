@@ -26,7 +26,8 @@ impl Selection {
     #[inline]
     fn new(call: &Call, plan: Plan, links: &Links) -> Self {
         let splits = plan.algorithm == Algorithm::TwoShot;
-        let pattern = if splits { pattern::TWO_SHOTS } else { single_shot_pattern(call.collective) };
+        let pattern =
+            if splits { pattern::TWO_SHOTS } else { single_shot_pattern(call.collective) };
         Self { pattern, longest: span_bytes(call, links.domain.len(), splits) }
     }
 }
@@ -102,12 +103,7 @@ fn spans(call: &Call, buffers: RawBuffers, selection: Selection, links: &Links) 
 }
 
 #[inline]
-pub fn ll(
-    call: &Call,
-    buffers: RawBuffers,
-    plan: Plan,
-    links: &Links,
-) -> (abi::Fused, Grid) {
+pub fn ll(call: &Call, buffers: RawBuffers, plan: Plan, links: &Links) -> (abi::Fused, Grid) {
     let (layout, selection) = (&links.layout, Selection::new(call, plan, links));
     let mut fused = spans(call, buffers, selection, links);
     let words = selection.longest.div_ceil(8).max(1);
@@ -119,12 +115,7 @@ pub fn ll(
     (fused, Grid::new(blocks as u32, fused.team_threads + WARP))
 }
 
-pub fn simple(
-    call: &Call,
-    buffers: RawBuffers,
-    plan: Plan,
-    links: &Links,
-) -> (abi::Simple, Grid) {
+pub fn simple(call: &Call, buffers: RawBuffers, plan: Plan, links: &Links) -> (abi::Simple, Grid) {
     let (layout, selection) = (&links.layout, Selection::new(call, plan, links));
     let mut fused = spans(call, buffers, selection, links);
     fused.region = links.symmetric.at(0, layout.staging());
@@ -136,8 +127,10 @@ pub fn simple(
         epochs: links.symmetric.at(0, BufferLayout::BARRIERS),
         max_blocks: layout.params.blocks as u32,
         chunk_bytes: (plan.chunk_bytes / blocks) as u32,
-        direct_chunk_bytes: even_chunk(selection.longest.div_ceil(blocks).max(1), DIRECT_CHUNK_BYTES)
-            as u32,
+        direct_chunk_bytes: even_chunk(
+            selection.longest.div_ceil(blocks).max(1),
+            DIRECT_CHUNK_BYTES,
+        ) as u32,
         access: access::PRIVATE,
         teams: plan.stripes.into(),
         offers: Zeroable::zeroed(),

@@ -142,7 +142,15 @@ impl MessageBuilder<'_> {
             };
             let (shape, count) = abi::shape_and_count(call);
             let (bytes, chunk_bytes) = (bytes as u64, chunk as u32);
-            tables.messages.push(abi::Message { data, other, bytes, shape, chunk_bytes, count, is_ll: is_ll.into() });
+            tables.messages.push(abi::Message {
+                data,
+                other,
+                bytes,
+                shape,
+                chunk_bytes,
+                count,
+                is_ll: is_ll.into(),
+            });
             let chunks = bytes.div_ceil(chunk as u64).clamp(1, route.queues.into());
             route.teams = route.teams.max(chunks as u32);
             longest = longest.max((chunk << u32::from(is_ll)).next_multiple_of(HEADER_BYTES));
@@ -157,7 +165,9 @@ impl MessageBuilder<'_> {
         }
         for queue in 0..route.teams as usize {
             let mut link = self.links.link(peer, Purpose::Messages(queue), sends)?;
-            if let Some(network) = self.links.network.as_ref().filter(|_| link.flags & ON_DEMAND != 0) {
+            if let Some(network) =
+                self.links.network.as_ref().filter(|_| link.flags & ON_DEMAND != 0)
+            {
                 network.lend(&mut link, tables.lent_bytes, 1, longest);
                 tables.lent_bytes += HEADER_BYTES + longest;
             }
@@ -209,7 +219,8 @@ fn useful_warps(message: &abi::Message) -> u32 {
 /// The chunk for a message to another host, and whether it travels as LL lines.
 fn remote_chunk(bytes: usize, network: &NetworkQueues) -> (usize, bool) {
     // LL pays while the bytes that it adds take less time than the proxy's word of their arrival.
-    let ll_bytes = (network.cost().bytes_per_us as usize).min(REMOTE_LL_BYTES).min(network.slot_bytes() / 2);
+    let ll_bytes =
+        (network.cost().bytes_per_us as usize).min(REMOTE_LL_BYTES).min(network.slot_bytes() / 2);
     let padded = bytes.max(1).next_multiple_of(CHUNK_ALIGN);
     if padded <= ll_bytes {
         return (padded, true);

@@ -70,7 +70,8 @@ mod tests {
         for ranks in [16, 24, 64, 72, 256, 1024, 4096] {
             for local_ranks in [1, 4, 8] {
                 let mut budget = Budget::new(slot_bytes, ranks - local_ranks, true, false);
-                let params = LayoutParams { ranks, local_ranks, blocks: 64, class: LinkClass::NvLink };
+                let params =
+                    LayoutParams { ranks, local_ranks, blocks: 64, class: LinkClass::NvLink };
                 let memory = budget.bytes() + BufferLayout::new(params).bytes() + Workspace::BYTES;
                 assert!(memory < 250 << 20, "{memory} bytes for {ranks} ranks");
 

@@ -75,7 +75,8 @@ impl Pool {
             if !answers.contains_key(&name) {
                 // SAFETY: the pool keeps the memory for longer than the registrations.
                 let register = |router: &mut Router| unsafe { router.register(peer, region) };
-                let accepted = routers.iter_mut().map(register).collect::<Result<Option<Vec<_>>>>()?;
+                let accepted =
+                    routers.iter_mut().map(register).collect::<Result<Option<Vec<_>>>>()?;
                 answers.insert(name.clone(), accepted.is_some());
                 pool._registrations.extend(accepted.into_iter().flatten());
             }

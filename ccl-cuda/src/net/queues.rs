@@ -94,24 +94,32 @@ impl NetworkQueues {
         if !offered.is_empty() {
             let budget = budget(&routers, &offered, true);
             let pool = Pool::on_device(device, stream, budget, &mut routers, &offered)?;
-            offered.retain(|&it| pool.is_accepted[it] && routers[0].direct(it).is_none_or(|it| it.on_device));
+            offered.retain(|&it| {
+                pool.is_accepted[it] && routers[0].direct(it).is_none_or(|it| it.on_device)
+            });
             offered.iter().for_each(|peer| paths[*peer].on_device = true);
             on_device = (!offered.is_empty()).then_some(pool);
         }
         let staged: Vec<_> = peers.iter().copied().filter(|peer| !paths[*peer].on_device).collect();
         let budget = budget(&routers, &staged, false);
-        let pinned = (!staged.is_empty()).then(|| Pool::pinned(device, budget, &mut routers, &staged));
+        let pinned =
+            (!staged.is_empty()).then(|| Pool::pinned(device, budget, &mut routers, &staged));
         for &peer in peers {
             let (direct, path) = (routers[0].direct(peer), &mut paths[peer]);
             path.is_direct = direct.is_some();
             // Reading host memory takes a trip over the bus, so polling it would gain little.
             path.is_polled = path.on_device && direct.is_some_and(|it| it.writes_whole_words);
         }
-        log::info!("GPUDirect serves {} of the {} ranks on other hosts", offered.len(), peers.len());
+        log::info!(
+            "GPUDirect serves {} of the {} ranks on other hosts",
+            offered.len(),
+            peers.len()
+        );
 
         let pools = [pinned.transpose()?, on_device];
         let queues = (4 * QUEUES * peers.len()).min(QUEUE_ENDS);
-        let control = PinnedMemory::new(device, Doorbells::BYTES + queues * size_of::<QueueControl>())?;
+        let control =
+            PinnedMemory::new(device, Doorbells::BYTES + queues * size_of::<QueueControl>())?;
         let start = |router| {
             // SAFETY: the memory is zeroed, and outlives the proxy.
             let doorbells = unsafe { Doorbells::new(control.as_ptr()) };
@@ -169,7 +177,8 @@ impl NetworkQueues {
         let (thread, path) = (&mut self.threads[index], self.paths[peer]);
         if thread.next_number % DOORBELL_GROUP == 0 {
             if (self.next_group + 1) * DOORBELL_GROUP > QUEUE_ENDS {
-                let problem = format_args!("this rank already has {} queues to other hosts", self.open.len());
+                let problem =
+                    format_args!("this rank already has {} queues to other hosts", self.open.len());
                 return Err(Error::invalid(problem, "talk to fewer peers in one communicator"));
             }
             thread.next_number = self.next_group * DOORBELL_GROUP;
@@ -229,7 +238,9 @@ impl NetworkQueues {
             && !self.status.has_ended()
             && start.elapsed() < timeout
         {
-            thread::sleep(Duration::from_micros(50).max(start.elapsed() / 16).min(Duration::from_millis(10)));
+            thread::sleep(
+                Duration::from_micros(50).max(start.elapsed() / 16).min(Duration::from_millis(10)),
+            );
         }
     }
 }

@@ -53,7 +53,12 @@ impl ProgramCache {
     }
 
     /// Opens the links that the call needs.
-    pub fn prepare(&mut self, call: &Call, planner: &Planner, links: &mut Links) -> Result<Arc<Launch>> {
+    pub fn prepare(
+        &mut self,
+        call: &Call,
+        planner: &Planner,
+        links: &mut Links,
+    ) -> Result<Arc<Launch>> {
         let key = matches!(call.counts, Counts::Even(_)).then(|| abi::shape_and_count(call));
         if let Some(known) = key.and_then(|key| self.launches.get(&key)) {
             return Ok(Arc::clone(known));
@@ -67,12 +72,14 @@ impl ProgramCache {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(entry) => {
                 let topology = planner.topology();
-                let schedule = plan.algorithm.schedule(call.collective, call.root, topology, self.rank);
+                let schedule =
+                    plan.algorithm.schedule(call.collective, call.root, topology, self.rank);
                 let schedule = schedule.ok_or_else(|| too_large(format_args!("is missing")))?;
                 entry.insert(Tables::new(&schedule, &passes(plan.algorithm, &schedule, self.rank))?)
             }
         };
-        let input_bytes = call.len(Side::Input, self.rank, planner.topology().ranks()) * call.data_type.size();
+        let input_bytes =
+            call.len(Side::Input, self.rank, planner.topology().ranks()) * call.data_type.size();
         let launch = Arc::new(launch(tables, plan, call, input_bytes, links)?);
         self.launches.extend(key.map(|key| (key, Arc::clone(&launch))));
         Ok(launch)
@@ -80,7 +87,11 @@ impl ProgramCache {
 }
 
 /// Every lane of every pass, and the links of each of their stripes.
-fn connect(tables: &Tables, plan: Plan, links: &mut Links) -> Result<(Vec<abi::Lane>, Vec<abi::Link>)> {
+fn connect(
+    tables: &Tables,
+    plan: Plan,
+    links: &mut Links,
+) -> Result<(Vec<abi::Lane>, Vec<abi::Link>)> {
     let (mut lanes, mut ends) = (Vec::new(), Vec::new());
     let stripes = usize::from(plan.stripes);
     let expansion = if plan.protocol == Protocol::Ll { 2 } else { 1 };
@@ -90,21 +101,30 @@ fn connect(tables: &Tables, plan: Plan, links: &mut Links) -> Result<(Vec<abi::L
         let mut lent = vec![[0; 2]; stripes];
         for lane in pass {
             let (first_link, count) = (ends.len() as u32, lane.links.len() as u32);
-            lanes.push(abi::Lane { first_stage: lane.first_stage, stages: lane.stages, first_link, links: count });
+            lanes.push(abi::Lane {
+                first_stage: lane.first_stage,
+                stages: lane.stages,
+                first_link,
+                links: count,
+            });
             for (stripe, [by_sends, by_receives]) in lent.iter_mut().enumerate() {
                 for &(end, span) in &lane.links {
                     let purpose = Purpose::Schedules(stripe * tables.channels + end.channel);
                     let mut link = links.link(end.peer, purpose, end.sends)?;
-                    if let Some(network) = links.network.as_ref().filter(|_| link.flags & ON_DEMAND != 0) {
+                    if let Some(network) =
+                        links.network.as_ref().filter(|_| link.flags & ON_DEMAND != 0)
+                    {
                         let part = SHARED_SLOTS / stripes * (HEADER_BYTES + network.slot_bytes());
-                        let payload = (expansion * span * plan.chunk_bytes).next_multiple_of(HEADER_BYTES);
+                        let payload =
+                            (expansion * span * plan.chunk_bytes).next_multiple_of(HEADER_BYTES);
                         let depth = if end.sends { MIN_LINK_DEPTH } else { 1 };
                         let bytes = depth * (HEADER_BYTES + payload);
                         *(if end.sends { &mut *by_sends } else { &mut *by_receives }) += bytes;
                         if *by_sends + *by_receives > part {
                             return Err(too_large(format_args!("has {count} links at once")));
                         }
-                        let offset = if end.sends { *by_sends - bytes } else { part - *by_receives };
+                        let offset =
+                            if end.sends { *by_sends - bytes } else { part - *by_receives };
                         network.lend(&mut link, stripe * part + offset, depth, payload);
                     }
                     ends.push(link);
@@ -115,8 +135,15 @@ fn connect(tables: &Tables, plan: Plan, links: &mut Links) -> Result<(Vec<abi::L
     Ok((lanes, ends))
 }
 
-fn launch(tables: &Tables, plan: Plan, call: &Call, input_bytes: usize, links: &mut Links) -> Result<Launch> {
-    let (size, lanes, stripes) = (call.data_type.size(), tables.passes[0].len(), usize::from(plan.stripes));
+fn launch(
+    tables: &Tables,
+    plan: Plan,
+    call: &Call,
+    input_bytes: usize,
+    links: &mut Links,
+) -> Result<Launch> {
+    let (size, lanes, stripes) =
+        (call.data_type.size(), tables.passes[0].len(), usize::from(plan.stripes));
     let most_links = tables.passes.iter().flatten().map(|lane| lane.links.len()).max().unwrap_or(0);
     let (teams, piece) = (lanes * stripes, piece_bytes(plan.chunk_bytes, plan.blocks.into()));
     let (grid, team_threads) = grid(tables, plan, teams, most_links, links.domain.len() > 1)?;
@@ -145,7 +172,11 @@ fn launch(tables: &Tables, plan: Plan, call: &Call, input_bytes: usize, links: &
         chunk_bytes: plan.chunk_bytes as u32,
         piece_bytes: piece as u32,
         // Each thread fetches one line, which pays only if that covers most of the input.
-        prefetch_bytes: if input_bytes <= 256 * (grid.blocks * grid.threads) as usize { input_bytes as u32 } else { 0 },
+        prefetch_bytes: if input_bytes <= 256 * (grid.blocks * grid.threads) as usize {
+            input_bytes as u32
+        } else {
+            0
+        },
         blocks: tables.blocks,
         lanes: lanes as u32,
         stripes: stripes as u32,
@@ -180,21 +211,33 @@ fn launch(tables: &Tables, plan: Plan, call: &Call, input_bytes: usize, links: &
 }
 
 /// The launch's size, and the threads in a team.
-fn grid(tables: &Tables, plan: Plan, teams: usize, most_links: usize, has_handshake: bool) -> Result<(Grid, u32)> {
+fn grid(
+    tables: &Tables,
+    plan: Plan,
+    teams: usize,
+    most_links: usize,
+    has_handshake: bool,
+) -> Result<(Grid, u32)> {
     const WARPS: usize = (MAX_THREADS / WARP) as usize;
     let piece = piece_bytes(plan.chunk_bytes, plan.blocks.into());
     // One more warp than tiles leaves the last to the links.
     let useful = tables.most_tiles(piece, plan.protocol == Protocol::Ll) + 1;
-    let (cursors, per_warp) = (teams * most_links * CURSOR_BYTES, tables.widest_step * BUFFER_REF_BYTES);
+    let (cursors, per_warp) =
+        (teams * most_links * CURSOR_BYTES, tables.widest_step * BUFFER_REF_BYTES);
     let room = MAX_SHARED_BYTES.saturating_sub(cursors) / per_warp.max(1);
     // Of several teams, the last can do the handshake while the others start.
     let warps = (WARPS - usize::from(has_handshake && teams == 1)).min(room) / teams.max(1);
     if warps == 0 || teams > MAX_TEAMS {
         let widest = tables.widest_step;
-        return Err(too_large(format_args!("has {most_links} links, and steps of up to {widest} operands")));
+        return Err(too_large(format_args!(
+            "has {most_links} links, and steps of up to {widest} operands"
+        )));
     }
     let warps = warps.min(useful);
     let all = (teams * warps + usize::from(has_handshake)).clamp(1, WARPS);
     let shared_bytes = (cursors + teams * warps * per_warp) as u32;
-    Ok((Grid { blocks: plan.blocks.into(), threads: all as u32 * WARP, shared_bytes }, warps as u32 * WARP))
+    Ok((
+        Grid { blocks: plan.blocks.into(), threads: all as u32 * WARP, shared_bytes },
+        warps as u32 * WARP,
+    ))
 }

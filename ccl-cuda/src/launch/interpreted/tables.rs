@@ -44,7 +44,8 @@ impl Tables {
             parts: schedule.parts,
             blocks: schedule.blocks,
             channels: schedule.channels().into(),
-            scratch_slots: schedule.lanes.iter().map(|it| it.scratch_slots()).max().unwrap_or(0) as _,
+            scratch_slots: schedule.lanes.iter().map(|it| it.scratch_slots()).max().unwrap_or(0)
+                as _,
             ..Self::default()
         };
         for pass in passes {
@@ -90,7 +91,9 @@ impl Tables {
                 first_step: first_step as u32,
                 first_operand: first_operand as u32,
                 span: stage[0].span,
-                operands: operands.try_into().map_err(|_| too_large(format_args!("has {operands} operands at once")))?,
+                operands: operands
+                    .try_into()
+                    .map_err(|_| too_large(format_args!("has {operands} operands at once")))?,
                 steps: stage.len() as u8,
                 tile_shift,
             });
@@ -99,20 +102,28 @@ impl Tables {
     }
 
     /// `link` gives the lane's number for a link.
-    fn add_step(&mut self, step: &Step, index: usize, mut link: impl FnMut(LinkEnd) -> u32) -> Result<()> {
+    fn add_step(
+        &mut self,
+        step: &Step,
+        index: usize,
+        mut link: impl FnMut(LinkEnd) -> u32,
+    ) -> Result<()> {
         if step.sources.len() > MAX_SOURCES {
             return Err(too_large(format_args!("reduces {} sources at once", step.sources.len())));
         }
         let first = self.operands.len();
         let sources = step.sources.iter().map(|source| (source.operand, form(source.form), false));
-        for (operand, form, sends) in sources.chain(step.destinations.iter().map(|it| (*it, 0, true))) {
+        for (operand, form, sends) in
+            sources.chain(step.destinations.iter().map(|it| (*it, 0, true)))
+        {
             let (location, number) = match operand {
                 Operand::Input => (location::INPUT, 0),
                 Operand::Output => (location::OUTPUT, 0),
                 Operand::Scratch(slot) => (location::SCRATCH, slot),
-                Operand::Link { peer, channel } => {
-                    (location::LINK, link(LinkEnd { peer: peer as usize, channel: channel.into(), sends }))
-                }
+                Operand::Link { peer, channel } => (
+                    location::LINK,
+                    link(LinkEnd { peer: peer as usize, channel: channel.into(), sends }),
+                ),
                 _ => return Err(too_large(format_args!("uses {operand}"))),
             };
             self.operands.push(abi::Operand { index: number, location, form, step: index as u16 });

@@ -108,7 +108,11 @@ impl Endpoints {
         };
         doorbells.answer(|index| activate(index, &mut all[index]));
         if all.len() > UNANNOUNCED_QUEUES {
-            *next_idle = if *next_idle + 1 < all.len() { (*next_idle + 1).max(UNANNOUNCED_QUEUES) } else { UNANNOUNCED_QUEUES };
+            *next_idle = if *next_idle + 1 < all.len() {
+                (*next_idle + 1).max(UNANNOUNCED_QUEUES)
+            } else {
+                UNANNOUNCED_QUEUES
+            };
             if all[*next_idle].is_busy() {
                 activate(*next_idle, &mut all[*next_idle]);
             }

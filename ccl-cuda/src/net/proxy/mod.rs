@@ -57,7 +57,12 @@ struct Shared {
 
 impl Proxy {
     /// Starts the thread. It stops using the transports once the communicator has failed.
-    pub fn start(router: Router, status: Arc<Status>, doorbells: Doorbells, threads: Threads) -> Result<Self> {
+    pub fn start(
+        router: Router,
+        status: Arc<Status>,
+        doorbells: Doorbells,
+        threads: Threads,
+    ) -> Result<Self> {
         exit::install();
         let wakeup = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let shared = Arc::new(Shared {

@@ -96,7 +96,11 @@ impl Receiver {
             }
         }
         if self.cannot_post && self.arrived == self.posted {
-            return Err(Error::new(ErrorKind::PeerLost, "no receive can be posted", "see the peer"));
+            return Err(Error::new(
+                ErrorKind::PeerLost,
+                "no receive can be posted",
+                "see the peer",
+            ));
         }
         Ok(())
     }
@@ -114,12 +118,15 @@ impl Receiver {
         }
         if data != slot.as_ptr().cast() && queue.on_device {
             let (peer, theirs, ours) = (queue.peer(), len - HEADER_BYTES, expected - HEADER_BYTES);
-            let problem = format_args!("rank {peer} sent {theirs} bytes where this rank expects {ours}");
+            let problem =
+                format_args!("rank {peer} sent {theirs} bytes where this rank expects {ours}");
             let remedy = "make the same calls, in the same order, on all ranks";
             return Err(Error::new(ErrorKind::Mismatch, problem, remedy).with_peer(peer));
         } else if data != slot.as_ptr().cast() {
             // SAFETY: the arrival holds `len` bytes, and no more are copied than fit the slot.
-            unsafe { slot.cast::<u8>().as_ptr().copy_from_nonoverlapping(data, len.min(slot.len())) };
+            unsafe {
+                slot.cast::<u8>().as_ptr().copy_from_nonoverlapping(data, len.min(slot.len()))
+            };
         }
         transport.release(id)?;
         self.likely_len = len.min(slot.len());

@@ -25,7 +25,12 @@ impl Sender {
     }
 
     /// Says whether anything moved.
-    pub fn poll(&mut self, queue: &Queue, transport: &mut dyn Transport, id: LinkId) -> Result<bool> {
+    pub fn poll(
+        &mut self,
+        queue: &Queue,
+        transport: &mut dyn Transport,
+        id: LinkId,
+    ) -> Result<bool> {
         let before = (self.posted, self.completed, self.handed_over);
         match queue.is_direct() {
             true => self.post(queue, transport, id)?,
@@ -68,7 +73,8 @@ impl Sender {
             }
             // SAFETY: the kernel gets the slot back only once the transport has no more use for it.
             unsafe { transport.send(id, Signature::default(), data.as_ptr(), len) }?;
-            let is_free = matches!(borrow, Borrow::No | Borrow::Briefly) && self.completed == self.posted;
+            let is_free =
+                matches!(borrow, Borrow::No | Borrow::Briefly) && self.completed == self.posted;
             self.posted = self.posted.wrapping_add(1);
             self.completed = self.completed.wrapping_add(is_free.into());
         }

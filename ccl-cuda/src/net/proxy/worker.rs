@@ -77,7 +77,10 @@ impl Worker {
             }
         }
         let start = Instant::now();
-        while !self.status.is_failed() && self.endpoints.is_sending() && start.elapsed() < exit::LONGEST_WAIT {
+        while !self.status.is_failed()
+            && self.endpoints.is_sending()
+            && start.elapsed() < exit::LONGEST_WAIT
+        {
             self.turn()?;
             thread::yield_now();
         }
@@ -97,7 +100,10 @@ impl Worker {
     fn open_links(&mut self) -> Result<bool> {
         let Shared { is_notified, requests, opening, .. } = &*self.shared;
         // A link that has failed says so again when it is used.
-        for link in self.opening.extract_if(.., |it| self.router.transport(*it).is_ready(it.id).unwrap_or(true)) {
+        for link in self
+            .opening
+            .extract_if(.., |it| self.router.transport(*it).is_ready(it.id).unwrap_or(true))
+        {
             log::debug!("a link to rank {} is ready", link.peer);
             opening.fetch_sub(1, Ordering::SeqCst);
         }
@@ -125,7 +131,8 @@ impl Worker {
             return Ok(true);
         }
         let is_alert = self.has_launches() || self.status.has_graphs() || !self.opening.is_empty();
-        let sleep = (idle_time / if is_alert { ALERT_SLEEP_DIVISOR } else { SLEEP_DIVISOR }).min(LONGEST_SLEEP);
+        let sleep = (idle_time / if is_alert { ALERT_SLEEP_DIVISOR } else { SLEEP_DIVISOR })
+            .min(LONGEST_SLEEP);
         // What no kernel has asked for yet is left with the transport, and must not end the sleep.
         descriptors.retain(|_| self.endpoints.is_waiting() || !self.opening.is_empty());
         let Shared { is_notified, is_asleep, wakeup, .. } = &*self.shared;
