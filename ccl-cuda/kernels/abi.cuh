@@ -77,8 +77,7 @@ struct QueueState {
 
 struct QueueControl {
   u64 requests[MAX_DEPTH];
-  u32 wanted;
-  u32 unused[7];
+  u64 unused[4];
   u64 progress;
   u64 padding[7];
 };
@@ -227,7 +226,8 @@ struct Lane {
   u32 first_stage;
   u32 stages;
   u32 first_link;
-  u32 links;
+  u16 links;
+  u16 ends_with_send;
 };
 
 struct Interpreted {

@@ -19,6 +19,8 @@ struct alignas(16) Cursor {
   u32 bytes;
   // Whether its flags alone show that it has arrived.
   bool is_flagged;
+  // Whether this member stores the position for the next launch.
+  bool is_keeper;
 };
 static_assert(sizeof(Cursor) == CURSOR_BYTES);
 
@@ -42,6 +44,7 @@ struct Fifo {
     u64 clean = load<u64>(reinterpret_cast<const char*>(queue.clean));
     cursor.passed = is_proxied() ? load_acquire(&queue.relayed) : is_outgoing() ? load_relaxed(credit()) : 0;
     cursor.slots = slots;
+    cursor.is_keeper = false;
     memcpy(cursor.clean, &clean, sizeof clean);
   }
 
@@ -55,13 +58,11 @@ struct Fifo {
     cursor.is_flagged = is_ll && units <= known && (!is_proxied() || link.flags & POLLED);
     cursor.payload = slot() + HEADER_BYTES;
     cursor.bytes = HEADER_BYTES + bytes;
-    if (is_outgoing() || !is_proxied()) return;
-    if (link.flags & ON_DEMAND) {
-      if (is_last_member()) post(cursor.slots, link.flags & EXACT ? cursor.bytes : HEADER_BYTES + link.slot_bytes);
-    } else if (member == 0) {
-      store_relaxed(&control().wanted, cursor.slots + 1);
-      ring_doorbell();
-    }
+    // All members are now done with the slot before, so it is offered again. That also tells the
+    // proxy which message is wanted. With only one slot, it is this very message that goes there.
+    if (is_outgoing() || !is_proxied() || !is_last_member()) return;
+    bool is_exact = (link.flags & (ON_DEMAND | EXACT)) == (ON_DEMAND | EXACT);
+    post(cursor.slots + link.depth - 1, HEADER_BYTES + (is_exact ? bytes : link.slot_bytes));
   }
 
   // Waits until the payload may be written, or read. False on failure.
@@ -92,21 +93,27 @@ struct Fifo {
     } else if (!is_proxied()) {
       // The payload's loads have all returned before the barrier, so no fence is needed.
       store_relaxed(credit(), number + 1);
-    } else if (!(link.flags & ON_DEMAND) && is_last_member()) {
-      post(number + link.depth, HEADER_BYTES + link.slot_bytes);
+
     }
     cursor.slots = number + 1;
   }
 
-  // Stores the position for the next launch. It waits until the transport has taken every message,
-  // since the process may exit after the call, and until slots that other links will use are free.
-  INLINE bool close(const Signature& signature) const {
-    QueueState& queue = stored();
-    // A member that starts late must still find the old position.
-    if (!is_proxied() || members == 1 || increment_wrapping(&queue.closed, members - 1) == members - 1) {
-      queue.counters.slots = cursor.slots;
-      memcpy(queue.clean, cursor.clean, sizeof cursor.clean);
-    }
+  // A member that starts late must still find the old position, so the last to get here stores the new.
+  INLINE void elect_keeper() const {
+    cursor.is_keeper = !is_proxied() || members == 1 || increment_wrapping(&stored().closed, members - 1) == members - 1;
+  }
+
+  INLINE void close() const {
+    if (!cursor.is_keeper) return;
+    u64 clean;
+    memcpy(&clean, cursor.clean, sizeof clean);
+    store(reinterpret_cast<char*>(stored().clean), clean);
+    __stcg(&stored().counters.slots, cursor.slots);
+  }
+
+  // Waits until the transport has taken every message, since the process may exit after the call,
+  // and until slots that other links will use are free.
+  INLINE bool drain(const Signature& signature) const {
     if (!is_proxied() || !is_outgoing()) return true;
     if (link.flags & ON_DEMAND && !await_passed(cursor.slots, signature)) return false;
     if (member != 0) return true;
@@ -115,7 +122,7 @@ struct Fifo {
       progress = load_relaxed_64(&control().progress);
       return u32(progress >> 32) == cursor.slots ? NOBODY : link.peer;
     });
-    store_relaxed(&queue.relayed, u32(progress));
+    store_relaxed(&stored().relayed, u32(progress));
     return ok;
   }
 
@@ -123,10 +130,12 @@ struct Fifo {
   INLINE QueueControl& control() const { return *reinterpret_cast<QueueControl*>(link.credits); }
   INLINE char* credit() const { return link.credits + member * CREDIT_BYTES; }
 
-  INLINE char* slot() const {
-    u32 index = (is_proxied() ? 0 : member * link.depth) + (cursor.slots & (link.depth - 1));
-    return link.ring + u64(index) * (HEADER_BYTES + link.slot_bytes);
+  INLINE char* slot(u32 number) const {
+    u32 index = (is_proxied() ? 0 : member * link.depth) + (number & (link.depth - 1));
+    return link.ring + index * (HEADER_BYTES + link.slot_bytes);
   }
+
+  INLINE char* slot() const { return slot(cursor.slots); }
 
   // No call succeeds without member 0, so its check of a common header is enough.
   INLINE bool check(Header& header) const {
@@ -150,15 +159,12 @@ struct Fifo {
     return ok;
   }
 
-  // Asks the proxy to send the current slot, or to receive into it, as message `number`.
+  // Asks the proxy to send message `number`, or to receive it.
   INLINE void post(u32 number, u32 bytes) const {
-    u64 address = reinterpret_cast<u64>(slot()) / HEADER_BYTES % (1 << REQUEST_ADDRESS_BITS);
+    u64 address = reinterpret_cast<u64>(slot(number)) / HEADER_BYTES % (1 << REQUEST_ADDRESS_BITS);
     u64 request = (u64(number + 1) << REQUEST_ADDRESS_BITS | address) << REQUEST_LENGTH_BITS | bytes;
     store_relaxed_64(&control().requests[number % MAX_DEPTH], request);
-    ring_doorbell();
-  }
 
-  INLINE void ring_doorbell() const {
     if (!(link.flags & RINGS)) return;
     store_relaxed(state->doorbells + link.counters, 1);
     store_relaxed(state->doorbells + QUEUE_ENDS + link.counters / DOORBELL_GROUP, 1);

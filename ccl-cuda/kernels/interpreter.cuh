@@ -135,15 +135,29 @@ struct Kernel {
     return ok;
   }
 
-  INLINE bool run(const Stage& stage, u64 round, bool ok) const {
+  template <class Visit>
+  INLINE void each_link(const Lane& lane, Visit visit) const {
+    if (!is_link_warp()) return;
+#pragma unroll 1
+    for (u32 link = threadIdx.x % WARP; link < lane.links; link += WARP) visit(fifo(link));
+    __syncwarp();
+  }
+
+  INLINE bool run(const Lane& lane, const Stage& stage, u64 round, bool is_last, bool ok) const {
     if (is_link_warp()) {
-      // The proxy hears of every receive before the first wait.
       each_link(stage, round, [&](Fifo fifo, const Header& header) {
         if (ok) fifo.begin(LL && !fifo.is_proxied() ? 2 * stage.span * p.piece_bytes : header.bytes, LL);
+        ok = ok && fifo.acquire(header);
       });
-      each_link(stage, round, [&](Fifo fifo, const Header& header) { ok = ok && fifo.acquire(header); });
     }
     if (!team.all(ok)) return false;
+    // What the end takes is done while the last data arrives and moves.
+    if (is_last) {
+      each_link(lane, [&](Fifo fifo) {
+        fifo.elect_keeper();
+        ok = ok && (lane.ends_with_send || fifo.drain(launch.signature()));
+      });
+    }
     if (LL && is_link_warp()) each_link(stage, round, [&](Fifo fifo, const Header& header) { ok = ok && fifo.check_late(header); });
     if (!team.all(move(stage, round) && ok)) return false;
     if (is_link_warp()) each_link(stage, round, [&](Fifo fifo, const Header& header) { fifo.release(header); });
@@ -157,21 +171,19 @@ struct Kernel {
     for (u32 pass = 0; pass < p.passes; pass++) {
       const Lane& lane = tables.at<Lane>(0)[pass * p.lanes + team.index - stripe * p.lanes];
       links = tables.at<Link>(p.links_at) + lane.first_link + stripe * lane.links;
-      if (is_link_warp()) {
-        for (u32 link = threadIdx.x % WARP; link < lane.links; link += WARP) fifo(link).open();
-        __syncwarp();
-      }
+      each_link(lane, [](Fifo fifo) { fifo.open(); });
 #pragma unroll 1
       for (u64 round = stripe; round < p.rounds; round += p.stripes) {
 #pragma unroll 1
         for (u32 stage = 0; stage < lane.stages; stage++) {
-          if (!run(tables.at<Stage>(p.stages_at)[lane.first_stage + stage], round, ok)) return;
+          bool is_last = stage + 1 == lane.stages && round + p.stripes >= p.rounds;
+          if (!run(lane, tables.at<Stage>(p.stages_at)[lane.first_stage + stage], round, is_last, ok)) return;
         }
       }
-      if (is_link_warp()) {
-        for (u32 link = threadIdx.x % WARP; ok && link < lane.links; link += WARP) ok = fifo(link).close(launch.signature());
-        __syncwarp();
-      }
+      each_link(lane, [&](Fifo fifo) {
+        fifo.close();
+        ok = ok && (!lane.ends_with_send || fifo.drain(launch.signature()));
+      });
     }
   }
 };

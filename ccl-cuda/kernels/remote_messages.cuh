@@ -50,7 +50,7 @@ struct RemoteWorker {
   INLINE void run(const Message* messages) const {
     u32& count = fifo().stored().counters.messages;
     u32 sequence = __ldcg(&count);
-    if (is_link_thread()) fifo().open();
+    if (is_link_thread()) fifo().open(), fifo().elect_keeper();
 #pragma unroll 1
     for (u32 number = 0; number < route.messages; number++) {
       const Message& message = messages[number];
@@ -63,7 +63,7 @@ struct RemoteWorker {
       }
     }
     const Message& last = messages[route.messages - 1];
-    if (is_link_thread()) count = sequence, fifo().close({sequence, last.shape, last.count});
+    if (is_link_thread()) count = sequence, fifo().close(), fifo().drain({sequence, last.shape, last.count});
   }
 };
 

@@ -225,9 +225,7 @@ structs! {
     QueueControl {
         /// The slots to send, or to receive into.
         requests: [u64; MAX_DEPTH],
-        /// The messages that the kernel has started to wait for.
-        wanted: u32,
-        unused: [u32; 7],
+        unused: [u64; 4],
         /// In its low half, the messages that have completed. In its high half, the sends that
         /// the transport has taken over.
         progress: u64,
@@ -399,7 +397,9 @@ structs! {
         stages: u32,
         /// The links of the first stripe, which those of the others follow.
         first_link: u32,
-        links: u32,
+        links: u16,
+        /// Whether the last stage sends.
+        ends_with_send: u16,
     }
 
     /// The arguments of the interpreter. Its program starts with each pass's lanes.

@@ -100,12 +100,13 @@ fn connect(
         // sends take from the start and receives from the end, so that no slot changes direction.
         let mut lent = vec![[0; 2]; stripes];
         for lane in pass {
-            let (first_link, count) = (ends.len() as u32, lane.links.len() as u32);
+            let (first_link, count) = (ends.len() as u32, lane.links.len() as u16);
             lanes.push(abi::Lane {
                 first_stage: lane.first_stage,
                 stages: lane.stages,
                 first_link,
                 links: count,
+                ends_with_send: lane.ends_with_send.into(),
             });
             for (stripe, [by_sends, by_receives]) in lent.iter_mut().enumerate() {
                 for &(end, span) in &lane.links {

@@ -21,6 +21,7 @@ pub struct LinkEnd {
 pub struct Lane {
     pub first_stage: u32,
     pub stages: u32,
+    pub ends_with_send: bool,
     /// Each with the most blocks in one of its messages.
     pub links: Vec<(LinkEnd, usize)>,
 }
@@ -66,7 +67,10 @@ impl Tables {
 
     fn add_lane(&mut self, stages: &[Stage]) -> Result<Lane> {
         let first_stage = self.stages.len() as u32;
-        let mut lane = Lane { first_stage, stages: stages.len() as u32, links: Vec::new() };
+        let mut last_writes = stages.last().into_iter().flatten().flat_map(|it| &it.destinations);
+        let ends_with_send = last_writes.any(|it| matches!(it, Operand::Link { .. }));
+        let mut lane =
+            Lane { first_stage, stages: stages.len() as u32, ends_with_send, links: Vec::new() };
         let mut known = HashMap::new();
         for stage in stages {
             let (first_step, first_operand) = (self.steps.len(), self.operands.len());

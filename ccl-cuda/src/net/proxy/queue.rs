@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::kernel::abi::link_flag::{EXACT, ON_DEMAND, SENDER};
 use crate::kernel::abi::{
@@ -19,7 +19,7 @@ pub struct Queue {
 
 impl Queue {
     /// The queue of `link`, whose slots lie in the pool at `pool`. If it receives into slots of
-    /// its own, they are offered at once.
+    /// its own, all but one are offered at once.
     ///
     /// # Safety
     ///
@@ -29,7 +29,7 @@ impl Queue {
         let queue = Self { link: *link, pool, on_device };
         let stride = HEADER_BYTES + link.slot_bytes as usize;
         if link.flags & (SENDER | ON_DEMAND) == 0 {
-            for number in 0..u32::from(link.depth) {
+            for number in 0..queue.depth() - 1 {
                 queue.post(number, link.ring + u64::from(number) * stride as u64, stride);
             }
         }
@@ -45,8 +45,9 @@ impl Queue {
         self.link.counters as usize
     }
 
+    /// The slots that it receives into.
     pub fn depth(&self) -> u32 {
-        self.link.depth.into()
+        if self.is_on_demand() { 1 } else { self.link.depth.into() }
     }
 
     pub fn sends(&self) -> bool {
@@ -93,16 +94,14 @@ impl Queue {
         Some(NonNull::slice_from_raw_parts(data, request as usize % (1 << REQUEST_LENGTH_BITS)))
     }
 
-    /// Whether the kernel waits for message `number`, or has read it.
+    /// Whether the kernel waits for message `number`, or has read it. It offers a slot as it starts
+    /// on each message, and one that it polls for it may pass before the proxy has seen it arrive.
     #[inline]
     pub fn is_wanted(&self, number: u32) -> bool {
-        if self.is_on_demand() {
-            return self.request(number).is_some();
-        }
-        let at = self.link.credits as usize + offset_of!(QueueControl, wanted);
-        // SAFETY: as in `word`.
-        let wanted = unsafe { AtomicU32::from_ptr(at as *mut u32) }.load(Ordering::Relaxed);
-        wanted.wrapping_sub(number) as i32 > 0
+        let offer = number.wrapping_add(self.depth() - 1);
+        let tag = (self.request_word(offer).load(Ordering::Relaxed) >> TAG_SHIFT) as u32;
+        // The word has this offer, a later one, or an earlier one.
+        (tag.wrapping_sub(offer.wrapping_add(1)) << (TAG_SHIFT - 32)) as i32 >= 0
     }
 
     /// Tells the kernel how many messages are done with their slots, and how many of those that
