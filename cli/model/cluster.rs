@@ -1,4 +1,4 @@
-//! The flags that describe a cluster, and its presets.
+//! The flags that describe a cluster.
 
 use std::iter::repeat_n;
 
@@ -7,10 +7,10 @@ use ccl::planning::{self, Algorithm, Planner, Topology};
 use ccl::raw::{Collective, MAX_RANKS};
 use ccl::transports::{LinkClass, LinkCost};
 use ccl::{Error, Result, Settings};
-use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 
 use super::counted;
+use super::preset::Preset;
 
 /// Ordering a host's GPUs takes time that grows with the square of their number.
 const MAX_PCIE_GPUS: usize = 64;
@@ -42,45 +42,13 @@ pub struct Cluster {
     /// The ranks that take turns on one core
     #[arg(long, value_name = "N", default_value = "1", value_parser = count())]
     ranks_per_core: usize,
+    /// The most thread blocks in a GPU's launch [default: 32, within NCCL_MIN_CTAS and
+    /// NCCL_MAX_CTAS]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=64))]
+    blocks: Option<u32>,
     /// Use this algorithm, in place of the planner's choice
     #[arg(long, value_name = "NAME")]
     algorithm: Option<Algorithm>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Preset {
-    /// Two-socket servers with GPUs on PCIe switches, joined by 25 Gb/s Ethernet
-    Pcie,
-    /// NVSwitch nodes, joined by one 100 Gb/s Ethernet NIC each
-    Nvlink,
-    /// NVSwitch nodes, with a 400 Gb/s InfiniBand NIC for each GPU
-    Infiniband,
-    /// Host buffers: shared memory within hosts, and TCP between them
-    Cpu,
-}
-
-impl Preset {
-    /// The links within hosts and between them. Bandwidths are what programs commonly get.
-    fn links(self) -> [LinkCost; 2] {
-        use LinkClass::*;
-        let network = |latency_ns, overhead_ns, bytes_per_us| {
-            let mut cost = LinkCost::typical(Network);
-            (cost.latency_ns, cost.overhead_ns) = (latency_ns, overhead_ns);
-            cost.bytes_per_us = bytes_per_us;
-            cost
-        };
-        match self {
-            Self::Pcie => [LinkCost::typical(Pcie), network(25_000, 2_000, 2_900)],
-            Self::Nvlink => [LinkCost::typical(NvLink), network(20_000, 2_000, 11_000)],
-            Self::Infiniband => [LinkCost::typical(NvLink), network(5_000, 300, 48_000)],
-            Self::Cpu => [HostMemory, Network].map(|class| {
-                let mut cost = LinkCost::typical(class);
-                cost.max_message = 256 << 10;
-                cost.best_message = if class == Network { cost.max_message } else { 128 << 10 };
-                cost
-            }),
-        }
-    }
 }
 
 impl Cluster {
@@ -90,12 +58,17 @@ impl Cluster {
         let across = &mut settings.tuning.across;
         across.latency_ns = self.latency.or(across.latency_ns);
         across.bytes_per_us = self.bandwidth.or(across.bytes_per_us);
+        settings.min_ctas = self.blocks.or(settings.min_ctas);
+        settings.max_ctas = self.blocks.or(settings.max_ctas);
         let planner = match self.preset {
+            Preset::Cpu if self.blocks.is_some() => {
+                return Err(Error::invalid("the cpu preset has no GPUs", "leave --blocks out"));
+            }
             Preset::Cpu => planning::host_planner(self.topology()?, &settings),
             _ => planning::gpu_planner(self.topology()?, &settings),
         };
         let Some(algorithm) = self.algorithm else { return Ok(planner) };
-        let planner = Planner::new(planner.topology().clone());
+        let planner = planner.unrestricted();
         let candidates = planner.candidates(&super::call(collective, 0, 1));
         let names: Vec<_> = candidates.iter().map(|it| it.plan.algorithm.name()).collect();
         if !names.contains(&algorithm.name()) {
@@ -115,13 +88,11 @@ impl Cluster {
         }
         let names: Vec<_> =
             placements.iter().map(|&(host, _)| (host as u128).to_be_bytes()).collect();
-        let [within, across] = self.preset.links();
-        let fewest = sizes.iter().copied().min().unwrap_or(1);
-        let nics = if self.preset == Preset::Infiniband { fewest } else { 1 };
+        let [within, across] = self.preset.links(&sizes);
         let topology = Topology::new(&names, within, across)
-            .with_nics_per_host(self.nics.unwrap_or(nics))
+            .with_nics_per_host(self.nics.unwrap_or(self.preset.nics(&sizes)))
             .with_ranks_per_core(self.ranks_per_core);
-        if self.preset != Preset::Pcie {
+        if within.class != LinkClass::Pcie {
             return Ok(topology);
         }
         if sizes.iter().any(|&size| size > MAX_PCIE_GPUS) {
@@ -175,6 +146,7 @@ pub fn describe(topology: &Topology) -> Vec<String> {
     let mut lines = vec![format!("{} on {}", counted(ranks, "rank"), counted(hosts, "host"))];
     if ranks > hosts {
         let medium = match topology.within().class {
+            LinkClass::SameCard => "one GPU",
             LinkClass::NvLink => "NVLink",
             LinkClass::Pcie => "PCIe",
             _ => "shared memory",

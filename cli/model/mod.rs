@@ -1,16 +1,20 @@
 //! `ccl plan` and `ccl simulate`: jobs that exist only as a description.
 
 mod cluster;
+mod gpu;
 mod graph;
+mod hardware;
 mod network;
 mod picture;
 pub mod plan;
+mod preset;
 mod replay;
 pub mod simulate;
 #[cfg(test)]
 mod tests;
 
 use ccl::DataType;
+use ccl::planning::{Plan, Protocol};
 use ccl::raw::{Call, Collective, Counts};
 
 use crate::bench::workload::Workload;
@@ -44,6 +48,12 @@ fn segments(collective: Collective, ranks: usize) -> usize {
 pub fn size_text(bytes: usize) -> String {
     let power = if bytes == 0 { 0 } else { (bytes.trailing_zeros() / 10).min(4) };
     format!("{} {}", bytes >> (10 * power), ["B", "KiB", "MiB", "GiB", "TiB"][power as usize])
+}
+
+/// The names of a GPU plan's protocol and kernel.
+fn protocol_and_kernel(plan: Plan) -> [&'static str; 2] {
+    let protocol = if plan.protocol == Protocol::Ll { "LL" } else { "Simple" };
+    [protocol, if plan.is_fused { "fused" } else { "interpreter" }]
 }
 
 fn counted(count: usize, noun: &str) -> String {

@@ -1,26 +1,11 @@
-//! The modelled hardware: cores and ports that do one thing at a time. Times are in nanoseconds.
+//! Modelled hosts: cores and ports that do one thing at a time. Times are in nanoseconds.
 
 use ccl::planning::Topology;
 use ccl::transports::{LinkClass, LinkCost};
 use ccl_core::plan::{FOLD_SPEEDUP, SWITCH_NS};
 
 use super::cluster::socket;
-
-/// What a replay needs from the hardware. Calls come in order of time.
-pub trait Hardware {
-    /// `rank` handles a message from or to each of `peers`, and reduces `reduced` bytes, as soon
-    /// after `now` as it can. Returns when it has done so.
-    fn work(
-        &mut self,
-        rank: usize,
-        peers: impl Iterator<Item = usize>,
-        reduced: f64,
-        now: f64,
-    ) -> f64;
-
-    /// Returns when a message that leaves `now` has arrived.
-    fn transfer(&mut self, from: usize, to: usize, bytes: f64, now: f64) -> f64;
-}
+use super::hardware::{Hardware, Message, Work};
 
 #[derive(Clone, Copy, Default)]
 struct Resource {
@@ -56,7 +41,9 @@ impl Link {
 #[derive(Clone, Copy)]
 struct Placement {
     host: u32,
+    local_rank: u32,
     core: u32,
+    port: u32,
     nic: u32,
     socket: u32,
 }
@@ -72,13 +59,25 @@ pub struct Network {
     cores: Vec<(Resource, Option<u32>)>,
     /// Within a host, a core or its GPU moves the bytes.
     ports: Vec<Duplex>,
+    /// Each NIC has so many ports, which divide its bandwidth.
+    nic_ports: usize,
     nics: Vec<Duplex>,
     /// The inter-socket link out of each CPU socket of a PCIe server.
     sockets: Vec<Resource>,
 }
 
 impl Network {
+    /// For calls on host buffers, whose stripes are replayed as one.
     pub fn new(topology: &Topology) -> Self {
+        Self::with_ports(topology, topology.ranks().div_ceil(topology.ranks_per_core()), 1)
+    }
+
+    /// Each GPU has a port of its own, and one stripe gets only its share of a NIC.
+    pub fn for_gpus(topology: &Topology) -> Self {
+        Self::with_ports(topology, topology.ranks(), topology.across().stripes.max(1).into())
+    }
+
+    fn with_ports(topology: &Topology, ports: usize, nic_ports: usize) -> Self {
         let (ranks, hosts) = (topology.ranks(), topology.hosts());
         let mut sizes = vec![0; hosts];
         (0..ranks).for_each(|rank| sizes[topology.host_of(rank)] += 1);
@@ -97,7 +96,9 @@ impl Network {
             taken[host] += 1;
             Placement {
                 host: host as u32,
+                local_rank: local_rank as u32,
                 core: (rank % cores) as u32,
+                port: (rank % ports) as u32,
                 nic: (first_nics[host] + local_rank * size.min(nics) / size) as u32,
                 socket: (2 * host + if is_pcie { socket(local_rank, size) } else { 0 }) as u32,
             }
@@ -107,53 +108,66 @@ impl Network {
             across: Link::new(topology.across()),
             placements: (0..ranks).map(placement).collect(),
             cores: vec![Default::default(); cores],
-            ports: vec![Duplex::default(); cores],
-            nics: vec![Duplex::default(); ranks],
+            ports: vec![Duplex::default(); ports],
+            nic_ports,
+            nics: vec![Duplex::default(); ranks * nic_ports],
             sockets: vec![Resource::default(); 2 * hosts],
         }
     }
 
-    /// For how long the busiest core or port has been in use.
-    pub fn busiest(&self) -> f64 {
-        let ports = self.ports.iter().chain(&self.nics).flatten().chain(&self.sockets);
-        ports.chain(self.cores.iter().map(|(core, _)| core)).map(|it| it.busy).fold(0.0, f64::max)
+    pub fn is_local(&self, a: usize, b: usize) -> bool {
+        self.placements[a].host == self.placements[b].host
     }
-}
 
-impl Hardware for Network {
-    fn work(
-        &mut self,
-        rank: usize,
-        peers: impl Iterator<Item = usize>,
-        reduced: f64,
-        now: f64,
-    ) -> f64 {
-        let placement = self.placements[rank];
-        let link = |peer: usize| {
-            if self.placements[peer].host == placement.host { self.within } else { self.across }
-        };
-        let mut duration = peers.map(|peer| link(peer).overhead).sum::<f64>();
-        duration += reduced * self.within.per_byte / f64::from(FOLD_SPEEDUP);
-        let (core, last) = &mut self.cores[placement.core as usize];
+    /// Returns when `rank` has had its core for `duration`.
+    pub fn use_core(&mut self, rank: usize, mut duration: f64, now: f64) -> f64 {
+        let (core, last) = &mut self.cores[self.placements[rank].core as usize];
         if last.replace(rank as u32).is_some_and(|last| last as usize != rank) {
             duration += f64::from(SWITCH_NS);
         }
         core.take(now, duration)
     }
 
-    /// A message streams through all its ports at once, and has arrived when the last is done.
-    fn transfer(&mut self, from: usize, to: usize, bytes: f64, now: f64) -> f64 {
-        let (from, to) = (self.placements[from], self.placements[to]);
-        let (link, ports, out, into) = match from.host == to.host {
-            true => (self.within, &mut self.ports, from.core, to.core),
-            false => (self.across, &mut self.nics, from.nic, to.nic),
+    /// A message streams through all its ports at once. Returns when the last is done.
+    pub fn stream(&mut self, message: Message, now: f64) -> f64 {
+        let (from, to) = (self.placements[message.from], self.placements[message.to]);
+        let count = self.nic_ports;
+        let nic_port = |it: Placement| {
+            it.nic as usize * count + (it.local_rank as usize + message.queue) % count
         };
-        let duration = bytes * link.per_byte;
-        let mut end = ports[out as usize][0].take(now, duration);
-        end = end.max(ports[into as usize][1].take(now, duration));
+        let (per_byte, ports, out, into) = match from.host == to.host {
+            true => (self.within.per_byte, &mut self.ports, from.port as usize, to.port as usize),
+            false => {
+                (self.across.per_byte * count as f64, &mut self.nics, nic_port(from), nic_port(to))
+            }
+        };
+        let duration = message.bytes * per_byte;
+        let mut end = ports[out][0].take(now, duration);
+        end = end.max(ports[into][1].take(now, duration));
         if from.host == to.host && from.socket != to.socket {
             end = end.max(self.sockets[from.socket as usize].take(now, duration));
         }
-        end + link.wait
+        end
+    }
+
+    fn link(&self, message: Message) -> Link {
+        if self.is_local(message.from, message.to) { self.within } else { self.across }
+    }
+}
+
+impl Hardware for Network {
+    fn work(&mut self, work: Work, messages: impl Iterator<Item = Message>, now: f64) -> f64 {
+        let mut duration = messages.map(|message| self.link(message).overhead).sum::<f64>();
+        duration += work.reduced * self.within.per_byte / f64::from(FOLD_SPEEDUP);
+        self.use_core(work.rank, duration, now)
+    }
+
+    fn transfer(&mut self, message: Message, now: f64) -> f64 {
+        self.stream(message, now) + self.link(message).wait
+    }
+
+    fn busiest(&self) -> f64 {
+        let ports = self.ports.iter().chain(&self.nics).flatten().chain(&self.sockets);
+        ports.chain(self.cores.iter().map(|(core, _)| core)).map(|it| it.busy).fold(0.0, f64::max)
     }
 }

@@ -4,13 +4,13 @@
 use std::collections::BTreeSet;
 use std::fmt::{Display, Write};
 
-use ccl::planning::{Algorithm, Candidate, Planner, Topology};
+use ccl::planning::{Algorithm, Candidate, Planner};
 use ccl::raw::Call;
 use ccl_core::schedule::{CHUNK_ALIGN, Layout};
 
 use super::graph::ScheduleGraph;
-use super::network::Hardware;
-use super::replay;
+use super::hardware::{Hardware, Message, Work};
+use super::{counted, protocol_and_kernel, replay};
 
 const MAX_BARS: usize = 8;
 const MAX_ROWS: usize = 32;
@@ -36,15 +36,16 @@ struct Hops {
 }
 
 impl Hardware for Hops {
-    fn work(&mut self, rank: usize, _: impl Iterator<Item = usize>, reduced: f64, now: f64) -> f64 {
+    fn work(&mut self, work: Work, _: impl Iterator<Item = Message>, now: f64) -> f64 {
+        let Work { rank, reduced, .. } = work;
         if reduced > 0.0 && now as usize <= MAX_HOPS && self.row_of[rank] < self.rows {
             self.reductions.insert((now as usize, self.row_of[rank]));
         }
         now
     }
 
-    fn transfer(&mut self, from: usize, to: usize, _: f64, now: f64) -> f64 {
-        let (from, to) = (self.row_of[from], self.row_of[to]);
+    fn transfer(&mut self, message: Message, now: f64) -> f64 {
+        let (from, to) = (self.row_of[message.from], self.row_of[message.to]);
         if from != to && (now as usize) < MAX_HOPS {
             self.messages.insert((now as usize, from, to));
         }
@@ -64,8 +65,14 @@ pub fn draw(heading: &[String], planner: &Planner, call: &Call) -> String {
     canvas.title(&heading[0]);
     heading[1..].iter().for_each(|line| canvas.line(line));
     let candidates = planner.candidates(call);
+    if planner.gpu_limits().is_some() {
+        let plan = candidates[0].plan;
+        let [protocol, kernel] = protocol_and_kernel(plan);
+        let blocks = counted(plan.blocks.into(), "thread block");
+        canvas.line(format_args!("kernel: {kernel}, with {protocol} on {blocks}"));
+    }
     canvas.bars(&candidates);
-    canvas.schedule(candidates[0].plan.algorithm, call, planner.topology());
+    canvas.schedule(candidates[0].plan.algorithm, call, planner);
     let (height, body) = (canvas.y + MARGIN, canvas.body);
     let head = |id, colour| {
         format!(
@@ -148,10 +155,11 @@ impl Canvas {
         }
     }
 
-    fn schedule(&mut self, algorithm: Algorithm, call: &Call, topology: &Topology) {
+    fn schedule(&mut self, algorithm: Algorithm, call: &Call, planner: &Planner) {
+        let topology = planner.topology();
         self.y += LINE;
         self.title(format_args!("The messages in one round of {algorithm}"));
-        let Some(graph) = ScheduleGraph::new(algorithm, call, topology) else {
+        let Some(graph) = ScheduleGraph::new(algorithm, call, planner) else {
             return self.line("There are too many to draw. Try fewer ranks.");
         };
         let mut ranks: Vec<_> = (0..topology.ranks()).collect();
@@ -164,7 +172,7 @@ impl Canvas {
         let mut full = call.clone();
         full.counts = ccl::raw::Counts::Even(graph.parts as usize * CHUNK_ALIGN);
         let layout = Layout::new(&full, graph.parts, CHUNK_ALIGN);
-        let length = replay::run(&graph, layout, 1, &mut hops)[0] as usize;
+        let length = replay::run(&graph, layout, 1, 1, &mut hops)[0] as usize;
 
         let (columns, top) = (length.clamp(1, MAX_HOPS), self.y + ROW);
         let at = |hop, row| [LEFT + hop * (WIDTH - LEFT - 2 * MARGIN) / columns, top + row * ROW];

@@ -1,16 +1,17 @@
 //! `ccl plan`: which algorithm a call gets, what the others would cost, and what a rank then does.
 
-use std::fmt::Write;
+use std::fmt::{Display, Write};
 use std::process::ExitCode;
 
-use ccl::planning::{Candidate, Planner};
+use ccl::planning::{Candidate, Plan, Planner};
 use ccl::raw::{Call, Collective};
 use ccl::{Error, Result};
-use ccl_core::schedule::Layout;
+use ccl_core::plan::gpu::{Pass, passes};
+use ccl_core::schedule::{Layout, Schedule};
 use clap::ValueEnum;
 
 use super::cluster::{Cluster, describe};
-use super::{counted, longer_buffer, picture, size_text};
+use super::{counted, longer_buffer, picture, protocol_and_kernel, size_text};
 use crate::bench::args::size;
 use crate::output::print;
 
@@ -60,17 +61,20 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     print(&match args.format {
         Format::Svg => picture::draw(&heading, &planner, &call),
         Format::Text => {
-            let (table, steps) =
-                (table(&planner.candidates(&call)), steps(&planner, &call, args.rank));
-            format!("{}\n\n{table}\n{steps}", heading.join("\n"))
+            let table = table(&planner.candidates(&call), planner.gpu_limits().is_some());
+            format!("{}\n\n{table}\n{}", heading.join("\n"), listing(&planner, &call, args.rank))
         }
     })?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn table(candidates: &[Candidate]) -> String {
-    let mut text =
-        format!("  {:<16} {:>18} {:>10} stripes\n", "algorithm", "modelled time (us)", "chunk");
+fn table(candidates: &[Candidate], is_for_gpus: bool) -> String {
+    let gpu_columns = |blocks: &dyn Display, [protocol, kernel]: [&str; 2]| match is_for_gpus {
+        true => format!(" {blocks:>6}  {protocol:<8}  {kernel}"),
+        false => String::new(),
+    };
+    let (time, launch) = ("modelled time (us)", gpu_columns(&"blocks", ["protocol", "kernel"]));
+    let mut text = format!("  {:<16} {time:>18} {:>10} stripes{launch}\n", "algorithm", "chunk");
     for (index, Candidate { plan, time, has_many_peers, .. }) in candidates.iter().enumerate() {
         let (micros, chunk) = (time.as_secs_f64() * 1e6, size_text(plan.chunk_bytes));
         let (mark, algorithm, stripes) =
@@ -79,25 +83,64 @@ fn table(candidates: &[Candidate]) -> String {
             true => "  needs too many links",
             false
                 if index == 0
+                    && !plan.is_fused
                     && candidates.iter().any(|it| !it.has_many_peers && it.time < *time) =>
             {
                 "  set by a tuning rule"
             }
             false => "",
         };
-        _ = writeln!(text, "{mark} {algorithm:<16} {micros:>18.2} {chunk:>10} {stripes:>7}{note}");
+        let launch = gpu_columns(&plan.blocks, protocol_and_kernel(*plan));
+        _ = write!(text, "{mark} {algorithm:<16} {micros:>18.2} {chunk:>10} {stripes:>7}");
+        _ = writeln!(text, "{launch}{note}");
     }
     text
 }
 
-fn steps(planner: &Planner, call: &Call, rank: usize) -> String {
-    let plan = planner.plan(call);
-    let schedule = plan.algorithm.schedule(call.collective, call.root, planner.topology(), rank);
+/// What `rank` does in the chosen plan.
+fn listing(planner: &Planner, call: &Call, rank: usize) -> String {
+    let Plan { algorithm, chunk_bytes, is_fused, .. } = planner.plan(call);
+    if is_fused {
+        return format!("{algorithm} runs in a fused kernel, which has no stages\n");
+    }
+    let schedule = algorithm.schedule(call.collective, call.root, planner.topology(), rank);
     let schedule = schedule.expect("the planner's choice applies");
-    let rounds = counted(Layout::new(call, schedule.parts, plan.chunk_bytes).rounds(), "round");
+    let rounds = counted(Layout::new(call, schedule.parts, chunk_bytes).rounds(), "round");
     let blocks = counted(schedule.blocks as usize, "block");
-    let mut text =
-        format!("{} on rank {rank}: {blocks}, in {rounds} of these steps\n", plan.algorithm);
+    let (blocks, parts, list) = match planner.gpu_limits() {
+        Some(_) => (blocks + " of data", "stages", stages(&passes(algorithm, &schedule, rank))),
+        None => (blocks, "steps", steps(&schedule)),
+    };
+    format!("{algorithm} on rank {rank}: {blocks}, in {rounds} of these {parts}\n{list}")
+}
+
+fn stages(passes: &[Pass]) -> String {
+    let (mut text, lanes) = (String::new(), passes.first().map_or(0, Vec::len));
+    for lane in 0..lanes {
+        if lanes > 1 {
+            _ = writeln!(text, "lane {lane}");
+        }
+        let mut steps = passes.iter().enumerate().flat_map(|(pass, lanes)| {
+            lanes[lane].iter().enumerate().flat_map(move |(stage, steps)| {
+                steps.iter().enumerate().map(move |(index, step)| (pass, stage, index, step))
+            })
+        });
+        for (pass, stage, index, step) in steps.by_ref().take(MAX_SHOWN_STEPS) {
+            if passes.len() > 1 && (stage, index) == (0, 0) {
+                _ = writeln!(text, "pass {pass}");
+            }
+            let label = if index == 0 { format!("stage {stage}") } else { String::new() };
+            _ = writeln!(text, "  {label:<9} {step}");
+        }
+        if let left @ 1.. = steps.count() {
+            _ = writeln!(text, "  and {}", counted(left, "more step"));
+        }
+    }
+    text
+}
+
+fn steps(schedule: &Schedule) -> String {
+    let mut text = String::new();
     for (index, lane) in schedule.lanes.iter().enumerate() {
         if schedule.lanes.len() > 1 {
             _ = writeln!(text, "lane {index}");

@@ -2,23 +2,26 @@
 
 use std::process::ExitCode;
 
-use ccl::planning::{Algorithm, Plan, Planner};
+use ccl::planning::{Algorithm, Planner};
 use ccl::raw::{Call, Collective, Side};
 use ccl::{Error, Result};
+use ccl_core::plan::gpu::StageCosts;
 use ccl_core::schedule::Layout;
 use clap::ValueEnum;
 
 use super::cluster::{Cluster, describe};
+use super::gpu::Gpus;
 use super::graph::ScheduleGraph;
+use super::hardware::Hardware;
 use super::network::Network;
 use super::{longer_buffer, replay};
 use crate::bench::args::size;
 use crate::bench::workload::Workload;
 use crate::output::print;
 
-/// The steps and link operands that one size may take, unless two rounds alone take more.
+/// The steps and link operands that one size may take, unless two turns alone take more.
 const WORK_LIMIT: usize = 4_000_000;
-const MAX_ROUNDS: usize = 1024;
+const MAX_TURNS: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -117,30 +120,58 @@ pub(super) struct Simulator<'a> {
 
 impl Simulator<'_> {
     pub fn time(&mut self, call: &Call) -> Outcome {
-        let Plan { algorithm, chunk_bytes, stripes, .. } = self.planner.plan(call);
-        let topology = self.planner.topology();
-        self.cached.take_if(|(cached, _)| *cached != algorithm);
-        let build = || (algorithm, ScheduleGraph::new(algorithm, call, topology));
-        let (_, Some(graph)) = self.cached.get_or_insert_with(build) else {
-            let nanos = self.planner.predict(call).as_nanos() as f64;
-            return Outcome { algorithm, nanos, method: "formula" };
+        let (planner, plan) = (self.planner, self.planner.plan(call));
+        let (algorithm, topology) = (plan.algorithm, planner.topology());
+        let formula = || {
+            let nanos = planner.predict(call).as_nanos() as f64;
+            Outcome { algorithm, nanos, method: "formula" }
         };
-        // Stripes move in step, so one copy with wider chunks stands for all.
-        let chunk_bytes = chunk_bytes * usize::from(stripes);
-        let layout = Layout::new(call, graph.parts, chunk_bytes);
-        let rounds = layout.rounds().min((WORK_LIMIT / graph.size()).clamp(2, MAX_ROUNDS));
-        let mut network = Network::new(topology);
-        let ends = replay::run(graph, layout, rounds, &mut network);
-        let nanos = ends.iter().copied().fold(0.0, f64::max);
-        if rounds == layout.rounds() {
-            return Outcome { algorithm, nanos, method: "simulated" };
+        // A fused kernel runs no schedule.
+        if plan.is_fused {
+            return formula();
         }
-        // A deep pipeline has not filled yet, but can go no faster than its busiest part.
-        let half = rounds / 2;
-        let time_per_round = ((ends[rounds - 1] - ends[half - 1]) / (rounds - half) as f64)
-            .max(network.busiest() / rounds as f64);
-        let last = layout.chunk(Side::Input, 0, layout.rounds() - 1).len();
-        let left = (layout.rounds() - 1 - rounds) as f64 + last as f64 / chunk_bytes as f64;
-        Outcome { algorithm, nanos: nanos + time_per_round * left, method: "extrapolated" }
+        self.cached.take_if(|(cached, _)| *cached != algorithm);
+        let build = || (algorithm, ScheduleGraph::new(algorithm, call, planner));
+        let (_, Some(graph)) = self.cached.get_or_insert_with(build) else { return formula() };
+        let stripes = usize::from(plan.stripes);
+        let (nanos, method) = if planner.gpu_limits().is_some() {
+            let gpus = || Gpus::new(topology, plan, graph.lanes.len() * stripes);
+            let (nanos, method) = time(graph, call, plan.chunk_bytes, stripes, gpus);
+            (f64::from(StageCosts::LAUNCH_NS) + nanos, method)
+        } else {
+            // A host's stripes move in step, so one copy with wider chunks stands for all.
+            time(graph, call, plan.chunk_bytes * stripes, 1, || Network::new(topology))
+        };
+        Outcome { algorithm, nanos, method }
     }
+}
+
+/// The nanoseconds that `call` takes on idle `hardware`, and the method that found them.
+fn time<H: Hardware>(
+    graph: &ScheduleGraph,
+    call: &Call,
+    chunk_bytes: usize,
+    stripes: usize,
+    hardware: impl Fn() -> H,
+) -> (f64, &'static str) {
+    let layout = Layout::new(call, graph.parts, chunk_bytes);
+    let turns = (WORK_LIMIT / (graph.size() * stripes)).clamp(2, MAX_TURNS);
+    let (rounds, mut used) = (layout.rounds().min(turns * stripes), hardware());
+    let ends = replay::run(graph, layout, rounds, stripes, &mut used);
+    let nanos = ends.iter().copied().fold(0.0, f64::max);
+    if rounds == layout.rounds() {
+        return (nanos, "simulated");
+    }
+    let half = turns / 2;
+    let halfway = match graph.has_passes {
+        // The ends are those of the last pass, and the others grow with the call as well.
+        true => replay::run(graph, layout, half * stripes, stripes, &mut hardware())[half - 1],
+        false => ends[half - 1],
+    };
+    // A deep pipeline has not filled yet, but can go no faster than its busiest part.
+    let time_per_turn =
+        ((ends[turns - 1] - halfway) / (turns - half) as f64).max(used.busiest() / turns as f64);
+    let last = layout.chunk(Side::Input, 0, layout.rounds() - 1).len();
+    let left = (layout.rounds() - 1 - rounds) as f64 + last as f64 / chunk_bytes as f64;
+    (nanos + time_per_turn * left / stripes as f64, "extrapolated")
 }

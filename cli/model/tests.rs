@@ -1,8 +1,13 @@
 use std::sync::Arc;
 
-use ccl::planning::{Algorithm, Planner, Topology};
+use ccl::planning::{Algorithm, LinkSpeed, Planner, Topology};
 use ccl::transports::{LinkClass, LinkCost};
+use ccl_core::plan::gpu::{HEADER_BYTES, StageCosts};
+use ccl_core::schedule::Layout;
 
+use super::gpu::Gpus;
+use super::graph::ScheduleGraph;
+use super::hardware::{Hardware, Message};
 use super::simulate::{Outcome, Simulator};
 use super::*;
 
@@ -59,6 +64,105 @@ fn every_algorithm_runs_to_its_end_and_is_no_faster_than_the_network_allows() {
         for algorithm in Algorithm::all().filter(|it| it.applies(collective, &topology)) {
             let outcome = simulated(topology.clone(), algorithm.name(), collective, bytes);
             assert!(outcome.nanos > bytes as f64 * 2.0 / 3.0, "{algorithm} {collective}");
+            // The last chunks of this size are uneven, so some steps of a stage are empty.
+            let call = call(collective, 2 * bytes + 4, topology.ranks());
+            let (_, outcome) = on_gpus(topology.clone(), 8, true, algorithm.name(), &call);
+            assert!(outcome.nanos > bytes as f64 * 4.0 / 3.0, "{algorithm} {collective} on GPUs");
         }
     }
+}
+
+/// GPUs with `blocks` blocks on `topology`. The time is without the launch.
+fn on_gpus(
+    topology: Topology,
+    blocks: usize,
+    ll: bool,
+    name: &str,
+    call: &Call,
+) -> (Plan, Outcome) {
+    let planner = Planner::for_gpus(Arc::new(topology), blocks, |_| ll);
+    let planner = planner.with_algorithm(name.parse().unwrap());
+    let mut outcome = Simulator { planner: &planner, cached: None }.time(call);
+    assert_eq!(outcome.algorithm.name(), name);
+    outcome.nanos -= f64::from(StageCosts::LAUNCH_NS);
+    (planner.plan(call), outcome)
+}
+
+#[test]
+fn a_small_call_on_gpus_takes_a_launch_and_the_hops_of_its_protocol() {
+    let fast = LinkSpeed::default();
+    let mut across = fast;
+    across.bytes_per_us = Some(u32::MAX);
+    for (ll, protocol) in [(true, Protocol::Ll), (false, Protocol::Simple)] {
+        let (costs, call) = (StageCosts::of(protocol), call(Collective::AllReduce, 8, 8));
+        for (name, hops) in [("one-shot", 1), ("doubling", 3), ("binomial", 6), ("ring", 14)] {
+            let topology = cluster(8, 1).with_speeds(fast, across);
+            let (plan, outcome) = on_gpus(topology, 32, ll, name, &call);
+            assert_eq!(plan.protocol, protocol);
+            assert_near(outcome, f64::from(hops * (10_000 + costs.network_hop_ns)));
+        }
+        let (_, outcome) = on_gpus(cluster(1, 8), 32, ll, "ring", &call);
+        assert_near(outcome, f64::from(14 * costs.local_hop_ns));
+    }
+}
+
+#[test]
+fn ll_sends_twice_the_bytes_and_every_message_has_a_header() {
+    let planner = Planner::for_gpus(Arc::new(cluster(2, 1)), 32, |_| true);
+    let mut plan = planner.plan(&call(Collective::Broadcast, 8, 2));
+    plan.chunk_bytes = 4096;
+    for (protocol, on_link) in [(Protocol::Simple, 4096), (Protocol::Ll, 8192)] {
+        plan.protocol = protocol;
+        let message = Message { from: 0, to: 1, queue: 0, bytes: 4096.0, span: 1 };
+        let hop = f64::from(10_000 + StageCosts::of(protocol).network_hop_ns);
+        let arrival = Gpus::new(planner.topology(), plan, 2).transfer(message, 0.0);
+        assert_eq!(arrival, hop + (on_link + HEADER_BYTES) as f64);
+    }
+}
+
+#[test]
+fn a_gpu_moves_no_more_than_its_blocks_can() {
+    let call = call(Collective::Broadcast, 256 << 20, 2);
+    let per_block = f64::from(StageCosts::of(Protocol::Simple).block_bytes_per_us) / 1e3;
+    for blocks in [1, 2] {
+        let (plan, outcome) = on_gpus(cluster(1, 2), blocks, false, "ring", &call);
+        assert_eq!(usize::from(plan.blocks), blocks);
+        let least = f64::from(256 << 20) / per_block / blocks as f64;
+        assert!((1.0..2.5).contains(&(outcome.nanos / least)), "{} for {least}", outcome.nanos);
+    }
+}
+
+#[test]
+fn a_gpus_stripes_hide_the_latency_of_each_others_rounds() {
+    let call = call(Collective::AllReduce, 16 << 20, 2);
+    let planner = Planner::for_gpus(Arc::new(cluster(2, 1)), 32, |_| false);
+    let mut plan = planner.plan(&call);
+    (plan.chunk_bytes, plan.blocks) = (16 << 10, 32);
+    let graph = ScheduleGraph::new(Algorithm::OneShot, &call, &planner).unwrap();
+    let [one, four] = [1, 4].map(|stripes| {
+        let mut gpus = Gpus::new(planner.topology(), plan, graph.lanes.len() * stripes);
+        let layout = Layout::new(&call, graph.parts, plan.chunk_bytes);
+        *replay::run(&graph, layout, layout.rounds(), stripes, &mut gpus).last().unwrap()
+    });
+    let on_link = f64::from(16 << 20);
+    assert!(one > on_link + 1024.0 * 10_000.0, "{one}");
+    assert!((1.0..1.02).contains(&(four / on_link)), "{four}");
+}
+
+#[test]
+fn every_pass_of_a_long_exchange_is_extrapolated() {
+    let call = call(Collective::AllToAll, 9 << 29, 9);
+    let (_, outcome) = on_gpus(cluster(9, 1), 32, false, "pairwise", &call);
+    assert_eq!(outcome.method, "extrapolated");
+    assert_near(outcome, 8.0 * f64::from(1 << 29));
+}
+
+#[test]
+fn a_fused_kernel_takes_the_planners_time() {
+    let planner = Planner::for_gpus(Arc::new(cluster(1, 4)), 32, |_| true);
+    let call = call(Collective::AllReduce, 1 << 20, 4);
+    assert!(planner.plan(&call).is_fused);
+    let outcome = Simulator { planner: &planner, cached: None }.time(&call);
+    assert_eq!(outcome.method, "formula");
+    assert_eq!(outcome.nanos, planner.predict(&call).as_nanos() as f64);
 }

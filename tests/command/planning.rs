@@ -2,6 +2,11 @@
 
 use std::fs;
 
+use ccl::planning::{Protocol, Topology, gpu_planner};
+use ccl::raw::{Call, Collective, Counts};
+use ccl::transports::{LinkClass, LinkCost};
+use ccl::{DataType, Settings};
+
 use super::support::Process;
 use super::{ccl, refused};
 
@@ -16,6 +21,86 @@ fn plan_lists_candidates_and_the_chosen_steps() {
     assert!(text.contains("modelled time") && text.contains("\n  direct+ring "), "{text}");
     let text = output("plan broadcast --gpus-per-host 3 --algorithm ring --root 1 --rank 2");
     assert!(text.contains("\n> ring ") && text.ends_with("block 0: rank 1 -> output, rank 0\n"));
+}
+
+/// The chosen row of a plan for GPUs, without its mark.
+fn chosen(text: &str) -> Vec<&str> {
+    let row = text.lines().find_map(|line| line.strip_prefix("> "));
+    row.unwrap_or_else(|| panic!("{text}")).split_whitespace().collect()
+}
+
+#[test]
+fn the_plan_is_that_of_a_gpu_communicator() {
+    use LinkClass::*;
+    // The class within hosts, NICs, and the network's latency, overhead, bandwidth and longest
+    // message, and its stripes.
+    let clusters = [
+        ("infiniband", [1, 8], NvLink, 8, [5_000, 400, 48_000, 1 << 30], 1),
+        ("infiniband", [4, 8], NvLink, 8, [5_000, 400, 48_000, 1 << 30], 1),
+        ("nvlink", [2, 4], NvLink, 1, [20_000, 2_000, 11_000, 512 << 10], 4),
+        ("pcie", [2, 1], SameCard, 1, [25_000, 2_000, 2_900, 1 << 20], 4),
+        ("wire", [8, 1], SameCard, 1, [3_000, 400, 50_000, 1 << 30], 1),
+        ("wire", [2, 2], SameCard, 1, [3_000, 400, 100_000, 1 << 30], 2),
+        ("wire", [2, 8], SameCard, 1, [3_000, 400, 200_000, 1 << 30], 4),
+    ];
+    for (preset, [hosts, per_host], class, nics, figures, stripes) in clusters {
+        let mut across = LinkCost::typical(Network);
+        [across.latency_ns, across.overhead_ns, across.bytes_per_us, across.max_message] = figures;
+        across.stripes = stripes;
+        let names: Vec<_> = (0..hosts).flat_map(|host| vec![[host as u8; 16]; per_host]).collect();
+        let topology = Topology::new(&names, LinkCost::typical(class), across);
+        for (bytes, blocks) in [(1 << 10, None), (1 << 20, Some(8)), (1 << 28, Some(48))] {
+            let mut settings = Settings::default();
+            (settings.min_ctas, settings.max_ctas) = (blocks, blocks);
+            let planner = gpu_planner(topology.clone().with_nics_per_host(nics), &settings);
+            let call = Call::new(Collective::AllReduce, DataType::F32, Counts::Even(bytes / 4));
+            let (plan, time) = (planner.plan(&call), planner.predict(&call));
+            let unit = (plan.chunk_bytes.trailing_zeros() / 10) as usize;
+            let expected = format!(
+                "{} {:.2} {} {} {} {} {} {}",
+                plan.algorithm,
+                time.as_secs_f64() * 1e6,
+                plan.chunk_bytes >> (10 * unit),
+                ["B", "KiB", "MiB"][unit],
+                plan.stripes,
+                plan.blocks,
+                if plan.protocol == Protocol::Ll { "LL" } else { "Simple" },
+                if plan.is_fused { "fused" } else { "interpreter" },
+            );
+            let blocks = blocks.map_or(String::new(), |blocks| format!("--blocks {blocks}"));
+            let cluster = format!("--preset {preset} --hosts {hosts} --gpus-per-host {per_host}");
+            let words = format!("plan -s {bytes} {cluster} {blocks}");
+            assert_eq!(chosen(&output(&words)).join(" "), expected, "{words}");
+        }
+    }
+}
+
+#[test]
+fn a_chosen_algorithm_keeps_the_gpu_and_the_settings_protocols() {
+    let words = "plan -s 64 --hosts 2 --algorithm ring";
+    assert_eq!(chosen(&output(words))[6..], ["LL", "interpreter"]);
+    let mut command = ccl(words);
+    command.env("NCCL_PROTO", "Simple").env("NCCL_ALGO", "Tree");
+    let text = Process::run(&mut command).success();
+    assert_eq!((chosen(&text)[0], chosen(&text)[6]), ("ring", "Simple"));
+}
+
+#[test]
+fn gpus_list_stages_or_a_fused_kernel_and_hosts_list_steps() {
+    let text = output("plan -s 64 --hosts 3 --gpus-per-host 1 --algorithm one-shot");
+    assert!(text.contains("\n  stage 0   block 0: input -> rank "), "{text}");
+    let text = output("plan all_to_all --hosts 9 --gpus-per-host 1 --algorithm pairwise");
+    assert!(
+        text.contains("\npass 1\n  stage 0 ") && text.contains("\n            block "),
+        "{text}"
+    );
+    for size in ["8", "1M", "1G"] {
+        let text = output(&format!("plan -s {size}"));
+        assert!(text.ends_with(" runs in a fused kernel, which has no stages\n"), "{text}");
+        assert!(!text.contains("tuning rule"), "{text}");
+    }
+    let text = output("plan --preset cpu");
+    assert!(text.contains(" stripes\n") && text.contains(" of these steps\n"), "{text}");
 }
 
 #[test]
@@ -45,6 +130,8 @@ fn a_bad_description_is_refused() {
     refused(&mut ccl("simulate --hosts 3 --gpus-per-host 1,2"), "2 counts for 3 hosts");
     refused(&mut ccl("simulate --bandwidth NaN"), "use a number");
     refused(&mut ccl("simulate -b 2G -e 1G"), "lower -b");
+    refused(&mut ccl("simulate --blocks 0"), "--blocks");
+    refused(&mut ccl("plan --preset cpu --blocks 4"), "leave --blocks out");
     refused(&mut ccl("plan send"), "use one of all_reduce");
     refused(&mut ccl("plan --rank 8"), "pass 0 to 7");
     refused(&mut ccl("plan all_gather --algorithm tree"), "tree cannot run all_gather");
