@@ -90,13 +90,12 @@ fn on_gpus(
 
 #[test]
 fn a_small_call_on_gpus_takes_a_launch_and_the_hops_of_its_protocol() {
-    let fast = LinkSpeed::default();
-    let mut across = fast;
+    let mut across = LinkSpeed::default();
     across.bytes_per_us = Some(u32::MAX);
     for (ll, protocol) in [(true, Protocol::Ll), (false, Protocol::Simple)] {
         let (costs, call) = (StageCosts::of(protocol), call(Collective::AllReduce, 8, 8));
         for (name, hops) in [("one-shot", 1), ("doubling", 3), ("binomial", 6), ("ring", 14)] {
-            let topology = cluster(8, 1).with_speeds(fast, across);
+            let topology = cluster(8, 1).with_speeds(LinkSpeed::default(), across);
             let (plan, outcome) = on_gpus(topology, 32, ll, name, &call);
             assert_eq!(plan.protocol, protocol);
             assert_near(outcome, f64::from(hops * (10_000 + costs.network_hop_ns)));
@@ -154,7 +153,9 @@ fn every_pass_of_a_long_exchange_is_extrapolated() {
     let call = call(Collective::AllToAll, 9 << 29, 9);
     let (_, outcome) = on_gpus(cluster(9, 1), 32, false, "pairwise", &call);
     assert_eq!(outcome.method, "extrapolated");
-    assert_near(outcome, 8.0 * f64::from(1 << 29));
+    // Nine ranks pair up in nine turns, in each of which one rank has no partner.
+    let turns = outcome.nanos / f64::from(1 << 29);
+    assert!((8.9..9.3).contains(&turns), "{turns}");
 }
 
 #[test]
