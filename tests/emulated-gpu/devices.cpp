@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <string>
 
 #include "driver.h"
@@ -25,6 +26,10 @@ int device_count() { return std::min(setting("EMULATED_GPUS", 1), MAX_DEVICES); 
 bool exists(CUdevice device) { return device >= 0 && device < device_count(); }
 
 thread_local std::vector<CUcontext> contexts;
+
+// The thread's latest launches, each with its blocks.
+constexpr size_t KEPT_LAUNCHES = 64;
+thread_local std::deque<std::pair<const Kernel*, unsigned>> launches;
 
 }  // namespace
 
@@ -142,7 +147,16 @@ API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsign
   REQUIRE(blocks && threads && threads <= kernel->max_threads && shared_bytes <= SHARED_BYTES, INVALID_VALUE);
   auto first = static_cast<const char*>(parameters[0]);
   std::vector<char> copy(first, first + kernel->parameter_bytes);
+  if (launches.size() == KEPT_LAUNCHES) launches.pop_front();
+  launches.emplace_back(kernel, blocks);
   return enqueue(stream, [=] { kernel->run(blocks, threads, copy.data()); });
+}
+
+// For tests: the oldest of the thread's latest launches, which is then forgotten.
+API emulatedTakeLaunch(const char** name, unsigned* blocks) {
+  REQUIRE(!launches.empty(), NOT_FOUND);
+  give(name, launches.front().first->name), give(blocks, launches.front().second);
+  return launches.pop_front(), CUDA_SUCCESS;
 }
 
 // Attributes only let launches overlap, which they need not.

@@ -34,6 +34,17 @@ pub fn is_emulated() -> bool {
     CStr::from_bytes_until_nul(&name).unwrap() == c"emulated GPU"
 }
 
+/// The kernel and the blocks of this thread's launches since it last asked. `None` on a real GPU.
+pub fn emulated_launches() -> Option<Vec<(String, u32)>> {
+    let next = || {
+        let (mut name, mut blocks) = (ptr::null(), 0_u32);
+        let arguments = [&raw mut name as usize, &raw mut blocks as usize];
+        (call("emulatedTakeLaunch", &arguments) == 0)
+            .then(|| (unsafe { CStr::from_ptr(name) }.to_str().unwrap().into(), blocks))
+    };
+    is_emulated().then(|| std::iter::from_fn(next).collect())
+}
+
 pub fn multiprocessors() -> usize {
     let mut count = 0_i32;
     cuda!(cuInit(0));

@@ -1,16 +1,19 @@
 //! Jobs whose ranks have a GPU each or share one, and batches of checked calls.
 
+use std::fs;
+use std::process::Command;
 use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use ccl::gpu::{self, Device, GpuCommunicator, RawStream};
 use ccl::planning::Algorithm;
 use ccl::raw::{Call, Collective, Counts, RawBuffers};
-use ccl::{Builder, DataType, Op, Settings};
+use ccl::{Builder, Communicator, DataType, Op, Settings};
+use tempfile::NamedTempFile;
 
 use crate::driver::{self, Kind, Memory};
 use crate::support::reference::{self, Case, Trial};
-use crate::support::{Job, Ranks};
+use crate::support::{Job, Process, Ranks};
 
 /// The first on a real GPU, and the second on the emulated one, which is far slower.
 pub fn sized<T>(real: T, emulated: T) -> T {
@@ -25,6 +28,25 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "{what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// A shared library from named sources, which start with the C file. The test program holds those,
+/// so that it can be taken to another machine.
+pub fn compile(sources: &[(&str, &str)]) -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    sources.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+    let mut cc = Command::new("cc");
+    cc.current_dir(&folder).args(["-shared", "-fPIC", "-I.", sources[0].0, "-o", "library.so"]);
+    Process::run(&mut cc).success();
+    fs::read(folder.path().join("library.so")).unwrap()
+}
+
+/// The job's ranks as if on one host. It uses neither the GPU nor the network.
+pub fn host_communicator() -> Communicator {
+    let on_one_host = |settings: &mut Settings| {
+        (settings.host_id, settings.transports) = (None, Some(vec!["shm".into()]));
+    };
+    Builder::new().configure(on_one_host).build().unwrap()
 }
 
 /// Kernels that wait for each other must all fit on the GPU, so each job reserves quarters of it.
@@ -51,6 +73,7 @@ impl Drop for Reservation {
 /// A job of real processes, before it starts.
 pub struct GpuJob {
     pub processes: Ranks,
+    files: Vec<NamedTempFile>,
     _reservation: Reservation,
 }
 
@@ -65,6 +88,13 @@ impl GpuJob {
         Self::spread(ranks, ranks)
     }
 
+    /// A job with `shape[i]` ranks on host `i`. Its launches may have several blocks.
+    pub fn on_hosts(shape: &[usize]) -> Self {
+        let hosts = shape.iter().enumerate().flat_map(|(host, &ranks)| vec![host; ranks]);
+        let hosts: Vec<_> = hosts.collect();
+        Self::new(hosts.len()).hosts(&hosts).env("EMULATED_MULTIPROCESSORS", "64")
+    }
+
     /// A job with the GPU to itself, and default settings.
     pub fn alone(ranks: usize) -> Self {
         Self::with_quarters(ranks, QUARTERS)
@@ -72,11 +102,22 @@ impl GpuJob {
 
     fn with_quarters(processes: usize, quarters: usize) -> Self {
         let processes = Ranks::new(processes).deadline(Duration::from_secs(sized(60, 180)));
-        Self { processes, _reservation: Reservation::take(quarters) }
+        Self { processes, files: Vec::new(), _reservation: Reservation::take(quarters) }
     }
 
     pub fn env(self, name: &str, value: &str) -> Self {
         Self { processes: self.processes.env(name, value), ..self }
+    }
+
+    /// Sets a variable to the path of a file that lasts as long as the job.
+    pub fn file(mut self, name: &str, contents: impl FnOnce() -> Vec<u8>) -> Self {
+        if !Ranks::is_rank() {
+            let file = NamedTempFile::with_suffix(".so").unwrap();
+            fs::write(&file, contents()).unwrap();
+            self.processes = self.processes.env(name, file.path());
+            self.files.push(file);
+        }
+        self
     }
 
     /// Two emulated GPUs count as joined by PCIe, which rules out staging and direct access. So
@@ -109,9 +150,22 @@ impl GpuJob {
 
     /// Gives the body `count` ranks of each process, to drive from one thread.
     pub fn run_divided(self, count: usize, body: impl FnOnce(Vec<Rank>)) {
+        self.run_divided_with(count, |_, _| {}, body);
+    }
+
+    /// The same, where `change` adapts the settings of each rank.
+    pub fn run_divided_with(
+        self,
+        count: usize,
+        change: fn(usize, &mut Settings),
+        body: impl FnOnce(Vec<Rank>),
+    ) {
         self.processes.run(|process| {
             let builders = Builder::new().divide(count).unwrap().into_iter().zip(process * count..);
-            let start = |(builder, rank)| std::thread::spawn(move || Rank::join(builder, rank));
+            let start = |(builder, rank): (Builder, _)| {
+                let builder = builder.configure(move |settings| change(rank, settings));
+                std::thread::spawn(move || Rank::join(builder, rank))
+            };
             let threads: Vec<_> = builders.map(start).collect();
             body(threads.into_iter().map(|thread| thread.join().unwrap()).collect());
         });

@@ -1,13 +1,11 @@
 //! Ranks on different hosts, whose kernels talk through the proxy thread.
 
-use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use crate::driver::{Graph, Kind};
 use crate::fixture::{self, Batch, GpuJob, Rank, sized};
 use crate::streams::mix_graphs_and_calls;
-use crate::support::Process;
 
 pub fn sweep(rank: &Rank) {
     rank.sweep(1, sized(130, 13), 16 << 10, Kind::Plain);
@@ -41,23 +39,11 @@ fn one_thread_drives_the_ranks_of_each_host() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_plugin_that_knows_nothing_of_gpus_carries_their_data() {
-    // The sources are built in, so that the test program can be taken to another machine.
-    const HEADER: &str = include_str!("../../ccl-core/include/ccl_transport.h");
-    const SOURCE: &str = include_str!("../../examples/c-plugin/unix_socket.c");
-    let folder = tempfile::tempdir().unwrap();
-    let plugin = folder.path().join("plugin.so");
-    if !crate::support::Ranks::is_rank() {
-        fs::write(folder.path().join("ccl_transport.h"), HEADER).unwrap();
-        fs::write(folder.path().join("plugin.c"), SOURCE).unwrap();
-        let mut cc = Command::new("cc");
-        Process::run(
-            cc.current_dir(&folder)
-                .args(["-shared", "-fPIC", "-I.", "plugin.c", "-o"])
-                .arg(&plugin),
-        )
-        .success();
-    }
-    let job = GpuJob::new(3).env("CCL_PLUGINS", plugin.to_str().unwrap());
+    const SOURCES: [(&str, &str); 2] = [
+        ("plugin.c", include_str!("../../examples/c-plugin/unix_socket.c")),
+        ("ccl_transport.h", include_str!("../../ccl-core/include/ccl_transport.h")),
+    ];
+    let job = GpuJob::new(3).file("CCL_PLUGINS", || fixture::compile(&SOURCES));
     job.env("CCL_TRANSPORT", "c-unix").run(|rank| {
         assert_eq!(rank.comm.transport_to((rank.rank + 1) % rank.size), Some("c-unix"));
         sweep(&rank);

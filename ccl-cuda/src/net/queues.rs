@@ -206,6 +206,12 @@ impl NetworkQueues {
             depth: depth(queue) as u16,
             flags: flags.iter().filter(|it| it.1).map(|it| it.0).sum(),
         };
+        log::debug!(
+            "queue {channel} {} rank {peer} {}{}",
+            if sends { "to" } else { "from" },
+            if start.is_some() { "has slots of its own" } else { "borrows shared slots" },
+            if link.flags & RINGS != 0 { ", and rings a doorbell" } else { "" },
+        );
         // SAFETY: the control block is zeroed and new, and it and the pool outlive the proxy.
         let queue = unsafe { Queue::new(&link, pool.address, path.on_device) };
         thread.proxy.open(queue, channel as u8);

@@ -7,7 +7,6 @@ use super::exit::Sending;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::{Doorbells, Queue, UNANNOUNCED_QUEUES};
-use crate::kernel::Status;
 
 enum Role {
     Sender(Sender, Option<Sending>),
@@ -32,7 +31,7 @@ impl Endpoint {
         }
     }
 
-    fn poll(&mut self, router: &mut Router, status: &Status) -> Result<bool> {
+    fn poll(&mut self, router: &mut Router, on_lost: &impl Fn(usize)) -> Result<bool> {
         let (queue, transport, id) = (&self.queue, router.transport(self.link), self.link.id);
         match &mut self.role {
             Role::Sender(sender, sending) => {
@@ -42,7 +41,7 @@ impl Endpoint {
                 sending.take_if(|_| !sender.is_sending());
                 Ok(moved)
             }
-            Role::Receiver(receiver) => receiver.poll(queue, transport, id, status),
+            Role::Receiver(receiver) => receiver.poll(queue, transport, id, on_lost),
         }
     }
 }
@@ -99,8 +98,9 @@ impl Endpoints {
         self.all.iter().any(|it| matches!(&it.role, Role::Sender(_, Some(_))))
     }
 
-    /// Serves each busy queue once, and says whether anything moved.
-    pub fn turn(&mut self, router: &mut Router, status: &Status) -> Result<bool> {
+    /// Serves each busy queue once, and says whether anything moved. `on_lost` gets each peer that
+    /// a kernel waits for on a broken link.
+    pub fn turn(&mut self, router: &mut Router, on_lost: &impl Fn(usize)) -> Result<bool> {
         let Self { all, active, doorbells, next_idle, .. } = self;
         let mut activate = |index: usize, endpoint: &mut Endpoint| {
             active.extend((endpoint.turns == 0).then_some(index));
@@ -126,7 +126,7 @@ impl Endpoints {
             }
             let endpoint = &mut all[index];
             if endpoint.is_busy() {
-                moved |= endpoint.poll(router, status)?;
+                moved |= endpoint.poll(router, on_lost)?;
                 endpoint.turns = ALERT_TURNS;
             }
         }

@@ -6,7 +6,6 @@ use ccl_core::transport::{Arrival, LinkId, Transport};
 use ccl_core::{Error, ErrorKind, Result};
 
 use super::Queue;
-use crate::kernel::Status;
 use crate::kernel::abi::HEADER_BYTES;
 
 /// After a message, the next is looked for on this many turns before the kernel asks for it.
@@ -44,13 +43,13 @@ impl Receiver {
         queue: &Queue,
         transport: &mut dyn Transport,
         id: LinkId,
-        status: &Status,
+        on_lost: &impl Fn(usize),
     ) -> Result<bool> {
         let (before, is_wanted) = ((self.posted, self.arrived), queue.is_wanted(self.arrived));
         self.read_ahead = self.read_ahead.saturating_sub(1);
         if self.is_broken {
             if is_wanted {
-                status.mark_unreachable(queue.peer());
+                on_lost(queue.peer());
             }
             return Ok(false);
         }

@@ -89,7 +89,7 @@ impl Worker {
 
     #[inline]
     fn turn(&mut self) -> Result<bool> {
-        self.endpoints.turn(&mut self.router, &self.status)
+        self.endpoints.turn(&mut self.router, &|peer| self.status.mark_unreachable(peer))
     }
 
     fn has_launches(&self) -> bool {
