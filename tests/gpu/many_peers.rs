@@ -26,7 +26,7 @@ impl log::Log for Log {
     fn flush(&self) {}
 }
 
-fn exchange_with_all(parent: Rank) {
+fn exchange_with_all(parent: Rank, long: usize) {
     static LOG: Log = Log(Mutex::new(Vec::new()));
     log::set_logger(&LOG).unwrap();
     log::set_max_level(log::LevelFilter::Debug);
@@ -34,12 +34,12 @@ fn exchange_with_all(parent: Rank) {
     let rank = parent.with_algorithm(Algorithm::Pairwise);
     drop(parent);
 
-    // Each long message takes all queues to its peer, and a short one follows it on the first.
+    // Each long message takes several queues to its peer, and a short one follows it on the first.
     let shift = |(root, bytes): (usize, usize)| {
         let case = rank.all_reduce((root + bytes) as u64, bytes);
         Case { collective: Collective::Send, root, ..case }
     };
-    let shifts = (0..RANKS).flat_map(|root| [(root, sized(1_200_004, 230_004)), (root, 100)]);
+    let shifts = (0..RANKS).flat_map(|root| [(root, long), (root, 100)]);
     let messages = Batch::new(&shifts.map(shift).collect::<Vec<_>>(), rank.rank, Kind::Plain);
     let group = messages.groups().concat();
     driver::emulated_launches();
@@ -74,11 +74,13 @@ fn exchange_with_all(parent: Rank) {
 #[test]
 #[ignore = "needs a GPU"]
 fn queues_borrow_slots_and_ring_doorbells_over_the_plugin() {
-    GpuJob::on_hosts(&[1; RANKS]).over_plugin("").run(exchange_with_all);
+    let job = GpuJob::on_hosts(&[1; RANKS]).env("NCCL_MAX_CTAS", "2").over_plugin("");
+    job.run(|rank| exchange_with_all(rank, sized(1_200_004, 230_004)));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn queues_borrow_slots_and_ring_doorbells_over_tcp() {
-    GpuJob::on_hosts(&[1; RANKS]).env("NCCL_SOCKET_NTHREADS", "1").run(exchange_with_all);
+    let job = GpuJob::on_hosts(&[1; RANKS]).env("NCCL_MAX_CTAS", "2");
+    job.env("NCCL_SOCKET_NTHREADS", "1").run(|rank| exchange_with_all(rank, 1_200_004));
 }

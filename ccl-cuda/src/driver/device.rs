@@ -139,7 +139,8 @@ impl Device {
     }
 
     /// Like [`Device::enter`], for calls that must not disturb a graph that is being captured.
-    pub(crate) fn enter_relaxed(&self) -> Result<Entered<'_>> {
+    #[doc(hidden)]
+    pub fn enter_relaxed(&self) -> Result<Entered<'_>> {
         const RELAXED: u32 = 2;
         let (mut entered, mut mode) = (self.enter()?, RELAXED);
         // SAFETY: the driver only swaps the mode.

@@ -276,11 +276,20 @@ fn a_doorbell_that_overtakes_its_request_still_counts() {
 #[test]
 fn a_broken_link_loses_its_peer_only_if_a_kernel_waits_on_it() {
     let mut rig = Rig::new(16);
-    rig.nic().is_broken = true;
-    rig.turns(2);
-    assert_eq!(*rig.lost.lock().unwrap(), []);
+    let (wanted, depth) = (offset_of!(QueueControl, wanted) / 8, MAX_DEPTH as u32);
+    rig.nic().completes = true;
     rig.start(5);
-    rig.turns(2);
+    rig.turns(1);
+    assert_eq!(rig.controls[5].completed(), depth);
+
+    // The peer has left by the time that the kernel offers the first slot again.
+    rig.nic().is_broken = true;
+    rig.controls[5].queue(5, POOL).post(depth, POOL, HEADER_BYTES);
+    rig.controls[5].0[wanted].store(depth.into(), Relaxed);
+    assert_eq!(rig.turns(3).1, 1);
+    assert_eq!(*rig.lost.lock().unwrap(), []);
+    rig.controls[5].0[wanted].store(u64::from(depth) + 1, Relaxed);
+    rig.turns(1);
     assert_eq!(*rig.lost.lock().unwrap(), [peer_of(5)]);
 }
 
