@@ -12,7 +12,7 @@ use ccl::raw::{Call, Collective, RawBuffers};
 use ccl::{DataType, ErrorKind, Op};
 use nix::sys::signal::Signal;
 
-use crate::driver::{self, Kind};
+use crate::driver::{self, Graph, Kind};
 use crate::fixture::{Batch, GpuJob, Rank, sized};
 use crate::streams::hold;
 use crate::support::reference::Case;
@@ -20,16 +20,45 @@ use crate::support::reference::Case;
 const SMALL: usize = 1024;
 const LARGE: usize = 2 << 20;
 
-/// All ranks on one host, and each on a host of its own.
-fn jobs(ranks: usize) -> impl Iterator<Item = GpuJob> {
-    [0, 1].into_iter().map(move |step| {
-        GpuJob::new(ranks).hosts(&(0..ranks).map(|rank| rank * step).collect::<Vec<_>>())
+/// How a call gets onto its stream.
+#[derive(Clone, Copy)]
+enum Start {
+    Eagerly,
+    InGraph,
+}
+
+impl Start {
+    /// The graph, if there is one, is to be kept until the call has ended.
+    fn enqueue(self, rank: &Rank, batch: &Batch) -> ccl::Result<Option<Graph>> {
+        let enqueue = || batch.groups().iter().try_for_each(|group| rank.enqueue(group));
+        let Self::InGraph = self else { return enqueue().map(|()| None) };
+        let mut outcome = Ok(());
+        let graph = Graph::capture(rank.stream, || outcome = enqueue());
+        outcome?;
+        graph.replay(rank.stream);
+        Ok(Some(graph))
+    }
+
+    fn run(self, rank: &Rank, case: Case) -> ccl::Result<()> {
+        let batch = Batch::new(&[case], rank.rank, Kind::Plain);
+        let _graph = self.enqueue(rank, &batch)?;
+        rank.finish().inspect(|()| batch.check())
+    }
+}
+
+/// All ranks on one host, and each on a host of its own: over TCP, and over a plugin.
+fn jobs(ranks: usize) -> impl Iterator<Item = (GpuJob, Start)> {
+    let apart = move || GpuJob::on_hosts(&vec![1; ranks]);
+    (0..4).map(move |index| match index {
+        0 => (GpuJob::new(ranks), Start::Eagerly),
+        1 => (apart(), Start::Eagerly),
+        2 => (apart().over_plugin(""), Start::Eagerly),
+        _ => (apart().over_plugin(""), Start::InGraph),
     })
 }
 
 fn run_once(rank: &Rank, case: Case) -> ccl::Result<()> {
-    let batch = Batch::new(&[case], rank.rank, Kind::Plain);
-    rank.run(&batch.groups()[0]).inspect(|()| batch.check())
+    Start::Eagerly.run(rank, case)
 }
 
 pub fn block_on<F: Future>(future: F) -> F::Output {
@@ -66,15 +95,15 @@ fn ranks_that_disagree_get_an_error_that_says_how() {
         (SMALL, Collective::Broadcast, |case| Case { root: 0, ..case }, "root"),
         (SMALL, Collective::Send, |case| Case { count: 77, ..case }, "77"),
     ];
-    for job in jobs(2) {
+    for (job, start) in jobs(2) {
         job.run(|parent| {
             for (bytes, collective, change, word) in changes {
                 let rank = parent.with(|_| {});
                 let case = Case { collective, root: 1, ..rank.all_reduce(1, bytes) };
-                let first = run_once(&rank, if rank.rank == 0 { change(case) } else { case });
+                let first = start.run(&rank, if rank.rank == 0 { change(case) } else { case });
                 // A rank that only sends may finish, and learns on its next call.
                 let error =
-                    first.and_then(|()| run_once(&rank, rank.all_reduce(2, SMALL))).unwrap_err();
+                    first.and_then(|()| start.run(&rank, rank.all_reduce(2, SMALL))).unwrap_err();
                 assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
                 assert!(error.to_string().contains(word), "{word}: {error}");
                 parent.barrier();
@@ -85,8 +114,34 @@ fn ranks_that_disagree_get_an_error_that_says_how() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn ranks_that_pick_different_protocols_or_lengths_on_a_used_link_get_an_error() {
+    // Lines against fewer lines and against plain data, and one queue against several.
+    let sizes = [[SMALL, SMALL / 8], [SMALL, 64 << 10], [64 << 10, LARGE / 2]];
+    for (job, start) in jobs(2).skip(2) {
+        job.run(|parent| {
+            for collective in [Collective::AllReduce, Collective::Send] {
+                for bytes in sizes {
+                    let rank = parent.with(|_| {});
+                    let case = |bytes| Case { collective, root: 1, ..rank.all_reduce(1, bytes) };
+                    // Once every slot has held lines, a kernel reads them before their header.
+                    rank.check(&vec![case(SMALL); 5], Kind::Plain);
+                    parent.barrier();
+                    let error = start.run(&rank, case(bytes[rank.rank])).unwrap_err();
+                    assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+                    let names =
+                        |bytes: &usize| error.to_string().contains(&(bytes / 4).to_string());
+                    assert!(bytes.iter().all(names), "{bytes:?}: {error}");
+                    parent.barrier();
+                }
+            }
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn survivors_name_a_dead_rank_and_go_on_without_it() {
-    let body = |rank: Rank| {
+    let body = |rank: Rank, start: Start| {
         rank.sweep(1, 1, LARGE, Kind::Plain);
         let batch = Batch::new(
             &[rank.all_reduce(2, SMALL), rank.all_reduce(3, LARGE)],
@@ -99,7 +154,7 @@ fn survivors_name_a_dead_rank_and_go_on_without_it() {
             println!("ready");
             thread::sleep(Duration::MAX);
         }
-        batch.enqueue(&rank);
+        let _graph = start.enqueue(&rank, &batch).unwrap();
         println!("ready");
         let error = rank.finish().unwrap_err();
         assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(1)), "{error}");
@@ -107,21 +162,24 @@ fn survivors_name_a_dead_rank_and_go_on_without_it() {
         assert_eq!(shrunk.size, 2);
         shrunk.sweep(4, 13, sized(LARGE, 64 << 10), Kind::Plain);
     };
-    for job in jobs(3) {
-        job.supervise(body, |job| {
-            (0..3).for_each(|rank| job[rank].wait_for("ready"));
-            job[1].signal(Signal::SIGKILL);
-            for rank in [0, 2] {
-                job[rank].wait().success();
-            }
-        });
+    for (job, start) in jobs(3) {
+        job.supervise(
+            |rank| body(rank, start),
+            |job| {
+                (0..3).for_each(|rank| job[rank].wait_for("ready"));
+                job[1].signal(Signal::SIGKILL);
+                for rank in [0, 2] {
+                    job[rank].wait().success();
+                }
+            },
+        );
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn abort_from_another_thread_frees_the_stream_with_no_help() {
-    for job in jobs(2) {
+    for (job, start) in jobs(2) {
         job.run(|parent| {
             for (collective, bytes) in [
                 (Collective::AllReduce, SMALL),
@@ -133,8 +191,7 @@ fn abort_from_another_thread_frees_the_stream_with_no_help() {
                 let batch = Batch::new(&[case], rank.rank, Kind::Plain);
                 batch.run(&rank);
                 if rank.rank == 0 {
-                    batch.enqueue(&rank);
-                    batch.enqueue(&rank);
+                    let _graphs = [(); 2].map(|()| start.enqueue(&rank, &batch).unwrap());
                     thread::scope(|scope| {
                         scope.spawn(|| {
                             thread::sleep(Duration::from_millis(30));
@@ -230,15 +287,30 @@ fn a_safe_call_on_a_held_stream_gives_its_error() {
 #[test]
 #[ignore = "needs a GPU"]
 fn what_a_rank_sent_before_it_left_is_delivered() {
-    for job in jobs(2) {
-        job.run(|rank| {
-            let case = Case { collective: Collective::Broadcast, ..rank.all_reduce(1, SMALL) };
-            run_once(&rank, case.clone()).unwrap();
-            run_once(&rank, Case { seed: 2, ..case.clone() }).unwrap();
-            if rank.rank == 1 {
-                let error = run_once(&rank, case).unwrap_err();
-                assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(0)), "{error}");
-            }
-        });
+    jobs(2).for_each(|(job, start)| job.run(|rank| broadcast_and_leave(rank, start, drop)));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn what_a_rank_sent_before_it_called_exit_is_delivered() {
+    for (job, start) in jobs(2).skip(1) {
+        job.run(|rank| broadcast_and_leave(rank, start, |_| std::process::exit(0)));
     }
+}
+
+/// The root leaves as soon as its kernel has ended, which a long send outlasts.
+fn broadcast_and_leave(rank: Rank, start: Start, leave: fn(Rank)) {
+    let case =
+        |seed, bytes| Case { collective: Collective::Broadcast, ..rank.all_reduce(seed, bytes) };
+    let (cases, last) = ([case(1, SMALL), case(2, LARGE), case(3, SMALL)], case(4, SMALL));
+    let batch = Batch::new(&cases, rank.rank, Kind::Plain);
+    let graph = start.enqueue(&rank, &batch).unwrap();
+    rank.finish().unwrap();
+    drop(graph);
+    if rank.rank == 0 {
+        return leave(rank);
+    }
+    batch.check();
+    let error = start.run(&rank, last).unwrap_err();
+    assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(0)), "{error}");
 }

@@ -4,6 +4,7 @@ use std::fs;
 
 use crate::driver::Kind;
 use crate::fixture::{Batch, GpuJob, Rank, eventually, sized};
+use crate::support::reference;
 
 const MIB: usize = 1 << 20;
 
@@ -22,32 +23,45 @@ fn count(folder: &str) -> usize {
     fs::read_dir(folder).unwrap().count()
 }
 
+/// What a second communicator takes on the device and on the host, once it has run all kinds of call.
+fn working_memory(parent: &Rank, most_bytes: usize) -> (usize, usize) {
+    let mut cases = reference::sweep(1, parent.size, 13, most_bytes / 4);
+    cases.push(parent.all_reduce(2, most_bytes));
+    let batch = Batch::new(&cases, parent.rank, Kind::Plain);
+    // The first communicator pays for what the driver keeps: code, stacks and threads.
+    batch.run(parent);
+    parent.barrier();
+    let before = (device_bytes(parent), resident_bytes());
+    parent.barrier();
+    let rank = parent.with(|_| {});
+    batch.enqueue(&rank);
+    rank.barrier();
+    let sharers = sized(rank.size.div_ceil(ccl::gpu::device_count().unwrap()), 1);
+    let device = device_bytes(&rank).saturating_sub(before.0) / sharers;
+    let host = resident_bytes().saturating_sub(before.1);
+    rank.barrier();
+    println!("{} MiB on the device, {} MiB on the host", device / MIB, host / MIB);
+    (device, host)
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn working_memory_is_bounded_at_8_ranks() {
     GpuJob::alone(8).run(|parent| {
-        let cases = crate::support::reference::sweep(1, parent.size, 13, sized(16 * MIB, MIB / 4));
-        let batch = Batch::new(
-            &[&cases[..], &[parent.all_reduce(2, sized(64 * MIB, MIB))]].concat(),
-            parent.rank,
-            Kind::Plain,
-        );
-        // The first communicator pays for what the driver keeps: code, stacks and threads.
-        batch.run(&parent);
-        parent.barrier();
-        let before = (device_bytes(&parent), resident_bytes());
-        parent.barrier();
-        let rank = parent.with(|_| {});
-        batch.enqueue(&rank);
-        rank.barrier();
-        let sharers = sized(rank.size.div_ceil(ccl::gpu::device_count().unwrap()), 1);
-        let device = device_bytes(&rank).saturating_sub(before.0) / sharers;
-        let host = resident_bytes().saturating_sub(before.1);
-        rank.barrier();
-        println!("{} MiB on the device, {} MiB on the host", device / MIB, host / MIB);
+        let (device, host) = working_memory(&parent, sized(64 * MIB, MIB));
         assert!(0 < device && device <= 128 * MIB);
         // The emulated device's memory is the host's.
         assert!(host <= sized(32, 128 + 32) * MIB);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn device_memory_is_bounded_with_the_largest_pool_for_the_network() {
+    GpuJob::alone(8).hosts(&[0, 0, 0, 0, 1, 1, 1, 1]).over_plugin("").run(|parent| {
+        let (device, _) = working_memory(&parent, sized(4 * MIB, MIB / 4));
+        assert!(0 < device && device < 256 * MIB);
+        crate::plugin::assert_slots(true);
     });
 }
 

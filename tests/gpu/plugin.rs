@@ -33,8 +33,9 @@ pub fn count(name: &str) -> u64 {
     function(CString::new(name).unwrap().as_ptr())
 }
 
+/// Asserts that messages have gone both ways, and all through one kind of memory.
 #[track_caller]
-fn assert_slots(are_on_device: bool) {
+pub fn assert_slots(are_on_device: bool) {
     let counters =
         ["gpu_bytes_sent", "gpu_bytes_received", "host_bytes_sent", "host_bytes_received"];
     let used = counters.map(|name| count(name) > 0);

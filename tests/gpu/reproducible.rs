@@ -1,10 +1,10 @@
 //! In reproducible mode, the GPU gives the host's bits.
 
 use ccl::raw::{Call, Collective, Counts, RawBuffers};
-use ccl::{Builder, Communicator, DataType, Op};
+use ccl::{Communicator, DataType, Op};
 
 use crate::driver::{Kind, Memory};
-use crate::fixture::{GpuJob, Rank, sized};
+use crate::fixture::{GpuJob, Rank, host_communicator, sized};
 use crate::support::values::Random;
 
 /// Any bits at all, so with NaNs, infinities, subnormals and much rounding.
@@ -36,30 +36,41 @@ fn compare(rank: &Rank, host: &Communicator, call: &Call) {
     }
 }
 
+/// Tries `calls` shapes for each type and operator.
+fn compare_each(rank: &Rank, data_types: &[DataType], ops: &[Op], calls: usize) {
+    let host = host_communicator();
+    let collectives = [Collective::AllReduce, Collective::Reduce, Collective::ReduceScatter];
+    let counts = [7, 5003, sized(600_011, 40_009), 333];
+    let mut shapes = counts.into_iter().cycle().zip(collectives.into_iter().cycle());
+    for &data_type in data_types {
+        for &op in ops {
+            for (count, collective) in shapes.by_ref().take(calls) {
+                let call = Call::new(collective, data_type, Counts::Even(count)).with_op(op);
+                compare(rank, &host, &call);
+            }
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_and_host_give_the_same_bits() {
     use DataType::*;
     for hosts in [&[0, 0, 0, 0, 0][..], &[0, 1, 0]] {
         GpuJob::new(hosts.len()).hosts(hosts).env("CCL_REPRODUCIBLE", "1").run(|rank| {
-            let host = Builder::new().build().unwrap();
-            let collectives =
-                [Collective::AllReduce, Collective::Reduce, Collective::ReduceScatter];
-            let mut shapes = [7, 5003, sized(600_011, 40_009), 333]
-                .into_iter()
-                .cycle()
-                .zip(collectives.iter().cycle());
-            for data_type in [F16, BF16, F32, F64, F8E4M3, F8E5M2] {
-                for op in [Op::Sum, Op::Avg, Op::Prod, Op::Max, Op::Min] {
-                    for (count, &collective) in shapes.by_ref().take(sized(12, 1)) {
-                        compare(
-                            &rank,
-                            &host,
-                            &Call::new(collective, data_type, Counts::Even(count)).with_op(op),
-                        );
-                    }
-                }
-            }
+            let ops = [Op::Sum, Op::Avg, Op::Prod, Op::Max, Op::Min];
+            compare_each(&rank, &[F16, BF16, F32, F64, F8E4M3, F8E5M2], &ops, sized(12, 1));
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn any_placement_over_a_plugin_gives_the_bits_of_one_host() {
+    for shape in [&[2, 2][..], &[1; 4], &[3, 1]] {
+        GpuJob::on_hosts(shape).over_plugin("").env("CCL_REPRODUCIBLE", "1").run(|rank| {
+            compare_each(&rank, &[DataType::F32], &[Op::Sum, Op::Avg], 12);
+            compare_each(&rank, &[DataType::BF16], &[Op::Avg], 12);
         });
     }
 }

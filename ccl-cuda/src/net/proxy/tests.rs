@@ -22,6 +22,11 @@ use crate::kernel::abi::{
 /// Nothing reads or writes slots here, so any address serves.
 const POOL: u64 = 0x7f00_0000_0000;
 const SLOT_BYTES: usize = 1024;
+const DEPTH: u32 = MAX_DEPTH as u32;
+/// The number at which the part of it that a request holds wraps.
+const TAGS: u32 = 1 << (64 - REQUEST_ADDRESS_BITS - REQUEST_LENGTH_BITS);
+/// Message numbers shortly before a wrap.
+const NEAR_WRAP: [u32; 3] = [TAGS - 2 * DEPTH, 5 * TAGS - 2 * DEPTH, 0_u32.wrapping_sub(2 * DEPTH)];
 
 /// What the transport was asked, and how it answers.
 #[derive(Default)]
@@ -167,6 +172,8 @@ struct Rig {
     router: Router,
     nic: Arc<Mutex<Nic>>,
     lost: Mutex<Vec<usize>>,
+    /// The same queues, as kernels use them.
+    kernel: Vec<Queue>,
     controls: Vec<Control>,
     doorbells: Vec<AtomicU32>,
 }
@@ -181,13 +188,16 @@ impl Rig {
         // SAFETY: the words are atomic, and are dropped after the endpoints.
         let mut endpoints = Endpoints::new(unsafe { Doorbells::new(doorbells.as_ptr() as _) });
         let controls: Vec<_> = (0..2 * peers).map(|_| Control::new()).collect();
+        let mut kernel = Vec::new();
         for (number, control) in controls.iter().enumerate() {
             let link = router.direct_link(peer_of(number), 0).unwrap();
             endpoints.add(control.queue(number, POOL), link);
+            kernel.push(control.queue(number, POOL));
         }
-        let mut rig = Self { endpoints, router, nic, lost: Mutex::default(), controls, doorbells };
+        let lost = Mutex::default();
+        let mut rig = Self { endpoints, router, nic, lost, kernel, controls, doorbells };
         let (_, calls) = rig.turns(ALERT_TURNS as usize);
-        assert_eq!(calls, peers * MAX_DEPTH, "each receive is posted once, before it is needed");
+        assert_eq!(calls, peers * (MAX_DEPTH - 1), "receives are posted before they are needed");
         rig
     }
 
@@ -205,13 +215,10 @@ impl Rig {
         (self.endpoints.visits, self.nic().calls)
     }
 
-    /// Starts to send the first message of queue `number`, or to wait for it.
-    fn start(&self, number: usize) {
-        let control = &self.controls[number];
-        match number.is_multiple_of(2) {
-            true => control.queue(number, POOL).post(0, POOL, HEADER_BYTES),
-            false => control.0[offset_of!(QueueControl, wanted) / 8].store(1, Relaxed),
-        }
+    /// Starts to send `message` on queue `number`, or to wait for it.
+    fn start(&self, number: usize, message: u32) {
+        let queue = &self.kernel[number];
+        queue.post(if queue.sends() { message } else { message + DEPTH - 1 }, POOL, HEADER_BYTES);
     }
 
     fn ring(&self, number: usize) {
@@ -229,7 +236,7 @@ fn the_cost_of_a_turn_follows_the_busy_links() {
 
         let busy = [0, 3, peers, peers + 1, 2 * peers - 2, 2 * peers - 1];
         for number in busy {
-            rig.start(number);
+            rig.start(number, 0);
             rig.ring(number);
         }
         rig.turns(1);
@@ -258,7 +265,7 @@ fn a_queue_whose_doorbell_was_missed_is_still_served() {
     let mut rig = Rig::new(256);
     rig.nic().completes = true;
     let silent = [UNANNOUNCED_QUEUES, 201, 510, 511];
-    silent.into_iter().for_each(|number| rig.start(number));
+    silent.into_iter().for_each(|number| rig.start(number, 0));
     rig.turns(rig.controls.len());
     assert!(silent.into_iter().all(|number| rig.controls[number].completed() > 0));
 }
@@ -268,7 +275,7 @@ fn a_doorbell_that_overtakes_its_request_still_counts() {
     let mut rig = Rig::new(4096);
     rig.ring(8000);
     rig.turns(ALERT_TURNS as usize / 2);
-    rig.start(8000);
+    rig.start(8000, 0);
     rig.turns(1);
     assert_eq!(rig.nic().sent, [(peer_of(8000), POOL, HEADER_BYTES)]);
 }
@@ -276,36 +283,33 @@ fn a_doorbell_that_overtakes_its_request_still_counts() {
 #[test]
 fn a_broken_link_loses_its_peer_only_if_a_kernel_waits_on_it() {
     let mut rig = Rig::new(16);
-    let (wanted, depth) = (offset_of!(QueueControl, wanted) / 8, MAX_DEPTH as u32);
     rig.nic().completes = true;
-    rig.start(5);
-    rig.turns(1);
-    assert_eq!(rig.controls[5].completed(), depth);
+    rig.start(5, 0);
+    rig.turns(2);
+    assert_eq!(rig.controls[5].completed(), DEPTH);
 
-    // The peer has left by the time that the kernel offers the first slot again.
+    // The kernel reads what the peer sent before it left.
     rig.nic().is_broken = true;
-    rig.controls[5].queue(5, POOL).post(depth, POOL, HEADER_BYTES);
-    rig.controls[5].0[wanted].store(depth.into(), Relaxed);
+    (1..DEPTH).for_each(|message| rig.start(5, message));
     assert_eq!(rig.turns(3).1, 1);
     assert_eq!(*rig.lost.lock().unwrap(), []);
-    rig.controls[5].0[wanted].store(u64::from(depth) + 1, Relaxed);
+    rig.start(5, DEPTH);
     rig.turns(1);
     assert_eq!(*rig.lost.lock().unwrap(), [peer_of(5)]);
 }
 
 #[test]
 fn requests_survive_the_wrap_of_their_numbers_and_addresses() {
-    let tags = 1 << (64 - REQUEST_ADDRESS_BITS - REQUEST_LENGTH_BITS);
-    let (unit, depth) = (HEADER_BYTES as u64, MAX_DEPTH as u32);
+    let unit = HEADER_BYTES as u64;
     let reach = unit << REQUEST_ADDRESS_BITS;
     for pool in [POOL, POOL + reach - unit, POOL + reach / 2] {
-        for first in [tags - 2 * depth, 5 * tags - 2 * depth, 0_u32.wrapping_sub(2 * depth)] {
+        for first in NEAR_WRAP {
             let control = Control::new();
             let queue = control.queue(0, pool);
-            (first - depth..first).for_each(|number| queue.post(number, pool, HEADER_BYTES));
+            (first - DEPTH..first).for_each(|number| queue.post(number, pool, HEADER_BYTES));
             let offsets = [0, unit, reach / 2, reach - unit, 3 * unit].into_iter().cycle();
             let lengths = [HEADER_BYTES, 513 << 10, (1 << REQUEST_LENGTH_BITS) - 1];
-            for (step, (offset, len)) in (0..4 * depth).zip(offsets.zip(lengths.iter().cycle())) {
+            for (step, (offset, len)) in (0..4 * DEPTH).zip(offsets.zip(lengths.iter().cycle())) {
                 let number = first.wrapping_add(step);
                 assert_eq!(queue.request(number), None, "an old request passed for {number}");
                 queue.post(number, pool + offset, *len);
@@ -318,8 +322,16 @@ fn requests_survive_the_wrap_of_their_numbers_and_addresses() {
 
 #[test]
 fn a_wait_survives_the_wrap_of_its_counter() {
-    let control = Control::new();
-    let queue = control.queue(1, POOL);
-    control.0[offset_of!(QueueControl, wanted) / 8].store(1, Relaxed);
-    assert_eq!([u32::MAX, 0, 1].map(|number| queue.is_wanted(number)), [true, true, false]);
+    for first in NEAR_WRAP {
+        let control = Control::new();
+        let queue = control.queue(1, POOL);
+        let wait_for = |number: u32| queue.post(number.wrapping_add(DEPTH - 1), POOL, HEADER_BYTES);
+        (first - DEPTH..first).for_each(wait_for);
+        for number in (0..4 * DEPTH).map(|step| first.wrapping_add(step)) {
+            assert!(!queue.is_wanted(number));
+            wait_for(number);
+            // A kernel that polls its slots can be ahead of the proxy.
+            assert!((0..=DEPTH).all(|behind| queue.is_wanted(number.wrapping_sub(behind))));
+        }
+    }
 }
