@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use bytemuck::Zeroable;
 use ccl_core::transport::{Arrival, Direct, Identity, LinkClass, LinkCost, LinkId, Transport};
 use ccl_core::{Error, ErrorKind, Exchange, Result, Router, Signature};
 
@@ -151,7 +150,6 @@ impl Control {
             slot_bytes: SLOT_BYTES as u32,
             depth: MAX_DEPTH as u16,
             flags: PROXIED | if number.is_multiple_of(2) { SENDER } else { 0 },
-            ..Zeroable::zeroed()
         };
         // SAFETY: every test keeps the control block for as long as it uses the queue.
         unsafe { Queue::new(&link, pool, true) }
