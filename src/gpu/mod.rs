@@ -47,7 +47,7 @@ use crate::{Builder, Connecting, Error};
 
 /// One rank of a job, whose calls work on GPU memory and are ordered on the caller's streams.
 ///
-/// A call returns once it is on its stream, and never waits for a peer. Calls run in the order in
+/// A call returns once it is on its stream, and never waits for a peer's call. Calls run in the order in
 /// which they were made, even on different streams.
 ///
 /// A call that is refused, with [`ErrorKind::InvalidArgument`], has launched nothing and leaves the
