@@ -29,6 +29,7 @@ constexpr u32 BUFFER_REF_BYTES = 16;
 constexpr u32 CURSOR_BYTES = 32;
 constexpr u32 MAX_DEPTH = 4;
 constexpr u32 QUEUE_ENDS = 1 << 17;
+constexpr u32 QUEUES_OFFSET = 1 << 20;
 constexpr u32 DOORBELL_GROUP = 64;
 constexpr u32 REQUEST_LENGTH_BITS = 21;
 constexpr u32 REQUEST_ADDRESS_BITS = 22;
@@ -69,7 +70,7 @@ struct alignas(8) QueueCounters {
 
 struct QueueState {
   QueueCounters counters;
-  u16 clean[MAX_DEPTH];
+  u64 clean;
   u32 arrivals[MAX_DEPTH];
   u32 relayed;
   u32 closed;
@@ -87,7 +88,7 @@ struct State {
   u32 failed;
   u32 blocks_ended;
   Status* status;
-  QueueState* queues;
+
   u32* doorbells;
   u32* failed_peer;
   char* ll;
@@ -174,16 +175,18 @@ struct Simple {
   Offer offers[FUSED_RANKS];
 };
 
-enum LinkFlag : u16 { SENDER = 1, PROXIED = 2, POLLED = 4, ON_DEMAND = 8, EXACT = 16, RINGS = 32 };
+enum LinkFlag : u8 { SENDER = 1, PROXIED = 2, POLLED = 4, ON_DEMAND = 8, EXACT = 16, RINGS = 32 };
 
-struct Link {
+struct alignas(8) Link {
   char* ring;
   char* credits;
   u32 counters;
   u32 peer;
-  u32 slot_bytes;
-  u16 depth;
-  u16 flags;
+  u16 slot_units;
+  u16 messages;
+  u16 span;
+  u8 depth;
+  u8 flags;
 };
 
 template <u32 INLINE_BYTES>
@@ -196,33 +199,42 @@ struct Program {
 enum Location : u8 { INPUT, OUTPUT, SCRATCH, LINK };
 enum Form : u8 { RAW, PARTIAL, FINAL };
 
-struct Operand {
+struct alignas(8) Operand {
   u32 index;
   Location location;
   Form form;
-  u16 step;
+  u16 message;
 };
 
-struct Step {
+struct alignas(16) Step {
   u32 operands;
   u32 block;
   u16 sources;
   u16 destinations;
   Form result;
   Location side;
-  u16 unused;
+  bool copies;
+  u8 unused;
 };
 
-struct Stage {
+struct alignas(8) Transfer {
+  u32 block;
+  u16 link;
+  Location side;
+  bool has_message;
+};
+
+struct alignas(16) Stage {
   u32 first_step;
-  u32 first_operand;
-  u32 span;
-  u16 operands;
+  u16 span;
+  u16 transfers;
+  u32 first_transfer;
+  u16 closing;
   u8 steps;
   u8 tile_shift;
 };
 
-struct Lane {
+struct alignas(16) Lane {
   u32 first_stage;
   u32 stages;
   u32 first_link;
@@ -238,7 +250,8 @@ struct Interpreted {
   u64 end;
   u64 rounds;
   u32 ends[2];
-  u32 has_all_blocks[2];
+  u32 whole_sides;
+  u32 transfers_at;
   u32 lane_scratch_bytes;
   u32 chunk_bytes;
   u32 piece_bytes;

@@ -7,120 +7,127 @@
 
 #include "wait.cuh"
 
-// A team's position in a queue during a launch. One thread at a time changes it.
-struct alignas(16) Cursor {
-  u32 slots;
+// A team's position in a queue. One thread at a time changes it.
+struct alignas(16) Position {
+  // The number of the next message.
+  u32 next;
   // What the other end is known to have passed: slots that are free again, or that have arrived.
   u32 passed;
-  // How much of each slot holds nothing but old lines, in units of LINES_UNIT.
-  u16 clean[MAX_DEPTH];
-  // The current message, whose length includes the header.
-  char* payload;
+  // For each slot, 16 bits that say how much of it holds nothing but old lines.
+  u64 clean;
+};
+
+struct Cursor {
+  Position position;
+  // The number of the launch's first message, from which any thread can find a slot.
+  u32 first;
+  // The payload of the message before `next`, and whether its flags alone show that it has arrived.
   u32 bytes;
-  // Whether its flags alone show that it has arrived.
-  bool is_flagged;
-  // Whether this member stores the position for the next launch.
-  bool is_keeper;
+  u32 is_flagged;
 };
 static_assert(sizeof(Cursor) == CURSOR_BYTES);
 
-constexpr u32 LINES_UNIT = 128;
+INLINE char* slot_of(const Link& link, u32 member, u32 number) {
+  u32 index = (link.flags & PROXIED ? 0 : member * link.depth) + (number & (link.depth - 1));
+  return link.ring + index * (1 + link.slot_units) * HEADER_BYTES;
+}
 
-struct Fifo {
+// It works on copies in registers, since a lone thread waits for every load.
+class Fifo {
   State* state;
-  const Link& link;
   Cursor& cursor;
-  u32 member;
-  u32 members;
+  u32 member, members;
+  Position at;
+
+ public:
+  const Link link;
+
+  INLINE Fifo(State* state, const Link& link, Cursor& cursor, u32 member, u32 members)
+      : state(state), cursor(cursor), member(member), members(members), at(cursor.position), link(link) {}
 
   INLINE bool is_proxied() const { return link.flags & PROXIED; }
   INLINE bool is_outgoing() const { return link.flags & SENDER; }
+  INLINE QueueState& stored() const { return queues_of(state)[link.counters + (is_proxied() ? 0 : member)]; }
 
-  INLINE QueueState& stored() const { return state->queues[link.counters + (is_proxied() ? 0 : member)]; }
-
-  INLINE void open() const {
+  INLINE void open() {
     QueueState& queue = stored();
-    u32 slots = __ldcg(&queue.counters.slots);
-    u64 clean = load<u64>(reinterpret_cast<const char*>(queue.clean));
-    cursor.passed = is_proxied() ? load_acquire(&queue.relayed) : is_outgoing() ? load_relaxed(credit()) : 0;
-    cursor.slots = slots;
-    cursor.is_keeper = false;
-    memcpy(cursor.clean, &clean, sizeof clean);
+    at.next = __ldcg(&queue.counters.slots);
+    at.clean = __ldcg(&queue.clean);
+    at.passed = is_proxied() || is_outgoing() ? load_acquire(is_proxied() ? static_cast<void*>(&queue.relayed) : credit()) : 0;
+    cursor.position = at;
+    cursor.first = at.next;
   }
 
-  // Starts on the next message, which has `bytes` of payload, and waits for nothing.
-  INLINE void begin(u32 bytes, bool is_ll) const {
-    // Plain data could be taken for flags, and so could lines that are old enough.
-    u16& clean = cursor.clean[cursor.slots & (link.depth - 1)];
-    u16 known = is_ll && cursor.slots % SCRUB_PERIOD >= link.depth ? clean : 0;
-    u16 units = is_ll ? bytes / LINES_UNIT : 0;
-    clean = known > units ? known : units;
-    cursor.is_flagged = is_ll && units <= known && (!is_proxied() || link.flags & POLLED);
-    cursor.payload = slot() + HEADER_BYTES;
-    cursor.bytes = HEADER_BYTES + bytes;
-    // All members are now done with the slot before, so it is offered again. That also tells the
-    // proxy which message is wanted. With only one slot, it is this very message that goes there.
-    if (is_outgoing() || !is_proxied() || !is_last_member()) return;
-    bool is_exact = (link.flags & (ON_DEMAND | EXACT)) == (ON_DEMAND | EXACT);
-    post(cursor.slots + link.depth - 1, HEADER_BYTES + (is_exact ? bytes : link.slot_bytes));
+  // Whether one round of LL messages of up to `bytes` can go ahead with no wait but for their flags.
+  INLINE bool is_ready(u32 bytes) const {
+    if (is_outgoing()) return at.next + link.messages - at.passed <= link.depth;
+    bool ready = may_poll() && (at.next + link.messages) % SCRUB_PERIOD >= link.messages + link.depth;
+#pragma unroll
+    for (u32 slot = 0; slot < MAX_DEPTH; slot++) ready &= slot >= link.depth || u16(at.clean >> 16 * slot) * HEADER_BYTES >= bytes;
+    return ready;
   }
 
-  // Waits until the payload may be written, or read. False on failure.
-  INLINE bool acquire(Header header) const {
+  // Starts on the next message, and waits until its payload may be written, or read, or polled.
+  // False on failure.
+  INLINE bool acquire(Header header, u32 bytes, bool is_ll) {
+    u32 number = at.next++;
+    bool is_flagged = track_lines(number, is_ll ? bytes / HEADER_BYTES : 0) && may_poll(), ok;
+    cursor.bytes = bytes, cursor.is_flagged = is_flagged;
+    char* slot = slot_of(link, member, number);
     if (is_outgoing()) {
-      if (!await_passed(cursor.slots + 1 - link.depth, header.signature)) return false;
-      if (is_proxied() ? member == 0 : cursor.is_flagged) header.write(slot(), cursor.slots + 1);
-      return true;
+      ok = await_passed(number + 1 - link.depth, header.signature);
+      if (ok && (is_proxied() ? member == 0 : is_flagged)) header.write(slot, number + 1);
+    } else if (!is_proxied()) {
+      ok = header.expect<true>(state, slot, number + 1, link.peer);
+    } else {
+      offer(number, bytes);
+      // No call succeeds without member 0, so its check of a common header is enough. A header that
+      // may be polled arrives before the proxy's word does.
+      ok = may_poll() || await_passed(number + 1, header.signature);
+      ok = ok && (member != 0 || header.expect(state, slot, number + 1, link.peer));
+      ok = ok && (is_flagged || await_passed(number + 1, header.signature));
     }
-    if (cursor.is_flagged) return true;
-    if (!is_proxied()) return header.expect<true>(state, slot(), cursor.slots + 1, link.peer);
-    // A header that may be polled arrives before the proxy's word does.
-    bool is_early = link.flags & POLLED;
-    return (!is_early || check(header)) && await_passed(cursor.slots + 1, header.signature) && (is_early || check(header));
+    cursor.position = at;
+    return ok;
   }
-
-  // Checks the header that `acquire` left for later, so that the team could start on the lines.
-  INLINE bool check_late(Header header) const { return is_outgoing() || !cursor.is_flagged || check(header); }
 
   // Hands the slot over. All threads that used it must have passed a barrier with this one.
-  INLINE void release(const Header& header) const {
-    u32 number = cursor.slots;
-    if (is_outgoing() && is_proxied()) {
-      if (members > 1) fence_device();
-      if (is_last_member()) fence(), post(number, cursor.bytes);
-    } else if (is_outgoing()) {
-      if (!cursor.is_flagged) fence(), header.write(slot(), number + 1);
-    } else if (!is_proxied()) {
+  template <class MakeHeader>
+  INLINE void release(MakeHeader header) const {
+    u32 number = at.next - 1;
+    if (!is_outgoing()) {
       // The payload's loads have all returned before the barrier, so no fence is needed.
-      store_relaxed(credit(), number + 1);
-
+      if (!is_proxied()) store_relaxed(credit(), at.next);
+      return;
     }
-    cursor.slots = number + 1;
+    bool signals = is_proxied() || !cursor.is_flagged;
+    if (is_proxied() && members > 1) fence_device(), signals = is_last_member(number);
+    if (!signals) return;
+    u32 bytes = cursor.bytes;
+    fence();
+    if (is_proxied()) post(number, bytes);
+    else header().write(slot_of(link, member, number), at.next);
   }
 
-  // A member that starts late must still find the old position, so the last to get here stores the new.
-  INLINE void elect_keeper() const {
-    cursor.is_keeper = !is_proxied() || members == 1 || increment_wrapping(&stored().closed, members - 1) == members - 1;
-  }
-
+  // Stores the position for the next launch, once the last message has been acquired. A member that
+  // starts late must still find the old one, so the last to get here does that.
   INLINE void close() const {
-    if (!cursor.is_keeper) return;
-    u64 clean;
-    memcpy(&clean, cursor.clean, sizeof clean);
-    store(reinterpret_cast<char*>(stored().clean), clean);
-    __stcg(&stored().counters.slots, cursor.slots);
+    QueueState& queue = stored();
+    if (is_proxied() && members > 1 && increment_wrapping(&queue.closed, members - 1) != members - 1) return;
+    __stcg(&queue.clean, at.clean);
+    __stcg(&queue.counters.slots, at.next);
   }
 
   // Waits until the transport has taken every message, since the process may exit after the call,
   // and until slots that other links will use are free.
-  INLINE bool drain(const Signature& signature) const {
+  INLINE bool drain(const Signature& signature) {
     if (!is_proxied() || !is_outgoing()) return true;
-    if (link.flags & ON_DEMAND && !await_passed(cursor.slots, signature)) return false;
+    if (link.flags & ON_DEMAND && !await_passed(at.next, signature)) return false;
     if (member != 0) return true;
     u64 progress;
     bool ok = await(state, signature, [&] {
       progress = load_relaxed_64(&control().progress);
-      return u32(progress >> 32) == cursor.slots ? NOBODY : link.peer;
+      return u32(progress >> 32) == at.next ? NOBODY : link.peer;
     });
     store_relaxed(&stored().relayed, u32(progress));
     return ok;
@@ -129,42 +136,45 @@ struct Fifo {
  private:
   INLINE QueueControl& control() const { return *reinterpret_cast<QueueControl*>(link.credits); }
   INLINE char* credit() const { return link.credits + member * CREDIT_BYTES; }
+  INLINE bool may_poll() const { return (link.flags & (PROXIED | POLLED)) != PROXIED; }
 
-  INLINE char* slot(u32 number) const {
-    u32 index = (is_proxied() ? 0 : member * link.depth) + (number & (link.depth - 1));
-    return link.ring + index * (HEADER_BYTES + link.slot_bytes);
+  // Says whether the first `units` of the slot hold nothing that could be taken for the message's
+  // flags, as plain data could, or lines that are old enough. A message of plain data has no units.
+  INLINE bool track_lines(u32 number, u32 units) {
+    u32 shift = 16 * (number & (link.depth - 1));
+    u32 known = units && number % SCRUB_PERIOD >= link.depth ? u16(at.clean >> shift) : 0;
+    at.clean = at.clean & ~(0xffffull << shift) | u64(max(known, units)) << shift;
+    return units && units <= known;
   }
 
-  INLINE char* slot() const { return slot(cursor.slots); }
-
-  // No call succeeds without member 0, so its check of a common header is enough.
-  INLINE bool check(Header& header) const {
-    return (is_proxied() && member != 0) || header.expect(state, slot(), cursor.slots + 1, link.peer);
+  // All members are done with the slot before message `number`, so it is offered again. That also
+  // tells the proxy which message is wanted. With only one slot, it is that very message's.
+  INLINE void offer(u32 number, u32 bytes) const {
+    if (members > 1 && !is_last_member(number)) return;
+    bool is_exact = (link.flags & (ON_DEMAND | EXACT)) == (ON_DEMAND | EXACT);
+    post(number + link.depth - 1, is_exact ? bytes : link.slot_units * HEADER_BYTES);
   }
 
-  INLINE bool is_last_member() const {
-    return members == 1 || increment_wrapping(&stored().arrivals[cursor.slots % MAX_DEPTH], members - 1) == members - 1;
+  INLINE bool is_last_member(u32 number) const {
+    return increment_wrapping(&stored().arrivals[number % MAX_DEPTH], members - 1) == members - 1;
   }
 
   // Only member 0 polls host memory, and it relays what it sees.
-  INLINE bool await_passed(u32 count, const Signature& signature) const {
-    u32 passed = cursor.passed;
-    if (int(passed - count) >= 0) return true;
+  INLINE bool await_passed(u32 count, const Signature& signature) {
+    if (int(at.passed - count) >= 0) return true;
     bool relays = is_proxied() && member == 0;
     const void* word = relays ? &control().progress : is_proxied() ? static_cast<void*>(&stored().relayed) : credit();
-    bool ok = await(state, signature, [&] { return int((passed = load_acquire(word)) - count) >= 0 ? NOBODY : link.peer; });
+    bool ok = await(state, signature, [&] { return int((at.passed = load_acquire(word)) - count) >= 0 ? NOBODY : link.peer; });
     if (relays && members > 1 && !is_outgoing()) fence_device();
-    if (relays) store_relaxed(&stored().relayed, passed);
-    cursor.passed = passed;
+    if (relays) store_relaxed(&stored().relayed, at.passed);
     return ok;
   }
 
   // Asks the proxy to send message `number`, or to receive it.
   INLINE void post(u32 number, u32 bytes) const {
-    u64 address = reinterpret_cast<u64>(slot(number)) / HEADER_BYTES % (1 << REQUEST_ADDRESS_BITS);
-    u64 request = (u64(number + 1) << REQUEST_ADDRESS_BITS | address) << REQUEST_LENGTH_BITS | bytes;
+    u64 address = reinterpret_cast<u64>(slot_of(link, 0, number)) / HEADER_BYTES % (1 << REQUEST_ADDRESS_BITS);
+    u64 request = (u64(number + 1) << REQUEST_ADDRESS_BITS | address) << REQUEST_LENGTH_BITS | HEADER_BYTES + bytes;
     store_relaxed_64(&control().requests[number % MAX_DEPTH], request);
-
     if (!(link.flags & RINGS)) return;
     store_relaxed(state->doorbells + link.counters, 1);
     store_relaxed(state->doorbells + QUEUE_ENDS + link.counters / DOORBELL_GROUP, 1);

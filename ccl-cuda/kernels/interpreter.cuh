@@ -16,16 +16,19 @@
 
 namespace interpreter {
 
-// The device's copy of ccl_core::reduce::Reducer::is_copy.
-INLINE bool is_copy(const Arithmetic& how, Operand source, Form result) {
-  if (source.form == FINAL || how.op < AVG) return true;
-  return how.op == AVG ? source.form == result || how.ranks == 1 : source.location != INPUT;
-}
-
 // Where a block starts in a buffer, and its length.
 struct Extent {
   u64 start;
   u64 bytes;
+};
+
+// A warp's part of one step.
+struct Task {
+  Move move;
+  u32 bytes;
+  u32 operands;
+  // The stage's tiles that belong to it.
+  u32 first_tile;
 };
 
 template <bool LL>
@@ -38,152 +41,163 @@ struct Kernel {
   Cursor* cursors;
   // The operands of the step that this warp works on.
   BufferRef* refs;
+  // The round, and how many of the stripe's came before it.
+  u64 round;
+  u32 turn;
 
   INLINE Fifo fifo(u32 link) const { return {launch.state(), links[link], cursors[link], blockIdx.x, gridDim.x}; }
   INLINE bool is_link_warp() const { return team.thread >= team.threads - WARP; }
-  INLINE const Operand& operand(u32 index) const { return tables.at<Operand>(p.operands_at)[index]; }
-  INLINE const Step& step(u32 index) const { return tables.at<Step>(p.steps_at)[index]; }
+  INLINE Operand operand(u32 index) const { return tables.at<Operand>(p.operands_at)[index]; }
+  INLINE u32 ll_bytes(const Link& link, u32 span) const { return 2 * span * (link.flags & PROXIED ? p.chunk_bytes : p.piece_bytes); }
 
-  // The device's copy of ccl_core::schedule::Layout, for a step's block number `position`.
-  INLINE Extent extent(Location side, const Step& step, u32 position) const {
-    u32 block = step.block + position;
+  // The device's copy of ccl_core::schedule::Layout.
+  INLINE Extent extent(Location side, u32 block) const {
     if (block >= p.blocks) block -= p.blocks;
     u64 start = block * p.block_bytes, bytes = start < p.end ? min(p.block_bytes, p.end - start) : 0;
-    if (p.ends[side]) {
-      const u64* ends = tables.at<u64>(p.ends[side]);
+    if (p.ends[0]) {
+      const u64* ends = tables.at<u64>(side == INPUT ? p.ends[0] : p.ends[1]);
       start = block ? ends[block - 1] : 0;
       bytes = ends[block] - start;
     }
-    return {p.has_all_blocks[side] ? start : 0, bytes};
+    return {p.whole_sides >> side & 1 ? start : 0, bytes};
   }
 
   // A message's chunks lie a whole chunk apart, and it ends with the last one that is not empty.
-  INLINE Header header_of(const Stage& stage, const Step& step, u64 round) const {
+  INLINE Header header_of(const Stage& stage, const Transfer& transfer) const {
     Header header{launch.signature(), LL ? 2 * stage.span * p.chunk_bytes : 0};
+#pragma unroll 1
     for (u32 position = stage.span; !LL && !header.bytes && position--;) {
-      u64 block_bytes = extent(step.side, step, position).bytes;
+      u64 block_bytes = extent(transfer.side, transfer.block + position).bytes;
       u32 bytes = remaining(block_bytes, round * p.chunk_bytes, p.chunk_bytes);
       if (bytes) header.bytes = position * p.chunk_bytes + bytes;
-      if (p.pair_element_bytes) header.signature.count = block_bytes / p.pair_element_bytes;
+      if (p.pair_element_bytes) header.signature.count = block_bytes >> __ffs(p.pair_element_bytes) - 1;
     }
     return header;
   }
 
-  // Calls `visit` for those of the stage's links that this thread serves.
+  // Where each pair has a count of its own, the ranks' rounds differ, so a pair stops at its end.
+  INLINE bool has_message(const Stage& stage, const Transfer& transfer) const {
+    return transfer.has_message && (LL || !p.pair_element_bytes || round == 0 || header_of(stage, transfer).bytes);
+  }
+
   template <class Visit>
-  INLINE void each_link(const Stage& stage, u64 round, Visit visit) const {
+  INLINE void each_transfer(const Stage& stage, u32 count, Visit visit) const {
 #pragma unroll 1
-    for (u32 k = threadIdx.x % WARP; k < stage.operands; k += WARP) {
-      Operand it = operand(stage.first_operand + k);
-      if (it.location != LINK) continue;
-      Header header = header_of(stage, step(stage.first_step + it.step), round);
-      if (round == 0 || header.bytes) visit(fifo(it.index), header);
+    for (u32 k = threadIdx.x % WARP; k < count; k += WARP) {
+      Transfer transfer = tables.at<Transfer>(p.transfers_at)[stage.first_transfer + k];
+      visit(transfer, fifo(transfer.link));
     }
     __syncwarp();
   }
 
-  // Points `refs` at this block's piece of a step's chunk, and returns the piece's length.
-  INLINE u32 locate(const Step& step, u32 position, u64 round) const {
-    u32 within = blockIdx.x * p.piece_bytes;
+  // The lane's last stage also closes all its links, while its data is still on the way.
+  INLINE bool acquire(const Lane& lane, const Stage& stage, bool ok) const {
+    bool closes = stage.closing && round + p.stripes >= p.rounds;
+    each_transfer(stage, closes ? stage.closing : stage.transfers, [&](const Transfer& transfer, Fifo fifo) {
+      bool is_used = has_message(stage, transfer);
+      if (ok && is_used) {
+        Header header = header_of(stage, transfer);
+        ok = fifo.acquire(header, LL ? ll_bytes(fifo.link, stage.span) : header.bytes, LL);
+      }
+      if (ok && closes) fifo.close(), ok = lane.ends_with_send || fifo.drain(launch.signature());
+    });
+    return ok;
+  }
+
+  INLINE void release(const Stage& stage) const {
+    each_transfer(stage, stage.transfers, [&](const Transfer& transfer, Fifo fifo) {
+      if (has_message(stage, transfer)) fifo.release([&] { return header_of(stage, transfer); });
+    });
+  }
+
+  // Points `refs` at this block's piece of the chunk that the stage's tile number `tile` is in.
+  INLINE Task locate(const Stage& stage, u32 tile, u32 tiles) const {
+    u32 piece = tiles == 1 ? tile : tile / tiles, index = stage.span == 1 ? piece : piece / stage.span;
+    Step step = tables.at<Step>(p.steps_at)[stage.first_step + index];
+    u32 position = piece - index * stage.span, within = blockIdx.x * p.piece_bytes;
     u64 offset = round * p.chunk_bytes + within;
     __syncwarp();
 #pragma unroll 1
     for (u32 k = threadIdx.x % WARP; k < step.sources + step.destinations; k += WARP) {
       Operand it = operand(step.operands + k);
-      BufferRef ref{nullptr, it.location < SCRATCH, it.location == INPUT, it.form == RAW};
+      // What will be read again stays in the cache.
+      bool streamed = k < step.sources ? it.location != SCRATCH : it.location == OUTPUT && step.result == FINAL;
+      BufferRef ref{nullptr, streamed, it.location == INPUT, it.form == RAW};
       if (it.location == LINK) {
-        u32 at = links[it.index].flags & PROXIED ? position * p.chunk_bytes + within : position * p.piece_bytes;
-        ref.data = cursors[it.index].payload + (LL ? 2 * at : at);
-        if (LL) ref.flag = flag_of(cursors[it.index].slots);
+        Link link = links[it.index];
+        u32 number = cursors[it.index].first + turn * link.messages + it.message;
+        u32 at = link.flags & PROXIED ? position * p.chunk_bytes + within : position * p.piece_bytes;
+        ref.data = slot_of(link, blockIdx.x, number) + (HEADER_BYTES + (LL ? 2 * at : at));
+        if (LL) ref.flag = flag_of(number);
       } else if (it.location == SCRATCH) {
         ref.data = p.scratch + (team.index * p.lane_scratch_bytes + (it.index + position) * p.chunk_bytes + within);
       } else {
-        ref.data = p.buffers[it.location] + extent(it.location, step, position).start + offset;
+        ref.data = (it.location == INPUT ? p.buffers[0] : p.buffers[1]) + extent(it.location, step.block + position).start + offset;
       }
       refs[k] = ref;
     }
+    u32 bytes = remaining(extent(step.side, step.block + position).bytes, offset, remaining(p.chunk_bytes, within, p.piece_bytes));
     __syncwarp();
-    return remaining(extent(step.side, step, position).bytes, offset, remaining(p.chunk_bytes, within, p.piece_bytes));
+    if (step.copies && step.destinations == 1 && refs[0].data == refs[1].data) bytes = 0;
+    return {{step.sources, step.destinations, step.copies, step.result == FINAL}, bytes, step.operands, piece * tiles};
   }
 
-  // The warps take the tiles of all the stage's pieces in turn.
-  INLINE bool move(const Stage& stage, u64 round) const {
-    const Arithmetic& how = p.call.arithmetic;
-    u32 tile_shift = LL ? 8 : stage.tile_shift, tiles = (p.piece_bytes - 1 >> tile_shift) + 1;
+  // The warps take the tiles of all the stage's pieces in turn. With LL the last one only serves the
+  // links, and if those are all `ready`, the others do not wait for it.
+  INLINE bool run(const Lane& lane, const Stage stage, bool ready, bool ok) const {
     static_assert(WARP * WORD == 1 << 8);
-    bool ok = true;
+    u32 tile_shift = LL ? 8 : stage.tile_shift, tiles = (p.piece_bytes - 1 >> tile_shift) + 1;
+    u32 end = LL && is_link_warp() ? 0 : stage.steps * stage.span * tiles, tile = team.warp();
 #pragma unroll 1
-    for (u32 item = team.warp(); item < stage.steps * stage.span * tiles;) {
-      u32 piece = tiles == 1 ? item : item / tiles, index = stage.span == 1 ? piece : piece / stage.span;
-      Step it = step(stage.first_step + index);
-      u32 bytes = locate(it, piece - index * stage.span, round);
-      Move move{it.sources, it.destinations, it.sources == 1 && is_copy(how, operand(it.operands), it.result), it.result == FINAL};
-      if (move.copies && it.destinations == 1 && refs[0].data == refs[1].data) bytes = 0;
+    for (bool is_first = true;; is_first = false) {
+      Task task;
+      if (tile < end) task = locate(stage, tile, tiles);
+      if (is_first && is_link_warp()) ok = acquire(lane, stage, ok);
+      if (is_first && !ready && !team.all(ok)) return false;
+      if (tile >= end) break;
 #pragma unroll 1
-      for (; item < (piece + 1) * tiles; item += team.warps()) {
-        u32 offset = item - piece * tiles << tile_shift;
+      for (; tile < task.first_tile + tiles; tile += team.warps() - LL) {
+        u32 offset = tile - task.first_tile << tile_shift;
         if constexpr (LL) {
           u32 at = offset + threadIdx.x % WARP * WORD;
-          auto peer_of = [&](u32 source) { return links[operand(it.operands + source).index].peer; };
+          auto peer_of = [&](u32 source) { return links[operand(task.operands + source).index].peer; };
           Signature signature = launch.signature();
-          if (ok && at < p.piece_bytes) ok = word_mover(launch.state(), signature, refs, bytes, peer_of).move(how, move, at);
-        } else if (offset < bytes) {
-          move_tile(how, move, refs, offset, min(1u << tile_shift, bytes - offset));
+          auto mover = word_mover(launch.state(), signature, refs, task.bytes, peer_of);
+          if (ok && at < p.piece_bytes) ok = mover.move(p.call.arithmetic, task.move, at);
+        } else if (offset < task.bytes) {
+          move_tile(p.call.arithmetic, task.move, refs, offset, min(1u << tile_shift, task.bytes - offset));
         }
       }
     }
-    return ok;
+    if (!team.all(ok)) return false;
+    if (is_link_warp()) release(stage);
+    return true;
   }
 
   template <class Visit>
   INLINE void each_link(const Lane& lane, Visit visit) const {
-    if (!is_link_warp()) return;
 #pragma unroll 1
-    for (u32 link = threadIdx.x % WARP; link < lane.links; link += WARP) visit(fifo(link));
-    __syncwarp();
-  }
-
-  INLINE bool run(const Lane& lane, const Stage& stage, u64 round, bool is_last, bool ok) const {
-    if (is_link_warp()) {
-      each_link(stage, round, [&](Fifo fifo, const Header& header) {
-        if (ok) fifo.begin(LL && !fifo.is_proxied() ? 2 * stage.span * p.piece_bytes : header.bytes, LL);
-        ok = ok && fifo.acquire(header);
-      });
-    }
-    if (!team.all(ok)) return false;
-    // What the end takes is done while the last data arrives and moves.
-    if (is_last) {
-      each_link(lane, [&](Fifo fifo) {
-        fifo.elect_keeper();
-        ok = ok && (lane.ends_with_send || fifo.drain(launch.signature()));
-      });
-    }
-    if (LL && is_link_warp()) each_link(stage, round, [&](Fifo fifo, const Header& header) { ok = ok && fifo.check_late(header); });
-    if (!team.all(move(stage, round) && ok)) return false;
-    if (is_link_warp()) each_link(stage, round, [&](Fifo fifo, const Header& header) { fifo.release(header); });
-    return true;
+    for (u32 link = threadIdx.x % WARP; is_link_warp() && link < lane.links; link += WARP) visit(fifo(link));
   }
 
   // A lane with too many links to hold at once goes through them in several passes.
   INLINE void run(bool ok) {
-    u32 stripe = team.index / p.lanes;
+    u32 stripe = p.lanes == 1 ? team.index : team.index / p.lanes;
 #pragma unroll 1
     for (u32 pass = 0; pass < p.passes; pass++) {
-      const Lane& lane = tables.at<Lane>(0)[pass * p.lanes + team.index - stripe * p.lanes];
+      Lane lane = tables.at<Lane>(0)[pass * p.lanes + team.index - stripe * p.lanes];
       links = tables.at<Link>(p.links_at) + lane.first_link + stripe * lane.links;
-      each_link(lane, [](Fifo fifo) { fifo.open(); });
+      bool ready = LL;
+      each_link(lane, [&](Fifo fifo) { fifo.open(), ready = ready && fifo.is_ready(ll_bytes(fifo.link, fifo.link.span)); });
+      ready = team.all(ready && ok) && LL;
 #pragma unroll 1
-      for (u64 round = stripe; round < p.rounds; round += p.stripes) {
+      for (round = LL ? 0 : stripe, turn = 0; LL ? !turn : round < p.rounds; round += LL ? 0 : p.stripes, turn++) {
 #pragma unroll 1
         for (u32 stage = 0; stage < lane.stages; stage++) {
-          bool is_last = stage + 1 == lane.stages && round + p.stripes >= p.rounds;
-          if (!run(lane, tables.at<Stage>(p.stages_at)[lane.first_stage + stage], round, is_last, ok)) return;
+          if (!run(lane, tables.at<Stage>(p.stages_at)[lane.first_stage + stage], ready, ok)) return;
         }
       }
-      each_link(lane, [&](Fifo fifo) {
-        fifo.close();
-        ok = ok && (!lane.ends_with_send || fifo.drain(launch.signature()));
-      });
+      if (lane.ends_with_send && turn) each_link(lane, [&](Fifo fifo) { ok = ok && fifo.drain(launch.signature()); });
     }
   }
 };

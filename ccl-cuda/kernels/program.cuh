@@ -11,7 +11,7 @@ class Tables {
  public:
   template <u32 INLINE_BYTES>
   INLINE explicit Tables(const Program<INLINE_BYTES>& program) {
-    __shared__ u64 copy[INLINE_BYTES / 8];
+    alignas(16) __shared__ u64 copy[INLINE_BYTES / 8];
     const char* source = program.uploaded ? program.uploaded : program.bytes;
     u32 words = program.length <= INLINE_BYTES ? u32(program.length) / 8 : 0;
 #pragma unroll 4

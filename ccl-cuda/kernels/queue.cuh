@@ -10,7 +10,7 @@ struct Queue {
   const Link& link;
   u32 index;
 
-  INLINE QueueCounters& counters() const { return state->queues[link.counters + index].counters; }
+  INLINE QueueCounters& counters() const { return queues_of(state)[link.counters + index].counters; }
 
   // Waits until fewer than `limit` slots are in use. False on failure.
   INLINE bool reserve(const Header& header, u32 limit) const {

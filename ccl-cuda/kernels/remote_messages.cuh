@@ -15,7 +15,7 @@ struct RemoteWorker {
   BufferRef* refs;
 
   INLINE Fifo fifo() const { return {state, route.link, cursor, 0, 1}; }
-  // The last thread is the likeliest to have no data.
+
   INLINE bool is_link_thread() const { return team.thread == team.threads - 1; }
 
   INLINE bool transfer(const Message& message, u64 at, u32 sequence) const {
@@ -24,14 +24,16 @@ struct RemoteWorker {
     u32 bytes = remaining(message.bytes, at, message.chunk_bytes);
     Header header{{sequence, message.shape, message.count}, is_ll ? 2 * message.chunk_bytes : bytes};
     if (is_link_thread()) {
-      fifo().begin(header.bytes, is_ll);
+      u32 number = cursor.position.next;
       refs[!sends] = {message.data + at, true};
-      refs[sends] = {cursor.payload, false, false, false, is_ll ? flag_of(cursor.slots) : 0};
-      ok = fifo().acquire(header);
+      refs[sends] = {slot_of(route.link, 0, number) + HEADER_BYTES, !sends, false, false, is_ll ? flag_of(number) : 0};
     }
-    if (!team.all(ok)) return false;
+    // If flags are all that there is to wait for, the team starts on them at once.
+    bool ready = is_ll && team.all(!is_link_thread() || fifo().is_ready(header.bytes));
+    if (is_link_thread()) ok = fifo().acquire(header, header.bytes, is_ll);
+    if (!ready && !team.all(ok)) return false;
     if (is_ll) {
-      if (is_link_thread()) ok = fifo().check_late(header);
+
       auto mover = word_mover(state, header.signature, refs, bytes, [&](u32) { return route.link.peer; });
 #pragma unroll 1
       for (u32 word = team.thread * WORD; ok && word < message.chunk_bytes; word += team.threads * WORD) ok = mover.move({}, COPY, word);
@@ -43,14 +45,14 @@ struct RemoteWorker {
       }
     }
     if (!team.all(ok)) return false;
-    if (is_link_thread()) fifo().release(header);
+    if (is_link_thread()) fifo().release([&] { return header; });
     return true;
   }
 
   INLINE void run(const Message* messages) const {
-    u32& count = fifo().stored().counters.messages;
+    u32& count = queues_of(state)[route.link.counters].counters.messages;
     u32 sequence = __ldcg(&count);
-    if (is_link_thread()) fifo().open(), fifo().elect_keeper();
+    if (is_link_thread()) fifo().open();
 #pragma unroll 1
     for (u32 number = 0; number < route.messages; number++) {
       const Message& message = messages[number];

@@ -5,6 +5,8 @@
 
 INLINE const LocalPeer* local_peers_of(const State* state) { return reinterpret_cast<const LocalPeer*>(state + 1); }
 
+INLINE QueueState* queues_of(State* state) { return reinterpret_cast<QueueState*>(reinterpret_cast<char*>(state) + QUEUES_OFFSET); }
+
 // Reports the end of earlier launches, which may have skipped their own report.
 INLINE u64 report_earlier_launches(State* state) {
   u64 reported = load_relaxed_64(&state->status->ended), ended = load_relaxed_64(&state->ended_before);

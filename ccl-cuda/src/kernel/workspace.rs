@@ -27,12 +27,12 @@ impl Workspace {
     /// What the planner keeps within.
     pub const SCRATCH_BYTES: usize = 4 << 20;
 
-    const COUNTERS: usize = 1 << 20;
+    const COUNTERS: usize = abi::QUEUES_OFFSET;
     const PROGRAM: usize = Self::COUNTERS + size_of::<abi::QueueState>() * abi::QUEUE_ENDS;
     const SCRATCH: usize = Self::PROGRAM + Self::PROGRAM_BYTES;
     pub const BYTES: usize = Self::SCRATCH + Self::SCRATCH_BYTES;
 
-    /// Stores `state`, with the address of the queue counters filled in, and `local_peers`.
+    /// Stores `state` and `local_peers`.
     pub fn new(
         device: &Device,
         stream: &Stream,
@@ -40,7 +40,6 @@ impl Workspace {
         local_peers: &[abi::LocalPeer],
     ) -> Result<Self> {
         let workspace = Self(MallocMemory::new(device, Self::BYTES)?);
-        let state = abi::State { queues: workspace.at(Self::COUNTERS), ..state };
         let bytes = [bytemuck::bytes_of(&state), bytemuck::cast_slice(local_peers)].concat();
         // SAFETY: the memory is new, and no P2P domain has so many ranks as to reach the counters.
         unsafe {

@@ -86,9 +86,10 @@ impl Links {
             credits: self.symmetric.at(sender, credits),
             counters: (set * self.layout.queues_per_peer() + first_queue) as u32,
             peer: peer as u32,
-            slot_bytes: slot_bytes as u32,
-            depth: depth as u16,
+            slot_units: (slot_bytes / abi::HEADER_BYTES) as u16,
+            depth: depth as u8,
             flags: if sends { link_flag::SENDER } else { 0 },
+            ..Zeroable::zeroed()
         }
     }
 }

@@ -202,8 +202,10 @@ impl NetworkQueues {
             credits: self.control.as_ptr() as u64 + control as u64,
             counters: thread.next_number as u32,
             peer: peer as u32,
-            slot_bytes: self.slot_bytes as u32,
-            depth: depth(queue) as u16,
+            slot_units: (self.slot_bytes / abi::HEADER_BYTES) as u16,
+            messages: 1,
+            span: 1,
+            depth: depth(queue) as u8,
             flags: flags.iter().filter(|it| it.1).map(|it| it.0).sum(),
         };
         log::debug!(
@@ -228,7 +230,7 @@ impl NetworkQueues {
         let start = pool.budget.shared_start() + offset;
         assert!(start + depth * (abi::HEADER_BYTES + slot_bytes) <= pool.budget.bytes());
         link.ring = pool.address + start as u64;
-        (link.depth, link.slot_bytes) = (depth as u16, slot_bytes as u32);
+        (link.depth, link.slot_units) = (depth as u8, (slot_bytes / abi::HEADER_BYTES) as u16);
     }
 
     /// Waits until transports have made the CUDA calls that their new links take. That needs the

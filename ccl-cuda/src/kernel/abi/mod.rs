@@ -71,6 +71,8 @@ constants! {
     MAX_DEPTH: usize = 4;
     /// The most ends of queues that a rank has.
     QUEUE_ENDS: usize = 1 << 17;
+    /// How far after the [`State`] there is a [`QueueState`] for each of them.
+    QUEUES_OFFSET: usize = 1 << 20;
     /// The queues that share a doorbell of the second level.
     DOORBELL_GROUP: usize = 64;
     /// From its low end, a request to the proxy has a length, an address in units of
@@ -82,17 +84,17 @@ constants! {
 /// How one end of a queue works.
 pub mod link_flag {
     constants! {
-        SENDER: u16 = 1;
+        SENDER: u8 = 1;
         /// The other end is the proxy.
-        PROXIED: u16 = 2;
+        PROXIED: u8 = 2;
         /// The kernel may poll a slot while the NIC writes it.
-        POLLED: u16 = 4;
+        POLLED: u8 = 4;
         /// The slots are lent for one launch, so a receive is posted only when it is needed.
-        ON_DEMAND: u16 = 8;
+        ON_DEMAND: u8 = 8;
         /// The link is not direct, so such a receive names the exact length.
-        EXACT: u16 = 16;
+        EXACT: u8 = 16;
         /// The proxy looks at the queue only after its doorbell has rung.
-        RINGS: u16 = 32;
+        RINGS: u8 = 32;
     }
 }
 
@@ -211,8 +213,8 @@ structs! {
     /// What kernels keep of one end of a queue, in device memory.
     QueueState {
         counters: QueueCounters,
-        /// How much of each slot holds nothing but LL lines.
-        clean: [u16; MAX_DEPTH],
+        /// For each slot, 16 bits that say how much of it holds nothing but LL lines.
+        clean: u64,
         /// The blocks that are done with each slot.
         arrivals: [u32; MAX_DEPTH],
         /// A copy of the low half of [`QueueControl::progress`].
@@ -238,8 +240,7 @@ structs! {
         /// Counts the blocks of all launches outside graphs.
         blocks_ended: u32,
         status: u64,
-        /// A [`QueueState`] for each end of each queue.
-        queues: u64,
+
         /// In pinned memory, a word for each queue and then one for each group of them.
         doorbells: u64,
         /// A word in the symmetric buffer, where a local peer that fails writes one more than its rank.
@@ -351,13 +352,17 @@ structs! {
         ring: u64,
         /// The credit words, or the [`QueueControl`].
         credits: u64,
-        /// The first queue's index in [`State::queues`].
+        /// The first queue's number.
         counters: u32,
         peer: u32,
-        slot_bytes: u32,
+        /// A slot's payload, in units of [`HEADER_BYTES`].
+        slot_units: u16,
+        /// A schedule's messages in one round, and the most blocks in any of them.
+        messages: u16,
+        span: u16,
         /// A power of two.
-        depth: u16,
-        flags: u16,
+        depth: u8,
+        flags: u8,
     }
 
     Operand {
@@ -365,8 +370,8 @@ structs! {
         index: u32,
         location: u8,
         form: u8,
-        /// Its step within the stage.
-        step: u16,
+        /// The link's messages before this one in a round.
+        message: u16,
     }
 
     Step {
@@ -378,15 +383,28 @@ structs! {
         result: u8,
         /// The buffer whose layout gives the lengths.
         side: u8,
-        unused: u16,
+        /// Whether it changes no value.
+        copies: u8,
+        unused: u8,
+    }
+
+    /// What a stage does with one link.
+    Transfer {
+        /// Those of the message's step.
+        block: u32,
+        link: u16,
+        side: u8,
+        has_message: u8,
     }
 
     /// Steps that wait together and then move together.
     Stage {
         first_step: u32,
-        first_operand: u32,
-        span: u32,
-        operands: u16,
+        span: u16,
+        transfers: u16,
+        first_transfer: u32,
+        /// In a lane's last stage, the transfers with those that only close the lane's other links.
+        closing: u16,
         steps: u8,
         /// The logarithm of what a warp moves at a time with the Simple protocol.
         tile_shift: u8,
@@ -413,8 +431,9 @@ structs! {
         rounds: u64,
         /// Where the program lists the ends of each buffer's segments, or 0 if they are even.
         ends: [u32; 2],
-        /// For each buffer, 0 if it holds just one block, whatever that one's number.
-        has_all_blocks: [u32; 2],
+        /// A bit for each buffer that holds all blocks, and not just one of any number.
+        whole_sides: u32,
+        transfers_at: u32,
         lane_scratch_bytes: u32,
         chunk_bytes: u32,
         /// Each thread block's part of a chunk.

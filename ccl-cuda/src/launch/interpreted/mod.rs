@@ -12,15 +12,15 @@ use ccl_core::plan::gpu::{SHARED_SLOTS, passes, piece_bytes};
 use ccl_core::plan::{Plan, Planner, Protocol};
 use ccl_core::schedule::{CHUNK_ALIGN, Layout};
 use ccl_core::transport::MIN_LINK_DEPTH;
-use ccl_core::{Call, Collective, Counts, Error, Result, Side};
-use tables::Tables;
+use ccl_core::{Call, Counts, Error, Result, Side};
+use tables::{LinkUse, Tables};
 
 use crate::kernel::abi::link_flag::ON_DEMAND;
 use crate::kernel::abi::{self, BUFFER_REF_BYTES, CURSOR_BYTES, HEADER_BYTES, MAX_THREADS, WARP};
 use crate::kernel::{Grid, Purpose, Workspace};
 use crate::launch::Links;
 
-/// With more entries than this, a cache is emptied. Each root has tables of its own.
+/// With more entries than this, the caches are emptied.
 const MAX_CACHED: usize = 512;
 /// What every GPU gives a block without being asked, less the kernel's own needs.
 const MAX_SHARED_BYTES: usize = 44 << 10;
@@ -42,7 +42,8 @@ pub struct Launch {
 
 pub struct ProgramCache {
     rank: usize,
-    tables: HashMap<(Collective, usize, Algorithm), Tables>,
+    /// By the shape in the call's signature, which has its collective, type, operator and root.
+    tables: HashMap<(u32, Algorithm), Tables>,
     /// For calls with even counts, by the shape and the count in their signatures.
     launches: HashMap<(u32, u64), Arc<Launch>>,
 }
@@ -68,14 +69,15 @@ impl ProgramCache {
             self.launches.clear();
         }
         let plan = planner.plan(call);
-        let tables = match self.tables.entry((call.collective, call.root, plan.algorithm)) {
+        let tables = match self.tables.entry((abi::shape_and_count(call).0, plan.algorithm)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(entry) => {
                 let topology = planner.topology();
                 let schedule =
                     plan.algorithm.schedule(call.collective, call.root, topology, self.rank);
                 let schedule = schedule.ok_or_else(|| too_large(format_args!("is missing")))?;
-                entry.insert(Tables::new(&schedule, &passes(plan.algorithm, &schedule, self.rank))?)
+                let passes = passes(plan.algorithm, &schedule, self.rank);
+                entry.insert(Tables::new(&schedule, &passes, call, topology.ranks())?)
             }
         };
         let input_bytes =
@@ -109,15 +111,16 @@ fn connect(
                 ends_with_send: lane.ends_with_send.into(),
             });
             for (stripe, [by_sends, by_receives]) in lent.iter_mut().enumerate() {
-                for &(end, span) in &lane.links {
+                for &LinkUse { end, messages, span } in &lane.links {
                     let purpose = Purpose::Schedules(stripe * tables.channels + end.channel);
-                    let mut link = links.link(end.peer, purpose, end.sends)?;
+                    let mut link =
+                        abi::Link { messages, span, ..links.link(end.peer, purpose, end.sends)? };
                     if let Some(network) =
                         links.network.as_ref().filter(|_| link.flags & ON_DEMAND != 0)
                     {
                         let part = SHARED_SLOTS / stripes * (HEADER_BYTES + network.slot_bytes());
-                        let payload =
-                            (expansion * span * plan.chunk_bytes).next_multiple_of(HEADER_BYTES);
+                        let payload = (expansion * usize::from(span) * plan.chunk_bytes)
+                            .next_multiple_of(HEADER_BYTES);
                         let depth = if end.sends { MIN_LINK_DEPTH } else { 1 };
                         let bytes = depth * (HEADER_BYTES + payload);
                         *(if end.sends { &mut *by_sends } else { &mut *by_receives }) += bytes;
@@ -154,7 +157,7 @@ fn launch(
     let mut append = |bytes: &[u8]| {
         let start = program.len();
         program.extend(bytes);
-        program.resize(program.len().next_multiple_of(8), 0);
+        program.resize(program.len().next_multiple_of(16), 0);
         start as u32
     };
     append(bytemuck::cast_slice(&lane_table));
@@ -163,12 +166,12 @@ fn launch(
         1 => (segment_bytes, usize::MAX),
         parts => (segment_bytes.div_ceil(parts).next_multiple_of(CHUNK_ALIGN), segment_bytes),
     };
-    let has_all_blocks = |side| tables.parts > 1 || call.collective.is_per_rank(side);
+    let has_all_blocks = |side| u32::from(tables.parts > 1 || call.collective.is_per_rank(side));
     let mut arguments = abi::Interpreted {
         block_bytes: block_bytes as u64,
         end: end as u64,
         rounds: Layout::new(call, tables.parts, plan.chunk_bytes).rounds() as u64,
-        has_all_blocks: [Side::Input, Side::Output].map(|side| has_all_blocks(side).into()),
+        whole_sides: has_all_blocks(Side::Input) | has_all_blocks(Side::Output) << 1,
         lane_scratch_bytes: (tables.scratch_slots * plan.chunk_bytes) as u32,
         chunk_bytes: plan.chunk_bytes as u32,
         piece_bytes: piece as u32,
@@ -186,6 +189,7 @@ fn launch(
         widest_step: tables.widest_step as u32,
         most_links: most_links as u32,
         stages_at: append(bytemuck::cast_slice(&tables.stages)),
+        transfers_at: append(bytemuck::cast_slice(&tables.transfers)),
         steps_at: append(bytemuck::cast_slice(&tables.steps)),
         operands_at: append(bytemuck::cast_slice(&tables.operands)),
         links_at: append(bytemuck::cast_slice(&link_table)),
@@ -228,7 +232,7 @@ fn grid(
     let room = MAX_SHARED_BYTES.saturating_sub(cursors) / per_warp.max(1);
     // Of several teams, the last can do the handshake while the others start.
     let warps = (WARPS - usize::from(has_handshake && teams == 1)).min(room) / teams.max(1);
-    if warps == 0 || teams > MAX_TEAMS {
+    if warps <= usize::from(plan.protocol == Protocol::Ll) || teams > MAX_TEAMS {
         let widest = tables.widest_step;
         return Err(too_large(format_args!(
             "has {most_links} links, and steps of up to {widest} operands"

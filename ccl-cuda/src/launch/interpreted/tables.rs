@@ -1,10 +1,11 @@
 //! Compiles a schedule into the interpreter's tables, which do not depend on the message size.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use ccl_core::Result;
+use bytemuck::Zeroable;
 use ccl_core::plan::gpu::{Pass, Stage};
 use ccl_core::schedule::{Form, Operand, Schedule, Step};
+use ccl_core::{Call, Op, Result};
 
 use super::too_large;
 use crate::kernel::abi::{self, MAX_SOURCES, location};
@@ -17,19 +18,26 @@ pub struct LinkEnd {
     pub sends: bool,
 }
 
+/// A link's messages in one round, and the most blocks in any of them.
+pub struct LinkUse {
+    pub end: LinkEnd,
+    pub messages: u16,
+    pub span: u16,
+}
+
 /// One lane in one pass.
 pub struct Lane {
     pub first_stage: u32,
     pub stages: u32,
     pub ends_with_send: bool,
-    /// Each with the most blocks in one of its messages.
-    pub links: Vec<(LinkEnd, usize)>,
+    pub links: Vec<LinkUse>,
 }
 
 #[derive(Default)]
 pub struct Tables {
     pub passes: Vec<Vec<Lane>>,
     pub stages: Vec<abi::Stage>,
+    pub transfers: Vec<abi::Transfer>,
     pub steps: Vec<abi::Step>,
     pub operands: Vec<abi::Operand>,
     pub parts: u32,
@@ -40,7 +48,13 @@ pub struct Tables {
 }
 
 impl Tables {
-    pub fn new(schedule: &Schedule, passes: &[Pass]) -> Result<Self> {
+    pub fn new(schedule: &Schedule, passes: &[Pass], call: &Call, ranks: usize) -> Result<Self> {
+        let is_copy = |step: &Step| match (&step.sources[..], call.op) {
+            ([source], _) if source.form == Form::Final || !call.collective.reduces() => true,
+            ([source], Op::Avg) => source.form == step.result || ranks == 1,
+            ([source], Op::PreMulSum(_)) => source.operand != Operand::Input,
+            (sources, _) => sources.len() == 1,
+        };
         let mut tables = Self {
             parts: schedule.parts,
             blocks: schedule.blocks,
@@ -50,7 +64,10 @@ impl Tables {
             ..Self::default()
         };
         for pass in passes {
-            let lanes = pass.iter().map(|stages| tables.add_lane(stages)).collect::<Result<_>>()?;
+            let lanes = pass
+                .iter()
+                .map(|stages| tables.add_lane(stages, &is_copy))
+                .collect::<Result<_>>()?;
             tables.passes.push(lanes);
         }
         Ok(tables)
@@ -65,26 +82,29 @@ impl Tables {
         self.stages.iter().map(tiles).max().unwrap_or(1)
     }
 
-    fn add_lane(&mut self, stages: &[Stage]) -> Result<Lane> {
-        let first_stage = self.stages.len() as u32;
+    fn add_lane(&mut self, stages: &[Stage], is_copy: &impl Fn(&Step) -> bool) -> Result<Lane> {
         let mut last_writes = stages.last().into_iter().flatten().flat_map(|it| &it.destinations);
-        let ends_with_send = last_writes.any(|it| matches!(it, Operand::Link { .. }));
-        let mut lane =
-            Lane { first_stage, stages: stages.len() as u32, ends_with_send, links: Vec::new() };
+        let mut lane = Lane {
+            first_stage: self.stages.len() as u32,
+            stages: stages.len() as u32,
+            ends_with_send: last_writes.any(|it| matches!(it, Operand::Link { .. })),
+            links: Vec::new(),
+        };
         let mut known = HashMap::new();
-        for stage in stages {
-            let (first_step, first_operand) = (self.steps.len(), self.operands.len());
-            for (index, step) in stage.iter().enumerate() {
-                self.add_step(step, index, |end| {
-                    let index = *known.entry(end).or_insert_with(|| {
-                        lane.links.push((end, 0));
-                        lane.links.len() - 1
-                    });
-                    lane.links[index].1 = lane.links[index].1.max(step.span as usize);
-                    index as u32
-                })?;
+        for (index, stage) in stages.iter().enumerate() {
+            let (first_step, first_transfer) = (self.steps.len(), self.transfers.len());
+            for step in stage {
+                self.add_step(step, is_copy(step), &mut lane.links, &mut known)?;
             }
-            let operands = self.operands.len() - first_operand;
+            let (transfers, mut closing) = (self.transfers.len() - first_transfer, 0);
+            if index + 1 == stages.len() {
+                let used: HashSet<_> =
+                    self.transfers[first_transfer..].iter().map(|it| it.link).collect();
+                let others = (0..narrow(lane.links.len())?).filter(|link| !used.contains(link));
+                self.transfers
+                    .extend(others.map(|link| abi::Transfer { link, ..Zeroable::zeroed() }));
+                closing = self.transfers.len() - first_transfer;
+            }
             // This mirrors `tile_bytes` in kernels/move.cuh.
             let tile_shift = match stage.iter().map(|step| step.sources.len()).max() {
                 Some(..=2) | None => 12,
@@ -93,11 +113,10 @@ impl Tables {
             };
             self.stages.push(abi::Stage {
                 first_step: first_step as u32,
-                first_operand: first_operand as u32,
-                span: stage[0].span,
-                operands: operands
-                    .try_into()
-                    .map_err(|_| too_large(format_args!("has {operands} operands at once")))?,
+                span: narrow(stage[0].span as usize)?,
+                transfers: narrow(transfers)?,
+                first_transfer: first_transfer as u32,
+                closing: narrow(closing)?,
                 steps: stage.len() as u8,
                 tile_shift,
             });
@@ -105,46 +124,64 @@ impl Tables {
         Ok(lane)
     }
 
-    /// `link` gives the lane's number for a link.
+    /// `known` has the index of each of the lane's `links`.
     fn add_step(
         &mut self,
         step: &Step,
-        index: usize,
-        mut link: impl FnMut(LinkEnd) -> u32,
+        copies: bool,
+        links: &mut Vec<LinkUse>,
+        known: &mut HashMap<LinkEnd, usize>,
     ) -> Result<()> {
         if step.sources.len() > MAX_SOURCES {
             return Err(too_large(format_args!("reduces {} sources at once", step.sources.len())));
         }
         let first = self.operands.len();
+        let writes_output = step.destinations.contains(&Operand::Output);
+        let side = if writes_output { location::OUTPUT } else { location::INPUT };
         let sources = step.sources.iter().map(|source| (source.operand, form(source.form), false));
         for (operand, form, sends) in
             sources.chain(step.destinations.iter().map(|it| (*it, 0, true)))
         {
-            let (location, number) = match operand {
-                Operand::Input => (location::INPUT, 0),
-                Operand::Output => (location::OUTPUT, 0),
-                Operand::Scratch(slot) => (location::SCRATCH, slot),
-                Operand::Link { peer, channel } => (
-                    location::LINK,
-                    link(LinkEnd { peer: peer as usize, channel: channel.into(), sends }),
-                ),
+            let (location, index, message) = match operand {
+                Operand::Input => (location::INPUT, 0, 0),
+                Operand::Output => (location::OUTPUT, 0, 0),
+                Operand::Scratch(slot) => (location::SCRATCH, slot, 0),
+                Operand::Link { peer, channel } => {
+                    let end = LinkEnd { peer: peer as usize, channel: channel.into(), sends };
+                    let index = *known.entry(end).or_insert_with(|| {
+                        links.push(LinkUse { end, messages: 0, span: 0 });
+                        links.len() - 1
+                    });
+                    let LinkUse { messages, span, .. } = &mut links[index];
+                    *messages = narrow(usize::from(*messages) + 1)?;
+                    *span = narrow(step.span as usize)?.max(*span);
+                    let (block, link) = (step.block, narrow(index)?);
+                    self.transfers.push(abi::Transfer { block, link, side, has_message: 1 });
+                    (location::LINK, index as u32, *messages - 1)
+                }
                 _ => return Err(too_large(format_args!("uses {operand}"))),
             };
-            self.operands.push(abi::Operand { index: number, location, form, step: index as u16 });
+            self.operands.push(abi::Operand { index, location, form, message });
         }
         self.widest_step = self.widest_step.max(self.operands.len() - first);
-        let writes_output = step.destinations.contains(&Operand::Output);
         self.steps.push(abi::Step {
             operands: first as u32,
             block: step.block,
             sources: step.sources.len() as u16,
-            destinations: step.destinations.len() as u16,
+            destinations: narrow(step.destinations.len())?,
             result: form(step.result),
-            side: if writes_output { location::OUTPUT } else { location::INPUT },
+            side,
+            copies: copies.into(),
             unused: 0,
         });
         Ok(())
     }
+}
+
+fn narrow(count: usize) -> Result<u16> {
+    count
+        .try_into()
+        .map_err(|_| too_large(format_args!("has {count} links, messages or blocks at once")))
 }
 
 fn form(form: Form) -> u8 {

@@ -27,7 +27,7 @@ impl Queue {
     /// and the pool outlive the result.
     pub unsafe fn new(link: &abi::Link, pool: u64, on_device: bool) -> Self {
         let queue = Self { link: *link, pool, on_device };
-        let stride = HEADER_BYTES + link.slot_bytes as usize;
+        let stride = HEADER_BYTES * (1 + usize::from(link.slot_units));
         if link.flags & (SENDER | ON_DEMAND) == 0 {
             for number in 0..queue.depth() - 1 {
                 queue.post(number, link.ring + u64::from(number) * stride as u64, stride);

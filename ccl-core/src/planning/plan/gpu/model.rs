@@ -36,7 +36,7 @@ pub struct StageCosts {
 
 impl StageCosts {
     /// What a launch takes besides its stages.
-    pub const LAUNCH_NS: u32 = 3_500;
+    pub const LAUNCH_NS: u32 = 5_000;
 
     /// The costs of `protocol`.
     pub const fn of(protocol: Protocol) -> Self {
@@ -49,9 +49,9 @@ impl StageCosts {
                 piece_bytes: 3 << 10,
             },
             Protocol::Simple => Self {
-                local_hop_ns: 4_500,
-                network_hop_ns: 8_000,
-                block_bytes_per_us: 50_000,
+                local_hop_ns: 6_000,
+                network_hop_ns: 13_000,
+                block_bytes_per_us: 40_000,
                 expansion: 1,
                 piece_bytes: 16 << 10,
             },
@@ -257,7 +257,10 @@ impl GpuModel {
 
         let (chunk, stripes) = (chunk as u128, stripes as u128);
         let speed = blocks as u128 * u128::from(StageCosts::of(protocol).block_bytes_per_us);
-        let moving = |work: Work| work.chunks * chunk * 1_000_000 / speed;
+        // A warp takes as long for a short piece as for a whole tile.
+        let tile = if protocol == Protocol::Ll { 256 } else { 2048 };
+        let moving =
+            |work: Work| work.chunks * chunk.max(tile * blocks as u128) * 1_000_000 / speed;
         let sending = |work: Work, stripes: u128| {
             let own = work.own_nics * self.network_stripes / stripes.min(self.network_stripes);
             own.max(work.host_nics) * chunk / 1024

@@ -73,8 +73,6 @@ fn can_join(a: &Step, b: &Step, blocks: u32) -> bool {
         let mut changed = writer.destinations.iter().copied().chain(taken);
         changed.any(|x| other.operands().any(|y| clash(x, y)))
     };
-    (a.span, receives(a), sends(a)) == (b.span, receives(b), sends(b))
-        && !(receives(a) && sends(a))
-        && !disturbs(a, b)
-        && !disturbs(b, a)
+    let is_alike = (a.span, receives(a), sends(a)) == (b.span, receives(b), sends(b));
+    is_alike && !(receives(a) && sends(a) || disturbs(a, b) || disturbs(b, a))
 }
