@@ -29,8 +29,12 @@ enum Start {
 
 impl Start {
     /// The graph, if there is one, is to be kept until the call has ended.
-    fn enqueue(self, rank: &Rank, batch: &Batch) -> ccl::Result<Option<Graph>> {
-        let enqueue = || batch.groups().iter().try_for_each(|group| rank.enqueue(group));
+    fn enqueue(
+        self,
+        rank: &Rank,
+        groups: &[Vec<(Call, RawBuffers)>],
+    ) -> ccl::Result<Option<Graph>> {
+        let enqueue = || groups.iter().try_for_each(|group| rank.enqueue(group));
         let Self::InGraph = self else { return enqueue().map(|()| None) };
         let mut outcome = Ok(());
         let graph = Graph::capture(rank.stream, || outcome = enqueue());
@@ -41,7 +45,7 @@ impl Start {
 
     fn run(self, rank: &Rank, case: Case) -> ccl::Result<()> {
         let batch = Batch::new(&[case], rank.rank, Kind::Plain);
-        let _graph = self.enqueue(rank, &batch)?;
+        let _graph = self.enqueue(rank, &batch.groups())?;
         rank.finish().inspect(|()| batch.check())
     }
 }
@@ -154,7 +158,7 @@ fn survivors_name_a_dead_rank_and_go_on_without_it() {
             println!("ready");
             thread::sleep(Duration::MAX);
         }
-        let _graph = start.enqueue(&rank, &batch).unwrap();
+        let _graph = start.enqueue(&rank, &batch.groups()).unwrap();
         println!("ready");
         let error = rank.finish().unwrap_err();
         assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(1)), "{error}");
@@ -191,7 +195,7 @@ fn abort_from_another_thread_frees_the_stream_with_no_help() {
                 let batch = Batch::new(&[case], rank.rank, Kind::Plain);
                 batch.run(&rank);
                 if rank.rank == 0 {
-                    let _graphs = [(); 2].map(|()| start.enqueue(&rank, &batch).unwrap());
+                    let _graphs = [(); 2].map(|()| start.enqueue(&rank, &batch.groups()).unwrap());
                     thread::scope(|scope| {
                         scope.spawn(|| {
                             thread::sleep(Duration::from_millis(30));
@@ -287,30 +291,40 @@ fn a_safe_call_on_a_held_stream_gives_its_error() {
 #[test]
 #[ignore = "needs a GPU"]
 fn what_a_rank_sent_before_it_left_is_delivered() {
-    jobs(2).for_each(|(job, start)| job.run(|rank| broadcast_and_leave(rank, start, drop)));
+    jobs(2).for_each(|(job, start)| job.run(|rank| send_and_leave(rank, start, drop)));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn what_a_rank_sent_before_it_called_exit_is_delivered() {
     for (job, start) in jobs(2).skip(1) {
-        job.run(|rank| broadcast_and_leave(rank, start, |_| std::process::exit(0)));
+        job.run(|rank| send_and_leave(rank, start, |_| std::process::exit(0)));
     }
 }
 
-/// The root leaves as soon as its kernel has ended, which a long send outlasts.
-fn broadcast_and_leave(rank: Rank, start: Start, leave: fn(Rank)) {
-    let case =
-        |seed, bytes| Case { collective: Collective::Broadcast, ..rank.all_reduce(seed, bytes) };
-    let (cases, last) = ([case(1, SMALL), case(2, LARGE), case(3, SMALL)], case(4, SMALL));
+/// Rank 0 leaves as soon as its kernel has ended. On a direct link, that is before its peer's call.
+fn send_and_leave(rank: Rank, start: Start, leave: fn(Rank)) {
+    // These fit the receives that are posted ahead, but not the buffer of the plugin's socket.
+    let cases = [(1, 384 << 10), (2, 128 << 10), (3, 128 << 10)].map(|(seed, bytes)| Case {
+        collective: Collective::Send,
+        root: 1,
+        ..rank.all_reduce(seed, bytes)
+    });
     let batch = Batch::new(&cases, rank.rank, Kind::Plain);
-    let graph = start.enqueue(&rank, &batch).unwrap();
+    let one_way: Vec<_> = batch.groups().iter().map(|both| vec![both[rank.rank].clone()]).collect();
+    batch.run(&rank);
+    batch.load();
+    if rank.rank == 1 && rank.comm.transport_to(0) == Some("nccl-net") {
+        // That is longer than a rank that leaves waits for its sends.
+        thread::sleep(Duration::from_millis(1500));
+    }
+    let graph = start.enqueue(&rank, &one_way).unwrap();
     rank.finish().unwrap();
     drop(graph);
     if rank.rank == 0 {
         return leave(rank);
     }
     batch.check();
-    let error = start.run(&rank, last).unwrap_err();
+    let error = rank.run(&one_way[0]).unwrap_err();
     assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(0)), "{error}");
 }
