@@ -50,6 +50,8 @@ pub(super) struct Endpoints {
     all: Vec<Endpoint>,
     /// Those that ring doorbells, and have lately or are still busy.
     active: Vec<usize>,
+    /// Those that keep receives posted between calls. The pool's size bounds their number.
+    posting_ahead: Vec<usize>,
     doorbells: Doorbells,
     /// One idle queue is looked at in each turn, in case its doorbell was missed.
     next_idle: usize,
@@ -63,6 +65,7 @@ impl Endpoints {
         Self {
             all: Vec::new(),
             active: Vec::new(),
+            posting_ahead: Vec::new(),
             doorbells,
             next_idle: 0,
             #[cfg(test)]
@@ -84,6 +87,9 @@ impl Endpoints {
             self.doorbells.add(queue.number(), index);
             self.active.push(index);
         }
+        if queue.is_direct() && !queue.sends() && !queue.is_on_demand() {
+            self.posting_ahead.push(index);
+        }
         self.all.push(Endpoint { queue, link, role, turns: ALERT_TURNS });
     }
 
@@ -96,6 +102,20 @@ impl Endpoints {
     /// Whether a transport still needs this process for a message.
     pub fn is_sending(&self) -> bool {
         self.all.iter().any(|it| matches!(&it.role, Role::Sender(_, Some(_))))
+    }
+
+    /// Tests the receives that no kernel waits for yet, and says whether any has completed. Some
+    /// plugins move a message only while both ends test it, and its sender may want to exit.
+    pub fn read_ahead(&mut self, router: &mut Router, on_lost: &impl Fn(usize)) -> Result<bool> {
+        let mut moved = false;
+        for &index in &self.posting_ahead {
+            let endpoint = &mut self.all[index];
+            if let Role::Receiver(receiver) = &mut endpoint.role {
+                receiver.read_ahead_once();
+            }
+            moved |= endpoint.poll(router, on_lost)?;
+        }
+        Ok(moved)
     }
 
     /// Serves each busy queue once, and says whether anything moved. `on_lost` gets each peer that

@@ -30,6 +30,11 @@ impl Receiver {
             || !self.is_broken && (self.read_ahead > 0 || self.can_post(queue).is_some())
     }
 
+    /// Has the next poll look for a message, even if no kernel waits for it.
+    pub fn read_ahead_once(&mut self) {
+        self.read_ahead = self.read_ahead.max(1);
+    }
+
     fn can_post(&self, queue: &Queue) -> Option<NonNull<[u8]>> {
         // A kernel that polls a slot can be done with it before its receive has completed.
         let is_free = self.posted.wrapping_sub(self.arrived) < queue.depth();
@@ -46,6 +51,7 @@ impl Receiver {
         on_lost: &impl Fn(usize),
     ) -> Result<bool> {
         let (before, is_wanted) = ((self.posted, self.arrived), queue.is_wanted(self.arrived));
+        let looks = is_wanted || self.read_ahead > 0;
         self.read_ahead = self.read_ahead.saturating_sub(1);
         if self.is_broken {
             if is_wanted {
@@ -53,7 +59,6 @@ impl Receiver {
             }
             return Ok(false);
         }
-        let looks = is_wanted || self.read_ahead > 0;
         let outcome = match queue.is_direct() {
             true => self.test_and_post(queue, transport, id, looks),
             false if looks => self.copy(queue, transport, id),

@@ -279,6 +279,17 @@ fn a_doorbell_that_overtakes_its_request_still_counts() {
 }
 
 #[test]
+fn receives_that_no_kernel_waits_for_complete_when_the_proxy_reads_ahead() {
+    let mut rig = Rig::new(64);
+    let read_ahead = |rig: &mut Rig| rig.endpoints.read_ahead(&mut rig.router, &|_| {}).unwrap();
+    assert!(!read_ahead(&mut rig));
+    rig.nic().completes = true;
+    assert_eq!(rig.turns(rig.controls.len()).1, 0, "a look in vain left a queue busy");
+    assert!(read_ahead(&mut rig));
+    assert!(rig.controls.iter().skip(1).step_by(2).all(|it| it.completed() == DEPTH - 1));
+}
+
+#[test]
 fn a_broken_link_loses_its_peer_only_if_a_kernel_waits_on_it() {
     let mut rig = Rig::new(16);
     rig.nic().completes = true;

@@ -26,6 +26,8 @@ const SLEEP_DIVISOR: u32 = 32;
 const ALERT_SLEEP_DIVISOR: u32 = 256;
 /// Long enough for an idle thread to take well under 1% of a core.
 const LONGEST_SLEEP: Duration = Duration::from_millis(16);
+/// How often it tests the receives that no kernel waits for, well within [`exit::LONGEST_WAIT`].
+const READ_AHEAD_INTERVAL: Duration = Duration::from_millis(10);
 /// Reading the clock takes as long as an idle turn, so it is read this rarely.
 const TURNS_PER_CHECK: usize = 16;
 
@@ -58,16 +60,23 @@ impl Worker {
 
     fn serve(&mut self) -> Result<()> {
         let (mut last_work, mut idle_time) = (Instant::now(), Duration::ZERO);
+        let mut next_read_ahead = last_work;
         while !self.shared.must_stop.load(Ordering::SeqCst) && !self.status.is_failed() {
             let mut moved = self.open_links()?;
             for _ in 0..if idle_time > BUSY { 1 } else { TURNS_PER_CHECK } {
                 moved |= self.turn()?;
             }
+            let now = Instant::now();
+            if now >= next_read_ahead {
+                next_read_ahead = now + READ_AHEAD_INTERVAL;
+                let on_lost = |peer| self.status.mark_unreachable(peer);
+                moved |= self.endpoints.read_ahead(&mut self.router, &on_lost)?;
+            }
             if moved {
-                (last_work, idle_time) = (Instant::now(), Duration::ZERO);
+                (last_work, idle_time) = (now, Duration::ZERO);
                 continue;
             }
-            idle_time = last_work.elapsed();
+            idle_time = now - last_work;
             let awaits_kernel = self.has_own_core && self.has_launches();
             if idle_time > if awaits_kernel { SPIN_FOR_LAUNCHES } else { SPIN } {
                 if self.sleep(idle_time)? {
