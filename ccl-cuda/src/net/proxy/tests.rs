@@ -20,7 +20,6 @@ use crate::kernel::abi::{
 
 /// Nothing reads or writes slots here, so any address serves.
 const POOL: u64 = 0x7f00_0000_0000;
-const SLOT_BYTES: usize = 1024;
 const DEPTH: u32 = MAX_DEPTH as u32;
 /// The number at which the part of it that a request holds wraps.
 const TAGS: u32 = 1 << (64 - REQUEST_ADDRESS_BITS - REQUEST_LENGTH_BITS);
@@ -147,8 +146,10 @@ impl Control {
             credits: self.0.as_ptr() as u64,
             counters: number as u32,
             peer: peer_of(number) as u32,
-            slot_bytes: SLOT_BYTES as u32,
-            depth: MAX_DEPTH as u16,
+            slot_units: 8,
+            messages: 1,
+            span: 1,
+            depth: MAX_DEPTH as u8,
             flags: PROXIED | if number.is_multiple_of(2) { SENDER } else { 0 },
         };
         // SAFETY: every test keeps the control block for as long as it uses the queue.
