@@ -190,7 +190,8 @@ fn force(parent: &Rank, algorithm: Algorithm, allows_ll: bool, seed: u64) {
 
 /// `job` makes the hosts. Each algorithm runs with LL in one shape, and without in the other.
 fn force_each(job: fn(&[usize]) -> GpuJob, first_has_ll: bool) {
-    for (shape, allows_ll) in [(&[2, 2, 2][..], first_has_ll), (&[2, 1], !first_has_ll)] {
+    let even = sized(&[2, 2, 2][..], &[2, 2]);
+    for (shape, allows_ll) in [(even, first_has_ll), (&[2, 1, 1], !first_has_ll)] {
         job(shape).run(|rank| {
             let topology = rank.comm.planner().topology();
             let is_used = |it: &Algorithm| Collective::ALL.iter().any(|c| it.applies(*c, topology));
