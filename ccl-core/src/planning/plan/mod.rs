@@ -142,7 +142,11 @@ impl Planner {
             if !allowed.iter().any(is_fixed) {
                 *allowed = methods(collective, &self.topology, self.gpu);
             }
-            allowed.retain(|it| is_fixed(it) || it.algorithm.reduces_in_subtrees(&self.topology));
+            // A tree across hosts starts at the root's, so its order would depend on the root.
+            let has_subtrees = |it: &Method| {
+                !collective.is_rooted() && it.algorithm.reduces_in_subtrees(&self.topology)
+            };
+            allowed.retain(|it| is_fixed(it) || has_subtrees(it));
         }
         Self { is_reproducible: true, ..self }
     }

@@ -257,7 +257,8 @@ fn every_reproducible_candidate_reduces_by_the_fixed_tree() {
             for data_type in [DataType::F32, DataType::BF16] {
                 let call = Call::new(collective, data_type, Counts::Even(1000));
                 for Candidate { plan: Plan { algorithm, .. }, .. } in planner.candidates(&call) {
-                    let proof = verify(algorithm, collective, 1, &topology).unwrap();
+                    let proof =
+                        verify(algorithm, collective, ranks.len() * 2 / 5, &topology).unwrap();
                     let orders: BTreeSet<_> = (0..).map_while(|block| proof.order(block)).collect();
                     let trees: BTreeSet<_> = orders.iter().map(|order| pairwise(order)).collect();
                     assert_eq!(trees, [fixed_tree(&ranks)].into(), "{algorithm}");

@@ -69,6 +69,9 @@ impl ProgramCache {
             self.launches.clear();
         }
         let plan = planner.plan(call);
+        if plan.blocks == 0 {
+            return Err(too_large(format_args!("needs a link to every rank")));
+        }
         let tables = match self.tables.entry((abi::shape_and_count(call).0, plan.algorithm)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(entry) => {

@@ -15,6 +15,8 @@ const SMALL_CHUNK: usize = 8 << 10;
 const SLOW_NETWORK: u32 = 16_000;
 /// Each link of each stripe takes shared memory, so a rank with more peers gets one stripe.
 const STRIPED_PEERS: u32 = 72;
+/// Not even one stripe has room for more.
+pub(super) const MOST_PEERS: u32 = 400;
 /// A step with more sources reduces them one at a time, about this many times more slowly.
 const FAST_SOURCES: u32 = 8;
 const SLOW_FOLD: u128 = 4;
@@ -129,7 +131,7 @@ pub(crate) struct GpuModel {
 }
 
 impl GpuModel {
-    /// `None` if its messages or scratch cannot be made to fit.
+    /// `None` if its links, messages or scratch cannot be made to fit.
     pub fn new(
         algorithm: Algorithm,
         collective: Collective,
@@ -140,6 +142,9 @@ impl GpuModel {
         if algorithm == Algorithm::Pairwise {
             footprint.near_peers = footprint.near_peers.min(PARTNERS as u32);
             footprint.far_peers = footprint.far_peers.min(PARTNERS as u32);
+        }
+        if footprint.near_peers + footprint.far_peers > MOST_PEERS {
+            return None;
         }
         let is_pipelined = phases::flow(algorithm, collective, topology) == Flow::Pipelined;
         let list =

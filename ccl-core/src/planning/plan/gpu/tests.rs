@@ -138,6 +138,18 @@ fn every_candidate_fits_the_queues() {
 }
 
 #[test]
+fn an_all_to_all_among_many_ranks_holds_few_links_at_once() {
+    for bytes in [8, 4096, 1 << 20] {
+        let planner = rdma(model::MOST_PEERS as usize / 8 + 1, 8);
+        let plan = planner.plan(&call(Collective::AllToAll, bytes));
+        let schedule = plan.algorithm.schedule(Collective::AllToAll, 0, planner.topology(), 5);
+        for pass in passes(plan.algorithm, &schedule.unwrap(), 5) {
+            assert!(pass.iter().flatten().flatten().count() <= 2 * PARTNERS, "{plan:?}");
+        }
+    }
+}
+
+#[test]
 fn a_small_all_reduce_among_a_few_hosts_crosses_the_network_once() {
     for (hosts, per_host) in [(2, 1), (2, 2), (2, 4), (4, 2), (8, 1), (4, 8)] {
         let plan = rdma(hosts, per_host).plan(&call(Collective::AllReduce, 128));
