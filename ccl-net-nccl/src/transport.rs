@@ -179,7 +179,7 @@ unsafe impl Transport for NetTransport {
         let listeners = self.listeners_at(address);
         let (listeners, _) = listeners.ok_or_else(|| Error::garbled(peer, "an address"))?;
         // Both ends take the same rail, and the ranks of a host take different ones.
-        let device = self.devices.for_channel(self.rank.min(peer), channel);
+        let device = self.devices.for_link(self.rank, peer, channel);
         let (mut offer, id) = (Offer { channel: channel.into(), handle: [0; _] }, self.links.len());
         let route = (peer, device.index);
         let mut link = Link::new(self.plugin, route, self.max_message, &mut offer.handle)?;

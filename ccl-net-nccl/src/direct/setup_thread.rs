@@ -166,8 +166,8 @@ impl SetupThread {
             return None;
         }
         self.regions += 1;
-        let device = |channel| self.devices.for_channel(self.rank, channel);
-        let links = self.entries.iter().map(|(key, entry)| (&*entry.link, device(key.1)));
+        let device = |(peer, channel)| self.devices.for_link(self.rank, peer, channel);
+        let links = self.entries.iter().map(|(key, entry)| (&*entry.link, device(*key)));
         Some(self.registry.add(self.regions, memory, links))
     }
 
@@ -180,9 +180,10 @@ impl SetupThread {
         let mut entry = Entry { link, stage, connector: None, peer_has_opened: false };
         let listened = match self.disconnections.get(&peer) {
             Some(disconnection) => Err(disconnection.clone()),
-            None => {
-                Connector::listen(self.devices.plugin, self.devices.for_channel(self.rank, channel))
-            }
+            None => Connector::listen(
+                self.devices.plugin,
+                self.devices.for_link(self.rank, peer, channel),
+            ),
         };
         match listened {
             Ok((connector, handle)) => {
@@ -262,7 +263,7 @@ impl SetupThread {
     fn advance(&mut self, key @ (peer, channel): LinkKey) {
         let Some(entry) = self.entries.get_mut(&key) else { return };
         if let (Stage::Connecting, Some(connector)) = (entry.stage, &mut entry.connector) {
-            let device = self.devices.for_channel(self.rank, channel);
+            let device = self.devices.for_link(self.rank, peer, channel);
             let install = |comms| self.registry.install(&entry.link, comms, device);
             let comms = connector.poll().map_err(|it| attribute_to_peer(peer, None, it));
             match comms.and_then(|comms| comms.map(install).transpose()) {
