@@ -64,7 +64,6 @@ pub struct DirectLinks {
     links: Vec<Claimed>,
     /// The links that may have sends in flight.
     sending: Vec<LinkId>,
-    has_failed: bool,
 }
 
 impl DirectLinks {
@@ -88,7 +87,6 @@ impl DirectLinks {
             running: None,
             links: Vec::new(),
             sending: Vec::new(),
-            has_failed: false,
         })
     }
 
@@ -154,12 +152,7 @@ impl DirectLinks {
         action: impl FnOnce(&mut Link) -> Result<T>,
     ) -> Result<T> {
         let Some(mut link) = self.links[link].link.try_lock() else { return Ok(T::default()) };
-        let result = action(&mut link);
-        match &result {
-            Ok(outcome) => self.has_moved |= *outcome != T::default(),
-            Err(_) => self.has_failed = true,
-        }
-        result
+        action(&mut link).inspect(|outcome| self.has_moved |= *outcome != T::default())
     }
 
     pub fn is_ready(&mut self, link: LinkId) -> Result<bool> {
@@ -225,7 +218,6 @@ impl DirectLinks {
 
     /// Closes the connections on this thread, since the set-up thread may be blocked.
     pub fn cancel(&mut self) {
-        self.has_failed = true;
         if let Some(running) = self.running.as_ref().filter(|it| it.process == process::id()) {
             running.send(Command::Abort);
             self.links.iter().for_each(|claimed| claimed.link.close());
@@ -240,7 +232,8 @@ impl Drop for DirectLinks {
         if running.process != process::id() {
             return mem::forget((running, self.registry.clone()));
         }
-        running.send(if self.has_failed { Command::Abort } else { Command::Close });
+        // One link's error is no reason to abort the others. After `cancel`, this waits for nothing.
+        running.send(Command::Close);
         _ = running.thread.join();
     }
 }
