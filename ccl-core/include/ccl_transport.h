@@ -227,12 +227,13 @@ typedef struct ccl_transport_table {
      * the peer never connects its end. Without this function, a link is ready at once. */
     ccl_transport_status (*is_ready)(void *self, size_t link, ccl_transport_error *);
     /* Starts to send from 1 to `max_message` bytes. Pending means that nothing was posted, as when
-     * the peer has not posted a receive. Once it is done, the message waits for nothing that ccl at
-     * the peer has still to post. */
+     * the peer has not posted a receive. Once it is done, the send may still need the peer to post
+     * one, so ccl goes on testing it, for a bounded time, before `close` or `exit`. */
     ccl_transport_status (*post_send)(void *self, size_t link, const void *data, size_t len,
                                       ccl_transport_error *);
     /* Offers room for one message. Pending means that nothing was posted. A longer message fails
-     * the link. Receives may still be posted at `close`. */
+     * the link, with CCL_TRANSPORT_MISMATCH if the transport can tell. Receives may still be posted
+     * at `close`. */
     ccl_transport_status (*post_receive)(void *self, size_t link, void *data, size_t capacity,
                                          ccl_transport_error *);
     /* Done once the oldest posted send has completed, which ends it. Its memory is then free, and

@@ -383,7 +383,7 @@ fn impossible_answers_of_a_plugin_become_errors() {
     let _alone = ALONE.lock();
     for (fault, cause) in [
         (Fault::TinyLimit, "in-memory.so limits direct messages to 64 bytes"),
-        (Fault::ReportsTooMuch, "bytes, which is none or more than its capacity"),
+        (Fault::ReportsTooMuch, "bytes met a receive of"),
         (Fault::ReportsNothing, "in-memory.so completed a receive with 0 bytes"),
     ] {
         expect_failure(behind_the_table, fault, "sizes", cause);

@@ -25,6 +25,17 @@ pub fn attribute_to_peer(peer: usize, disconnection: Option<&Error>, failure: Er
     }
 }
 
+/// Keeps a receive that was too short for its message from being taken for a lost link.
+#[cold]
+pub fn attribute_mismatch(peer: usize, failure: &mut Error) {
+    if failure.kind() == ErrorKind::Mismatch && failure.peer().is_none() {
+        let cause = failure.problem();
+        let problem = format_args!("a message from rank {peer} did not fit its receive: {cause}");
+        let remedy = "make the same calls, with the same counts, on all ranks";
+        *failure = Error::new(ErrorKind::Mismatch, problem, remedy).with_peer(peer);
+    }
+}
+
 pub fn socket_error(cause: impl Into<io::Error>) -> Error {
     let action = "use a socket, timer or thread in the adapter for NCCL plugins";
     system_error_with(action, cause, "check NCCL_SOCKET_IFNAME")

@@ -172,6 +172,7 @@ fn check(origin: &str, function: &str, status: Option<Status>) -> Result<()> {
 
 #[cold]
 fn failure(origin: &str, function: &str, status: Option<Status>) -> Error {
+    const INVALID_USAGE: Status = 5;
     const STATUSES: [&str; 7] =
         ["no", "a CUDA", "a system", "an internal", "an argument", "a usage", "a remote"];
     let Some(status) = status else {
@@ -179,11 +180,13 @@ fn failure(origin: &str, function: &str, status: Option<Status>) -> Error {
     };
     let class = STATUSES.get(status as usize).unwrap_or(&"an unknown");
     let warnings: String = logger::take_warnings().iter().map(|line| format!(": {line}")).collect();
-    unavailable(
-        origin,
-        format_args!("had {class} error ({status}) in `{function}`{warnings}"),
-        REMEDY,
-    )
+    let problem = format_args!("had {class} error ({status}) in `{function}`{warnings}");
+    let error = unavailable(origin, problem, REMEDY);
+    // This is how NCCL's socket plugin reports a message that is longer than its receive.
+    if (function, status) == ("test", INVALID_USAGE) {
+        return Error::new(ErrorKind::Mismatch, error.problem(), error.remedy());
+    }
+    error
 }
 
 fn unavailable(origin: &str, problem: impl Display, remedy: &str) -> Error {

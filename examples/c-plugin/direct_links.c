@@ -128,7 +128,7 @@ static ccl_transport_status failed(const struct direct_link *direct, ccl_transpo
     ccl_transport_status status = lost((struct link *)direct->link, error);
     if (!direct->has_overflowed) return status;
     snprintf(error->problem, sizeof error->problem, "rank %d overflowed a receive", error->peer);
-    return CCL_TRANSPORT_PROTOCOL_ERROR;
+    return CCL_TRANSPORT_MISMATCH;
 }
 
 /* This visits every link. With thousands of them, keep a list of the busy ones. */

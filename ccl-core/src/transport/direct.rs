@@ -28,6 +28,19 @@ impl Direct {
     }
 }
 
+impl Error {
+    /// For either end of a direct link to `peer`, on which a message of `len` bytes has met a
+    /// receive of only `capacity`.
+    #[cold]
+    pub fn overflow(peer: usize, len: usize, capacity: usize) -> Self {
+        let problem = format_args!(
+            "on the link to rank {peer}, a message of {len} bytes met a receive of {capacity}"
+        );
+        let remedy = "make the same calls, with the same counts, on all ranks";
+        Self::new(ErrorKind::Mismatch, problem, remedy).with_peer(peer)
+    }
+}
+
 #[cold]
 pub(super) fn unsupported(transport: &str) -> Error {
     let problem = format_args!("the transport {transport} has no direct links");

@@ -180,8 +180,8 @@ pub unsafe trait Transport: Send {
     }
 
     /// Starts to send `len` bytes, which are more than 0. `false` means not yet, as when the peer
-    /// has not posted a receive. After `true`, the message waits for nothing that the peer's
-    /// caller has still to post.
+    /// has not posted a receive. After `true`, the send may still need the peer to post one, so
+    /// the caller keeps the transport until the send has completed.
     ///
     /// # Safety
     ///
@@ -194,7 +194,8 @@ pub unsafe trait Transport: Send {
     }
 
     /// Offers room for one message of up to `capacity` bytes. `false` means not yet. A longer
-    /// message fails the link. Receives may still be posted when the transport is dropped.
+    /// message fails the link, with [`Error::overflow`](crate::Error::overflow) if the transport can
+    /// tell. Receives may still be posted when the transport is dropped.
     ///
     /// # Safety
     ///

@@ -136,7 +136,10 @@ impl Connection {
 
     /// Whether a completion is a success that the link should act on.
     pub(super) fn accepts(&mut self, completion: &Completion) -> bool {
-        let violated = self.failure.as_ref().is_some_and(|f| f.kind() == ErrorKind::Protocol);
+        let violated = self
+            .failure
+            .as_ref()
+            .is_some_and(|it| matches!(it.kind(), ErrorKind::Protocol | ErrorKind::Mismatch));
         if self.pair.is_none() || violated {
             return false;
         }
@@ -217,6 +220,11 @@ impl Connection {
                 .with_peer(*peer)
             })
         });
+    }
+
+    #[cold]
+    pub(super) fn record_overflow(&mut self, len: usize, capacity: u32) {
+        self.failure = Some(Error::overflow(self.route.peer, len, capacity as usize));
     }
 
     #[cold]

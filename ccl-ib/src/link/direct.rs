@@ -237,9 +237,9 @@ impl DirectLink {
 
     fn finish_send(&mut self) {
         match self.sends.overlong {
-            Some((len, capacity)) if self.sends.completed + 1 == self.sends.posted => self
-                .connection
-                .record_violation(format_args!("offered {capacity} bytes for a message of {len}")),
+            Some((len, capacity)) if self.sends.completed + 1 == self.sends.posted => {
+                self.connection.record_overflow(len, capacity)
+            }
             _ => self.sends.completed += 1,
         }
     }
@@ -262,9 +262,10 @@ impl DirectLink {
         let slot = self.receives.arrived % DEPTH;
         let Receive { offer: Offer { address, capacity, key }, needs_flush, .. } =
             self.receives.slots[slot];
-        if !(1..=capacity).contains(&len) {
-            let violation = format_args!("sent {len} bytes to a receive of {capacity}");
-            return self.connection.record_violation(violation);
+        if len == 0 {
+            return self.connection.record_violation("sent an empty message");
+        } else if len > capacity {
+            return self.connection.record_overflow(len as usize, capacity);
         }
         self.receives.arrived += 1;
         if !needs_flush {

@@ -9,7 +9,7 @@ use ccl_core::transport::{DIRECT_DEPTH, Region};
 use ccl_core::{Error, Result};
 
 use crate::comm::{Comm, MemoryHandle, Request};
-use crate::errors::{DRAIN_TIMEOUT, LONGEST_POLL};
+use crate::errors::{DRAIN_TIMEOUT, LONGEST_POLL, attribute_mismatch};
 
 /// Plugins must take 32 requests on a connection.
 pub const MAX_REQUESTS: usize = 2 * DIRECT_DEPTH;
@@ -178,12 +178,19 @@ impl Queue {
     /// Tests the oldest receive that has not arrived, and starts its flush if it now has.
     #[inline]
     fn test_arrival(&mut self, peer: usize) -> bool {
-        let Some(len) = self.test_transfer(self.arrived) else { return false };
-        let receive = &mut self.transfers[self.arrived];
-        let Some(len) = usize::try_from(len).ok().filter(|len| *len <= receive.len) else {
-            self.failure = Some(Error::garbled(peer, "a message that fits its receive"));
+        let Some(len) = self.test_transfer(self.arrived) else {
+            self.failure.iter_mut().for_each(|failure| attribute_mismatch(peer, failure));
             return false;
         };
+        let receive = &mut self.transfers[self.arrived];
+        let Ok(len) = usize::try_from(len) else {
+            self.failure = Some(Error::garbled(peer, "a message with a length"));
+            return false;
+        };
+        if len > receive.len {
+            self.failure = Some(Error::overflow(peer, len, receive.len));
+            return false;
+        }
         receive.len = len;
         let region = &self.regions[receive.region];
         if region.needs_flush && len > 0 {

@@ -29,7 +29,7 @@ struct End {
 impl End {
     fn unregistered(rank: usize) -> Self {
         let catalog = Catalog::load(&Settings::from_env().unwrap()).unwrap();
-        let identity = Identity::new(rank, 2, [rank as u8; 16], [7; 16]);
+        let identity = Identity::new(rank, 3, [rank as u8; 16], [7; 16]);
         let transport = catalog.open("nccl-net", &identity).unwrap();
         Self { transport, registration: None, pool: vec![0; DIRECT_DEPTH * SLOT], rank }
     }
@@ -209,7 +209,7 @@ fn a_link_opens_while_the_peer_does_nothing() {
     with_options("").run(|_| {
         let [mut a, mut b] = [0, 1].map(End::new);
         let link = a.open(0, &b);
-        assert_eq!([count(c"listens"), count(c"listens_on_device_1")], [2, 1]);
+        assert_eq!([count(c"listens"), count(c"listens_on_device_1")], [2, 0]);
         assert_eq!(count(c"memory_handles"), 4);
         a.post_send(link, 0, SHORT).unwrap();
         a.finish_send(link);
@@ -221,6 +221,9 @@ fn a_link_opens_while_the_peer_does_nothing() {
         b.post_receive(link, 0, SLOT);
         b.expect_message(link, 0, SHORT);
         assert_eq!([count(c"listens"), count(c"memory_handles")], [2, 4]);
+        // Both ends of the next channel take the next device.
+        b.open(1, &a);
+        assert_eq!([count(c"listens"), count(c"listens_on_device_1")], [4, 2]);
     });
 }
 
@@ -259,6 +262,21 @@ fn posted_receives_are_completed_before_their_connections_close() {
             let left = [c"abandoned_requests", c"connections", c"memory_handles"].map(count);
             assert_eq!(left, [0; 3]);
         }
+    });
+}
+
+#[test]
+fn links_still_close_gracefully_after_another_peer_has_left() {
+    with_options("").run(|_| {
+        let ([mut a, mut b], third) = (pair(), End::new(2));
+        let link = a.transport.connect_direct(2, 0, &third.transport.address()).unwrap();
+        a.wait(|it| Ok(it.is_ready(link)?.then_some(()))).unwrap();
+        drop(third);
+        assert_eq!(a.wait(|it| it.test_receive(link)).unwrap_err().peer(), Some(2));
+        a.post_receive(0, 0, SLOT);
+        b.post_receive(0, 0, SLOT);
+        drop([a, b]);
+        assert_eq!([c"abandoned_requests", c"connections"].map(count), [0; 2]);
     });
 }
 
@@ -319,7 +337,9 @@ fn a_message_that_is_too_long_fails_the_link() {
         b.post_receive(0, 0, SHORT - 1);
         a.post_send(0, 0, SHORT).unwrap();
         a.finish_send(0);
-        assert!(b.expect_loss(0).problem().contains("message truncated"));
+        let error = b.wait(|it| it.test_receive(0)).unwrap_err();
+        assert_eq!((error.kind(), error.peer()), (ErrorKind::Mismatch, Some(0)));
+        assert!(error.problem().contains("message truncated"), "{error}");
         assert_eq!(b.pool[SHORT - 1], 0);
     });
 }

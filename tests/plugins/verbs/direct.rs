@@ -86,7 +86,7 @@ fn a_message_that_is_too_long_fails_both_ends_and_writes_nothing() {
         until([&mut receiver], |[receiver]| receiver.transport.test_receive(back).err()),
     ];
     for (rank, error) in errors.iter().enumerate() {
-        assert_eq!((error.kind(), error.peer()), (ErrorKind::Protocol, Some(1 - rank)));
+        assert_eq!((error.kind(), error.peer()), (ErrorKind::Mismatch, Some(1 - rank)));
         assert!(["100", "101"].iter().all(|len| error.problem().contains(len)), "{error}");
     }
     assert!(*receiver.slot(0) == [0; CHUNK]);

@@ -5,6 +5,7 @@ use crate::transport::{DIRECT_DEPTH, LinkId};
 pub(super) struct DirectLink {
     /// The plugin's own number for it.
     pub id: LinkId,
+    pub peer: usize,
     pub max_message: usize,
     /// Sends that are posted and not yet ended.
     pub sends: usize,
@@ -12,15 +13,17 @@ pub(super) struct DirectLink {
     capacities: [usize; DIRECT_DEPTH],
     oldest: usize,
     pub receives: usize,
-    /// A length that the plugin reported for a receive that could not have it. This ends the link.
-    pub impossible_length: Option<usize>,
+    /// A length that the plugin reported for a receive that could not have it, and that receive's
+    /// capacity. This ends the link.
+    pub impossible_length: Option<(usize, usize)>,
 }
 
 impl DirectLink {
-    pub fn new(id: LinkId, max_message: usize) -> Self {
+    pub fn new(id: LinkId, peer: usize, max_message: usize) -> Self {
         let capacities = [0; DIRECT_DEPTH];
         Self {
             id,
+            peer,
             max_message,
             sends: 0,
             capacities,
@@ -40,7 +43,7 @@ impl DirectLink {
     #[inline]
     pub fn end_receive(&mut self, len: usize) {
         if len == 0 || len > self.capacities[self.oldest] {
-            self.impossible_length = Some(len);
+            self.impossible_length = Some((len, self.capacities[self.oldest]));
         }
         self.oldest = (self.oldest + 1) % DIRECT_DEPTH;
         self.receives -= 1;

@@ -246,9 +246,8 @@ impl Foreign {
         match link.impossible_length {
             _ if self.is_cancelled => Err(self.plugin.cancelled()),
             None => Ok(link),
-            Some(len) => Err(self.plugin.misbehaved(format_args!(
-                "completed a receive with {len} bytes, which is none or more than its capacity"
-            ))),
+            Some((0, _)) => Err(self.plugin.misbehaved("completed a receive with 0 bytes")),
+            Some((len, capacity)) => Err(Error::overflow(link.peer, len, capacity)),
         }
     }
 }
@@ -410,7 +409,7 @@ unsafe impl Transport for Foreign {
         }
         let connect = ("connect_direct", checked(self.plugin.table.connect_direct));
         let id = self.open_link(connect, peer, channel, address)?;
-        self.direct_links.push(DirectLink::new(id, max_message));
+        self.direct_links.push(DirectLink::new(id, peer, max_message));
         Ok(!(self.direct_links.len() - 1))
     }
 
