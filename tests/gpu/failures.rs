@@ -315,7 +315,7 @@ fn send_and_leave(rank: Rank, start: Start, leave: fn(Rank)) {
     batch.run(&rank);
     batch.load();
     if rank.rank == 1 && rank.comm.transport_to(0) == Some("nccl-net") {
-        // That is longer than a rank that leaves waits for its sends.
+        // That is longer than a rank that leaves waits without a warning.
         thread::sleep(Duration::from_millis(1500));
     }
     let graph = start.enqueue(&rank, &one_way).unwrap();

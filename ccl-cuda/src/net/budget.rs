@@ -6,11 +6,15 @@
 
 use ccl_core::plan::gpu::{QUEUES, SHARED_SLOTS};
 
+use crate::kernel::Purpose;
 use crate::kernel::abi::{HEADER_BYTES, MAX_DEPTH};
 
 /// The slots that queues may own. A transport that copies has buffers of its own, so needs fewer.
 const OWNED_SLOTS: usize = 160;
 const OWNED_SLOTS_IF_COPIED: usize = 64;
+/// The most of them that is reserved for each purpose's first queues, in percent. It serves seven
+/// peers.
+const RESERVED_PERCENT: usize = 35;
 
 /// The slots of queue number `queue` of a link. Small calls and trees use only the first two.
 pub fn depth(queue: usize) -> usize {
@@ -23,17 +27,23 @@ pub struct Budget {
     stride: usize,
     owned: usize,
     taken: usize,
+    /// What is still reserved for first queues: those of schedules, and those of messages.
+    reserved: [usize; 2],
     shared: usize,
 }
 
 impl Budget {
-    /// For queues to `peers` ranks. With `always_shares`, some will not ask for slots of their own.
-    pub fn new(slot_bytes: usize, peers: usize, is_direct: bool, always_shares: bool) -> Self {
+    /// For queues to `peers` ranks, of which `direct_peers` have direct links. With
+    /// `always_shares`, some will not ask for slots of their own.
+    pub fn new(slot_bytes: usize, peers: usize, direct_peers: usize, always_shares: bool) -> Self {
         // Each direction has queues for collectives, and as many for sends and receives.
         let all = peers * 4 * (0..QUEUES).map(depth).sum::<usize>();
-        let owned = all.min(if is_direct { OWNED_SLOTS } else { OWNED_SLOTS_IF_COPIED });
+        let owned =
+            all.min(if direct_peers == peers { OWNED_SLOTS } else { OWNED_SLOTS_IF_COPIED });
         let shared = if owned < all || always_shares { SHARED_SLOTS } else { 0 };
-        Self { stride: HEADER_BYTES + slot_bytes, owned, taken: 0, shared }
+        // On a direct link, a small send ends before its receive starts only if its queue owns slots.
+        let reserved = [(2 * direct_peers * depth(0)).min(owned * RESERVED_PERCENT / 100); 2];
+        Self { stride: HEADER_BYTES + slot_bytes, owned, taken: 0, reserved, shared }
     }
 
     pub fn bytes(&self) -> usize {
@@ -45,12 +55,21 @@ impl Budget {
         self.owned * self.stride
     }
 
-    /// Where the slots of a link's queue number `queue` start, if it gets its own.
-    pub fn take(&mut self, queue: usize) -> Option<usize> {
+    /// Where the slots of a queue for `purpose` start, if it gets its own.
+    pub fn take(&mut self, purpose: Purpose) -> Option<usize> {
+        let (Purpose::Schedules(queue) | Purpose::Messages(queue)) = purpose;
+        let mut reserved = self.reserved;
+        if queue == 0 {
+            let own = &mut reserved[usize::from(matches!(purpose, Purpose::Messages(_)))];
+            *own = own.saturating_sub(depth(queue));
+        }
         // Small calls gain the most from posted receives, so part of the room is kept for them.
         let room = if queue == 0 || self.shared == 0 { self.owned } else { self.owned * 3 / 5 };
-        let start = self.taken;
-        self.taken = Some(start + depth(queue)).filter(|end| *end <= room)?;
+        let (start, end) = (self.taken, self.taken + depth(queue));
+        if end > room || end + reserved[0] + reserved[1] > self.owned {
+            return None;
+        }
+        (self.taken, self.reserved) = (end, reserved);
         Some(start * self.stride)
     }
 }
@@ -69,7 +88,8 @@ mod tests {
         assert!(slot_bytes >= 128 << 10);
         for ranks in [16, 24, 64, 72, 256, 1024, 4096] {
             for local_ranks in [1, 4, 8] {
-                let mut budget = Budget::new(slot_bytes, ranks - local_ranks, true, false);
+                let peers = ranks - local_ranks;
+                let mut budget = Budget::new(slot_bytes, peers, peers, false);
                 let params =
                     LayoutParams { ranks, local_ranks, blocks: 64, class: LinkClass::NvLink };
                 let memory = budget.bytes() + BufferLayout::new(params).bytes() + Workspace::BYTES;
@@ -79,7 +99,7 @@ mod tests {
                 let mut ends = Vec::new();
                 for _ in 0..2 * ranks {
                     let mut posted = |queue| {
-                        let start = budget.take(queue);
+                        let start = budget.take(Purpose::Schedules(queue));
                         ends.extend(start.map(|it| (it, it + depth(queue) * budget.stride)));
                         start.map_or(1, |_| depth(queue))
                     };
@@ -93,8 +113,32 @@ mod tests {
 
     #[test]
     fn a_small_job_has_slots_for_all_its_queues_and_no_more() {
-        let mut budget = Budget::new(512 << 10, 1, true, false);
-        assert!((0..4 * QUEUES).all(|queue| budget.take(queue % QUEUES).is_some()));
+        let mut budget = Budget::new(512 << 10, 1, 1, false);
+        for purpose in (0..QUEUES).rev().flat_map(|it| PURPOSES.map(|purpose| purpose(it))) {
+            assert_eq!(owners(&mut budget, purpose, 1), 2);
+        }
         assert_eq!(budget.bytes(), budget.taken * budget.stride);
+    }
+
+    #[test]
+    fn first_queues_to_seven_peers_own_slots_whatever_was_used_before() {
+        for peers in [2, 3, 4, 6, 7, 8, 63, 4095] {
+            for [last, other] in [PURPOSES, [PURPOSES[1], PURPOSES[0]]] {
+                let mut budget = Budget::new(512 << 10, peers, peers, false);
+                let later = (1..QUEUES).flat_map(|queue| [other(queue), last(queue)]);
+                assert!(later.map(|it| owners(&mut budget, it, peers)).sum::<usize>() >= 12);
+                for purpose in [other(0), last(0)] {
+                    assert!(owners(&mut budget, purpose, peers) >= 2 * peers.min(7), "{peers}");
+                }
+                assert!(budget.taken <= OWNED_SLOTS);
+            }
+        }
+    }
+
+    const PURPOSES: [fn(usize) -> Purpose; 2] = [Purpose::Schedules, Purpose::Messages];
+
+    /// Opens a queue to and from each peer, and counts those that get slots of their own.
+    fn owners(budget: &mut Budget, purpose: Purpose, peers: usize) -> usize {
+        (0..2 * peers).filter_map(|_| budget.take(purpose)).count()
     }
 }

@@ -11,7 +11,7 @@ use ccl_core::{Error, Result, Router};
 
 use super::budget::{Budget, depth};
 use super::pool::Pool;
-use super::proxy::{Doorbells, Proxy, Queue, Threads, UNANNOUNCED_QUEUES};
+use super::proxy::{Doorbells, PendingSends, Proxy, Queue, Threads, UNANNOUNCED_QUEUES};
 use crate::driver::{Device, PinnedMemory, Stream};
 use crate::kernel::abi::link_flag::{EXACT, ON_DEMAND, POLLED, PROXIED, RINGS, SENDER};
 use crate::kernel::abi::{self, DOORBELL_GROUP, QUEUE_ENDS, QueueControl};
@@ -62,6 +62,8 @@ pub struct NetworkQueues {
     open: HashMap<(usize, usize, bool), abi::Link>,
     /// Whether a direct link may still be opening.
     is_opening: bool,
+    /// Whether the user knows that the first queue of a direct link borrows its slots.
+    has_warned: bool,
     slot_bytes: usize,
     cost: LinkCost,
     next_group: usize,
@@ -83,8 +85,8 @@ impl NetworkQueues {
         let slot_bytes = network_slot_bytes(cost.max_message as usize);
         let is_direct = |routers: &[Router], peer: &usize| routers[0].direct(*peer).is_some();
         let budget = |routers: &[Router], peers: &[usize], on_device: bool| {
-            let are_direct = peers.iter().all(|peer| is_direct(routers, peer));
-            Budget::new(slot_bytes, peers.len(), are_direct, on_device && !are_direct)
+            let direct = peers.iter().filter(|peer| is_direct(routers, peer)).count();
+            Budget::new(slot_bytes, peers.len(), direct, on_device && direct < peers.len())
         };
 
         let mut paths = vec![Path::default(); layout.params.ranks];
@@ -120,10 +122,12 @@ impl NetworkQueues {
         let queues = (4 * QUEUES * peers.len()).min(QUEUE_ENDS);
         let control =
             PinnedMemory::new(device, Doorbells::BYTES + queues * size_of::<QueueControl>())?;
+        let pending = PendingSends::new(layout.params.ranks, status.timeout());
         let start = |router| {
             // SAFETY: the memory is zeroed, and outlives the proxy.
             let doorbells = unsafe { Doorbells::new(control.as_ptr()) };
-            let proxy = Proxy::start(router, Arc::clone(status), doorbells, threads.clone())?;
+            let (status, pending) = (Arc::clone(status), Arc::clone(&pending));
+            let proxy = Proxy::start(router, status, doorbells, pending, threads.clone())?;
             Ok(ProxyThread { proxy, queues: 0, next_number: 0 })
         };
         Ok(Self {
@@ -133,6 +137,7 @@ impl NetworkQueues {
             paths,
             open: HashMap::new(),
             is_opening: false,
+            has_warned: false,
             slot_bytes,
             cost,
             next_group: layout.queue_ends().div_ceil(DOORBELL_GROUP),
@@ -187,7 +192,19 @@ impl NetworkQueues {
         let pool = self.pools[usize::from(path.on_device)].as_mut().expect("each peer has a pool");
         // Without a direct link, a transport fills device memory only if it is told the length.
         let may_own = path.is_direct || !path.on_device;
-        let start = may_own.then(|| pool.budget.take(queue)).flatten();
+        let start = may_own.then(|| pool.budget.take(purpose)).flatten();
+        if start.is_none()
+            && queue == 0
+            && path.is_direct
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            log::warn!(
+                "this rank talks to more ranks on other hosts than it can keep receives posted \
+                 for, from rank {peer} on; with those ranks, small sends wait for their receives \
+                 and small calls take a network latency longer; put sends in one group with their \
+                 receives"
+            );
+        }
         let flags = [
             (PROXIED, true),
             (SENDER, sends),

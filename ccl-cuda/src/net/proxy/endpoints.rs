@@ -1,15 +1,18 @@
 //! One thread's queues, and a turn over those that are busy.
 
+use std::mem;
+use std::sync::Arc;
+
 use ccl_core::{Link, Result, Router};
 
 use super::doorbells::ALERT_TURNS;
-use super::exit::Sending;
 use super::receiver::Receiver;
 use super::sender::Sender;
-use super::{Doorbells, Queue, UNANNOUNCED_QUEUES};
+use super::{Doorbells, PendingSends, Queue, UNANNOUNCED_QUEUES};
 
 enum Role {
-    Sender(Sender, Option<Sending>),
+    /// With whether it counts among the [`PendingSends`].
+    Sender(Sender, bool),
     Receiver(Receiver),
 }
 
@@ -31,14 +34,23 @@ impl Endpoint {
         }
     }
 
-    fn poll(&mut self, router: &mut Router, on_lost: &impl Fn(usize)) -> Result<bool> {
+    fn poll(
+        &mut self,
+        router: &mut Router,
+        pending: &PendingSends,
+        on_lost: &impl Fn(usize),
+    ) -> Result<bool> {
         let (queue, transport, id) = (&self.queue, router.transport(self.link), self.link.id);
         match &mut self.role {
-            Role::Sender(sender, sending) => {
+            Role::Sender(sender, is_pending) => {
                 // This comes first, since the kernel may end as soon as the send is posted.
-                sending.get_or_insert_with(Sending::new);
+                if queue.is_direct() && !mem::replace(is_pending, true) {
+                    pending.add(queue.peer());
+                }
                 let moved = sender.poll(queue, transport, id)?;
-                sending.take_if(|_| !sender.is_sending());
+                if !sender.is_sending() && mem::take(is_pending) {
+                    pending.remove(queue.peer());
+                }
                 Ok(moved)
             }
             Role::Receiver(receiver) => receiver.poll(queue, transport, id, on_lost),
@@ -53,6 +65,7 @@ pub(super) struct Endpoints {
     /// Those that keep receives posted between calls. The pool's size bounds their number.
     posting_ahead: Vec<usize>,
     doorbells: Doorbells,
+    pending: Arc<PendingSends>,
     /// One idle queue is looked at in each turn, in case its doorbell was missed.
     next_idle: usize,
     /// How often a queue was looked at.
@@ -61,12 +74,13 @@ pub(super) struct Endpoints {
 }
 
 impl Endpoints {
-    pub fn new(doorbells: Doorbells) -> Self {
+    pub fn new(doorbells: Doorbells, pending: Arc<PendingSends>) -> Self {
         Self {
             all: Vec::new(),
             active: Vec::new(),
             posting_ahead: Vec::new(),
             doorbells,
+            pending,
             next_idle: 0,
             #[cfg(test)]
             visits: 0,
@@ -80,7 +94,7 @@ impl Endpoints {
     pub fn add(&mut self, queue: Queue, link: Link) {
         let index = self.all.len();
         let role = match queue.sends() {
-            true => Role::Sender(Sender::default(), None),
+            true => Role::Sender(Sender::default(), false),
             false => Role::Receiver(Receiver::default()),
         };
         if index >= UNANNOUNCED_QUEUES {
@@ -100,8 +114,9 @@ impl Endpoints {
     }
 
     /// Whether a transport still needs this process for a message.
+    #[cfg(test)]
     pub fn is_sending(&self) -> bool {
-        self.all.iter().any(|it| matches!(&it.role, Role::Sender(_, Some(_))))
+        self.pending.peer().is_some()
     }
 
     /// Tests the receives that no kernel waits for yet, and says whether any has completed. Some
@@ -113,7 +128,7 @@ impl Endpoints {
             if let Role::Receiver(receiver) = &mut endpoint.role {
                 receiver.read_ahead_once();
             }
-            moved |= endpoint.poll(router, on_lost)?;
+            moved |= endpoint.poll(router, &self.pending, on_lost)?;
         }
         Ok(moved)
     }
@@ -146,7 +161,7 @@ impl Endpoints {
             }
             let endpoint = &mut all[index];
             if endpoint.is_busy() {
-                moved |= endpoint.poll(router, on_lost)?;
+                moved |= endpoint.poll(router, &self.pending, on_lost)?;
                 endpoint.turns = ALERT_TURNS;
             }
         }
@@ -156,5 +171,14 @@ impl Endpoints {
         });
         router.progress()?;
         Ok(moved)
+    }
+}
+
+/// A proxy that has failed sends no more, so nothing need wait for it.
+impl Drop for Endpoints {
+    fn drop(&mut self) {
+        for endpoint in self.all.iter().filter(|it| matches!(it.role, Role::Sender(_, true))) {
+            self.pending.remove(endpoint.queue.peer());
+        }
     }
 }

@@ -22,14 +22,16 @@ use ccl_core::{Result, Router};
 use ccl_socket::system_error;
 pub use doorbells::{Doorbells, UNANNOUNCED_QUEUES};
 use endpoints::Endpoints;
+pub use exit::PendingSends;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 pub use queue::Queue;
 use worker::Worker;
 
 use crate::kernel::Status;
 
-/// One rank's proxy thread, which ends when this is dropped.
+/// One rank's proxy thread, which ends when this is dropped and its sends have completed.
 pub struct Proxy {
+    pending: Arc<PendingSends>,
     shared: Arc<Shared>,
     /// It returns the router, so that a failure closes no link before peers know its cause.
     thread: Option<JoinHandle<Router>>,
@@ -61,9 +63,9 @@ impl Proxy {
         router: Router,
         status: Arc<Status>,
         doorbells: Doorbells,
+        pending: Arc<PendingSends>,
         threads: Threads,
     ) -> Result<Self> {
-        exit::install();
         let wakeup = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let shared = Arc::new(Shared {
             requests: Mutex::default(),
@@ -77,7 +79,7 @@ impl Proxy {
             router,
             status,
             shared: Arc::clone(&shared),
-            endpoints: Endpoints::new(doorbells),
+            endpoints: Endpoints::new(doorbells, Arc::clone(&pending)),
             opening: Vec::new(),
             has_own_core: threads.have_own_cores,
         };
@@ -86,6 +88,7 @@ impl Proxy {
             worker.run()
         });
         Ok(Self {
+            pending,
             shared,
             thread: Some(thread.map_err(|cause| system_error("start a proxy thread", cause))?),
         })
@@ -117,6 +120,7 @@ impl Proxy {
 
 impl Drop for Proxy {
     fn drop(&mut self) {
+        self.pending.wait();
         self.shared.must_stop.store(true, Ordering::SeqCst);
         self.wake();
         self.thread.take().map(JoinHandle::join);

@@ -10,7 +10,8 @@ use super::Queue;
 pub(super) struct Sender {
     posted: u32,
     completed: u32,
-    /// On a direct link this is `posted`. On another, the messages that have been flushed.
+    /// On a direct link this is `posted`, and a drop or `exit` waits for the rest. On another,
+    /// the messages that have been flushed.
     handed_over: u32,
 }
 

@@ -11,7 +11,7 @@ use ccl_core::{Error, ErrorKind, Exchange, Result, Router, Signature};
 
 use super::doorbells::ALERT_TURNS;
 use super::endpoints::Endpoints;
-use super::{Doorbells, Queue, UNANNOUNCED_QUEUES};
+use super::{Doorbells, PendingSends, Queue, UNANNOUNCED_QUEUES};
 use crate::kernel::abi::link_flag::{PROXIED, SENDER};
 use crate::kernel::abi::{
     self, DOORBELL_GROUP, HEADER_BYTES, MAX_DEPTH, QUEUE_ENDS, QueueControl, REQUEST_ADDRESS_BITS,
@@ -185,7 +185,8 @@ impl Rig {
             Router::connect(vec![transport], &identity, &mut Echo(peers + 1)).unwrap();
         let doorbells: Vec<_> = (0..Doorbells::BYTES / 4).map(|_| AtomicU32::new(0)).collect();
         // SAFETY: the words are atomic, and are dropped after the endpoints.
-        let mut endpoints = Endpoints::new(unsafe { Doorbells::new(doorbells.as_ptr() as _) });
+        let words = unsafe { Doorbells::new(doorbells.as_ptr() as _) };
+        let mut endpoints = Endpoints::new(words, PendingSends::new(peers + 1, None));
         let controls: Vec<_> = (0..2 * peers).map(|_| Control::new()).collect();
         let mut kernel = Vec::new();
         for (number, control) in controls.iter().enumerate() {

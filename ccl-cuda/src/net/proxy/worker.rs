@@ -10,8 +10,8 @@ use std::{mem, thread};
 use ccl_core::{Error, ErrorKind, Link, Result, Router};
 use nix::poll::{PollFd, PollFlags, ppoll};
 
+use super::Shared;
 use super::endpoints::Endpoints;
-use super::{Shared, exit};
 use crate::kernel::Status;
 
 /// After this long without work the thread yields between turns, in case it shares its core with
@@ -26,7 +26,7 @@ const SLEEP_DIVISOR: u32 = 32;
 const ALERT_SLEEP_DIVISOR: u32 = 256;
 /// Long enough for an idle thread to take well under 1% of a core.
 const LONGEST_SLEEP: Duration = Duration::from_millis(16);
-/// How often it tests the receives that no kernel waits for, well within [`exit::LONGEST_WAIT`].
+/// How often it tests the receives that no kernel waits for. A peer that leaves waits for that.
 const READ_AHEAD_INTERVAL: Duration = Duration::from_millis(10);
 /// Reading the clock takes as long as an idle turn, so it is read this rarely.
 const TURNS_PER_CHECK: usize = 16;
@@ -85,14 +85,6 @@ impl Worker {
             } else if idle_time > BUSY {
                 thread::yield_now();
             }
-        }
-        let start = Instant::now();
-        while !self.status.is_failed()
-            && self.endpoints.is_sending()
-            && start.elapsed() < exit::LONGEST_WAIT
-        {
-            self.turn()?;
-            thread::yield_now();
         }
         Ok(())
     }
