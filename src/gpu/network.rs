@@ -83,19 +83,22 @@ fn agree(
     let uses_tcp = peers().any(|peer| router.transport_name(peer) == Some("tcp"));
     let usual = if uses_tcp { cores / 2 } else { 1 };
     let threads = job.settings().socket_threads.map_or(usual, |threads| threads as usize);
-    // 0 stands for a link that is not direct.
-    let longest = peers().map(|peer| router.direct(peer).map_or(0, |it| it.max_message)).min();
-    let own = [threads, longest.unwrap_or(usize::MAX)].map(|it| it.min(u32::MAX as usize) as u32);
+    let limits = || peers().map(|peer| router.direct(peer).map(|it| it.max_message));
+    let longest = limits().flatten().min().unwrap_or(usize::MAX);
+    let copies = usize::from(limits().any(|limit| limit.is_none()));
+    let own = [threads, longest, copies].map(|it| it.min(u32::MAX as usize) as u32);
 
-    let (mut threads, mut longest) = (1, u32::MAX);
+    let (mut threads, mut longest, mut copies) = (1, u32::MAX, false);
     for (rank, bytes) in job.exchange().all_gather(bytemuck::bytes_of(&own))?.iter().enumerate() {
-        let theirs: [u32; 2] = bytemuck::try_pod_read_unaligned(bytes)
+        let theirs: [u32; 3] = bytemuck::try_pod_read_unaligned(bytes)
             .map_err(|_| Error::garbled(rank, "a description of its proxy"))?;
-        (threads, longest) =
-            (threads.max(theirs[0]).min(MAX_THREADS as u32), longest.min(theirs[1]));
+        threads = threads.max(theirs[0]).min(MAX_THREADS as u32);
+        longest = longest.min(theirs[1]);
+        copies |= theirs[2] != 0;
     }
-    if longest == 0 {
-        cost.max_message = cost.max_message.min(cost.best_message.max(MIN_MESSAGE_LIMIT as u32));
+    if copies {
+        let best = cost.best_message.max(MIN_MESSAGE_LIMIT as u32);
+        cost.max_message = cost.max_message.min(best).min(longest);
         cost.bytes_per_us = cost.bytes_per_us.saturating_mul(threads);
         cost.stripes = cost.stripes.max(threads as u8);
     } else {

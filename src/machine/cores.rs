@@ -5,20 +5,20 @@ use std::path::Path;
 
 use ccl_core::{Exchange, Result};
 
-use super::{Device, SYSFS};
 use crate::sys::allowed_cores;
 
 const BOOT_ID_BYTES: usize = 36;
 
 /// The cores that this thread may use on the NUMA node of the GPU at `bus_id`. Empty if that node
 /// is unknown, or has all of them.
-#[allow(dead_code)]
+#[cfg(feature = "gpu")]
 pub(crate) fn cores_near(bus_id: &str) -> Vec<usize> {
-    near(Path::new(SYSFS), bus_id, &allowed_cores())
+    near(Path::new(super::SYSFS), bus_id, &allowed_cores())
 }
 
+#[cfg(any(feature = "gpu", test))]
 pub(super) fn near(sysfs: &Path, bus_id: &str, allowed: &[usize]) -> Vec<usize> {
-    let Some(node) = Device::gpu(sysfs, bus_id).numa_node() else { return Vec::new() };
+    let Some(node) = super::Device::gpu(sysfs, bus_id).numa_node() else { return Vec::new() };
     let near: Vec<_> = allowed.iter().copied().filter(|&it| is_on_node(sysfs, it, node)).collect();
     if near.len() == allowed.len() { Vec::new() } else { near }
 }
