@@ -194,8 +194,8 @@ pub unsafe trait Transport: Send {
     }
 
     /// Offers room for one message of up to `capacity` bytes. `false` means not yet. A longer
-    /// message fails the link, with [`Error::overflow`](crate::Error::overflow) if the transport can
-    /// tell. Receives may still be posted when the transport is dropped.
+    /// message fails the link, with [`Error::overflow`](crate::Error::overflow) if the transport
+    /// can tell. Receives may still be posted when the transport is dropped.
     ///
     /// # Safety
     ///

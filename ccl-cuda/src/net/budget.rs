@@ -41,7 +41,7 @@ impl Budget {
         let owned =
             all.min(if direct_peers == peers { OWNED_SLOTS } else { OWNED_SLOTS_IF_COPIED });
         let shared = if owned < all || always_shares { SHARED_SLOTS } else { 0 };
-        // On a direct link, a small send ends before its receive starts only if its queue owns slots.
+        // On a direct link, a send can end before its receive starts only if its queue owns slots.
         let reserved = [(2 * direct_peers * depth(0)).min(owned * RESERVED_PERCENT / 100); 2];
         Self { stride: HEADER_BYTES + slot_bytes, owned, taken: 0, reserved, shared }
     }

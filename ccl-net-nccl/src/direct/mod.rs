@@ -232,7 +232,7 @@ impl Drop for DirectLinks {
         if running.process != process::id() {
             return mem::forget((running, self.registry.clone()));
         }
-        // One link's error is no reason to abort the others. After `cancel`, this waits for nothing.
+        // One link's error is no reason to abort the others. After `cancel`, this does not wait.
         running.send(Command::Close);
         _ = running.thread.join();
     }
