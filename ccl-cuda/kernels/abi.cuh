@@ -239,7 +239,8 @@ struct alignas(16) Lane {
   u32 stages;
   u32 first_link;
   u16 links;
-  u16 ends_with_send;
+  u8 stripe;
+  bool ends_with_send;
 };
 
 struct Interpreted {
@@ -257,12 +258,15 @@ struct Interpreted {
   u32 piece_bytes;
   u32 prefetch_bytes;
   u32 blocks;
-  u32 lanes;
+  u32 teams;
   u32 stripes;
   u32 passes;
   u32 team_threads;
-  u32 widest_step;
+
   u32 most_links;
+  u32 widest_step;
+  u32 refs_at;
+  u32 unused;
   u32 stages_at;
   u32 steps_at;
   u32 operands_at;

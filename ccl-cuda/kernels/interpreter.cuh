@@ -37,15 +37,19 @@ struct Kernel {
   Tables tables;
   const Launch& launch;
   Team team;
-  const Link* links;
-  Cursor* cursors;
-  // The operands of the step that this warp works on.
-  BufferRef* refs;
-  // The round, and how many of the stripe's came before it.
-  u64 round;
+  // The team's entry in the table of lanes, and how many of its stripe's rounds it has done.
+  u32 lane_index;
   u32 turn;
 
-  INLINE Fifo fifo(u32 link) const { return {launch.state(), links[link], cursors[link], blockIdx.x, gridDim.x}; }
+  // These are worked out where they are used, since moving data takes most of the registers.
+  INLINE const Lane& lane() const { return tables.at<Lane>(0)[opaque(lane_index)]; }
+  INLINE u64 round() const { return LL ? 0 : u64(turn) * p.stripes + lane().stripe; }
+  INLINE const Link& link(u32 index) const { return tables.at<Link>(p.links_at)[lane().first_link + index]; }
+  INLINE Cursor& cursor(u32 link) const { return reinterpret_cast<Cursor*>(dynamic_shared())[opaque(team.index) * p.most_links + link]; }
+  // The operands of the step that this warp works on.
+  INLINE BufferRef* refs() const { return reinterpret_cast<BufferRef*>(dynamic_shared() + p.refs_at) + opaque(threadIdx.x) / WARP * p.widest_step; }
+
+  INLINE Fifo fifo(u32 index) const { return {launch.state(), link(index), cursor(index), blockIdx.x, gridDim.x}; }
   INLINE bool is_link_warp() const { return team.thread >= team.threads - WARP; }
   INLINE Operand operand(u32 index) const { return tables.at<Operand>(p.operands_at)[index]; }
   INLINE u32 ll_bytes(const Link& link, u32 span) const { return 2 * span * (link.flags & PROXIED ? p.chunk_bytes : p.piece_bytes); }
@@ -68,7 +72,7 @@ struct Kernel {
 #pragma unroll 1
     for (u32 position = stage.span; !LL && !header.bytes && position--;) {
       u64 block_bytes = extent(transfer.side, transfer.block + position).bytes;
-      u32 bytes = remaining(block_bytes, round * p.chunk_bytes, p.chunk_bytes);
+      u32 bytes = remaining(block_bytes, round() * p.chunk_bytes, p.chunk_bytes);
       if (bytes) header.bytes = position * p.chunk_bytes + bytes;
       if (p.pair_element_bytes) header.signature.count = block_bytes >> __ffs(p.pair_element_bytes) - 1;
     }
@@ -77,13 +81,13 @@ struct Kernel {
 
   // Where each pair has a count of its own, the ranks' rounds differ, so a pair stops at its end.
   INLINE bool has_message(const Stage& stage, const Transfer& transfer) const {
-    return transfer.has_message && (LL || !p.pair_element_bytes || round == 0 || header_of(stage, transfer).bytes);
+    return transfer.has_message && (LL || !p.pair_element_bytes || round() == 0 || header_of(stage, transfer).bytes);
   }
 
   template <class Visit>
   INLINE void each_transfer(const Stage& stage, u32 count, Visit visit) const {
 #pragma unroll 1
-    for (u32 k = threadIdx.x % WARP; k < count; k += WARP) {
+    for (u32 k = opaque(threadIdx.x) % WARP; k < count; k += WARP) {
       Transfer transfer = tables.at<Transfer>(p.transfers_at)[stage.first_transfer + k];
       visit(transfer, fifo(transfer.link));
     }
@@ -91,15 +95,15 @@ struct Kernel {
   }
 
   // The lane's last stage also closes all its links, while its data is still on the way.
-  INLINE bool acquire(const Lane& lane, const Stage& stage, bool ok) const {
-    bool closes = stage.closing && round + p.stripes >= p.rounds;
+  INLINE bool acquire(const Stage& stage, bool ok) const {
+    bool closes = stage.closing && round() + p.stripes >= p.rounds;
     each_transfer(stage, closes ? stage.closing : stage.transfers, [&](const Transfer& transfer, Fifo fifo) {
       bool is_used = has_message(stage, transfer);
       if (ok && is_used) {
         Header header = header_of(stage, transfer);
         ok = fifo.acquire(header, LL ? ll_bytes(fifo.link, stage.span) : header.bytes, LL);
       }
-      if (ok && closes) fifo.close(), ok = lane.ends_with_send || fifo.drain(launch.signature());
+      if (ok && closes) fifo.close(), ok = lane().ends_with_send || fifo.drain(launch.signature());
     });
     return ok;
   }
@@ -115,17 +119,17 @@ struct Kernel {
     u32 piece = tiles == 1 ? tile : tile / tiles, index = stage.span == 1 ? piece : piece / stage.span;
     Step step = tables.at<Step>(p.steps_at)[stage.first_step + index];
     u32 position = piece - index * stage.span, within = blockIdx.x * p.piece_bytes;
-    u64 offset = round * p.chunk_bytes + within;
+    u64 offset = round() * p.chunk_bytes + within;
     __syncwarp();
 #pragma unroll 1
-    for (u32 k = threadIdx.x % WARP; k < step.sources + step.destinations; k += WARP) {
+    for (u32 k = opaque(threadIdx.x) % WARP; k < step.sources + step.destinations; k += WARP) {
       Operand it = operand(step.operands + k);
       // What will be read again stays in the cache.
       bool streamed = k < step.sources ? it.location != SCRATCH : it.location == OUTPUT && step.result == FINAL;
       BufferRef ref{nullptr, streamed, it.location == INPUT, it.form == RAW};
       if (it.location == LINK) {
-        Link link = links[it.index];
-        u32 number = cursors[it.index].first + turn * link.messages + it.message;
+        Link link = this->link(it.index);
+        u32 number = cursor(it.index).first + turn * link.messages + it.message;
         u32 at = link.flags & PROXIED ? position * p.chunk_bytes + within : position * p.piece_bytes;
         ref.data = slot_of(link, blockIdx.x, number) + (HEADER_BYTES + (LL ? 2 * at : at));
         if (LL) ref.flag = flag_of(number);
@@ -134,17 +138,17 @@ struct Kernel {
       } else {
         ref.data = (it.location == INPUT ? p.buffers[0] : p.buffers[1]) + extent(it.location, step.block + position).start + offset;
       }
-      refs[k] = ref;
+      refs()[k] = ref;
     }
     u32 bytes = remaining(extent(step.side, step.block + position).bytes, offset, remaining(p.chunk_bytes, within, p.piece_bytes));
     __syncwarp();
-    if (step.copies && step.destinations == 1 && refs[0].data == refs[1].data) bytes = 0;
+    if (step.copies && step.destinations == 1 && refs()[0].data == refs()[1].data) bytes = 0;
     return {{step.sources, step.destinations, step.copies, step.result == FINAL}, bytes, step.operands, piece * tiles};
   }
 
   // The warps take the tiles of all the stage's pieces in turn. With LL the last one only serves the
   // links, and if those are all `ready`, the others do not wait for it.
-  INLINE bool run(const Lane& lane, const Stage stage, bool ready, bool ok) const {
+  INLINE bool run(const Stage& stage, bool ready, bool ok) const {
     static_assert(WARP * WORD == 1 << 8);
     u32 tile_shift = LL ? 8 : stage.tile_shift, tiles = (p.piece_bytes - 1 >> tile_shift) + 1;
     u32 end = LL && is_link_warp() ? 0 : stage.steps * stage.span * tiles, tile = team.warp();
@@ -152,22 +156,25 @@ struct Kernel {
     for (bool is_first = true;; is_first = false) {
       Task task;
       if (tile < end) task = locate(stage, tile, tiles);
-      if (is_first && is_link_warp()) ok = acquire(lane, stage, ok);
+      if (is_first && is_link_warp()) ok = acquire(stage, ok);
       if (is_first && !ready && !team.all(ok)) return false;
       if (tile >= end) break;
+      u32 offset = tile - task.first_tile << tile_shift, warps = team.warps() - LL;
+      if constexpr (LL) {
+        auto peer_of = [&](u32 source) { return link(operand(task.operands + source).index).peer; };
+        Signature signature = launch.signature();
+        auto mover = word_mover(launch.state(), signature, refs(), task.bytes, peer_of);
 #pragma unroll 1
-      for (; tile < task.first_tile + tiles; tile += team.warps() - LL) {
-        u32 offset = tile - task.first_tile << tile_shift;
-        if constexpr (LL) {
-          u32 at = offset + threadIdx.x % WARP * WORD;
-          auto peer_of = [&](u32 source) { return links[operand(task.operands + source).index].peer; };
-          Signature signature = launch.signature();
-          auto mover = word_mover(launch.state(), signature, refs, task.bytes, peer_of);
-          if (ok && at < p.piece_bytes) ok = mover.move(p.call.arithmetic, task.move, at);
-        } else if (offset < task.bytes) {
-          move_tile(p.call.arithmetic, task.move, refs, offset, min(1u << tile_shift, task.bytes - offset));
+        for (u32 at = offset + threadIdx.x % WARP * WORD; ok && at < p.piece_bytes; at += warps << tile_shift) {
+          ok = mover.move(p.call.arithmetic, task.move, at);
+        }
+      } else {
+#pragma unroll 1
+        for (; offset < task.bytes; offset += warps << tile_shift) {
+          move_tile(p.call.arithmetic, task.move, refs(), offset, min(1u << tile_shift, task.bytes - offset));
         }
       }
+      while (tile < task.first_tile + tiles) tile += warps;
     }
     if (!team.all(ok)) return false;
     if (is_link_warp()) release(stage);
@@ -175,29 +182,26 @@ struct Kernel {
   }
 
   template <class Visit>
-  INLINE void each_link(const Lane& lane, Visit visit) const {
+  INLINE void each_link(Visit visit) const {
 #pragma unroll 1
-    for (u32 link = threadIdx.x % WARP; is_link_warp() && link < lane.links; link += WARP) visit(fifo(link));
+    for (u32 link = opaque(threadIdx.x) % WARP; is_link_warp() && link < lane().links; link += WARP) visit(fifo(link));
   }
 
   // A lane with too many links to hold at once goes through them in several passes.
   INLINE void run(bool ok) {
-    u32 stripe = p.lanes == 1 ? team.index : team.index / p.lanes;
 #pragma unroll 1
-    for (u32 pass = 0; pass < p.passes; pass++) {
-      Lane lane = tables.at<Lane>(0)[pass * p.lanes + team.index - stripe * p.lanes];
-      links = tables.at<Link>(p.links_at) + lane.first_link + stripe * lane.links;
+    for (lane_index = team.index; lane_index < p.passes * p.teams; lane_index += p.teams) {
       bool ready = LL;
-      each_link(lane, [&](Fifo fifo) { fifo.open(), ready = ready && fifo.is_ready(ll_bytes(fifo.link, fifo.link.span)); });
+      each_link([&](Fifo fifo) { fifo.open(), ready = ready && fifo.is_ready(ll_bytes(fifo.link, fifo.link.span)); });
       ready = team.all(ready && ok) && LL;
 #pragma unroll 1
-      for (round = LL ? 0 : stripe, turn = 0; LL ? !turn : round < p.rounds; round += LL ? 0 : p.stripes, turn++) {
+      for (turn = 0; LL ? !turn : round() < p.rounds; turn++) {
 #pragma unroll 1
-        for (u32 stage = 0; stage < lane.stages; stage++) {
-          if (!run(lane, tables.at<Stage>(p.stages_at)[lane.first_stage + stage], ready, ok)) return;
+        for (u32 stage = 0; stage < lane().stages; stage++) {
+          if (!run(tables.at<Stage>(p.stages_at)[lane().first_stage + stage], ready, ok)) return;
         }
       }
-      if (lane.ends_with_send && turn) each_link(lane, [&](Fifo fifo) { ok = ok && fifo.drain(launch.signature()); });
+      if (lane().ends_with_send && turn) each_link([&](Fifo fifo) { ok = ok && fifo.drain(launch.signature()); });
     }
   }
 };
@@ -218,12 +222,7 @@ INLINE void interpret(const Interpreted& p) {
     ok = launch.check_handshakes();
   }
   Team team(p.team_threads);
-  u32 teams = p.lanes * p.stripes;
-  if (team.index < teams) {
-    Cursor* cursors = reinterpret_cast<Cursor*>(dynamic_shared());
-    BufferRef* refs = reinterpret_cast<BufferRef*>(cursors + teams * p.most_links) + threadIdx.x / WARP * p.widest_step;
-    Kernel<LL>{p, tables, launch, team, nullptr, cursors + team.index * p.most_links, refs}.run(ok);
-  }
+  if (team.index < p.teams) Kernel<LL>{p, tables, launch, team}.run(ok);
   launch.finish();
 }
 

@@ -76,9 +76,12 @@ INLINE void copy_rows(Move move, const BufferRef* refs, Column column) {
   store_rows(refs + 1, move.destinations, column, rows);
 }
 
-template <class T, u32 WIDTH, u32 ROWS>
-INLINE void add_rows(float scale, Move move, const BufferRef* refs, Column column, uint4 (&sums)[ROWS]) {
-  uint4 units[ROWS][WIDTH];
+// For more than WIDTH / 2 sources, or for one. The branch on the type follows the loads, or the
+// compiler would save registers by putting some of them after the first additions.
+template <u32 WIDTH>
+INLINE void add_tile(const Arithmetic& how, Move move, const BufferRef* refs, Column column) {
+  constexpr u32 ROWS = SUM_LOADS / WIDTH;
+  uint4 units[ROWS][WIDTH], sums[ROWS];
   u32 raw = 0;
 #pragma unroll
   for (u32 k = 0; k < WIDTH; k++) {
@@ -88,15 +91,10 @@ INLINE void add_rows(float scale, Move move, const BufferRef* refs, Column colum
 #pragma unroll
     for (u32 row = 0; row < ROWS; row++) units[row][k] = column.load(from, row, needed);
   }
+  with_common_type(how.data_type, [&](auto type) {
 #pragma unroll
-  for (u32 row = 0; row < ROWS; row++) sums[row] = add_up<T>(units[row], move.sources, scale, raw);
-}
-
-// For more than WIDTH / 2 sources, or for one.
-template <u32 WIDTH>
-INLINE void add_tile(const Arithmetic& how, Move move, const BufferRef* refs, Column column) {
-  uint4 sums[SUM_LOADS / WIDTH];
-  with_common_type(how.data_type, [&](auto type) { add_rows<decltype(type), WIDTH>(how.scale, move, refs, column, sums); });
+    for (u32 row = 0; row < ROWS; row++) sums[row] = add_up<decltype(type)>(units[row], move.sources, how.scale, raw);
+  });
   store_rows(refs + move.sources, move.destinations, column, sums);
 }
 

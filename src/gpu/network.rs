@@ -15,7 +15,7 @@ use crate::transports::{self, Gpu};
 const MAX_THREADS: usize = 4;
 /// What a direct link takes where its transport leaves the figures of sockets in place.
 const DIRECT_LATENCY_NS: u32 = 3_000;
-const DIRECT_OVERHEAD_NS: u32 = 400;
+const DIRECT_OVERHEAD_NS: u32 = 1_000;
 
 /// All ranks call this together.
 pub(super) fn connect(job: &Job, domain: [u8; 16], device: &Device) -> Result<Network> {

@@ -410,14 +410,16 @@ structs! {
         tile_shift: u8,
     }
 
+    /// What one team does in one pass.
     Lane {
         first_stage: u32,
         stages: u32,
-        /// The links of the first stripe, which those of the others follow.
+
         first_link: u32,
         links: u16,
+        stripe: u8,
         /// Whether the last stage sends.
-        ends_with_send: u16,
+        ends_with_send: u8,
     }
 
     /// The arguments of the interpreter. Its program starts with each pass's lanes.
@@ -441,13 +443,15 @@ structs! {
         prefetch_bytes: u32,
         /// The schedule's blocks.
         blocks: u32,
-        lanes: u32,
+        teams: u32,
         stripes: u32,
         passes: u32,
         team_threads: u32,
-        widest_step: u32,
-        /// The most links in a lane.
+        /// Shared memory has so many cursors for each team, and then so many operands for each warp.
         most_links: u32,
+        widest_step: u32,
+        refs_at: u32,
+        unused: u32,
         stages_at: u32,
         steps_at: u32,
         operands_at: u32,

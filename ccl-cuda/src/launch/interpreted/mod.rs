@@ -91,7 +91,7 @@ impl ProgramCache {
     }
 }
 
-/// Every lane of every pass, and the links of each of their stripes.
+/// Each team's lane in every pass, and their links.
 fn connect(
     tables: &Tables,
     plan: Plan,
@@ -105,15 +105,16 @@ fn connect(
         // sends take from the start and receives from the end, so that no slot changes direction.
         let mut lent = vec![[0; 2]; stripes];
         for lane in pass {
-            let (first_link, count) = (ends.len() as u32, lane.links.len() as u16);
-            lanes.push(abi::Lane {
-                first_stage: lane.first_stage,
-                stages: lane.stages,
-                first_link,
-                links: count,
-                ends_with_send: lane.ends_with_send.into(),
-            });
+            let count = lane.links.len() as u16;
             for (stripe, [by_sends, by_receives]) in lent.iter_mut().enumerate() {
+                lanes.push(abi::Lane {
+                    first_stage: lane.first_stage,
+                    stages: lane.stages,
+                    first_link: ends.len() as u32,
+                    links: count,
+                    stripe: stripe as u8,
+                    ends_with_send: lane.ends_with_send.into(),
+                });
                 for &LinkUse { end, messages, span } in &lane.links {
                     let purpose = Purpose::Schedules(stripe * tables.channels + end.channel);
                     let mut link =
@@ -185,12 +186,13 @@ fn launch(
             0
         },
         blocks: tables.blocks,
-        lanes: lanes as u32,
+        teams: teams as u32,
         stripes: stripes as u32,
         passes: tables.passes.len() as u32,
         team_threads,
         widest_step: tables.widest_step as u32,
         most_links: most_links as u32,
+        refs_at: (teams * most_links * CURSOR_BYTES) as u32,
         stages_at: append(bytemuck::cast_slice(&tables.stages)),
         transfers_at: append(bytemuck::cast_slice(&tables.transfers)),
         steps_at: append(bytemuck::cast_slice(&tables.steps)),

@@ -44,8 +44,8 @@ impl StageCosts {
     pub const fn of(protocol: Protocol) -> Self {
         match protocol {
             Protocol::Ll => Self {
-                local_hop_ns: 2_500,
-                network_hop_ns: 4_000,
+                local_hop_ns: 3_000,
+                network_hop_ns: 4_500,
                 block_bytes_per_us: 5_000,
                 expansion: 2,
                 piece_bytes: 3 << 10,
@@ -128,6 +128,7 @@ pub(crate) struct GpuModel {
     /// The chunks in the largest stage.
     widest: usize,
     is_pipelined: bool,
+    is_rooted: bool,
 }
 
 impl GpuModel {
@@ -180,6 +181,7 @@ impl GpuModel {
             }),
             widest: widths.max().unwrap_or(1),
             is_pipelined,
+            is_rooted: is_pipelined && collective.is_rooted(),
         };
         (model.largest_chunk(1, model.most_stripes) > 0).then_some(model)
     }
@@ -201,8 +203,12 @@ impl GpuModel {
         let fewest = block.div_ceil(largest);
         let finer = (1..6).map(|halvings| fewest.saturating_mul(1 << halvings));
         let finer = finer.take_while(|rounds| block / rounds >= SMALL_CHUNK).map(in_rounds);
-        let others = finer.chain(self.with_ll(block));
-        others.fold(in_rounds(fewest), |best, other| if other.1 < best.1 { other } else { best })
+        // Each message has costs that the model misses, so shorter chunks must gain a tenth.
+        let coarser = |best: (Plan, u128), other: (Plan, u128)| {
+            if other.1 < best.1 - best.1 / 10 { other } else { best }
+        };
+        let simple = finer.fold(in_rounds(fewest), coarser);
+        self.with_ll(block).filter(|ll| ll.1 < simple.1).unwrap_or(simple)
     }
 
     /// LL takes one round, whose chunk is a whole piece for each block.
@@ -279,8 +285,17 @@ impl GpuModel {
         let round = (cycle + busy(if self.is_pipelined { busiest } else { path })) / stripes;
         let limits = [busiest.posting, sending(busiest, stripes), busiest.local * chunk / 1024];
         let later = limits.into_iter().fold(round, u128::max);
-        let first = 1000 * u128::from(StageCosts::LAUNCH_NS) + path.latency + busy(path);
-        (plan, first + later.saturating_mul(rounds as u128 - 1).min(u128::MAX / 2))
+        let first = path.latency + busy(path);
+        // With a root, a rank that has passed its data on starts its next call, so a run of calls
+        // pays for only a part of the path.
+        let first =
+            if self.is_rooted { later.min(first) + first.saturating_sub(later) / 3 } else { first };
+        (
+            plan,
+            1000 * u128::from(StageCosts::LAUNCH_NS)
+                + first
+                + later.saturating_mul(rounds as u128 - 1).min(u128::MAX / 2),
+        )
     }
 }
 
