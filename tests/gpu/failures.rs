@@ -302,6 +302,25 @@ fn what_a_rank_sent_before_it_called_exit_is_delivered() {
     }
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn a_send_that_a_plugin_accepted_early_waits_for_its_late_receiver() {
+    let leaves: [fn(Rank); 2] = [drop, |_| std::process::exit(0)];
+    for leave in leaves {
+        GpuJob::on_hosts(&[1, 1]).over_plugin("eager").run(|rank| {
+            // On a link's first use no receive is posted, and this overfills the plugin's socket.
+            let case =
+                Case { collective: Collective::Send, root: 1, ..rank.all_reduce(1, 1 << 20) };
+            let batch = Batch::new(&[case], rank.rank, Kind::Plain);
+            if rank.rank == 1 {
+                thread::sleep(Duration::from_secs(4));
+            }
+            rank.run(&[batch.groups()[0][rank.rank].clone()]).unwrap();
+            if rank.rank == 0 { leave(rank) } else { batch.check() }
+        });
+    }
+}
+
 /// Rank 0 leaves as soon as its kernel has ended. On a direct link, that is before its peer's call.
 fn send_and_leave(rank: Rank, start: Start, leave: fn(Rank)) {
     // These fit the receives that are posted ahead, but not the buffer of the plugin's socket.

@@ -8,6 +8,7 @@
  *   cuda          Takes GPU memory. `listen` needs a context, allocates, and waits for a stream.
  *   fake-gpu      Takes GPU memory, which must really be host memory.
  *   dma-buf       Has regMrDmaBuf.
+ *   eager         Accepts a message of any length before its receive is posted.
  *   force-flush   Sets forceFlush. In host memory, a message is wrong until it has been flushed.
  *   no-gpu-mr     regMr refuses GPU memory.
  *   no-dma-buf-mr regMrDmaBuf refuses everything.
@@ -75,7 +76,7 @@ typedef void logger(int, unsigned long, const char *, int, const char *, ...);
 static logger *warn;
 extern struct table { const char *name; void *functions[21]; } table;
 
-static int uses_cuda, memory_kinds = HOST, forces_flush;
+static int uses_cuda, memory_kinds = HOST, forces_flush, is_always_eager;
 static size_t max_bytes = 100000;
 
 static int has_option(const char *word) {
@@ -310,7 +311,7 @@ static int post_send(struct connection *connection, char *data, length len, int 
     ssize_t got;
     while ((got = recv(connection->socket, &credit, 1, 0)) > 0) connection->credits++;
     if (got == 0) return REMOTE_ERROR;
-    int is_eager = len <= EAGER_BYTES && connection->posted < connection->credits + DEPTH;
+    int is_eager = (len <= EAGER_BYTES || is_always_eager) && connection->posted < connection->credits + DEPTH;
     if (is_eager || connection->posted < connection->credits)
         post(connection, data, len, memory, request);
     uint64_t in_flight = connection->posted - connection->finished, most = counts.most_sends_in_flight;
@@ -416,6 +417,7 @@ static int init(logger *log) {
     uses_cuda = has_option("cuda"), forces_flush = VERSION >= 9 && has_option("force-flush");
     if (uses_cuda && !load_cuda()) FAIL(CUDA_ERROR, "cannot load libcuda.so.1");
     if (uses_cuda || has_option("fake-gpu")) memory_kinds |= GPU;
+    is_always_eager = has_option("eager");
     if (has_option("dma-buf")) memory_kinds |= DMA_BUF;
     if (uses_cuda || VERSION == 8) max_bytes = 1 << 30;
     table = (struct table){"Mock", {init, count_devices, describe, start_listening, dial, answer,
