@@ -8,7 +8,7 @@ const TCP_THREADS: u8 = 4;
 /// The most NICs that one pair of ranks uses through an NCCL network plugin.
 const PLUGIN_STRIPES: usize = 4;
 /// The proxy's time for a message on a direct link.
-const DIRECT_OVERHEAD_NS: u32 = 400;
+const DIRECT_OVERHEAD_NS: u32 = 1_000;
 /// Direct links carry more than a slot at a time, so the exact limit changes no plan.
 const DIRECT_MESSAGE: u32 = 8 << 20;
 

@@ -35,13 +35,13 @@ fn the_plan_is_that_of_a_gpu_communicator() {
     // The class within hosts, NICs, and the network's latency, overhead, bandwidth and longest
     // message, and its stripes.
     let clusters = [
-        ("infiniband", [1, 8], NvLink, 8, [5_000, 400, 48_000, 1 << 30], 1),
-        ("infiniband", [4, 8], NvLink, 8, [5_000, 400, 48_000, 1 << 30], 1),
+        ("infiniband", [1, 8], NvLink, 8, [5_000, 1_000, 48_000, 1 << 30], 1),
+        ("infiniband", [4, 8], NvLink, 8, [5_000, 1_000, 48_000, 1 << 30], 1),
         ("nvlink", [2, 4], NvLink, 1, [20_000, 2_000, 11_000, 512 << 10], 4),
         ("pcie", [2, 1], SameCard, 1, [25_000, 2_000, 2_900, 1 << 20], 4),
-        ("wire", [8, 1], SameCard, 1, [3_000, 400, 50_000, 1 << 30], 1),
-        ("wire", [2, 2], SameCard, 1, [3_000, 400, 100_000, 1 << 30], 2),
-        ("wire", [2, 8], SameCard, 1, [3_000, 400, 200_000, 1 << 30], 4),
+        ("wire", [8, 1], SameCard, 1, [3_000, 1_000, 50_000, 1 << 30], 1),
+        ("wire", [2, 2], SameCard, 1, [3_000, 1_000, 100_000, 1 << 30], 2),
+        ("wire", [2, 8], SameCard, 1, [3_000, 1_000, 200_000, 1 << 30], 4),
     ];
     for (preset, [hosts, per_host], class, nics, figures, stripes) in clusters {
         let mut across = LinkCost::typical(Network);

@@ -226,7 +226,7 @@ fn remote_chunk(bytes: usize, network: &NetworkQueues) -> (usize, bool) {
         return (padded, true);
     }
     // Short chunks start sooner, and long ones spend less on each message.
-    let least = network.cost().overhead_ns as usize * 32;
+    let least = network.cost().overhead_ns as usize * 12;
     let balanced = bytes.saturating_mul(least.max(2 * TILE_BYTES)).isqrt().next_power_of_two();
     (balanced.max(least.next_power_of_two()).min(network.slot_bytes()), false)
 }
