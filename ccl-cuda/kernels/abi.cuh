@@ -221,7 +221,7 @@ struct alignas(8) Transfer {
   u32 block;
   u16 link;
   Location side;
-  bool has_message;
+  u8 unused;
 };
 
 struct alignas(16) Stage {
@@ -229,7 +229,7 @@ struct alignas(16) Stage {
   u16 span;
   u16 transfers;
   u32 first_transfer;
-  u16 closing;
+  u16 unused;
   u8 steps;
   u8 tile_shift;
 };

@@ -38,12 +38,15 @@ class Fifo {
   Cursor& cursor;
   u32 member, members;
   Position at;
+  u32 bytes;
+  bool is_flagged;
 
  public:
   const Link link;
 
   INLINE Fifo(State* state, const Link& link, Cursor& cursor, u32 member, u32 members)
-      : state(state), cursor(cursor), member(member), members(members), at(cursor.position), link(link) {}
+      : state(state), cursor(cursor), member(member), members(members), at(cursor.position), bytes(cursor.bytes),
+        is_flagged(cursor.is_flagged), link(link) {}
 
   INLINE bool is_proxied() const { return link.flags & PROXIED; }
   INLINE bool is_outgoing() const { return link.flags & SENDER; }
@@ -69,10 +72,11 @@ class Fifo {
 
   // Starts on the next message, and waits until its payload may be written, or read, or polled.
   // False on failure.
-  INLINE bool acquire(Header header, u32 bytes, bool is_ll) {
+  INLINE bool acquire(Header header, u32 payload_bytes, bool is_ll) {
     u32 number = at.next++;
-    bool is_flagged = track_lines(number, is_ll ? bytes / HEADER_BYTES : 0) && may_poll(), ok;
-    cursor.bytes = bytes, cursor.is_flagged = is_flagged;
+    cursor.bytes = bytes = payload_bytes;
+    cursor.is_flagged = is_flagged = track_lines(number, is_ll ? bytes / HEADER_BYTES : 0) && may_poll();
+    bool ok;
     char* slot = slot_of(link, member, number);
     if (is_outgoing()) {
       ok = await_passed(number + 1 - link.depth, header.signature);
@@ -80,7 +84,7 @@ class Fifo {
     } else if (!is_proxied()) {
       ok = header.expect<true>(state, slot, number + 1, link.peer);
     } else {
-      offer(number, bytes);
+      offer(number);
       // No call succeeds without member 0, so its check of a common header is enough. A header that
       // may be polled arrives before the proxy's word does.
       ok = may_poll() || await_passed(number + 1, header.signature);
@@ -92,30 +96,30 @@ class Fifo {
   }
 
   // Hands the slot over. All threads that used it must have passed a barrier with this one.
-  template <class MakeHeader>
-  INLINE void release(MakeHeader header) const {
+  INLINE void release(const Header& header) const {
     u32 number = at.next - 1;
     if (!is_outgoing()) {
       // The payload's loads have all returned before the barrier, so no fence is needed.
       if (!is_proxied()) store_relaxed(credit(), at.next);
       return;
     }
-    bool signals = is_proxied() || !cursor.is_flagged;
+    bool signals = is_proxied() || !is_flagged;
     if (is_proxied() && members > 1) fence_device(), signals = is_last_member(number);
     if (!signals) return;
-    u32 bytes = cursor.bytes;
+
     fence();
     if (is_proxied()) post(number, bytes);
-    else header().write(slot_of(link, member, number), at.next);
+    else header.write(slot_of(link, member, number), at.next);
   }
 
-  // Stores the position for the next launch, once the last message has been acquired. A member that
-  // starts late must still find the old one, so the last to get here does that.
-  INLINE void close() const {
+  // Stores the position for the next launch. A member that starts late must still find the old one,
+  // so the last to get here does that. Only a link that was ready may be closed early, before its
+  // last receive, which then changes nothing but the number.
+  INLINE void close(bool is_early = false) const {
     QueueState& queue = stored();
     if (is_proxied() && members > 1 && increment_wrapping(&queue.closed, members - 1) != members - 1) return;
     __stcg(&queue.clean, at.clean);
-    __stcg(&queue.counters.slots, at.next);
+    __stcg(&queue.counters.slots, is_early ? cursor.first + link.messages : at.next);
   }
 
   // Waits until the transport has taken every message, since the process may exit after the call,
@@ -149,7 +153,7 @@ class Fifo {
 
   // All members are done with the slot before message `number`, so it is offered again. That also
   // tells the proxy which message is wanted. With only one slot, it is that very message's.
-  INLINE void offer(u32 number, u32 bytes) const {
+  INLINE void offer(u32 number) const {
     if (members > 1 && !is_last_member(number)) return;
     bool is_exact = (link.flags & (ON_DEMAND | EXACT)) == (ON_DEMAND | EXACT);
     post(number + link.depth - 1, is_exact ? bytes : link.slot_units * HEADER_BYTES);
@@ -171,9 +175,9 @@ class Fifo {
   }
 
   // Asks the proxy to send message `number`, or to receive it.
-  INLINE void post(u32 number, u32 bytes) const {
+  INLINE void post(u32 number, u32 length) const {
     u64 address = reinterpret_cast<u64>(slot_of(link, 0, number)) / HEADER_BYTES % (1 << REQUEST_ADDRESS_BITS);
-    u64 request = (u64(number + 1) << REQUEST_ADDRESS_BITS | address) << REQUEST_LENGTH_BITS | HEADER_BYTES + bytes;
+    u64 request = (u64(number + 1) << REQUEST_ADDRESS_BITS | address) << REQUEST_LENGTH_BITS | HEADER_BYTES + length;
     store_relaxed_64(&control().requests[number % MAX_DEPTH], request);
     if (!(link.flags & RINGS)) return;
     store_relaxed(state->doorbells + link.counters, 1);

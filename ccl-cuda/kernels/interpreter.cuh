@@ -40,14 +40,16 @@ struct Kernel {
   // The team's entry in the table of lanes, and how many of its stripe's rounds it has done.
   u32 lane_index;
   u32 turn;
+  Lane kept_lane;
 
-  // These are worked out where they are used, since moving data takes most of the registers.
-  INLINE const Lane& lane() const { return tables.at<Lane>(0)[opaque(lane_index)]; }
+  // With Simple, these are worked out where they are used, since moving data takes most of the registers.
+  INLINE static u32 fresh(u32 value) { return LL ? value : opaque(value); }
+  INLINE const Lane& lane() const { return LL ? kept_lane : tables.at<Lane>(0)[opaque(lane_index)]; }
   INLINE u64 round() const { return LL ? 0 : u64(turn) * p.stripes + lane().stripe; }
   INLINE const Link& link(u32 index) const { return tables.at<Link>(p.links_at)[lane().first_link + index]; }
-  INLINE Cursor& cursor(u32 link) const { return reinterpret_cast<Cursor*>(dynamic_shared())[opaque(team.index) * p.most_links + link]; }
+  INLINE Cursor& cursor(u32 link) const { return reinterpret_cast<Cursor*>(dynamic_shared())[fresh(team.index) * p.most_links + link]; }
   // The operands of the step that this warp works on.
-  INLINE BufferRef* refs() const { return reinterpret_cast<BufferRef*>(dynamic_shared() + p.refs_at) + opaque(threadIdx.x) / WARP * p.widest_step; }
+  INLINE BufferRef* refs() const { return reinterpret_cast<BufferRef*>(dynamic_shared() + p.refs_at) + fresh(threadIdx.x) / WARP * p.widest_step; }
 
   INLINE Fifo fifo(u32 index) const { return {launch.state(), link(index), cursor(index), blockIdx.x, gridDim.x}; }
   INLINE bool is_link_warp() const { return team.thread >= team.threads - WARP; }
@@ -80,38 +82,53 @@ struct Kernel {
   }
 
   // Where each pair has a count of its own, the ranks' rounds differ, so a pair stops at its end.
-  INLINE bool has_message(const Stage& stage, const Transfer& transfer) const {
-    return transfer.has_message && (LL || !p.pair_element_bytes || round() == 0 || header_of(stage, transfer).bytes);
-  }
+  INLINE bool has_message(const Header& header) const { return LL || header.bytes || !p.pair_element_bytes || round() == 0; }
+
+  INLINE Transfer transfer(const Stage& stage, u32 index) const { return tables.at<Transfer>(p.transfers_at)[stage.first_transfer + index]; }
 
   template <class Visit>
-  INLINE void each_transfer(const Stage& stage, u32 count, Visit visit) const {
+  INLINE void each_link(Visit visit) const {
 #pragma unroll 1
-    for (u32 k = opaque(threadIdx.x) % WARP; k < count; k += WARP) {
-      Transfer transfer = tables.at<Transfer>(p.transfers_at)[stage.first_transfer + k];
-      visit(transfer, fifo(transfer.link));
-    }
+    for (u32 link = fresh(threadIdx.x) % WARP; link < lane().links; link += WARP) visit(fifo(link));
     __syncwarp();
   }
 
-  // The lane's last stage also closes all its links, while its data is still on the way.
   INLINE bool acquire(const Stage& stage, bool ok) const {
-    bool closes = stage.closing && round() + p.stripes >= p.rounds;
-    each_transfer(stage, closes ? stage.closing : stage.transfers, [&](const Transfer& transfer, Fifo fifo) {
-      bool is_used = has_message(stage, transfer);
-      if (ok && is_used) {
-        Header header = header_of(stage, transfer);
-        ok = fifo.acquire(header, LL ? ll_bytes(fifo.link, stage.span) : header.bytes, LL);
-      }
-      if (ok && closes) fifo.close(), ok = lane().ends_with_send || fifo.drain(launch.signature());
-    });
+#pragma unroll 1
+    for (u32 k = fresh(threadIdx.x) % WARP; ok && k < stage.transfers; k += WARP) {
+      Transfer it = transfer(stage, k);
+      Header header = header_of(stage, it);
+      Fifo queue = fifo(it.link);
+      if (has_message(header)) ok = queue.acquire(header, LL ? ll_bytes(queue.link, stage.span) : header.bytes, LL);
+    }
+    __syncwarp();
     return ok;
   }
 
-  INLINE void release(const Stage& stage) const {
-    each_transfer(stage, stage.transfers, [&](const Transfer& transfer, Fifo fifo) {
-      if (has_message(stage, transfer)) fifo.release([&] { return header_of(stage, transfer); });
+  // Ends the stage with a barrier, and hands its slots over. False on failure.
+  INLINE bool release(const Stage& stage, bool ok) const {
+    if (!is_link_warp() || !stage.transfers) return team.all(ok);
+    // All that can be done before the barrier is, since peers wait for what follows it.
+#pragma unroll 1
+    for (u32 first = 0; first < stage.transfers; first += WARP) {
+      u32 k = first + fresh(threadIdx.x) % WARP;
+      Transfer it = transfer(stage, k < stage.transfers ? k : 0);
+      Header header = header_of(stage, it);
+      Fifo queue = fifo(it.link);
+      if (first == 0 && !team.all(ok)) return false;
+      if (k < stage.transfers && has_message(header)) queue.release(header);
+    }
+    __syncwarp();
+    return true;
+  }
+
+  // Stores the links' positions, and waits for the proxy to take the sends unless more follow. With
+  // `is_early`, the last stage has yet to acquire its messages.
+  INLINE bool close(bool is_early, bool ok) const {
+    each_link([&](Fifo fifo) {
+      if (ok) fifo.close(is_early), ok = lane().ends_with_send || fifo.drain(launch.signature());
     });
+    return ok;
   }
 
   // Points `refs` at this block's piece of the chunk that the stage's tile number `tile` is in.
@@ -122,7 +139,7 @@ struct Kernel {
     u64 offset = round() * p.chunk_bytes + within;
     __syncwarp();
 #pragma unroll 1
-    for (u32 k = opaque(threadIdx.x) % WARP; k < step.sources + step.destinations; k += WARP) {
+    for (u32 k = fresh(threadIdx.x) % WARP; k < step.sources + step.destinations; k += WARP) {
       Operand it = operand(step.operands + k);
       // What will be read again stays in the cache.
       bool streamed = k < step.sources ? it.location != SCRATCH : it.location == OUTPUT && step.result == FINAL;
@@ -148,7 +165,7 @@ struct Kernel {
 
   // The warps take the tiles of all the stage's pieces in turn. With LL the last one only serves the
   // links, and if those are all `ready`, the others do not wait for it.
-  INLINE bool run(const Stage& stage, bool ready, bool ok) const {
+  INLINE bool run(std::conditional_t<LL, Stage, const Stage&> stage, bool is_last, bool ready, bool ok) const {
     static_assert(WARP * WORD == 1 << 8);
     u32 tile_shift = LL ? 8 : stage.tile_shift, tiles = (p.piece_bytes - 1 >> tile_shift) + 1;
     u32 end = LL && is_link_warp() ? 0 : stage.steps * stage.span * tiles, tile = team.warp();
@@ -156,8 +173,13 @@ struct Kernel {
     for (bool is_first = true;; is_first = false) {
       Task task;
       if (tile < end) task = locate(stage, tile, tiles);
-      if (is_first && is_link_warp()) ok = acquire(stage, ok);
-      if (is_first && !ready && !team.all(ok)) return false;
+      if (is_first) {
+        // The lane is closed while its last data is on the way, or else while that is moved.
+        bool is_early = ready && !lane().ends_with_send;
+        if (is_link_warp()) ok = acquire(stage, is_last && is_early ? close(true, ok) : ok);
+        if (!ready && !team.all(ok)) return false;
+        if (is_last && !is_early && is_link_warp()) ok = close(false, ok);
+      }
       if (tile >= end) break;
       u32 offset = tile - task.first_tile << tile_shift, warps = team.warps() - LL;
       if constexpr (LL) {
@@ -176,32 +198,26 @@ struct Kernel {
       }
       while (tile < task.first_tile + tiles) tile += warps;
     }
-    if (!team.all(ok)) return false;
-    if (is_link_warp()) release(stage);
-    return true;
-  }
-
-  template <class Visit>
-  INLINE void each_link(Visit visit) const {
-#pragma unroll 1
-    for (u32 link = opaque(threadIdx.x) % WARP; is_link_warp() && link < lane().links; link += WARP) visit(fifo(link));
+    return release(stage, ok);
   }
 
   // A lane with too many links to hold at once goes through them in several passes.
   INLINE void run(bool ok) {
 #pragma unroll 1
     for (lane_index = team.index; lane_index < p.passes * p.teams; lane_index += p.teams) {
+      if (LL) kept_lane = tables.at<Lane>(0)[lane_index];
       bool ready = LL;
-      each_link([&](Fifo fifo) { fifo.open(), ready = ready && fifo.is_ready(ll_bytes(fifo.link, fifo.link.span)); });
+      if (is_link_warp()) each_link([&](Fifo fifo) { fifo.open(), ready = ready && fifo.is_ready(ll_bytes(fifo.link, fifo.link.span)); });
       ready = team.all(ready && ok) && LL;
 #pragma unroll 1
       for (turn = 0; LL ? !turn : round() < p.rounds; turn++) {
 #pragma unroll 1
         for (u32 stage = 0; stage < lane().stages; stage++) {
-          if (!run(tables.at<Stage>(p.stages_at)[lane().first_stage + stage], ready, ok)) return;
+          bool is_last = stage + 1 == lane().stages && (LL || round() + p.stripes >= p.rounds);
+          if (!run(tables.at<Stage>(p.stages_at)[lane().first_stage + stage], is_last, ready, ok)) return;
         }
       }
-      if (lane().ends_with_send && turn) each_link([&](Fifo fifo) { ok = ok && fifo.drain(launch.signature()); });
+      if (is_link_warp() && lane().ends_with_send && turn) each_link([&](Fifo fifo) { ok = ok && fifo.drain(launch.signature()); });
     }
   }
 };

@@ -45,7 +45,7 @@ struct RemoteWorker {
       }
     }
     if (!team.all(ok)) return false;
-    if (is_link_thread()) fifo().release([&] { return header; });
+    if (is_link_thread()) fifo().release(header);
     return true;
   }
 

@@ -41,7 +41,9 @@ fn a_first_call_opens_its_links_without_the_peers_call() {
 #[ignore = "needs a GPU"]
 fn one_thread_drives_ranks_of_different_hosts() {
     let place = |rank, settings: &mut Settings| settings.host_id = Some(format!("{}", rank / 2));
-    GpuJob::spread(1, 3).over_plugin("").run_divided_with(3, place, |ranks| {
+    // The plugin copies on a stream, which must not share a hardware queue with a rank's.
+    let job = GpuJob::spread(1, 3).env("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+    job.over_plugin("").run_divided_with(3, place, |ranks| {
         assert_eq!(ranks[0].comm.transport_to(2), Some("nccl-net"));
         fixture::sweep_together(&ranks, 3, sized(26, 13), sized(1 << 20, 128 << 10));
     });

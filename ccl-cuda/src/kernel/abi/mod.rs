@@ -388,13 +388,13 @@ structs! {
         unused: u8,
     }
 
-    /// What a stage does with one link.
+    /// One message of a stage.
     Transfer {
         /// Those of the message's step.
         block: u32,
         link: u16,
         side: u8,
-        has_message: u8,
+        unused: u8,
     }
 
     /// Steps that wait together and then move together.
@@ -403,8 +403,7 @@ structs! {
         span: u16,
         transfers: u16,
         first_transfer: u32,
-        /// In a lane's last stage, the transfers with those that only close the lane's other links.
-        closing: u16,
+        unused: u16,
         steps: u8,
         /// The logarithm of what a warp moves at a time with the Simple protocol.
         tile_shift: u8,

@@ -1,8 +1,7 @@
 //! Compiles a schedule into the interpreter's tables, which do not depend on the message size.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use bytemuck::Zeroable;
 use ccl_core::plan::gpu::{Pass, Stage};
 use ccl_core::schedule::{Form, Operand, Schedule, Step};
 use ccl_core::{Call, Op, Result};
@@ -91,19 +90,10 @@ impl Tables {
             links: Vec::new(),
         };
         let mut known = HashMap::new();
-        for (index, stage) in stages.iter().enumerate() {
+        for stage in stages {
             let (first_step, first_transfer) = (self.steps.len(), self.transfers.len());
             for step in stage {
                 self.add_step(step, is_copy(step), &mut lane.links, &mut known)?;
-            }
-            let (transfers, mut closing) = (self.transfers.len() - first_transfer, 0);
-            if index + 1 == stages.len() {
-                let used: HashSet<_> =
-                    self.transfers[first_transfer..].iter().map(|it| it.link).collect();
-                let others = (0..narrow(lane.links.len())?).filter(|link| !used.contains(link));
-                self.transfers
-                    .extend(others.map(|link| abi::Transfer { link, ..Zeroable::zeroed() }));
-                closing = self.transfers.len() - first_transfer;
             }
             // This mirrors `tile_bytes` in kernels/move.cuh.
             let tile_shift = match stage.iter().map(|step| step.sources.len()).max() {
@@ -114,9 +104,9 @@ impl Tables {
             self.stages.push(abi::Stage {
                 first_step: first_step as u32,
                 span: narrow(stage[0].span as usize)?,
-                transfers: narrow(transfers)?,
+                transfers: narrow(self.transfers.len() - first_transfer)?,
                 first_transfer: first_transfer as u32,
-                closing: narrow(closing)?,
+                unused: 0,
                 steps: stage.len() as u8,
                 tile_shift,
             });
@@ -156,7 +146,7 @@ impl Tables {
                     *messages = narrow(usize::from(*messages) + 1)?;
                     *span = narrow(step.span as usize)?.max(*span);
                     let (block, link) = (step.block, narrow(index)?);
-                    self.transfers.push(abi::Transfer { block, link, side, has_message: 1 });
+                    self.transfers.push(abi::Transfer { block, link, side, unused: 0 });
                     (location::LINK, index as u32, *messages - 1)
                 }
                 _ => return Err(too_large(format_args!("uses {operand}"))),

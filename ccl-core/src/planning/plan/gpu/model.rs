@@ -52,7 +52,7 @@ impl StageCosts {
             },
             Protocol::Simple => Self {
                 local_hop_ns: 6_000,
-                network_hop_ns: 13_000,
+                network_hop_ns: 11_500,
                 block_bytes_per_us: 40_000,
                 expansion: 1,
                 piece_bytes: 16 << 10,
@@ -73,6 +73,7 @@ pub fn piece_bytes(chunk_bytes: usize, blocks: usize) -> usize {
 #[derive(Clone, Copy, Debug, Default)]
 struct Work {
     latency: u128,
+    network_hops: u128,
     /// The proxy's time for its messages.
     posting: u128,
     /// The transfers, for each KiB of a chunk: within the host, through the rank's own NICs if it
@@ -90,6 +91,7 @@ impl Work {
         let per_kib = times * span * u128::from(expansion) * phase.medium.per_kib;
         self.latency += times * phase.medium.wait;
         if let Some(nics) = phase.medium.nics {
+            self.network_hops += times;
             self.posting += times * fan * phase.medium.overhead;
             self.own_nics += fan * per_kib;
             self.host_nics += u128::from(phase.per_host) * per_kib / nics;
@@ -267,11 +269,12 @@ impl GpuModel {
             Plan { protocol, blocks: blocks as u8, ..Plan::new(self.algorithm, chunk, stripes) };
 
         let (chunk, stripes) = (chunk as u128, stripes as u128);
-        let speed = blocks as u128 * u128::from(StageCosts::of(protocol).block_bytes_per_us);
-        // A warp takes as long for a short piece as for a whole tile.
-        let tile = if protocol == Protocol::Ll { 256 } else { 2048 };
-        let moving =
-            |work: Work| work.chunks * chunk.max(tile * blocks as u128) * 1_000_000 / speed;
+        let speed = u128::from(StageCosts::of(protocol).block_bytes_per_us);
+        // A warp takes as long for a short piece as for a whole tile. With several stripes, each
+        // has few warps, and all of them spend time on finding every piece.
+        let (tile, finding) = if protocol == Protocol::Ll { (256, 0) } else { (2048, 4096) };
+        let piece = (chunk / blocks as u128).max(tile) + (stripes - 1) * finding;
+        let moving = |work: Work| work.chunks * piece * 1_000_000 / speed;
         let sending = |work: Work, stripes: u128| {
             let own = work.own_nics * self.network_stripes / stripes.min(self.network_stripes);
             own.max(work.host_nics) * chunk / 1024
@@ -282,20 +285,28 @@ impl GpuModel {
                 + sending(work, 1)
                 + (stripes * moving(work)).max(work.local * chunk / 1024)
         };
-        let round = (cycle + busy(if self.is_pipelined { busiest } else { path })) / stripes;
-        let limits = [busiest.posting, sending(busiest, stripes), busiest.local * chunk / 1024];
-        let later = limits.into_iter().fold(round, u128::max);
-        let first = path.latency + busy(path);
-        // With a root, a rank that has passed its data on starts its next call, so a run of calls
-        // pays for only a part of the path.
-        let first =
-            if self.is_rooted { later.min(first) + first.saturating_sub(later) / 3 } else { first };
-        (
-            plan,
-            1000 * u128::from(StageCosts::LAUNCH_NS)
-                + first
-                + later.saturating_mul(rounds as u128 - 1).min(u128::MAX / 2),
-        )
+        // Either each stripe's rounds follow each other, or the slowest resource is always busy
+        // apart from what comes before its first message and after its last.
+        let (rounds, whole_path) = (rounds as u128, path.latency + busy(path));
+        let round = cycle + busy(if self.is_pipelined { busiest } else { path });
+        let loads = [busiest.posting, sending(busiest, stripes), busiest.local * chunk / 1024];
+        let (load, hops) = (loads.into_iter().fold(0, u128::max), path.network_hops.max(1));
+        let rest = whole_path.saturating_sub(load);
+        // Stripes that start together queue at the first hop and at the last.
+        let (queued, exposed) = match self.is_pipelined {
+            true => (load, rest),
+            false => ((2 * load / hops).min(load), rest / hops),
+        };
+        let by_stripes =
+            (rounds.div_ceil(stripes) - 1).saturating_mul(round).min(u128::MAX / 4) + whole_path;
+        let by_load = rounds.saturating_mul(load).min(u128::MAX / 4) + exposed;
+        let mut time = by_load.max(by_stripes + (stripes - 1) * queued);
+        if self.is_rooted {
+            // A rank that has passed its data on starts its next call, so a run of calls pays for
+            // only a part of the path.
+            time -= whole_path.saturating_sub(round) * 2 / 3;
+        }
+        (plan, 1000 * u128::from(StageCosts::LAUNCH_NS) + time)
     }
 }
 
