@@ -193,7 +193,7 @@ struct Kernel {
       } else {
 #pragma unroll 1
         for (; offset < task.bytes; offset += warps << tile_shift) {
-          move_tile(p.call.arithmetic, task.move, refs(), offset, min(1u << tile_shift, task.bytes - offset));
+          move_tile<false>(p.call.arithmetic, task.move, refs(), offset, min(1u << tile_shift, task.bytes - offset));
         }
       }
       while (tile < task.first_tile + tiles) tile += warps;

@@ -76,22 +76,27 @@ INLINE void copy_rows(Move move, const BufferRef* refs, Column column) {
   store_rows(refs + 1, move.destinations, column, rows);
 }
 
-// For more than WIDTH / 2 sources, or for one. The branch on the type follows the loads, or the
-// compiler would save registers by putting some of them after the first additions.
-template <u32 WIDTH>
+// For more than WIDTH / 2 sources, or for one. In a FUSED kernel all of them are raw.
+template <u32 WIDTH, bool FUSED>
 INLINE void add_tile(const Arithmetic& how, Move move, const BufferRef* refs, Column column) {
   constexpr u32 ROWS = SUM_LOADS / WIDTH;
   uint4 units[ROWS][WIDTH], sums[ROWS];
-  u32 raw = 0;
+  u32 raw = FUSED ? ~0u : 0;
+  auto load = [&] {
 #pragma unroll
-  for (u32 k = 0; k < WIDTH; k++) {
-    bool needed = (WIDTH > 2 && k <= WIDTH / 2) || k < move.sources;
-    BufferRef from = refs[needed ? k : 0];
-    raw |= u32(from.raw) << k;
+    for (u32 k = 0; k < WIDTH; k++) {
+      bool needed = (WIDTH > 2 && k <= WIDTH / 2) || k < move.sources;
+      BufferRef from = refs[needed ? k : 0];
+      raw |= u32(from.raw) << k;
 #pragma unroll
-    for (u32 row = 0; row < ROWS; row++) units[row][k] = column.load(from, row, needed);
-  }
+      for (u32 row = 0; row < ROWS; row++) units[row][k] = column.load(from, row, needed);
+    }
+  };
+  // Short of registers, the compiler would put some loads after the first additions. It cannot if
+  // they come before the branch on the type, but where registers suffice that measured slower.
+  if (!FUSED) load();
   with_common_type(how.data_type, [&](auto type) {
+    if (FUSED) load();
 #pragma unroll
     for (u32 row = 0; row < ROWS; row++) sums[row] = add_up<decltype(type)>(units[row], move.sources, how.scale, raw);
   });
@@ -177,14 +182,15 @@ INLINE void copy_tile(Move move, const BufferRef* refs, u64 offset, u32 bytes) {
 }
 
 // A destination may equal a source.
+template <bool FUSED>
 INLINE void move_tile(const Arithmetic& how, Move move, const BufferRef* refs, u64 offset, u32 bytes) {
   if (move.copies) return copy_tile(move, refs, offset, bytes);
   u32 done = 0;
   if (only_adds(how, move.final) && move.sources <= FUSED_RANKS && bytes >= VECTOR && alignment_of(move, refs) == VECTOR) {
     Column column(offset, done = bytes / VECTOR * VECTOR);
-    if (move.sources <= 2) add_tile<2>(how, move, refs, column);
-    else if (move.sources <= 4) add_tile<4>(how, move, refs, column);
-    else add_tile<8>(how, move, refs, column);
+    if (move.sources <= 2) add_tile<2, FUSED>(how, move, refs, column);
+    else if (move.sources <= 4) add_tile<4, FUSED>(how, move, refs, column);
+    else add_tile<8, FUSED>(how, move, refs, column);
   }
   if (done == bytes) return;
   with_any_type(how.data_type, [&](auto type) { fold_rows<decltype(type)>(how, move, refs, offset, done, bytes); });

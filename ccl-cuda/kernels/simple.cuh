@@ -163,7 +163,7 @@ INLINE void execute(const Arithmetic& how, const WorkDescriptor& work, const Tea
     Move move = work.moves[index];
     u32 offset = (tile - work.starts[index]) * tile_bytes(move);
     u32 bytes = min(tile_bytes(move), work.bytes[index] - offset);
-    move_tile(how, move, index ? work.others[index] : work.own, offset, bytes);
+    move_tile<true>(how, move, index ? work.others[index] : work.own, offset, bytes);
   }
 }
 

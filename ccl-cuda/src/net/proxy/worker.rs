@@ -16,7 +16,7 @@ use crate::kernel::Status;
 
 /// After this long without work the thread yields between turns, in case it shares its core with
 /// the one that it waits for. After [`SPIN`] it sleeps.
-const BUSY: Duration = Duration::from_micros(4);
+const BUSY: Duration = Duration::from_micros(16);
 const SPIN: Duration = Duration::from_millis(1);
 /// While launches are outstanding it spins for this long instead, if it has a core to itself.
 const SPIN_FOR_LAUNCHES: Duration = Duration::from_secs(10);
