@@ -263,9 +263,11 @@ impl NetworkQueues {
             && !self.status.has_ended()
             && start.elapsed() < timeout
         {
-            thread::sleep(
-                Duration::from_micros(50).max(start.elapsed() / 16).min(Duration::from_millis(10)),
-            );
+            // A thread that sleeps may wake on the core on which the proxy spins, and stay there.
+            match start.elapsed() < Duration::from_millis(100) {
+                true => thread::yield_now(),
+                false => thread::sleep(Duration::from_millis(1)),
+            }
         }
     }
 }

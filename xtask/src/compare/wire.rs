@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::process::Stdio;
 
 use anyhow::{Result, ensure};
 
@@ -28,11 +29,12 @@ pub struct Args {
     #[arg(value_name = "SERIES", default_values = [
         "all_reduce/f32/plain/eager", "all_reduce/f32/plain/eager/avg",
         "all_reduce/bf16/plain/eager", "all_reduce/bf16/plain/eager/avg",
-        "reduce_scatter/f32/plain/eager", "reduce_scatter/f32/plain/eager/avg",
-        "reduce_scatter/bf16/plain/eager", "reduce_scatter/bf16/plain/eager/avg",
+        "reduce_scatter/f32/plain/eager", "reduce_scatter/bf16/plain/eager",
         "all_gather/f32/plain/eager", "all_gather/bf16/plain/eager",
         "alltoall/f32/plain/eager", "sendrecv/f32/plain/eager", "broadcast/f32/plain/eager",
         "all_reduce/f32/plain/single", "all_reduce/f32/plain/delayed",
+        // These come last, since NCCL can fail their check, which ends its run.
+        "reduce_scatter/f32/plain/eager/avg", "reduce_scatter/bf16/plain/eager/avg",
     ])]
     series: Vec<String>,
     /// Hosts times ranks as in 2x4, or each host's ranks as in 3+1+2
@@ -83,7 +85,16 @@ fn measure(args: &Args) -> Result<String> {
                 mps.serve(&mut run).envs(protocol.map(|it| ("NCCL_PROTO", it)));
                 run.arg("-w").arg(&wire).args(["-H", shape]);
                 run.args(sizes.map(|(flag, value)| format!("{flag}{value}")));
-                csv += &run.arg(library).arg(label).args(&args.series).read()?;
+                run.arg(library).arg(label).args(&args.series);
+                if label == OURS {
+                    csv += &run.read()?;
+                    continue;
+                }
+                let output = run.stderr(Stdio::inherit()).output()?;
+                if !output.status.success() {
+                    eprintln!("{label} failed on {shape}, so only what it timed before counts");
+                }
+                csv += &String::from_utf8_lossy(&output.stdout);
             }
         }
     }

@@ -28,8 +28,9 @@ const ALERT_SLEEP_DIVISOR: u32 = 256;
 const LONGEST_SLEEP: Duration = Duration::from_millis(16);
 /// How often it tests the receives that no kernel waits for. A peer that leaves waits for that.
 const READ_AHEAD_INTERVAL: Duration = Duration::from_millis(10);
-/// Slow yields in a row that add up to this show that another thread spins on the same core.
-const SHARED_CORE: Duration = Duration::from_micros(100);
+/// A slow yield shows that another thread spins on the same core. For this long afterwards, the
+/// thread yields whenever it has no work.
+const SHARED_CORE: Duration = Duration::from_millis(5);
 /// Reading the clock takes as long as an idle turn, so it is read this rarely.
 const TURNS_PER_CHECK: usize = 16;
 
@@ -62,8 +63,7 @@ impl Worker {
 
     fn serve(&mut self) -> Result<()> {
         let (mut last_work, mut idle_time) = (Instant::now(), Duration::ZERO);
-        let (mut next_read_ahead, mut last_nap, mut yielded) =
-            (last_work, last_work, Duration::ZERO);
+        let (mut next_read_ahead, mut shares_core_until) = (last_work, last_work);
         while !self.shared.must_stop.load(Ordering::SeqCst) && !self.status.is_failed() {
             let mut moved = self.open_links()?;
             for _ in 0..if idle_time > BUSY { 1 } else { TURNS_PER_CHECK } {
@@ -85,16 +85,10 @@ impl Worker {
                 if self.sleep(idle_time)? {
                     last_work = Instant::now();
                 }
-            } else if idle_time > BUSY {
+            } else if idle_time > BUSY || now < shares_core_until {
                 thread::yield_now();
-                // Two spinning threads may stay on one core for milliseconds while another is idle.
-                // A thread that wakes from a sleep is put on an idle one.
-                yielded = Some(now.elapsed())
-                    .filter(|it| *it > BUSY)
-                    .map_or(Duration::ZERO, |it| yielded + it);
-                if yielded >= SHARED_CORE && self.has_own_core && now > last_nap + SPIN {
-                    thread::sleep(Duration::from_micros(1));
-                    (yielded, last_nap) = (Duration::ZERO, now);
+                if now.elapsed() > BUSY / 2 {
+                    shares_core_until = now + SHARED_CORE;
                 }
             }
         }
