@@ -10,7 +10,7 @@ use crate::machine::{NearNics, Proximity};
 use crate::sys::{Heap, LocalAddress};
 
 /// The GPU whose proxy uses the transports.
-#[cfg_attr(not(feature = "nccl-net"), expect(dead_code))]
+#[cfg_attr(not(any(feature = "gpu", feature = "nccl-net")), expect(dead_code))]
 pub(crate) struct Gpu {
     pub bus_id: String,
     /// Makes the GPU's CUDA context current on a thread that a transport starts.
