@@ -11,7 +11,7 @@ use crate::shell::{Run, command};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// COLLECTIVE/TYPE/MEMORY/LAUNCH, as in xtask/compare/nccl_timer.c
+    /// COLLECTIVE/TYPE/MEMORY/LAUNCH and optional words, as in xtask/compare/nccl/main.c
     #[arg(value_name = "SERIES", default_values = [
         "all_reduce/f32/plain/eager", "all_reduce/bf16/plain/eager",
         "all_reduce/f32/shareable/eager", "all_reduce/f32/window/graph",
@@ -92,8 +92,9 @@ impl Report {
 
         let mut report = Self { series: BTreeMap::new(), creation: BTreeMap::new() };
         for ((series, hosts, ranks, bytes), rounds) in times {
-            if series == "create" {
-                report.creation.insert((hosts, ranks), rounds);
+            if series.starts_with("create") {
+                // Under other settings the name goes on, and the time is not comparable.
+                report.creation.extend((series == "create").then_some(((hosts, ranks), rounds)));
                 continue;
             }
             let name =

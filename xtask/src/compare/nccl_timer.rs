@@ -49,8 +49,8 @@ impl Common {
 
 pub fn build() -> Result<PathBuf> {
     let timer = target("compare")?.join("nccl_timer");
-    let flags = ["-std=gnu11", "-O2", "xtask/compare/nccl_timer.c", "-ldl", "-o"];
-    command("cc").args(flags).arg(&timer).run()?;
+    let script = r#"cc -std=gnu11 -O2 xtask/compare/nccl/*.c -ldl -o "$1""#;
+    command("sh").args(["-c", script, "sh"]).arg(&timer).run()?;
     Ok(timer)
 }
 

@@ -25,7 +25,7 @@ const GROUPS: [(&str, [&str; 3]); 2] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// COLLECTIVE/TYPE/MEMORY/LAUNCH and perhaps /avg, as in xtask/compare/nccl_timer.c
+    /// COLLECTIVE/TYPE/MEMORY/LAUNCH and optional words, as in xtask/compare/nccl/main.c
     #[arg(value_name = "SERIES", default_values = [
         "all_reduce/f32/plain/eager", "all_reduce/f32/plain/eager/avg",
         "all_reduce/bf16/plain/eager", "all_reduce/bf16/plain/eager/avg",
@@ -33,7 +33,6 @@ pub struct Args {
         "all_gather/f32/plain/eager", "all_gather/bf16/plain/eager",
         "alltoall/f32/plain/eager", "sendrecv/f32/plain/eager", "broadcast/f32/plain/eager",
         "all_reduce/f32/plain/single", "all_reduce/f32/plain/delayed",
-        // These come last, since NCCL can fail their check, which ends its run.
         "reduce_scatter/f32/plain/eager/avg", "reduce_scatter/bf16/plain/eager/avg",
     ])]
     series: Vec<String>,
@@ -92,7 +91,7 @@ fn measure(args: &Args) -> Result<String> {
                 }
                 let output = run.stderr(Stdio::inherit()).output()?;
                 if !output.status.success() {
-                    eprintln!("{label} failed on {shape}, so only what it timed before counts");
+                    eprintln!("{label} failed on {shape}, so some of its times are missing");
                 }
                 csv += &String::from_utf8_lossy(&output.stdout);
             }
@@ -126,7 +125,7 @@ impl Point<'_> {
 
     /// Whether it is part of a sweep of sizes, and not a single call.
     fn is_swept(&self) -> bool {
-        !matches!(self.series.split('/').nth(3), None | Some("single" | "delayed"))
+        !matches!(self.series.split(['/', ' ']).nth(3), None | Some("single" | "delayed"))
     }
 }
 
@@ -137,7 +136,9 @@ impl<'a> Report<'a> {
     fn parse(csv: &'a str) -> Result<Self> {
         let mut times = BTreeMap::<_, (Vec<f64>, BTreeMap<&str, Vec<f64>>)>::new();
         for timing in Timing::parse_all(csv)?.into_iter().filter(|it| it.is_on_wire) {
-            let key = (timing.series, timing.shape.clone(), timing.bytes);
+            // The label already tells the protocols apart.
+            let series = timing.series.split(" NCCL_PROTO=").next().unwrap_or_default();
+            let key = (series, timing.shape.clone(), timing.bytes);
             let (ours, theirs) = times.entry(key).or_default();
             let rounds =
                 if timing.is_ours() { ours } else { theirs.entry(timing.label).or_default() };
@@ -281,7 +282,7 @@ mod tests {
         let summary = summary(&[
             "ccl,2,2,all_gather/f32/plain/eager,128,1",
             "NCCL,2,2,all_gather/f32/plain/eager,128,9",
-            "NCCL LL,2,2,all_gather/f32/plain/eager,128,8",
+            "NCCL LL,2,2,all_gather/f32/plain/eager NCCL_PROTO=LL,128,8",
             "ccl,2,2,all_gather/f32/plain/eager,1024,10",
             "NCCL,2,2,all_gather/f32/plain/eager,1024,5",
             "NCCL Simple,2,2,all_gather/f32/plain/eager,1024,7",
