@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use super::nccl_timer::{self, Common, PEER, Timing, file_name};
+use super::nccl_timer::{self, Common, PEER, Rounds, file_name, pair};
 use super::results::{OURS, Results, geometric_mean, median};
 use crate::mps::Mps;
 use crate::shell::{Run, command};
@@ -65,9 +65,6 @@ fn measure(args: &Args) -> Result<String> {
     Ok(csv)
 }
 
-/// The rounds of each library, ours first.
-type Rounds = [Vec<f64>; 2];
-
 struct Report {
     /// Each with a table for each rank count.
     series: BTreeMap<String, Results>,
@@ -76,29 +73,15 @@ struct Report {
 }
 
 impl Report {
-    /// Only what both have timed counts, with NCCL under its plain label.
     fn parse(csv: &str) -> Result<Self> {
-        let mut times = BTreeMap::<_, Rounds>::new();
-        for timing in Timing::parse_all(csv)? {
-            let Timing { label, shape, series, bytes, microseconds, is_on_wire } = timing;
-            let column = [OURS, PEER].iter().position(|name| name.eq_ignore_ascii_case(label));
-            if let Some(column) = column.filter(|_| !is_on_wire) {
-                let key = (series, shape.hosts, shape.ranks, bytes);
-                times.entry(key).or_default()[column].push(microseconds);
-            }
-        }
-        times.retain(|_, rounds| rounds.iter().all(|times| !times.is_empty()));
-        ensure!(!times.is_empty(), "nothing was timed under both labels, {OURS} and {PEER}");
-
         let mut report = Self { series: BTreeMap::new(), creation: BTreeMap::new() };
-        for ((series, hosts, ranks, bytes), rounds) in times {
+        for ((series, hosts, ranks, bytes), rounds) in pair(csv)? {
             if series.starts_with("create") {
                 // Under other settings the name goes on, and the time is not comparable.
                 report.creation.extend((series == "create").then_some(((hosts, ranks), rounds)));
                 continue;
             }
-            let name =
-                if hosts > 1 { format!("{series} over TCP, {hosts} hosts") } else { series.into() };
+            let name = if hosts > 1 { format!("{series} over TCP, {hosts} hosts") } else { series };
             let results = report.series.entry(name.clone()).or_insert_with(|| Results::new(name));
             for (library, times) in [OURS, PEER].into_iter().zip(rounds) {
                 let times: Vec<_> = times.into_iter().map(|time| (bytes, time)).collect();

@@ -6,6 +6,7 @@ mod mpi;
 mod nccl_timer;
 mod plot;
 mod results;
+mod shapes;
 mod timer;
 mod wire;
 
@@ -18,6 +19,8 @@ pub enum Comparison {
     Host(host::Args),
     /// GPU buffers, against NCCL
     Gpu(gpu::Args),
+    /// GPU buffers, against NCCL, for many ranks, groups, every operator and forced settings
+    Shapes(shapes::Args),
     /// GPU buffers across hosts, against NCCL, on a stand-in for RDMA cards
     Wire(wire::Args),
 }
@@ -26,6 +29,7 @@ pub fn run(comparison: &Comparison) -> Result<()> {
     match comparison {
         Comparison::Host(args) => host::run(args),
         Comparison::Gpu(args) => gpu::run(args),
+        Comparison::Shapes(args) => shapes::run(args),
         Comparison::Wire(args) => wire::run(args),
     }
 }

@@ -1,9 +1,11 @@
 //! Builds the program that times libraries through NCCL's interface, and reads its output.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{self, PathBuf};
+use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::results::OURS;
 use crate::c_interface::{install_nccl, release_library};
@@ -52,6 +54,13 @@ pub fn build() -> Result<PathBuf> {
     let script = r#"cc -std=gnu11 -O2 xtask/compare/nccl/*.c -ldl -o "$1""#;
     command("sh").args(["-c", script, "sh"]).arg(&timer).run()?;
     Ok(timer)
+}
+
+/// Runs the timer, and says whether it worked. What it printed counts even if it did not.
+pub fn append_output(timer: &mut Command, csv: &mut String) -> Result<bool> {
+    let output = timer.stderr(Stdio::inherit()).output()?;
+    *csv += &String::from_utf8_lossy(&output.stdout);
+    Ok(output.status.success())
 }
 
 /// How ranks are spread over hosts.
@@ -132,6 +141,28 @@ impl<'a> Timing<'a> {
     pub fn is_ours(&self) -> bool {
         self.label.eq_ignore_ascii_case(OURS)
     }
+}
+
+/// The rounds of each library, ours first.
+pub type Rounds = [Vec<f64>; 2];
+
+/// By series, hosts, ranks and bytes.
+pub type Paired = BTreeMap<(String, u32, u32, u64), Rounds>;
+
+/// What both have timed off the wire, with NCCL under its plain label.
+pub fn pair(csv: &str) -> Result<Paired> {
+    let mut times = Paired::new();
+    for timing in Timing::parse_all(csv)? {
+        let Timing { label, shape, series, bytes, microseconds, is_on_wire } = timing;
+        let column = [OURS, PEER].iter().position(|name| name.eq_ignore_ascii_case(label));
+        if let Some(column) = column.filter(|_| !is_on_wire) {
+            let key = (series.into(), shape.hosts, shape.ranks, bytes);
+            times.entry(key).or_default()[column].push(microseconds);
+        }
+    }
+    times.retain(|_, rounds| rounds.iter().all(|times| !times.is_empty()));
+    ensure!(!times.is_empty(), "nothing was timed under both labels, {OURS} and {PEER}");
+    Ok(times)
 }
 
 /// The name of the files for `series`.

@@ -91,7 +91,7 @@ pub fn size_label(bytes: u64) -> String {
     format!("{} {}", bytes >> (10 * unit), ["B", "KiB", "MiB", "GiB"][unit as usize])
 }
 
-fn position_or_push<T>(
+pub fn position_or_push<T>(
     list: &mut Vec<T>,
     is_it: impl Fn(&T) -> bool,
     new: impl FnOnce() -> T,

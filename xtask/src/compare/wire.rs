@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::process::Stdio;
 
 use anyhow::{Result, ensure};
 
@@ -89,11 +88,9 @@ fn measure(args: &Args) -> Result<String> {
                     csv += &run.read()?;
                     continue;
                 }
-                let output = run.stderr(Stdio::inherit()).output()?;
-                if !output.status.success() {
+                if !nccl_timer::append_output(&mut run, &mut csv)? {
                     eprintln!("{label} failed on {shape}, so some of its times are missing");
                 }
-                csv += &String::from_utf8_lossy(&output.stdout);
             }
         }
     }
