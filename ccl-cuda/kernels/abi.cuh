@@ -9,15 +9,22 @@ using u64 = unsigned long long;
 
 constexpr u32 WARP = 32;
 constexpr u32 MAX_THREADS = 512;
-constexpr u32 LL_THREADS = 512;
 constexpr u32 MAX_BLOCKS = 64;
 constexpr u32 SIMPLE_TEAMS = 2;
-constexpr u32 FUSED_RANKS = 8;
+constexpr u32 FUSED_RANKS = 72;
+constexpr u32 INLINE_ENDS_BYTES = 64;
+constexpr u32 GROUP_CALLS = 64;
+constexpr u32 GROUP_PROGRAM_BYTES = 3584;
+constexpr u32 ROW_BYTES = 512;
+constexpr u32 LL_ROW_BYTES = 256;
+constexpr u32 PART_ALIGN = 128;
+constexpr u8 EVERY_RANK = 255;
+constexpr u8 NO_RANK = 254;
 constexpr u32 MAX_SOURCES = 255;
 constexpr u32 HEADER_BYTES = 128;
 constexpr u32 CREDIT_BYTES = 64;
 constexpr u32 HANDSHAKE_BYTES = 128;
-constexpr u32 BARRIER_BYTES = 32;
+constexpr u32 BARRIER_BYTES = 288;
 constexpr u32 CHUNK_ALIGN = 64;
 constexpr u32 INLINE_PROGRAM_BYTES = 1792;
 constexpr u32 SHORT_PROGRAM_BYTES = 416;
@@ -83,6 +90,11 @@ struct QueueControl {
   u64 padding[7];
 };
 
+struct alignas(8) Sequence {
+  u32 calls;
+  u32 handshakes;
+};
+
 // The local peers follow.
 struct State {
   u32 failed;
@@ -97,11 +109,13 @@ struct State {
   u64 local_peers;
   u64 ended_before;
   u64 run;
-  u32 sequence[MAX_BLOCKS];
+  Sequence sequence[MAX_BLOCKS];
   u32 epoch[MAX_BLOCKS * SIMPLE_TEAMS];
   u32 direct_reads;
   u32 direct_writes;
   u32 direct_receives;
+  u32 barrier_blocks;
+  u32 barrier_passed;
   u32 unused;
 };
 
@@ -119,60 +133,128 @@ enum Type : u8 { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2
 struct Arithmetic {
   u64 scalar;
   u32 ranks;
-  float scale;
   Type data_type;
   Op op;
-  bool only_adds;
   bool scalar_is_address;
-  u32 unused;
+  u8 unused;
 };
 
 struct Collective {
   Completion completion;
   u64 count;
   u32 shape;
-  u32 local_peers;
+  u16 local_peers;
+  bool has_sent_handshake;
+  u8 unused;
+};
+
+template <u32 INLINE_BYTES>
+struct Program {
+  const char* uploaded;
+  u64 length;
+  alignas(8) char bytes[INLINE_BYTES];
+};
+
+struct Domain {
+  char* ll;
+  char* staging;
+  char* epochs;
+  u64 rank_stride;
+  u32 ll_slot_bytes;
+  u32 slot_bytes;
+  u32 rank;
+  u16 ranks;
+  u16 max_blocks;
+};
+
+enum Pattern : u8 { EXCHANGE, REPLICATE, ONE_SHOT, TWO_SHOTS };
+
+struct Routing {
+  Pattern pattern;
+  u8 sends_to;
+  u8 receives_from;
+  u8 contributor;
+  u8 receiver;
+  u8 divided_sides;
+};
+
+struct Work {
+  char* input;
+  char* output;
+  u64 longest;
+  u64 end;
   Arithmetic arithmetic;
+  Routing routing;
+  u16 unused;
 };
 
-struct Span {
-  char* data;
-  u64 bytes;
+struct Chunking {
+  u32 chunks;
+  u32 chunk_bytes;
+  u8 blocks;
+  u8 teams;
+  Pattern pattern;
+  bool is_ll;
+  u32 unused;
 };
-
-enum Pattern : u32 { EXCHANGE, REPLICATE, ONE_SHOT, TWO_SHOTS };
 
 struct Fused {
   Collective call;
-  char* region;
-  u64 rank_stride;
-  u64 longest;
-  u32 rank;
-  Pattern pattern;
-  u32 receivers;
-  u32 slot_bytes;
-  u32 team_threads;
-  u32 contributors;
-  Span send[FUSED_RANKS];
-  Span receive[FUSED_RANKS];
+  Domain domain;
+  Work work;
+  Chunking chunking;
+  Program<INLINE_ENDS_BYTES> ends;
 };
 
-enum Access : u32 { PRIVATE, READABLE, WRITABLE };
+enum Access : u8 { PRIVATE, READABLE, WRITABLE };
 
 struct Offer {
   char* source;
   char* target;
 };
 
+struct Offers {
+  Offer to[FUSED_RANKS];
+  Access access;
+  u8 unused[7];
+};
+
 struct Simple {
   Fused fused;
-  char* epochs;
-  u32 max_blocks;
-  u32 chunk_bytes;
-  u32 direct_chunk_bytes;
-  Access access;
-  u64 teams;
-  Offer offers[FUSED_RANKS];
+  Chunking direct;
+  Offers offers;
+};
+
+struct GroupCall {
+  char* input;
+  char* output;
+  u64 scalar;
+  u32 count;
+  u32 shape;
+  u32 first_chunk;
+  Routing together;
+  Routing alone;
+  u16 alone_rows;
+  u8 alone_blocks;
+  u8 alone_teams;
+  Type data_type;
+  Op op;
+  bool scalar_is_address;
+  u8 element_bytes;
+};
+
+struct Group {
+  Collective call;
+  Domain domain;
+  Chunking chunking;
+  u64 digest;
+  Program<GROUP_PROGRAM_BYTES> calls;
+};
+
+struct AwaitPeers {
+  Collective call;
+  u64 digest;
+  Offers offers;
 };
 
 enum LinkFlag : u8 { SENDER = 1, PROXIED = 2, POLLED = 4, ON_DEMAND = 8, EXACT = 16, RINGS = 32 };
@@ -187,13 +269,6 @@ struct alignas(8) Link {
   u16 span;
   u8 depth;
   u8 flags;
-};
-
-template <u32 INLINE_BYTES>
-struct Program {
-  const char* uploaded;
-  u64 length;
-  alignas(8) char bytes[INLINE_BYTES];
 };
 
 enum Location : u8 { INPUT, OUTPUT, SCRATCH, LINK };
@@ -245,6 +320,7 @@ struct alignas(16) Lane {
 
 struct Interpreted {
   Collective call;
+  Arithmetic arithmetic;
   char* buffers[2];
   char* scratch;
   u64 block_bytes;

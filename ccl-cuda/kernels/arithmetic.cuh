@@ -65,7 +65,7 @@ struct Quarter {
   }
 };
 
-// Calls `visit` with one of the types for which the host may set `only_adds`.
+// Calls `visit` with the type, which has 32 bits or more, or is a float of 16.
 template <class Visit>
 INLINE auto with_common_type(Type type, Visit visit) {
   if (type == F32) return visit(Float{});
@@ -118,10 +118,25 @@ class Elements {
 
 #define EACH_ELEMENT _Pragma("unroll") for (u32 i = 0; i < Elements<T, Unit>::COUNT; i++)
 
-// An average over a rank count that is no power of two ends with a division.
-INLINE bool only_adds(const Arithmetic& how, bool final) {
-  return how.only_adds && !(final && how.op == AVG && how.ranks & (how.ranks - 1));
+// What an average scales each raw float by, so that sums stay finite. It is a power of two.
+INLINE float scale_of(const Arithmetic& how) { return how.op == AVG ? __uint_as_float(95 + __clz(how.ranks - 1) << 23) : 1.0f; }
+
+INLINE bool is_signed(Type type) { return type == I8 || type == I16 || type == I32 || type == I64; }
+INLINE bool is_float(Type type) { return type >= F16 && type <= F8E5M2; }
+
+// Whether an average ends with a division. With a power of two, the shares of floats add up to it.
+INLINE bool divides(const Arithmetic& how, bool final) {
+  return how.op == AVG && final && (!is_float(how.data_type) || how.ranks & (how.ranks - 1));
 }
+
+// Whether `add_up` can do the reduction.
+INLINE bool only_adds(const Arithmetic& how, bool final) {
+  constexpr u32 COMMON = 1 << I32 | 1 << U32 | 1 << I64 | 1 << U64 | 1 << F16 | 1 << F32 | 1 << F64 | 1 << BF16;
+  return COMMON >> how.data_type & 1 && (how.op == SUM || (how.op == AVG && !divides(how, final)));
+}
+
+// The most words that a thread of an LL kernel adds up in registers.
+constexpr u32 LL_WIDTH = 8;
 
 // The sum of the first `count` units, in registers alone. Those with a bit in `raw` are scaled.
 template <class T, class Unit, u32 WIDTH>
@@ -147,90 +162,98 @@ INLINE Unit add_up(const Unit (&units)[WIDTH], u32 count, float scale, u32 raw) 
 }
 
 template <class T>
-OUTLINED typename T::Wide average(typename T::Wide sum, u32 ranks, float scale, bool is_signed) {
+INLINE typename T::Wide average(typename T::Wide sum, const Arithmetic& how) {
   using Wide = typename T::Wide;
   if constexpr (std::is_floating_point_v<Wide>) {
-    return sum / (Wide(ranks) * scale);
-  } else if (is_signed) {
-    using Signed = std::make_signed_t<Wide>;
-    return Signed(std::make_signed_t<typename T::Bits>(sum)) / Signed(ranks);
+    return sum / (Wide(how.ranks) * scale_of(how));
   } else {
-    return Wide(T::narrow(sum)) / ranks;
+    bool is_negative = is_signed(how.data_type) && sum >> 8 * sizeof(typename T::Bits) - 1 & 1;
+    Wide quotient = Wide(T::narrow(is_negative ? -sum : sum)) / how.ranks;
+    return is_negative ? -quotient : quotient;
   }
 }
 
-// Any reduction of up to MAX_SOURCES units, which are added one at a time.
-template <class T, class Unit>
-class Fold {
+// The bits to flip so that the maximum of floats, or of unsigned integers, is what MAX or MIN asks for.
+template <class T>
+INLINE typename T::Bits order_mask(const Arithmetic& how) {
   using Bits = typename T::Bits;
-  using Wide = typename T::Wide;
-  static constexpr bool FLOATS = std::is_floating_point_v<Wide>;
+  constexpr Bits SIGN = Bits(1) << 8 * sizeof(Bits) - 1;
+  if (std::is_floating_point_v<typename T::Wide>) return how.op == MIN ? SIGN : 0;
+  return (is_signed(how.data_type) ? SIGN : 0) ^ (how.op == MIN ? ~Bits(0) : 0);
+}
+
+// Undoes `order_mask` on a wide value.
+template <class T>
+INLINE typename T::Wide in_order(typename T::Wide value, const Arithmetic& how) {
+  if constexpr (std::is_floating_point_v<typename T::Wide>) return how.op == MIN ? -value : value;
+  else return value ^ order_mask<T>(how);
+}
+
+INLINE u32 larger(u32 a, u32 b) { return max(a, b); }
+INLINE u64 larger(u64 a, u64 b) { return max(a, b); }
+
+// This rank's input to a pre-multiplied sum.
+OUTLINED uint4 premultiply(Arithmetic how, uint4 unit) {
+  return with_any_type(how.data_type, [&](auto type) {
+    using T = decltype(type);
+    using Unit = uint4;
+    using Bits = typename T::Bits;
+    auto factor = T::widen(how.scalar_is_address ? *reinterpret_cast<const Bits*>(how.scalar) : Bits(how.scalar));
+    Elements<T, Unit> products;
+    EACH_ELEMENT products.set(i, T::narrow(T::widen(Elements<T, Unit>(unit).get(i)) * factor));
+    return products.unit();
+  });
+}
+
+INLINE u64 premultiply(const Arithmetic& how, u64 word) {
+  uint4 products = premultiply(how, uint4{u32(word), u32(word >> 32)});
+  return u64(products.y) << 32 | products.x;
+}
+
+// Any reduction of up to MAX_SOURCES words, which are added a few at a time.
+class Fold {
   static constexpr u32 LEVELS = 8;
   static_assert(MAX_SOURCES < 1 << LEVELS);
-
-  struct Values {
-    Wide of[Elements<T, Unit>::COUNT];
-  };
+  // The subtrees that still wait for their right halves. A word has up to eight wide values.
+  alignas(16) char stack[LEVELS][8 * sizeof(float)];
 
  public:
-  // The subtrees that still wait for their right halves. Apart from the rest, which fits registers.
-  using Stack = Values[LEVELS];
+  u64 words[LL_WIDTH];
 
-  INLINE Fold(const Arithmetic& how, Stack& stack) : how(how), stack(stack) {}
-
-  INLINE void add(Unit unit, bool own, bool raw, bool last) {
-    Elements<T, Unit> elements(unit);
-    EACH_ELEMENT top.of[i] = T::widen(elements.get(i));
-    if (how.op == PREMULSUM && own) {
-      Bits scalar = how.scalar_is_address ? *reinterpret_cast<const Bits*>(how.scalar) : Bits(how.scalar);
-      Wide factor = T::widen(scalar);
-      EACH_ELEMENT top.of[i] = T::widen(T::narrow(top.of[i] * factor));
-    }
-    if constexpr (FLOATS) {
-      if (how.op == AVG && raw) EACH_ELEMENT top.of[i] *= how.scale;
-    }
-#pragma unroll 1
-    for (u32 leaves = ++added; depth && (last || leaves % 2 == 0); leaves /= 2) combine(stack[--depth]);
-    if (!last) stack[depth++] = top;
-  }
-
-  INLINE Unit result(bool final) {
-    // With a power of two, the shares of floats already add up to the average.
-    if (how.op == AVG && final && (!FLOATS || how.ranks & (how.ranks - 1))) {
-      EACH_ELEMENT top.of[i] = average<T>(top.of[i], how.ranks, how.scale, is_signed());
-    }
-    Elements<T, Unit> elements;
-    EACH_ELEMENT elements.set(i, T::narrow(top.of[i]));
-    return elements.unit();
+  // Adds `words`, which are the sources from number `first` on, and of which those with a bit in `raw`
+  // are raw. Gives the result once all `sources` are in.
+  OUTLINED u64 add(Fold& fold, Arithmetic how, u32 first, u32 sources, u32 raw, bool final) {
+    return with_any_type(how.data_type, [&](auto type) { return fold.add_typed<decltype(type)>(how, first, sources, raw, final); });
   }
 
  private:
-  INLINE bool is_signed() const { return how.data_type == I8 || how.data_type == I16 || how.data_type == I32 || how.data_type == I64; }
-
-  INLINE void combine(Values left) {
-    if (how.op == PROD) {
-      EACH_ELEMENT top.of[i] *= left.of[i];
-    } else if (how.op == MAX || how.op == MIN) {
-      EACH_ELEMENT top.of[i] = wins(left.of[i], top.of[i]) ? left.of[i] : top.of[i];
-    } else {
-      EACH_ELEMENT top.of[i] += left.of[i];
+  template <class T>
+  INLINE u64 add_typed(const Arithmetic& how, u32 first, u32 sources, u32 raw, bool final) {
+    using Unit = u64;
+    using Wide = typename T::Wide;
+    struct Values {
+      Wide of[Elements<T, Unit>::COUNT];
+    } top, left;
+    bool orders = how.op == MAX || how.op == MIN;
+    typename T::Bits mask = orders ? order_mask<T>(how) : 0;
+#pragma unroll 1
+    for (u32 k = first; k < min(sources, first + LL_WIDTH); k++) {
+      EACH_ELEMENT top.of[i] = T::widen(Elements<T, Unit>(words[k - first]).get(i) ^ mask);
+      if constexpr (std::is_floating_point_v<Wide>) {
+        if (raw >> k - first & 1) EACH_ELEMENT top.of[i] *= scale_of(how);
+      }
+      u32 depth = __popc(k);
+#pragma unroll 1
+      for (u32 leaves = k + 1; depth && (k + 1 == sources || leaves % 2 == 0); leaves /= 2) {
+        left = *reinterpret_cast<Values*>(stack[--depth]);
+        EACH_ELEMENT top.of[i] = orders ? larger(left.of[i], top.of[i]) : how.op == PROD ? left.of[i] * top.of[i] : left.of[i] + top.of[i];
+      }
+      *reinterpret_cast<Values*>(stack[depth]) = top;
     }
+    if (first + LL_WIDTH < sources) return 0;
+    Elements<T, Unit> result;
+    if (divides(how, final)) EACH_ELEMENT top.of[i] = average<T>(top.of[i], how);
+    EACH_ELEMENT result.set(i, T::narrow(orders ? in_order<T>(top.of[i], how) : top.of[i]));
+    return result.unit();
   }
-
-  INLINE bool wins(Wide a, Wide b) const {
-    if constexpr (FLOATS) {
-      if (a != a || b != b) return b != b;
-      return (a == b ? signbit(b) != 0 : a > b) == (how.op == MAX);
-    } else {
-      // Flipping the sign bit orders signed values as unsigned.
-      Wide sign = Wide(is_signed()) << (8 * sizeof(Bits) - 1);
-      return ((a ^ sign) > (b ^ sign)) == (how.op == MAX);
-    }
-  }
-
-  const Arithmetic& how;
-  Stack& stack;
-  Values top = {};
-  u32 added = 0;
-  u32 depth = 0;
 };

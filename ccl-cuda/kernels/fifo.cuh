@@ -70,12 +70,19 @@ class Fifo {
     return ready;
   }
 
-  // Starts on the next message, and waits until its payload may be written, or read, or polled.
-  // False on failure.
-  INLINE bool acquire(Header header, u32 payload_bytes, bool is_ll) {
+  // Starts on the next message, and waits for nothing.
+  INLINE void begin(u32 payload_bytes, bool is_ll) {
     u32 number = at.next++;
-    cursor.bytes = bytes = payload_bytes;
-    cursor.is_flagged = is_flagged = track_lines(number, is_ll ? bytes / HEADER_BYTES : 0) && may_poll();
+    bytes = payload_bytes;
+    is_flagged = track_lines(number, is_ll ? bytes / HEADER_BYTES : 0) && may_poll();
+    if (is_proxied() && !is_outgoing()) offer(number);
+  }
+
+  // Waits until its payload may be written, or read, or polled. False on failure.
+  INLINE bool acquire(Header header) {
+    u32 number = at.next - 1;
+    cursor.bytes = bytes;
+    cursor.is_flagged = is_flagged;
     bool ok;
     char* slot = slot_of(link, member, number);
     if (is_outgoing()) {
@@ -84,7 +91,6 @@ class Fifo {
     } else if (!is_proxied()) {
       ok = header.expect<true>(state, slot, number + 1, link.peer);
     } else {
-      offer(number);
       // No call succeeds without member 0, so its check of a common header is enough. A header that
       // may be polled arrives before the proxy's word does.
       ok = may_poll() || await_passed(number + 1, header.signature);

@@ -95,11 +95,15 @@ struct Kernel {
 
   INLINE bool acquire(const Stage& stage, bool ok) const {
 #pragma unroll 1
-    for (u32 k = fresh(threadIdx.x) % WARP; ok && k < stage.transfers; k += WARP) {
-      Transfer it = transfer(stage, k);
+    for (u32 first = 0; first < stage.transfers; first += WARP) {
+      u32 k = first + fresh(threadIdx.x) % WARP;
+      Transfer it = transfer(stage, k < stage.transfers ? k : 0);
       Header header = header_of(stage, it);
       Fifo queue = fifo(it.link);
-      if (has_message(header)) ok = queue.acquire(header, LL ? ll_bytes(queue.link, stage.span) : header.bytes, LL);
+      bool is_used = ok && k < stage.transfers && has_message(header);
+      if (is_used) queue.begin(LL ? ll_bytes(queue.link, stage.span) : header.bytes, LL);
+      __syncwarp();
+      if (is_used) ok = queue.acquire(header);
     }
     __syncwarp();
     return ok;
@@ -188,12 +192,12 @@ struct Kernel {
         auto mover = word_mover(launch.state(), signature, refs(), task.bytes, peer_of);
 #pragma unroll 1
         for (u32 at = offset + threadIdx.x % WARP * WORD; ok && at < p.piece_bytes; at += warps << tile_shift) {
-          ok = mover.move(p.call.arithmetic, task.move, at);
+          ok = mover.move(p.arithmetic, task.move, at);
         }
       } else {
 #pragma unroll 1
         for (; offset < task.bytes; offset += warps << tile_shift) {
-          move_tile<false>(p.call.arithmetic, task.move, refs(), offset, min(1u << tile_shift, task.bytes - offset));
+          move_tile(p.arithmetic, task.move, refs(), offset, min(1u << tile_shift, task.bytes - offset));
         }
       }
       while (tile < task.first_tile + tiles) tile += warps;

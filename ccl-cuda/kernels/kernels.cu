@@ -1,5 +1,6 @@
 // All kernels, as one module. src/kernel/module.rs lists the same names.
 
+#include "group.cuh"
 #include "interpreter.cuh"
 #include "ll.cuh"
 #include "messages.cuh"

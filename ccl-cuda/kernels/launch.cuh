@@ -50,82 +50,118 @@ class Reporter {
   }
 };
 
-// One collective's launch. Its number comes from device memory, so that a graph can replay it.
+// A launch of collectives. Their numbers come from device memory, so that a graph can replay it.
 //
 // In the handshake, the last warp of block 0 sends the call's signature to every other rank of the P2P
 // domain, and checks theirs. That catches ranks that disagree, whatever protocol each has picked. It
 // also shows that they have all finished the previous call, so double buffering needs no credits.
 struct Launch {
   const Collective& call;
-  u32 sequence;
+  // The numbers of the current call and of its handshake. A group's calls may share a handshake.
+  Sequence sequence;
+  // The current call's signature.
+  u32 shape;
+  u64 count;
   bool failed;
-  // In the last warp, the first peer that this thread does the handshake with.
-  LocalPeer local_peer{};
 
-  INLINE explicit Launch(const Collective& call) : call(call) {
-    if (in_last_warp() && threadIdx.x % WARP < call.local_peers) local_peer = local_peers_of(state())[threadIdx.x % WARP];
+  INLINE explicit Launch(const Collective& call) : call(call), shape(call.shape), count(call.count) {
+    LocalPeer peer{};
+    if (in_last_warp() && threadIdx.x % WARP < call.local_peers) peer = local_peers_of(state())[threadIdx.x % WARP];
     Reporter::begin(call.completion);
-    sequence = __ldcg(&state()->sequence[blockIdx.x]) + 1;
+    u64 before = load<u64>(reinterpret_cast<char*>(&state()->sequence[blockIdx.x]));
+    sequence = {u32(before) + 1, u32(before >> 32) + 1};
     failed = __ldcg(&state()->failed);
+    if (in_last_warp()) first_peer() = peer;
   }
 
   INLINE State* state() const { return call.completion.state; }
-  INLINE Signature signature() const { return {sequence, call.shape, call.count}; }
-  INLINE u32 flag() const { return flag_of(sequence); }
-  INLINE u32 parity() const { return sequence & 1; }
+  INLINE Signature signature() const { return {sequence.calls, shape, count}; }
+  INLINE u32 flag() const { return flag_of(sequence.handshakes); }
+  INLINE u32 parity() const { return sequence.handshakes & 1; }
   INLINE static bool in_last_warp() { return threadIdx.x >= blockDim.x - WARP; }
 
-  // With any access but PRIVATE, each handshake also carries that rank's entry of `offers`.
-  INLINE void send_handshake(Access access = PRIVATE, const Offer* offers = nullptr) const {
+  // The launch's first handshake, unless the kernel that waits for the peers has sent it.
+  INLINE void send_handshake(const Offers* offers = nullptr, u64 digest = 0) const {
+    if (!call.has_sent_handshake) send_next_handshake(offers, digest);
+  }
+
+  // It also carries each rank's entry of `offers`, or a group's `digest` if that is not 0.
+  INLINE void send_next_handshake(const Offers* offers = nullptr, u64 digest = 0) const {
     if (blockIdx.x != 0 || !in_last_warp()) return;
-    if (sequence % SCRUB_PERIOD >= SCRUB_PERIOD - 2) scrub();
+    if (sequence.handshakes % SCRUB_PERIOD >= SCRUB_PERIOD - 2) scrub();
+    Access access = offers ? offers->access : PRIVATE;
     for (u32 i = threadIdx.x % WARP; i < call.local_peers; i += WARP) {
       if (failed) break;
       LocalPeer peer = local_peer_at(i);
       char* at = peer.outgoing + parity() * HANDSHAKE_BYTES;
       if (access != PRIVATE) {
-        Offer offer = offers[peer.rank];
+        Offer offer = offers->to[peer.rank];
         Line::of(reinterpret_cast<u64>(offer.source), flag()).write(at + Header::BYTES);
         Line::of(reinterpret_cast<u64>(offer.target), flag()).write(at + Header::BYTES + sizeof(Line));
       }
-      Header{signature(), 0, access}.write(at, flag());
+      if (digest) Line::of(digest, flag()).write(at + Header::BYTES);
+      Header{signature(), 0, access, digest != 0}.write(at, flag());
     }
+    __syncwarp();
   }
 
-  INLINE bool check_handshakes() const {
+  // For the last warp. Says whether `check` holds for every peer, given its rank and its handshake.
+  template <class Check>
+  INLINE bool each_handshake(Check check) const {
     bool agreed = !failed;
-    if (blockIdx.x != 0 || !in_last_warp()) return agreed;
+#pragma unroll 1
     for (u32 i = threadIdx.x % WARP; agreed && i < call.local_peers; i += WARP) {
       LocalPeer peer = local_peer_at(i);
-      agreed = Header{signature(), 0}.expect(state(), incoming(peer), flag(), u32(peer.rank));
+      agreed = check(u32(peer.rank), peer.incoming + parity() * HANDSHAKE_BYTES);
     }
     return __all_sync(~0u, agreed);
   }
 
-  // Checks the handshake of this thread's local peer, lowers `access` to what it grants, and puts its
-  // offer in `offers`. The handshake may be an old one, from a rank that has failed since.
-  INLINE bool take_offer(Access& access, Offer* offers, const u32* failed_peer) const {
-    u32 peer = u32(local_peer.rank);
-    const char* at = incoming(local_peer);
-    Line source, target;
-    u32 failed_rank;
-    auto read_offer = [&] {
-      source = Line::read(at + Header::BYTES), target = Line::read(at + Header::BYTES + sizeof(Line));
-      failed_rank = load_relaxed(failed_peer);
-    };
-    auto has_offer = [&] { return source.has(flag()) && target.has(flag()); };
-    Header header{signature(), 0};
-    if (!header.expect(state(), at, flag(), peer, read_offer)) return false;
-    if (header.access < access) access = header.access;
-    if (access == PRIVATE) return true;
-    bool arrived = has_offer() || await(state(), signature(), [&] { return read_offer(), has_offer() ? NOBODY : peer; });
-    offers[peer] = {reinterpret_cast<char*>(source.payload()), reinterpret_cast<char*>(target.payload())};
-    return arrived && (!failed_rank || check_peer_buffers(state(), signature()));
+  INLINE bool check_handshakes() const {
+    if (blockIdx.x != 0 || !in_last_warp()) return !failed;
+    return each_handshake([&](u32 peer, const char* at) { return Header{signature(), 0}.expect(state(), at, flag(), peer); });
+  }
+
+  // Checks the handshakes, lowers `access` to what this thread's peers grant, and puts their offers
+  // in `offers`. A handshake may be an old one, from a rank that has failed since.
+  INLINE bool take_offers(Access& access, Offer* offers, const u32* failed_peer) const {
+    return each_handshake([&](u32 peer, const char* at) {
+      Line source, target;
+      u32 failed_rank;
+      auto read_offer = [&] {
+        source = Line::read(at + Header::BYTES), target = Line::read(at + Header::BYTES + sizeof(Line));
+        failed_rank = load_relaxed(failed_peer);
+      };
+      auto has_offer = [&] { return source.has(flag()) && target.has(flag()); };
+      Header header{signature(), 0};
+      // It acquires, since plain loads of the peer's input follow.
+      if (!header.expect<true>(state(), at, flag(), peer, read_offer)) return false;
+      if (header.access < access) access = header.access;
+      if (access == PRIVATE) return true;
+      bool arrived = has_offer() || await(state(), signature(), [&] { return read_offer(), has_offer() ? NOBODY : peer; });
+      offers[peer] = {reinterpret_cast<char*>(source.payload()), reinterpret_cast<char*>(target.payload())};
+      return arrived && (!failed_rank || check_peer_buffers(state(), signature()));
+    });
+  }
+
+  // Checks the handshakes, and sets `differs` if one of this thread's peers has not this `digest`.
+  INLINE bool compare_groups(u64 digest, bool& differs) const {
+    return each_handshake([&](u32 peer, const char* at) {
+      Line line;
+      auto read_digest = [&] { line = Line::read(at + Header::BYTES); };
+      Header header{signature(), 0};
+      if (!header.expect(state(), at, flag(), peer, read_digest)) return false;
+      if (!digest) return true;
+      bool arrived = !header.starts_group || line.has(flag()) ||
+                     await(state(), signature(), [&] { return read_digest(), line.has(flag()) ? NOBODY : peer; });
+      differs |= !header.starts_group || line.payload() != digest;
+      return arrived;
+    });
   }
 
   // Every thread of the block must get here.
   INLINE void finish() const {
-    u32* numbers = state()->sequence;
+    Sequence* numbers = state()->sequence;
     if (blockIdx.x == 0) {
       for (u32 idle = gridDim.x + threadIdx.x; idle < MAX_BLOCKS; idle += blockDim.x) numbers[idle] = sequence;
     }
@@ -135,8 +171,13 @@ struct Launch {
   }
 
  private:
-  INLINE LocalPeer local_peer_at(u32 index) const { return index < WARP ? local_peer : local_peers_of(state())[index]; }
-  INLINE const char* incoming(const LocalPeer& peer) const { return peer.incoming + parity() * HANDSHAKE_BYTES; }
+  // In the last warp, the first peer that this thread does the handshake with.
+  INLINE static LocalPeer& first_peer() {
+    __shared__ LocalPeer peers[WARP];
+    return peers[opaque(threadIdx.x) % WARP];
+  }
+
+  INLINE LocalPeer local_peer_at(u32 index) const { return index < WARP ? first_peer() : local_peers_of(state())[index]; }
 
   // Clears the idle half of the LL buffers before flags can repeat. No peer writes there
   // until it has this call's handshake.
@@ -149,3 +190,12 @@ struct Launch {
     __syncwarp();
   }
 };
+
+// Does the next launch's handshake with one warp, so that a late peer keeps no more of the GPU
+// from other kernels. The next launch finds the same handshakes, and has no need to wait.
+ENTRY(ccl_await_peers, AwaitPeers, WARP) {
+  Launch launch(p.call);
+  launch.send_handshake(&p.offers, p.digest);
+  launch.check_handshakes();
+  await_fetch();
+}

@@ -48,23 +48,30 @@ struct WordMover {
       }
       return missing ? peer_of(__ffs(missing) - 1) : NOBODY;
     });
-    sum = with_common_type(how.data_type, [&](auto type) { return add_up<decltype(type)>(words, sources, how.scale, raw); });
+    sum = with_common_type(how.data_type, [&](auto type) { return add_up<decltype(type)>(words, sources, scale_of(how), raw); });
     return ok;
   }
 
   INLINE bool fold(const Arithmetic& how, Move move, u32 at, u64& result) const {
-    bool ok = true;
-    for (u32 k = 0; ok && k < move.sources; k++) ok = read(k, at, result);
-    if (ok) result = fold_arrived(how, move, refs, bytes, at);
-    return ok;
+    Fold fold;
+    u32 raw = 0;
+#pragma unroll 1
+    for (u32 k = 0; k < move.sources; k++) {
+      u64 word;
+      if (!read(k, at, word)) return false;
+      fold.words[k % LL_WIDTH] = how.op == PREMULSUM && refs[k].own ? premultiply(how, word) : word;
+      raw = raw & (1 << k % LL_WIDTH) - 1 | u32(refs[k].raw) << k % LL_WIDTH;
+      if ((k + 1) % LL_WIDTH == 0 || k + 1 == move.sources) result = Fold::add(fold, how, k - k % LL_WIDTH, move.sources, raw, move.final);
+    }
+    return true;
   }
 
   INLINE bool move(const Arithmetic& how, Move move, u32 at) const {
     u64 word;
-    bool ok = move.copies                                            ? read(0, at, word)
-              : !only_adds(how, move.final) || move.sources > FUSED_RANKS ? fold(how, move, at, word)
-              : move.sources <= 2                                    ? add<2>(how, move.sources, at, word)
-                                                                     : add<FUSED_RANKS>(how, move.sources, at, word);
+    bool ok = move.copies                                              ? read(0, at, word)
+              : !only_adds(how, move.final) || move.sources > LL_WIDTH ? fold(how, move, at, word)
+              : move.sources <= 2                                      ? add<2>(how, move.sources, at, word)
+                                                                       : add<LL_WIDTH>(how, move.sources, at, word);
     if (!ok) return false;
 #pragma unroll 1
     for (u32 k = move.sources; k < move.sources + move.destinations; k++) {
@@ -73,21 +80,6 @@ struct WordMover {
       else if (at < bytes) store_word({to.data, bytes}, at, word);
     }
     return true;
-  }
-
-  OUTLINED u64 fold_arrived(Arithmetic how, Move move, const BufferRef* refs, u32 bytes, u32 at) {
-    return with_any_type(how.data_type, [&](auto type) {
-      using Folder = Fold<decltype(type), u64>;
-      typename Folder::Stack stack;
-      Folder fold(how, stack);
-#pragma unroll 1
-      for (u32 k = 0; k < move.sources; k++) {
-        BufferRef from = refs[k];
-        u64 word = from.flag ? Line::read(from.data + 2 * at).payload() : at < bytes ? load_word({from.data, bytes}, at) : 0;
-        fold.add(word, from.own, from.raw, k + 1 == move.sources);
-      }
-      return fold.result(move.final);
-    });
   }
 };
 

@@ -1,134 +1,161 @@
-// The low-latency (LL) kernel: small collectives within one P2P domain, in one shot or two.
+// The low-latency (LL) protocol: small collectives within one P2P domain, in one shot or two.
 //
-// Each thread owns eight bytes of every span. It writes them to peers as LL lines and polls
-// for theirs, so a shot costs one trip through memory and no barrier.
+// A warp takes a chunk, and each thread eight bytes of every span. It writes them to peers as LL
+// lines and polls for theirs, so a shot costs one trip through memory and no barrier.
 #pragma once
 
 #include "arithmetic.cuh"
 #include "launch.cuh"
-#include "words.cuh"
+#include "spans.cuh"
 
 namespace ll {
 
-struct Words {
-  u64 of[FUSED_RANKS];
-};
+static_assert(LL_ROW_BYTES == WARP * WORD);
 
-// Reduces the first `count` words, of which number `own` is this rank's.
-OUTLINED u64 fold_words(Arithmetic how, Words words, u32 count, u32 own) {
-  return with_any_type(how.data_type, [&](auto type) {
-    using Folder = Fold<decltype(type), u64>;
-    typename Folder::Stack stack;
-    Folder fold(how, stack);
-#pragma unroll 1
-    for (u32 k = 0; k < count; k++) fold.add(words.of[k], k == own, true, k + 1 == count);
-    return fold.result(true);
-  });
-}
-
-// RANKS is the rank count rounded up, which keeps the unrolled code short for few ranks.
-template <u32 RANKS>
+// It serves WIDTH ranks at a time, which keeps the unrolled code short for few ranks. Unless there
+// are MANY, that is all of them. All warps but the last call it.
+template <u32 WIDTH, bool MANY, class Calls>
 struct Kernel {
-  const Fused& p;
+  const Domain& domain;
+  const Calls& calls;
+  u32 chunks;
   const Launch& launch;
+  u32 flag;
 
-#define EACH_RANK _Pragma("unroll") for (u32 rank = 0; rank < RANKS; rank++)
-#define EACH_WORD(bytes)                                                                \
-  _Pragma("unroll 1") for (u32 at = (blockIdx.x * p.team_threads + threadIdx.x) * WORD; \
-                           at < u32(bytes); at += gridDim.x * p.team_threads * WORD)
+#define EACH_SET _Pragma("unroll 1") for (u32 first = 0; first < (MANY ? domain.ranks : 1); first += WIDTH)
+#define EACH_RANK _Pragma("unroll") for (u32 k = 0, rank = first; k < WIDTH; k++, rank++)
 
-  INLINE bool reduces() const { return p.pattern >= ONE_SHOT; }
-
-  INLINE char* inbox(u32 owner, u32 shot, u32 sender, u32 at) const {
-    u32 slot = (launch.parity() * 2 + shot) * p.call.arithmetic.ranks + sender;
-    return p.region + owner * p.rank_stride + (slot * p.slot_bytes + 2 * at);
-  }
-
-  INLINE void send() const {
-    const Arithmetic& how = p.call.arithmetic;
-    EACH_WORD(p.longest) {
-      u64 words[RANKS];
-      EACH_RANK if (covers(p.send[rank], at)) words[rank] = load_word(p.send[rank], at);
-      if (launch.failed) return;
-      if (how.op == PREMULSUM) {
-        EACH_RANK if (covers(p.send[rank], at)) words[rank] = fold_words(how, {{words[rank]}}, 1, 0);
-      }
-      EACH_RANK if (covers(p.send[rank], at)) {
-        if (rank != p.rank) Line::of(words[rank], launch.flag()).write(inbox(rank, 0, p.rank, at));
-        else if (!reduces()) store_word(p.receive[rank], at, words[rank]);
-      }
+  // Calls `visit` with a chunk, and with this thread's offset in its spans and in the slots.
+  template <class Visit>
+  INLINE bool each_chunk(Visit visit) const {
+    bool ok = true;
+#pragma unroll 1
+    for (u32 number = threadIdx.x / WARP * gridDim.x + blockIdx.x; number < chunks; number += (blockDim.x / WARP - 1) * gridDim.x) {
+      auto chunk = calls.chunk(number);
+      u32 within = threadIdx.x % WARP * WORD;
+      ok = ok && visit(chunk, chunk.number * LL_ROW_BYTES + within, number * LL_ROW_BYTES + within);
     }
+    return __all_sync(~0u, ok);
   }
 
-  // Polls the lines of the ranks in `senders`.
-  INLINE bool gather(u32 shot, u32 senders, u32 at, Line (&lines)[RANKS]) const {
+  INLINE char* inbox(u32 owner, u32 shot, u32 sender, u32 place) const {
+    u32 slot = (launch.parity() * 2 + shot) * domain.ranks + sender;
+    return domain.ll + owner * domain.rank_stride + (slot * domain.ll_slot_bytes + 2 * place);
+  }
+
+  INLINE bool is_peer(u32 rank) const { return rank < domain.ranks && rank != domain.rank; }
+
+  // Polls the lines of the ranks that have a bit in `senders`, counted from `first`.
+  INLINE bool gather(u32 shot, u32 first, u32 senders, u32 place, Line (&lines)[WIDTH]) const {
     return await(launch.state(), launch.signature(), [&] {
-      EACH_RANK if (senders >> rank & 1) lines[rank] = Line::read(inbox(p.rank, shot, rank, at));
-      EACH_RANK if (senders >> rank & 1 && lines[rank].has(launch.flag())) senders ^= 1 << rank;
-      return senders ? __ffs(senders) - 1 : NOBODY;
+      EACH_RANK if (senders >> k & 1) lines[k] = Line::read(inbox(domain.rank, shot, rank, place));
+      EACH_RANK if (senders >> k & 1 && lines[k].has(flag)) senders ^= 1 << k;
+      return senders ? first + __ffs(senders) - 1 : NOBODY;
     });
   }
 
-  INLINE u64 combine(const u64 (&words)[RANKS]) const {
-    const Arithmetic& how = p.call.arithmetic;
-    // All words but a lone contributor's are zero.
-    if (__popc(p.contributors) == 1) {
-      u64 lone = 0;
-      EACH_RANK lone |= words[rank];
-      return lone;
-    }
-    if (only_adds(how, true)) {
-      return with_common_type(how.data_type, [&](auto type) { return add_up<decltype(type)>(words, how.ranks, how.scale, ~0u); });
-    }
-    Words all{};
-    EACH_RANK all.of[rank] = words[rank];
-    return fold_words(how, all, how.ranks, p.rank);
+  INLINE bool send() const {
+    return each_chunk([&](const auto& chunk, u32 at, u32 place) {
+      const Work& work = chunk.work;
+      EACH_SET {
+        u64 words[WIDTH];
+        u32 sent = 0;
+        EACH_RANK if (rank < domain.ranks && covers(chunk.send(rank), at)) words[k] = load_word(chunk.send(rank), at), sent |= 1 << k;
+        if (launch.failed) return false;
+        if (work.arithmetic.op == PREMULSUM) EACH_RANK if (sent >> k & 1) words[k] = premultiply(work.arithmetic, words[k]);
+        EACH_RANK if (sent >> k & 1) {
+          if (rank != domain.rank) Line::of(words[k], flag).write(inbox(rank, 0, domain.rank, place));
+          else if (work.routing.pattern < ONE_SHOT) store_word(chunk.receive(rank), at, words[k]);
+        }
+      }
+      return true;
+    });
   }
 
-  INLINE bool reduce() const {
-    bool contributes = p.contributors >> p.rank & 1;
-    EACH_WORD((contributes ? p.send : p.receive)[p.rank].bytes) {
-      u64 own = contributes ? load_word(p.send[p.rank], at) : 0;
-      Line lines[RANKS] = {};
-      if (!gather(0, p.contributors & ~(1 << p.rank), at, lines)) return false;
-      u64 words[RANKS];
-      EACH_RANK words[rank] = rank == p.rank ? own : lines[rank].payload();
-      u64 result = combine(words);
-      EACH_RANK if (p.receivers >> rank & 1) Line::of(result, launch.flag()).write(inbox(rank, 1, p.rank, at));
-      if (p.receive[p.rank].data) store_word(p.receive[p.rank], at, result);
+  // Waits for the contributions to this rank's word, and combines them with `own`.
+  INLINE bool combine(const Work& work, u64 own, u32 place, u64& result) const {
+    const Arithmetic& how = work.arithmetic;
+    Fold fold;
+    result = 0;
+    EACH_SET {
+      u32 senders = 0;
+      EACH_RANK senders |= u32(is_peer(rank) && selects(work.routing.contributor, rank)) << k;
+      Line lines[WIDTH] = {};
+      if (!gather(0, first, senders, place, lines)) return false;
+      u64 words[WIDTH];
+      EACH_RANK words[k] = rank == domain.rank ? own : lines[k].payload();
+      if (work.routing.contributor != EVERY_RANK) {
+        // All words but a lone contributor's are zero.
+        EACH_RANK result |= words[k];
+      } else if (only_adds(how, true) && (!MANY || domain.ranks <= WIDTH)) {
+        result = with_common_type(how.data_type, [&](auto type) { return add_up<decltype(type)>(words, domain.ranks, scale_of(how), ~0u); });
+      } else {
+        EACH_RANK fold.words[k] = words[k];
+        result = Fold::add(fold, how, first, domain.ranks, ~0u, true);
+      }
     }
     return true;
   }
 
-  INLINE void collect() const {
-    EACH_WORD(p.longest) {
-      u32 senders = 0;
-      EACH_RANK if (rank != p.rank && covers(p.receive[rank], at)) senders |= 1 << rank;
-      Line lines[RANKS] = {};
-      if (!senders || !gather(reduces(), senders, at, lines)) return;
-      EACH_RANK if (senders >> rank & 1) store_word(p.receive[rank], at, lines[rank].payload());
-    }
+  INLINE bool reduce() const {
+    return each_chunk([&](const auto& chunk, u32 at, u32 place) {
+      const Work& work = chunk.work;
+      bool contributes = selects(work.routing.contributor, domain.rank);
+      Span input = chunk.send(domain.rank), output = chunk.receive(domain.rank);
+      if (work.routing.pattern < ONE_SHOT || !covers(contributes ? input : output, at)) return true;
+      u64 own = contributes ? load_word(input, at) : 0, result;
+      if (work.arithmetic.op == PREMULSUM) own = premultiply(work.arithmetic, own);
+      if (!combine(work, own, place, result)) return false;
+      if (work.routing.receiver != NO_RANK) {
+        EACH_SET EACH_RANK {
+          if (is_peer(rank) && selects(work.routing.receiver, rank)) Line::of(result, flag).write(inbox(rank, 1, domain.rank, place));
+        }
+      }
+      if (output.bytes) store_word(output, at, result);
+      return true;
+    });
   }
 
-  INLINE void run() const {
-    send();
-    if (launch.failed || (reduces() && !reduce())) return;
-    if (p.pattern != ONE_SHOT) collect();
+  INLINE bool collect() const {
+    return each_chunk([&](const auto& chunk, u32 at, u32 place) {
+      Pattern pattern = chunk.work.routing.pattern;
+      if (pattern == ONE_SHOT) return true;
+      EACH_SET {
+        u32 senders = 0;
+        EACH_RANK senders |= u32(is_peer(rank) && covers(chunk.receive(rank), at)) << k;
+        Line lines[WIDTH] = {};
+        if (!gather(pattern == TWO_SHOTS, first, senders, place, lines)) return false;
+        EACH_RANK if (senders >> k & 1) store_word(chunk.receive(rank), at, lines[k].payload());
+      }
+      return true;
+    });
   }
+
+  // All that follows `send`. The pattern has the phases of every call.
+  INLINE bool receive(Pattern pattern) const { return (pattern < ONE_SHOT || reduce()) && (pattern == ONE_SHOT || collect()); }
 };
+
+template <u32 WIDTH, bool GENERAL>
+INLINE void run(const Fused& p, const Launch& launch) {
+  OneCall<GENERAL> call{p};
+  Kernel<WIDTH, GENERAL, OneCall<GENERAL>> kernel{p.domain, call, p.chunking.chunks, launch, launch.flag()};
+  if (kernel.send() && !launch.failed) kernel.receive(p.chunking.pattern);
+}
 
 }  // namespace ll
 
-ENTRY(ccl_ll, Fused, LL_THREADS + WARP) {
+ENTRY(ccl_ll, Fused, MAX_THREADS) {
   Launch launch(p.call);
   // The last warp only does the handshake, so that it delays no data.
   if (Launch::in_last_warp()) {
     launch.send_handshake();
     launch.check_handshakes();
-  } else if (p.call.arithmetic.ranks <= 2) {
-    ll::Kernel<2>{p, launch}.run();
+  } else if (p.ends.length || p.domain.ranks > LL_WIDTH) {
+    ll::run<LL_WIDTH, true>(p, launch);
+  } else if (p.domain.ranks > 2) {
+    ll::run<LL_WIDTH, false>(p, launch);
   } else {
-    ll::Kernel<FUSED_RANKS>{p, launch}.run();
+    ll::run<2, false>(p, launch);
   }
   launch.finish();
 }

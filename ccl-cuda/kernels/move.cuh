@@ -1,19 +1,8 @@
-// One warp copies or reduces one tile. All of a tile's loads are in flight before the first is used.
+// One warp copies or reduces one tile. Every type, operator and alignment has the same loads in flight.
 #pragma once
 
-#include "arithmetic.cuh"
-
-// A source or a destination, in shared memory. Null destinations are skipped.
-struct alignas(16) BufferRef {
-  char* data;
-  // Whether it is a caller's buffer, which passes through the cache once.
-  bool streamed;
-  bool own;
-  bool raw;
-  // If it is LL lines, their flag.
-  u32 flag;
-};
-static_assert(sizeof(BufferRef) == BUFFER_REF_BYTES);
+#include "reduce.cuh"
+#include "rows.cuh"
 
 // Reduces or copies sources into destinations, which follow them in an array of BufferRef.
 struct Move {
@@ -23,175 +12,85 @@ struct Move {
   bool final;
 };
 
-constexpr u32 VECTOR = sizeof(uint4);
-constexpr u32 ROW = WARP * VECTOR;
-// Half as many threads with twice as many loads each measured a tenth faster than the reverse.
-constexpr u32 COPY_ROWS = 8;
-constexpr u32 SUM_LOADS = 16;
+constexpr u32 TILE_ROWS = TILE_SLOTS / 2;
 
-// Fewer sources leave registers for more rows of each.
-INLINE u32 tile_bytes(Move move) {
-  if (move.copies) return COPY_ROWS * ROW;
-  return (move.sources <= 2 ? SUM_LOADS / 2 : move.sources <= 4 ? SUM_LOADS / 4 : SUM_LOADS / 8) * ROW;
-}
+// The slots that each row takes.
+INLINE u32 width_of(u32 sources) { return sources <= 2 ? 2 : sources <= 4 ? 4 : sources <= 8 ? 8 : TILE_SLOTS; }
 
-// The part of a tile that one thread handles: a vector in each row, up to the end.
-struct Column {
-  u64 tile;
-  u32 start;
-  u32 end;
+// Fewer sources leave slots for more rows of each.
+INLINE u32 tile_bytes(Move move) { return TILE_SLOTS * ROW >> __ffs(width_of(move.sources)) - 1; }
 
-  // The tile has at least one vector.
-  INLINE Column(u64 tile, u32 bytes) : tile(tile), start(opaque(threadIdx.x) % WARP * VECTOR), end(bytes) {}
-
-  INLINE bool has(u32 row) const { return start + row * ROW < end; }
-
-  // A load that is not needed reads the tile's first vector. If it were skipped, the compiler would
-  // keep its registers alive through the whole kernel.
-  INLINE uint4 load(const BufferRef& from, u32 row, bool needed = true) const {
-    return load_vector(from.data + tile + (needed && has(row) ? start + row * ROW : 0), from.streamed);
-  }
-};
-
-template <u32 ROWS>
-INLINE void store_rows(const BufferRef* to, u32 count, Column column, const uint4 (&rows)[ROWS]) {
-#pragma unroll 1
-  for (u32 k = 0; k < count; k++) {
-    BufferRef ref = to[k];
-    if (!ref.data) continue;
-    char* at = ref.data + column.tile + column.start;
-#pragma unroll
-    for (u32 row = 0; row < ROWS; row++) {
-      if (!column.has(row)) break;
-      store_vector(at + row * ROW, rows[row], ref.streamed);
-    }
-  }
-}
-
-INLINE void copy_rows(Move move, const BufferRef* refs, Column column) {
-  BufferRef from = refs[0];
-  uint4 rows[COPY_ROWS];
-#pragma unroll
-  for (u32 row = 0; row < COPY_ROWS; row++) rows[row] = column.load(from, row);
-  store_rows(refs + 1, move.destinations, column, rows);
-}
-
-// For more than WIDTH / 2 sources, or for one. In a FUSED kernel all of them are raw.
-template <u32 WIDTH, bool FUSED>
-INLINE void add_tile(const Arithmetic& how, Move move, const BufferRef* refs, Column column) {
-  constexpr u32 ROWS = SUM_LOADS / WIDTH;
-  uint4 units[ROWS][WIDTH], sums[ROWS];
-  u32 raw = FUSED ? ~0u : 0;
-  auto load = [&] {
-#pragma unroll
-    for (u32 k = 0; k < WIDTH; k++) {
-      bool needed = (WIDTH > 2 && k <= WIDTH / 2) || k < move.sources;
-      BufferRef from = refs[needed ? k : 0];
-      raw |= u32(from.raw) << k;
-#pragma unroll
-      for (u32 row = 0; row < ROWS; row++) units[row][k] = column.load(from, row, needed);
-    }
-  };
-  // Short of registers, the compiler would put some loads after the first additions. It cannot if
-  // they come before the branch on the type, but where registers suffice that measured slower.
-  if (!FUSED) load();
-  with_common_type(how.data_type, [&](auto type) {
-    if (FUSED) load();
-#pragma unroll
-    for (u32 row = 0; row < ROWS; row++) sums[row] = add_up<decltype(type)>(units[row], move.sources, how.scale, raw);
-  });
-  store_rows(refs + move.sources, move.destinations, column, sums);
-}
-
-// The rare paths are kept out of line, so that the common ones have the registers to themselves.
-
-// Returns where the last whole unit ends.
-template <class Unit>
-OUTLINED u32 copy_narrow(const BufferRef* refs, u32 destinations, u64 offset, u32 done, u32 bytes) {
-  constexpr u32 DEPTH = 8, STRIDE = WARP * sizeof(Unit);
-  u32 end = bytes / sizeof(Unit) * sizeof(Unit);
-#pragma unroll 1
-  for (u32 at = done + threadIdx.x % WARP * sizeof(Unit); at < end; at += DEPTH * STRIDE) {
-    Unit units[DEPTH];
-#pragma unroll
-    for (u32 i = 0; i < DEPTH; i++) {
-      units[i] = load<Unit>(refs[0].data + offset + (at + i * STRIDE < end ? at + i * STRIDE : at));
-    }
-#pragma unroll 1
-    for (u32 k = 1; k <= destinations; k++) {
-      char* to = refs[k].data;
-#pragma unroll
-      for (u32 i = 0; i < DEPTH; i++) {
-        if (to && at + i * STRIDE < end) store(to + offset + at + i * STRIDE, units[i]);
-      }
-    }
-  }
-  return end;
-}
-
-template <class T>
-OUTLINED void fold_rows(const Arithmetic& arithmetic, Move move, const BufferRef* refs, u64 offset, u32 done, u32 bytes) {
-  Arithmetic how = arithmetic;
-  using Unit = uint4;
-  using Bits = typename T::Bits;
-  typename Fold<T, Unit>::Stack stack;
-#pragma unroll 1
-  for (u32 at = done + threadIdx.x % WARP * VECTOR; at < bytes; at += ROW) {
-    auto is_vector = [&](const char* data) { return low_bits(data) % VECTOR == 0 && at + VECTOR <= bytes; };
-    Fold<T, Unit> fold(how, stack);
-    Elements<T, Unit> ahead;
-    // Each source is loaded while the one before it is added.
-#pragma unroll 1
-    for (u32 k = 0; k <= move.sources; k++) {
-      Unit unit = ahead.unit();
-      ahead = {};
-      if (k < move.sources) {
-        const char* from = refs[k].data + offset + at;
-        if (is_vector(from)) ahead = Elements<T, Unit>(load_vector(from, refs[k].streamed));
-        else EACH_ELEMENT ahead.set(i, load<Bits>(from + (at + i * sizeof(Bits) < bytes ? i * sizeof(Bits) : 0)));
-      }
-      if (k > 0) fold.add(unit, refs[k - 1].own, refs[k - 1].raw, k == move.sources);
-    }
-    Elements<T, Unit> result(fold.result(move.final));
-#pragma unroll 1
-    for (u32 k = move.sources; k < move.sources + move.destinations; k++) {
-      if (!refs[k].data) continue;
-      char* to = refs[k].data + offset + at;
-      if (is_vector(to)) store_vector(to, result.unit(), refs[k].streamed);
-      else EACH_ELEMENT if (at + i * sizeof(Bits) < bytes) store(to + i * sizeof(Bits), result.get(i));
-    }
-  }
-}
-
-// The largest of 1, 2, 4 and 16 that divides every address.
-INLINE u32 alignment_of(Move move, const BufferRef* refs) {
-  u32 bits = 0;
-#pragma unroll 1
-  for (u32 k = opaque(threadIdx.x) % WARP; k < move.sources + move.destinations; k += WARP) bits |= low_bits(refs[k].data);
-  if (__all_sync(~0u, bits % VECTOR == 0)) return VECTOR;
-  return __all_sync(~0u, bits % 4 == 0) ? 4 : __all_sync(~0u, bits % 2 == 0) ? 2 : 1;
-}
-
-// `offset` is a multiple of VECTOR, and `bytes` at most a tile.
+// `bytes` is at most a tile.
 INLINE void copy_tile(Move move, const BufferRef* refs, u64 offset, u32 bytes) {
-  u32 alignment = alignment_of(move, refs), done = 0;
-  if (alignment == VECTOR && bytes >= VECTOR) copy_rows(move, refs, {offset, done = bytes / VECTOR * VECTOR});
-  else if (alignment == 4) done = copy_narrow<u32>(refs, move.destinations, offset, 0, bytes);
-  else if (alignment == 2) done = copy_narrow<u16>(refs, move.destinations, offset, 0, bytes);
-  if (done < bytes) copy_narrow<u8>(refs, move.destinations, offset, done, bytes);
+  uint4 rows[TILE_ROWS];
+  load_rows<1>(refs, 1, {offset, bytes}, {}, rows);
+  realign_rows(refs, 1, 1, {offset, bytes}, rows);
+  store_rows<TILE_ROWS>(refs + 1, move.destinations, {offset, bytes}, rows);
+}
+
+// Loads `count` sources for a reduction of `width`. Gives a bit for each slot that is raw.
+INLINE u32 load_sources(const Arithmetic& how, const BufferRef* sources, u32 count, u32 width, Tile tile, Slots& slots) {
+  u64 word = count < width ? identity(how) : 0;
+  uint4 filler{u32(word), u32(word >> 32), u32(word), u32(word >> 32)};
+  if (width == 2) load_rows<2>(sources, count, tile, filler, slots);
+  else if (width == 4) load_rows<4>(sources, count, tile, filler, slots);
+  else if (width == 8) load_rows<8>(sources, count, tile, filler, slots);
+  else load_rows<TILE_SLOTS>(sources, count, tile, filler, slots);
+  realign_rows(sources, count, width, tile, slots);
+  if (how.op != AVG && how.op != PREMULSUM) return 0;
+
+  u32 source = threadIdx.x & width - 1;
+  u32 marked = __ballot_sync(~0u, source < count && (how.op == AVG ? sources[source].raw : sources[source].own));
+  if (how.op == AVG) return marked;
+#pragma unroll
+  for (u32 k = 0; k < TILE_SLOTS; k++) {
+    if (marked >> k & 1) slots[k] = premultiply(how, slots[k]);
+  }
+  return 0;
+}
+
+// More sources than slots are reduced a slotful at a time. Those results are subtrees, which the
+// same code then joins in pairs.
+INLINE void reduce_tile(const Arithmetic& arithmetic, Move move, const BufferRef* refs, Tile tile) {
+  constexpr u32 LEVELS = 4;
+  static_assert(MAX_SOURCES <= TILE_SLOTS << LEVELS);
+  Slots slots;
+  uint4 subtrees[LEVELS][WIDE_VECTORS];
+  bool is_wide = move.sources > TILE_SLOTS && is_narrow_float(arithmetic.data_type);
+#pragma unroll 1
+  for (u32 loaded = 0, depth = 0, joins = 0;;) {
+    Arithmetic how = arithmetic;
+    Reduction reduction{2};
+    if (joins) {
+      joins--, depth--;
+      if (is_wide) how.data_type = F32;
+#pragma unroll
+      for (u32 i = WIDE_VECTORS; i--;) slots[2 * i + 1] = slots[i], slots[2 * i] = subtrees[depth][i];
+#pragma unroll
+      for (u32 k = 2 * WIDE_VECTORS; k < TILE_SLOTS; k++) slots[k] = {};
+    } else {
+#pragma unroll
+      for (u32 i = 0; i < WIDE_VECTORS; i++) {
+        if (loaded) subtrees[depth][i] = slots[i];
+      }
+      depth += loaded > 0;
+      u32 count = min(move.sources - loaded, TILE_SLOTS);
+      reduction.width = width_of(move.sources), reduction.stays_wide = is_wide;
+      reduction.raw = load_sources(how, refs + loaded, count, reduction.width, tile, slots);
+      loaded += count;
+      joins = loaded == move.sources ? depth : __ffs(loaded / TILE_SLOTS) - 1;
+    }
+    bool is_last = loaded == move.sources && !joins;
+    reduction.final = move.final && is_last;
+    reduce_slots(how, reduction, slots);
+    if (is_last) break;
+  }
+  if (is_wide) slots[0] = narrow_vector(arithmetic.data_type, slots[0], slots[1], slots[2], slots[3]);
+  store_rows<TILE_ROWS>(refs + move.sources, move.destinations, tile, slots);
 }
 
 // A destination may equal a source.
-template <bool FUSED>
 INLINE void move_tile(const Arithmetic& how, Move move, const BufferRef* refs, u64 offset, u32 bytes) {
-  if (move.copies) return copy_tile(move, refs, offset, bytes);
-  u32 done = 0;
-  if (only_adds(how, move.final) && move.sources <= FUSED_RANKS && bytes >= VECTOR && alignment_of(move, refs) == VECTOR) {
-    Column column(offset, done = bytes / VECTOR * VECTOR);
-    if (move.sources <= 2) add_tile<2, FUSED>(how, move, refs, column);
-    else if (move.sources <= 4) add_tile<4, FUSED>(how, move, refs, column);
-    else add_tile<8, FUSED>(how, move, refs, column);
-  }
-  if (done == bytes) return;
-  with_any_type(how.data_type, [&](auto type) { fold_rows<decltype(type)>(how, move, refs, offset, done, bytes); });
+  if (move.copies) copy_tile(move, refs, offset, bytes);
+  else reduce_tile(how, move, refs, {offset, bytes});
 }

@@ -30,10 +30,14 @@ struct RemoteWorker {
     }
     // If flags are all that there is to wait for, the team starts on them at once.
     bool ready = is_ll && team.all(!is_link_thread() || fifo().is_ready(header.bytes));
-    if (is_link_thread()) ok = fifo().acquire(header, header.bytes, is_ll);
+    if (is_link_thread()) {
+      Fifo queue = fifo();
+      queue.begin(header.bytes, is_ll);
+      ok = queue.acquire(header);
+    }
+    __syncwarp();
     if (!ready && !team.all(ok)) return false;
     if (is_ll) {
-
       auto mover = word_mover(state, header.signature, refs, bytes, [&](u32) { return route.link.peer; });
 #pragma unroll 1
       for (u32 word = team.thread * WORD; ok && word < message.chunk_bytes; word += team.threads * WORD) ok = mover.move({}, COPY, word);

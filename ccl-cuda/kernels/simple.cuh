@@ -1,4 +1,4 @@
-// The Simple kernel: large collectives within one P2P domain, in one shot or two.
+// The Simple protocol: large collectives within one P2P domain, in one shot or two.
 //
 // Each team is a pipeline of its own, with the same team of every other rank. In one round it sends
 // a chunk, reduces the chunk before and collects the one before that; then the teams pass one barrier.
@@ -11,22 +11,32 @@
 
 #include "launch.cuh"
 #include "move.cuh"
+#include "spans.cuh"
 #include "team.cuh"
 
 namespace simple {
 
-// With n ranks, task 0 handles this rank's own span, tasks 1 to n - 1 send, and the rest collect.
-constexpr u32 TASKS = 2 * FUSED_RANKS;
+// The parts of a round. In a group, each may be at a chunk of another call.
+enum Phase : u32 {
+  // Reduces or copies this rank's own span.
+  OWN,
+  // These three have a task for each peer. What is sent in an exchange is received, and results are collected.
+  SEND,
+  RECEIVE,
+  COLLECT,
+  PHASES
+};
 
-// What a team does in one round.
-struct WorkDescriptor {
-  BufferRef own[2 * FUSED_RANKS];
-  BufferRef others[TASKS][2];
-  Move moves[TASKS];
-  u32 bytes[TASKS];
-  // Each task's first tile. The last task is empty.
-  u32 starts[TASKS];
-  bool last;
+// One phase of one round.
+struct Tasks {
+  // The one task's operands, or two for each task.
+  BufferRef refs[2 * FUSED_RANKS];
+  Arithmetic how;
+  Move move;
+  // The tiles of each task, and of all.
+  u32 task_tiles;
+  u32 tiles;
+  u32 bytes[FUSED_RANKS];
 };
 
 // The access that all ranks' handshakes allow, and the addresses of their buffers.
@@ -36,178 +46,233 @@ struct NegotiatedAccess {
   Access access;
 };
 
-INLINE bool is_pipelined(const Fused& p, Access access) {
-  return access == PRIVATE || (access == READABLE && p.pattern == TWO_SHOTS);
-}
+INLINE bool is_pipelined(Pattern pattern, Access access) { return access == PRIVATE || (access == READABLE && pattern == TWO_SHOTS); }
 
-INLINE u32 teams_of(const Simple& s, Access access) { return is_pipelined(s.fused, access) ? u32(s.teams) : 1; }
-
-INLINE u32 pipeline_of(const Simple& s, u32 team) { return team * s.max_blocks + blockIdx.x; }
-
-// One warp writes the work descriptor. Lanes 0 to 15 write a task each, and the rest task 0's operands.
-class WorkBuilder {
-  const Simple& s;
-  const Fused& p;
+// A team's part in a launch. All but `team` and `epoch` is in constant or shared memory.
+template <class Calls>
+struct Pipeline {
+  const Domain& domain;
+  const Calls& calls;
+  const Chunking& chunking;
   const NegotiatedAccess& negotiated;
-  u32 team, round, epoch;
-  u32 ranks, contributors;
-  bool pipelined;
-  u32 chunk_bytes;
+  const Launch& launch;
+  Team team;
+  // How many barriers it has ever passed.
+  u32 epoch;
 
- public:
-  INLINE WorkBuilder(const Simple& s, const NegotiatedAccess& negotiated, u32 team, u32 round, u32 epoch)
-      : s(s), p(s.fused), negotiated(negotiated), team(opaque(team)), round(round), epoch(epoch),
-        ranks(p.call.arithmetic.ranks), contributors(__popc(p.contributors)), pipelined(is_pipelined(p, negotiated.access)),
-        chunk_bytes(pipelined ? s.chunk_bytes : s.direct_chunk_bytes) {}
-
-  INLINE void write(WorkDescriptor& work) const {
-    u32 index = opaque(threadIdx.x) % WARP, bytes = 0;
-    Move move{1, 1, true, true};
-    if (index == 0) {
-      move = {u16(contributors), u16(ranks), contributors == 1, true};
-      bytes = remaining(own_bytes(), position(own_lag()), chunk_bytes);
-    } else if (index < ranks) {
-      move.copies = p.call.arithmetic.op != PREMULSUM;
-      bytes = send(peer_of(index), work.others[index]);
-    } else if (index < 2 * ranks - 1) {
-      bytes = collect(peer_of(index - ranks + 1), work.others[index]);
-    } else if (index >= TASKS && index - TASKS < contributors) {
-      work.own[index - TASKS] = source(__ffs(p.contributors) - 1 + index - TASKS);
-    } else if (index >= TASKS && index - TASKS < contributors + ranks) {
-      work.own[index - TASKS] = destination(index - TASKS - contributors);
+  // Runs all rounds, and `after_first` after the first. Both say whether all is well.
+  template <class Step>
+  INLINE bool run(bool ok, Step after_first) {
+    __shared__ Tasks all_tasks[SIMPLE_TEAMS][PHASES];
+    Tasks* tasks = all_tasks[team.index];
+#pragma unroll 1
+    for (u32 round = 0;; round++) {
+      bool has_barrier = round > 0 && pipelined();
+      epoch += has_barrier;
+      // The first warps are at the barrier meanwhile.
+      static_assert(FUSED_RANKS <= PHASES * WARP && 2 * PHASES * WARP <= MAX_THREADS / SIMPLE_TEAMS);
+      u32 phase = opaque(team.warp()) - PHASES;
+      if (phase < PHASES) list(Phase(phase), round, tasks[phase]);
+      if (has_barrier) ok = peer_barrier() && ok;
+      if (!(ok = team.all(ok))) break;
+      execute(tasks);
+      if (round == 0) ok = after_first();
+      team.sync();
+      u32 lag = chunking.pattern == ONE_SHOT ? lag_of(OWN) : lag_of(COLLECT);
+      if (chunk_number(0) >= chunking.chunks || (round >= lag && chunk_number(round + 1 - lag) >= chunking.chunks)) break;
     }
-
-    u32 tile = tile_bytes(move), tiles = (bytes + tile - 1) >> (__ffs(tile) - 1), end = tiles;
-#pragma unroll
-    for (u32 distance = 1; distance < TASKS; distance *= 2) {
-      u32 before = __shfl_up_sync(~0u, end, distance);
-      if (index >= distance) end += before;
-    }
-    if (index < TASKS) work.moves[index] = move, work.bytes[index] = bytes, work.starts[index] = end - tiles;
-    if (index == 0) {
-      u32 lag = p.pattern == ONE_SHOT ? own_lag() : collect_lag();
-      bool idle = round == 0 && position(0) >= p.longest;
-      work.last = idle || (round >= lag && chunk_start(round + 1 - lag) >= p.longest);
-    }
+    if (ok && !pipelined()) epoch++, ok = peer_barrier();
+    if (team.thread == 0) launch.state()->epoch[index()] = epoch;
+    return ok;
   }
 
  private:
-  // Each rank starts at a different peer.
-  INLINE u32 peer_of(u32 distance) const { return p.rank + distance - (p.rank + distance >= ranks ? ranks : 0); }
+  INLINE bool pipelined() const { return is_pipelined(chunking.pattern, negotiated.access); }
+  INLINE u32 index() const { return opaque(team.index) * domain.max_blocks + blockIdx.x; }
+  INLINE u32 chunk_number(u32 turn) const { return (turn * chunking.teams + opaque(team.index)) * chunking.blocks + blockIdx.x; }
 
-  // How many rounds after its sending a chunk is reduced, and collected.
-  INLINE u32 own_lag() const { return negotiated.access == PRIVATE && p.pattern >= ONE_SHOT; }
-  INLINE u32 collect_lag() const { return pipelined ? own_lag() + 1 : 0; }
-
-  INLINE u64 chunk_start(u32 number) const {
-    return (u64(number) * (teams_of(s, negotiated.access) * gridDim.x) + team * gridDim.x + blockIdx.x) * chunk_bytes;
+  // How many rounds after its sending a chunk gets to `phase`.
+  INLINE u32 lag_of(Phase phase) const {
+    u32 own = negotiated.access == PRIVATE && chunking.pattern >= ONE_SHOT;
+    return phase == OWN ? own : phase == SEND || !pipelined() ? 0 : phase == RECEIVE ? 1 : own + 1;
   }
 
-  INLINE u64 position(u32 lag) const { return round < lag ? ~0ull : chunk_start(round - lag); }
+  // Each rank starts at a different peer.
+  INLINE u32 peer_of(u32 distance) const { return domain.rank + distance - (domain.rank + distance >= domain.ranks ? domain.ranks : 0); }
 
   // What is written in one epoch is read in the next.
   INLINE BufferRef slot(u32 owner, u32 slot, u32 written) const {
-    u32 offset = ((pipeline_of(s, team) * 2 + written % 2) * ranks + slot) * p.slot_bytes;
-    return {p.region + owner * p.rank_stride + offset, false, false, true};
+    u32 offset = ((index() * 2 + written % 2) * domain.ranks + slot) * domain.slot_bytes;
+    return {domain.staging + owner * domain.rank_stride + offset, false, false, true};
   }
 
-  INLINE bool is_in_place() const { return contributors == 1 && p.send[p.rank].data == p.receive[p.rank].data; }
-
-  INLINE u64 own_bytes() const {
-    if (p.pattern == TWO_SHOTS && p.receive[p.rank].data) return p.receive[p.rank].bytes;
-    bool serves_peers = p.pattern == REPLICATE && negotiated.access != READABLE;
-    return is_in_place() && !serves_peers ? 0 : p.send[p.rank].bytes;
+  // Calls `describe` with each distance to a rank, a thread each, and then `keep` with the place
+  // of each that it has accepted. Gives their number.
+  template <class Describe, class Keep>
+  INLINE u32 each_distance(Describe describe, Keep keep) const {
+    u32 kept = 0, lane = opaque(threadIdx.x) % WARP;
+#pragma unroll 1
+    for (u32 first = 0; first < domain.ranks; first += WARP) {
+      bool is_kept = first + lane < domain.ranks && describe(first + lane);
+      u32 all = __ballot_sync(~0u, is_kept);
+      if (is_kept) keep(kept + __popc(all & (1u << lane) - 1));
+      kept += __popc(all);
+    }
+    return kept;
   }
 
-  INLINE BufferRef source(u32 rank) const {
-    u64 at = position(own_lag());
-    // Peers soon read a replicated input too, so it should stay in the cache.
-    if (rank == p.rank) return {p.send[rank].data + at, negotiated.access != READABLE || p.pattern != REPLICATE, true, true};
-    if (negotiated.access == PRIVATE) return slot(p.rank, rank, epoch - 1);
-    return {negotiated.offers[rank].source + at, true, false, true};
+  // One warp lists the tasks of `phase`.
+  INLINE void list(Phase phase, u32 round, Tasks& tasks) const {
+    u32 lag = lag_of(phase), number = chunk_number(round - lag), count = 0;
+    bool is_first_lane = threadIdx.x % WARP == 0;
+    if (round < lag || number >= chunking.chunks) {
+      if (is_first_lane) tasks.tiles = 0;
+      return;
+    }
+    auto chunk = calls.chunk(number);
+    const Work& work = chunk.work;
+    u64 at = u64(chunk.number) * chunking.chunk_bytes;
+    Move move{1, 1, phase != SEND || work.arithmetic.op != PREMULSUM, true};
+    if (phase == OWN) count = list_own(chunk, at, tasks, move);
+    else if (has_phase(phase, work.routing.pattern)) count = list_copies(phase, chunk, at, tasks);
+    u32 tile = tile_bytes(move), tiles = remaining(work.longest, at, chunking.chunk_bytes) + tile - 1 >> __ffs(tile) - 1;
+    if (is_first_lane) tasks.how = work.arithmetic, tasks.move = move, tasks.task_tiles = tiles, tasks.tiles = count * tiles;
   }
 
-  INLINE BufferRef destination(u32 rank) const {
-    u64 at = position(own_lag());
-    char* output = p.receive[rank].data;
-    if (rank == p.rank) return {output && !is_in_place() ? output + at : nullptr, true};
-    if (negotiated.access == WRITABLE) return {p.receivers >> rank & 1 ? negotiated.offers[rank].target + at : nullptr, true};
-    return pipelined && p.receivers && rank == peer_of(1) ? slot(p.rank, p.rank, epoch) : BufferRef{};
+  INLINE bool has_phase(Phase phase, Pattern pattern) const {
+    if (phase == SEND) return negotiated.access == PRIVATE && pattern != REPLICATE;
+    if (phase == RECEIVE) return pattern == EXCHANGE;
+    return negotiated.access != WRITABLE && (pattern == REPLICATE || pattern == TWO_SHOTS);
   }
 
-  INLINE u32 send(u32 peer, BufferRef* refs) const {
-    if (negotiated.access != PRIVATE || p.pattern == REPLICATE) return 0;
-    u64 at = position(0);
-    refs[0] = {p.send[peer].data + at, true, true, true};
-    refs[1] = slot(peer, p.rank, epoch);
-    return remaining(p.send[peer].bytes, at, chunk_bytes);
+  template <class Chunk>
+  INLINE u32 list_copies(Phase phase, const Chunk& chunk, u64 at, Tasks& tasks) const {
+    BufferRef from, to;
+    u32 bytes;
+    auto describe = [&](u32 distance) {
+      u32 peer = peer_of(distance);
+      Span span = phase == SEND ? chunk.send(peer) : chunk.receive(peer);
+      from = to = {span.data + at, true, true, true};
+      if (phase == SEND) to = slot(peer, domain.rank, epoch);
+      else if (pipelined()) from = slot(phase == RECEIVE ? domain.rank : peer, peer, epoch - 1);
+      else from = {negotiated.offers[peer].source + at, phase == RECEIVE};
+      bytes = remaining(span.bytes, at, chunking.chunk_bytes);
+      return distance > 0 && bytes > 0;
+    };
+    return each_distance(describe, [&](u32 task) { tasks.refs[2 * task] = from, tasks.refs[2 * task + 1] = to, tasks.bytes[task] = bytes; });
   }
 
-  INLINE u32 collect(u32 peer, BufferRef* refs) const {
-    if (negotiated.access == WRITABLE) return 0;
-    u64 at = position(collect_lag());
-    if (pipelined) refs[0] = slot(p.pattern == EXCHANGE ? p.rank : peer, peer, epoch - 1);
-    else refs[0] = {negotiated.offers[peer].source + at, p.pattern != REPLICATE};
-    refs[1] = {p.receive[peer].data + at, true};
-    return remaining(p.receive[peer].bytes, at, chunk_bytes);
+  template <class Chunk>
+  INLINE u32 list_own(const Chunk& chunk, u64 at, Tasks& tasks, Move& move) const {
+    Routing routing = chunk.work.routing;
+    Access access = negotiated.access;
+    Span input = chunk.send(domain.rank), output = chunk.receive(domain.rank);
+    bool reduces = routing.contributor == EVERY_RANK, contributes = selects(routing.contributor, domain.rank);
+    u32 sources = reduces ? domain.ranks : 1;
+#pragma unroll 1
+    for (u32 k = opaque(threadIdx.x) % WARP; k < sources; k += WARP) {
+      u32 rank = reduces ? k : routing.contributor;
+      // Peers soon read a replicated input too, so it should stay in the cache.
+      if (rank == domain.rank) tasks.refs[k] = {input.data + at, access != READABLE || routing.pattern != REPLICATE, true, true};
+      else if (access == PRIVATE) tasks.refs[k] = slot(domain.rank, rank, epoch - 1);
+      else tasks.refs[k] = {negotiated.offers[rank].source + at, true, false, true};
+    }
+
+    BufferRef to;
+    auto describe = [&](u32 distance) {
+      u32 peer = peer_of(distance);
+      if (distance == 0) return to = {output.data + at, true}, output.bytes && (reduces || !contributes || input.data != output.data);
+      if (access == WRITABLE) return to = {negotiated.offers[peer].target + at, true}, selects(routing.receiver, peer);
+      to = slot(domain.rank, domain.rank, epoch);
+      return distance == 1 && pipelined() && routing.receiver != NO_RANK && routing.receiver != domain.rank;
+    };
+    u32 destinations = each_distance(describe, [&](u32 k) { tasks.refs[sources + k] = to; });
+    move = {u16(sources), u16(destinations), !reduces, true};
+    if (threadIdx.x % WARP == 0) tasks.bytes[0] = remaining(contributes ? input.bytes : output.bytes, at, chunking.chunk_bytes);
+    return destinations > 0;
+  }
+
+  // Distributes the tiles of all phases over the team's warps.
+  INLINE void execute(const Tasks* tasks) const {
+#pragma unroll 1
+    for (u32 phase = 0, tile = team.warp(); phase < PHASES;) {
+      const Tasks& listed = tasks[phase];
+      if (tile >= listed.tiles) {
+        tile -= listed.tiles, phase++;
+        continue;
+      }
+      Move move = listed.move;
+      u32 task = tile / listed.task_tiles, offset = (tile - task * listed.task_tiles) * tile_bytes(move), bytes = listed.bytes[task];
+      if (offset < bytes) move_tile(listed.how, move, listed.refs + 2 * task, offset, min(tile_bytes(move), bytes - offset));
+      tile += team.warps();
+    }
+  }
+
+  // Tells each peer that the team has reached its epoch, and waits until the peer's team has too.
+  INLINE bool peer_barrier() const {
+    u32 peer = opaque(team.thread), failed_rank = 0;
+    bool is_peer = peer < domain.ranks && peer != domain.rank;
+    char* epochs = domain.epochs + index() * BARRIER_BYTES;
+    if (is_peer) {
+      // What was read from a rank that has failed must not count as done. The fence hides this load.
+      if (negotiated.access != PRIVATE) failed_rank = load_relaxed(negotiated.failed_peer);
+      // A team that has only read needs no fence, since its loads have all returned.
+      if (negotiated.access == WRITABLE || pipelined()) fence();
+      if (!failed_rank) store_relaxed(epochs + peer * domain.rank_stride + domain.rank * sizeof(u32), epoch);
+    }
+    __syncwarp();
+    if (!is_peer) return true;
+    if (failed_rank) return check_peer_buffers(launch.state(), launch.signature());
+    const char* theirs = epochs + domain.rank * domain.rank_stride + peer * sizeof(u32);
+    return await(launch.state(), launch.signature(), [&] { return int(load_acquire(theirs) - epoch) >= 0 ? NOBODY : peer; });
   }
 };
 
-// Distributes the descriptor's tiles over the team's warps.
-INLINE void execute(const Arithmetic& how, const WorkDescriptor& work, const Team& team) {
-#pragma unroll 1
-  for (u32 tile = team.warp();; tile += team.warps()) {
-    u32 lane = threadIdx.x % WARP;
-    u32 index = __popc(__ballot_sync(~0u, lane < TASKS && work.starts[lane % TASKS] <= tile)) - 1;
-    if (index == TASKS - 1) return;
-    Move move = work.moves[index];
-    u32 offset = (tile - work.starts[index]) * tile_bytes(move);
-    u32 bytes = min(tile_bytes(move), work.bytes[index] - offset);
-    move_tile<true>(how, move, index ? work.others[index] : work.own, offset, bytes);
+// The barriers that each team of this block has passed.
+struct Epochs {
+  static_assert(SIMPLE_TEAMS == 2);
+  u32 first, second;
+
+  INLINE Epochs(const Domain& domain, const State* state)
+      : first(__ldcg(&state->epoch[blockIdx.x])), second(__ldcg(&state->epoch[domain.max_blocks + blockIdx.x])) {}
+
+  template <class Calls>
+  INLINE Pipeline<Calls> pipeline(const Domain& domain, const Calls& calls, const Chunking& chunking, const NegotiatedAccess& negotiated,
+                                  const Launch& launch) const {
+    Team team(chunking.teams == 1 ? MAX_THREADS : MAX_THREADS / 2);
+    return {domain, calls, chunking, negotiated, launch, team, team.index ? second : first};
   }
-}
+};
 
-// Tells each peer that the team has reached `epoch`, and waits until the peer's team has too.
-INLINE bool peer_barrier(const Simple& s, const Launch& launch, const NegotiatedAccess& negotiated, const Team& team, u32 epoch) {
-  const Fused& p = s.fused;
-  u32 peer = opaque(team.thread);
-  if (peer >= p.call.arithmetic.ranks || peer == p.rank) return true;
-  // What was read from a rank that has failed must not count as done. The fence hides this load.
-  u32 failed_rank = negotiated.access == PRIVATE ? 0 : load_relaxed(negotiated.failed_peer);
-  // A team that has only read needs no fence, since its loads have all returned.
-  if (negotiated.access == WRITABLE || is_pipelined(p, negotiated.access)) fence();
-  if (failed_rank) return check_peer_buffers(launch.state(), launch.signature());
-  char* epochs = s.epochs + pipeline_of(s, team.index) * BARRIER_BYTES;
-  store_relaxed(epochs + peer * p.rank_stride + p.rank * sizeof(u32), epoch);
-  const char* theirs = epochs + p.rank * p.rank_stride + peer * sizeof(u32);
-  return await(launch.state(), launch.signature(), [&] { return int(load_acquire(theirs) - epoch) >= 0 ? NOBODY : peer; });
-}
-
-// Memory is idle during the handshake, so a warp for each span fetches the start of the block's input.
+// Memory is idle during the handshake, so the warps fetch the start of the block's part of each span.
 // More than this much would only push other lines out of the cache.
 INLINE void prefetch_input(const Simple& s) {
   constexpr u32 BLOCK_BYTES = 32 << 10, LINE = 128;
   const Fused& p = s.fused;
-  // The first two warps are busy with the completion record and the work descriptor.
-  u32 peer = threadIdx.x / WARP - 2, ranks = p.call.arithmetic.ranks;
-  if (peer >= ranks || (peer > 0 && p.send[peer].data == p.send[peer - 1].data)) return;
-  u32 chunk_bytes = is_pipelined(p, s.access) ? s.chunk_bytes : s.direct_chunk_bytes;
+  u32 chunk_bytes = (is_pipelined(p.chunking.pattern, s.offers.access) ? p.chunking : s.direct).chunk_bytes;
   u64 start = u64(blockIdx.x) * chunk_bytes;
-  u32 bytes = remaining(p.send[peer].bytes, start, min(chunk_bytes, BLOCK_BYTES / ranks));
-  for (u32 at = threadIdx.x % WARP * LINE; at < bytes; at += WARP * LINE) prefetch(p.send[peer].data + start + at);
+  // The first warp is busy with the completion record, and the last with the handshake.
+  u32 warps = MAX_THREADS / WARP - 2, spans = p.work.routing.divided_sides >> INPUT & 1 ? p.domain.ranks : 1;
+  if (threadIdx.x / WARP - 1 >= warps) return;
+  for (u32 peer = threadIdx.x / WARP - 1; peer < spans; peer += warps) {
+    Span span = OneCall<true>{p}.chunk(0).send(peer);
+    u32 bytes = remaining(span.bytes, start, min(chunk_bytes, BLOCK_BYTES / p.domain.ranks));
+    for (u32 at = threadIdx.x % WARP * LINE; at < bytes; at += WARP * LINE) prefetch(span.data + start + at);
+  }
 }
 
 // A rank that offers nothing knows the outcome, and starts without waiting for handshakes.
-INLINE bool negotiate_access(const Simple& s, const Launch& launch, NegotiatedAccess& negotiated) {
+INLINE bool negotiate_access(const Simple& s, const Launch& launch, NegotiatedAccess& negotiated, Chunking& chunking) {
   bool ok = !launch.failed;
   if (Launch::in_last_warp()) {
-    Access access = s.access;
+    Access access = s.offers.access;
     const u32* failed_peer = access == PRIVATE ? nullptr : launch.state()->failed_peer;
-    u32 lane = threadIdx.x % WARP;
-    if (ok && access != PRIVATE && lane < s.fused.call.local_peers) ok = launch.take_offer(access, negotiated.offers, failed_peer);
-    bool readable = __all_sync(~0u, access >= READABLE), writable = __all_sync(~0u, access == WRITABLE);
-    if (lane == 0) negotiated.failed_peer = failed_peer;
-    if (lane == 0) negotiated.access = writable ? WRITABLE : readable ? READABLE : PRIVATE;
+    if (access != PRIVATE) ok = launch.take_offers(access, negotiated.offers, failed_peer);
+    access = __all_sync(~0u, access == WRITABLE) ? WRITABLE : __all_sync(~0u, access >= READABLE) ? READABLE : PRIVATE;
+    if (threadIdx.x % WARP == 0) {
+      negotiated.failed_peer = failed_peer, negotiated.access = access;
+      chunking = is_pipelined(s.direct.pattern, access) ? s.fused.chunking : s.direct;
+    }
   }
   return !__syncthreads_or(!ok);
 }
@@ -216,33 +281,16 @@ INLINE bool negotiate_access(const Simple& s, const Launch& launch, NegotiatedAc
 
 ENTRY(ccl_simple, Simple, MAX_THREADS) {
   using namespace simple;
-  __shared__ WorkDescriptor descriptors[SIMPLE_TEAMS];
   __shared__ NegotiatedAccess negotiated;
+  __shared__ Chunking chunking;
   Launch launch(p.fused.call);
-  static_assert(SIMPLE_TEAMS == 2);
-  u32* epochs = launch.state()->epoch;
-  u32 first_epoch = __ldcg(&epochs[pipeline_of(p, 0)]), second_epoch = __ldcg(&epochs[pipeline_of(p, 1)]);
-  launch.send_handshake(p.access, p.offers);
+  Epochs epochs(p.fused.domain, launch.state());
+  launch.send_handshake(&p.offers);
   if (!launch.failed) prefetch_input(p);
-  bool ok = negotiate_access(p, launch, negotiated);
-  Team team(teams_of(p, negotiated.access) == 1 ? MAX_THREADS : MAX_THREADS / 2);
-  WorkDescriptor& work = descriptors[team.index];
-  u32 epoch = team.index ? second_epoch : first_epoch;
-#pragma unroll 1
-  for (u32 round = 0;; round++) {
-    bool has_barrier = round > 0 && is_pipelined(p.fused, negotiated.access);
-    epoch += has_barrier;
-    if (team.warp() == 1) WorkBuilder(p, negotiated, team.index, round, epoch).write(work);
-    if (has_barrier) ok = peer_barrier(p, launch, negotiated, team, epoch) && ok;
-    if (!(ok = team.all(ok))) break;
-    execute(p.fused.call.arithmetic, work, team);
-    if (round == 0 && p.access == PRIVATE) ok = launch.check_handshakes();
-    bool last = work.last;
-    team.sync();
-    if (last) break;
-  }
-  if (ok && !is_pipelined(p.fused, negotiated.access)) peer_barrier(p, launch, negotiated, team, ++epoch);
-  if (team.thread == 0) epochs[pipeline_of(p, team.index)] = epoch;
+  bool ok = negotiate_access(p, launch, negotiated, chunking);
+  OneCall<true> call{p.fused};
+  auto check = [&] { return p.offers.access != PRIVATE || launch.check_handshakes(); };
+  ok = epochs.pipeline(p.fused.domain, call, chunking, negotiated, launch).run(ok, check);
   if (ok && negotiated.access != PRIVATE && blockIdx.x == 0 && threadIdx.x == WARP) {
     atomicAdd(&launch.state()->direct_reads, 1);
     if (negotiated.access == WRITABLE) atomicAdd(&launch.state()->direct_writes, 1);

@@ -1,4 +1,7 @@
 // Spin waits that end on an abort, a timeout or a lost peer, and fault reports to the host.
+//
+// On Pascal a thread that spins holds up its whole warp. So wherever a peer may be waiting for what
+// a warp's other threads do, a __syncwarp comes between that and the spin.
 #pragma once
 
 #include "memory.cuh"
@@ -26,7 +29,7 @@ OUTLINED void report(State* state, Fault fault, u32 peer, Signature mine, Signat
   status->succeeded = report_earlier_launches(state);
   store_release(&status->fault, fault);
   fence();
-  while (load_relaxed(&status->hold) && !load_relaxed(&status->stop)) __nanosleep(100000);
+  while (load_relaxed(&status->hold) && !load_relaxed(&status->stop)) nap();
 }
 
 // Called after reading peers' buffers. Fails if a peer has failed, since it may have changed its buffer.
@@ -79,21 +82,23 @@ struct Nothing {
   INLINE void operator()() const {}
 };
 
-// Says which call a message or a launch belongs to. Both ends must agree on all but `access`.
+// Says which call a message or a launch belongs to. Both ends must agree on the first two fields.
 struct Header {
   static constexpr u32 BYTES = 3 * sizeof(Line);
   Signature signature;
   u32 bytes;
   // What the sender lets the receiver do with its buffers.
   Access access = PRIVATE;
+  // Whether the sender would run more calls with this one.
+  bool starts_group = false;
 
   INLINE void write(char* at, u32 flag) const {
     Line::of(u64(signature.shape) << 32 | signature.sequence, flag).write(at);
     Line::of(signature.count, flag).write(at + 16);
-    Line::of(u64(access) << 32 | bytes, flag).write(at + 32);
+    Line::of(u64(starts_group << 8 | access) << 32 | bytes, flag).write(at + 32);
   }
 
-  // Waits for the header of `peer`, takes its access, and reports any other difference.
+  // Waits for the header of `peer`, takes the other fields from it, and reports any other difference.
   // With ACQUIRES, later loads see what the peer stored before the fence that preceded its header.
   // Each poll also runs `meanwhile`, so that its loads overlap with the header's.
   template <bool ACQUIRES = false, class Meanwhile = Nothing>
@@ -107,7 +112,7 @@ struct Header {
     });
     if (!arrived) return false;
     Signature theirs{u32(call.low), u32(call.high), count.payload()};
-    access = Access(u32(length.high));
+    access = Access(u8(length.high)), starts_group = length.high >> 8 & 1;
     bool same = theirs.sequence == signature.sequence && theirs.shape == signature.shape &&
                 theirs.count == signature.count && u32(length.low) == bytes;
     if (!same) report(state, MISMATCH, peer, signature, theirs);

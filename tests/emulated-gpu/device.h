@@ -114,10 +114,15 @@ void __stcg(T* at, T value) {
   *emulated::aligned<T>(at) = value;
 }
 
-inline uint4 load_vector(const char* at, bool) { return *emulated::aligned<uint4>(at); }
+inline uint4 load_vector(const char* at, bool, bool needed, uint4 otherwise) { return needed ? *emulated::aligned<uint4>(at) : otherwise; }
 inline void store_vector(char* at, uint4 value, bool) { *emulated::aligned<uint4>(at) = value; }
 inline unsigned atomicExch(unsigned* at, unsigned value) { return __atomic_exchange_n(at, value, __ATOMIC_SEQ_CST); }
-inline void __nanosleep(unsigned) { emulated::polled(); }
+inline void nap() { emulated::polled(); }
+
+template <class Float>
+Float larger(Float a, Float b) {
+  return a != a || (a == b ? signbit(a) : a < b) ? b : a;
+}
 
 inline void __syncthreads() { emulated::barrier(0, 0, false); }
 inline bool __syncthreads_or(bool vote) { return emulated::barrier(0, 0, vote); }
@@ -132,11 +137,17 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
 
 inline bool __all_sync(unsigned mask, bool vote) { return !__ballot_sync(mask, !vote); }
 
-inline unsigned __shfl_up_sync(unsigned mask, unsigned value, unsigned distance) {
-  unsigned lane = threadIdx.x % emulated::WARP_THREADS;
-  return emulated::exchange(mask, value)[lane < distance ? lane : lane - distance];
+inline unsigned __shfl_sync(unsigned mask, unsigned value, unsigned lane) { return emulated::exchange(mask, value)[lane]; }
+
+inline uint4 shuffle(uint4 value, unsigned lane) {
+  uint64_t halves[2];
+  memcpy(halves, &value, sizeof value);
+  for (uint64_t& half : halves) half = emulated::exchange(~0u, half)[lane];
+  return emulated::same_bits<uint4>(ulonglong2{halves[0], halves[1]});
 }
 
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned bits) { return (uint64_t(high) << 32 | low) >> bits % 32; }
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __uint_as_float(unsigned bits) { return emulated::same_bits<float>(bits); }

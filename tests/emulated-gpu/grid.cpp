@@ -25,6 +25,7 @@ constexpr unsigned MAX_THREADS = 1024;
 // The odd size spreads the tops of the stacks over the cache.
 constexpr size_t STACK_BYTES = (32 << 10) + 576;
 constexpr unsigned POLLS_PER_TURN = 16;
+constexpr unsigned NO_THREAD = ~0u;
 
 struct Fiber {
   jmp_buf registers;
@@ -43,6 +44,9 @@ struct Warp {
   // Two sets, since a thread may reach the next exchange before others have read this one.
   uint64_t values[2][WARP_THREADS];
   unsigned exchanges = 0;
+  // As on Pascal, a thread that spins holds up the warp's other threads.
+  unsigned spinning = NO_THREAD;
+  std::vector<unsigned> held;
 };
 
 // Runs one block at a time. These are pooled, as touching a thousand new stacks is slow.
@@ -114,7 +118,16 @@ void Processor::run(bool backwards) {
     }
     unsigned thread = ready.front();
     ready.pop_front();
+    Warp& warp = warps[thread / WARP_THREADS];
+    if (warp.spinning != NO_THREAD && warp.spinning != thread) {
+      warp.held.push_back(thread);
+      continue;
+    }
+    warp.spinning = NO_THREAD;
     resume(thread);
+    if (warp.spinning != NO_THREAD) continue;
+    ready.insert(ready.end(), warp.held.begin(), warp.held.end());
+    warp.held.clear();
   }
 }
 
@@ -199,6 +212,7 @@ const uint64_t* exchange(unsigned mask, uint64_t value) {
 void polled() {
   if (++processor->fibers[position.thread.x].polls % POLLS_PER_TURN) return;
   processor->idle_turns++;
+  processor->warps[position.thread.x / WARP_THREADS].spinning = position.thread.x;
   processor->ready.push_back(position.thread.x);
   processor->suspend();
 }

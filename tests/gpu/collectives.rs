@@ -17,7 +17,7 @@ fn small_and_large(rank: &Rank, seed: u64, kind: Kind) {
 #[test]
 #[ignore = "needs a GPU"]
 fn every_collective_is_right_at_each_rank_count() {
-    for &ranks in sized(&[1, 2, 3, 4, 9][..], &[1, 2, 3, 9]) {
+    for &ranks in sized(&[1, 2, 3, 4, 9, 17][..], &[1, 2, 3, 9]) {
         GpuJob::new(ranks).run(|rank| small_and_large(&rank, 10, Kind::Plain));
     }
 }
@@ -45,6 +45,29 @@ fn every_type_and_operator_is_right_in_each_kernel() {
             // The step shares no factor with the counts of types and operators.
             let share: Vec<_> = cases.into_iter().step_by(sized(1, 5)).collect();
             rank.check(&share, Kind::Plain);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn buffers_may_start_at_any_byte() {
+    GpuJob::new(2).run(|rank| {
+        let pattern = |factor, count| (0..count).map(move |at| (at % 83 * factor) as u8);
+        let count = 150_001;
+        let memory = Memory::new(Kind::Shareable, 2 * count + 96);
+        for step in 0..16 {
+            // Each end of each buffer gets to every place in a vector.
+            let count = count - 2 * step;
+            let (from, to) = ((step + rank.rank) % 16, 150_048 + 3 * step % 16);
+            let mut expected = vec![0xEE; memory.bytes];
+            expected.splice(from..from + count, pattern(rank.rank + 1, count));
+            memory.write(0, &expected);
+            let [input, output] = [from, to].map(|at| memory.start.wrapping_add(at));
+            let call = Call::new(Collective::AllReduce, DataType::U8, Counts::Even(count));
+            rank.run(&[(call.with_op(Op::Sum), RawBuffers { input, output })]).unwrap();
+            expected.splice(to..to + count, pattern(3, count));
+            assert!(memory.read(0, memory.bytes) == expected, "from {from} to {to}");
         }
     });
 }

@@ -15,6 +15,7 @@ mod command;
 mod direct_access;
 mod failures;
 mod gpudirect;
+mod groups;
 mod many_peers;
 mod memory;
 mod network;

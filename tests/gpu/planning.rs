@@ -2,7 +2,7 @@
 
 use ccl::planning::{self, Plan, Protocol, Topology};
 use ccl::raw::{Call, Collective, Counts};
-use ccl::{DataType, Op, Settings};
+use ccl::{DataType, ErrorKind, Op, Settings};
 
 use crate::driver::{self, Kind};
 use crate::fixture::{Batch, GpuJob, Rank, sized};
@@ -41,6 +41,28 @@ fn compare(rank: Rank) {
             assert_eq!(launch, Some((kernel(plan).into(), plan.blocks.into())), "{call:?}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_large_call_waits_for_its_peers_with_one_block() {
+    GpuJob::new(2).on_one_gpu().run(|rank| {
+        let large = rank.all_reduce(1, 8 << 20);
+        let alone = [Case { collective: Collective::Broadcast, ..large.clone() }];
+        let halves = [0, 1].map(|seed| Case { seed, count: large.count / 2, ..large.clone() });
+        for (cases, kernel) in [(&alone[..], "ccl_simple"), (&halves, "ccl_group")] {
+            let batch = Batch::new(cases, rank.rank, Kind::Shareable);
+            driver::emulated_launches();
+            rank.run(&batch.groups().concat()).unwrap();
+            batch.check();
+            let expected = [("ccl_await_peers".into(), 1), (kernel.into(), 2)];
+            assert!(driver::emulated_launches().is_none_or(|it| it == expected));
+        }
+        // The wait ends at a peer's other call too.
+        let case = if rank.rank == 0 { large } else { rank.all_reduce(1, 256) };
+        let batch = Batch::new(&[case], rank.rank, Kind::Plain);
+        assert_eq!(rank.run(&batch.groups()[0]).unwrap_err().kind(), ErrorKind::Mismatch);
+    });
 }
 
 #[test]

@@ -74,3 +74,26 @@ fn any_placement_over_a_plugin_gives_the_bits_of_one_host() {
         });
     }
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn more_ranks_than_a_thread_loads_at_once_give_the_same_bits() {
+    use DataType::*;
+    // Three sets of sources, and more peers than a warp has threads.
+    let job = GpuJob::new(sized(19, 35)).env("CCL_REPRODUCIBLE", "1").env("NCCL_MAX_CTAS", "1");
+    job.run(|rank| {
+        let host = host_communicator();
+        let kinds =
+            [(BF16, Op::Avg), (F8E4M3, Op::Sum), (F64, Op::Prod), (I8, Op::Avg), (F16, Op::Min)];
+        for (data_type, op) in kinds {
+            for bytes in [104, 40_008] {
+                let counts = Counts::Even(bytes / data_type.size());
+                compare(
+                    &rank,
+                    &host,
+                    &Call::new(Collective::AllReduce, data_type, counts).with_op(op),
+                );
+            }
+        }
+    });
+}

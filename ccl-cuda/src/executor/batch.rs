@@ -1,15 +1,18 @@
 //! The launches of one group on one stream.
 
+use std::iter::once;
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
+use ccl_core::plan::gpu::fused::buffer_bytes;
 use ccl_core::plan::{Plan, Protocol};
-use ccl_core::{Call, DataType, Op, RawBuffers, Result};
+use ccl_core::{Call, Counts, RawBuffers, Result};
+use smallvec::SmallVec;
 
 use crate::driver::RawStream;
 use crate::executor::Executor;
 use crate::kernel::{Arguments, Grid, abi};
-use crate::launch::{Links, Order, fused, interpreted, messages};
+use crate::launch::{Links, Order, fused, group, interpreted, messages};
 use crate::p2p::PeerWrites;
 
 /// Keeps the record of recent calls.
@@ -19,10 +22,15 @@ pub trait Recorder {
     fn record<'a>(&self, calls: impl Iterator<Item = &'a Call>, stream: u64) -> u64;
 }
 
-/// How a collective runs.
+/// From this size on, one warp waits for the local peers before a launch takes its blocks. That
+/// costs a launch, which shorter calls would notice.
+const AWAITS_PEERS_BYTES: usize = 8 << 20;
+
+/// How a collective runs, with its index in the group, or how several run.
 pub enum Method {
-    Fused(Plan),
-    Interpreted(Arc<interpreted::Launch>),
+    Fused(usize, Plan),
+    Interpreted(usize, Arc<interpreted::Launch>),
+    Group(Box<group::Launch>),
 }
 
 /// Its methods are unsafe for the reasons that [`Executor::enqueue`] is. They also need the context
@@ -39,63 +47,82 @@ pub struct Batch<'a, R> {
 }
 
 impl<R: Recorder> Batch<'_, R> {
-    /// `scalar` is the address of the call's scalar, or 0.
+    /// `calls` and `scalars` are those of the whole group.
     #[inline]
-    pub unsafe fn collective(
+    pub unsafe fn collectives(
         &mut self,
-        entry @ (call, buffers): &(Call, RawBuffers),
-        scalar: u64,
         method: Method,
+        calls: &[(Call, RawBuffers)],
+        scalars: &[*const u8],
     ) -> Result<()> {
-        let Self { executor, links, .. } = *self;
-        let (shape, count) = abi::shape_and_count(call);
-        let arithmetic = arithmetic(call, executor.ranks, scalar);
-        let local_peers = links.domain.len() as u32 - 1;
-        let header =
-            |completion| abi::Collective { completion, count, shape, local_peers, arithmetic };
-        let calls = [call].into_iter();
-        // SAFETY: the arguments point to the communicator's memory and to the caller's buffers.
+        let ranks = self.executor.ranks;
+        let arithmetic = |index: usize| {
+            abi::Arithmetic::new(&calls[index].0, ranks, group::scalar_address(scalars, index))
+        };
+        // SAFETY: passed on from the caller.
         unsafe {
             match method {
-                Method::Fused(plan) => match plan.protocol {
-                    Protocol::Ll => {
-                        let (arguments, grid) = fused::ll(call, *buffers, plan, links);
-                        self.launch(calls, grid, arguments, |it, completion| {
-                            it.call = header(completion)
-                        })
-                    }
-                    _ => {
-                        let (mut arguments, grid) = fused::simple(call, *buffers, plan, links);
-                        if let Some(sharing) = executor.sharing() {
-                            fused::offer(
-                                &mut arguments,
-                                entry,
-                                sharing,
-                                self.peer_writes,
-                                self.id.is_none(),
-                            );
-                        }
-                        self.launch(calls, grid, arguments, |it, completion| {
-                            it.fused.call = header(completion)
-                        })
-                    }
-                },
-                Method::Interpreted(launch) => {
-                    let interpreted::Launch { mut arguments, ref program, grid, plan } = *launch;
-                    arguments.buffers = [buffers.input as u64, buffers.output as u64];
-                    arguments.scratch = executor.workspace.scratch();
-                    arguments.program = self.program(program)?;
-                    links.wake_proxies();
-                    if plan.protocol == Protocol::Ll {
-                        self.launch(calls, grid, abi::InterpretedLl(arguments), |it, completion| {
-                            it.0.call = header(completion)
-                        })
-                    } else {
-                        self.launch(calls, grid, arguments, |it, completion| {
-                            it.call = header(completion)
-                        })
-                    }
+                Method::Fused(index, plan) => self.fused(&calls[index], arithmetic(index), plan),
+                Method::Interpreted(index, launch) => {
+                    self.interpreted(&calls[index], arithmetic(index), &launch)
                 }
+                Method::Group(mut launch) => {
+                    let group::Launch { arguments, grid, calls: indices } = &mut *launch;
+                    let calls = indices.iter().map(|index| &calls[*index].0);
+                    arguments.call = self.begin(calls, *grid, None, arguments.digest)?;
+                    self.launch(arguments, *grid, &arguments.call.completion)
+                }
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn fused(
+        &mut self,
+        entry @ (call, buffers): &(Call, RawBuffers),
+        arithmetic: abi::Arithmetic,
+        plan: Plan,
+    ) -> Result<()> {
+        let (mut arguments, grid) = fused::arguments(call, *buffers, arithmetic, plan, self.links);
+        // SAFETY: the arguments point to the communicator's memory and to the caller's buffers.
+        unsafe {
+            if let Counts::PerRank(ends) = &call.counts {
+                let in_bytes = ends.iter().map(|end| (end * call.data_type.size()) as u64);
+                let ends: SmallVec<[_; 8]> = in_bytes.collect();
+                arguments.ends = self.program(bytemuck::cast_slice(&ends))?;
+            }
+            if plan.protocol == Protocol::Ll {
+                arguments.call = self.begin(once(call), grid, None, 0)?;
+                return self.launch(&arguments, grid, &arguments.call.completion);
+            }
+            let mut simple = fused::simple(arguments);
+            if let Some(sharing) = self.executor.sharing() {
+                fused::offer(&mut simple, entry, sharing, self.peer_writes, self.id.is_none());
+            }
+            simple.fused.call = self.begin(once(call), grid, Some(&simple.offers), 0)?;
+            self.launch(&simple, grid, &simple.fused.call.completion)
+        }
+    }
+
+    unsafe fn interpreted(
+        &mut self,
+        (call, buffers): &(Call, RawBuffers),
+        arithmetic: abi::Arithmetic,
+        launch: &interpreted::Launch,
+    ) -> Result<()> {
+        let interpreted::Launch { mut arguments, ref program, grid, plan } = *launch;
+        arguments.arithmetic = arithmetic;
+        arguments.buffers = [buffers.input as u64, buffers.output as u64];
+        arguments.scratch = self.executor.workspace.scratch();
+        // SAFETY: the arguments point to the communicator's memory and to the caller's buffers.
+        unsafe {
+            arguments.program = self.program(program)?;
+            self.links.wake_proxies();
+            arguments.call = self.begin(once(call), grid, None, 0)?;
+            let completion = &arguments.call.completion;
+            match plan.protocol {
+                Protocol::Ll => self.launch(&abi::InterpretedLl(arguments), grid, completion),
+                _ => self.launch(&arguments, grid, completion),
             }
         }
     }
@@ -107,37 +134,64 @@ impl<R: Recorder> Batch<'_, R> {
     ) -> Result<()> {
         let messages::Launch { routes, team_threads, grid, ref program, .. } = *launch;
         let calls = launch.calls.iter().map(|index| &group[*index].0);
-        let completion = Zeroable::zeroed();
+        let completion = self.completion(calls, grid);
         self.links.wake_proxies();
         // SAFETY: the program points to the communicator's memory and to the caller's buffers.
         unsafe {
             if program.len() <= abi::SHORT_PROGRAM_BYTES {
                 let program = self.program(program)?;
                 let arguments = abi::FewMessages { completion, routes, team_threads, program };
-                self.launch(calls, grid, arguments, |it, completion| it.completion = completion)
+                self.launch(&arguments, grid, &completion)
             } else {
                 let program = self.program(program)?;
                 let arguments = abi::Messages { completion, routes, team_threads, program };
-                self.launch(calls, grid, arguments, |it, completion| it.completion = completion)
+                self.launch(&arguments, grid, &completion)
             }
         }
     }
 
+    /// Records a launch of collectives, of which there is at least one, and has a large one wait
+    /// for the local peers first. `offers` and `digest` are what its handshake carries.
     #[inline]
-    unsafe fn launch<'a, A: Arguments>(
+    unsafe fn begin<'a>(
         &mut self,
-        calls: impl Iterator<Item = &'a Call>,
+        calls: impl Iterator<Item = &'a Call> + Clone,
         grid: Grid,
-        mut arguments: A,
-        attach: impl FnOnce(&mut A, abi::Completion),
-    ) -> Result<()> {
-        let number = self.id.map_or(0, |id| self.recorder.record(calls, id));
-        let completion =
-            self.order.completion(self.executor.workspace.state(), number, grid.blocks);
-        attach(&mut arguments, completion);
+        offers: Option<&abi::Offers>,
+        digest: u64,
+    ) -> Result<abi::Collective> {
+        let (shape, count) = calls.clone().next().map(abi::shape_and_count).unwrap_or_default();
+        let bytes = calls.clone().map(|call| buffer_bytes(call, self.executor.ranks));
+        let bytes = bytes.fold(0, usize::saturating_add);
+        let local_peers = self.links.domain.len() as u16 - 1;
+        let completion = self.completion(calls, grid);
+        let call = abi::Collective { completion, count, shape, local_peers, ..Zeroable::zeroed() };
+        if bytes < AWAITS_PEERS_BYTES || local_peers == 0 || grid.blocks == 1 {
+            return Ok(call);
+        }
+        let offers = offers.copied().unwrap_or_else(Zeroable::zeroed);
+        let arguments = abi::AwaitPeers { call, digest, offers };
         // SAFETY: passed on from the caller.
-        unsafe { self.executor.kernels.launch(&arguments, grid, self.stream)? };
-        self.order.count(&completion);
+        unsafe { self.executor.kernels.launch(&arguments, Grid::new(1, abi::WARP), self.stream)? };
+        Ok(abi::Collective { has_sent_handshake: 1, ..call })
+    }
+
+    #[inline]
+    fn completion<'a>(&self, calls: impl Iterator<Item = &'a Call>, grid: Grid) -> abi::Completion {
+        let number = self.id.map_or(0, |id| self.recorder.record(calls, id));
+        self.order.completion(self.executor.workspace.state(), number, grid.blocks)
+    }
+
+    #[inline]
+    unsafe fn launch<A: Arguments>(
+        &mut self,
+        arguments: &A,
+        grid: Grid,
+        completion: &abi::Completion,
+    ) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.executor.kernels.launch(arguments, grid, self.stream)? };
+        self.order.count(completion);
         Ok(())
     }
 
@@ -151,30 +205,5 @@ impl<R: Recorder> Batch<'_, R> {
             unsafe { self.executor.kernels.upload(uploaded, bytes, self.stream)? };
         }
         Ok(abi::Program { uploaded, length: bytes.len() as u64, bytes: inline })
-    }
-}
-
-#[inline]
-fn arithmetic(call: &Call, ranks: usize, scalar_address: u64) -> abi::Arithmetic {
-    use DataType::*;
-    let op = if call.collective.reduces() { call.op } else { Op::Sum };
-    let is_float = matches!(call.data_type, F16 | BF16 | F32 | F64);
-    let only_adds = match op {
-        Op::Sum => is_float || matches!(call.data_type, I32 | U32 | I64 | U64),
-        Op::Avg => is_float,
-        _ => false,
-    };
-    abi::Arithmetic {
-        scalar: match op {
-            Op::PreMulSum(scalar) if scalar_address == 0 => u64::from_ne_bytes(scalar.to_bytes()),
-            _ => scalar_address,
-        },
-        ranks: ranks as u32,
-        scale: if op == Op::Avg { 1.0 / ranks.next_power_of_two() as f32 } else { 1.0 },
-        data_type: call.data_type as u8,
-        op: op.code(),
-        only_adds: only_adds.into(),
-        scalar_is_address: (scalar_address != 0).into(),
-        unused: 0,
     }
 }

@@ -17,6 +17,7 @@ use smallvec::SmallVec;
 use crate::driver::{Device, RawStream, Stream, pointer};
 use crate::kernel::{DirectAccess, Kernels, Status, Workspace};
 
+use crate::launch::group::GroupBuilder;
 use crate::launch::interpreted::ProgramCache;
 use crate::launch::messages::{self, MessageBuilder};
 use crate::launch::{Capture, Links, Order};
@@ -53,8 +54,7 @@ pub struct Executor {
 
 /// A group that has been accepted.
 struct Prepared {
-    /// By their index in the group.
-    collectives: SmallVec<[(usize, Method); 2]>,
+    collectives: SmallVec<[Method; 2]>,
     messages: SmallVec<[messages::Launch; 1]>,
 }
 
@@ -129,10 +129,10 @@ impl Executor {
     pub fn prepare(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
         let _entered = self.device.enter()?;
         self.check(calls, &[])?;
-        self.prepare_launches(&mut self.lock(), calls, false).map(drop)
+        self.prepare_launches(&mut self.lock(), calls, &[], false).map(drop)
     }
 
-    /// Launches a group: its collectives in order, then its sends and receives together. Unless it
+    /// Launches a group: its collectives as if in order, then its sends and receives together. Unless it
     /// is null or missing, `scalars[i]` is the address of the scalar of call `i`.
     ///
     /// After [`ErrorKind::InvalidArgument`](ccl_core::ErrorKind) nothing has been launched.
@@ -162,7 +162,7 @@ impl Executor {
             let capture = Capture::of(stream)?;
             let id = capture.is_none().then(|| launcher.order.identify(stream)).transpose()?;
             let Prepared { collectives, messages } =
-                self.prepare_launches(launcher, calls, id.is_none())?;
+                self.prepare_launches(launcher, calls, scalars, id.is_none())?;
             match &capture {
                 Some(capture) => launcher.order.begin_captured(stream, capture, &self.stream)?,
                 None => launcher.order.begin(stream, id.unwrap_or_default())?,
@@ -170,10 +170,7 @@ impl Executor {
             let Launcher { links, order, .. } = launcher;
             let mut batch =
                 Batch { executor: self, links, order, stream, id, peer_writes, recorder };
-            for (index, method) in collectives {
-                let scalar = scalars.get(index).map_or(0, |scalar| *scalar as u64);
-                batch.collective(&calls[index], scalar, method)?;
-            }
+            collectives.into_iter().try_for_each(|it| batch.collectives(it, calls, scalars))?;
             messages.iter().try_for_each(|launch| batch.messages(launch, calls))?;
             if id.is_some() {
                 launcher.order.end(stream)
@@ -229,21 +226,29 @@ impl Executor {
         &self,
         Launcher { links, programs, .. }: &mut Launcher,
         calls: &[(Call, RawBuffers)],
+        scalars: &[*const u8],
         is_captured: bool,
     ) -> Result<Prepared> {
         let mut prepared = Prepared { collectives: SmallVec::new(), messages: SmallVec::new() };
-        for (index, (call, _)) in calls.iter().enumerate() {
-            let method = match self.planner.fused(call) {
-                _ if call.collective.is_point_to_point() => continue,
-                Some(plan) => Method::Fused(plan),
-                None => {
-                    let launch = programs.prepare(call, &self.planner, links);
-                    Method::Interpreted(launch.map_err(|it| it.in_call(call.collective))?)
-                }
+        let mut index = 0;
+        while let Some((call, _)) = calls.get(index) {
+            let first = index;
+            index += 1;
+            if call.collective.is_point_to_point() {
+                continue;
+            }
+            let Some(plan) = self.planner.fused(call) else {
+                let launch = programs.prepare(call, &self.planner, links);
+                let launch = launch.map_err(|it| it.in_call(call.collective))?;
+                prepared.collectives.push(Method::Interpreted(first, launch));
+                continue;
             };
-            prepared.collectives.push((index, method));
+            let builder = GroupBuilder { calls, scalars, planner: &self.planner, links };
+            let group = (index < calls.len()).then(|| builder.starting_at(first)).flatten();
+            index = group.as_ref().and_then(|it| it.calls.last()).map_or(index, |last| last + 1);
+            prepared.collectives.push(group.map_or(Method::Fused(first, plan), Method::Group));
         }
-        if prepared.collectives.len() < calls.len() {
+        if calls.iter().any(|(call, _)| call.collective.is_point_to_point()) {
             let (rank, ranks, sharing) = (self.rank, self.ranks, self.sharing().map(|it| &**it));
             let mut builder = MessageBuilder { calls, rank, ranks, links, sharing, is_captured };
             prepared.messages = builder.prepare()?;

@@ -20,7 +20,7 @@ struct Aligned<T: ?Sized>(T);
 static FATBIN: &Aligned<[u8]> =
     &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
 
-const NAMES: [&CStr; 7] = [
+const NAMES: [&CStr; 9] = [
     c"ccl_ll",
     c"ccl_simple",
     c"ccl_interpreter",
@@ -28,6 +28,8 @@ const NAMES: [&CStr; 7] = [
     c"ccl_send_receive_few",
     c"ccl_upload",
     c"ccl_interpreter_ll",
+    c"ccl_group",
+    c"ccl_await_peers",
 ];
 
 // Without nvcc the crate can be checked and documented. The assembler runs only in a real build.
@@ -47,7 +49,10 @@ macro_rules! arguments {
     )*};
 }
 
-arguments!(0 => Fused, 1 => Simple, 2 => Interpreted, 3 => Messages, 4 => FewMessages, 5 => Upload, 6 => InterpretedLl);
+arguments!(
+    0 => Fused, 1 => Simple, 2 => Interpreted, 3 => Messages, 4 => FewMessages, 5 => Upload,
+    6 => InterpretedLl, 7 => Group, 8 => AwaitPeers
+);
 
 /// The size of a launch.
 #[derive(Clone, Copy, Debug)]

@@ -1,12 +1,12 @@
-//! Prepares collectives for the two fused kernels, which see a call as spans to and from each rank.
+//! Prepares collectives for the fused kernels, which see a call as spans to and from each rank.
 
 use bytemuck::Zeroable;
 use ccl_core::algorithm::Algorithm;
-use ccl_core::plan::Plan;
 use ccl_core::plan::gpu::fused::{even_chunk, span_bytes};
-use ccl_core::{Call, Collective, ExhaustiveCollective, Op, RawBuffers, Side};
+use ccl_core::plan::{Plan, Protocol};
+use ccl_core::{Call, Counts, ExhaustiveCollective, Op, RawBuffers, Side};
 
-use crate::kernel::abi::{self, LL_THREADS, MAX_THREADS, Span, WARP, access, pattern};
+use crate::kernel::abi::{self, EVERY_RANK, MAX_THREADS, NO_RANK, WARP, access, pattern};
 use crate::kernel::{BufferLayout, Grid};
 use crate::launch::Links;
 use crate::p2p::{PeerWrites, Sharing, Usage};
@@ -14,128 +14,124 @@ use crate::p2p::{PeerWrites, Sharing, Usage};
 /// Direct access needs rounds only so that ranks read the same bytes at about the same time.
 const DIRECT_CHUNK_BYTES: usize = 256 << 10;
 
-/// A plan in the kernels' terms.
-#[derive(Clone, Copy)]
-struct Selection {
-    pattern: u32,
-    /// The bytes in the longest span.
-    longest: usize,
-}
-
-impl Selection {
-    #[inline]
-    fn new(call: &Call, plan: Plan, links: &Links) -> Self {
-        let splits = plan.algorithm == Algorithm::TwoShot;
-        let pattern =
-            if splits { pattern::TWO_SHOTS } else { single_shot_pattern(call.collective) };
-        Self { pattern, longest: span_bytes(call, links.domain.len(), splits) }
+#[inline]
+pub fn domain(Links { symmetric, layout, domain, local_rank, .. }: &Links) -> abi::Domain {
+    abi::Domain {
+        ll: symmetric.at(0, layout.ll()),
+        staging: symmetric.at(0, layout.staging()),
+        epochs: symmetric.at(0, BufferLayout::BARRIERS),
+        rank_stride: symmetric.stride as u64,
+        ll_slot_bytes: layout.ll_slot_bytes as u32,
+        slot_bytes: layout.simple_slot_bytes as u32,
+        rank: *local_rank as u32,
+        ranks: domain.len() as u16,
+        max_blocks: layout.params.blocks as u16,
     }
 }
 
+/// How `rank` runs `call` with one of the two fused algorithms.
 #[inline]
-fn single_shot_pattern(collective: Collective) -> u32 {
+pub fn routing(call: &Call, algorithm: Algorithm, rank: usize) -> abi::Routing {
     use ExhaustiveCollective::*;
-    match collective.exhaustive() {
-        AllReduce | Reduce | ReduceScatter => pattern::ONE_SHOT,
-        AllGather => pattern::REPLICATE,
-        Broadcast | Gather | Scatter | AllToAll | Barrier | Send | Receive => pattern::EXCHANGE,
-    }
+    let (own, root, collective) = (rank as u8, call.root as u8, call.collective.exhaustive());
+    let splits = algorithm == Algorithm::TwoShot;
+    let (pattern, sends_to, receives_from) = match collective {
+        _ if splits => (pattern::TWO_SHOTS, EVERY_RANK, EVERY_RANK),
+        AllReduce | ReduceScatter => (pattern::ONE_SHOT, EVERY_RANK, own),
+        Reduce => (pattern::ONE_SHOT, root, own),
+        AllGather => (pattern::REPLICATE, EVERY_RANK, EVERY_RANK),
+        Gather => (pattern::EXCHANGE, root, EVERY_RANK),
+        Broadcast | Scatter => (pattern::EXCHANGE, EVERY_RANK, root),
+        AllToAll | Barrier | Send | Receive => (pattern::EXCHANGE, EVERY_RANK, EVERY_RANK),
+    };
+    let (contributor, receiver) = match collective {
+        Reduce if splits => (EVERY_RANK, root),
+        AllReduce if splits => (EVERY_RANK, EVERY_RANK),
+        Broadcast if splits => (root, EVERY_RANK),
+        AllReduce | Reduce | ReduceScatter => (EVERY_RANK, NO_RANK),
+        AllGather => (own, EVERY_RANK),
+        Broadcast | Gather | Scatter | AllToAll | Barrier | Send | Receive => (own, NO_RANK),
+    };
+    let is_divided = |side| u8::from(splits || call.collective.is_per_rank(side));
+    let divided_sides = is_divided(Side::Input) | is_divided(Side::Output) << 1;
+    abi::Routing { pattern, sends_to, receives_from, contributor, receiver, divided_sides }
 }
 
-/// The arguments that both kernels have, without the launch's shape and its completion record.
+/// The input and the output, or null for one that `rank` does not use.
 #[inline]
-fn spans(call: &Call, buffers: RawBuffers, selection: Selection, links: &Links) -> abi::Fused {
-    use ExhaustiveCollective::*;
-    let collective = call.collective.exhaustive();
-    let (rank, ranks, size) = (links.local_rank, links.domain.len(), call.data_type.size());
-    let span = |side, index: usize| {
-        let base = if side == Side::Input { buffers.input as u64 } else { buffers.output as u64 };
-        let (start, bytes) = if call.collective.is_per_rank(side) {
-            let segment = call.counts.segment(side, index);
-            (segment.start * size, segment.len() * size)
-        } else if selection.pattern == pattern::TWO_SHOTS {
-            let whole = call.len(side, rank, ranks) * size;
-            let start = whole.min(index * selection.longest);
-            (start, selection.longest.min(whole - start))
-        } else {
-            (0, call.len(side, rank, ranks) * size)
-        };
-        let is_used = bytes > 0 && call.uses(side, rank);
-        if is_used {
-            Span { data: base + start as u64, bytes: bytes as u64 }
-        } else {
-            Span::zeroed()
-        }
-    };
-
-    let mut fused = abi::Fused::zeroed();
-    let splits = selection.pattern == pattern::TWO_SHOTS;
-    for peer in 0..ranks {
-        let (sends, receives) = match collective {
-            _ if splits => (true, true),
-            AllReduce | ReduceScatter => (true, peer == rank),
-            Reduce => (peer == call.root, peer == rank),
-            Gather => (peer == call.root, true),
-            Broadcast | Scatter => (true, peer == call.root),
-            AllGather | AllToAll | Barrier => (true, true),
-            Send | Receive => (false, false),
-        };
-        if sends {
-            fused.send[peer] = span(Side::Input, peer);
-        }
-        if receives {
-            fused.receive[peer] = span(Side::Output, peer);
-        }
-    }
-    if splits || selection.pattern == pattern::REPLICATE {
-        let everyone = if collective == Reduce { 1 << call.root } else { (1 << ranks) - 1 };
-        fused.receivers = everyone & !(1 << rank);
-    }
-    fused.contributors = match collective {
-        AllReduce | Reduce | ReduceScatter => (1 << ranks) - 1,
-        Broadcast if splits => 1 << call.root,
-        Broadcast | AllGather | Gather | Scatter | AllToAll | Barrier | Send | Receive => 1 << rank,
-    };
-    fused.rank_stride = links.symmetric.stride as u64;
-    fused.longest = selection.longest as u64;
-    (fused.rank, fused.pattern) = (rank as u32, selection.pattern);
-    fused
+pub fn used_buffers(call: &Call, buffers: RawBuffers, rank: usize) -> [u64; 2] {
+    [(Side::Input, buffers.input as u64), (Side::Output, buffers.output as u64)]
+        .map(|(side, start)| if call.uses(side, rank) { start } else { 0 })
 }
 
+/// The arguments that both kernels for one call have, without the completion record, the signature
+/// and uneven ends.
 #[inline]
-pub fn ll(call: &Call, buffers: RawBuffers, plan: Plan, links: &Links) -> (abi::Fused, Grid) {
-    let (layout, selection) = (&links.layout, Selection::new(call, plan, links));
-    let mut fused = spans(call, buffers, selection, links);
-    let words = selection.longest.div_ceil(8).max(1);
-    let blocks = usize::from(plan.blocks);
-    let threads = words.div_ceil(blocks).min(LL_THREADS as usize) as u32;
-    fused.region = links.symmetric.at(0, layout.ll());
-    fused.slot_bytes = layout.ll_slot_bytes as u32;
-    fused.team_threads = threads.next_multiple_of(WARP);
-    (fused, Grid::new(blocks as u32, fused.team_threads + WARP))
+pub fn arguments(
+    call: &Call,
+    buffers: RawBuffers,
+    arithmetic: abi::Arithmetic,
+    plan: Plan,
+    links: &Links,
+) -> (abi::Fused, Grid) {
+    let (rank, ranks) = (links.local_rank, links.domain.len());
+    let routing = routing(call, plan.algorithm, rank);
+    let splits = routing.pattern == pattern::TWO_SHOTS;
+    let longest = span_bytes(call, ranks, splits);
+    let end = match &call.counts {
+        Counts::Even(_) if !splits => usize::MAX,
+        counts => counts.segment(Side::Input, rank).len() * call.data_type.size(),
+    };
+    let [input, output] = used_buffers(call, buffers, rank);
+    let (longest, end) = (longest as u64, end as u64);
+    let work = abi::Work { input, output, longest, end, arithmetic, routing, unused: 0 };
+
+    let (is_ll, blocks) = (plan.protocol == Protocol::Ll, u32::from(plan.blocks));
+    let chunk_bytes = if is_ll { abi::LL_ROW_BYTES } else { plan.chunk_bytes / blocks as usize };
+    let chunking = abi::Chunking {
+        chunks: longest.div_ceil(chunk_bytes as u64) as u32,
+        chunk_bytes: chunk_bytes as u32,
+        blocks: plan.blocks,
+        teams: plan.stripes,
+        pattern: routing.pattern,
+        is_ll: is_ll.into(),
+        unused: 0,
+    };
+    // With LL, the last warp only does the handshake.
+    let ll_threads = || (chunking.chunks.div_ceil(blocks).max(1) + 1) * WARP;
+    let threads = if is_ll { ll_threads().min(MAX_THREADS) } else { MAX_THREADS };
+    let fused = abi::Fused { domain: domain(links), work, chunking, ..Zeroable::zeroed() };
+    (fused, Grid::new(blocks, threads))
 }
 
-pub fn simple(call: &Call, buffers: RawBuffers, plan: Plan, links: &Links) -> (abi::Simple, Grid) {
-    let (layout, selection) = (&links.layout, Selection::new(call, plan, links));
-    let mut fused = spans(call, buffers, selection, links);
-    fused.region = links.symmetric.at(0, layout.staging());
-    fused.slot_bytes = layout.simple_slot_bytes as u32;
+/// The Simple kernel's arguments, which offer nothing.
+#[inline]
+pub fn simple(fused: abi::Fused) -> abi::Simple {
+    let (longest, blocks) = (fused.work.longest as usize, usize::from(fused.chunking.blocks));
+    let chunk_bytes = even_chunk(longest.div_ceil(blocks).max(1), DIRECT_CHUNK_BYTES);
+    let (chunks, chunk_bytes) = (longest.div_ceil(chunk_bytes) as u32, chunk_bytes as u32);
+    let direct = abi::Chunking { chunks, chunk_bytes, teams: 1, ..fused.chunking };
+    let offers = abi::Offers { access: access::PRIVATE, ..Zeroable::zeroed() };
+    abi::Simple { fused, direct, offers }
+}
 
-    let blocks = usize::from(plan.blocks);
-    let simple = abi::Simple {
-        fused,
-        epochs: links.symmetric.at(0, BufferLayout::BARRIERS),
-        max_blocks: layout.params.blocks as u32,
-        chunk_bytes: (plan.chunk_bytes / blocks) as u32,
-        direct_chunk_bytes: even_chunk(
-            selection.longest.div_ceil(blocks).max(1),
-            DIRECT_CHUNK_BYTES,
-        ) as u32,
-        access: access::PRIVATE,
-        teams: plan.stripes.into(),
-        offers: Zeroable::zeroed(),
+/// Where the span of `peer` starts in the buffer on `side`, unless it is empty. This mirrors
+/// kernels/spans.cuh.
+fn span_start(call: &Call, work: &abi::Work, side: Side, peer: usize) -> Option<u64> {
+    let (buffer, ranks, bit) = match side {
+        Side::Input => (work.input, work.routing.sends_to, 1),
+        Side::Output => (work.output, work.routing.receives_from, 2),
     };
-    (simple, Grid::new(blocks as u32, MAX_THREADS))
+    let is_divided = work.routing.divided_sides & bit != 0;
+    let (start, is_empty) = if is_divided && call.collective.is_per_rank(side) {
+        let segment = call.counts.segment(side, peer);
+        ((segment.start * call.data_type.size()) as u64, segment.is_empty())
+    } else {
+        let start = if is_divided { peer as u64 * work.longest } else { 0 };
+        (start, start >= work.end || work.longest == 0)
+    };
+    let is_selected = ranks == EVERY_RANK || usize::from(ranks) == peer;
+    (buffer != 0 && is_selected && !is_empty).then_some(buffer + start)
 }
 
 /// Offers the peers as much of the buffers as they have mapped.
@@ -147,39 +143,43 @@ pub fn offer(
     is_captured: bool,
 ) {
     use ExhaustiveCollective::*;
-    let abi::Simple { fused, offers, access, .. } = simple;
-    let (rank, ranks) = (fused.rank as usize, sharing.shares_context.len() + 1);
+    let abi::Simple { fused: abi::Fused { domain, work, .. }, offers, .. } = simple;
+    let (rank, ranks, pattern) = (domain.rank as usize, domain.ranks.into(), work.routing.pattern);
     // Peers know neither this rank's scalar, nor when it overwrites what they are to read.
     let is_overwritten = buffers.input == buffers.output
         && match call.collective.exhaustive() {
             AllToAll => true,
-            AllReduce => fused.pattern == pattern::ONE_SHOT,
+            AllReduce => pattern == pattern::ONE_SHOT,
             Reduce | Broadcast | AllGather | ReduceScatter | Gather | Scatter | Barrier | Send
             | Receive => false,
         };
     if is_overwritten || matches!(call.op, Op::PreMulSum(_)) {
         return;
     }
-    let translate = |side, start: u64, spans: &[Span]| {
+    let translate = |side, start: u64| {
         let mut addresses = [0; abi::FUSED_RANKS];
         let bytes = call.len(side, rank, ranks) * call.data_type.size();
         let peers = (0..ranks).filter(|peer| *peer != rank).enumerate();
-        let mut needed = peers.filter(|(_, peer)| spans[*peer].bytes > 0).peekable();
+        let span = |(index, peer)| Some((index, peer, span_start(call, work, side, peer)?));
+        let mut needed = peers.filter_map(span).peekable();
         if needed.peek().is_some() {
             let writes = (side == Side::Output).then_some(peer_writes);
             let buffer = sharing.find(start, bytes, Usage { writes, is_captured })?;
-            for (index, peer) in needed {
-                addresses[peer] = buffer.translate(index, spans[peer].data)?;
+            for (index, peer, span) in needed {
+                addresses[peer] = buffer.translate(index, span)?;
             }
         }
         Some(addresses)
     };
-    let sources = translate(Side::Input, buffers.input as u64, &fused.send);
-    let pushes = fused.pattern == pattern::TWO_SHOTS || fused.pattern == pattern::REPLICATE;
-    let targets = pushes.then(|| translate(Side::Output, buffers.output as u64, &fused.receive));
+    let sources = translate(Side::Input, buffers.input as u64);
+    let pushes = pattern == pattern::TWO_SHOTS || pattern == pattern::REPLICATE;
+    let targets = pushes.then(|| translate(Side::Output, buffers.output as u64));
     let (Some(sources), targets) = (sources, targets.flatten()) else { return };
-    *access = if targets.is_some() { access::WRITABLE } else { access::READABLE };
-    for (peer, offer) in offers.iter_mut().enumerate() {
-        *offer = abi::Offer { source: sources[peer], target: targets.map_or(0, |all| all[peer]) };
+    offers.access = if targets.is_some() { access::WRITABLE } else { access::READABLE };
+    for (peer, offer) in offers.to[..ranks].iter_mut().enumerate() {
+        *offer = abi::Offer {
+            source: sources[peer],
+            target: targets.as_ref().map_or(0, |all| all[peer]),
+        };
     }
 }

@@ -1,6 +1,7 @@
 //! Turns calls into the kernels' arguments, and orders launches across streams.
 
 pub mod fused;
+pub mod group;
 pub mod interpreted;
 mod links;
 pub mod messages;

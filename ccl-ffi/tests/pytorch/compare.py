@@ -37,7 +37,7 @@ def sharing_settings(blocks):
 
 
 def wire_settings(plugin, shape):
-    """Each rank's settings on the wire, as in xtask/compare/nccl_timer.c. A shape is like 2x4."""
+    """Each rank's settings on the wire, as in xtask/compare/nccl/settings.c. A shape is like 2x4."""
     hosts, per_host = map(int, shape.split("x"))
     settings = {
         **sharing_settings(16 if hosts * per_host <= 4 else 8),

@@ -238,10 +238,15 @@ impl Planner {
     #[inline]
     pub fn fused(&self, call: &Call) -> Option<Plan> {
         let limits = self.gpu.as_ref().filter(|it| it.local.ll_slot_bytes > 0)?;
-        let methods = &self.methods[call.collective as usize];
+        gpu::fused::plan(call, limits, self.topology.ranks(), self.shots(call.collective))
+    }
+
+    /// Whether `collective` may take one shot, and two.
+    #[inline]
+    fn shots(&self, collective: Collective) -> [bool; 2] {
+        let methods = &self.methods[collective as usize];
         let has = |algorithm| methods.iter().any(|it| it.algorithm == algorithm);
-        let shots = [Algorithm::OneShot, Algorithm::TwoShot].map(has);
-        gpu::fused::plan(call, limits, self.topology.ranks(), shots)
+        [Algorithm::OneShot, Algorithm::TwoShot].map(has)
     }
 
     fn allowed(&self, call: &Call) -> impl Iterator<Item = &Method> {

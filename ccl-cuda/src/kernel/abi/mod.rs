@@ -7,8 +7,8 @@
 mod tests;
 
 use bytemuck::{Pod, Zeroable};
-use ccl_core::Signature;
 use ccl_core::plan::gpu;
+use ccl_core::{Op, Signature};
 
 /// Declares constants, and lists them for the test.
 macro_rules! constants {
@@ -40,13 +40,22 @@ macro_rules! structs {
 constants! {
     WARP: u32 = 32;
     MAX_THREADS: u32 = 512;
-    /// The LL kernel has one more warp, which only does the handshake.
-    LL_THREADS: u32 = 512;
     MAX_BLOCKS: usize = 64;
     /// The most teams in a block of the Simple kernel. A team is warps that synchronise together.
     SIMPLE_TEAMS: usize = gpu::SIMPLE_TEAMS;
     /// The most ranks in a fused kernel.
     FUSED_RANKS: usize = gpu::FUSED_RANKS;
+    /// In a [`Routing`], these stand in for a rank.
+    EVERY_RANK: u8 = 255;
+    NO_RANK: u8 = 254;
+    /// Room for the ends of eight uneven segments. More are uploaded.
+    INLINE_ENDS_BYTES: usize = 64;
+    /// The most collectives in a launch.
+    GROUP_CALLS: usize = gpu::group::MAX_CALLS;
+    GROUP_PROGRAM_BYTES: usize = GROUP_CALLS * size_of::<GroupCall>();
+    /// What a warp moves with one instruction, as plain data and as LL lines.
+    ROW_BYTES: usize = gpu::fused::ROW_BYTES;
+    LL_ROW_BYTES: usize = gpu::fused::LL_ROW_BYTES;
     /// The most sources in one step.
     MAX_SOURCES: usize = 255;
     /// What comes before the payload in each slot of a queue.
@@ -54,7 +63,7 @@ constants! {
     CREDIT_BYTES: usize = 64;
 
     HANDSHAKE_BYTES: usize = 128;
-    BARRIER_BYTES: usize = 32;
+    BARRIER_BYTES: usize = 4 * FUSED_RANKS;
     INLINE_PROGRAM_BYTES: usize = 1792;
     SHORT_PROGRAM_BYTES: usize = 416;
     /// A message in chunks of this size travels as LL lines, which only the first queues have.
@@ -113,24 +122,24 @@ pub mod fault {
 pub mod pattern {
     constants! {
         /// Each span goes straight to its rank.
-        EXCHANGE: u32 = 0;
+        EXCHANGE: u8 = 0;
         /// Likewise, and all are the same.
-        REPLICATE: u32 = 1;
+        REPLICATE: u8 = 1;
         /// Each rank reduces the spans that it gets.
-        ONE_SHOT: u32 = 2;
+        ONE_SHOT: u8 = 2;
         /// Likewise, and then passes the result to its receivers.
-        TWO_SHOTS: u32 = 3;
+        TWO_SHOTS: u8 = 3;
     }
 }
 
 /// What peers may do with a rank's buffers.
 pub mod access {
     constants! {
-        PRIVATE: u32 = 0;
+        PRIVATE: u8 = 0;
         /// They read its input.
-        READABLE: u32 = 1;
+        READABLE: u8 = 1;
         /// They also write its output.
-        WRITABLE: u32 = 2;
+        WRITABLE: u8 = 2;
     }
 }
 
@@ -234,6 +243,12 @@ structs! {
         padding: [u64; 7],
     }
 
+    /// The collectives so far, and their handshakes. Those of a group may share one.
+    Sequence {
+        calls: u32,
+        handshakes: u32,
+    }
+
     /// In device memory. The local peers follow.
     State {
         failed: u32,
@@ -254,14 +269,17 @@ structs! {
         ended_before: u64,
         /// What a kernel last saw of [`Status::run`].
         run: u64,
-        /// Each block's copy of the number of collectives so far.
-        sequence: [u32; MAX_BLOCKS],
+        /// Each block has a copy.
+        sequence: [Sequence; MAX_BLOCKS],
         /// How many barriers each team of the Simple kernel has passed.
         epoch: [u32; MAX_BLOCKS * SIMPLE_TEAMS],
         /// See [`DirectAccess`](super::DirectAccess).
         direct_reads: u32,
         direct_writes: u32,
         direct_receives: u32,
+        /// The blocks that are at a barrier of the whole launch, and the number of the last such barrier.
+        barrier_blocks: u32,
+        barrier_passed: u32,
         unused: u32,
     }
 
@@ -280,50 +298,83 @@ structs! {
         /// The bits of a pre-multiplied sum's scalar, or its address.
         scalar: u64,
         ranks: u32,
-        /// What an average scales each raw value by, or else 1.
-        scale: f32,
         data_type: u8,
         op: u8,
-        /// Whether every reduction is a sum of scaled values, of a type that has fast code.
-        only_adds: u8,
         scalar_is_address: u8,
-        unused: u32,
+        unused: u8,
     }
 
+    /// What every launch of collectives has.
     Collective {
         completion: Completion,
-        /// The call's signature, without its sequence number.
+        /// The first call's signature, without its sequence number.
         count: u64,
         shape: u32,
-        local_peers: u32,
-        arithmetic: Arithmetic,
+        local_peers: u16,
+        /// Whether a launch with [`AwaitPeers`] comes just before this one.
+        has_sent_handshake: u8,
+        unused: u8,
     }
 
-    Span {
-        data: u64,
-        bytes: u64,
+    /// The ranks of the fused kernels, and their buffers.
+    Domain {
+        /// In the symmetric buffer of rank 0: the slots for LL and for Simple, and the teams' barrier words.
+        ll: u64,
+        staging: u64,
+        epochs: u64,
+        rank_stride: u64,
+        ll_slot_bytes: u32,
+        slot_bytes: u32,
+        rank: u32,
+        ranks: u16,
+        max_blocks: u16,
+    }
+
+    /// Where this rank's spans of a fused collective go.
+    Routing {
+        pattern: u8,
+        /// The ranks that have a span in the input, and in the output.
+        sends_to: u8,
+        receives_from: u8,
+        /// The ranks whose spans go into this rank's result, and those that get it.
+        contributor: u8,
+        receiver: u8,
+        /// A bit for each buffer in which the ranks' spans lie side by side. In the other, they are the same.
+        divided_sides: u8,
+    }
+
+    /// One fused collective. A buffer that this rank does not use is null.
+    Work {
+        input: u64,
+        output: u64,
+        /// The bytes in the longest span of any rank, and where spans are cut off.
+        longest: u64,
+        end: u64,
+        arithmetic: Arithmetic,
+        routing: Routing,
+        unused: u16,
+    }
+
+    /// How the spans of a launch are cut, and who moves them.
+    Chunking {
+        chunks: u32,
+        chunk_bytes: u32,
+        blocks: u8,
+        teams: u8,
+        /// One that has the phases of every call.
+        pattern: u8,
+        is_ll: u8,
+        unused: u32,
     }
 
     /// The arguments of the LL kernel.
     Fused {
         call: Collective,
-        /// The kernel's buffers in the symmetric buffer of rank 0.
-        region: u64,
-        rank_stride: u64,
-        /// The bytes in the longest span of any rank.
-        longest: u64,
-        rank: u32,
-        pattern: u32,
-        /// A bit for each other rank that gets this rank's result.
-        receivers: u32,
-        slot_bytes: u32,
-        team_threads: u32,
-        /// A bit for each rank whose span goes into this rank's result: one or all.
-        contributors: u32,
-        /// What this rank contributes to each rank.
-        send: [Span; FUSED_RANKS],
-        /// Where each rank's contribution or result goes.
-        receive: [Span; FUSED_RANKS],
+        domain: Domain,
+        work: Work,
+        chunking: Chunking,
+        /// Where each rank's span of the divided buffer ends, if they are uneven.
+        ends: Program<INLINE_ENDS_BYTES>,
     }
 
     /// A peer's own addresses for the spans that concern it.
@@ -332,19 +383,57 @@ structs! {
         target: u64,
     }
 
+    Offers {
+        to: [Offer; FUSED_RANKS],
+        access: u8,
+        unused: [u8; 7],
+    }
+
     /// The arguments of the Simple kernel.
     Simple {
         fused: Fused,
-        /// The teams' barrier words, in the symmetric buffer of rank 0.
-        epochs: u64,
-        max_blocks: u32,
-        chunk_bytes: u32,
         /// For a call that turns out to need no staging.
-        direct_chunk_bytes: u32,
-        access: u32,
-        /// The teams in a block, if the call is staged. Otherwise there is one.
-        teams: u64,
-        offers: [Offer; FUSED_RANKS],
+        direct: Chunking,
+        offers: Offers,
+    }
+
+    /// One of a launch's several collectives. It is short, so that all fit in the arguments.
+    GroupCall {
+        input: u64,
+        output: u64,
+        scalar: u64,
+        count: u32,
+        shape: u32,
+        /// How it runs with the others.
+        first_chunk: u32,
+        together: Routing,
+        /// How it runs if the ranks' groups differ. With LL, a chunk has no rows.
+        alone: Routing,
+        alone_rows: u16,
+        alone_blocks: u8,
+        alone_teams: u8,
+        data_type: u8,
+        op: u8,
+        scalar_is_address: u8,
+        element_bytes: u8,
+    }
+
+    /// The arguments of the group kernel.
+    Group {
+        call: Collective,
+        domain: Domain,
+        chunking: Chunking,
+        /// Of all calls' signatures. It is not 0.
+        digest: u64,
+        calls: Program<GROUP_PROGRAM_BYTES>,
+    }
+
+    /// The arguments of the kernel that does the next launch's handshake.
+    AwaitPeers {
+        call: Collective,
+        /// That of a [`Group`], or 0.
+        digest: u64,
+        offers: Offers,
     }
 
     /// One end of a set of queues to or from a local peer, or of one queue of the proxy's.
@@ -424,6 +513,7 @@ structs! {
     /// The arguments of the interpreter. Its program starts with each pass's lanes.
     Interpreted {
         call: Collective,
+        arithmetic: Arithmetic,
         buffers: [u64; 2],
         scratch: u64,
         /// The length of even blocks, and where the last one is cut off.
@@ -519,4 +609,23 @@ pub struct InterpretedLl(pub Interpreted);
 pub fn shape_and_count(call: &ccl_core::Call) -> (u32, u64) {
     let [head, count]: [u64; 2] = bytemuck::cast(Signature::new(call, 0));
     ((head >> 32) as u32, count)
+}
+
+impl Arithmetic {
+    /// `scalar_address` is that of the call's scalar, or 0.
+    #[inline]
+    pub fn new(call: &ccl_core::Call, ranks: usize, scalar_address: u64) -> Self {
+        let op = if call.collective.reduces() { call.op } else { Op::Sum };
+        Self {
+            scalar: match op {
+                Op::PreMulSum(it) if scalar_address == 0 => u64::from_ne_bytes(it.to_bytes()),
+                _ => scalar_address,
+            },
+            ranks: ranks as u32,
+            data_type: call.data_type as u8,
+            op: op.code(),
+            scalar_is_address: (scalar_address != 0).into(),
+            unused: 0,
+        }
+    }
 }

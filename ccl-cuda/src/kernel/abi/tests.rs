@@ -51,7 +51,6 @@ fn struct_conditions(Struct { name, bytes, fields }: &Struct) -> Vec<String> {
         conditions.push(match type_name.trim_start_matches('[').split(';').next().unwrap() {
             // C++ has pointers, enums and bools for these.
             "u8" | "u16" | "u32" | "u64" => format!("is_word<{element}>"),
-            "f32" => format!("std::is_same_v<{element}, float>"),
             other => format!("std::is_same_v<{element}, {other}>"),
         });
     }
@@ -73,6 +72,7 @@ fn core_constants() -> Vec<(String, u64)> {
     (ops.iter().map(|(name, op)| (name.to_string(), op.code().into())))
         .chain(types)
         .chain([("CHUNK_ALIGN".into(), ccl_core::schedule::CHUNK_ALIGN as u64)])
+        .chain([("PART_ALIGN".into(), gpu::fused::PART_ALIGN as u64)])
         .chain([("sizeof(Signature)".into(), size_of::<Signature>() as u64)])
         .collect()
 }
@@ -129,7 +129,7 @@ fn the_kernels_declare_the_same_fields_and_constants() {
 fn changes_that_keep_every_size_are_found() {
     for (old, new, named) in [
         ("u32 stop;\n  u32 hold;", "u32 hold;\n  u32 stop;", "offsetof(Status, stop)"),
-        ("float scale;", "u32 scale;", "Arithmetic::scale"),
+        ("u32 ranks;", "float ranks;", "Arithmetic::ranks"),
         ("ONE_SHOT, TWO_SHOTS", "TWO_SHOTS, ONE_SHOT", "ONE_SHOT == 2"),
         ("F16, F32", "F32, F16", "F16 =="),
     ] {

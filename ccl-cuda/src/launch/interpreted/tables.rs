@@ -99,7 +99,8 @@ impl Tables {
             let tile_shift = match stage.iter().map(|step| step.sources.len()).max() {
                 Some(..=2) | None => 12,
                 Some(3..=4) => 11,
-                Some(_) => 10,
+                Some(5..=8) => 10,
+                Some(_) => 9,
             };
             self.stages.push(abi::Stage {
                 first_step: first_step as u32,

@@ -1,30 +1,39 @@
-//! Plans for the two fused kernels, which run one-shot and two-shot within one small P2P domain.
+//! Plans for the fused kernels, which run one-shot and two-shot within one P2P domain.
 
 use super::model::StageCosts;
 use super::{GpuLimits, SIMPLE_TEAMS};
 use crate::planning::algorithm::Algorithm::{OneShot, TwoShot};
 use crate::planning::plan::{Plan, Protocol};
 use crate::planning::topology::Topology;
-use crate::types::{CHUNK_ALIGN, Call, Counts};
+use crate::types::{CHUNK_ALIGN, Call, Counts, Side};
 
 /// The LL bytes that one block moves in the time of a second shot.
-const SHOT_BYTES: usize = 8 << 10;
+pub(super) const SHOT_BYTES: usize = 8 << 10;
 /// The LL bytes that one block moves before the Simple kernel, with its barriers, becomes faster.
-const SIMPLE_BYTES: usize = 64 << 10;
+pub(super) const SIMPLE_BYTES: usize = 64 << 10;
 /// The bytes that one block stages in the time that a barrier takes.
-const BARRIER_COST_BYTES: usize = 32 << 10;
+pub(super) const BARRIER_COST_BYTES: usize = 32 << 10;
 /// A block more costs less than a longer queue at one block's memory port.
-const LL_BLOCK_BYTES: usize = 1024;
-/// What a warp moves with one instruction.
-const ROW_BYTES: usize = 512;
+pub(super) const LL_BLOCK_BYTES: usize = 1024;
+/// What a warp moves with one instruction, as plain data and as LL lines.
+pub const ROW_BYTES: usize = 512;
+pub const LL_ROW_BYTES: usize = 256;
 /// Parts of a segment start on cache lines.
-const PART_ALIGN: usize = 128;
+pub const PART_ALIGN: usize = 128;
 
 /// The bytes in the longest span that one rank passes to another.
 #[inline]
 pub fn span_bytes(call: &Call, ranks: usize, is_two_shots: bool) -> usize {
     let whole = call.counts.longest().saturating_mul(call.data_type.size());
     if is_two_shots { whole.div_ceil(ranks).next_multiple_of(PART_ALIGN) } else { whole }
+}
+
+/// The bytes in the call's larger buffer, if all segments were as long as the longest.
+#[inline]
+pub fn buffer_bytes(call: &Call, ranks: usize) -> usize {
+    let is_divided =
+        [Side::Input, Side::Output].iter().any(|side| call.collective.is_per_rank(*side));
+    span_bytes(call, ranks, false).saturating_mul(if is_divided { ranks } else { 1 })
 }
 
 /// A chunk of at most `most` bytes that cuts `bytes` into equal rounds.

@@ -7,7 +7,7 @@ const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
 /// The most ranks in a fused kernel.
-pub const FUSED_RANKS: usize = 8;
+pub const FUSED_RANKS: usize = 72;
 /// The most teams in a block of the fused Simple kernel.
 pub const SIMPLE_TEAMS: usize = 2;
 /// The queues to each peer, which a plan's stripes and channels divide among them.
@@ -51,18 +51,27 @@ impl LocalLimits {
         let (useful, largest) = if is_fast { (32, 128 * KIB) } else { (4, 256 * KIB) };
         let per_queue = budget / (local_ranks - 1).max(1) / QUEUES / MIN_LINK_DEPTH;
         let interpreter_blocks = blocks.min(useful).min(per_queue / SMALLEST_SLOT).max(1);
-        let ll_payload = if is_fast { MIB / ranks } else { 16 * KIB };
+        let ll_payload = if is_fast { MIB / ranks } else { (128 * KIB / ranks).min(16 * KIB) };
         Self {
             blocks,
             interpreter_blocks,
             slot_bytes: 1 << (per_queue / interpreter_blocks).clamp(SMALLEST_SLOT, largest).ilog2(),
             ll_slot_bytes: if is_fused { 2 * ll_payload.next_multiple_of(KIB) } else { 0 },
             simple_slot_bytes: match is_fused && is_fast {
-                true => STAGE_BYTES / SIMPLE_TEAMS / ranks.next_power_of_two(),
+                true => simple_slot_bytes(ranks, blocks),
                 false => 0,
             },
         }
     }
+}
+
+/// Slots are whole tiles, as far as the memory for all staging allows.
+fn simple_slot_bytes(ranks: usize, blocks: usize) -> usize {
+    const TILE: usize = 4 * KIB;
+    const BUDGET: usize = 28 * MIB;
+    let share = STAGE_BYTES / SIMPLE_TEAMS / ranks;
+    let tiles = if ranks <= 8 { 1 << share.ilog2() } else { share.next_multiple_of(TILE) };
+    tiles.min(1 << (BUDGET / (blocks * SIMPLE_TEAMS * 2 * ranks)).ilog2())
 }
 
 /// The payload of a slot to another host, if transports carry up to `max_message` at a time. It

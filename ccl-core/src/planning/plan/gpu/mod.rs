@@ -3,6 +3,7 @@
 //! For `ccl-cuda` and the `ccl` command of the same release.
 
 pub mod fused;
+pub mod group;
 mod limits;
 mod model;
 mod stages;

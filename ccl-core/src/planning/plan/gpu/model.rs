@@ -17,9 +17,6 @@ const SLOW_NETWORK: u32 = 16_000;
 const STRIPED_PEERS: u32 = 72;
 /// Not even one stripe has room for more.
 pub(super) const MOST_PEERS: u32 = 400;
-/// A step with more sources reduces them one at a time, about this many times more slowly.
-const FAST_SOURCES: u32 = 8;
-const SLOW_FOLD: u128 = 4;
 
 /// What the interpreter takes with one protocol. docs/planning.md says how these were measured.
 #[derive(Clone, Copy, Debug)]
@@ -98,8 +95,7 @@ impl Work {
         } else {
             self.local += fan * per_kib;
         }
-        let received = if phase.folds && phase.fan >= FAST_SOURCES { SLOW_FOLD } else { 1 };
-        self.chunks += times * span * fan * (received + u128::from(phase.duplex));
+        self.chunks += times * span * fan * (1 + u128::from(phase.duplex));
     }
 }
 

@@ -195,7 +195,7 @@ fn longer_sums_on_one_host_go_from_one_shot_to_two_and_from_ll_to_simple() {
     let without_ll = Planner::for_gpus(rdma(1, 8).topology().clone(), 16, |_| false);
     assert_eq!(fused(&without_ll, 8).unwrap().1, Protocol::Simple);
 
-    // The interpreter gets many ranks, and long calls over a bus.
+    // The interpreter gets very many ranks, and long calls over a bus.
     assert_eq!(fused(&rdma(1, FUSED_RANKS + 1), 8), None);
     let on_bus = Planner::for_gpus(cluster(1, 4, LinkClass::Pcie, 1 << 30), 16, |_| true);
     assert!(fused(&on_bus, 8).is_some() && fused(&on_bus, 64 << 20).is_none());

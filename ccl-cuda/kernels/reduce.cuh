@@ -1,0 +1,190 @@
+// One thread reduces the vectors that it has loaded, for any type and operator.
+#pragma once
+
+#include "arithmetic.cuh"
+
+// The vectors that a thread has in flight. Half as many threads with twice as many each measured
+// a tenth faster than the reverse.
+constexpr u32 TILE_SLOTS = 16;
+// The most elements in a word, and so the vectors that one vector's wide values fill.
+constexpr u32 WIDE_VECTORS = 4;
+
+using Slots = uint4[TILE_SLOTS];
+
+struct Reduction {
+  // How many neighbouring slots give one result: 2, 4, 8 or 16. Results go to the first slots.
+  u32 width;
+  // A bit for each slot that is raw.
+  u32 raw;
+  bool final;
+  // Whether the one result is not rounded. Slot `i` then has element `i` of each word, as an f32.
+  bool stays_wide;
+};
+
+INLINE bool is_narrow_float(Type type) { return is_float(type) && type != F32 && type != F64; }
+
+template <class T>
+using WordOf = std::conditional_t<sizeof(typename T::Bits) == 8, u64, u32>;
+
+// Floats are converted in pairs, which takes no longer than one.
+
+template <class T>
+INLINE void widen_pair(T, u32 bits, typename T::Wide (&pair)[2]) {
+  pair[0] = T::widen(typename T::Bits(bits)), pair[1] = T::widen(typename T::Bits(bits >> 8 * sizeof(typename T::Bits)));
+}
+
+template <class T>
+INLINE u32 narrow_pair(T, typename T::Wide low, typename T::Wide high) {
+  return T::narrow(low) | u32(T::narrow(high)) << 8 * sizeof(typename T::Bits);
+}
+
+#if __CUDA_ARCH__ >= 890
+template <__nv_fp8_interpretation_t FORMAT>
+INLINE void widen_pair(Quarter<FORMAT>, u32 bits, float (&pair)[2]) {
+  float2 both = __half22float2(__nv_cvt_fp8x2_to_halfraw2(u16(bits), FORMAT));
+  pair[0] = both.x, pair[1] = both.y;
+}
+
+template <__nv_fp8_interpretation_t FORMAT>
+INLINE u32 narrow_pair(Quarter<FORMAT>, float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, FORMAT);
+}
+
+INLINE u32 narrow_pair(Half, float low, float high) {
+  __half2 both = __floats2half2_rn(low, high);
+  return reinterpret_cast<u32&>(both);
+}
+
+INLINE u32 narrow_pair(Bfloat, float low, float high) {
+  __nv_bfloat162 both = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<u32&>(both);
+}
+#endif
+
+// `bits` in each element of a word.
+template <class T>
+INLINE WordOf<T> repeated(typename T::Bits bits) {
+  return bits * (~WordOf<T>(0) / typename T::Bits(~0ull));
+}
+
+// What changes no result of the operator. It stands for sources that are missing.
+OUTLINED u64 identity(Arithmetic how) {
+  return with_any_type(how.data_type, [&](auto type) {
+    using T = decltype(type);
+    using Bits = typename T::Bits;
+    constexpr bool FLOATS = std::is_floating_point_v<typename T::Wide>;
+    Bits bits = how.op == PROD                   ? T::narrow(1)
+                : how.op == MAX || how.op == MIN ? (FLOATS ? Bits(~0ull) : order_mask<T>(how))
+                                                 : Bits(FLOATS) << 8 * sizeof(Bits) - 1;
+    return bits * (~0ull / Bits(~0ull));
+  });
+}
+
+// OP is SUM, AVG, PROD, or MAX for both MAX and MIN.
+template <class T, Op OP>
+class Reducer {
+  using Wide = typename T::Wide;
+  using Word = WordOf<T>;
+  static constexpr bool FLOATS = std::is_floating_point_v<Wide>;
+  static constexpr u32 BITS = 8 * sizeof(typename T::Bits), RESULTS = TILE_SLOTS / 2;
+  // The elements that are reduced side by side.
+  static constexpr u32 LANES = BITS < 32 ? 2 : 1;
+
+  const Arithmetic& how;
+  Reduction reduction;
+
+  INLINE static Wide combine(Wide a, Wide b) { return OP == PROD ? a * b : OP == MAX ? larger(a, b) : a + b; }
+
+  INLINE void widen(Word word, u32 slot, u32 first, Wide (&values)[LANES]) const {
+    if (OP == MAX) word ^= repeated<T>(order_mask<T>(how));
+    if constexpr (LANES == 2) widen_pair(T{}, word >> first * BITS, values);
+    else values[0] = T::widen(word);
+    if constexpr (OP == AVG && FLOATS) {
+#pragma unroll
+      for (Wide& value : values) value *= reduction.raw >> slot & 1 ? scale_of(how) : 1.0f;
+    }
+  }
+
+  // Reduces LANES elements of each word, from element `first` on.
+  INLINE void reduce_elements(const Word (&words)[TILE_SLOTS], u32 first, Word (&results)[RESULTS], Word (&wide)[WIDE_VECTORS]) const {
+    Wide terms[RESULTS][LANES];
+#pragma unroll
+    for (u32 k = 0; k < RESULTS; k++) {
+      Wide left[LANES], right[LANES];
+      widen(words[2 * k], 2 * k, first, left), widen(words[2 * k + 1], 2 * k + 1, first, right);
+#pragma unroll
+      for (u32 i = 0; i < LANES; i++) terms[k][i] = combine(left[i], right[i]);
+    }
+#pragma unroll
+    for (u32 width = 4; width <= TILE_SLOTS; width *= 2) {
+#pragma unroll
+      for (u32 k = 0; k < TILE_SLOTS / width; k++) {
+#pragma unroll
+        for (u32 i = 0; i < LANES; i++) {
+          if (reduction.width >= width) terms[k][i] = combine(terms[2 * k][i], terms[2 * k + 1][i]);
+        }
+      }
+    }
+#pragma unroll
+    for (u32 k = 0; k < RESULTS; k++) {
+      if (OP == AVG && (!divides(how, reduction.final) || k * reduction.width >= TILE_SLOTS)) break;
+#pragma unroll
+      for (Wide& term : terms[k]) term = OP == AVG ? average<T>(term, how) : OP == MAX ? in_order<T>(term, how) : term;
+    }
+#pragma unroll
+    for (u32 k = 0; k < RESULTS; k++) {
+      if constexpr (LANES == 2) results[k] |= narrow_pair(T{}, terms[k][0], terms[k][1]) << first * BITS;
+      else results[k] = T::narrow(terms[k][0]);
+    }
+    if constexpr (FLOATS && LANES == 2) wide[first] = __float_as_uint(terms[0][0]), wide[first + 1] = __float_as_uint(terms[0][1]);
+  }
+
+  // Replaces the first word of each slot by its result, which goes to the slot's end.
+  INLINE void reduce_first_words(Slots& slots) const {
+    Word words[TILE_SLOTS], results[RESULTS] = {}, wide[WIDE_VECTORS] = {};
+#pragma unroll
+    for (u32 k = 0; k < TILE_SLOTS; k++) words[k] = Word(u64(slots[k].y) << 32 | slots[k].x);
+#pragma unroll
+    for (u32 first = 0; first < 8 * sizeof(Word) / BITS; first += LANES) reduce_elements(words, first, results, wide);
+#pragma unroll
+    for (u32 k = 0; k < TILE_SLOTS; k++) {
+      Word result = k < RESULTS ? results[k] : words[k];
+      if (FLOATS && LANES == 2 && k < WIDE_VECTORS && reduction.stays_wide) result = wide[k];
+      uint4 old = slots[k];
+      slots[k] = sizeof(Word) == 8 ? uint4{old.z, old.w, u32(result), u32(u64(result) >> 32)} : uint4{old.y, old.z, old.w, u32(result)};
+    }
+  }
+
+ public:
+  INLINE Reducer(const Arithmetic& how, Reduction reduction) : how(how), reduction(reduction) {}
+
+  INLINE void run(Slots& slots) const {
+    constexpr u32 WORDS = sizeof(uint4) / sizeof(Word);
+    // A loop has to rotate the slots, so it is kept for code that would be long and is less used.
+    constexpr bool UNROLLS = BITS >= 32 ? OP != AVG : FLOATS && BITS == 16 && OP == SUM;
+#pragma unroll(UNROLLS ? WORDS : 1)
+    for (u32 word = 0; word < WORDS; word++) reduce_first_words(slots);
+  }
+};
+
+INLINE void reduce_slots(const Arithmetic& how, Reduction reduction, Slots& slots) {
+  with_any_type(how.data_type, [&](auto type) {
+    using T = decltype(type);
+    if (how.op == SUM || how.op == PREMULSUM) Reducer<T, SUM>(how, reduction).run(slots);
+    else if (how.op == AVG) Reducer<T, AVG>(how, reduction).run(slots);
+    else if (how.op == PROD) Reducer<T, PROD>(how, reduction).run(slots);
+    else Reducer<T, MAX>(how, reduction).run(slots);
+  });
+}
+
+// Rounds the result of a reduction that stayed wide.
+OUTLINED uint4 narrow_vector(Type type, uint4 first, uint4 second, uint4 third, uint4 fourth) {
+  auto word = [&](u32 a, u32 b, u32 c, u32 d) {
+    auto pair = [](auto type, u32 low, u32 high) { return narrow_pair(type, __uint_as_float(low), __uint_as_float(high)); };
+    auto quad = [&](auto type) { return pair(type, a, b) | pair(type, c, d) << 16; };
+    if (type == F16 || type == BF16) return type == F16 ? pair(Half{}, a, b) : pair(Bfloat{}, a, b);
+    return type == F8E4M3 ? quad(Quarter<__NV_E4M3>{}) : quad(Quarter<__NV_E5M2>{});
+  };
+  return {word(first.x, second.x, third.x, fourth.x), word(first.y, second.y, third.y, fourth.y),
+          word(first.z, second.z, third.z, fourth.z), word(first.w, second.w, third.w, fourth.w)};
+}
