@@ -8,7 +8,7 @@ use std::{env, fs};
 const DEFAULT_ARCHITECTURE: u32 = 90;
 /// What `CCL_CUDA_ARCHS=all` builds, as far as the compiler can. Each also serves the later GPUs
 /// with the same major number.
-const ALL_ARCHITECTURES: &[u32] = &[70, 75, 80, 90, 100, 120];
+const ALL_ARCHITECTURES: &[u32] = &[60, 61, 70, 75, 80, 90, 100, 120];
 
 const NVCC_MISSING: &str = "ccl's GPU kernels need nvcc: put it on the PATH, or set NVCC or CUDA_HOME. \
                             In a checkout, `cargo xtask test` fetches one";

@@ -28,6 +28,7 @@ constexpr u32 BARRIER_BYTES = 288;
 constexpr u32 CHUNK_ALIGN = 64;
 constexpr u32 INLINE_PROGRAM_BYTES = 1792;
 constexpr u32 SHORT_PROGRAM_BYTES = 416;
+constexpr u32 LL_PROGRAM_BYTES = 640;
 constexpr u32 LL_CHUNK_BYTES = 4096;
 constexpr u32 LL_QUEUES = 16;
 constexpr u32 BULK_DEPTH = 2;
@@ -349,6 +350,37 @@ struct Interpreted {
   u32 links_at;
   u32 pair_element_bytes;
   Program<INLINE_PROGRAM_BYTES> program;
+};
+
+struct alignas(8) LlOperand {
+  u32 offset;
+  Location location;
+  Form form;
+  u8 owner;
+  u8 peer;
+};
+
+struct LlStep {
+  u32 bytes;
+  u16 operands;
+  u8 sources;
+  u8 destinations;
+  Form result;
+  bool copies;
+  u16 unused;
+};
+
+struct LlSchedule {
+  Collective call;
+  Domain domain;
+  Arithmetic arithmetic;
+  char* buffers[2];
+  u32 input_bytes;
+  u16 lanes;
+  u16 operands;
+  u32 steps_at;
+  u32 operands_at;
+  Program<LL_PROGRAM_BYTES> program;
 };
 
 struct Message {

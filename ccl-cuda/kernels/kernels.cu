@@ -3,5 +3,6 @@
 #include "group.cuh"
 #include "interpreter.cuh"
 #include "ll.cuh"
+#include "ll_schedule.cuh"
 #include "messages.cuh"
 #include "simple.cuh"

@@ -20,12 +20,13 @@ INLINE u32 width_of(u32 sources) { return sources <= 2 ? 2 : sources <= 4 ? 4 : 
 // Fewer sources leave slots for more rows of each.
 INLINE u32 tile_bytes(Move move) { return TILE_SLOTS * ROW >> __ffs(width_of(move.sources)) - 1; }
 
-// `bytes` is at most a tile.
-INLINE void copy_tile(Move move, const BufferRef* refs, u64 offset, u32 bytes) {
-  uint4 rows[TILE_ROWS];
+// `bytes` is at most ROWS rows.
+template <u32 ROWS = TILE_ROWS>
+INLINE void copy_tile(const Move& move, const BufferRef* refs, u64 offset, u32 bytes) {
+  uint4 rows[ROWS];
   load_rows<1>(refs, 1, {offset, bytes}, {}, rows);
   realign_rows(refs, 1, 1, {offset, bytes}, rows);
-  store_rows<TILE_ROWS>(refs + 1, move.destinations, {offset, bytes}, rows);
+  store_rows<ROWS>(refs + 1, move.destinations, {offset, bytes}, rows);
 }
 
 // Loads `count` sources for a reduction of `width`. Gives a bit for each slot that is raw.
@@ -51,19 +52,19 @@ INLINE u32 load_sources(const Arithmetic& how, const BufferRef* sources, u32 cou
 
 // More sources than slots are reduced a slotful at a time. Those results are subtrees, which the
 // same code then joins in pairs.
-INLINE void reduce_tile(const Arithmetic& arithmetic, Move move, const BufferRef* refs, Tile tile) {
+INLINE void reduce_tile(const Arithmetic& how, const Move& move, const BufferRef* refs, Tile tile) {
   constexpr u32 LEVELS = 4;
   static_assert(MAX_SOURCES <= TILE_SLOTS << LEVELS);
   Slots slots;
   uint4 subtrees[LEVELS][WIDE_VECTORS];
-  bool is_wide = move.sources > TILE_SLOTS && is_narrow_float(arithmetic.data_type);
+  auto is_wide = [&] { return move.sources > TILE_SLOTS && is_narrow_float(how.data_type); };
+  // The sets of sources so far, and the subtrees on the stack.
 #pragma unroll 1
-  for (u32 loaded = 0, depth = 0, joins = 0;;) {
-    Arithmetic how = arithmetic;
-    Reduction reduction{2};
-    if (joins) {
-      joins--, depth--;
-      if (is_wide) how.data_type = F32;
+  for (u32 sets = 0, depth = 0;;) {
+    Reduction reduction{how.data_type, 2};
+    if (sets * TILE_SLOTS >= move.sources || depth >= max(__popc(sets), 1)) {
+      depth--;
+      if (is_wide()) reduction.type = F32;
 #pragma unroll
       for (u32 i = WIDE_VECTORS; i--;) slots[2 * i + 1] = slots[i], slots[2 * i] = subtrees[depth][i];
 #pragma unroll
@@ -71,26 +72,26 @@ INLINE void reduce_tile(const Arithmetic& arithmetic, Move move, const BufferRef
     } else {
 #pragma unroll
       for (u32 i = 0; i < WIDE_VECTORS; i++) {
-        if (loaded) subtrees[depth][i] = slots[i];
+        if (sets) subtrees[depth][i] = slots[i];
       }
-      depth += loaded > 0;
-      u32 count = min(move.sources - loaded, TILE_SLOTS);
-      reduction.width = width_of(move.sources), reduction.stays_wide = is_wide;
-      reduction.raw = load_sources(how, refs + loaded, count, reduction.width, tile, slots);
-      loaded += count;
-      joins = loaded == move.sources ? depth : __ffs(loaded / TILE_SLOTS) - 1;
+      depth += sets > 0;
+      u32 first = sets++ * TILE_SLOTS;
+      reduction.width = width_of(move.sources);
+      reduction.raw = load_sources(how, refs + first, min(move.sources - first, TILE_SLOTS), reduction.width, tile, slots);
+      reduction.stays_wide = is_wide();
     }
-    bool is_last = loaded == move.sources && !joins;
-    reduction.final = move.final && is_last;
+    reduction.final = move.final && sets * TILE_SLOTS >= move.sources && !depth;
     reduce_slots(how, reduction, slots);
-    if (is_last) break;
+    if (sets * TILE_SLOTS >= move.sources && !depth) break;
   }
-  if (is_wide) slots[0] = narrow_vector(arithmetic.data_type, slots[0], slots[1], slots[2], slots[3]);
+  if (is_wide()) slots[0] = narrow_vector(how.data_type, slots[0], slots[1], slots[2], slots[3]);
+  if (divides(how, move.final)) divide_slots(how, (tile.bytes + ROW - 1) / ROW, slots);
   store_rows<TILE_ROWS>(refs + move.sources, move.destinations, tile, slots);
 }
 
 // A destination may equal a source.
-INLINE void move_tile(const Arithmetic& how, Move move, const BufferRef* refs, u64 offset, u32 bytes) {
-  if (move.copies) copy_tile(move, refs, offset, bytes);
+template <u32 COPY_ROWS = TILE_ROWS>
+INLINE void move_tile(const Arithmetic& how, const Move& move, const BufferRef* refs, u64 offset, u32 bytes) {
+  if (move.copies) copy_tile<COPY_ROWS>(move, refs, offset, bytes);
   else reduce_tile(how, move, refs, {offset, bytes});
 }

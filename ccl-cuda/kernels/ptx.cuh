@@ -6,19 +6,33 @@
 
 #define INLINE __device__ __forceinline__
 #define OUTLINED static __device__ __noinline__
-#define ENTRY(name, Params, max_threads) \
-  extern "C" __global__ void __launch_bounds__(max_threads, 1) name(const GRID_CONSTANT Params p)
+#define KERNEL(name, max_threads) extern "C" __global__ void __launch_bounds__(max_threads, 1) name
+
+#if __CUDA_ARCH__ >= 700
+#define ENTRY(name, Params, max_threads) KERNEL(name, max_threads)(const __grid_constant__ Params p)
+#else
+// Pascal has no address for a kernel's arguments, so each thread would make a copy of its own.
+#define ENTRY(name, Params, max_threads)                                                         \
+  INLINE void name##_body(const Params& p);                                                      \
+  KERNEL(name, max_threads)(const Params p) {                                                    \
+    __shared__ Params copy;                                                                      \
+    for (u32 word = threadIdx.x; word < sizeof(Params) / sizeof(u64); word += blockDim.x) {      \
+      reinterpret_cast<u64*>(&copy)[word] = reinterpret_cast<const u64*>(&p)[word];              \
+    }                                                                                            \
+    __syncthreads();                                                                             \
+    name##_body(copy);                                                                           \
+  }                                                                                              \
+  INLINE void name##_body(const Params& p)
+#endif
 
 // Pascal has no scopes, acquires or releases. There, volatile accesses and fences give the same order.
 #if __CUDA_ARCH__ >= 700
-#define GRID_CONSTANT __grid_constant__
 #define RELAXED "relaxed.sys"
 #define LOAD_ACQUIRE(operands) "ld.acquire.sys.global." operands
 #define STORE_RELEASE "st.release.sys"
 #define REDUCE_RELEASE "red.release.gpu"
 #define FENCE(scope, level) "fence.acq_rel." scope ";"
 #else
-#define GRID_CONSTANT
 #define RELAXED "volatile"
 #define LOAD_ACQUIRE(operands) "ld.volatile.global." operands " membar.sys;"
 #define STORE_RELEASE "membar.sys; st.volatile"
@@ -141,6 +155,15 @@ INLINE void store_vector(char* at, uint4 value, bool) { __stcg(reinterpret_cast<
 
 // Starts to bring one line into the L2 cache.
 INLINE void prefetch(const char* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
+// The same for many lines, where one instruction can do that. They pass through the cache once.
+INLINE void prefetch_range(const char* at, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (bytes < 16) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(reinterpret_cast<u64>(at) & ~15ull), "r"(bytes & ~15),
+               "l"(cache_policy(true)));
+#endif
+}
 
 // What `lane` of the warp passes.
 INLINE uint4 shuffle(uint4 value, u32 lane) {

@@ -12,6 +12,7 @@ constexpr u32 WIDE_VECTORS = 4;
 using Slots = uint4[TILE_SLOTS];
 
 struct Reduction {
+  Type type;
   // How many neighbouring slots give one result: 2, 4, 8 or 16. Results go to the first slots.
   u32 width;
   // A bit for each slot that is raw.
@@ -80,7 +81,7 @@ OUTLINED u64 identity(Arithmetic how) {
   });
 }
 
-// OP is SUM, AVG, PROD, or MAX for both MAX and MIN.
+// OP is SUM, PROD, MAX for both MAX and MIN, or AVG for floats. Of those it divides all but f64.
 template <class T, Op OP>
 class Reducer {
   using Wide = typename T::Wide;
@@ -95,23 +96,26 @@ class Reducer {
 
   INLINE static Wide combine(Wide a, Wide b) { return OP == PROD ? a * b : OP == MAX ? larger(a, b) : a + b; }
 
-  INLINE void widen(Word word, u32 slot, u32 first, Wide (&values)[LANES]) const {
+  INLINE void widen(Word word, u32 slot, u32 first, u32 raw, Wide (&values)[LANES]) const {
     if (OP == MAX) word ^= repeated<T>(order_mask<T>(how));
     if constexpr (LANES == 2) widen_pair(T{}, word >> first * BITS, values);
     else values[0] = T::widen(word);
-    if constexpr (OP == AVG && FLOATS) {
+    if constexpr (OP == AVG) {
 #pragma unroll
-      for (Wide& value : values) value *= reduction.raw >> slot & 1 ? scale_of(how) : 1.0f;
+      for (Wide& value : values) {
+        if (raw >> slot & 1) value *= scale_of(how);
+      }
     }
   }
 
   // Reduces LANES elements of each word, from element `first` on.
   INLINE void reduce_elements(const Word (&words)[TILE_SLOTS], u32 first, Word (&results)[RESULTS], Word (&wide)[WIDE_VECTORS]) const {
     Wide terms[RESULTS][LANES];
+    u32 raw = opaque(reduction.raw);
 #pragma unroll
     for (u32 k = 0; k < RESULTS; k++) {
       Wide left[LANES], right[LANES];
-      widen(words[2 * k], 2 * k, first, left), widen(words[2 * k + 1], 2 * k + 1, first, right);
+      widen(words[2 * k], 2 * k, first, raw, left), widen(words[2 * k + 1], 2 * k + 1, first, raw, right);
 #pragma unroll
       for (u32 i = 0; i < LANES; i++) terms[k][i] = combine(left[i], right[i]);
     }
@@ -127,9 +131,10 @@ class Reducer {
     }
 #pragma unroll
     for (u32 k = 0; k < RESULTS; k++) {
-      if (OP == AVG && (!divides(how, reduction.final) || k * reduction.width >= TILE_SLOTS)) break;
+      if (OP == AVG && (BITS == 64 || !divides(how, reduction.final) || k * reduction.width >= TILE_SLOTS)) break;
+      // The product with a reciprocal of twice the precision rounds as the quotient does.
 #pragma unroll
-      for (Wide& term : terms[k]) term = OP == AVG ? average<T>(term, how) : OP == MAX ? in_order<T>(term, how) : term;
+      for (Wide& term : terms[k]) term = OP == AVG ? Wide(term * __longlong_as_double(how.scalar)) : OP == MAX ? in_order<T>(term, how) : term;
     }
 #pragma unroll
     for (u32 k = 0; k < RESULTS; k++) {
@@ -167,14 +172,37 @@ class Reducer {
   }
 };
 
-INLINE void reduce_slots(const Arithmetic& how, Reduction reduction, Slots& slots) {
-  with_any_type(how.data_type, [&](auto type) {
+// Long divisions are out of line, so that the reductions have the registers to themselves.
+OUTLINED uint4 divide_vector(Arithmetic how, uint4 unit) {
+  using Unit = uint4;
+  return with_any_type(how.data_type, [&](auto type) {
     using T = decltype(type);
-    if (how.op == SUM || how.op == PREMULSUM) Reducer<T, SUM>(how, reduction).run(slots);
-    else if (how.op == AVG) Reducer<T, AVG>(how, reduction).run(slots);
-    else if (how.op == PROD) Reducer<T, PROD>(how, reduction).run(slots);
-    else Reducer<T, MAX>(how, reduction).run(slots);
+    Elements<T, Unit> quotients;
+    if constexpr (!std::is_same_v<typename T::Wide, float>) {
+      EACH_ELEMENT quotients.set(i, T::narrow(average<T>(T::widen(Elements<T, Unit>(unit).get(i)), how)));
+    }
+    return quotients.unit();
   });
+}
+
+INLINE void reduce_slots(const Arithmetic& how, Reduction reduction, Slots& slots) {
+  with_any_type(reduction.type, [&](auto type) {
+    using T = decltype(type);
+    constexpr Op AVERAGE = std::is_floating_point_v<typename T::Wide> ? AVG : SUM;
+    if (how.op == MAX || how.op == MIN) Reducer<T, MAX>(how, reduction).run(slots);
+    else if (how.op == PROD) Reducer<T, PROD>(how, reduction).run(slots);
+    else if (AVERAGE == AVG && how.op == AVG) Reducer<T, AVERAGE>(how, reduction).run(slots);
+    else Reducer<T, SUM>(how, reduction).run(slots);
+  });
+}
+
+// Ends an average of integers or of f64, whose sums `reduce_slots` has left in `rows` slots.
+INLINE void divide_slots(const Arithmetic& how, u32 rows, Slots& slots) {
+  if (is_float(how.data_type) && how.data_type != F64) return;
+#pragma unroll
+  for (u32 k = 0; k < TILE_SLOTS / 2; k++) {
+    if (k < rows) slots[k] = divide_vector(how, slots[k]);
+  }
 }
 
 // Rounds the result of a reduction that stayed wide.

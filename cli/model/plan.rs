@@ -6,7 +6,9 @@ use std::process::ExitCode;
 use ccl::planning::{Candidate, Plan, Planner};
 use ccl::raw::{Call, Collective};
 use ccl::{Error, Result};
-use ccl_core::plan::gpu::{Pass, passes};
+use ccl_core::plan::gpu::{
+    ll_schedule, {Pass, passes},
+};
 use ccl_core::schedule::{Layout, Schedule};
 use clap::ValueEnum;
 
@@ -100,7 +102,7 @@ fn table(candidates: &[Candidate], is_for_gpus: bool) -> String {
 /// What `rank` does in the chosen plan.
 fn listing(planner: &Planner, call: &Call, rank: usize) -> String {
     let Plan { algorithm, chunk_bytes, is_fused, .. } = planner.plan(call);
-    if is_fused {
+    if is_fused && !ll_schedule::ALGORITHMS.contains(&algorithm) {
         return format!("{algorithm} runs in a fused kernel, which has no stages\n");
     }
     let schedule = algorithm.schedule(call.collective, call.root, planner.topology(), rank);

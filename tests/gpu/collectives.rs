@@ -37,10 +37,15 @@ fn every_collective_is_right_with_default_settings() {
 #[ignore = "needs a GPU"]
 fn every_type_and_operator_is_right_in_each_kernel() {
     GpuJob::new(3).run(|rank| {
-        let interpreted = rank.with_algorithm(Algorithm::Ring);
-        for (rank, seed, bytes) in
-            [(&rank, 30, 4 << 10), (&rank, 31, 1 << 20), (&interpreted, 32, 64 << 10)]
-        {
+        let ring = rank.with_algorithm(Algorithm::Ring);
+        let interpreted = rank.with_algorithm(Algorithm::Binomial);
+        for (rank, seed, bytes) in [
+            (&rank, 30, 4 << 10),
+            (&rank, 31, 1 << 20),
+            (&interpreted, 32, 64 << 10),
+            (&ring, 33, 16 << 10),
+            (&ring, 34, sized(4 << 20, 1 << 20)),
+        ] {
             let cases = reference::every_reduction(seed, rank.size, bytes);
             // The step shares no factor with the counts of types and operators.
             let share: Vec<_> = cases.into_iter().step_by(sized(1, 5)).collect();

@@ -199,7 +199,7 @@ impl Rank {
         Self::of(self.comm.child().configure(change).split(Some(0), 0).unwrap().unwrap())
     }
 
-    /// The same, with every collective in the interpreter.
+    /// The same, with `algorithm` for every collective that it can run.
     pub fn with_algorithm(&self, algorithm: Algorithm) -> Self {
         let chosen = |name: &str| (name == "CCL_ALGO").then(|| algorithm.to_string());
         self.with(|settings| {

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use crate::driver::RawStream;
 use crate::executor::Executor;
 use crate::kernel::{Arguments, Grid, abi};
-use crate::launch::{Links, Order, fused, group, interpreted, messages};
+use crate::launch::{Links, Order, fused, group, interpreted, ll_schedule, messages};
 use crate::p2p::PeerWrites;
 
 /// Keeps the record of recent calls.
@@ -30,6 +30,7 @@ const AWAITS_PEERS_BYTES: usize = 8 << 20;
 pub enum Method {
     Fused(usize, Plan),
     Interpreted(usize, Arc<interpreted::Launch>),
+    LlSchedule(usize, Arc<ll_schedule::Launch>),
     Group(Box<group::Launch>),
 }
 
@@ -65,6 +66,15 @@ impl<R: Recorder> Batch<'_, R> {
                 Method::Fused(index, plan) => self.fused(&calls[index], arithmetic(index), plan),
                 Method::Interpreted(index, launch) => {
                     self.interpreted(&calls[index], arithmetic(index), &launch)
+                }
+                Method::LlSchedule(index, launch) => {
+                    let ll_schedule::Launch { mut arguments, ref program, grid } = *launch;
+                    let (call, buffers) = &calls[index];
+                    arguments.arithmetic = arithmetic(index);
+                    arguments.buffers = [buffers.input as u64, buffers.output as u64];
+                    arguments.program = self.program(program)?;
+                    arguments.call = self.begin(once(call), grid, None, 0)?;
+                    self.launch(&arguments, grid, &arguments.call.completion)
                 }
                 Method::Group(mut launch) => {
                     let group::Launch { arguments, grid, calls: indices } = &mut *launch;

@@ -9,6 +9,7 @@ pub use batch::Recorder;
 use batch::{Batch, Method};
 use ccl_core::executor::check_group;
 use ccl_core::plan::Planner;
+use ccl_core::plan::gpu::ll_schedule;
 use ccl_core::transport::LinkClass;
 use ccl_core::{Call, Error, Op, RawBuffers, Result, Side};
 pub use setup::{Bootstrap, Config};
@@ -243,6 +244,12 @@ impl Executor {
                 prepared.collectives.push(Method::Interpreted(first, launch));
                 continue;
             };
+            if ll_schedule::ALGORITHMS.contains(&plan.algorithm) {
+                let launch = programs.prepare_ll(call, plan, &self.planner, links);
+                let launch = launch.map_err(|it| it.in_call(call.collective))?;
+                prepared.collectives.push(Method::LlSchedule(first, launch));
+                continue;
+            }
             let builder = GroupBuilder { calls, scalars, planner: &self.planner, links };
             let group = (index < calls.len()).then(|| builder.starting_at(first)).flatten();
             index = group.as_ref().and_then(|it| it.calls.last()).map_or(index, |last| last + 1);

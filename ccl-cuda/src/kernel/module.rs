@@ -20,7 +20,7 @@ struct Aligned<T: ?Sized>(T);
 static FATBIN: &Aligned<[u8]> =
     &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
 
-const NAMES: [&CStr; 9] = [
+const NAMES: [&CStr; 10] = [
     c"ccl_ll",
     c"ccl_simple",
     c"ccl_interpreter",
@@ -30,6 +30,7 @@ const NAMES: [&CStr; 9] = [
     c"ccl_interpreter_ll",
     c"ccl_group",
     c"ccl_await_peers",
+    c"ccl_ll_schedule",
 ];
 
 // Without nvcc the crate can be checked and documented. The assembler runs only in a real build.
@@ -51,7 +52,7 @@ macro_rules! arguments {
 
 arguments!(
     0 => Fused, 1 => Simple, 2 => Interpreted, 3 => Messages, 4 => FewMessages, 5 => Upload,
-    6 => InterpretedLl, 7 => Group, 8 => AwaitPeers
+    6 => InterpretedLl, 7 => Group, 8 => AwaitPeers, 9 => LlSchedule
 );
 
 /// The size of a launch.

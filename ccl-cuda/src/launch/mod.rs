@@ -4,6 +4,7 @@ pub mod fused;
 pub mod group;
 pub mod interpreted;
 mod links;
+pub mod ll_schedule;
 pub mod messages;
 mod order;
 

@@ -238,15 +238,24 @@ impl Planner {
     #[inline]
     pub fn fused(&self, call: &Call) -> Option<Plan> {
         let limits = self.gpu.as_ref().filter(|it| it.local.ll_slot_bytes > 0)?;
-        gpu::fused::plan(call, limits, self.topology.ranks(), self.shots(call.collective))
+        match self.shots(call.collective) {
+            [false, false] => {
+                let allowed = |algorithm| self.may_use(call.collective, algorithm);
+                gpu::ll_schedule::plan(call, limits, &self.topology, allowed)
+            }
+            shots => gpu::fused::plan(call, limits, self.topology.ranks(), shots),
+        }
     }
 
     /// Whether `collective` may take one shot, and two.
     #[inline]
     fn shots(&self, collective: Collective) -> [bool; 2] {
-        let methods = &self.methods[collective as usize];
-        let has = |algorithm| methods.iter().any(|it| it.algorithm == algorithm);
-        [Algorithm::OneShot, Algorithm::TwoShot].map(has)
+        [Algorithm::OneShot, Algorithm::TwoShot].map(|it| self.may_use(collective, it))
+    }
+
+    #[inline]
+    fn may_use(&self, collective: Collective, algorithm: Algorithm) -> bool {
+        self.methods[collective as usize].iter().any(|it| it.algorithm == algorithm)
     }
 
     fn allowed(&self, call: &Call) -> impl Iterator<Item = &Method> {

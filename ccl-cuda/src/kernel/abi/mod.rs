@@ -66,6 +66,8 @@ constants! {
     BARRIER_BYTES: usize = 4 * FUSED_RANKS;
     INLINE_PROGRAM_BYTES: usize = 1792;
     SHORT_PROGRAM_BYTES: usize = 416;
+    /// Enough for a ring of eight ranks.
+    LL_PROGRAM_BYTES: usize = 640;
     /// A message in chunks of this size travels as LL lines, which only the first queues have.
     LL_CHUNK_BYTES: usize = 4096;
     LL_QUEUES: usize = 16;
@@ -295,7 +297,8 @@ structs! {
     }
 
     Arithmetic {
-        /// The bits of a pre-multiplied sum's scalar, or its address.
+        /// The bits of a pre-multiplied sum's scalar, or its address. For an average, those of
+        /// the `f64` that turns a sum of scaled floats into it.
         scalar: u64,
         ranks: u32,
         data_type: u8,
@@ -550,6 +553,42 @@ structs! {
         program: Program<INLINE_PROGRAM_BYTES>,
     }
 
+    LlOperand {
+        /// Within the caller's buffer, or the current half of the LL buffer of rank `owner`.
+        offset: u32,
+        location: u8,
+        form: u8,
+        owner: u8,
+        /// The rank at the other end of a link.
+        peer: u8,
+    }
+
+    /// Like a [`Step`], for one size.
+    LlStep {
+        bytes: u32,
+        operands: u16,
+        sources: u8,
+        destinations: u8,
+        result: u8,
+        copies: u8,
+        unused: u16,
+    }
+
+    /// The arguments of the LL kernel for rings and trees. Its program starts with each lane's
+    /// first step, and the end of the last lane.
+    LlSchedule {
+        call: Collective,
+        domain: Domain,
+        arithmetic: Arithmetic,
+        buffers: [u64; 2],
+        input_bytes: u32,
+        lanes: u16,
+        operands: u16,
+        steps_at: u32,
+        operands_at: u32,
+        program: Program<LL_PROGRAM_BYTES>,
+    }
+
     Message {
         data: u64,
         /// The receiver's address for `data` if it has one, or the target of a send to self.
@@ -619,6 +658,7 @@ impl Arithmetic {
         Self {
             scalar: match op {
                 Op::PreMulSum(it) if scalar_address == 0 => u64::from_ne_bytes(it.to_bytes()),
+                Op::Avg => (ranks.next_power_of_two() as f64 / ranks as f64).to_bits(),
                 _ => scalar_address,
             },
             ranks: ranks as u32,

@@ -14,16 +14,17 @@ use ccl_core::schedule::{CHUNK_ALIGN, Layout};
 use ccl_core::transport::MIN_LINK_DEPTH;
 use ccl_core::{Call, Counts, Error, Result, Side};
 use tables::{LinkUse, Tables};
+pub use tables::{append, form, is_copy};
 
 use crate::kernel::abi::link_flag::ON_DEMAND;
 use crate::kernel::abi::{self, BUFFER_REF_BYTES, CURSOR_BYTES, HEADER_BYTES, MAX_THREADS, WARP};
 use crate::kernel::{Grid, Purpose, Workspace};
-use crate::launch::Links;
+use crate::launch::{Links, ll_schedule};
 
 /// With more entries than this, the caches are emptied.
 const MAX_CACHED: usize = 512;
 /// What every GPU gives a block without being asked, less the kernel's own needs.
-const MAX_SHARED_BYTES: usize = 44 << 10;
+const MAX_SHARED_BYTES: usize = 42 << 10;
 /// A block has 16 barriers, of which one is its own.
 const MAX_TEAMS: usize = 15;
 
@@ -46,11 +47,36 @@ pub struct ProgramCache {
     tables: HashMap<(u32, Algorithm), Tables>,
     /// For calls with even counts, by the shape and the count in their signatures.
     launches: HashMap<(u32, u64), Arc<Launch>>,
+    ll_schedules: HashMap<(u32, u64), Arc<ll_schedule::Launch>>,
 }
 
 impl ProgramCache {
     pub fn new(rank: usize) -> Self {
-        Self { rank, tables: HashMap::new(), launches: HashMap::new() }
+        Self {
+            rank,
+            tables: HashMap::new(),
+            launches: HashMap::new(),
+            ll_schedules: HashMap::new(),
+        }
+    }
+
+    /// For a call whose `plan` is a fused ring or tree.
+    pub fn prepare_ll(
+        &mut self,
+        call: &Call,
+        plan: Plan,
+        planner: &Planner,
+        links: &Links,
+    ) -> Result<Arc<ll_schedule::Launch>> {
+        if self.ll_schedules.len() > MAX_CACHED {
+            self.ll_schedules.clear();
+        }
+        Ok(Arc::clone(match self.ll_schedules.entry(abi::shape_and_count(call)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(entry) => {
+                entry.insert(ll_schedule::Launch::new(call, plan, planner, links)?.into())
+            }
+        }))
     }
 
     /// Opens the links that the call needs.
@@ -158,13 +184,7 @@ fn launch(
     let (lane_table, link_table) = connect(tables, plan, links)?;
 
     let mut program = Vec::new();
-    let mut append = |bytes: &[u8]| {
-        let start = program.len();
-        program.extend(bytes);
-        program.resize(program.len().next_multiple_of(16), 0);
-        start as u32
-    };
-    append(bytemuck::cast_slice(&lane_table));
+    append(&mut program, &lane_table);
     let segment_bytes = call.counts.longest() * size;
     let (block_bytes, end) = match tables.parts as usize {
         1 => (segment_bytes, usize::MAX),
@@ -193,16 +213,16 @@ fn launch(
         widest_step: tables.widest_step as u32,
         most_links: most_links as u32,
         refs_at: (teams * most_links * CURSOR_BYTES) as u32,
-        stages_at: append(bytemuck::cast_slice(&tables.stages)),
-        transfers_at: append(bytemuck::cast_slice(&tables.transfers)),
-        steps_at: append(bytemuck::cast_slice(&tables.steps)),
-        operands_at: append(bytemuck::cast_slice(&tables.operands)),
-        links_at: append(bytemuck::cast_slice(&link_table)),
+        stages_at: append(&mut program, &tables.stages),
+        transfers_at: append(&mut program, &tables.transfers),
+        steps_at: append(&mut program, &tables.steps),
+        operands_at: append(&mut program, &tables.operands),
+        links_at: append(&mut program, &link_table),
         ..Zeroable::zeroed()
     };
     let mut append_ends = |ends: &[usize]| {
         let in_bytes: Vec<_> = ends.iter().map(|end| (end * size) as u64).collect();
-        append(bytemuck::cast_slice(&in_bytes))
+        append(&mut program, &in_bytes)
     };
     match &call.counts {
         Counts::PerRank(ends) => arguments.ends = [append_ends(ends); 2],

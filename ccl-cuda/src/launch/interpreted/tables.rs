@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use bytemuck::Pod;
 use ccl_core::plan::gpu::{Pass, Stage};
 use ccl_core::schedule::{Form, Operand, Schedule, Step};
 use ccl_core::{Call, Op, Result};
@@ -48,12 +49,7 @@ pub struct Tables {
 
 impl Tables {
     pub fn new(schedule: &Schedule, passes: &[Pass], call: &Call, ranks: usize) -> Result<Self> {
-        let is_copy = |step: &Step| match (&step.sources[..], call.op) {
-            ([source], _) if source.form == Form::Final || !call.collective.reduces() => true,
-            ([source], Op::Avg) => source.form == step.result || ranks == 1,
-            ([source], Op::PreMulSum(_)) => source.operand != Operand::Input,
-            (sources, _) => sources.len() == 1,
-        };
+        let is_copy = |step: &Step| is_copy(step, call, ranks);
         let mut tables = Self {
             parts: schedule.parts,
             blocks: schedule.blocks,
@@ -175,7 +171,25 @@ fn narrow(count: usize) -> Result<u16> {
         .map_err(|_| too_large(format_args!("has {count} links, messages or blocks at once")))
 }
 
-fn form(form: Form) -> u8 {
+/// Whether `step` changes no value.
+pub fn is_copy(step: &Step, call: &Call, ranks: usize) -> bool {
+    match (&step.sources[..], call.op) {
+        ([source], _) if source.form == Form::Final || !call.collective.reduces() => true,
+        ([source], Op::Avg) => source.form == step.result || ranks == 1,
+        ([source], Op::PreMulSum(_)) => source.operand != Operand::Input,
+        (sources, _) => sources.len() == 1,
+    }
+}
+
+/// Adds a table to `program`, and gives its offset.
+pub fn append<T: Pod>(program: &mut Vec<u8>, table: &[T]) -> u32 {
+    let start = program.len();
+    program.extend(bytemuck::cast_slice(table));
+    program.resize(program.len().next_multiple_of(16), 0);
+    start as u32
+}
+
+pub fn form(form: Form) -> u8 {
     match form {
         Form::Raw => abi::form::RAW,
         Form::Partial => abi::form::PARTIAL,

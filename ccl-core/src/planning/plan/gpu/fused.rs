@@ -1,7 +1,7 @@
 //! Plans for the fused kernels, which run one-shot and two-shot within one P2P domain.
 
 use super::model::StageCosts;
-use super::{GpuLimits, SIMPLE_TEAMS};
+use super::{GpuLimits, SIMPLE_TEAMS, ll_schedule};
 use crate::planning::algorithm::Algorithm::{OneShot, TwoShot};
 use crate::planning::plan::{Plan, Protocol};
 use crate::planning::topology::Topology;
@@ -42,7 +42,8 @@ pub fn even_chunk(bytes: usize, most: usize) -> usize {
     bytes.div_ceil(bytes.div_ceil(most)).next_multiple_of(ROW_BYTES)
 }
 
-/// `None` leaves the call to the interpreter. The last argument says which shots are allowed.
+/// `None` leaves the call to the interpreter. The last argument says which shots are allowed,
+/// and one of them is.
 #[inline]
 pub(crate) fn plan(
     call: &Call,
@@ -51,7 +52,7 @@ pub(crate) fn plan(
     [one_shot, two_shots]: [bool; 2],
 ) -> Option<Plan> {
     // Teams would not agree on the number of barriers, since no rank knows all counts.
-    if matches!(call.counts, Counts::PerPair { .. }) || !(one_shot || two_shots) {
+    if matches!(call.counts, Counts::PerPair { .. }) {
         return None;
     }
     let (local, blocks) = (&limits.local, limits.local.blocks);
@@ -96,6 +97,9 @@ pub(crate) fn plan(
 
 /// The time of a fused `plan`, in picoseconds. These kernels have no stages to set up.
 pub(crate) fn time(plan: Plan, call: &Call, topology: &Topology) -> u128 {
+    if ll_schedule::ALGORITHMS.contains(&plan.algorithm) {
+        return ll_schedule::time(plan, call, topology);
+    }
     let (ranks, costs) = (topology.ranks(), StageCosts::of(plan.protocol));
     let shots = 1 + u128::from(plan.algorithm == TwoShot);
     let sent = shots * (ranks as u128 - 1) * span_bytes(call, ranks, shots == 2) as u128;

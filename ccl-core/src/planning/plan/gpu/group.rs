@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 
 use super::fused::{
-    BARRIER_COST_BYTES, LL_BLOCK_BYTES, LL_ROW_BYTES, ROW_BYTES, SHOT_BYTES, SIMPLE_BYTES,
+    self, BARRIER_COST_BYTES, LL_BLOCK_BYTES, LL_ROW_BYTES, ROW_BYTES, SHOT_BYTES, SIMPLE_BYTES,
     buffer_bytes, even_chunk, span_bytes,
 };
 use super::{GpuLimits, SIMPLE_TEAMS};
@@ -67,9 +67,10 @@ pub struct GroupPlanner<'a> {
 }
 
 impl<'a> GroupPlanner<'a> {
-    /// `None` unless `planner` is for GPUs.
+    /// `None` unless `planner` has fused kernels.
     pub fn new(planner: &'a Planner) -> Option<Self> {
-        let (limits, members) = (planner.gpu_limits()?, Vec::with_capacity(MAX_CALLS));
+        let limits = planner.gpu_limits().filter(|it| it.local.ll_slot_bytes > 0)?;
+        let members = Vec::with_capacity(MAX_CALLS);
         Some(Self { planner, limits, members, totals: Default::default(), allows_ll: true })
     }
 
@@ -83,10 +84,11 @@ impl<'a> GroupPlanner<'a> {
         let ranks = self.planner.topology().ranks();
         let is_short =
             matches!(call.counts, Counts::Even(_)) && buffer_bytes(call, ranks) <= MAX_CALL_BYTES;
-        let has_room = is_short && self.members.len() < MAX_CALLS;
-        let Some(alone) = self.planner.fused(call).filter(|_| has_room) else { return false };
+        let shots @ [one_shot, two_shots] = self.planner.shots(call.collective);
+        let may_join = is_short && self.members.len() < MAX_CALLS && (one_shot || two_shots);
+        let alone = may_join.then(|| fused::plan(call, self.limits, ranks, shots));
+        let Some(alone) = alone.flatten() else { return false };
 
-        let [one_shot, two_shots] = self.planner.shots(call.collective);
         let gains = ranks > 2 || call.collective.reduces();
         let choices = [!one_shot, two_shots && (gains || !one_shot)].map(|splits| {
             (if splits { TwoShot } else { OneShot }, span_bytes(call, ranks, splits))

@@ -69,7 +69,9 @@ impl LocalLimits {
 fn simple_slot_bytes(ranks: usize, blocks: usize) -> usize {
     const TILE: usize = 4 * KIB;
     const BUDGET: usize = 28 * MIB;
-    let share = STAGE_BYTES / SIMPLE_TEAMS / ranks;
+    // Few blocks leave the cache room for longer rounds, which spend less of their time in barriers.
+    let longer = (64 / ranks / blocks).clamp(1, 8);
+    let share = longer * STAGE_BYTES / SIMPLE_TEAMS / ranks;
     let tiles = if ranks <= 8 { 1 << share.ilog2() } else { share.next_multiple_of(TILE) };
     tiles.min(1 << (BUDGET / (blocks * SIMPLE_TEAMS * 2 * ranks)).ilog2())
 }

@@ -5,6 +5,7 @@
 pub mod fused;
 pub mod group;
 mod limits;
+pub mod ll_schedule;
 mod model;
 mod stages;
 #[cfg(test)]

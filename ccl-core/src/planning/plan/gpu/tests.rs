@@ -7,6 +7,7 @@ use super::*;
 use crate::planning::algorithm::Algorithm;
 use crate::planning::plan::footprint::Footprint;
 use crate::planning::plan::{Plan, Planner, Protocol};
+use crate::planning::schedule::Schedule;
 use crate::planning::topology::Topology;
 use crate::planning::topology::fixtures::{
     collectives, in_blocks, one_host, round_robin, schedules,
@@ -111,7 +112,7 @@ fn every_candidate_fits_the_queues() {
                 for bytes in [0, 8, 1000, 5000, 70_001, 1 << 20, 3_333_333, 1 << 40] {
                     let candidates = planner.candidates(&call(collective, bytes));
                     assert!(!candidates.is_empty(), "{collective} {hosts} {per_host} {class:?}");
-                    for plan in candidates.iter().map(|it| it.plan) {
+                    for plan in candidates.iter().map(|it| it.plan).filter(|it| !it.is_fused) {
                         let needs = Footprint::of(plan.algorithm, collective, planner.topology());
                         let (blocks, expansion) =
                             (plan.blocks.into(), StageCosts::of(plan.protocol).expansion);
@@ -199,4 +200,96 @@ fn longer_sums_on_one_host_go_from_one_shot_to_two_and_from_ll_to_simple() {
     assert_eq!(fused(&rdma(1, FUSED_RANKS + 1), 8), None);
     let on_bus = Planner::for_gpus(cluster(1, 4, LinkClass::Pcie, 1 << 30), 16, |_| true);
     assert!(fused(&on_bus, 8).is_some() && fused(&on_bus, 64 << 20).is_none());
+}
+
+/// Planners for one P2P domain over NVLink, with their rank counts.
+fn domains(blocks: usize) -> impl Iterator<Item = (usize, Planner)> {
+    let planner = move |ranks| {
+        (ranks, Planner::for_gpus(cluster(1, ranks, LinkClass::NvLink, 1 << 30), blocks, |_| true))
+    };
+    (2..=18).chain([31, 32, 33, 64, FUSED_RANKS]).map(planner)
+}
+
+fn sizes() -> impl Iterator<Item = usize> {
+    (0..34).flat_map(|power| [1 << power, (3 << power) + 1]).chain([0])
+}
+
+#[test]
+fn no_call_within_a_domain_falls_to_the_interpreter() {
+    for (ranks, planner) in [1, 2, 8, 32, 64].into_iter().flat_map(domains) {
+        let local = planner.gpu_limits().unwrap().local;
+        for (collective, bytes) in collectives().flat_map(|it| sizes().map(move |size| (it, size)))
+        {
+            let call = call(collective, bytes);
+            let plan = planner.plan(&call);
+            let (blocks, whole) = (usize::from(plan.blocks), fused::buffer_bytes(&call, ranks));
+            let span = fused::span_bytes(&call, ranks, plan.algorithm == Algorithm::TwoShot);
+            let fits = match plan.protocol {
+                Protocol::Ll => 2 * span <= local.ll_slot_bytes,
+                Protocol::Simple => plan.chunk_bytes <= blocks * local.simple_slot_bytes,
+            };
+            let is_fast = plan.is_fused
+                && (whole > 512 || plan.protocol == Protocol::Ll)
+                && (whole < 64 << 20 || blocks == local.blocks);
+            assert!(fits && is_fast, "{plan:?} for {bytes} of {collective} among {ranks}");
+            for (data_type, op) in [(DataType::I8, Op::Max), (DataType::F8E4M3, Op::Avg)] {
+                let other = Call::new(collective, data_type, Counts::Even(bytes)).with_op(op);
+                assert_eq!(planner.plan(&other), plan);
+            }
+        }
+    }
+}
+
+#[test]
+fn short_calls_within_a_domain_share_a_launch_that_fits_the_buffers() {
+    for (ranks, planner) in [1, 8, 32].into_iter().flat_map(domains) {
+        let local = planner.gpu_limits().unwrap().local;
+        for bytes in sizes().filter(|it| it * ranks <= group::MAX_CALL_BYTES) {
+            let mut group = group::GroupPlanner::new(&planner).unwrap();
+            let kinds: Vec<_> = collectives().collect();
+            for index in 0..group::MAX_CALLS {
+                assert!(group.add(&call(kinds[index % kinds.len()], bytes >> (index % 3))));
+                if ![1, 7, group::MAX_CALLS - 1].contains(&index) {
+                    continue;
+                }
+                let plan = group.plan();
+                let chunks: usize = group.members().iter().map(|it| it.under(&plan).1).sum();
+                let fits = match plan.protocol {
+                    Protocol::Ll => 2 * chunks * plan.chunk_bytes <= local.ll_slot_bytes,
+                    Protocol::Simple => plan.chunk_bytes <= local.simple_slot_bytes,
+                };
+                assert!(fits && plan.blocks <= local.blocks, "{plan:?}, {bytes} among {ranks}");
+            }
+            assert!(!group.add(&call(Collective::AllReduce, 8)));
+        }
+    }
+}
+
+#[test]
+fn short_rings_and_trees_are_fused_and_all_their_messages_fit() {
+    for (ranks, planner) in domains(16) {
+        let room = ranks * planner.gpu_limits().unwrap().local.ll_slot_bytes;
+        for algorithm in ll_schedule::ALGORITHMS {
+            let planner = planner.clone().with_algorithm(algorithm);
+            for collective in collectives().filter(|it| algorithm.applies(*it, planner.topology()))
+            {
+                let received = |schedule: &Schedule| {
+                    let steps = schedule.lanes.iter().flat_map(|it| it.steps());
+                    let steps = steps.inspect(|it| assert_eq!(it.span, 1));
+                    steps.flat_map(|it| it.sources).filter_map(|it| it.operand.as_link()).count()
+                };
+                let schedules = schedules(algorithm, collective, ranks / 2, planner.topology());
+                let most = schedules.iter().map(received).max().unwrap();
+                for bytes in sizes() {
+                    let plan = planner.plan(&call(collective, bytes));
+                    let fits = most * plan.chunk_bytes <= room;
+                    let is_right = if plan.is_fused { fits } else { bytes > 16 << 10 };
+                    assert!(
+                        is_right && plan.algorithm == algorithm,
+                        "{plan:?}, {collective}, {ranks}"
+                    );
+                }
+            }
+        }
+    }
 }
