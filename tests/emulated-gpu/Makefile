@@ -14,6 +14,14 @@ LINK := -shared -pthread -Wl,-soname,libcuda.so.1,-z,defs,-z,nodelete,-Bsymbolic
 
 SOURCES := $(notdir $(wildcard $(KERNELS)/*.cu *.cpp))
 
+all: $(OUT)/libcuda.so.1 $(OUT)/libnvidia-ml.so.1 $(OUT)/libemulated-sysfs.so
+
+$(OUT)/libnvidia-ml.so.1: system/nvml.cpp machine.h | $(OUT)
+	$(CXX) -std=c++17 -Wall -fPIC -shared $< -o $@
+
+$(OUT)/libemulated-sysfs.so: system/sysfs.cpp machine.h | $(OUT)
+	$(CXX) -std=c++17 -Wall -fPIC -shared -U_FORTIFY_SOURCE $< -ldl -o $@
+
 $(OUT)/libcuda.so.1: $(SOURCES:%=$(OUT)/%.o)
 	$(CXX) $^ $(LINK) -o $@
 

@@ -9,27 +9,22 @@
 
 #include "driver.h"
 #include "grid.h"
+#include "residency.h"
 
 using namespace emulated;
 
 namespace {
 
-constexpr int MAX_DEVICES = 16;
 constexpr int VERSION = 12020;
 
-int setting(const char* name, int usual) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : usual;
-}
-
-int device_count() { return std::min(setting("EMULATED_GPUS", 1), MAX_DEVICES); }
-bool exists(CUdevice device) { return device >= 0 && device < device_count(); }
+bool exists(CUdevice device) { return device >= 0 && device < visible_gpus(); }
 
 thread_local std::vector<CUcontext> contexts;
 
 // The thread's latest launches, each with its blocks.
 constexpr size_t KEPT_LAUNCHES = 64;
 thread_local std::deque<std::pair<const Kernel*, unsigned>> launches;
+thread_local int sync_domain;
 
 }  // namespace
 
@@ -41,7 +36,7 @@ CUcontext emulated::primary_context(int device) {
   return &all[device];
 }
 
-API cuInit(unsigned) { return device_count() > 0 ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
+API cuInit(unsigned) { return visible_gpus() > 0 ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
 API cuDriverGetVersion(int* version) { return give(version, VERSION); }
 API cuGetErrorName(CUresult, const char** name) { return give(name, "CUDA_ERROR"); }
 API cuGetErrorString(CUresult error, const char** text) {
@@ -56,28 +51,35 @@ API cuGetProcAddress(const char* name, void** function, int, cuuint64_t) {
   return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
-API cuDeviceGetCount(int* count) { return give(count, device_count()); }
+API cuDeviceGetCount(int* count) { return give(count, visible_gpus()); }
 API cuDeviceGet(CUdevice* device, int ordinal) { return exists(ordinal) ? give(device, ordinal) : CUDA_ERROR_INVALID_DEVICE; }
 API cuDeviceGetName(char* name, int room, CUdevice) { return snprintf(name, room, "emulated GPU"), CUDA_SUCCESS; }
 API cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, 16ull << 30); }
 
 API cuDeviceGetPCIBusId(char* id, int room, CUdevice device) {
-  return snprintf(id, room, "0000:%02X:00.0", 0xe0 + device), CUDA_SUCCESS;
+  return snprintf(id, room, "0000:%02X:00.0", FIRST_BUS + Gpu::visible(device).number), CUDA_SUCCESS;
 }
 
 #undef cuDeviceGetUuid
-API cuDeviceGetUuid(CUuuid* id, CUdevice device) { return give(id, CUuuid{{'e', 'm', 'u', char(device)}}); }
+API cuDeviceGetUuid(CUuuid* id, CUdevice device) {
+  Gpu gpu = Gpu::visible(device);
+  return give(id, CUuuid{{'e', 'm', 'u', char(gpu.number), char(gpu.host)}});
+}
+
 API cuDeviceGetUuid_v2(CUuuid* id, CUdevice device) { return cuDeviceGetUuid(id, device); }
 
 API cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
   REQUIRE(exists(device), INVALID_DEVICE);
   switch (which) {
-    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(value, setting("EMULATED_MULTIPROCESSORS", 8));
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(value, multiprocessors());
+    case CU_DEVICE_ATTRIBUTE_MPS_ENABLED: return give(value, setting("EMULATED_MPS", 0));
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(value, 9);
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return give(value, 4 << 20);
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return give(value, 1024);
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: return give(value, 2048);
-    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID: return give(value, 0xe0 + device);
+    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID: return give(value, FIRST_BUS + Gpu::visible(device).number);
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
     case CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY:
     case CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY:
@@ -86,6 +88,17 @@ API cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) 
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: return give(value, 1);
     default: return give(value, 0);
   }
+}
+
+API cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+  REQUIRE(exists(device) && exists(peer), INVALID_DEVICE);
+  return give(can, device != peer && has_access(Gpu::visible(device), Gpu::visible(peer)));
+}
+
+API cuDeviceGetP2PAttribute(int* value, CUdevice_P2PAttribute which, CUdevice device, CUdevice peer) {
+  REQUIRE(exists(device) && exists(peer) && device != peer, INVALID_DEVICE);
+  REQUIRE(which == CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, NOT_SUPPORTED);
+  return give(value, has_nvlink(Gpu::visible(device), Gpu::visible(peer)));
 }
 
 API cuDevicePrimaryCtxRetain(CUcontext* retained, CUdevice device) {
@@ -149,7 +162,11 @@ API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsign
   std::vector<char> copy(first, first + kernel->parameter_bytes);
   if (launches.size() == KEPT_LAUNCHES) launches.pop_front();
   launches.emplace_back(kernel, blocks);
-  return enqueue(stream, [=] { kernel->run(blocks, threads, copy.data()); });
+  Gpu gpu = Gpu::visible(context() ? context()->device : 0);
+  return enqueue(stream, [=] {
+    Resident resident(gpu, blocks);
+    kernel->run(blocks, threads, copy.data());
+  });
 }
 
 // For tests: the oldest of the thread's latest launches, which is then forgotten.
@@ -159,8 +176,18 @@ API emulatedTakeLaunch(const char** name, unsigned* blocks) {
   return launches.pop_front(), CUDA_SUCCESS;
 }
 
-// Attributes only let launches overlap, which they need not.
+// For tests: the blocks of this process that are running.
+API emulatedResidentBlocks(unsigned* blocks) { return give(blocks, Resident::blocks_of_process.load()); }
+
+// For tests: that of the thread's last launch, or -1 if it named none.
+API emulatedSyncDomain(int* domain) { return give(domain, sync_domain); }
+
+// Attributes only change how fast launches run.
 API cuLaunchKernelEx(const CUlaunchConfig* shape, CUfunction function, void** parameters, void** extra) {
+  sync_domain = -1;
+  for (auto it = shape->attrs; it < shape->attrs + shape->numAttrs; it++) {
+    if (it->id == CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN) sync_domain = it->value.memSyncDomain;
+  }
   return cuLaunchKernel(function, shape->gridDimX, shape->gridDimY, shape->gridDimZ, shape->blockDimX, shape->blockDimY,
                         shape->blockDimZ, shape->sharedMemBytes, shape->hStream, parameters, extra);
 }

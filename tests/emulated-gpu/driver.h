@@ -8,6 +8,8 @@
 #include <mutex>
 #include <vector>
 
+#include "machine.h"
+
 #define API extern "C" CUresult
 #define REQUIRE(condition, error) \
   if (!(condition)) return CUDA_ERROR_##error

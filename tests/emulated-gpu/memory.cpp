@@ -25,6 +25,7 @@ enum Kind { PLAIN, OPENED, MAPPED, MANAGED, PINNED, REGISTERED };
 struct Backing {
   int file;
   CUmemAllocationProp properties;
+  Gpu owner;
   unsigned references = 1;
 };
 
@@ -34,14 +35,20 @@ struct Mapping {
   int device;
   Backing* backing;
   uint64_t id;
+  // For a mapping of the virtual-memory calls, a bit for each device that may use it.
+  unsigned grants = 0;
 };
 
+// Within a CUipcMemHandle or a CUmemFabricHandle.
 struct IpcHandle {
   pid_t process;
   int file;
   ino_t inode;
-  int device;
+  int device, clique;
 };
+
+// The name of a memfd says whose memory it is.
+constexpr char FILE_NAME[] = "emulated-gpu-%d-%d";
 
 auto& mappings = immortal<std::map<CUdeviceptr, Mapping>>();
 auto& reservations = immortal<std::map<CUdeviceptr, size_t>>();
@@ -78,13 +85,16 @@ size_t free_bytes() {
   return left;
 }
 
-Backing* create(size_t bytes, CUmemAllocationProp properties) {
-  int file = bytes <= free_bytes() ? memfd_create("emulated-gpu", MFD_CLOEXEC) : -1;
+Backing* create(size_t bytes, int device, CUmemAllocationProp properties) {
+  Gpu owner = Gpu::visible(device);
+  char name[64];
+  snprintf(name, sizeof name, FILE_NAME, owner.host, owner.number);
+  int file = bytes <= free_bytes() ? memfd_create(name, MFD_CLOEXEC) : -1;
   if (file < 0 || ftruncate(file, bytes)) return nullptr;
   // Fresh device memory holds anything but zeros. Filling it all would be slow.
   std::string junk(std::min<size_t>(bytes, 256 << 10), '\xa5');
   if (write(file, junk.data(), junk.size()) < 0) return nullptr;
-  auto backing = new Backing{file, properties};
+  auto backing = new Backing{file, properties, owner};
   owned[backing] = bytes;
   return backing;
 }
@@ -95,6 +105,28 @@ void drop(Backing* backing) {
   owned.erase(backing);
   delete backing;
 }
+
+// Takes over the descriptor of memory that some process has created.
+Backing* adopt(int file) {
+  char link[128] = {};
+  auto backing = new Backing{file};
+  if (readlink(("/proc/self/fd/" + std::to_string(file)).c_str(), link, sizeof link - 1) > 0) {
+    sscanf(link + strlen("/memfd:"), FILE_NAME, &backing->owner.host, &backing->owner.number);
+  }
+  return backing;
+}
+
+IpcHandle handle_of(const Backing* backing, int device) { return {getpid(), backing->file, status_of(backing->file).st_ino, device, clique()}; }
+
+// Null once the exporter has released the memory.
+Backing* open_handle(const IpcHandle& handle) {
+  std::string path = "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);
+  Backing* backing = adopt(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  return status_of(backing->file).st_ino == handle.inode ? backing : (drop(backing), nullptr);
+}
+
+// As on most hosts, there is no IMEX channel unless there is a fabric.
+bool has_imex_channel() { return setting("EMULATED_IMEX", clique()); }
 
 char* reserve(size_t bytes, void* at = nullptr) {
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0);
@@ -121,7 +153,7 @@ CUresult allocate(CUdeviceptr* address, Kind kind, size_t bytes) {
   REQUIRE(bytes, INVALID_VALUE);
   TRY(check_not_capturing());
   LOCK;
-  Backing* backing = kind == PLAIN ? create(bytes, {}) : nullptr;
+  Backing* backing = kind == PLAIN ? create(bytes, context()->device, {}) : nullptr;
   REQUIRE(backing || kind != PLAIN, OUT_OF_MEMORY);
   return place(address, kind, bytes, context()->device, backing);
 }
@@ -199,7 +231,11 @@ API cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdeviceptr ad
   switch (which) {
     case CU_POINTER_ATTRIBUTE_CONTEXT: return give(wide, mapping.kind == MAPPED ? nullptr : primary_context(mapping.device));
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: return give(word, mapping.kind >= PINNED ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
-    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: return give(wide, address);
+    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+      REQUIRE(mapping.kind != MAPPED || !context() || mapping.grants >> context()->device & 1, INVALID_VALUE);
+      return give(wide, address);
+    case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
+      return give(word, mapping.kind == PLAIN || (mapping.backing && mapping.backing->properties.allocFlags.gpuDirectRDMACapable));
     case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID:
     case CU_POINTER_ATTRIBUTE_BUFFER_ID: return give(wide, mapping.id);
     case CU_POINTER_ATTRIBUTE_IS_MANAGED: return give(word, mapping.kind == MANAGED);
@@ -224,9 +260,8 @@ API cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
   LOCK;
   auto found = find(address);
   REQUIRE(found && found->second.kind == PLAIN, INVALID_VALUE);
-  int file = found->second.backing->file;
   *handle = {};
-  new (handle) IpcHandle{getpid(), file, status_of(file).st_ino, found->second.device};
+  new (handle) IpcHandle(handle_of(found->second.backing, found->second.device));
   return CUDA_SUCCESS;
 }
 
@@ -236,11 +271,10 @@ API cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle opaque, unsigned) {
   REQUIRE(context() && handle.process != getpid(), INVALID_CONTEXT);
   TRY(check_not_capturing());
   LOCK;
-  std::string path = "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);
-  auto backing = new Backing{open(path.c_str(), O_RDWR | O_CLOEXEC)};
-  struct stat status = status_of(backing->file);
-  if (status.st_ino != handle.inode) return drop(backing), CUDA_ERROR_INVALID_HANDLE;
-  return place(address, OPENED, status.st_size, handle.device, backing);
+  Backing* backing = open_handle(handle);
+  REQUIRE(backing, INVALID_HANDLE);
+  if (!has_access(Gpu::visible(context()->device), backing->owner)) return drop(backing), CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+  return place(address, OPENED, status_of(backing->file).st_size, handle.device, backing);
 }
 
 API cuIpcCloseMemHandle(CUdeviceptr address) { return free_memory(address, {OPENED}); }
@@ -268,8 +302,9 @@ API cuMemAddressFree(CUdeviceptr address, size_t bytes) {
 
 API cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp* properties, unsigned long long) {
   REQUIRE(bytes && bytes % GRANULE == 0, INVALID_VALUE);
+  REQUIRE(!(properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_FABRIC) || has_imex_channel(), NOT_PERMITTED);
   LOCK;
-  Backing* backing = create(bytes, *properties);
+  Backing* backing = create(bytes, properties->location.id, *properties);
   return backing ? give(handle, backing) : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
@@ -283,14 +318,30 @@ API cuMemMap(CUdeviceptr address, size_t bytes, size_t offset, CUmemGenericAlloc
   auto backing = reinterpret_cast<Backing*>(handle);
   REQUIRE(address % GRANULE == 0 && !find(address), INVALID_VALUE);
   REQUIRE(offset == 0 && bytes == size_t(status_of(backing->file).st_size), NOT_SUPPORTED);
-  mmap(host(address), bytes, PROT_NONE, MAP_FIXED | MAP_SHARED, backing->file, 0);
+  bool is_lossy = context() && loses_writes(Gpu::visible(context()->device), backing->owner);
+  mmap(host(address), bytes, PROT_NONE, MAP_FIXED | (is_lossy ? MAP_PRIVATE : MAP_SHARED), backing->file, 0);
   backing->references++;
   return enter(address, MAPPED, bytes, backing->properties.location.id, backing), CUDA_SUCCESS;
 }
 
-API cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc*, size_t) {
+// Devices share the process's addresses, so only memory that none was granted faults.
+API cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc* grants, size_t count) {
   REQUIRE(is_known(address, bytes), INVALID_VALUE);
+  LOCK;
+  for (auto at = mappings.find(address); at != mappings.end() && at->first < address + bytes; at++) {
+    for (auto grant = grants; grant < grants + count; grant++) {
+      int device = grant->location.id;
+      REQUIRE(device < visible_gpus() && has_access(Gpu::visible(device), at->second.backing->owner), INVALID_DEVICE);
+      at->second.grants |= 1 << device;
+    }
+  }
   return mprotect(host(address), bytes, PROT_READ | PROT_WRITE), CUDA_SUCCESS;
+}
+
+API cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location, CUdeviceptr address) {
+  LOCK;
+  REQUIRE(find(address), INVALID_VALUE);
+  return give(flags, find(address)->second.grants >> location->id & 1 ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : 0);
 }
 
 API cuMemUnmap(CUdeviceptr address, size_t bytes) {
@@ -314,15 +365,27 @@ API cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* properties, CUme
   return give(properties, reinterpret_cast<Backing*>(handle)->properties);
 }
 
-API cuMemExportToShareableHandle(void* file, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType type, unsigned long long) {
+API cuMemExportToShareableHandle(void* shared, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType type, unsigned long long) {
   auto backing = reinterpret_cast<Backing*>(handle);
-  REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && backing->properties.requestedHandleTypes & type, INVALID_VALUE);
-  return give(static_cast<int*>(file), fcntl(backing->file, F_DUPFD_CLOEXEC, 0));
+  REQUIRE(backing->properties.requestedHandleTypes & type, INVALID_VALUE);
+  if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
+    IpcHandle fabric = handle_of(backing, 0);
+    return memcpy(shared, &fabric, sizeof fabric), CUDA_SUCCESS;
+  }
+  return give(static_cast<int*>(shared), fcntl(backing->file, F_DUPFD_CLOEXEC, 0));
 }
 
-API cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* shared, CUmemAllocationHandleType) {
+API cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* shared, CUmemAllocationHandleType type) {
+  LOCK;
+  if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
+    IpcHandle fabric;
+    memcpy(&fabric, shared, sizeof fabric);
+    REQUIRE(has_imex_channel() && fabric.clique == clique(), NOT_PERMITTED);
+    Backing* backing = open_handle(fabric);
+    return backing ? give(handle, backing) : CUDA_ERROR_INVALID_HANDLE;
+  }
   int file = fcntl(int(intptr_t(shared)), F_DUPFD_CLOEXEC, 0);
-  return file < 0 ? CUDA_ERROR_INVALID_VALUE : give(handle, new Backing{file});
+  return file < 0 ? CUDA_ERROR_INVALID_VALUE : give(handle, adopt(file));
 }
 
 // Copies from or to pageable memory are complete on return, as callers may assume.

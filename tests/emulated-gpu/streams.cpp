@@ -148,6 +148,7 @@ namespace {
 auto& streams = immortal<std::vector<CUstream>>();
 auto& captures = immortal<std::map<cuuint64_t, CUgraph>>();
 thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+thread_local unsigned value_waits, event_records;
 
 CUstream create(bool blocking) { return streams.emplace_back(new CUstream_st{context(), blocking}); }
 
@@ -253,12 +254,19 @@ API cuLaunchHostFunc(CUstream stream, CUhostFn function, void* data) {
 
 API cuStreamWaitValue32_v2(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
   REQUIRE(flags == CU_STREAM_WAIT_VALUE_GEQ || flags == CU_STREAM_WAIT_VALUE_EQ, NOT_SUPPORTED);
+  value_waits++;
   return enqueue(stream, [=] {
     for (;; usleep(50)) {
       int ahead = __atomic_load_n(reinterpret_cast<uint32_t*>(address), __ATOMIC_ACQUIRE) - value;
       if (flags == CU_STREAM_WAIT_VALUE_EQ ? ahead == 0 : ahead >= 0) return;
     }
   });
+}
+
+// For tests: the thread's waits for a value, and its records of an event, since it last asked.
+API emulatedTakeOrdering(unsigned* counts) {
+  counts[0] = std::exchange(value_waits, 0), counts[1] = std::exchange(event_records, 0);
+  return CUDA_SUCCESS;
 }
 
 API cuEventCreate(CUevent* event, unsigned) { return context() ? give(event, new CUevent_st) : CUDA_ERROR_INVALID_CONTEXT; }
@@ -271,6 +279,7 @@ API cuEventDestroy(CUevent event) {
 
 API cuEventRecord(CUevent event, CUstream stream) {
   RESOLVE(stream);
+  event_records++;
   event->capture = stream->capture ? stream->capture->id : 0;
   event->frontier = stream->frontier;
   if (!stream->capture) *event->marker = end_of(stream->lane);
