@@ -39,13 +39,13 @@ pub use testing::simulator;
 pub use testing::split_mix64;
 pub use transport::link::Link;
 pub use transport::router::Router;
-#[doc(hidden)]
-pub use types::ExhaustiveCollective;
 pub use types::{
     Call, CallRecord, Collective, Counts, CustomOp, DataType, Element, Error, ErrorKind, Exchange,
     F8E4M3, F8E5M2, Health, Journal, MAX_RANKS, Op, RawBuffers, Reduction, Result, Scalar, Side,
     Signature, bf16, f16,
 };
+#[doc(hidden)]
+pub use types::{ExhaustiveCollective, Occupancy};
 
 /// Transports behind the C table of `include/ccl_transport.h`.
 ///

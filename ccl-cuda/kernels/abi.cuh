@@ -61,6 +61,7 @@ struct Status {
   u64 run;
   u64 ended;
   u64 succeeded;
+  u64 waiting_blocks;
   u64 peer;
 };
 

@@ -57,6 +57,7 @@ OUTLINED bool should_keep_waiting(State* state, u64 polls, u32 peer, Signature m
 
   Status* status = state->status;
   if (polls == POLLS_PER_HOST_CHECK) report_earlier_launches(state);
+  store_relaxed_64(&status->waiting_blocks, gridDim.x);
   u32 limit = load_relaxed(&status->timeout_ticks);
   Fault fault = limit && now - wait.since > limit ? TIMED_OUT : NO_FAULT;
   // What a peer wrote before it left may have arrived since the last poll, so look twice.

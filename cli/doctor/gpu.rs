@@ -31,7 +31,8 @@ fn all_reduce(job: &Job, builder: Builder, gpus: usize, findings: &mut Vec<Findi
             path => {
                 let (mine, theirs) = (ordinal(rank), ordinal(peer));
                 let text = format_args!("ranks on GPUs {mine} and {theirs} fall back to {path}");
-                let fix = "unset NCCL_P2P_DISABLE, and turn off PCIe ACS and the IOMMU; \
+                let fix = "that is best for GPUs without NVLink or a common PCIe switch; for others, \
+                    unset NCCL_P2P_DISABLE and NCCL_P2P_LEVEL, and turn off PCIe ACS and the IOMMU; \
                     GeForce GPUs have no peer access";
                 Level::Warning.finding(TOPIC, text, fix)
             }

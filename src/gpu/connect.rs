@@ -4,43 +4,86 @@ use std::sync::Arc;
 
 use ccl_core::plan::Planner;
 use ccl_core::transport::{Identity, LinkClass};
-use ccl_core::{Exchange, Proximity, Result, Topology};
-use ccl_cuda::{Bootstrap, Config, Device, Executor, Network};
+use ccl_core::{Exchange, Result, Topology};
+use ccl_cuda::{Bootstrap, Clique, Config, Device, Executor, Inquiry, Network, Wiring};
 
 use super::monitor::FaultMonitor;
+use super::variables::GpuVariables;
+use super::warning::warn_once;
 use crate::bootstrap::Job;
-use crate::machine::{self, Machine};
+use crate::machine::{GpuReport, Layout, PeerLevel};
 use crate::planning;
 use crate::transports::Catalog;
 
-impl Bootstrap for Job {
+struct GpuBootstrap<'a> {
+    job: &'a Job,
+    peer_level: Option<PeerLevel>,
+}
+
+impl Wiring for Layout {
+    fn peer_link(&self, a: usize, b: usize) -> Option<LinkClass> {
+        self.peer_link(a, b)
+    }
+
+    fn clique(&self, rank: usize) -> Option<Clique> {
+        self.clique(rank)
+    }
+}
+
+impl Bootstrap for GpuBootstrap<'_> {
+    type Wiring = Layout;
+
     fn identity(&self) -> &Identity {
-        self.identity()
+        self.job.identity()
     }
 
     fn exchange(&self) -> impl Exchange {
-        self.exchange()
+        self.job.exchange()
     }
 
-    fn slowest_link(&self, own: &str, others: &[&str]) -> LinkClass {
-        let machine = Machine::discover();
-        let find = |bus_id: &str| machine.gpus().iter().find(|gpu| gpu.bus_id() == bus_id);
-        let path = |other| Some(find(own)?.path_to(find(other)?));
-        let is_fast =
-            |other| matches!(path(other), Some(Proximity::NvLink(_) | Proximity::SameCard));
-        if others.iter().copied().all(is_fast) { LinkClass::NvLink } else { LinkClass::Pcie }
+    fn wiring(&self, inquiry: &Inquiry<'_>) -> Result<Layout> {
+        let mut report = GpuReport::new(&inquiry.device.bus_id(), self.peer_level);
+        let needs_probe = inquiry.needs_nvlinks || inquiry.needs_clique;
+        if needs_probe {
+            report.probe(inquiry.needs_clique, inquiry.visible);
+        }
+        let layout = Layout::gather(&report, inquiry.hosts, &mut self.exchange())?;
+        if needs_probe && self.job.rank() == 0 {
+            layout.warning().inspect(|text| self.warn("probe", text));
+        }
+        Ok(layout)
     }
 
     fn network(&self, domain: [u8; 16], device: &Device) -> Result<Network> {
-        super::network::connect(self, domain, device)
+        super::network::connect(self.job, domain, device)
     }
 
-    fn planner(&self, topology: Topology, bus_id: &str, blocks: usize) -> Result<Planner> {
-        let may_use_nvlink = !self.settings().p2p_disable;
-        let topology = machine::lay_out(topology, bus_id, may_use_nvlink, &mut self.exchange())?;
-        let mut settings = self.settings().clone();
+    fn planner(
+        &self,
+        topology: Topology,
+        layout: &Layout,
+        link: &dyn Fn(usize, usize) -> LinkClass,
+        blocks: usize,
+    ) -> Planner {
+        let topology = layout.apply(topology, link);
+        let mut settings = self.job.settings().clone();
         (settings.min_ctas, settings.max_ctas) = (Some(blocks as u32), Some(blocks as u32));
-        Ok(planning::gpu_planner(topology, &settings))
+        planning::gpu_planner(topology, &settings)
+    }
+
+    fn warn(&self, topic: &'static str, text: &str) {
+        warn_once(topic, text);
+    }
+}
+
+impl GpuBootstrap<'_> {
+    /// Ranks tend to share their settings, so only the first with a bad one warns.
+    fn warn_of(&self, ignored: &[(&'static str, String)]) -> Result<()> {
+        let all = self.exchange().all_gather(&[u8::from(!ignored.is_empty())])?;
+        if all.iter().position(|theirs| theirs[..] == [1]) == Some(self.job.rank()) {
+            ignored.iter().for_each(|(name, text)| self.warn(name, text));
+        }
+        Ok(())
     }
 }
 
@@ -48,24 +91,34 @@ pub(super) fn connect(job: &Job, device: &Device, holds: bool) -> Result<(Execut
     let settings = job.settings();
     // A job on one host opens no transport, but a mistake should not wait for a larger job.
     Catalog::check(settings)?;
+    let variables = GpuVariables::of(settings);
     let lists_shm = |names: &Vec<String>| names.iter().any(|name| name.eq_ignore_ascii_case("shm"));
     let config = Config {
         min_blocks: settings.min_ctas,
         max_blocks: settings.max_ctas,
         // A list of transports without shared memory asks for the network between all ranks.
         allows_peer_memory: !settings.p2p_disable
+            && variables.peer_level != Some(PeerLevel::Never)
             && settings.transports.as_ref().is_none_or(lists_shm),
         allows_host_memory: settings.allows("shm"),
+        fabric: variables.fabric,
         shares_cuda_malloc: settings.share_cuda_malloc,
+        sync_domain: variables.sync_domain,
+        orders_communicators: variables.orders_communicators,
         timeout: settings.timeout,
     };
+    // Peer access at any distance beats the network.
+    let without_host_memory = (!config.allows_host_memory).then_some(PeerLevel::Any);
+    let bootstrap = GpuBootstrap { job, peer_level: variables.peer_level.or(without_host_memory) };
+    bootstrap.warn_of(&variables.ignored)?;
     let monitor = FaultMonitor::start()?;
-    let executor = Executor::connect(device, &config, job)?;
-    let status = executor.status();
+    let executor = Executor::connect(device, &config, &bootstrap)?;
+    let (status, residency) = (executor.status(), executor.residency().clone());
     status.set_holding(holds);
     // Weak, so that the job's thread is not left to free pinned memory, which may block.
     let (failing, followed) = (Arc::downgrade(status), Arc::downgrade(status));
     job.health().on_failure(move |_| failing.upgrade().iter().for_each(|it| it.on_failure()));
     job.journal().follow(move || followed.upgrade().map_or(0, |it| it.succeeded()));
+    job.journal().follow_occupancy(move || residency.occupancy());
     Ok((executor, monitor))
 }

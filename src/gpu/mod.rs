@@ -16,12 +16,15 @@
 mod call_end;
 mod calls;
 mod connect;
+mod crowding;
 mod dropped;
 mod monitor;
 mod network;
 mod pending;
 mod poller;
 mod recovery;
+mod variables;
+mod warning;
 
 use std::fmt;
 use std::sync::Arc;

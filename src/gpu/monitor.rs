@@ -10,6 +10,7 @@ use ccl_cuda::Executor;
 use ccl_socket::system_error;
 
 use super::Shared;
+use super::crowding::Crowding;
 
 /// A kernel cannot wake a thread, so the thread polls this often.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -69,8 +70,10 @@ impl Drop for FaultMonitor {
 }
 
 fn monitor(shared: Arc<Shared>, inbox: &Receiver<Arc<Shared>>) {
-    let report = || {
+    let mut crowding = Crowding::new();
+    let mut report = || {
         if shared.job.health().check().is_ok() {
+            crowding.watch(shared.executor.residency(), &shared.job);
             let _ = shared.report_fault();
         }
     };

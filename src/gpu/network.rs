@@ -7,7 +7,7 @@ use ccl_core::{Error, Exchange, Proximity, Result, Router};
 use ccl_cuda::{Device, Network, Threads};
 
 use crate::bootstrap::Job;
-use crate::machine::{Machine, cores, cores_near};
+use crate::machine::{NearNics, cores, cores_near};
 use crate::sys::{Heap, bind_to_cores};
 use crate::transports::{self, Gpu};
 
@@ -56,11 +56,7 @@ fn thread_setup(device: &Device) -> Arc<dyn Fn() + Send + Sync> {
 /// bridge, a NIC often reads a GPU more slowly than it reads host memory.
 fn suits_gpudirect(job: &Job, router: &Router, bus_id: &str) -> bool {
     let level = job.settings().gpudirect_level;
-    let has_near_nic = || {
-        let machine = Machine::discover();
-        let gpu = machine.gpus().iter().find(|gpu| gpu.bus_id() == bus_id);
-        gpu.is_some_and(|gpu| machine.nics().iter().any(|nic| gpu.path_to(nic) <= level))
-    };
+    let has_near_nic = || !NearNics::find(Some(bus_id), level).within_level.is_empty();
     let copies = |peer: &usize| router.direct(*peer).is_none();
     (0..job.size())
         .filter(copies)

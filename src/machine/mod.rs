@@ -1,11 +1,13 @@
 //! The GPUs and NICs of this machine, and the paths between them.
 
 pub(crate) mod cores;
-#[cfg_attr(not(feature = "gpu"), expect(dead_code))]
+#[cfg_attr(not(feature = "gpu"), allow(dead_code))]
 mod layout;
 mod nics;
 mod nvlink;
 mod pci;
+#[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+mod report;
 #[cfg(test)]
 mod tests;
 
@@ -16,9 +18,11 @@ pub use ccl_core::Proximity;
 #[cfg(feature = "gpu")]
 pub(crate) use cores::cores_near;
 #[cfg(feature = "gpu")]
-pub(crate) use layout::lay_out;
+pub(crate) use layout::Layout;
 pub(crate) use nics::NearNics;
 use pci::{PciLocation, read};
+#[cfg(feature = "gpu")]
+pub(crate) use report::{GpuReport, PeerLevel};
 
 const SYSFS: &str = "/sys";
 const NVIDIA: &str = "0x10de";

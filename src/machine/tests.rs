@@ -13,6 +13,8 @@ use ccl_core::{Call, Collective, Counts, DataType, Topology};
 use tempfile::TempDir;
 
 use super::Proximity::*;
+use super::layout::Layout;
+use super::report::{GpuReport, PeerLevel};
 use super::*;
 use crate::Builder;
 
@@ -126,11 +128,13 @@ fn laid_out(
     let rank = |builder: Builder| {
         let job = builder.join().unwrap();
         let as_cuda_spells_it = bus_ids[GPUS[job.rank()]].to_uppercase();
-        let mut exchange = job.exchange();
-        layout::lay_out_on(sysfs.path(), &nvlinks, plain.clone(), &as_cuda_spells_it, &mut exchange)
+        let mut report = GpuReport::read(sysfs.path(), &as_cuda_spells_it, Some(PeerLevel::Any));
+        report.gpu.nvlinks = nvlinks(report.gpu.bus_id());
+        let layout = Layout::gather(&report, &[0; 8], &mut job.exchange()).unwrap();
+        layout.apply(plain.clone(), &|a, b| layout.peer_link(a, b).unwrap())
     };
     let all: Vec<_> = thread::scope(|scope| {
-        let start = |builder| scope.spawn(|| rank(builder).unwrap());
+        let start = |builder| scope.spawn(|| rank(builder));
         let ranks: Vec<_> = Builder::local(8).unwrap().into_iter().map(start).collect();
         ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
     });
@@ -237,14 +241,14 @@ fn the_driver_is_asked_about_each_working_link() {
         }
         int nvmlDeviceGetNvLinkState(void* gpu, unsigned link, int* up) {
             *up = link != 1;
-            return link < 4 ? 0 : 2;
+            return link < 5 ? 0 : 2;
         }
         int nvmlDeviceGetNvLinkRemoteDeviceType(void* gpu, unsigned link, int* type) {
-            *type = link < 2 ? 0 : link - 1;
+            *type = link < 2 ? 0 : link == 4 ? 255 : link - 1;
             return 0;
         }
         int nvmlDeviceGetNvLinkRemotePciInfo_v2(void* gpu, unsigned link, Pci* pci) {
-            strcpy(pci->bus_id, "00000000:B1:00.0");
+            strcpy(pci->bus_id, link == 4 ? "" : "00000000:B1:00.0");
             return 0;
         }"#;
     let folder = TempDir::new().unwrap();
@@ -252,9 +256,38 @@ fn the_driver_is_asked_about_each_working_link() {
     let mut build = Command::new("cc");
     build.current_dir(&folder).args(["-shared", "-fPIC", "nvml.c", "-o", "nvml.so"]);
     assert!(build.status().unwrap().success());
-    let ends = |bus_id| nvlink::query(&folder.path().join("nvml.so"), bus_id).unwrap();
-    assert_eq!(ends("0000:1a:00.0"), ["0000:b1:00.0", nvlink::SWITCH]);
-    assert!(ends("0000:1b:00.0").is_empty());
+    let ends = |bus_id| nvlink::query(&folder.path().join("nvml.so"), bus_id).map(|it| it.ends);
+    assert_eq!(ends("0000:1a:00.0").unwrap(), ["0000:b1:00.0", nvlink::SWITCH, nvlink::SWITCH]);
+    assert_eq!(ends("0000:1b:00.0").unwrap_err(), "NVML cannot find the GPU: error 6");
+}
+
+/// The ranks with which the first of `gpus` uses peer access.
+fn peers_of_first(sysfs: &TempDir, gpus: &[usize], change: impl Fn(&mut GpuReport)) -> Vec<usize> {
+    let report = |gpu: &usize| {
+        let mut report = GpuReport::read(sysfs.path(), &bus_ids(sysfs)[*gpu], None);
+        change(&mut report);
+        GpuReport::decode(report.encode().as_bytes()).filter(|it| *it == report).unwrap()
+    };
+    let layout = Layout::new(gpus.iter().map(report).collect(), &vec![0; gpus.len()]);
+    (1..gpus.len()).filter(|peer| layout.peer_link(0, *peer).is_some()).collect()
+}
+
+#[test]
+fn the_peer_level_bounds_the_distance() {
+    let (sysfs, all) = (sysfs(&nvswitch_node()), [0, 1, 2, 3, 4, 5, 6, 7]);
+    let within = |level| peers_of_first(&sysfs, &all, |report| report.level = level).len();
+    use PeerLevel::{Any, OneSwitch, Switches};
+    let levels = [PeerLevel::NvLink, OneSwitch, Switches, PeerLevel::NumaNode, Any];
+    assert_eq!((levels.map(Some).map(within), within(None)), ([0, 0, 1, 3, 7], 1));
+    let one_switch = |report: &mut GpuReport| report.level = Some(OneSwitch);
+    assert_eq!(peers_of_first(&self::sysfs(PCIE_SERVER), &all, one_switch), [1]);
+}
+
+#[test]
+fn beside_an_amd_cpu_two_gpus_use_peer_access_at_any_distance() {
+    let sysfs = sysfs(PCIE_SERVER);
+    let peers = |gpus, is_amd| peers_of_first(&sysfs, gpus, |it| it.has_amd_cpu = is_amd).len();
+    assert_eq!([peers(&[0, 7], true), peers(&[0, 7], false), peers(&[0, 6, 7], true)], [1, 0, 0]);
 }
 
 #[test]

@@ -28,6 +28,10 @@ const PASSED_THROUGH: &[&str] = &[
     "NCCL_DEBUG_FILE",
 ];
 
+/// The same for GPU communicators. Older files have them under `[variables]`, which stays allowed.
+const FOR_GPUS: &[&str] =
+    &["NCCL_LAUNCH_ORDER_IMPLICIT", "NCCL_MEM_SYNC_DOMAIN", "NCCL_MNNVL_ENABLE", "NCCL_P2P_LEVEL"];
+
 /// Variables that describe one process or say where files are, and so have no key in our file.
 const NOT_IN_FILE: &[&str] = &[
     "CCL_CONFIG",
@@ -151,7 +155,7 @@ impl Sources {
         }
         if let Some(mut table) = top.table("variables")? {
             for name in table.keys() {
-                if !is_ours(&name) || self.is_known(&name) {
+                if !is_ours(&name) || self.is_known(&name) && !FOR_GPUS.contains(&&*name) {
                     let problem =
                         format_args!("{}: {name:?} is no plugin's", table.location(&name));
                     let remedy = "keep [variables] for CCL_ and NCCL_ names that ccl does not know";
@@ -213,7 +217,7 @@ fn field_names() -> Vec<String> {
 
 /// The variables that have a key in our file.
 fn file_names(fields: &[String]) -> impl Iterator<Item = &str> {
-    fields.iter().map(String::as_str).chain(PASSED_THROUGH.iter().copied())
+    fields.iter().map(String::as_str).chain(PASSED_THROUGH.iter().chain(FOR_GPUS).copied())
 }
 
 fn key_of(name: &str) -> String {

@@ -31,4 +31,4 @@ pub use roster::{Answer, CheckIn, Intent, Roster};
 pub type Table = alloc::vec::Vec<alloc::vec::Vec<u8>>;
 
 /// Changes whenever ranks built from different sources could misread each other.
-pub const PROTOCOL_VERSION: u32 = 3;
+pub const PROTOCOL_VERSION: u32 = 4;

@@ -8,7 +8,7 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 
 use spin::Once;
 
-use crate::types::{Call, Side, Signature};
+use crate::types::{Call, Occupancy, Side, Signature};
 
 /// Few enough to stay in the first-level cache.
 const HOST_SLOTS: usize = 64;
@@ -131,6 +131,7 @@ pub struct Journal {
     caller: AtomicU64,
     has_several_callers: AtomicBool,
     progress: Once<Progress>,
+    occupancy: Once<Box<dyn Fn() -> Occupancy + Send + Sync>>,
 }
 
 impl Journal {
@@ -143,6 +144,7 @@ impl Journal {
             caller: AtomicU64::new(0),
             has_several_callers: AtomicBool::new(false),
             progress: Once::new(),
+            occupancy: Once::new(),
         }
     }
 
@@ -176,6 +178,16 @@ impl Journal {
     pub fn follow(&self, progress: impl Fn() -> u64 + Send + Sync + 'static) {
         self.slots.call_once(|| slots(STREAM_SLOTS));
         self.progress.call_once(|| Box::new(progress));
+    }
+
+    /// Lets the watchdog ask what holds those calls up on their GPU.
+    #[doc(hidden)]
+    pub fn follow_occupancy(&self, occupancy: impl Fn() -> Occupancy + Send + Sync + 'static) {
+        self.occupancy.call_once(|| Box::new(occupancy));
+    }
+
+    pub(crate) fn occupancy(&self) -> Occupancy {
+        self.occupancy.get().map(|ask| ask()).unwrap_or_default()
     }
 
     /// Records a checked call on `stream`, and returns its number. `launch` is above 0, and grows

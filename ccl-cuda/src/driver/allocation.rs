@@ -8,11 +8,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
 use ccl_core::{Error, Result};
 
-use super::{Device, Mapping, PhysicalMemory, Stream};
+use super::{Device, Mapping, PhysicalMemory, Stream, VisibleGpu};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -53,6 +53,7 @@ impl Allocation {
     /// Zeroed memory, which lives at least until [`Allocation::deregister`].
     pub fn new(device: &Device, bytes: usize, mapped_bytes: usize) -> Result<Arc<Self>> {
         let (_memory, mapping) = allocate_and_map(device, mapped_bytes)?;
+        grant_to_other_gpus(device, &mapping);
         let start = mapping.address();
         // SAFETY: the mapping is new.
         unsafe { Stream::new(device)?.clear(start, mapped_bytes)? };
@@ -135,16 +136,33 @@ impl Allocation {
         backing.state = State::Unmapped;
         backing.mapping.unmap();
         backing.mapping.append(&memory, bytes)?;
+        grant_to_other_gpus(&self.device, &backing.mapping);
         backing.state = State::Private;
         Ok(())
     }
 }
 
 fn allocate_and_map(device: &Device, bytes: usize) -> Result<(PhysicalMemory, Mapping)> {
-    let memory = PhysicalMemory::new(device, bytes)?;
+    let memory = PhysicalMemory::for_rdma(device, bytes)?;
     let mut mapping = Mapping::reserve(device, bytes)?;
     mapping.append(&memory, bytes)?;
     Ok((memory, mapping))
+}
+
+/// Programs pass memory from `ncclMemAlloc` to kernels on any GPU that has peer access.
+fn grant_to_other_gpus(device: &Device, mapping: &Mapping) {
+    static WARNING: Once = Once::new();
+    for other in VisibleGpu::all(device).filter(|gpu| gpu.has_access()).map(VisibleGpu::ordinal) {
+        if let Err(error) = mapping.grant_last_piece(other) {
+            WARNING.call_once(|| {
+                log::warn!(
+                    "kernels on GPU {other} cannot use a buffer of {device:?} ({}); copy it for \
+                     them, or hide that GPU with CUDA_VISIBLE_DEVICES",
+                    error.problem()
+                );
+            });
+        }
+    }
 }
 
 /// Cuts peers off from the `output` of a call that has failed, if they were allowed to write it.

@@ -18,6 +18,7 @@ pub const NOT_READY: Code = Code(600);
 pub const NO_BINARY_FOR_GPU: Code = Code(209);
 const OUT_OF_MEMORY: Code = Code(2);
 pub const POSIX_DESCRIPTOR: u32 = 1;
+pub const FABRIC: u32 = 8;
 pub const ON_DEVICE: u32 = 1;
 
 /// What a driver function returned.
@@ -91,6 +92,10 @@ pub struct LaunchConfig {
 #[repr(C)]
 pub struct IpcHandle(pub [u8; 64]);
 
+/// Names device memory to any host of an NVLink fabric.
+#[repr(C)]
+pub struct FabricHandle(pub [u8; 64]);
+
 macro_rules! functions {
     ($($name:ident($($parameter:ty),*);)*) => {
         #[allow(non_snake_case)]
@@ -122,6 +127,8 @@ functions! {
     cuDeviceGetAttribute(*mut i32, u32, i32);
     cuDeviceGetUuid(*mut [u8; 16], i32);
     cuDeviceGetPCIBusId(*mut u8, i32, i32);
+    cuDeviceCanAccessPeer(*mut i32, i32, i32);
+    cuDeviceGetP2PAttribute(*mut i32, u32, i32, i32);
     cuDevicePrimaryCtxRetain(*mut Handle, i32);
     cuDevicePrimaryCtxRelease(i32);
     cuCtxGetCurrent(*mut Handle);
@@ -152,7 +159,7 @@ functions! {
     cuMemCreate(*mut u64, usize, *const AllocationProperties, u64);
     cuMemRelease(u64);
     cuMemRetainAllocationHandle(*mut u64, u64);
-    cuMemExportToShareableHandle(*mut i32, u64, u32, u64);
+    cuMemExportToShareableHandle(Handle, u64, u32, u64);
     cuMemImportFromShareableHandle(*mut u64, usize, u32);
     cuMemAddressReserve(*mut u64, usize, usize, u64, u64);
     cuMemAddressFree(u64, usize);

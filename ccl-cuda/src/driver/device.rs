@@ -159,6 +159,18 @@ impl Device {
         self.attribute(GPU_DIRECT_RDMA_WITH_VMM) != 0
     }
 
+    /// Whether the GPU and its driver know fabric handles. Making one also needs an IMEX channel.
+    pub(crate) fn has_fabric_handles(&self) -> bool {
+        const HANDLE_TYPE_FABRIC: u32 = 128;
+        self.attribute(HANDLE_TYPE_FABRIC) != 0
+    }
+
+    /// Whether this process's kernels run beside those of others. An old driver does not say.
+    pub(crate) fn uses_mps(&self) -> bool {
+        const MPS_ENABLED: u32 = 133;
+        self.attribute(MPS_ENABLED) != 0
+    }
+
     /// Whether a kernel could see the proxy's word of a NIC's write before the write itself. From
     /// Hopper on it cannot, unless the two take different paths, as they may beside an Arm CPU.
     pub(crate) fn needs_rdma_flush(&self) -> bool {
@@ -166,10 +178,7 @@ impl Device {
     }
 
     pub(crate) fn uuid(&self) -> Result<[u8; 16]> {
-        let mut uuid = [0; 16];
-        // SAFETY: the driver only stores the identifier.
-        unsafe { (cuda().cuDeviceGetUuid)(&mut uuid, self.0.gpu) }.or("name the GPU")?;
-        Ok(uuid)
+        uuid(self.0.gpu)
     }
 
     fn attribute(&self, name: u32) -> u32 {
@@ -187,6 +196,13 @@ fn attribute(gpu: i32, name: u32) -> Option<u32> {
     let mut value = 0;
     // SAFETY: the driver only stores the value.
     unsafe { (cuda().cuDeviceGetAttribute)(&mut value, name, gpu) }.is_ok().then_some(value as u32)
+}
+
+pub(super) fn uuid(gpu: i32) -> Result<[u8; 16]> {
+    let mut uuid = [0; 16];
+    // SAFETY: the driver only stores the identifier.
+    unsafe { (cuda().cuDeviceGetUuid)(&mut uuid, gpu) }.or("name the GPU")?;
+    Ok(uuid)
 }
 
 fn supported_gpu(ordinal: i32) -> Result<i32> {

@@ -1,13 +1,15 @@
 //! Owners of the kinds of memory that the driver hands out.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
 
-use ccl_core::Result;
+use ccl_core::{Error, Result};
 
 use crate::driver::Device;
 use crate::driver::bindings::{
-    AccessDescription, AllocationProperties, IpcHandle, ON_DEVICE, POSIX_DESCRIPTOR, cuda,
+    AccessDescription, AllocationProperties, FABRIC, FabricHandle, IpcHandle, ON_DEVICE,
+    POSIX_DESCRIPTOR, cuda,
 };
 
 /// Makes pinned memory reachable from every context's kernels.
@@ -56,6 +58,12 @@ impl PhysicalMemory {
         )
     }
 
+    /// Memory that other hosts can map over NVLink.
+    pub fn for_fabric(device: &Device, bytes: usize) -> Result<Self> {
+        let properties = AllocationProperties { handle_types: FABRIC, ..Self::properties(device) };
+        Self::create(device, bytes, &properties)
+    }
+
     fn create(device: &Device, bytes: usize, properties: &AllocationProperties) -> Result<Self> {
         let _entered = device.enter_relaxed()?;
         let mut handle = 0;
@@ -85,13 +93,36 @@ impl PhysicalMemory {
 
     pub fn export(&self) -> Result<OwnedFd> {
         let _entered = self.device.enter_relaxed()?;
-        let mut raw = -1;
+        let mut raw: RawFd = -1;
         // SAFETY: on success the driver stores a new descriptor, which nothing else owns.
         unsafe {
-            (cuda().cuMemExportToShareableHandle)(&mut raw, self.handle, POSIX_DESCRIPTOR, 0)
-                .or("share memory")?;
+            (cuda().cuMemExportToShareableHandle)(
+                (&raw mut raw).cast(),
+                self.handle,
+                POSIX_DESCRIPTOR,
+                0,
+            )
+            .or("share memory")?;
             Ok(OwnedFd::from_raw_fd(raw))
         }
+    }
+
+    pub fn import_from_fabric(device: &Device, shared: &FabricHandle) -> Result<Self> {
+        let _entered = device.enter_relaxed()?;
+        let (mut handle, shared) = (0, ptr::from_ref(shared) as usize);
+        // SAFETY: the driver reads a whole fabric handle, and checks it.
+        unsafe { (cuda().cuMemImportFromShareableHandle)(&mut handle, shared, FABRIC) }
+            .or("open a peer's fabric handle")?;
+        Ok(Self { handle, device: device.clone() })
+    }
+
+    pub fn export_to_fabric(&self) -> Result<FabricHandle> {
+        let _entered = self.device.enter_relaxed()?;
+        let (mut shared, export) = (FabricHandle([0; 64]), cuda().cuMemExportToShareableHandle);
+        // SAFETY: the driver only stores the fabric handle.
+        unsafe { export((&raw mut shared).cast(), self.handle, FABRIC, 0) }
+            .or("make a fabric handle")?;
+        Ok(shared)
     }
 }
 
@@ -103,11 +134,12 @@ impl Drop for PhysicalMemory {
     }
 }
 
-/// A range of device addresses, with physical memory mapped into it from the start.
+/// A range of device addresses, with physical memory mapped into it from the start onwards.
 pub struct Mapping {
     address: u64,
     bytes: usize,
-    pieces: Vec<usize>,
+    /// The offsets that are mapped, in order.
+    pieces: Vec<Range<usize>>,
     device: Device,
 }
 
@@ -129,34 +161,49 @@ impl Mapping {
         self.bytes
     }
 
-    /// The bytes that are not mapped yet.
+    /// The bytes after the last piece.
     pub fn room(&self) -> usize {
-        self.bytes - self.pieces.iter().sum::<usize>()
+        self.bytes - self.pieces.last().map_or(0, |piece| piece.end)
     }
 
     /// Maps `bytes` of `memory` after the earlier pieces, for this device to read and write.
     pub fn append(&mut self, memory: &PhysicalMemory, bytes: usize) -> Result<()> {
-        const READ_AND_WRITE: u32 = 3;
+        self.map(self.bytes - self.room(), memory, bytes.min(self.room()))
+    }
+
+    /// Like [`Mapping::append`], but may leave a gap.
+    pub fn map(&mut self, offset: usize, memory: &PhysicalMemory, bytes: usize) -> Result<()> {
+        if offset < self.bytes - self.room() || offset.saturating_add(bytes) > self.bytes {
+            return Err(Error::invalid("the addresses are not free", "map pieces in order"));
+        }
         let _entered = self.device.enter_relaxed()?;
-        let (at, bytes) =
-            (self.address + (self.bytes - self.room()) as u64, bytes.min(self.room()));
         // SAFETY: the range is reserved for us, and unmapped.
-        unsafe { (cuda().cuMemMap)(at, bytes, 0, memory.handle, 0) }.or("map device memory")?;
-        self.pieces.push(bytes);
-        let location = [ON_DEVICE, self.device.ordinal() as u32];
-        let access = AccessDescription { location, flags: READ_AND_WRITE };
-        // SAFETY: the range has just been mapped.
-        unsafe { (cuda().cuMemSetAccess)(at, bytes, &access, 1) }.or("reach mapped memory")
+        unsafe { (cuda().cuMemMap)(self.address + offset as u64, bytes, 0, memory.handle, 0) }
+            .or("map device memory")?;
+        self.pieces.push(offset..offset + bytes);
+        self.grant_last_piece(self.device.ordinal())
+    }
+
+    /// Lets the kernels of GPU number `ordinal` read and write the piece that was mapped last.
+    pub fn grant_last_piece(&self, ordinal: usize) -> Result<()> {
+        const READ_AND_WRITE: u32 = 3;
+        let Some(piece) = self.pieces.last() else { return Ok(()) };
+        let _entered = self.device.enter_relaxed()?;
+        let access =
+            AccessDescription { location: [ON_DEVICE, ordinal as u32], flags: READ_AND_WRITE };
+        // SAFETY: the piece is mapped, and the driver checks the GPU's number.
+        unsafe {
+            (cuda().cuMemSetAccess)(self.address + piece.start as u64, piece.len(), &access, 1)
+        }
+        .or("reach mapped memory")
     }
 
     /// Unmaps all pieces, and keeps the addresses.
     pub fn unmap(&mut self) {
         let _entered = self.device.enter_relaxed();
-        let mut at = self.address;
-        for bytes in self.pieces.drain(..) {
+        for piece in self.pieces.drain(..) {
             // SAFETY: the piece is ours.
-            unsafe { (cuda().cuMemUnmap)(at, bytes) };
-            at += bytes as u64;
+            unsafe { (cuda().cuMemUnmap)(self.address + piece.start as u64, piece.len()) };
         }
     }
 }

@@ -11,6 +11,7 @@ mod memory;
 pub mod pointer;
 mod rdma_memory;
 mod stream;
+mod visible;
 
 pub use buffer::{DeviceMemory, GpuBuffer};
 pub use device::{Device, Entered, device_count};
@@ -18,3 +19,4 @@ pub use host_memory::HostMemory;
 pub use memory::{MallocMemory, Mapping, PhysicalMemory, PinnedMemory};
 pub use rdma_memory::RdmaMemory;
 pub use stream::{AsStream, Event, RawStream, Stream, copy};
+pub use visible::VisibleGpu;

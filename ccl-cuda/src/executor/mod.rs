@@ -1,22 +1,25 @@
 //! Turns groups of calls into launches.
 
 mod batch;
+mod bootstrap;
+mod fallback;
+mod peers;
 mod setup;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use batch::Recorder;
 use batch::{Batch, Method};
+pub use bootstrap::{Bootstrap, Config, Fabric, Inquiry, Wiring};
 use ccl_core::executor::check_group;
 use ccl_core::plan::Planner;
 use ccl_core::plan::gpu::ll_schedule;
 use ccl_core::transport::LinkClass;
 use ccl_core::{Call, Error, Op, RawBuffers, Result, Side};
-pub use setup::{Bootstrap, Config};
 use smallvec::SmallVec;
 
 use crate::driver::{Device, RawStream, Stream, pointer};
-use crate::kernel::{DirectAccess, Kernels, Status, Workspace};
+use crate::kernel::{DirectAccess, Kernels, Residency, Status, Workspace};
 
 use crate::launch::group::GroupBuilder;
 use crate::launch::interpreted::ProgramCache;
@@ -48,6 +51,7 @@ pub struct Executor {
     launcher: Mutex<Launcher>,
     workspace: Workspace,
     status: Arc<Status>,
+    residency: Residency,
     kernels: Arc<Kernels>,
     stream: Stream,
     device: Device,
@@ -63,6 +67,11 @@ impl Executor {
     /// What the kernels report.
     pub fn status(&self) -> &Arc<Status> {
         &self.status
+    }
+
+    /// Whether its launches find room on the GPU.
+    pub fn residency(&self) -> &Residency {
+        &self.residency
     }
 
     /// The GPU.
@@ -82,10 +91,8 @@ impl Executor {
 
     /// How data reaches `peer`, or `None` if that is not another rank.
     pub fn path_to(&self, peer: usize) -> Option<&str> {
-        if self.lock().links.local_peer(peer).is_none() {
-            return self.transport_names.get(peer)?.as_deref();
-        }
-        Some(if self.class == LinkClass::HostMemory { "shm" } else { "p2p" })
+        let local = self.lock().links.local_path(peer);
+        local.or_else(|| self.transport_names.get(peer)?.as_deref())
     }
 
     /// Counts the calls so far that needed no staging.

@@ -10,6 +10,7 @@ use ccl_core::{Error, ErrorKind, Result};
 use crate::driver::bindings::{Handle, LaunchAttribute, LaunchConfig, NO_BINARY_FOR_GPU, cuda};
 use crate::driver::{Device, RawStream};
 use crate::kernel::abi;
+use crate::kernel::attributes::{SyncDomain, attributes};
 
 /// The GPUs that this build has kernels for, such as `sm_80, sm_90`.
 pub const ARCHITECTURES: &str = env!("CCL_BUILT_ARCHITECTURES");
@@ -72,28 +73,28 @@ impl Grid {
 pub struct Kernels {
     module: usize,
     functions: [usize; NAMES.len()],
-    /// Whether a launch may start while the one before it drains.
-    overlaps: bool,
+    domain: SyncDomain,
+    attributes: Vec<LaunchAttribute>,
     device: Device,
 }
 
 impl Kernels {
     /// Loading may wait for running kernels, so the communicators of a context share one copy, and
     /// all of it is loaded at once.
-    pub fn of(device: &Device) -> Result<Arc<Self>> {
+    pub fn of(device: &Device, domain: SyncDomain) -> Result<Arc<Self>> {
         static LOADED: Mutex<Vec<Weak<Kernels>>> = Mutex::new(Vec::new());
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         loaded.retain(|kernels| kernels.strong_count() > 0);
-        let mut live = loaded.iter().filter_map(Weak::upgrade);
+        let mut live = loaded.iter().filter_map(Weak::upgrade).filter(|it| it.domain == domain);
         if let Some(kernels) = live.find(|it| it.device.context() == device.context()) {
             return Ok(kernels);
         }
-        let kernels = Arc::new(Self::load(device)?);
+        let kernels = Arc::new(Self::load(device, domain)?);
         loaded.push(Arc::downgrade(&kernels));
         Ok(kernels)
     }
 
-    fn load(device: &Device) -> Result<Self> {
+    fn load(device: &Device, domain: SyncDomain) -> Result<Self> {
         let _entered = device.enter_relaxed()?;
         let (major, minor) = device.capability();
         let mut module = ptr::null_mut();
@@ -109,10 +110,12 @@ impl Kernels {
         code.or("load the kernels")?;
         // Code for an older GPU, which the driver may have compiled for this one, would not wait.
         let is_built_to_wait = |name: &str| name[3..].parse().is_ok_and(|sm: u32| sm >= 90);
+        let overlaps = major >= 9 && ARCHITECTURES.split(", ").any(is_built_to_wait);
         let mut kernels = Self {
             module: module as usize,
             functions: [0; NAMES.len()],
-            overlaps: major >= 9 && ARCHITECTURES.split(", ").any(is_built_to_wait),
+            domain,
+            attributes: attributes(major, overlaps, domain),
             device: device.clone(),
         };
         for (function, name) in kernels.functions.iter_mut().zip(NAMES) {
@@ -135,15 +138,13 @@ impl Kernels {
         grid: Grid,
         stream: RawStream,
     ) -> Result<()> {
-        const MAY_OVERLAP: LaunchAttribute =
-            LaunchAttribute { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
         let config = LaunchConfig {
             grid: [grid.blocks, 1, 1],
             block: [grid.threads, 1, 1],
             shared_bytes: grid.shared_bytes,
             stream,
-            attributes: &MAY_OVERLAP,
-            attribute_count: self.overlaps.into(),
+            attributes: self.attributes.as_ptr(),
+            attribute_count: self.attributes.len() as u32,
         };
         let (function, arguments) = (self.functions[A::KERNEL], ptr::from_ref(arguments).cast());
         // SAFETY: `A` is the kernel's one parameter, and the caller vouches for the rest.

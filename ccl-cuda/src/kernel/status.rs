@@ -18,6 +18,7 @@ pub struct Status {
     has_failed: AtomicBool,
     issued: AtomicU64,
     has_graphs: AtomicBool,
+    waited_blocks: AtomicU64,
     network_fault: OnceLock<Error>,
     /// A peer whose link broke while a kernel waited on it.
     unreachable: OnceLock<usize>,
@@ -39,6 +40,7 @@ impl Status {
             has_failed: AtomicBool::new(false),
             issued: AtomicU64::new(0),
             has_graphs: AtomicBool::new(false),
+            waited_blocks: AtomicU64::new(0),
             network_fault: OnceLock::new(),
             unreachable: OnceLock::new(),
             timeout,
@@ -138,6 +140,19 @@ impl Status {
     #[inline]
     pub(crate) fn ended(&self) -> u64 {
         field!(self, AtomicU64, ended).load(Acquire)
+    }
+
+    /// The blocks of a launch that has waited for a peer since the last but one
+    /// [`Status::age_waiting_blocks`].
+    pub(crate) fn waiting_blocks(&self) -> usize {
+        let latest = field!(self, AtomicU64, waiting_blocks).load(Relaxed);
+        latest.max(self.waited_blocks.load(Relaxed)) as usize
+    }
+
+    pub(crate) fn age_waiting_blocks(&self) {
+        let latest = field!(self, AtomicU64, waiting_blocks);
+        self.waited_blocks.store(latest.load(Relaxed), Relaxed);
+        latest.store(0, Relaxed);
     }
 
     /// The number of the last launch that has succeeded.

@@ -29,12 +29,19 @@ impl Links {
         Some(other(local_rank, self.local_rank))
     }
 
+    /// The name of the path to `peer`, if that is another rank of the P2P domain.
+    pub fn local_path(&self, peer: usize) -> Option<&'static str> {
+        let local_rank =
+            self.domain.binary_search(&peer).ok().filter(|it| *it != self.local_rank)?;
+        Some(if self.symmetric.is_through_host(local_rank) { "shm" } else { "p2p" })
+    }
+
     /// What the kernels start from: where the status is, and how to reach each local peer.
     pub fn initial_state(&self, status: &Status) -> (abi::State, Vec<abi::LocalPeer>) {
         let Self { symmetric, layout, domain, local_rank: own, .. } = self;
         let local_peer = |peer: usize| abi::LocalPeer {
-            outgoing: symmetric.at(peer, layout.handshakes(*own)),
-            incoming: symmetric.at(*own, layout.handshakes(peer)),
+            outgoing: symmetric.for_pair(peer, peer, layout.handshakes(*own)),
+            incoming: symmetric.for_pair(peer, *own, layout.handshakes(peer)),
             failed_peer: symmetric.at(peer, BufferLayout::FAILED_PEER),
             rank: domain[peer] as u64,
         };
@@ -81,9 +88,10 @@ impl Links {
             if sends { (self.local_rank, local_rank) } else { (local_rank, self.local_rank) };
         let credits = self.layout.credits(receiver) + first_queue * CREDIT_BYTES;
         let set = 2 * local_rank + usize::from(!sends);
+        let at = |owner, offset| self.symmetric.for_pair(local_rank, owner, offset);
         abi::Link {
-            ring: self.symmetric.at(receiver, self.layout.rings(other(sender, receiver)) + ring),
-            credits: self.symmetric.at(sender, credits),
+            ring: at(receiver, self.layout.rings(other(sender, receiver)) + ring),
+            credits: at(sender, credits),
             counters: (set * self.layout.queues_per_peer() + first_queue) as u32,
             peer: peer as u32,
             slot_units: (slot_bytes / abi::HEADER_BYTES) as u16,

@@ -1,5 +1,7 @@
 //! Turns calls into the kernels' arguments, and orders launches across streams.
 
+mod chain;
+mod context_order;
 pub mod fused;
 pub mod group;
 pub mod interpreted;
@@ -8,5 +10,6 @@ pub mod ll_schedule;
 pub mod messages;
 mod order;
 
+pub use chain::Capture;
 pub use links::Links;
-pub use order::{Capture, Order};
+pub use order::Order;

@@ -1,62 +1,24 @@
 //! Keeps one communicator's launches in order across streams and graph replays.
 //!
-//! Ordinary launches count their blocks in device memory, so a launch on another stream can wait
-//! for a value, and a launch on the same stream needs nothing. The host cannot know when a graph is
-//! replayed, so while there is one, every graph and every launch waits for an event and records it.
+//! A launch on the same stream as the last needs nothing. At the first change of stream there is no
+//! event to wait for, so the new stream waits for the count of ended blocks in device memory. CUDA
+//! cannot see such an order and warns that it may deadlock, so later launches record an event for
+//! the next change. The host cannot know when a graph is replayed, so while there is one, every
+//! graph and every launch waits for that event.
 
-use std::sync::{Arc, Weak};
-use std::{ptr, slice};
+use std::ptr;
+use std::sync::Arc;
 
 use ccl_core::{Error, Result};
 
-use crate::driver::bindings::{Handle, cuda};
-use crate::driver::{AsStream, Device, Event, RawStream, Stream};
+use crate::driver::bindings::cuda;
+use crate::driver::{AsStream, Device, RawStream, Stream};
 use crate::kernel::{Status, abi};
+use crate::launch::chain::{Capture, Chain};
+use crate::launch::context_order::ContextOrder;
 
-/// The graph that a stream is being captured into.
-pub struct Capture {
-    id: u64,
-    graph: Handle,
-    /// The nodes that the stream's next one will follow.
-    frontier: Vec<Handle>,
-}
-
-impl Capture {
-    /// # Safety
-    ///
-    /// The context is current, and `stream` is live.
-    #[inline]
-    pub unsafe fn of(stream: RawStream) -> Result<Option<Self>> {
-        const ACTIVE: u32 = 1;
-        let (mut state, mut id, mut graph) = (0, 0, ptr::null_mut());
-        let (mut nodes, mut count) = (ptr::null(), 0);
-        // SAFETY: passed on from the caller.
-        unsafe {
-            let ask = cuda().cuStreamGetCaptureInfo;
-            ask(stream, &mut state, &mut id, &mut graph, &mut nodes, &mut count)
-        }
-        .or("use the stream")
-        .map_err(|error| Error::invalid(error.problem(), "pass a stream of this GPU"))?;
-        if state > ACTIVE {
-            return Err(Error::invalid(
-                "the stream's capture has failed",
-                "end it, and start anew",
-            ));
-        }
-        // SAFETY: the driver's list lasts until the next call on the stream.
-        let frontier = || unsafe { slice::from_raw_parts(nodes, count) }.to_vec();
-        let capture = || Self { id, graph, frontier: if count > 0 { frontier() } else { vec![] } };
-        Ok((state == ACTIVE).then(capture))
-    }
-}
-
-struct Graph {
-    capture: u64,
-    /// Alive as long as the graph, or any executable made from it.
-    token: Weak<()>,
-    /// The last launch in it, and the node after that, which records the event.
-    tail: Option<[usize; 2]>,
-}
+/// After this many groups in a row on one stream, launches stop paying for an event.
+const RECORDS_AFTER_SWITCH: u32 = 256;
 
 pub struct Order {
     device: Device,
@@ -68,14 +30,24 @@ pub struct Order {
     last_stream: Option<u64>,
     /// The number of the first launch since the stream changed.
     run_start: Option<u64>,
-    /// There as long as a graph may be replayed, or be running.
-    event: Option<Event>,
-    graphs: Vec<Graph>,
+    /// There for a while after a change of stream, and while there may be replays.
+    chain: Option<Chain>,
+    records_left: u32,
+    /// Whether a graph may be replayed, or be running.
+    may_replay: bool,
+    /// The order among communicators, if the settings ask for one.
+    in_context: Option<ContextOrder>,
 }
 
 impl Order {
-    pub fn new(device: &Device, status: Arc<Status>, counter: u64) -> Self {
-        Self {
+    /// With `is_ordered`, launches also follow those of the context's other such communicators.
+    pub fn new(
+        device: &Device,
+        status: Arc<Status>,
+        counter: u64,
+        is_ordered: bool,
+    ) -> Result<Self> {
+        Ok(Self {
             device: device.clone(),
             status,
             counter,
@@ -83,9 +55,11 @@ impl Order {
             last_number: 0,
             last_stream: None,
             run_start: None,
-            event: None,
-            graphs: Vec::new(),
-        }
+            chain: None,
+            records_left: 0,
+            may_replay: false,
+            in_context: is_ordered.then(|| ContextOrder::of(device)).transpose()?,
+        })
     }
 
     /// The driver's number for `stream`, which must be of this context.
@@ -117,20 +91,40 @@ impl Order {
     /// As for [`Order::identify`].
     #[inline]
     pub unsafe fn begin(&mut self, stream: RawStream, id: u64) -> Result<()> {
-        let has_switched = self.last_stream.replace(id) != Some(id);
+        let previous = self.last_stream.replace(id);
+        let has_switched = previous.is_some_and(|previous| previous != id);
         // Kernels compare only the low halves of numbers, so a run is kept short.
         self.run_start.take_if(|start| has_switched || self.last_number - *start >= 1 << 30);
         // SAFETY: passed on from the caller.
         unsafe {
-            if let Some(event) = &self.event {
-                event.precede(stream)?;
-                if !self.has_graphs() && self.are_replays_over()? {
-                    self.event = None;
-                    self.status.set_has_graphs(false);
-                }
-            } else if has_switched {
-                self.await_blocks(stream)?;
+            if has_switched || self.chain.is_some() {
+                self.await_earlier(stream, has_switched)?;
             }
+            self.in_context.as_ref().map_or(Ok(()), |it| it.lock().event.precede(stream))
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Order::identify`].
+    unsafe fn await_earlier(&mut self, stream: RawStream, has_switched: bool) -> Result<()> {
+        self.records_left =
+            if has_switched { RECORDS_AFTER_SWITCH } else { self.records_left.saturating_sub(1) };
+        let Some(chain) = &self.chain else {
+            self.chain = Some(Chain::new(&self.device)?);
+            // SAFETY: passed on from the caller.
+            return unsafe { self.await_blocks(stream) };
+        };
+        if has_switched || self.may_replay {
+            // SAFETY: passed on from the caller.
+            unsafe { chain.event.precede(stream)? };
+        }
+        if self.may_replay && !chain.has_graphs() && chain.event.is_reached()? {
+            self.may_replay = false;
+            self.status.set_has_graphs(false);
+        }
+        if !self.may_replay && self.records_left == 0 {
+            self.chain = None;
         }
         Ok(())
     }
@@ -160,7 +154,10 @@ impl Order {
     #[inline]
     pub unsafe fn end(&mut self, stream: RawStream) -> Result<()> {
         // SAFETY: passed on from the caller.
-        self.event.as_ref().map_or(Ok(()), |event| unsafe { event.record(stream) })
+        unsafe {
+            self.chain.as_ref().map_or(Ok(()), |chain| chain.event.record(stream))?;
+            self.in_context.as_ref().map_or(Ok(()), |it| it.lock().event.record(stream))
+        }
     }
 
     /// Like [`Order::begin`], in a graph. `spare` is a stream of our own.
@@ -174,59 +171,30 @@ impl Order {
         capture: &Capture,
         spare: &Stream,
     ) -> Result<()> {
-        const AT_EACH_REPLAY: u32 = 1;
-        if let Some(graph) = self.graphs.iter().find(|graph| graph.capture == capture.id) {
-            let last = graph.tail.map(|[last, _]| last as Handle);
-            let Some(last) = last.filter(|last| !capture.frontier.contains(last)) else {
-                return Ok(());
-            };
-            // SAFETY: the node is in the stream's graph.
-            return unsafe { (cuda().cuStreamUpdateCaptureDependencies)(stream, &last, 1, 0) }
-                .or("order the graph's calls");
-        }
-        let event = match self.event.take() {
-            Some(event) => event,
-            None => self.event_after_launches(spare)?,
+        let chain = match self.chain.take() {
+            Some(chain) => chain,
+            None => self.chain_after_launches(spare)?,
         };
-        let event = self.event.insert(event).handle();
-        self.graphs.retain(|graph| graph.token.strong_count() > 0);
-        // SAFETY: the graph is being captured, so it is live.
-        let token = unsafe { attach_token(capture.graph)? };
+        self.may_replay = true;
         self.status.set_has_graphs(true);
-        self.graphs.push(Graph { capture: capture.id, token, tail: None });
         // SAFETY: passed on from the caller.
-        unsafe { (cuda().cuStreamWaitEvent)(stream, event, AT_EACH_REPLAY) }.or("order the graph")
+        unsafe {
+            self.chain.insert(chain).begin_captured(stream, capture)?;
+            self.in_context.as_ref().map_or(Ok(()), |it| it.lock().begin_captured(stream, capture))
+        }
     }
 
-    /// Like [`Order::end`], in a graph. Its one record of the event moves behind each new launch.
+    /// Like [`Order::end`], in a graph.
     ///
     /// # Safety
     ///
     /// The context is current, and `stream` is live.
     pub unsafe fn end_captured(&mut self, stream: RawStream) -> Result<()> {
         // SAFETY: passed on from the caller.
-        let Some(Capture { id, graph, frontier }) = (unsafe { Capture::of(stream)? }) else {
-            return Ok(());
-        };
-        let known = self.graphs.iter_mut().find(|graph| graph.capture == id);
-        let (Some(known), Some(event), &[last]) = (known, &self.event, &frontier[..]) else {
-            return Ok(());
-        };
-        let (mut record, action) = (ptr::null_mut(), "order the graph");
-        // SAFETY: all nodes are in this graph, which may be changed while it is captured.
         unsafe {
-            if let Some(tail) = known.tail {
-                record = tail[1] as Handle;
-                (cuda().cuGraphRemoveDependencies)(graph, &(tail[0] as _), &record, 1)
-                    .or(action)?;
-                (cuda().cuGraphAddDependencies)(graph, &last, &record, 1).or(action)?;
-            } else {
-                let add = cuda().cuGraphAddEventRecordNode;
-                add(&mut record, graph, &last, 1, event.handle()).or(action)?;
-            }
+            self.chain.as_mut().map_or(Ok(()), |chain| chain.end_captured(stream))?;
+            self.in_context.as_ref().map_or(Ok(()), |it| it.lock().end_captured(stream))
         }
-        known.tail = Some([last as usize, record as usize]);
-        Ok(())
     }
 
     /// Whether every launch and replay so far has ended.
@@ -235,22 +203,22 @@ impl Order {
     }
 
     pub fn has_graphs(&self) -> bool {
-        self.graphs.iter().any(|graph| graph.token.strong_count() > 0)
+        self.chain.as_ref().is_some_and(Chain::has_graphs)
     }
 
     fn are_replays_over(&self) -> Result<bool> {
-        self.event.as_ref().map_or(Ok(true), Event::is_reached)
+        self.chain.as_ref().filter(|_| self.may_replay).map_or(Ok(true), |it| it.event.is_reached())
     }
 
-    fn event_after_launches(&self, spare: &Stream) -> Result<Event> {
+    fn chain_after_launches(&self, spare: &Stream) -> Result<Chain> {
         let _entered = self.device.enter_relaxed()?;
-        let event = Event::new(&self.device)?;
+        let chain = Chain::new(&self.device)?;
         // SAFETY: the stream is borrowed.
         unsafe {
             self.await_blocks(spare.as_raw())?;
-            event.record(spare.as_raw())?;
+            chain.event.record(spare.as_raw())?;
         }
-        Ok(event)
+        Ok(chain)
     }
 
     /// # Safety
@@ -265,27 +233,4 @@ impl Order {
         unsafe { (cuda().cuStreamWaitValue32)(stream, self.counter, self.blocks, AT_LEAST) }
             .or("order two streams")
     }
-}
-
-/// # Safety
-///
-/// `graph` is live.
-unsafe fn attach_token(graph: Handle) -> Result<Weak<()>> {
-    const WITHOUT_SYNCHRONISING: u32 = 1;
-    const MOVE: u32 = 1;
-    unsafe extern "C" fn release(token: Handle) {
-        // SAFETY: the driver calls this once, with the pointer from `into_raw` below.
-        drop(unsafe { Arc::from_raw(token.cast::<()>()) });
-    }
-    let token = Arc::new(());
-    let (weak, mut object) = (Arc::downgrade(&token), ptr::null_mut());
-    let raw = Arc::into_raw(token).cast_mut().cast();
-    // SAFETY: the object owns the token, and the graph takes over the one reference to it.
-    unsafe {
-        (cuda().cuUserObjectCreate)(&mut object, raw, release, 1, WITHOUT_SYNCHRONISING)
-            .or("tie the communicator to the graph")?;
-        (cuda().cuGraphRetainUserObject)(graph, object, 1, MOVE)
-            .or("tie the communicator to the graph")?;
-    }
-    Ok(weak)
 }

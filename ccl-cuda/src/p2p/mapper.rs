@@ -33,15 +33,15 @@ pub struct IpcMapper {
 }
 
 impl IpcMapper {
-    /// `local_peers` are ranks and their sockets.
+    /// `local_peers` are ranks and their sockets. Those on other hosts have none, and map nothing.
     pub fn start(
         sharing: Sharing,
-        local_peers: impl Iterator<Item = (usize, Socket)>,
+        local_peers: impl Iterator<Item = (usize, Option<Socket>)>,
     ) -> Result<Self> {
         let (sharing, must_stop) = (Arc::new(sharing), Arc::new(AtomicBool::new(false)));
         let local_peer = |(rank, socket)| LocalPeer {
             rank,
-            socket: Some(socket),
+            socket,
             outbox: VecDeque::new(),
             imports: HashMap::new(),
         };

@@ -1,4 +1,4 @@
-//! Connects the ranks of a P2P domain, and defines the packets with which they pass memory.
+//! Connects the ranks of a host, and defines the packets with which they pass memory.
 
 use bytemuck::{Pod, Zeroable};
 use ccl_core::transport::{Identity, Ticket};
@@ -24,7 +24,7 @@ pub struct Packet {
 impl Packet {
     /// Has a ticket in its blob.
     const HANDSHAKE: u64 = 1;
-    /// Comes with the sender's symmetric buffer.
+    /// Comes with a symmetric buffer of the sender's. The first value is 1 if that is host memory.
     pub const SYMMETRIC_BUFFER: u64 = 2;
     /// Comes with the next piece of a buffer. The values are its size and the whole buffer's.
     pub const PIECE: u64 = 3;
@@ -40,7 +40,7 @@ impl Packet {
     }
 }
 
-/// Where the higher ranks of a P2P domain find this one.
+/// Where the higher ranks of a host find this one.
 pub struct Listener(unix::Listener);
 
 impl Listener {

@@ -7,7 +7,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use super::super::deadlock::{Chase, Tracker};
+use super::super::deadlock::{Chase, Tracker, Wait};
 use super::super::message::Message;
 use super::super::overlay::{Output, Overlay};
 use super::super::report::{Report, Reports, describe_all, describe_late, late_ranks};
@@ -49,6 +49,15 @@ impl Watchdog {
     fn ask(&mut self, purpose: Purpose, peer: Option<usize>, overlay: &mut Overlay) {
         let mine = self.report(overlay);
         self.queries.start(purpose, peer, mine, overlay);
+    }
+
+    /// How this rank waits in its oldest call.
+    fn wait(&self, timeout: Duration, overlay: &Overlay) -> Wait {
+        let oldest = self.stalls.stalled(self.last_scan).next();
+        Wait {
+            is_overdue: oldest.is_some_and(|stall| overlay.now >= stall.since + timeout),
+            exceeds_share: self.stalls.journal.occupancy().exceeds_share.then_some(overlay.rank),
+        }
     }
 
     /// Of each run of ranks that wait in one collective, only the first investigates.
@@ -93,21 +102,25 @@ impl Member {
         };
         let (communicator, times) =
             (watchdog.tracker.communicator, (self.overlay.now, self.limits.peer_timeout));
-        let obstacle = (watchdog.stalls.stalled(watchdog.last_scan))
-            .find(|stall| chase.is_blocked_by((communicator, stall), times, has_one_thread));
-        let Some(call) = obstacle.map(|stall| stall.call) else { return false };
-        let outcome = watchdog.tracker.follow(call, Some(chase), &mut self.overlay);
+        let occupancy = watchdog.stalls.journal.occupancy();
+        let obstacle = watchdog.stalls.stalled(watchdog.last_scan).find_map(|stall| {
+            let blocking =
+                chase.blocking((communicator, stall, occupancy), times, has_one_thread)?;
+            Some((stall.call, blocking))
+        });
+        let Some((call, blocking)) = obstacle else { return false };
+        let (wait, chase) = (watchdog.wait(times.1, &self.overlay), Some((chase, blocking)));
+        let outcome = watchdog.tracker.follow((call, wait), chase, &mut self.overlay);
         self.fail_on_error(outcome);
         true
     }
 
     /// Takes back its own `chase`, after no member has continued it.
     pub fn resume(&mut self, chase: Chase) {
-        let outcome = self
-            .watchdog
-            .as_ref()
-            .map(|watchdog| watchdog.tracker.resume(chase, &mut self.overlay));
-        self.fail_on_error(outcome.unwrap_or(Ok(())));
+        let Some(watchdog) = &self.watchdog else { return };
+        let wait = watchdog.wait(self.limits.peer_timeout, &self.overlay);
+        let outcome = watchdog.tracker.resume(chase, wait, &mut self.overlay);
+        self.fail_on_error(outcome);
     }
 
     /// Returns `None` for a message that no correct peer sends.
@@ -167,7 +180,8 @@ impl Member {
         let stalls: Vec<_> = watchdog.stalls.stalled(now).copied().collect();
         for stall in &stalls {
             if watchdog.investigates(&stall.call, overlay) {
-                watchdog.tracker.follow(stall.call, None, overlay)?;
+                let wait = watchdog.wait(self.limits.peer_timeout, overlay);
+                watchdog.tracker.follow((stall.call, wait), None, overlay)?;
             }
         }
         let Some(&oldest) = stalls.first() else { return Ok(()) };

@@ -202,6 +202,8 @@ structs! {
         ended: u64,
         /// What `ended` was at the fault.
         succeeded: u64,
+        /// A launch that waits long keeps writing its blocks here, and the host clears them.
+        waiting_blocks: u64,
         peer: u64,
     }
 
