@@ -45,6 +45,16 @@ pub fn emulated_launches() -> Option<Vec<(String, u32)>> {
     is_emulated().then(|| std::iter::from_fn(next).collect())
 }
 
+/// How often this process has asked the emulated NVML for a GPU.
+pub fn emulated_nvml_lookups() -> i32 {
+    unsafe {
+        let nvml = libc::dlopen(c"libnvidia-ml.so.1".as_ptr(), libc::RTLD_NOW);
+        let function = libc::dlsym(nvml, c"emulatedLookups".as_ptr());
+        assert!(!function.is_null(), "NVML is not the emulated one");
+        mem::transmute::<*mut _, extern "C" fn() -> i32>(function)()
+    }
+}
+
 pub fn multiprocessors() -> usize {
     let mut count = 0_i32;
     cuda!(cuInit(0));

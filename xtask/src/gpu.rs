@@ -18,6 +18,7 @@ fn tests() -> Result<Command> {
 
 pub fn test() -> Result<Outcome> {
     let (mps, mut tests) = (Mps::start()?, tests()?);
+    tests.args(["--skip", "emulated_only::"]);
     cargo::count_tests(mps.serve(&mut tests))
 }
 
