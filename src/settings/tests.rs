@@ -162,6 +162,13 @@ fn a_file_can_set_up_plugins() {
 }
 
 #[test]
+fn a_variable_for_gpus_has_a_key_and_may_stay_under_variables() {
+    for file in ["p2p_level = 'NVL'", "[variables]\nNCCL_P2P_LEVEL = 'NVL'"] {
+        assert_eq!(with_files(file, "", &[]).unwrap().transport_variables["NCCL_P2P_LEVEL"], "NVL");
+    }
+}
+
+#[test]
 fn ranks_that_conflict_all_name_the_setting() {
     let ranks = crate::Builder::local_with(3, Settings::default()).unwrap().into_iter().enumerate();
     let ranks = ranks.map(|(rank, builder)| {

@@ -7,7 +7,7 @@ use ccl::raw::Collective;
 use tempfile::TempDir;
 
 use crate::driver::{self, Kind};
-use crate::fixture::{GpuJob, Rank};
+use crate::fixture::{Batch, GpuJob, Rank};
 use crate::support::Ranks;
 use crate::support::reference::Case;
 
@@ -129,4 +129,8 @@ pub fn exercise(rank: &Rank) {
     cases.extend((1..rank.size).map(|distance| with(Collective::Send, distance, 1_000)));
     cases.push(with(Collective::Send, rank.size - 1, 300_000));
     rank.check(&cases, Kind::Shareable);
+    let group =
+        Batch::new(&[4, 5, 6].map(|seed| rank.all_reduce(seed, 256)), rank.rank, Kind::Plain);
+    rank.run(&group.groups().concat()).unwrap();
+    group.check();
 }
