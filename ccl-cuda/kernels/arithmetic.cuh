@@ -161,17 +161,36 @@ INLINE Unit add_up(const Unit (&units)[WIDTH], u32 count, float scale, u32 raw) 
   return sums.unit();
 }
 
-template <class T>
-INLINE typename T::Wide average(typename T::Wide sum, const Arithmetic& how) {
-  using Wide = typename T::Wide;
-  if constexpr (std::is_floating_point_v<Wide>) {
-    return sum / (Wide(how.ranks) * scale_of(how));
-  } else {
-    bool is_negative = is_signed(how.data_type) && sum >> 8 * sizeof(typename T::Bits) - 1 & 1;
-    Wide quotient = Wide(T::narrow(is_negative ? -sum : sum)) / how.ranks;
-    return is_negative ? -quotient : quotient;
-  }
+// Whether the type is reduced as f32.
+INLINE bool widens_to_float(Type type) { return is_float(type) && type != F64; }
+
+// The average for such a sum. A product with a reciprocal of twice the precision rounds as the quotient does.
+INLINE float average(float sum, const Arithmetic& how) { return float(sum * __longlong_as_double(how.scalar)); }
+
+// The averages for sums of any other type. These divisions are long, so they are out of line.
+OUTLINED uint4 average(Arithmetic how, uint4 sums) {
+  using Unit = uint4;
+  return with_any_type(how.data_type, [&](auto type) {
+    using T = decltype(type);
+    using Wide = typename T::Wide;
+    Elements<T, Unit> averages;
+    EACH_ELEMENT {
+      Wide sum = T::widen(Elements<T, Unit>(sums).get(i));
+      if constexpr (std::is_integral_v<Wide>) {
+        bool is_negative = is_signed(how.data_type) && sum >> 8 * sizeof(typename T::Bits) - 1 & 1;
+        Wide quotient = Wide(T::narrow(is_negative ? -sum : sum)) / how.ranks;
+        averages.set(i, T::narrow(is_negative ? -quotient : quotient));
+      } else if constexpr (std::is_same_v<Wide, double>) {
+        averages.set(i, T::narrow(sum / (double(how.ranks) * scale_of(how))));
+      }
+    }
+    return averages.unit();
+  });
 }
+
+// The same word as a vector's low half, and back.
+INLINE uint4 as_vector(u64 word) { return {u32(word), u32(word >> 32)}; }
+INLINE u64 as_word(uint4 vector) { return u64(vector.y) << 32 | vector.x; }
 
 // The bits to flip so that the maximum of floats, or of unsigned integers, is what MAX or MIN asks for.
 template <class T>
@@ -205,10 +224,7 @@ OUTLINED uint4 premultiply(Arithmetic how, uint4 unit) {
   });
 }
 
-INLINE u64 premultiply(const Arithmetic& how, u64 word) {
-  uint4 products = premultiply(how, uint4{u32(word), u32(word >> 32)});
-  return u64(products.y) << 32 | products.x;
-}
+INLINE u64 premultiply(const Arithmetic& how, u64 word) { return as_word(premultiply(how, as_vector(word))); }
 
 // Any reduction of up to MAX_SOURCES words, which are added a few at a time.
 class Fold {
@@ -222,11 +238,17 @@ class Fold {
 
   // Adds `words`, which are the sources from number `first` on, and of which those with a bit in `raw`
   // are raw. Gives the result once all `sources` are in.
-  OUTLINED u64 add(Fold& fold, Arithmetic how, u32 first, u32 sources, u32 raw, bool final) {
-    return with_any_type(how.data_type, [&](auto type) { return fold.add_typed<decltype(type)>(how, first, sources, raw, final); });
+  INLINE u64 add(const Arithmetic& how, u32 first, u32 sources, u32 raw, bool final) {
+    u64 result = add_any(*this, how, first, sources, raw, final);
+    bool is_sum = first + LL_WIDTH >= sources && divides(how, final) && !widens_to_float(how.data_type);
+    return is_sum ? as_word(average(how, as_vector(result))) : result;
   }
 
  private:
+  OUTLINED u64 add_any(Fold& fold, Arithmetic how, u32 first, u32 sources, u32 raw, bool final) {
+    return with_any_type(how.data_type, [&](auto type) { return fold.add_typed<decltype(type)>(how, first, sources, raw, final); });
+  }
+
   template <class T>
   INLINE u64 add_typed(const Arithmetic& how, u32 first, u32 sources, u32 raw, bool final) {
     using Unit = u64;
@@ -252,7 +274,9 @@ class Fold {
     }
     if (first + LL_WIDTH < sources) return 0;
     Elements<T, Unit> result;
-    if (divides(how, final)) EACH_ELEMENT top.of[i] = average<T>(top.of[i], how);
+    if constexpr (std::is_same_v<Wide, float>) {
+      if (divides(how, final)) EACH_ELEMENT top.of[i] = average(top.of[i], how);
+    }
     EACH_ELEMENT result.set(i, T::narrow(orders ? in_order<T>(top.of[i], how) : top.of[i]));
     return result.unit();
   }

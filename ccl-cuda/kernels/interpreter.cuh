@@ -31,6 +31,12 @@ struct Task {
   u32 first_tile;
 };
 
+// With Simple it is read from shared memory, or all that follows from it would be kept in registers.
+INLINE Arithmetic& arithmetic() {
+  __shared__ Arithmetic copy;
+  return copy;
+}
+
 template <bool LL>
 struct Kernel {
   const Interpreted& p;
@@ -197,7 +203,7 @@ struct Kernel {
       } else {
 #pragma unroll 1
         for (; offset < task.bytes; offset += warps << tile_shift) {
-          move_tile(p.arithmetic, task.move, refs(), offset, min(1u << tile_shift, task.bytes - offset));
+          move_tile(arithmetic(), task.move, refs(), offset, min(1u << tile_shift, task.bytes - offset));
         }
       }
       while (tile < task.first_tile + tiles) tile += warps;
@@ -233,6 +239,7 @@ INLINE void interpret(const Interpreted& p) {
   // The input is on its way into the cache while the queues' positions are read.
   u64 first = u64(blockIdx.x * blockDim.x + threadIdx.x) * LINE;
   if (first < p.prefetch_bytes) prefetch(p.buffers[INPUT] + first);
+  if (!LL && threadIdx.x == 0) arithmetic() = p.arithmetic;
   __syncthreads();
   Launch launch(p.call);
   bool ok = !launch.failed;

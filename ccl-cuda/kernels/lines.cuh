@@ -61,7 +61,7 @@ struct WordMover {
       if (!read(k, at, word)) return false;
       fold.words[k % LL_WIDTH] = how.op == PREMULSUM && refs[k].own ? premultiply(how, word) : word;
       raw = raw & (1 << k % LL_WIDTH) - 1 | u32(refs[k].raw) << k % LL_WIDTH;
-      if ((k + 1) % LL_WIDTH == 0 || k + 1 == move.sources) result = Fold::add(fold, how, k - k % LL_WIDTH, move.sources, raw, move.final);
+      if ((k + 1) % LL_WIDTH == 0 || k + 1 == move.sources) result = fold.add(how, k - k % LL_WIDTH, move.sources, raw, move.final);
     }
     return true;
   }

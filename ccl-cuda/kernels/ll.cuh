@@ -91,7 +91,7 @@ struct Kernel {
         result = with_common_type(how.data_type, [&](auto type) { return add_up<decltype(type)>(words, domain.ranks, scale_of(how), ~0u); });
       } else {
         EACH_RANK fold.words[k] = words[k];
-        result = Fold::add(fold, how, first, domain.ranks, ~0u, true);
+        result = fold.add(how, first, domain.ranks, ~0u, true);
       }
     }
     return true;

@@ -22,7 +22,7 @@ struct Reduction {
   bool stays_wide;
 };
 
-INLINE bool is_narrow_float(Type type) { return is_float(type) && type != F32 && type != F64; }
+INLINE bool is_narrow_float(Type type) { return widens_to_float(type) && type != F32; }
 
 template <class T>
 using WordOf = std::conditional_t<sizeof(typename T::Bits) == 8, u64, u32>;
@@ -129,12 +129,13 @@ class Reducer {
         }
       }
     }
+    if constexpr (OP == MAX || (OP == AVG && BITS < 64)) {
 #pragma unroll
-    for (u32 k = 0; k < RESULTS; k++) {
-      if (OP == AVG && (BITS == 64 || !divides(how, reduction.final) || k * reduction.width >= TILE_SLOTS)) break;
-      // The product with a reciprocal of twice the precision rounds as the quotient does.
+      for (u32 k = 0; k < RESULTS; k++) {
+        if (OP == AVG && (!divides(how, reduction.final) || k * reduction.width >= TILE_SLOTS)) break;
 #pragma unroll
-      for (Wide& term : terms[k]) term = OP == AVG ? Wide(term * __longlong_as_double(how.scalar)) : OP == MAX ? in_order<T>(term, how) : term;
+        for (Wide& term : terms[k]) term = OP == MAX ? in_order<T>(term, how) : Wide(average(term, how));
+      }
     }
 #pragma unroll
     for (u32 k = 0; k < RESULTS; k++) {
@@ -148,7 +149,7 @@ class Reducer {
   INLINE void reduce_first_words(Slots& slots) const {
     Word words[TILE_SLOTS], results[RESULTS] = {}, wide[WIDE_VECTORS] = {};
 #pragma unroll
-    for (u32 k = 0; k < TILE_SLOTS; k++) words[k] = Word(u64(slots[k].y) << 32 | slots[k].x);
+    for (u32 k = 0; k < TILE_SLOTS; k++) words[k] = Word(as_word(slots[k]));
 #pragma unroll
     for (u32 first = 0; first < 8 * sizeof(Word) / BITS; first += LANES) reduce_elements(words, first, results, wide);
 #pragma unroll
@@ -172,19 +173,6 @@ class Reducer {
   }
 };
 
-// Long divisions are out of line, so that the reductions have the registers to themselves.
-OUTLINED uint4 divide_vector(Arithmetic how, uint4 unit) {
-  using Unit = uint4;
-  return with_any_type(how.data_type, [&](auto type) {
-    using T = decltype(type);
-    Elements<T, Unit> quotients;
-    if constexpr (!std::is_same_v<typename T::Wide, float>) {
-      EACH_ELEMENT quotients.set(i, T::narrow(average<T>(T::widen(Elements<T, Unit>(unit).get(i)), how)));
-    }
-    return quotients.unit();
-  });
-}
-
 INLINE void reduce_slots(const Arithmetic& how, Reduction reduction, Slots& slots) {
   with_any_type(reduction.type, [&](auto type) {
     using T = decltype(type);
@@ -198,10 +186,10 @@ INLINE void reduce_slots(const Arithmetic& how, Reduction reduction, Slots& slot
 
 // Ends an average of integers or of f64, whose sums `reduce_slots` has left in `rows` slots.
 INLINE void divide_slots(const Arithmetic& how, u32 rows, Slots& slots) {
-  if (is_float(how.data_type) && how.data_type != F64) return;
+  if (widens_to_float(how.data_type)) return;
 #pragma unroll
   for (u32 k = 0; k < TILE_SLOTS / 2; k++) {
-    if (k < rows) slots[k] = divide_vector(how, slots[k]);
+    if (k < rows) slots[k] = average(how, slots[k]);
   }
 }
 
