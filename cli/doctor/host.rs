@@ -14,7 +14,7 @@ use crate::hardware::{self, Gpu, Interface, Port};
 /// Enough for a few communicators that each talk to a hundred peers.
 const ENOUGH_FILES: u64 = 1024;
 const ENOUGH_LOCKED_BYTES: u64 = 1 << 30;
-const OLDEST_GPU: (u32, u32) = (7, 0);
+const OLDEST_GPU: (u32, u32) = (6, 0);
 
 /// What this host has, and what is wrong with it.
 pub struct Host {
@@ -66,7 +66,7 @@ impl Host {
             if gpu.capability >= OLDEST_GPU {
                 return Finding::ok("GPUs", gpu);
             }
-            let fix = "hide it with CUDA_VISIBLE_DEVICES; ccl needs sm_70 or later";
+            let fix = "hide it with CUDA_VISIBLE_DEVICES; ccl needs sm_60 or later";
             Level::Failure.finding("GPUs", format_args!("{gpu} is too old"), fix)
         }));
     }

@@ -17,7 +17,18 @@ fn tests() -> Result<Command> {
 }
 
 pub fn test() -> Result<Outcome> {
-    let (mps, mut tests) = (Mps::start()?, tests()?);
+    test_on_gpu(tests()?)
+}
+
+/// A newer GPU's driver compiles the PTX that the build has beside Pascal's code.
+pub fn test_as_pascal() -> Result<Outcome> {
+    let mut tests = tests()?;
+    tests.env("CCL_CUDA_ARCHS", "61");
+    test_on_gpu(tests)
+}
+
+fn test_on_gpu(mut tests: Command) -> Result<Outcome> {
+    let mps = Mps::start()?;
     tests.args(["--skip", "emulated_only::"]);
     cargo::count_tests(mps.serve(&mut tests))
 }

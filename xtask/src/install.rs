@@ -121,7 +121,7 @@ pub fn nvcc() -> Result<PathBuf> {
     {
         return Ok(nvcc);
     }
-    // 12.9 still builds for sm_70, but its PyPI wheels lack nvcc.
+    // 12.9 still builds for sm_60 and sm_70, but its PyPI wheels lack nvcc.
     if conda_client().is_some() {
         return Ok(conda("ccl/cuda-12.9", &["cuda-nvcc-impl=12.9"])?.join("bin/nvcc"));
     }

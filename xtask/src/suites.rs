@@ -23,6 +23,9 @@ pub const SUITES: &[Suite] = &[
     Suite::new("c", "libnccl.so.2 from C, on host memory", c_interface::on_host),
     Suite::new("emulated", "the GPU tests, on an emulated GPU", crate::gpu::test_emulated),
     Suite::new("gpu", "the GPU tests, on a real GPU", crate::gpu::test).needs_gpu(),
+    Suite::new("gpu-pascal", "the same, from the code for Pascal", crate::gpu::test_as_pascal)
+        .needs_gpu()
+        .optional(),
     Suite::new(
         "c-emulated",
         "libnccl.so.2 from C, on an emulated GPU",

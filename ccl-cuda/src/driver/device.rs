@@ -210,9 +210,9 @@ fn supported_gpu(ordinal: i32) -> Result<i32> {
     // SAFETY: the driver only stores the handle.
     unsafe { (cuda().cuDeviceGet)(&mut gpu, ordinal) }.or("find the GPU")?;
     match attribute(gpu, CAPABILITY_MAJOR) {
-        Some(..7) => {
-            let problem = format_args!("GPU {ordinal} has a compute capability below 7.0");
-            Err(Error::new(ErrorKind::Unavailable, problem, "use a V100 or a newer GPU"))
+        Some(..6) => {
+            let problem = format_args!("GPU {ordinal} has a compute capability below 6.0");
+            Err(Error::new(ErrorKind::Unavailable, problem, "use a Pascal or a newer GPU"))
         }
         _ => Ok(gpu),
     }
