@@ -37,7 +37,7 @@ INLINE bool grid_barrier(const Launch& launch, u32 number) {
   __syncthreads();
   if (threadIdx.x == 0) {
     fence();
-    if (increment_wrapping(&state->barrier_blocks, gridDim.x - 1) == gridDim.x - 1) store_release(&state->barrier_passed, number);
+    if (increment_wrapping(&state->barrier_blocks, gridDim.x - 1) == gridDim.x - 1) fence(), store_release(&state->barrier_passed, number);
     ok = await(state, launch.signature(), [&] { return load_acquire(&state->barrier_passed) == number ? NOBODY : state->rank; });
   }
   return !__syncthreads_or(!ok);

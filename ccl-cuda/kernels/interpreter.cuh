@@ -203,7 +203,7 @@ struct Kernel {
       } else {
 #pragma unroll 1
         for (; offset < task.bytes; offset += warps << tile_shift) {
-          move_tile(arithmetic(), task.move, refs(), offset, min(1u << tile_shift, task.bytes - offset));
+          move_tile<MAX_SOURCES>(arithmetic(), task.move, refs(), offset, min(1u << tile_shift, task.bytes - offset));
         }
       }
       while (tile < task.first_tile + tiles) tile += warps;

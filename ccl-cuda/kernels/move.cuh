@@ -52,9 +52,11 @@ INLINE u32 load_sources(const Arithmetic& how, const BufferRef* sources, u32 cou
 
 // More sources than slots are reduced a slotful at a time. Those results are subtrees, which the
 // same code then joins in pairs.
+template <u32 MOST_SOURCES>
 INLINE void reduce_tile(const Arithmetic& how, const Move& move, const BufferRef* refs, Tile tile) {
-  constexpr u32 LEVELS = 4;
-  static_assert(MAX_SOURCES <= TILE_SLOTS << LEVELS);
+  // Kernels stay within the driver's default stack of 1 KiB, since growing it waits for the device.
+  constexpr u32 LEVELS = MOST_SOURCES <= 7 * TILE_SLOTS ? 2 : 4;
+  static_assert(MOST_SOURCES <= ((2 << LEVELS) - 1) * TILE_SLOTS);
   Slots slots;
   uint4 subtrees[LEVELS][WIDE_VECTORS];
   auto is_wide = [&] { return move.sources > TILE_SLOTS && is_narrow_float(how.data_type); };
@@ -90,8 +92,8 @@ INLINE void reduce_tile(const Arithmetic& how, const Move& move, const BufferRef
 }
 
 // A destination may equal a source.
-template <u32 COPY_ROWS = TILE_ROWS>
+template <u32 MOST_SOURCES, u32 COPY_ROWS = TILE_ROWS>
 INLINE void move_tile(const Arithmetic& how, const Move& move, const BufferRef* refs, u64 offset, u32 bytes) {
   if (move.copies) copy_tile<COPY_ROWS>(move, refs, offset, bytes);
-  else reduce_tile(how, move, refs, {offset, bytes});
+  else reduce_tile<MOST_SOURCES>(how, move, refs, {offset, bytes});
 }

@@ -213,7 +213,7 @@ struct Pipeline {
         continue;
       }
       u32 task = tile / listed.task_tiles, offset = (tile - task * listed.task_tiles) * listed.tile_bytes, bytes = listed.bytes[task];
-      if (offset < bytes) move_tile<LONG_COPY>(listed.how, listed.move, listed.refs + 2 * task, offset, min(listed.tile_bytes, bytes - offset));
+      if (offset < bytes) move_tile<FUSED_RANKS, LONG_COPY>(listed.how, listed.move, listed.refs + 2 * task, offset, min(listed.tile_bytes, bytes - offset));
       tile += team.warps();
     }
   }

@@ -57,7 +57,8 @@ OUTLINED bool should_keep_waiting(State* state, u64 polls, u32 peer, Signature m
 
   Status* status = state->status;
   if (polls == POLLS_PER_HOST_CHECK) report_earlier_launches(state);
-  store_relaxed_64(&status->waiting_blocks, gridDim.x);
+  // Registers limit a multiprocessor to about this many threads of these kernels.
+  store_relaxed_64(&status->waiting_blocks, (gridDim.x * blockDim.x + MAX_THREADS - 1) / MAX_THREADS);
   u32 limit = load_relaxed(&status->timeout_ticks);
   Fault fault = limit && now - wait.since > limit ? TIMED_OUT : NO_FAULT;
   // What a peer wrote before it left may have arrived since the last poll, so look twice.

@@ -76,7 +76,7 @@ fn every_collective_is_right_from_device_memory() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_link_has_several_sends_in_flight_and_is_closed_with_its_communicator() {
-    GpuJob::on_hosts(&[1, 1]).over_plugin("").run(|parent| {
+    GpuJob::on_hosts(&[1, 1]).over_plugin("slow-sends").run(|parent| {
         parent.barrier();
         let rank = parent.with(|_| {});
         let before = count("memory_handles");

@@ -9,6 +9,7 @@
  *   fake-gpu      Takes GPU memory, which must really be host memory.
  *   dma-buf       Has regMrDmaBuf.
  *   eager         Accepts a message of any length before its receive is posted.
+ *   slow-sends    A send takes a tenth of a second, unless another is posted behind it.
  *   force-flush   Sets forceFlush. In host memory, a message is wrong until it has been flushed.
  *   no-gpu-mr     regMr refuses GPU memory.
  *   no-dma-buf-mr regMrDmaBuf refuses everything.
@@ -26,6 +27,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/times.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -76,7 +78,7 @@ typedef void logger(int, unsigned long, const char *, int, const char *, ...);
 static logger *warn;
 extern struct table { const char *name; void *functions[21]; } table;
 
-static int uses_cuda, memory_kinds = HOST, forces_flush, is_always_eager;
+static int uses_cuda, memory_kinds = HOST, forces_flush, is_always_eager, has_slow_sends;
 static size_t max_bytes = 100000;
 
 static int has_option(const char *word) {
@@ -187,7 +189,7 @@ struct properties {
 
 struct handle { int attempts; socklen_t len; struct sockaddr_un name; };
 struct memory { struct connection *connection; char *data; size_t len; int kind; struct copier *copier; };
-struct request { struct connection *connection; struct memory *memory; char *data; size_t len, moved; int is_flush; };
+struct request { struct connection *connection; struct memory *memory; char *data; size_t len, moved; int is_flush; clock_t posted_at; };
 struct connection {
     int socket, sends, calls;
     _Atomic int memories;
@@ -294,6 +296,8 @@ static void check_range(struct connection *connection, struct memory *memory, ch
 
 /* Requests. */
 
+static clock_t ticks(void) { return times(&(struct tms){0}); }
+
 static int post(struct connection *connection, char *data, size_t len, struct memory *memory,
                 struct request **request) {
     check_range(connection, memory, data, len);
@@ -301,7 +305,7 @@ static int post(struct connection *connection, char *data, size_t len, struct me
     if (++connection->calls % 5 == 0 || connection->posted == connection->finished + DEPTH)
         return 0;
     *request = &connection->requests[connection->posted++ % DEPTH];
-    **request = (struct request){connection, memory, data, len};
+    **request = (struct request){connection, memory, data, len, .posted_at = ticks()};
     return 1;
 }
 
@@ -395,6 +399,8 @@ static int test(struct request *request, int *done, int *len) {
         return 0;
     }
     if (request != &connection->requests[connection->finished % DEPTH]) return 0;
+    int is_lone_send = connection->sends && connection->posted == connection->finished + 1;
+    if (has_slow_sends && is_lone_send && ticks() - request->posted_at < sysconf(_SC_CLK_TCK) / 10) return 0;
     int status = (connection->sends ? send_packets : receive_packets)(request, done);
     if (*done) *len = request->len, request->connection = NULL, connection->finished++;
     return status;
@@ -417,7 +423,7 @@ static int init(logger *log) {
     uses_cuda = has_option("cuda"), forces_flush = VERSION >= 9 && has_option("force-flush");
     if (uses_cuda && !load_cuda()) FAIL(CUDA_ERROR, "cannot load libcuda.so.1");
     if (uses_cuda || has_option("fake-gpu")) memory_kinds |= GPU;
-    is_always_eager = has_option("eager");
+    is_always_eager = has_option("eager"), has_slow_sends = has_option("slow-sends");
     if (has_option("dma-buf")) memory_kinds |= DMA_BUF;
     if (uses_cuda || VERSION == 8) max_bytes = 1 << 30;
     table = (struct table){"Mock", {init, count_devices, describe, start_listening, dial, answer,

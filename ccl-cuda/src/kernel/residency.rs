@@ -63,7 +63,7 @@ impl Residency {
         self.status.upgrade().is_some_and(|it| it.has_graphs()) && self.occupancy().lacks_room
     }
 
-    /// Counts a multiprocessor for each block, since a block may fill one.
+    /// Counts a multiprocessor for each full block.
     pub fn occupancy(&self) -> Occupancy {
         let waiting = |status: &Weak<Status>| status.upgrade().map_or(0, |it| it.waiting_blocks());
         let mut all = residents().clone();

@@ -180,7 +180,9 @@ impl Order {
         // SAFETY: passed on from the caller.
         unsafe {
             self.chain.insert(chain).begin_captured(stream, capture)?;
-            self.in_context.as_ref().map_or(Ok(()), |it| it.lock().begin_captured(stream, capture))
+            let Some(in_context) = &self.in_context else { return Ok(()) };
+            // The first chain may have added the node that the second would.
+            Capture::of(stream)?.map_or(Ok(()), |it| in_context.lock().begin_captured(stream, &it))
         }
     }
 

@@ -21,7 +21,9 @@ fn on_one_gpu_under_mps(machine: Machine) -> Machine {
 
 fn communicators(parent: &Rank) -> Vec<(Rank, Batch)> {
     let with_call = |seed| {
-        let batch = Batch::new(&[parent.all_reduce(seed as u64, 256)], parent.rank, Kind::Plain);
+        // Its block has all threads, so it fills a multiprocessor.
+        let case = parent.all_reduce(seed as u64, 4 << 10);
+        let batch = Batch::new(&[case], parent.rank, Kind::Plain);
         (parent.with(|_| {}), batch)
     };
     (0..COMMUNICATORS).map(with_call).collect()

@@ -202,7 +202,7 @@ structs! {
         ended: u64,
         /// What `ended` was at the fault.
         succeeded: u64,
-        /// A launch that waits long keeps writing its blocks here, and the host clears them.
+        /// A launch that waits long keeps writing here how many full blocks it amounts to, and the host clears that.
         waiting_blocks: u64,
         peer: u64,
     }
