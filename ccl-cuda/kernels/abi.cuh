@@ -12,6 +12,7 @@ constexpr u32 MAX_THREADS = 512;
 constexpr u32 MAX_BLOCKS = 64;
 constexpr u32 SIMPLE_TEAMS = 2;
 constexpr u32 FUSED_RANKS = 72;
+constexpr u32 LL_WIDTH = 8;
 constexpr u32 INLINE_ENDS_BYTES = 64;
 constexpr u32 GROUP_CALLS = 64;
 constexpr u32 GROUP_PROGRAM_BYTES = 3584;
@@ -206,6 +207,17 @@ struct Fused {
   Work work;
   Chunking chunking;
   Program<INLINE_ENDS_BYTES> ends;
+};
+
+struct Span {
+  char* data;
+  u64 bytes;
+};
+
+struct Ll {
+  Fused fused;
+  Span send[LL_WIDTH];
+  Span receive[LL_WIDTH];
 };
 
 enum Access : u8 { PRIVATE, READABLE, WRITABLE };

@@ -135,9 +135,6 @@ INLINE bool only_adds(const Arithmetic& how, bool final) {
   return COMMON >> how.data_type & 1 && (how.op == SUM || (how.op == AVG && !divides(how, final)));
 }
 
-// The most words that a thread of an LL kernel adds up in registers.
-constexpr u32 LL_WIDTH = 8;
-
 // The sum of the first `count` units, in registers alone. Those with a bit in `raw` are scaled.
 template <class T, class Unit, u32 WIDTH>
 INLINE Unit add_up(const Unit (&units)[WIDTH], u32 count, float scale, u32 raw) {

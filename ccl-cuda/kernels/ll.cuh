@@ -31,7 +31,7 @@ struct Kernel {
     bool ok = true;
 #pragma unroll 1
     for (u32 number = threadIdx.x / WARP * gridDim.x + blockIdx.x; number < chunks; number += (blockDim.x / WARP - 1) * gridDim.x) {
-      auto chunk = calls.chunk(number);
+      auto chunk = calls.template chunk<u32>(number);
       u32 within = threadIdx.x % WARP * WORD;
       ok = ok && visit(chunk, chunk.number * LL_ROW_BYTES + within, number * LL_ROW_BYTES + within);
     }
@@ -43,7 +43,11 @@ struct Kernel {
     return domain.ll + owner * domain.rank_stride + (slot * domain.ll_slot_bytes + 2 * place);
   }
 
-  INLINE bool is_peer(u32 rank) const { return rank < domain.ranks && rank != domain.rank; }
+  // A bit for each of the next WIDTH ranks from `first` on that is a peer, and is `selected`.
+  INLINE u32 peers(u32 first, u8 selected) const {
+    auto bit = [&](u32 rank) { return rank - first < WIDTH ? 1u << rank - first : 0; };
+    return (selected == EVERY_RANK ? (1u << min(domain.ranks - first, WIDTH)) - 1 : bit(selected)) & ~bit(domain.rank);
+  }
 
   // Polls the lines of the ranks that have a bit in `senders`, counted from `first`.
   INLINE bool gather(u32 shot, u32 first, u32 senders, u32 place, Line (&lines)[WIDTH]) const {
@@ -60,7 +64,7 @@ struct Kernel {
       EACH_SET {
         u64 words[WIDTH];
         u32 sent = 0;
-        EACH_RANK if (rank < domain.ranks && covers(chunk.send(rank), at)) words[k] = load_word(chunk.send(rank), at), sent |= 1 << k;
+        EACH_RANK if ((!MANY || rank < domain.ranks) && covers(chunk.send(rank), at)) words[k] = load_word(chunk.send(rank), at), sent |= 1 << k;
         if (launch.failed) return false;
         if (work.arithmetic.op == PREMULSUM) EACH_RANK if (sent >> k & 1) words[k] = premultiply(work.arithmetic, words[k]);
         EACH_RANK if (sent >> k & 1) {
@@ -78,10 +82,8 @@ struct Kernel {
     Fold fold;
     result = 0;
     EACH_SET {
-      u32 senders = 0;
-      EACH_RANK senders |= u32(is_peer(rank) && selects(work.routing.contributor, rank)) << k;
       Line lines[WIDTH] = {};
-      if (!gather(0, first, senders, place, lines)) return false;
+      if (!gather(0, first, peers(first, work.routing.contributor), place, lines)) return false;
       u64 words[WIDTH];
       EACH_RANK words[k] = rank == domain.rank ? own : lines[k].payload();
       if (work.routing.contributor != EVERY_RANK) {
@@ -106,10 +108,9 @@ struct Kernel {
       u64 own = contributes ? load_word(input, at) : 0, result;
       if (work.arithmetic.op == PREMULSUM) own = premultiply(work.arithmetic, own);
       if (!combine(work, own, place, result)) return false;
-      if (work.routing.receiver != NO_RANK) {
-        EACH_SET EACH_RANK {
-          if (is_peer(rank) && selects(work.routing.receiver, rank)) Line::of(result, flag).write(inbox(rank, 1, domain.rank, place));
-        }
+      EACH_SET {
+        u32 receivers = peers(first, work.routing.receiver);
+        EACH_RANK if (receivers >> k & 1) Line::of(result, flag).write(inbox(rank, 1, domain.rank, place));
       }
       if (output.bytes) store_word(output, at, result);
       return true;
@@ -121,8 +122,8 @@ struct Kernel {
       Pattern pattern = chunk.work.routing.pattern;
       if (pattern == ONE_SHOT) return true;
       EACH_SET {
-        u32 senders = 0;
-        EACH_RANK senders |= u32(is_peer(rank) && covers(chunk.receive(rank), at)) << k;
+        u32 senders = peers(first, EVERY_RANK);
+        EACH_RANK if (senders >> k & 1 && !covers(chunk.receive(rank), at)) senders ^= 1 << k;
         Line lines[WIDTH] = {};
         if (!gather(pattern == TWO_SHOTS, first, senders, place, lines)) return false;
         EACH_RANK if (senders >> k & 1) store_word(chunk.receive(rank), at, lines[k].payload());
@@ -135,27 +136,26 @@ struct Kernel {
   INLINE bool receive(Pattern pattern) const { return (pattern < ONE_SHOT || reduce()) && (pattern == ONE_SHOT || collect()); }
 };
 
-template <u32 WIDTH, bool GENERAL>
-INLINE void run(const Fused& p, const Launch& launch) {
-  OneCall<GENERAL> call{p};
-  Kernel<WIDTH, GENERAL, OneCall<GENERAL>> kernel{p.domain, call, p.chunking.chunks, launch, launch.flag()};
+template <u32 WIDTH, bool MANY, class Call>
+INLINE void run(const Fused& p, const Call& call, const Launch& launch) {
+  Kernel<WIDTH, MANY, Call> kernel{p.domain, call, p.chunking.chunks, launch, launch.flag()};
   if (kernel.send() && !launch.failed) kernel.receive(p.chunking.pattern);
 }
 
 }  // namespace ll
 
-ENTRY(ccl_ll, Fused, MAX_THREADS) {
-  Launch launch(p.call);
+ENTRY(ccl_ll, Ll, MAX_THREADS) {
+  Launch launch(p.fused.call);
   // The last warp only does the handshake, so that it delays no data.
   if (Launch::in_last_warp()) {
     launch.send_handshake();
     launch.check_handshakes();
-  } else if (p.ends.length || p.domain.ranks > LL_WIDTH) {
-    ll::run<LL_WIDTH, true>(p, launch);
-  } else if (p.domain.ranks > 2) {
-    ll::run<LL_WIDTH, false>(p, launch);
+  } else if (p.fused.domain.ranks <= 2) {
+    ll::run<2, false>(p.fused, TabledCall{p}, launch);
+  } else if (p.fused.domain.ranks <= LL_WIDTH) {
+    ll::run<LL_WIDTH, false>(p.fused, TabledCall{p}, launch);
   } else {
-    ll::run<2, false>(p, launch);
+    ll::run<LL_WIDTH, true>(p.fused, OneCall{p.fused}, launch);
   }
   launch.finish();
 }

@@ -136,7 +136,7 @@ struct Pipeline {
       if (is_first_lane) tasks.tiles = 0;
       return;
     }
-    auto chunk = calls.chunk(number);
+    auto chunk = calls.template chunk<u64>(number);
     const Work& work = chunk.work;
     u64 at = u64(chunk.number) * chunking.chunk_bytes;
     Move move{1, 1, phase != SEND || work.arithmetic.op != PREMULSUM, true};
@@ -265,7 +265,7 @@ INLINE void prefetch_input(const Simple& s) {
   u32 warps = MAX_THREADS / WARP - 2, spans = p.work.routing.divided_sides >> INPUT & 1 ? p.domain.ranks : 1;
   if (threadIdx.x / WARP - 1 >= warps) return;
   for (u32 peer = threadIdx.x / WARP - 1; peer < spans; peer += warps) {
-    Span span = OneCall<true>{p}.chunk(0).send(peer);
+    Span span = OneCall{p}.chunk<u64>(0).send(peer);
     u32 bytes = remaining(span.bytes, start, min(chunk_bytes, BLOCK_BYTES / p.domain.ranks));
     for (u32 at = threadIdx.x % WARP * LINE; at < bytes; at += WARP * LINE) prefetch(span.data + start + at);
   }
@@ -298,7 +298,7 @@ ENTRY(ccl_simple, Simple, MAX_THREADS) {
   launch.send_handshake(&p.offers);
   if (!launch.failed) prefetch_input(p);
   bool ok = negotiate_access(p, launch, negotiated, chunking);
-  OneCall<true> call{p.fused};
+  OneCall call{p.fused};
   auto check = [&] { return p.offers.access != PRIVATE || launch.check_handshakes(); };
   ok = epochs.pipeline(p.fused.domain, call, chunking, negotiated, launch).run(ok, check);
   if (ok && negotiated.access != PRIVATE && blockIdx.x == 0 && threadIdx.x == WARP) {

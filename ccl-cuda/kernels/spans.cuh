@@ -5,8 +5,8 @@
 
 INLINE bool selects(u8 ranks, u32 rank) { return ranks == EVERY_RANK || ranks == rank; }
 
-// One chunk of all spans of a call. Only an UNEVEN call may have `ends`.
-template <bool UNEVEN>
+// One chunk of all spans of a call. Only an uneven call has `ends`. Offsets fit in Size.
+template <class Size>
 struct Chunk {
   const Work& work;
   const u64* ends;
@@ -21,20 +21,40 @@ struct Chunk {
  private:
   INLINE Span span(char* buffer, u8 ranks, Location side, u32 rank) const {
     bool is_divided = work.routing.divided_sides >> side & 1;
-    u64 start = is_divided ? rank * work.longest : 0, bytes = start < work.end ? min(work.longest, work.end - start) : 0;
-    if (UNEVEN && ends && is_divided) start = rank ? ends[rank - 1] : 0, bytes = ends[rank] - start;
-    return {buffer + start, buffer && selects(ranks, rank) ? bytes : 0};
+    Size longest = Size(work.longest), end = buffer ? Size(work.end) : 0;
+    Size start = rank * (is_divided ? longest : 0), bytes = min(longest, end - min(start, end));
+    if (ends && is_divided && buffer) start = rank ? Size(ends[rank - 1]) : 0, bytes = Size(ends[rank]) - start;
+    return {buffer + start, selects(ranks, rank) ? bytes : 0};
   }
 };
 
 // The chunks of a launch with one call.
-template <bool UNEVEN>
 struct OneCall {
   const Fused& p;
 
-  INLINE Chunk<UNEVEN> chunk(u32 number) const {
+  template <class Size>
+  INLINE Chunk<Size> chunk(u32 number) const {
     const char* ends = p.ends.uploaded ? p.ends.uploaded : p.ends.bytes;
     return {p.work, p.ends.length ? reinterpret_cast<const u64*>(ends) : nullptr, number};
+  }
+};
+
+// The same where the host has worked the spans out, which halves an LL thread's instructions.
+struct TabledCall {
+  const Ll& p;
+
+  struct TabledChunk {
+    const Ll& p;
+    const Work& work;
+    u32 number;
+
+    INLINE Span send(u32 rank) const { return p.send[rank]; }
+    INLINE Span receive(u32 rank) const { return p.receive[rank]; }
+  };
+
+  template <class Size>
+  INLINE TabledChunk chunk(u32 number) const {
+    return {p, p.fused.work, number};
   }
 };
 
@@ -45,7 +65,8 @@ struct CallList {
   u32 starts[GROUP_CALLS];
 
   // The whole warp must call this.
-  INLINE Chunk<false> chunk(u32 number) const {
+  template <class Size>
+  INLINE Chunk<Size> chunk(u32 number) const {
     u32 found = 0;
 #pragma unroll
     for (u32 first = 0; first < GROUP_CALLS; first += WARP) found += __popc(__ballot_sync(~0u, starts[first + threadIdx.x % WARP] <= number));

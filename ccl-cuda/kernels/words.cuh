@@ -5,11 +5,6 @@
 
 constexpr u32 WORD = 8;
 
-struct Span {
-  char* data;
-  u64 bytes;
-};
-
 OUTLINED u64 load_bytes(const char* from, u32 bytes) {
   u64 word = 0;
 #pragma unroll

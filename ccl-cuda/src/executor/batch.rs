@@ -103,7 +103,7 @@ impl<R: Recorder> Batch<'_, R> {
             }
             if plan.protocol == Protocol::Ll {
                 arguments.call = self.begin(once(call), grid, None, 0)?;
-                return self.launch(&arguments, grid, &arguments.call.completion);
+                return self.launch(&fused::ll(call, arguments), grid, &arguments.call.completion);
             }
             let mut simple = fused::simple(arguments);
             if let Some(sharing) = self.executor.sharing() {

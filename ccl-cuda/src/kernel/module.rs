@@ -52,7 +52,7 @@ macro_rules! arguments {
 }
 
 arguments!(
-    0 => Fused, 1 => Simple, 2 => Interpreted, 3 => Messages, 4 => FewMessages, 5 => Upload,
+    0 => Ll, 1 => Simple, 2 => Interpreted, 3 => Messages, 4 => FewMessages, 5 => Upload,
     6 => InterpretedLl, 7 => Group, 8 => AwaitPeers, 9 => LlSchedule
 );
 

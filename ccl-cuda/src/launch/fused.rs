@@ -104,6 +104,17 @@ pub fn arguments(
     (fused, Grid::new(blocks, threads))
 }
 
+/// The LL kernel's arguments.
+#[inline]
+pub fn ll(call: &Call, fused: abi::Fused) -> abi::Ll {
+    let mut ll = abi::Ll { fused, ..Zeroable::zeroed() };
+    for peer in 0..usize::from(fused.domain.ranks).min(abi::LL_WIDTH) {
+        ll.send[peer] = span(call, &fused.work, Side::Input, peer);
+        ll.receive[peer] = span(call, &fused.work, Side::Output, peer);
+    }
+    ll
+}
+
 /// The Simple kernel's arguments, which offer nothing.
 #[inline]
 pub fn simple(fused: abi::Fused) -> abi::Simple {
@@ -115,23 +126,23 @@ pub fn simple(fused: abi::Fused) -> abi::Simple {
     abi::Simple { fused, direct, offers }
 }
 
-/// Where the span of `peer` starts in the buffer on `side`, unless it is empty. This mirrors
-/// kernels/spans.cuh.
-fn span_start(call: &Call, work: &abi::Work, side: Side, peer: usize) -> Option<u64> {
+/// The span of `peer` in the buffer on `side`. This mirrors kernels/spans.cuh.
+#[inline]
+fn span(call: &Call, work: &abi::Work, side: Side, peer: usize) -> abi::Span {
     let (buffer, ranks, bit) = match side {
         Side::Input => (work.input, work.routing.sends_to, 1),
         Side::Output => (work.output, work.routing.receives_from, 2),
     };
     let is_divided = work.routing.divided_sides & bit != 0;
-    let (start, is_empty) = if is_divided && call.collective.is_per_rank(side) {
-        let segment = call.counts.segment(side, peer);
-        ((segment.start * call.data_type.size()) as u64, segment.is_empty())
+    let (start, bytes) = if is_divided && matches!(call.counts, Counts::PerRank(_)) {
+        let (segment, size) = (call.counts.segment(side, peer), call.data_type.size());
+        ((segment.start * size) as u64, (segment.len() * size) as u64)
     } else {
         let start = if is_divided { peer as u64 * work.longest } else { 0 };
-        (start, start >= work.end || work.longest == 0)
+        (start, work.longest.min(work.end.saturating_sub(start)))
     };
-    let is_selected = ranks == EVERY_RANK || usize::from(ranks) == peer;
-    (buffer != 0 && is_selected && !is_empty).then_some(buffer + start)
+    let is_used = buffer != 0 && (ranks == EVERY_RANK || usize::from(ranks) == peer);
+    abi::Span { data: buffer + start, bytes: if is_used { bytes } else { 0 } }
 }
 
 /// Offers the peers as much of the buffers as they have mapped.
@@ -160,13 +171,13 @@ pub fn offer(
         let mut addresses = [0; abi::FUSED_RANKS];
         let bytes = call.len(side, rank, ranks) * call.data_type.size();
         let peers = (0..ranks).filter(|peer| *peer != rank).enumerate();
-        let span = |(index, peer)| Some((index, peer, span_start(call, work, side, peer)?));
-        let mut needed = peers.filter_map(span).peekable();
+        let spans = peers.map(|(index, peer)| (index, peer, span(call, work, side, peer)));
+        let mut needed = spans.filter(|(.., span)| span.bytes > 0).peekable();
         if needed.peek().is_some() {
             let writes = (side == Side::Output).then_some(peer_writes);
             let buffer = sharing.find(start, bytes, Usage { writes, is_captured })?;
             for (index, peer, span) in needed {
-                addresses[peer] = buffer.translate(index, span)?;
+                addresses[peer] = buffer.translate(index, span.data)?;
             }
         }
         Some(addresses)

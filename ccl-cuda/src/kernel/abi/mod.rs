@@ -48,6 +48,8 @@ constants! {
     /// In a [`Routing`], these stand in for a rank.
     EVERY_RANK: u8 = 255;
     NO_RANK: u8 = 254;
+    /// The ranks that a thread of an LL kernel serves at a time.
+    LL_WIDTH: usize = 8;
     /// Room for the ends of eight uneven segments. More are uploaded.
     INLINE_ENDS_BYTES: usize = 64;
     /// The most collectives in a launch.
@@ -372,7 +374,7 @@ structs! {
         unused: u32,
     }
 
-    /// The arguments of the LL kernel.
+    /// What both kernels for one call have.
     Fused {
         call: Collective,
         domain: Domain,
@@ -380,6 +382,20 @@ structs! {
         chunking: Chunking,
         /// Where each rank's span of the divided buffer ends, if they are uneven.
         ends: Program<INLINE_ENDS_BYTES>,
+    }
+
+    Span {
+        data: u64,
+        bytes: u64,
+    }
+
+    /// The arguments of the LL kernel.
+    Ll {
+        fused: Fused,
+        /// Unless there are more ranks: what this one contributes to each, and where each one's
+        /// contribution or result goes.
+        send: [Span; LL_WIDTH],
+        receive: [Span; LL_WIDTH],
     }
 
     /// A peer's own addresses for the spans that concern it.
