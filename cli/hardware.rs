@@ -1,6 +1,6 @@
 //! This host's network interfaces, verbs ports and GPUs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
@@ -59,6 +59,14 @@ impl Interface {
             Self { megabits: speed.and_then(|speed| speed.parse().ok()), name, addresses }
         };
         addresses.into_iter().map(interface).collect()
+    }
+
+    /// The names of the interfaces that are down, or have no address that is not link-local.
+    pub fn without_address() -> Vec<String> {
+        let usable = Self::all();
+        let names = getifaddrs().into_iter().flatten().map(|entry| entry.interface_name);
+        let names = names.filter(|name| usable.iter().all(|interface| interface.name != *name));
+        names.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     pub fn is_loopback(&self) -> bool {

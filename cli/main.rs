@@ -46,7 +46,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let result = match Command::parse() {
+    let command = Command::parse();
+    ccl::init_logger();
+    let result = match command {
         Command::Bench(args) => bench::run(&args),
         Command::Plan(args) => model::plan::run(&args),
         Command::Simulate(args) => model::simulate::run(&args),

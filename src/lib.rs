@@ -22,7 +22,7 @@
 
 // The modules are layers, and each imports only from those before it:
 //
-//     sys < settings < machine < bootstrap < transports < planning, shape < host, gpu
+//     sys < settings < logging, machine < bootstrap < transports < planning, shape < host, gpu
 //
 // Modules that share a layer do not import each other. `cargo xtask test layers` checks this.
 
@@ -30,6 +30,8 @@ mod bootstrap;
 #[cfg(feature = "gpu")]
 pub mod gpu;
 mod host;
+#[doc(hidden)]
+pub mod logging;
 pub mod machine;
 pub mod planning;
 mod settings;
@@ -43,6 +45,8 @@ pub use ccl_core::{
     bf16, f16,
 };
 pub use host::{Buffers, Communicator, HostBuffer, HostElement, Pending, Request};
+#[doc(inline)]
+pub use logging::init_logger;
 pub use settings::{CallFilter, IpFamily, NameFilter, Secret, Settings, Variable};
 
 /// Calls as plain values, for runtimes that manage their own buffers. See

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ccl::Settings;
 
-use crate::backend::Blocks;
+use crate::backend::Overrides;
 use crate::pointers::{In, SelfSized, Versioned};
 use crate::status::{Failure, Result};
 
@@ -70,10 +70,8 @@ impl Options {
         settings.min_ctas = settings.min_ctas.or(defined(config.min_ctas));
         settings.max_ctas = settings.max_ctas.or(defined(config.max_ctas));
         settings.network = settings.network.or(config.net_name.text());
-        let variables = &mut settings.transport_variables;
-        if let Some(class) = defined(config.traffic_class) {
-            variables.entry("NCCL_IB_TC".into()).or_insert(class.to_string());
-        }
+        settings.traffic_class = settings.traffic_class.or(defined(config.traffic_class));
+        let variables = &settings.transport_variables;
         let blocking = variables.get("NCCL_COMM_BLOCKING").map(|flag| flag.to_lowercase());
         let is_blocking = match blocking.as_deref() {
             None => config.blocking != 0,
@@ -120,7 +118,7 @@ impl Options {
         }
         let own = Self::from_nccl(config)?;
         let mut settings = self.settings.clone();
-        Blocks::of(&own.settings).apply(&mut settings);
+        Overrides::of(&own.settings).apply(&mut settings);
         Ok(Self { settings, ..own })
     }
 }

@@ -68,7 +68,7 @@ impl Failure {
             let text = format!("{call}: {}", self.text);
             // A caller that polls would fill the log.
             if std::mem::replace(&mut *lock(&LATEST), text.clone()) != text {
-                log::warn!(target: crate::logger::RETURNED, "{text}");
+                log::warn!(target: ccl::logging::RETURNED, "{text}");
             }
         }
         self.code

@@ -11,8 +11,7 @@ use ccl_core::Result;
 use ccl_core::transport::Region;
 
 use crate::NetPlugin;
-use crate::abi::{CUDA_MEMORY, Close, HOST_MEMORY, Handle, Object};
-use crate::plugin::DEFAULT_CONFIG;
+use crate::abi::{CUDA_MEMORY, Close, Config, HOST_MEMORY, Handle, Object};
 
 /// A `sendComm`, `recvComm` or `listenComm`.
 pub struct Comm {
@@ -34,7 +33,8 @@ impl Comm {
         device: c_int,
         handle: &mut Handle,
     ) -> Result<Option<Self>> {
-        let (mut config, [mut made, mut offload]) = (DEFAULT_CONFIG, [null_mut(); 2]);
+        let mut config = Config { traffic_class: plugin.traffic_class };
+        let [mut made, mut offload] = [null_mut(); 2];
         let (connect, context) = (plugin.table.connect, plugin.context);
         // SAFETY: see the top of the file.
         let status = unsafe {

@@ -15,7 +15,7 @@ use ccl_core::{Error, ErrorKind, Result};
 use crate::abi::{self, Config, Object, Properties, Status, Table};
 use crate::logger;
 
-pub(crate) const DEFAULT_CONFIG: Config = Config { traffic_class: -1 };
+const DEFAULT_CONFIG: Config = Config { traffic_class: -1 };
 const MAX_DEVICES: c_int = 256;
 
 /// A network plugin for NCCL. It is started once in a process, and never stopped.
@@ -28,6 +28,9 @@ pub struct NetPlugin {
     pub(crate) table: Table,
     /// What `init` returned, from version 11 on.
     pub(crate) context: Object,
+    pub(crate) traffic_class: c_int,
+    /// `init` as it was before the first call, which may change the table.
+    init: abi::Init,
 }
 
 // SAFETY: NCCL too calls a plugin from several threads, with one at a time on each connection.
@@ -35,6 +38,7 @@ unsafe impl Send for NetPlugin {}
 // SAFETY: as above.
 unsafe impl Sync for NetPlugin {}
 
+#[derive(Clone)]
 pub(crate) struct Device {
     pub index: c_int,
     pub name: String,
@@ -120,7 +124,7 @@ impl NetPlugin {
         let (mut context, mut count, mut devices) = (ptr::null_mut(), 0, Vec::new());
         logger::take_warnings();
         // SAFETY: see the top of the file. All zeros are valid properties.
-        let (table, name) = unsafe {
+        let (table, name, init) = unsafe {
             let (init, log) = (table.read().init, logger::logger());
             let status = match version {
                 ..10 => init.v8.map(|f| f(log)),
@@ -141,7 +145,7 @@ impl NetPlugin {
                     12.. => Device::read(&origin, &table, index, zeroed::<abi::Properties12>()),
                 }?);
             }
-            (table, text(table.name))
+            (table, text(table.name), init)
         };
         if devices.is_empty() {
             let problem = format_args!("has {count} devices, and none that the host can drive");
@@ -149,7 +153,33 @@ impl NetPlugin {
         }
         let count = devices.len();
         log::info!("NCCL plugin {origin} is {name}, in version {version}, with {count} devices");
-        Ok(Self { origin, name, devices, version, table, context })
+        let traffic_class = DEFAULT_CONFIG.traffic_class;
+        Ok(Self { origin, name, devices, version, table, context, traffic_class, init })
+    }
+
+    /// The same plugin, for connections of another traffic class. From version 11 on, that belongs
+    /// to a context, of which NCCL makes one for each communicator.
+    pub(crate) fn with_traffic_class(&'static self, traffic_class: c_int) -> Result<&'static Self> {
+        static MADE: Mutex<BTreeMap<(usize, c_int), &NetPlugin>> = Mutex::new(BTreeMap::new());
+        let mut made = MADE.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = (ptr::from_ref(self).addr(), traffic_class);
+        if let Some(plugin) = made.get(&key) {
+            return Ok(plugin);
+        }
+        let mut context = self.context;
+        if self.version >= 11 {
+            let (config, id) =
+                (Box::leak(Box::new(Config { traffic_class })), 2 + made.len() as u64);
+            // SAFETY: see the top of the file.
+            let status = unsafe {
+                self.init.v11.map(|f| f(&mut context, id, config, logger::logger(), profile))
+            };
+            self.check("init", status)?;
+        }
+        let (origin, name, devices) =
+            (self.origin.clone(), self.name.clone(), self.devices.clone());
+        let plugin = Self { origin, name, devices, context, traffic_class, ..*self };
+        Ok(made.entry(key).or_insert(Box::leak(Box::new(plugin))))
     }
 
     /// The error, if any, of a call to `function`. `None` means that the table lacks it.

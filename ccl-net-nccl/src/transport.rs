@@ -68,6 +68,8 @@ impl NetTransport {
 
     /// Makes the transport for one rank of one communicator.
     pub fn new(plugin: &'static NetPlugin, setup: &Setup) -> Result<Self> {
+        let class = setup.setting("CCL_TRAFFIC_CLASS").and_then(|class| class.parse().ok());
+        let plugin = class.map_or(Ok(plugin), |class| plugin.with_traffic_class(class))?;
         let devices = Devices::choose(plugin, setup);
         let room = |device: &Device| device.max_message.saturating_sub(HEADER_BYTES);
         let max_message = plugin.devices.iter().map(room).fold(MAX_MESSAGE, usize::min);

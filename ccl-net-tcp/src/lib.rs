@@ -10,6 +10,7 @@ mod outbox;
 mod route;
 mod socket;
 mod transport;
+mod watch;
 
 pub use address::Interface;
 pub use transport::TcpTransport;

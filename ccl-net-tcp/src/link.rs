@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 
 use ccl_core::transport::Arrival;
 use ccl_core::{Error, ErrorKind, Result, Signature};
-use ccl_socket::tcp::edge_triggered;
+use ccl_socket::tcp::{LinkKey, edge_triggered};
 use nix::sys::epoll::Epoll;
 
 use crate::frame::Header;
@@ -20,6 +20,7 @@ const IMMEDIATE_PAYLOAD: usize = 8 << 10;
 #[derive(Default)]
 pub(crate) struct Link {
     peer: usize,
+    channel: u8,
     /// `None` until the link is open.
     stream: Option<TcpStream>,
     inbox: Inbox,
@@ -35,13 +36,23 @@ pub(crate) struct Link {
     is_draining: bool,
     /// Whether this link is in the transport's backlog.
     pub is_listed: bool,
+    /// Whether the transport is watching it for a stall.
+    pub is_watched: bool,
 }
 
 impl Link {
-    pub fn new(peer: usize) -> Self {
+    pub fn new((peer, channel): LinkKey) -> Self {
         let mut link = Self::default();
-        (link.peer, link.is_transmitted) = (peer, true);
+        (link.peer, link.channel, link.is_transmitted) = (peer, channel, true);
         link
+    }
+
+    pub fn key(&self) -> LinkKey {
+        (self.peer, self.channel)
+    }
+
+    pub fn stream(&self) -> Option<&TcpStream> {
+        self.stream.as_ref()
     }
 
     pub fn open(&mut self, stream: TcpStream) {
@@ -57,6 +68,11 @@ impl Link {
     #[inline]
     pub fn waiting(&self) -> usize {
         if self.send_error.is_some() { 0 } else { self.outbox.waiting() }
+    }
+
+    /// Whether it is open, and has more for the kernel.
+    pub fn is_sending(&self) -> bool {
+        self.stream.is_some() && self.waiting() > 0
     }
 
     #[inline]

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, process, slice};
 
 use ccl_core::transport::{Arrival, Borrow, Identity, LinkCost, LinkId, Transport};
 use ccl_core::{Error, ErrorKind, Result, Signature};
 use ccl_socket::tcp::limits::MAX_ADDRESSES;
-use ccl_socket::tcp::{LinkError, LinkKey, LinkManager, edge_triggered};
+use ccl_socket::tcp::{LinkError, LinkKey, LinkManager, Ports, PortsExhausted, edge_triggered};
 use nix::libc::EMFILE;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -20,6 +20,7 @@ use crate::frame::MAX_PAYLOAD;
 use crate::link::Link;
 use crate::route::Route;
 use crate::socket;
+use crate::watch::{self, Watch};
 
 /// A shorter payload is copied next to its header, as `send` is faster than `sendmsg`.
 const BORROWED_PAYLOAD: usize = 4096;
@@ -37,6 +38,9 @@ pub struct TcpTransport {
     ids: HashMap<LinkKey, LinkId>,
     /// The links that may have messages waiting for the kernel.
     backlog: Vec<LinkId>,
+    watched: Vec<(LinkId, Watch)>,
+    /// When to look at the watched links, if there are any.
+    next_look: Option<Instant>,
     /// Holds every open link, `manager` and `wakeup`.
     sleep: Epoll,
     /// Signalled if `progress` advances after `arm`, when the caller may have made its last retry.
@@ -50,8 +54,15 @@ impl TcpTransport {
     /// Listens on the first 16 of `interfaces`, which are in order of preference, and on nothing
     /// else. One that cannot be used is left out, unless that leaves none.
     pub fn new(identity: &Identity, interfaces: &[Interface]) -> Result<Self> {
+        Self::on_ports(identity, interfaces, Ports::default())
+    }
+
+    /// [`new`](Self::new), with listeners on `ports` only.
+    #[doc(hidden)]
+    pub fn on_ports(identity: &Identity, interfaces: &[Interface], ports: Ports) -> Result<Self> {
         let manager = LinkManager::new(identity, "tcp");
         let mut manager = manager.map_err(|error| system_failure(identity, &error))?;
+        manager.set_ports(ports);
         let endpoints = listen(&mut manager, identity, interfaces)?;
         let new = || -> io::Result<Self> {
             let sleep = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
@@ -66,6 +77,8 @@ impl TcpTransport {
                 links: Vec::new(),
                 ids: HashMap::new(),
                 backlog: Vec::new(),
+                watched: Vec::new(),
+                next_look: None,
                 sleep,
                 wakeup,
                 is_armed: false,
@@ -103,7 +116,7 @@ impl TcpTransport {
 
     fn id(&mut self, link: LinkKey) -> LinkId {
         *self.ids.entry(link).or_insert_with(|| {
-            self.links.push(Link::new(link.0));
+            self.links.push(Link::new(link));
             self.links.len() - 1
         })
     }
@@ -119,19 +132,41 @@ impl TcpTransport {
                     self.sleep.add(&stream, edge_triggered(0))?;
                     socket::disable_pacing_within_host(&stream);
                     self.links[id].open(stream.into_inner());
+                    self.watch(id)?;
                 }
                 Err(LinkError::OutOfFiles(cause)) => {
                     self.links[id].fail(system_failure(&self.identity, &cause.into()));
                 }
-                Err(LinkError::Unreachable(tried)) => self.links[id].fail(Error::new(
-                    ErrorKind::PeerLost,
-                    format_args!("rank {peer} cannot be reached over TCP ({tried})"),
-                    "if it still runs, check firewalls, or set NCCL_SOCKET_IFNAME to an interface \
-                     that joins all hosts",
-                )),
+                Err(LinkError::Unreachable(tried)) => {
+                    self.links[id].fail(watch::unreachable(peer, &tried));
+                }
             }
         }
         Ok(any)
+    }
+
+    #[cold]
+    fn watch(&mut self, id: LinkId) -> io::Result<()> {
+        if !std::mem::replace(&mut self.links[id].is_watched, true) {
+            self.watched.push((id, Watch::new(self.links[id].key())));
+        }
+        let time = *self.next_look.get_or_insert_with(|| Instant::now() + watch::INTERVAL);
+        self.manager.set_alarm(Some(time))
+    }
+
+    /// Fails the links that have stalled for too long, and says whether there were any.
+    #[cold]
+    fn look_at_links(&mut self) -> io::Result<bool> {
+        let mut any = false;
+        self.watched.retain_mut(|(id, watch)| {
+            let link = &mut self.links[*id];
+            let outcome = watch.look(link.stream(), &self.manager);
+            link.is_watched = outcome == Ok(true) || outcome.is_ok() && link.is_sending();
+            any |= outcome.map_err(|error| link.fail(error)).is_err();
+            link.is_watched
+        });
+        self.next_look = self.watched.first().map(|_| Instant::now() + watch::INTERVAL);
+        self.manager.set_alarm(self.next_look).map(|()| any)
     }
 
     #[inline]
@@ -141,6 +176,9 @@ impl TcpTransport {
             self.polls_until_accept = ACCEPT_INTERVAL;
             self.manager.poll()?;
             moved = self.adopt_links()?;
+            if self.next_look.is_some_and(|time| time <= Instant::now()) {
+                moved |= self.look_at_links()?;
+            }
         }
         self.polls_until_accept -= 1;
         self.backlog.retain(|&id| {
@@ -188,10 +226,9 @@ unsafe impl Transport for TcpTransport {
                 .with_peer(peer)
         })?;
         let started = self.manager.connect((peer, channel), &route.candidates(channel));
-        started
-            .and_then(|()| self.adopt_links())
-            .map_err(|e| system_failure(&self.identity, &e))?;
-        Ok(self.id((peer, channel)))
+        let id = self.id((peer, channel));
+        let started = started.and_then(|()| self.adopt_links()).and_then(|_| self.watch(id));
+        started.map(|()| id).map_err(|error| system_failure(&self.identity, &error))
     }
 
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<Option<NonNull<u8>>> {
@@ -219,6 +256,9 @@ unsafe impl Transport for TcpTransport {
         link.send(signature, len, borrowed)?;
         if link.waiting() > 0 && !std::mem::replace(&mut link.is_listed, true) {
             self.backlog.push(id);
+        }
+        if !link.is_watched {
+            self.watch(id).map_err(|error| system_failure(&self.identity, &error))?;
         }
         Ok(())
     }
@@ -275,6 +315,9 @@ fn listen(
             Ok(address) => endpoints.push(Endpoint::new(interface, address.port(), device)),
             Err(error) if error.raw_os_error() == Some(EMFILE) => {
                 return Err(out_of_files(identity));
+            }
+            Err(error) if PortsExhausted::caused(&error) => {
+                return Err(ccl_socket::system_error(format_args!("listen on {ip}"), error));
             }
             Err(error) => {
                 log::debug!("tcp: cannot listen on {ip} of {name}: {error}");

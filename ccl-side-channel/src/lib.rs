@@ -18,10 +18,18 @@ use bytemuck::Pod;
 use ccl_core::Error;
 use ccl_core::plugin::Setup;
 use ccl_socket::tcp::limits::MAX_ADDRESSES;
-use ccl_socket::tcp::{FramedStream, LinkError, LinkManager, set_tcp_option};
+use ccl_socket::tcp::{
+    FramedStream, LinkError, LinkManager, Ports, PortsExhausted, set_tcp_option,
+};
 use nix::libc::TCP_USER_TIMEOUT;
 
 pub use crate::listeners::Listeners;
+
+/// The remedy for a failure of [`SideChannel::new`], if a setting is its cause.
+#[doc(hidden)]
+pub fn remedy_for(cause: &io::Error) -> Option<&'static str> {
+    PortsExhausted::caused(cause).then_some(PortsExhausted::REMEDY)
+}
 
 /// The most reads from one peer in one poll, so that a peer that never pauses cannot stall a rank.
 const MAX_READS: usize = 4;
@@ -58,11 +66,15 @@ impl<Frame: Pod> SideChannel<Frame> {
         let timeout = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let timeout = timeout.unwrap_or(Duration::MAX);
         manager.set_peer_timeout(timeout);
+        manager.set_ports(Ports::from_settings(|name| setup.setting(name)));
         let results = setup.listen().iter().take(MAX_ADDRESSES).map(|&ip| manager.listen(ip));
         let (working, failed): (Vec<_>, _) = results.partition(Result::is_ok);
-        if working.is_empty() {
-            let cause = failed.into_iter().find_map(Result::err);
-            return Err(cause.unwrap_or(ErrorKind::AddrNotAvailable.into()));
+        // A full range of ports must not hide a network from the peers.
+        let is_fatal = |cause: &io::Error| working.is_empty() || PortsExhausted::caused(cause);
+        match failed.into_iter().filter_map(Result::err).find(is_fatal) {
+            Some(cause) => return Err(cause),
+            None if working.is_empty() => return Err(ErrorKind::AddrNotAvailable.into()),
+            None => {}
         }
         Ok(Self {
             process: std::process::id(),
@@ -126,7 +138,8 @@ impl<Frame: Pod> SideChannel<Frame> {
                     result = result.and(self.serve(peer));
                 }
                 Err(LinkError::Unreachable(tried)) => {
-                    self.lose(peer, format_args!("has left or cannot be reached ({tried})"));
+                    let problem = format_args!("has left or cannot be reached ({tried})");
+                    self.lose_with(peer, problem, tried.obstacle().remedy());
                 }
                 Err(LinkError::OutOfFiles(cause)) => result = Err(cause.into()),
             }
@@ -164,6 +177,10 @@ impl<Frame: Pod> SideChannel<Frame> {
     fn lose(&mut self, peer: usize, what_happened: impl Display) {
         let remedy = "see that rank's own output; if it runs, set NCCL_SOCKET_IFNAME to an \
                       interface that all hosts can reach";
+        self.lose_with(peer, what_happened, remedy);
+    }
+
+    fn lose_with(&mut self, peer: usize, what_happened: impl Display, remedy: &str) {
         let problem = format_args!("rank {peer} {what_happened}");
         let error = Error::new(ccl_core::ErrorKind::PeerLost, problem, remedy).with_peer(peer);
         self.peers.insert(peer, None);

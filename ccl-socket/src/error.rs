@@ -7,6 +7,8 @@ use ccl_core::{Error, ErrorKind};
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 
+use crate::tcp::PortsExhausted;
+
 /// Descriptors that cover a communicator of any size, until it talks to many peers directly.
 const FILES_PER_COMMUNICATOR: u64 = 128;
 
@@ -30,6 +32,7 @@ pub fn system_error_with(action: impl Display, cause: impl Into<io::Error>, reme
     }
     let remedy = match errno {
         Some(Errno::ENOMEM) => "free some memory, or raise `ulimit -v`",
+        _ if PortsExhausted::caused(&cause) => PortsExhausted::REMEDY,
         _ => remedy,
     };
     Error::new(ErrorKind::System, format_args!("cannot {action}: {cause}"), remedy)

@@ -80,11 +80,11 @@ impl Host {
             match hardware::try_transport(catalog, name) {
                 Ok(()) => self.transports.push(name.into()),
                 Err(error) => {
-                    let is_optional = name == "ib" && !is_named(name);
-                    let level = match error.kind() {
-                        ErrorKind::Unavailable if is_optional && has_verbs => Level::Warning,
-                        ErrorKind::Unavailable if is_optional => Level::Note,
-                        _ => Level::Failure,
+                    let is_expected = name != "ib" || has_verbs || is_named(name);
+                    let level = match catalog.can_go_without(name, &error) {
+                        true if is_expected || settings.ib_hca.is_some() => Level::Warning,
+                        true => Level::Note,
+                        false => Level::Failure,
                     };
                     let text = format_args!("{name}: {}", error.problem());
                     self.findings.push(level.finding(TOPIC, text, error.remedy()));
@@ -142,19 +142,27 @@ fn interfaces(all: &[Interface], settings: &Settings) -> Finding {
     };
     let (loopback, outward): (Vec<_>, Vec<_>) =
         all.iter().filter(is_allowed).partition(|interface| interface.is_loopback());
+    let mut unusable = Interface::without_address();
+    unusable.retain(|name| settings.interfaces.as_ref().is_none_or(|filter| filter.matches(name)));
+    let unusable = match unusable.join(", ") {
+        names if names.is_empty() => names,
+        names => format!(": there is no usable address on {names}"),
+    };
     if all.is_empty() {
         Level::Failure.finding(TOPIC, "no interface is up", "run `ip link set lo up`")
     } else if !outward.is_empty() {
         Finding::ok(TOPIC, show(outward))
     } else if loopback.is_empty() {
-        let text = "no interface fits NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY";
+        let text =
+            format_args!("no interface fits NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY{unusable}");
         Level::Failure.finding(
             TOPIC,
             text,
             format_args!("choose among {}", show(all.iter().collect())),
         )
     } else {
-        let text = "only loopback is in use, so a job cannot leave this host";
+        let text =
+            format_args!("only loopback is in use, so a job cannot leave this host{unusable}");
         Level::Note.finding(TOPIC, text, "bring an interface up, or change NCCL_SOCKET_IFNAME")
     }
 }
@@ -162,7 +170,7 @@ fn interfaces(all: &[Interface], settings: &Settings) -> Finding {
 fn verbs(ports: &[Port], has_device_files: bool) -> Vec<Finding> {
     const TOPIC: &str = "verbs ports";
     if ports.is_empty() {
-        let text = "there is no RDMA device, so hosts talk over TCP";
+        let text = "there is no RDMA device";
         return vec![Level::Note.finding(TOPIC, text, "load its driver, if this host has one")];
     }
     let evaluate = |port: &Port| match port.state.as_str() {

@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use ccl::{Builder, Error, ErrorKind, Result, Settings};
 use ccl_socket::system_error_with;
+use ccl_socket::tcp::Obstacle;
 use finding::{Finding, Level};
 use host::Host;
 use job::Job;
@@ -27,6 +28,8 @@ use crate::output::{Format, print};
 
 /// How long a check may wait, unless `CCL_TIMEOUT` is set.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+/// Short enough for a link that is stuck to fail with its cause, before that timeout.
+const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,6 +50,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
         Ok(mut settings) => {
             settings.timeout.get_or_insert(DEFAULT_TIMEOUT);
+            if Settings::variable("CCL_PEER_TIMEOUT").is_none() {
+                settings.peer_timeout = DEFAULT_PEER_TIMEOUT;
+            }
             settings.exit_on_failure = false;
             let host = Host::check(&settings);
             match &args.report_to {
@@ -107,10 +113,9 @@ fn report_all_reduce(settings: Settings, host: &Host, file: &Path) -> Result<Exi
 
 /// Rank 0 reports for all. Ranks that fail in bootstrap each report for themselves.
 fn across_hosts(settings: Settings, host: Host) -> Vec<Finding> {
-    const TOPIC: &str = "job";
     let job = match Job::join(settings) {
         Ok(job) => job,
-        Err(error) => return [host.findings, vec![Level::Failure.error(TOPIC, &error)]].concat(),
+        Err(error) => return [host.findings, vec![job_failure(&error)]].concat(),
     };
     let mut findings = host.findings.clone();
     let mut check = || {
@@ -120,10 +125,21 @@ fn across_hosts(settings: Settings, host: Host) -> Vec<Finding> {
         Ok::<_, Error>(())
     };
     if let Err(error) = check() {
-        let mut failure = Level::Failure.error(TOPIC, &error);
+        let mut failure = job_failure(&error);
         let known = error.peer().filter(|&peer| peer < job.hosts.len());
         failure.hosts.extend(known.map(|peer| job.name(peer)));
         findings.push(failure);
     }
     if job.comm.rank() == 0 { findings } else { Vec::new() }
+}
+
+/// The topic is the likely cause.
+fn job_failure(error: &Error) -> Finding {
+    let topic = match Obstacle::of_remedy(error.remedy()) {
+        Some(Obstacle::Firewall) => "firewall",
+        Some(Obstacle::Mtu) => "MTU",
+        Some(Obstacle::NoRoute) => "interfaces",
+        _ => "job",
+    };
+    Level::Failure.error(topic, error)
 }

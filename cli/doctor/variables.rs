@@ -27,7 +27,8 @@ fn harm(name: &str, settings: &Settings) -> Option<&'static str> {
 
 pub fn check(settings: &Settings) -> Vec<Finding> {
     let variables = Settings::variables().unwrap_or_default();
-    let mut findings: Vec<_> = variables.iter().filter_map(|it| evaluate(it, settings)).collect();
+    let mut findings: Vec<_> =
+        variables.iter().filter_map(|it| evaluate(it, settings, &variables)).collect();
     if env::var("CUDA_LAUNCH_BLOCKING").is_ok_and(|value| value.trim() == "1") {
         let text = "CUDA_LAUNCH_BLOCKING=1 hangs a thread that drives several GPU ranks";
         findings.push(Level::Warning.finding(TOPIC, text, "unset it"));
@@ -38,15 +39,29 @@ pub fn check(settings: &Settings) -> Vec<Finding> {
     findings
 }
 
-fn evaluate(variable: &Variable, settings: &Settings) -> Option<Finding> {
-    let Variable { name, value, origin, is_known, .. } = variable;
+fn evaluate(variable: &Variable, settings: &Settings, all: &[Variable]) -> Option<Finding> {
+    let Variable { name, value, origin, is_known, warning, .. } = variable;
+    if let Some(warning) = warning {
+        let fix = format_args!("correct it, or remove it from {origin}");
+        return Some(Level::Warning.finding(TOPIC, warning, fix));
+    }
     if *is_known {
         let text = format_args!("{name}={} {}", value.escape_debug(), harm(name, settings)?);
         let fix = format_args!("remove it from {origin}, unless you mean that");
         return Some(Level::Warning.finding(TOPIC, text, fix));
     }
-    // NCCL has some two hundred variables, and images set them freely.
-    let level = if name.starts_with("CCL_") { Level::Warning } else { Level::Note };
-    let fix = format_args!("check its spelling, or remove it from {origin} if no plugin reads it");
+    // The config file admits such a name only under `[variables]`, which is there for plugins.
+    let is_source = |it: &Variable| it.name == "CCL_CONFIG" && origin.starts_with(&it.value);
+    if all.iter().any(is_source) {
+        return None;
+    }
+    // NCCL has some two hundred variables, and images set them freely. So has Intel's oneCCL.
+    let is_intels = |it: &Variable| {
+        it.name == "CCL_CONFIGURATION" || it.name == "CCL_ROOT" && it.value.starts_with('/')
+    };
+    let is_suspect = name.starts_with("CCL_") && !all.iter().any(is_intels);
+    let level = if is_suspect { Level::Warning } else { Level::Note };
+    let fix =
+        format_args!("check its spelling, or remove it from {origin} if nothing else reads it");
     Some(level.finding(TOPIC, format_args!("{name} means nothing to ccl"), fix))
 }

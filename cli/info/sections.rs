@@ -67,10 +67,14 @@ pub fn transports() -> Section {
 }
 
 pub fn settings() -> Section {
-    let describe = |Variable { name, value, origin, is_known, .. }: Variable| {
+    let describe = |Variable { name, value, origin, is_known, warning, .. }: Variable| {
         let note = if is_known { "" } else { "; not one of ccl's" };
+        let note = warning.as_ref().map_or(note.into(), |warning| format!("; {warning}"));
         let line = format!("{name}={} (from {origin}{note})", value.escape_debug());
-        (line, json!({ "name": name, "value": value, "origin": origin, "known": is_known }))
+        (
+            line,
+            json!({ "name": name, "value": value, "origin": origin, "known": is_known, "warning": warning }),
+        )
     };
     let variables = Settings::variables().unwrap_or_default().into_iter().map(describe);
     let mut section = Section::list("Settings", "settings", variables);

@@ -61,7 +61,7 @@ impl Launch<'_> {
         root.push(folder.path().join("root"));
         for rank in 0..self.ranks {
             let mut command = Command::new(&self.command[0]);
-            command.args(&self.command[1..]).env("CCL_ROOT", &root);
+            command.args(&self.command[1..]).env("CCL_ROOT", &root).env("CCL_RUN_ROOT", &root);
             command.env("CCL_RANK", rank.to_string()).env("CCL_WORLD_SIZE", self.ranks.to_string());
             command.env("CCL_LOCAL_RANK", rank.to_string()).env("NCCL_SOCKET_IFNAME", "=lo");
             if rank > 0 {

@@ -29,5 +29,3 @@ pub use child::Child;
 pub use control::running_communicators;
 pub(crate) use job::Job;
 pub use root::UniqueId;
-#[cfg(feature = "gpu")]
-pub(crate) use runtime::warn;

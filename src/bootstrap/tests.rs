@@ -59,10 +59,11 @@ proptest! {
     }
 
     #[test]
-    fn an_id_is_read_only_from_its_own_text(bytes in any::<[u8; 128]>(), noise in "\\PC{1,3}") {
-        let id = UniqueId::from_bytes(bytes);
-        let text = id.to_hex();
-        prop_assert_eq!(UniqueId::from_hex(&format!("{text}\r\n")), Some(id));
-        prop_assert_eq!(UniqueId::from_hex(&format!("{}{noise}{}", &text[..9], &text[9..])), None);
+    fn a_contact_is_read_only_from_its_own_text(bytes in vec(1..=255u8, 34..400), noise in "[^0-9a-fA-F+]{1,3}") {
+        let contact = Contact::decode(&bytes).unwrap();
+        let text = contact.to_text();
+        prop_assert_eq!(Contact::from_text(&format!("{text}\r\n")), Some(contact));
+        prop_assert_eq!(Contact::from_text(&format!("{}{noise}{}", &text[..9], &text[9..])), None);
+        prop_assert_eq!(Contact::from_text(&text[8..]), None);
     }
 }

@@ -19,16 +19,8 @@ const DIRECT_OVERHEAD_NS: u32 = 1_000;
 
 /// All ranks call this together.
 pub(super) fn connect(job: &Job, domain: [u8; 16], device: &Device) -> Result<Network> {
-    let mut identity = job.identity().clone();
-    // That makes the cost across hosts the cost of just the links that the proxy serves.
-    identity.host = domain;
-    let gpu = Gpu { bus_id: device.bus_id(), init_thread: thread_setup(device) };
-    let open = || {
-        let mut transports = transports::open_near(job, &Heap::default(), Some(&gpu))?;
-        // Ranks that share memory are in one P2P domain, and need no proxy.
-        transports.retain(|transport| transport.name() != "shm");
-        Router::connect(transports, &identity, &mut job.exchange())
-    };
+    let gpu = Gpu { bus_id: device.bus_id(), domain, init_thread: thread_setup(device) };
+    let open = || transports::connect(job, &Heap::default(), Some(&gpu));
     let (router, topology) = open()?;
     let cores = cores::cores_per_rank(&mut job.exchange())?;
     let (threads, cost) = agree(job, &router, cores, topology.across())?;

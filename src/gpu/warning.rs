@@ -1,14 +1,9 @@
 //! A process makes many communicators on the same hardware, and says each thing about it once.
 
-use std::collections::BTreeSet;
-use std::sync::Mutex;
-
-use crate::bootstrap::warn;
-use crate::sys::lock;
+use crate::sys::{is_first_mention, warn};
 
 pub(super) fn warn_once(topic: &'static str, text: &str) {
-    static TOPICS: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
-    if lock(&TOPICS).insert(topic) {
+    if is_first_mention(topic) {
         warn(text);
     }
 }

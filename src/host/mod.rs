@@ -9,12 +9,13 @@ mod progress_thread;
 mod recovery;
 mod request;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 pub use buffer::HostBuffer;
 use ccl_core::plan::Planner;
-use ccl_core::{Call, Element, Error, RawBuffers, Result, Router, executor};
+use ccl_core::{Call, Element, Error, RawBuffers, Result, executor};
 use driver::Driver;
 pub use element::HostElement;
 pub use pending::Pending;
@@ -91,14 +92,13 @@ impl Communicator {
 
     fn connect(job: &Job) -> Result<Parts> {
         let heap = Heap::default();
-        let transports = transports::open(job, &heap)?;
-        let names: Vec<Arc<str>> = transports.iter().map(|it| it.name().into()).collect();
-        let mut exchange = job.exchange();
-        let (router, topology) = Router::connect(transports, job.identity(), &mut exchange)?;
-        let name = |peer| names.iter().find(|name| router.transport_name(peer) == Some(name));
-        let transport_names = (0..job.size()).map(|peer| name(peer).cloned()).collect();
+        let (router, topology) = transports::connect(job, &heap, None)?;
+        let mut names = HashMap::<_, Arc<str>>::new();
+        let mut shared = |name| names.entry(name).or_insert_with(|| Arc::from(name)).clone();
+        let transport_names =
+            (0..job.size()).map(|peer| router.transport_name(peer).map(&mut shared)).collect();
 
-        let ranks_per_core = cores::ranks_per_core(&mut exchange)?;
+        let ranks_per_core = cores::ranks_per_core(&mut job.exchange())?;
         let planner =
             planning::host_planner(topology.with_ranks_per_core(ranks_per_core), job.settings());
         let core =

@@ -13,13 +13,14 @@ const BOOT_ID_BYTES: usize = 36;
 /// is unknown, or has all of them.
 #[cfg(feature = "gpu")]
 pub(crate) fn cores_near(bus_id: &str) -> Vec<usize> {
-    near(Path::new(super::SYSFS), bus_id, &allowed_cores())
+    near(&super::Tree::of_this_machine(), bus_id, &allowed_cores())
 }
 
 #[cfg(any(feature = "gpu", test))]
-pub(super) fn near(sysfs: &Path, bus_id: &str, allowed: &[usize]) -> Vec<usize> {
-    let Some(node) = super::Device::gpu(sysfs, bus_id).numa_node() else { return Vec::new() };
-    let near: Vec<_> = allowed.iter().copied().filter(|&it| is_on_node(sysfs, it, node)).collect();
+pub(super) fn near(tree: &super::Tree, bus_id: &str, allowed: &[usize]) -> Vec<usize> {
+    let Some(node) = super::Device::gpu(tree, bus_id).numa_node() else { return Vec::new() };
+    let near: Vec<_> =
+        allowed.iter().copied().filter(|&it| is_on_node(tree.sysfs, it, node)).collect();
     if near.len() == allowed.len() { Vec::new() } else { near }
 }
 

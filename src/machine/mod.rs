@@ -10,6 +10,8 @@ mod pci;
 mod report;
 #[cfg(test)]
 mod tests;
+mod topology_file;
+mod tree;
 
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
@@ -23,6 +25,7 @@ pub(crate) use nics::NearNics;
 use pci::{PciLocation, read};
 #[cfg(feature = "gpu")]
 pub(crate) use report::{GpuReport, PeerLevel};
+use tree::Tree;
 
 const SYSFS: &str = "/sys";
 const NVIDIA: &str = "0x10de";
@@ -67,18 +70,13 @@ impl Device {
     }
 
     /// The GPU at `bus_id`, without its NVLinks.
-    fn gpu(sysfs: &Path, bus_id: &str) -> Self {
+    fn gpu(tree: &Tree, bus_id: &str) -> Self {
         let name = pci::sysfs_name(bus_id);
-        let location = PciLocation::of(&sysfs.join("bus/pci/devices").join(&name));
-        Self {
-            location: location.unwrap_or_else(|| PciLocation::unknown(name.clone())),
-            name,
-            nvlinks: vec![],
-        }
+        Self { location: tree.locate_by_id(&name), name, nvlinks: vec![] }
     }
 }
 
-/// A machine's topology, from sysfs and the NVIDIA driver. It prints as a table of paths, like
+/// A machine's topology, from sysfs, `NCCL_TOPO_FILE` and the NVIDIA driver. It prints as a table of paths, like
 /// `nvidia-smi topo -m`.
 #[doc(alias("topology", "ncclTopoSystem"))]
 #[derive(Clone, Debug)]
@@ -90,10 +88,10 @@ pub struct Machine {
 impl Machine {
     /// Reads this machine's topology. Whatever cannot be read is left out.
     pub fn discover() -> Self {
-        Self::read(Path::new(SYSFS), nvlink::ends)
+        Self::read(&Tree::of_this_machine(), nvlink::ends)
     }
 
-    fn read(sysfs: &Path, nvlinks: impl Fn(&str) -> Vec<String>) -> Self {
+    fn read(tree: &Tree, nvlinks: impl Fn(&str) -> Vec<String>) -> Self {
         let is_gpu = |(_, folder): &(String, PathBuf)| {
             read(&folder.join("vendor")).is_some_and(|vendor| vendor == NVIDIA)
                 && read(&folder.join("class")).is_some_and(|it| it.starts_with(DISPLAY_CLASS))
@@ -101,11 +99,11 @@ impl Machine {
         let gpu = |(index, (bus_id, _)): (usize, (String, _))| Device {
             name: format!("GPU{index}"),
             nvlinks: nvlinks(&bus_id),
-            ..Device::gpu(sysfs, &bus_id)
+            ..Device::gpu(tree, &bus_id)
         };
-        let devices = entries(&sysfs.join("bus/pci/devices")).into_iter();
+        let devices = entries(&tree.sysfs.join("bus/pci/devices")).into_iter();
         let gpus = devices.filter(is_gpu).enumerate().map(gpu).collect();
-        let nics = nics::by_kind(sysfs).into_iter().flatten().map(|nic| nic.device).collect();
+        let nics = nics::by_kind(tree).into_iter().flatten().map(|nic| nic.device).collect();
         Self { gpus, nics }
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::cores::is_on_node;
 use super::pci::{PciLocation, read};
-use super::{Device, Proximity, SYSFS, entries};
+use super::{Device, Proximity, Tree, entries};
 use crate::sys::allowed_cores;
 
 pub(super) struct Nic {
@@ -26,18 +26,18 @@ pub(crate) struct NearNics {
 impl NearNics {
     /// For the GPU at `bus_id`, or without one, for the cores that this thread is bound to.
     pub fn find(bus_id: Option<&str>, level: Proximity) -> Self {
-        let sysfs = Path::new(SYSFS);
+        let tree = &Tree::of_this_machine();
         match bus_id {
-            Some(bus_id) => Self::of_gpu(sysfs, bus_id, level),
-            None => Self { nearest: nearest_to_cores(sysfs, &allowed_cores()), ..Self::default() },
+            Some(bus_id) => Self::of_gpu(tree, bus_id, level),
+            None => Self { nearest: nearest_to_cores(tree, &allowed_cores()), ..Self::default() },
         }
     }
 
-    pub(super) fn of_gpu(sysfs: &Path, bus_id: &str, level: Proximity) -> Self {
-        let gpu = Device::gpu(sysfs, bus_id);
-        let nics = by_kind(sysfs).into_iter().flatten().map(|nic| nic.device);
+    pub(super) fn of_gpu(tree: &Tree, bus_id: &str, level: Proximity) -> Self {
+        let gpu = Device::gpu(tree, bus_id);
+        let nics = by_kind(tree).into_iter().flatten().map(|nic| nic.device);
         let within = nics.filter(|nic| gpu.location.is_known() && gpu.path_to(nic) <= level);
-        Self { nearest: nearest_to(sysfs, &gpu), within_level: within.map(|it| it.name).collect() }
+        Self { nearest: nearest_to(tree, &gpu), within_level: within.map(|it| it.name).collect() }
     }
 
     /// Takes in a plugin's `devices`, each with its name and its folder in sysfs. If any can be
@@ -49,18 +49,20 @@ impl NearNics {
         level: Proximity,
         devices: impl Iterator<Item = (&'a str, Option<&'a Path>)>,
     ) {
-        self.add_near(&Device::gpu(Path::new(SYSFS), bus_id), level, devices);
+        let tree = &Tree::of_this_machine();
+        self.add_near(tree, &Device::gpu(tree, bus_id), level, devices);
     }
 
     #[cfg(any(test, feature = "nccl-net"))]
     pub(super) fn add_near<'a>(
         &mut self,
+        tree: &Tree,
         gpu: &Device,
         level: Proximity,
         devices: impl Iterator<Item = (&'a str, Option<&'a Path>)>,
     ) {
         let locate = |(name, folder): (&str, Option<&Path>)| {
-            Some((distance(gpu, &PciLocation::of(folder?)?), name.to_owned()))
+            Some((distance(gpu, &tree.locate(folder?)?), name.to_owned()))
         };
         let located: Vec<_> = devices.filter_map(locate).collect();
         let least = located.iter().map(|(distance, _)| *distance).min();
@@ -79,16 +81,16 @@ fn distance(gpu: &Device, nic: &PciLocation) -> (Proximity, Reverse<usize>) {
     (gpu.location.path_to(nic), Reverse(gpu.location.shared_bridges(nic)))
 }
 
-pub(super) fn nearest_to(sysfs: &Path, gpu: &Device) -> Vec<String> {
-    nearest(sysfs, |nic| distance(gpu, nic))
+pub(super) fn nearest_to(tree: &Tree, gpu: &Device) -> Vec<String> {
+    nearest(tree, |nic| distance(gpu, nic))
 }
 
-pub(super) fn nearest_to_cores(sysfs: &Path, cores: &[usize]) -> Vec<String> {
-    let has_all_cores = |node| cores.iter().all(|&core| is_on_node(sysfs, core, node));
-    nearest(sysfs, |nic| !nic.numa_node.is_some_and(has_all_cores))
+pub(super) fn nearest_to_cores(tree: &Tree, cores: &[usize]) -> Vec<String> {
+    let has_all_cores = |node| cores.iter().all(|&core| is_on_node(tree.sysfs, core, node));
+    nearest(tree, |nic| !nic.numa_node.is_some_and(has_all_cores))
 }
 
-fn nearest<D: Ord>(sysfs: &Path, distance: impl Fn(&PciLocation) -> D) -> Vec<String> {
+fn nearest<D: Ord>(tree: &Tree, distance: impl Fn(&PciLocation) -> D) -> Vec<String> {
     let of_kind = |mut nics: Vec<Nic>| {
         // A slow management NIC must not win by being close.
         let fastest = nics.iter().map(|nic| nic.speed).max().flatten();
@@ -98,20 +100,20 @@ fn nearest<D: Ord>(sysfs: &Path, distance: impl Fn(&PciLocation) -> D) -> Vec<St
         nics.retain(|nic| Some(distance(&nic.device.location)) == least);
         if nics.len() == usable { Vec::new() } else { nics }
     };
-    by_kind(sysfs).into_iter().flat_map(of_kind).map(|nic| nic.device.name).collect()
+    by_kind(tree).into_iter().flat_map(of_kind).map(|nic| nic.device.name).collect()
 }
 
 /// The verbs devices, and the interfaces.
-pub(super) fn by_kind(sysfs: &Path) -> [Vec<Nic>; 2] {
+pub(super) fn by_kind(tree: &Tree) -> [Vec<Nic>; 2] {
     let list = |class: &str, speed: fn(&Path) -> Option<u32>| {
         let nic = |(name, folder): (String, std::path::PathBuf)| {
-            let location = PciLocation::of(&folder.join("device"))?;
+            let location = tree.locate(&folder.join("device"))?;
             Some(Nic {
                 device: Device { name, location, nvlinks: Vec::new() },
                 speed: speed(&folder),
             })
         };
-        entries(&sysfs.join("class").join(class)).into_iter().filter_map(nic).collect()
+        entries(&tree.sysfs.join("class").join(class)).into_iter().filter_map(nic).collect()
     };
     [list("infiniband", verbs_speed), list("net", interface_speed)]
 }

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use super::nvlink::{self, NvLinks};
 use super::pci::{PciLocation, read};
-use super::{Device, NVIDIA, SYSFS, entries, nics};
+use super::{Device, NVIDIA, SYSFS, Tree, entries, nics};
 use crate::sys::lock;
 
 const NVSWITCH_CLASS: &str = "0x0680";
@@ -51,13 +51,13 @@ pub(crate) struct GpuReport {
 impl GpuReport {
     /// The GPU at `bus_id`, without its NVLinks.
     pub fn new(bus_id: &str, level: Option<PeerLevel>) -> Self {
-        Self { has_amd_cpu: has_amd_cpu(), ..Self::read(Path::new(SYSFS), bus_id, level) }
+        Self { has_amd_cpu: has_amd_cpu(), ..Self::read(&Tree::of_this_machine(), bus_id, level) }
     }
 
-    pub(super) fn read(sysfs: &Path, bus_id: &str, level: Option<PeerLevel>) -> Self {
-        let gpu = Device { name: String::new(), ..Device::gpu(sysfs, bus_id) };
+    pub(super) fn read(tree: &Tree, bus_id: &str, level: Option<PeerLevel>) -> Self {
+        let gpu = Device { name: String::new(), ..Device::gpu(tree, bus_id) };
         Self {
-            nic: nics::nearest_to(sysfs, &gpu).into_iter().next().unwrap_or_default(),
+            nic: nics::nearest_to(tree, &gpu).into_iter().next().unwrap_or_default(),
             gpu,
             clique: None,
             level,

@@ -15,6 +15,7 @@ use tempfile::TempDir;
 use super::Proximity::*;
 use super::layout::Layout;
 use super::report::{GpuReport, PeerLevel};
+use super::topology_file::TopologyFile;
 use super::*;
 use crate::Builder;
 
@@ -100,8 +101,12 @@ fn sysfs(description: &str) -> TempDir {
     root
 }
 
+fn tree(sysfs: &TempDir) -> Tree<'_> {
+    Tree { sysfs: sysfs.path(), file: TopologyFile::default() }
+}
+
 fn bus_ids(sysfs: &TempDir) -> Vec<String> {
-    let machine = Machine::read(sysfs.path(), |_| Vec::new());
+    let machine = Machine::read(&tree(sysfs), |_| Vec::new());
     machine.gpus().iter().map(|gpu| gpu.bus_id().to_owned()).collect()
 }
 
@@ -128,7 +133,7 @@ fn laid_out(
     let rank = |builder: Builder| {
         let job = builder.join().unwrap();
         let as_cuda_spells_it = bus_ids[GPUS[job.rank()]].to_uppercase();
-        let mut report = GpuReport::read(sysfs.path(), &as_cuda_spells_it, Some(PeerLevel::Any));
+        let mut report = GpuReport::read(&tree(sysfs), &as_cuda_spells_it, Some(PeerLevel::Any));
         report.gpu.nvlinks = nvlinks(report.gpu.bus_id());
         let layout = Layout::gather(&report, &[0; 8], &mut job.exchange()).unwrap();
         layout.apply(plain.clone(), &|a, b| layout.peer_link(a, b).unwrap())
@@ -163,7 +168,7 @@ fn large_all_reduce(topology: Topology) -> Algorithm {
 #[test]
 fn a_pcie_server_gets_a_ring_that_crosses_between_sockets_twice() {
     let sysfs = sysfs(PCIE_SERVER);
-    let machine = Machine::read(sysfs.path(), |_| Vec::new());
+    let machine = Machine::read(&tree(&sysfs), |_| Vec::new());
     let topology = laid_out(&sysfs, |_| Vec::new(), LinkClass::Pcie);
     let expected = [&[PcieSwitch; 4][..], &[NumaNode; 2], &[OtherNode; 2]].concat();
     assert_eq!(ring(&machine, &topology), expected);
@@ -177,7 +182,7 @@ fn a_pcie_server_gets_a_ring_that_crosses_between_sockets_twice() {
 fn a_ring_uses_every_nvlink_pair_even_between_switches() {
     let sysfs = sysfs(PCIE_SERVER);
     let nvlinks = wired(&sysfs, |a, b| if a ^ b == 2 { 12 } else { 0 });
-    let machine = Machine::read(sysfs.path(), &nvlinks);
+    let machine = Machine::read(&tree(&sysfs), &nvlinks);
     let paths = ring(&machine, &laid_out(&sysfs, nvlinks, LinkClass::Pcie));
     assert_eq!(paths, [&[NvLink(12); 4][..], &[PcieSwitch; 2], &[OtherNode; 2]].concat());
 }
@@ -186,7 +191,7 @@ fn a_ring_uses_every_nvlink_pair_even_between_switches() {
 fn a_ring_stays_on_nvlink_in_a_partial_mesh() {
     let sysfs = sysfs(PCIE_SERVER);
     let nvlinks = wired(&sysfs, |a, b| usize::from((1..=4).contains(&(a ^ b))));
-    let machine = Machine::read(sysfs.path(), &nvlinks);
+    let machine = Machine::read(&tree(&sysfs), &nvlinks);
     let topology = laid_out(&sysfs, nvlinks, LinkClass::Pcie);
     assert_eq!(ring(&machine, &topology), [NvLink(1); 8]);
 }
@@ -195,11 +200,11 @@ fn a_ring_stays_on_nvlink_in_a_partial_mesh() {
 fn an_nvswitch_node_goes_direct_and_gives_each_gpu_its_own_nic() {
     let sysfs = sysfs(&nvswitch_node());
     let nvlinks = |_: &str| vec![nvlink::SWITCH.to_owned(); 18];
-    let machine = Machine::read(sysfs.path(), nvlinks);
+    let machine = Machine::read(&tree(&sysfs), nvlinks);
     assert_eq!(machine.gpus[0].path_to(&machine.gpus[7]), NvLink(18));
     assert_eq!(machine.gpus[3].path_to(&machine.gpus[3]), SameCard);
     for (index, gpu) in machine.gpus().iter().enumerate() {
-        assert_eq!(nics::nearest_to(sysfs.path(), gpu), [format!("mlx5_{index}")]);
+        assert_eq!(nics::nearest_to(&tree(&sysfs), gpu), [format!("mlx5_{index}")]);
     }
     let topology = laid_out(&sysfs, nvlinks, LinkClass::NvLink);
     assert_eq!(topology.nics_per_host(), 8);
@@ -209,11 +214,11 @@ fn an_nvswitch_node_goes_direct_and_gives_each_gpu_its_own_nic() {
 #[test]
 fn the_nearest_nic_is_one_that_is_up_and_fast() {
     let sysfs = sysfs(PCIE_SERVER);
-    let machine = Machine::read(sysfs.path(), |_| Vec::new());
-    let nearest = |gpu: usize| nics::nearest_to(sysfs.path(), &machine.gpus[gpu]);
+    let machine = Machine::read(&tree(&sysfs), |_| Vec::new());
+    let nearest = |gpu: usize| nics::nearest_to(&tree(&sysfs), &machine.gpus[gpu]);
     assert_eq!([nearest(2), nearest(7)], [["mlx5_0", "ens1"], ["mlx5_1", "ens2"]]);
-    assert_eq!(nics::nearest_to_cores(sysfs.path(), &[2, 3]), ["mlx5_1", "ens2"]);
-    assert!(nics::nearest_to_cores(sysfs.path(), &[1, 2]).is_empty());
+    assert_eq!(nics::nearest_to_cores(&tree(&sysfs), &[2, 3]), ["mlx5_1", "ens2"]);
+    assert!(nics::nearest_to_cores(&tree(&sysfs), &[1, 2]).is_empty());
 }
 
 #[test]
@@ -222,10 +227,10 @@ fn a_virtual_machine_has_a_flat_tree_and_may_hide_its_gpus() {
     let nic = sysfs.path().join("devices/pci0000:00/0000:00:03.0/virtio1");
     fs::create_dir_all(&nic).unwrap();
     link(sysfs.path().join("class/net/eth0/device"), &nic);
-    let machine = Machine::read(sysfs.path(), |_| Vec::new());
+    let machine = Machine::read(&tree(&sysfs), |_| Vec::new());
     let (gpu, nic) = (&machine.gpus()[0], &machine.nics()[0]);
     assert_eq!((gpu.numa_node(), nic.bus_id(), gpu.path_to(nic)), (None, "0000:00:03.0", NumaNode));
-    let hidden = Device::gpu(sysfs.path(), "00000002:0A:00.0");
+    let hidden = Device::gpu(&tree(&sysfs), "00000002:0A:00.0");
     assert_eq!((hidden.bus_id(), hidden.path_to(gpu)), ("0002:0a:00.0", NumaNode));
 }
 
@@ -264,7 +269,7 @@ fn the_driver_is_asked_about_each_working_link() {
 /// The ranks with which the first of `gpus` uses peer access.
 fn peers_of_first(sysfs: &TempDir, gpus: &[usize], change: impl Fn(&mut GpuReport)) -> Vec<usize> {
     let report = |gpu: &usize| {
-        let mut report = GpuReport::read(sysfs.path(), &bus_ids(sysfs)[*gpu], None);
+        let mut report = GpuReport::read(&tree(sysfs), &bus_ids(sysfs)[*gpu], None);
         change(&mut report);
         GpuReport::decode(report.encode().as_bytes()).filter(|it| *it == report).unwrap()
     };
@@ -293,7 +298,7 @@ fn beside_an_amd_cpu_two_gpus_use_peer_access_at_any_distance() {
 #[test]
 fn the_gpudirect_level_bounds_the_nics() {
     let sysfs = sysfs(PCIE_SERVER);
-    let within = |level| NearNics::of_gpu(sysfs.path(), "0000:1A:00.0", level).within_level;
+    let within = |level| NearNics::of_gpu(&tree(&sysfs), "0000:1A:00.0", level).within_level;
     assert_eq!(within(SameCard), [""; 0]);
     assert_eq!(within(PcieSwitch), ["mlx5_0"]);
     assert_eq!(within(NumaNode), ["mlx5_0", "eno1", "ens1"]);
@@ -302,7 +307,7 @@ fn the_gpudirect_level_bounds_the_nics() {
 #[test]
 fn the_cores_near_a_gpu_are_the_allowed_ones_of_its_node() {
     let sysfs = sysfs(PCIE_SERVER);
-    let near = |bus_id, allowed: &[usize]| cores::near(sysfs.path(), bus_id, allowed);
+    let near = |bus_id, allowed: &[usize]| cores::near(&tree(&sysfs), bus_id, allowed);
     assert_eq!(near("0000:88:00.0", &[0, 1, 2, 3]), [2, 3]);
     assert_eq!(near("0000:1a:00.0", &[1, 2]), [1]);
     assert_eq!(near("0000:1a:00.0", &[0, 1]), [0; 0]);
@@ -318,11 +323,66 @@ fn a_plugins_devices_are_matched_by_their_pci_paths() {
         let paths = folders.iter().map(|folder| has_paths.then_some(folder.as_path()));
         let mut nics = NearNics { nearest: vec!["named".into()], within_level: Vec::new() };
         let devices = ["cxi0", "cxi1", "cxi2"].into_iter().zip(paths);
-        nics.add_near(&Device::gpu(sysfs.path(), bus_id), PcieSwitch, devices);
+        nics.add_near(&tree(&sysfs), &Device::gpu(&tree(&sysfs), bus_id), PcieSwitch, devices);
         [nics.nearest.join(","), nics.within_level.join(",")]
     };
     assert_eq!(near("0000:3d:00.0", true), ["cxi1", "cxi1"]);
     assert_eq!(near("0000:b1:00.0", true), ["cxi2", ""]);
     assert_eq!(near("0000:3d:00.0", false), ["named", ""]);
     assert_eq!(near("0000:ff:00.0", true), ["named", ""]);
+}
+
+/// Each device has a PCI domain of its own, as under Hyper-V.
+const FLAT_GUEST: &str = "
+    gpu    0 -   pci0001:00 0001:00:00.0
+    gpu    0 -   pci0002:00 0002:00:00.0
+    gpu    0 -   pci000a:00 000a:00:00.0
+    mlx5_0 0 400 pci0101:00 0101:00:00.0
+    mlx5_1 0 400 pci0102:00 0102:00:00.0
+    mlx5_2 0 400 pci0103:00 0103:00:00.1
+    mlx5_3 0 400 pci0104:00 0104:00:00.0";
+
+const PAIRING: &str = r#"<?xml version="1.0"?>
+    <system version="1">
+      <!-- The switches are invented. -->
+      <cpu numaid="0">
+        <pci busid="ffff:ff:01.0"><pci busid="0001:00:00.0"/><pci busid="0102:00:00.0"/></pci>
+        <pci busid="ffff:ff:02.0"><pci busid="0002:00:00.0"/><pci busid="0101:00:00.0"/></pci>
+      </cpu>
+      <cpu numaid="1">
+        <pci busid="ffff:ff:03.0">
+          <pci busid="000A:00:00.0"><gpu dev="2"/></pci>
+          <pci busid="0103:00:00.0"><nic/></pci>
+        </pci>
+      </cpu>
+    </system>"#;
+
+#[test]
+fn a_topology_file_pairs_gpus_with_nics_where_sysfs_does_not() {
+    let sysfs = sysfs(FLAT_GUEST);
+    let near = |tree: &Tree| {
+        ["0001:00:00.0", "0002:00:00.0", "0000000A:00:00.0"].map(|gpu| {
+            let NearNics { nearest, within_level } = NearNics::of_gpu(tree, gpu, PcieSwitch);
+            assert_eq!(nearest, within_level);
+            nearest.join(",")
+        })
+    };
+    assert_eq!(near(&tree(&sysfs)), [""; 3]);
+    for text in [
+        PAIRING.into(),
+        format!("\u{feff}{}", PAIRING.replace('\n', "\r\n")),
+        format!("\n{PAIRING}"),
+    ] {
+        let tree = Tree { file: TopologyFile::parse(&text).unwrap(), ..tree(&sysfs) };
+        assert_eq!(near(&tree), ["mlx5_1", "mlx5_0", "mlx5_2"]);
+        let gpus = Machine::read(&tree, |_| Vec::new()).gpus;
+        assert_eq!([1, 2].map(|other| gpus[0].path_to(&gpus[other])), [HostBridge, OtherNode]);
+    }
+}
+
+#[test]
+fn a_topology_file_that_is_damaged_or_lists_nothing_is_refused() {
+    let cause = |text: &str| TopologyFile::parse(text).err().unwrap();
+    assert!(cause(&PAIRING.replacen("</pci>", "", 1)).contains("at 7:"));
+    assert!(cause("<graphs/>").contains("no <pci busid>"));
 }

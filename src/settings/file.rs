@@ -128,7 +128,10 @@ impl<'a> Table<'a> {
     }
 
     fn take(&mut self, key: &str) -> Option<Spanned<DeValue<'a>>> {
-        self.known_keys.push(key.into());
+        // `CCL_ALGO` and `NCCL_ALGO` have one key.
+        if !self.known_keys.iter().any(|known| known == key) {
+            self.known_keys.push(key.into());
+        }
         self.entries.remove(key)
     }
 

@@ -5,14 +5,19 @@ mod agreement;
 mod call_filter;
 mod file;
 mod name_filter;
+mod names;
+mod nccl_values;
+mod provenance;
 mod sources;
 #[cfg(test)]
 mod tests;
 mod tuning;
+mod variable;
 mod variables;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -20,15 +25,20 @@ pub(crate) use added_transport::AddedTransport;
 pub use call_filter::CallFilter;
 use ccl_core::plan::Tuning;
 use ccl_core::{Error, ErrorKind, Proximity, Result};
+use ccl_socket::tcp::Ports;
 pub use name_filter::NameFilter;
+use provenance::Provenance;
 use sources::Sources;
-pub use sources::Variable;
+#[cfg(feature = "nccl-net")]
+pub(crate) use sources::pin_protocols;
+pub use variable::Variable;
 pub(crate) use variables::{Variables, process_variable};
 
 const DEFAULT_SETUP_TIMEOUT: Duration = Duration::from_secs(600);
 /// The format of the file that `CCL_CONFIG` names.
 const FILE_VERSION: u32 = 1;
 const SECRET: &str = "CCL_SECRET";
+const PORT_RANGE: &str = "the first and last of a range of ports, as in 29400-29900";
 /// NCCL's names for distances, and its older numbers.
 const LEVELS: [(&str, Proximity); 12] = {
     use Proximity::*;
@@ -102,6 +112,8 @@ pub struct Settings {
     pub secret: Option<Secret>,
     /// `NCCL_COMM_ID`: the `host:port` where rank 0 listens, in place of a fresh one for each id.
     pub comm_id: Option<String>,
+    /// `CCL_PORT_RANGE`: the TCP ports on which to listen. `None` leaves the choice to the kernel.
+    pub port_range: Option<RangeInclusive<u16>>,
     /// `NCCL_P2P_DISABLE`: whether GPUs avoid each other's memory.
     pub p2p_disable: bool,
     /// `NCCL_SHM_DISABLE`: whether shared host memory is avoided.
@@ -121,6 +133,9 @@ pub struct Settings {
     pub ib_hca: Option<String>,
     /// `NCCL_IB_GID_INDEX`: the GID to use. `None` picks one.
     pub ib_gid_index: Option<u32>,
+    /// `CCL_TRAFFIC_CLASS`: the quality of service, for NCCL's plugins, and for verbs where
+    /// `NCCL_IB_SL` and `NCCL_IB_TC` do not give it.
+    pub traffic_class: Option<u32>,
     /// `NCCL_MIN_CTAS`: the fewest thread blocks in a launch.
     pub min_ctas: Option<u32>,
     /// `NCCL_MAX_CTAS`: the most thread blocks in a launch.
@@ -141,6 +156,9 @@ pub struct Settings {
     /// The `CCL_` and `NCCL_` variables that have no field here, for transports to read.
     pub transport_variables: BTreeMap<String, String>,
     pub(crate) added_transports: Vec<AddedTransport>,
+    /// Ports in the range that are left to a root at a fixed address, or to the launcher.
+    pub(crate) reserved_ports: Vec<u16>,
+    pub(crate) provenance: Provenance,
 }
 
 impl Default for Settings {
@@ -151,7 +169,8 @@ impl Default for Settings {
 
 impl Settings {
     /// Reads NCCL's files, the file that `CCL_CONFIG` names and the environment. Each overrides the
-    /// last. A blank value counts as unset.
+    /// last. A blank value counts as unset. An `NCCL_` value outside that file is read as NCCL
+    /// reads it, and set-up warns of one that is not taken as written.
     pub fn from_env() -> Result<Self> {
         Sources::of_process()?.settings()
     }
@@ -176,7 +195,7 @@ impl Settings {
         }
     }
 
-    /// This looks up every variable, whatever the others hold, because `sources` finds the known
+    /// This looks up every variable, whatever the others hold, because `names` finds the known
     /// names by recording the lookups.
     fn parse(variables: Variables) -> Result<Self> {
         let blocks = |name, older| -> Result<Option<u32>> {
@@ -198,6 +217,7 @@ impl Settings {
             share_cuda_malloc: variables.flag("CCL_SHARE_CUDA_MALLOC")?,
             secret: variables.text(SECRET).map(Secret::new),
             comm_id: variables.text("NCCL_COMM_ID"),
+            port_range: variables.parse("CCL_PORT_RANGE", PORT_RANGE, Ports::parse_range)?,
             p2p_disable: variables.flag("NCCL_P2P_DISABLE")?,
             shm_disable: variables.flag("NCCL_SHM_DISABLE")?,
             ib_disable: variables.flag("NCCL_IB_DISABLE")?,
@@ -208,6 +228,7 @@ impl Settings {
             family: variables.choice("NCCL_SOCKET_FAMILY", &families)?,
             ib_hca: variables.text("NCCL_IB_HCA"),
             ib_gid_index: variables.index("NCCL_IB_GID_INDEX")?,
+            traffic_class: variables.index("CCL_TRAFFIC_CLASS")?,
             min_ctas: blocks("NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS")?,
             max_ctas: blocks("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS")?,
             socket_threads: variables.index("NCCL_SOCKET_NTHREADS")?,
@@ -220,6 +241,8 @@ impl Settings {
             tuning: Tuning::default(),
             transport_variables: BTreeMap::new(),
             added_transports: Vec::new(),
+            reserved_ports: Vec::new(),
+            provenance: Provenance::default(),
         };
         Ok(settings)
     }
@@ -243,11 +266,23 @@ impl Settings {
         self.timeout.unwrap_or(DEFAULT_SETUP_TIMEOUT)
     }
 
+    /// The ports on which to listen.
+    pub(crate) fn ports(&self) -> Ports {
+        let root = self.comm_id.iter().filter_map(|id| id.rsplit(':').next()?.parse().ok());
+        Ports::new(self.port_range.clone(), root.chain(self.reserved_ports.clone()).collect())
+    }
+
     /// Rejects invalid values that only code can set.
     pub(crate) fn check(&self) -> Result<()> {
         if self.peer_timeout.is_zero() || self.timeout.is_some_and(|limit| limit.is_zero()) {
             let remedy = "set timeout and peer_timeout above zero";
             return Err(Error::new(ErrorKind::InvalidSetting, "a timeout is zero", remedy));
+        }
+        if let Some(range) = self.port_range.as_ref().filter(|it| it.is_empty() || it.contains(&0))
+        {
+            let problem = format_args!("port_range is {range:?}");
+            let remedy = "give it at least one port, and not 0";
+            return Err(Error::new(ErrorKind::InvalidSetting, problem, remedy));
         }
         Ok(())
     }

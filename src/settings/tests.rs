@@ -29,9 +29,11 @@ fn a_bad_value_is_named() {
         ("CCL_PEER_TIMEOUT", "0"),
         ("CCL_TRANSPORT", ","),
         ("CCL_DEVICE", "tpu"),
-        ("NCCL_SHM_DISABLE", "maybe"),
-        ("NCCL_SOCKET_IFNAME", "^="),
-        ("NCCL_MAX_CTAS", "1.5"),
+        ("CCL_PORT_RANGE", "29500-29400"),
+        ("CCL_PORT_RANGE", "0-100"),
+        ("CCL_PORT_RANGE", "60000-70000"),
+        ("CCL_REPRODUCIBLE", "maybe"),
+        ("CCL_ALGO", "spiral"),
     ] {
         let error = parse(&[pair]).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidSetting);
@@ -83,7 +85,7 @@ fn protocols_are_chosen_call_by_call() {
     assert_eq!(allowed(AllReduce), [true, false, true]);
     assert_eq!(filter.to_string(), "Simple;all_reduce:^LL128");
     for bad in ["fast", "allsort:LL", "^"] {
-        assert!(parse(&[("NCCL_PROTO", bad)]).is_err(), "{bad}");
+        assert!(with_files(&format!("proto = '{bad}'"), "", &[]).is_err(), "{bad}");
     }
 }
 
@@ -134,14 +136,36 @@ fn a_mistake_in_a_file_is_given_with_its_line() {
         ("\n\ntransport = shm", "line 3: "),
         ("timeout = 1\ntimeout = 2", "line 2: duplicate key"),
         ("version = 2\nnew = 1", "line 1: `version` is 2; set it to 1, or use a newer ccl"),
+        ("shm_disable = 'maybe'", "line 1: NCCL_SHM_DISABLE is \"maybe\""),
+        ("socket_ifname = '^='", "line 1: NCCL_SOCKET_IFNAME is \"^=\""),
+        ("socket_family = 'IPv4'", "line 1: NCCL_SOCKET_FAMILY is \"IPv4\""),
+        ("max_ctas = 1.5", "line 1: NCCL_MAX_CTAS is \"1.5\""),
+        ("cross_nic = 3", "line 1: NCCL_CROSS_NIC is \"3\"; correct or remove it, as it must be"),
+        ("[variables]\nNCCL_IB_SL = 1", "line 2: \"NCCL_IB_SL\" is no plugin's"),
         ("variables = 1", "line 1: `variables` is 1; set it to a table"),
         ("[variables]\ntimeout = 1", "line 2: \"timeout\" is no plugin's"),
     ] {
         let error = with_files(file, "", &[("CCL_TIMEOUT", "5")]).unwrap_err();
         assert!(error.starts_with(&format!("DIR/ccl.toml, {expected}")), "{error}");
     }
-    let error = with_files("", "\nNCCL_MAX_CTAS=many", &[]).unwrap_err();
-    assert!(error.starts_with("DIR/.nccl.conf, line 2: NCCL_MAX_CTAS is \"many\""), "{error}");
+    let error = with_files("", "\nCCL_TIMEOUT=long", &[]).unwrap_err();
+    assert!(error.starts_with("DIR/.nccl.conf, line 2: CCL_TIMEOUT is \"long\""), "{error}");
+    assert_eq!(with_files("algoo = 1", "", &[]).unwrap_err().matches(" algo,").count(), 1);
+}
+
+#[test]
+fn nccls_files_are_read_as_leniently_as_its_variables() {
+    let settings = with_files("", "\nNCCL_MAX_CTAS=4ish", &[]).unwrap();
+    assert_eq!(settings.max_ctas, Some(4));
+    assert!(settings.provenance.warnings[0].contains(".nccl.conf, line 2, and counts as 4"));
+    let warnings = parse(&[("NCCL_CONF_FILE", "/")]).unwrap().provenance.warnings;
+    assert!(warnings[0].contains("/ is ignored: Is a directory"), "{warnings:?}");
+}
+
+#[test]
+fn a_variable_that_has_gained_a_key_may_stay_among_the_variables() {
+    let file = "[variables]\nNCCL_CROSS_NIC = 0\nNCCL_IB_ADDR_FAMILY = 'IPv4'";
+    assert_eq!(with_files(file, "", &[]).unwrap(), with_files("cross_nic = 0", "", &[]).unwrap());
 }
 
 #[test]

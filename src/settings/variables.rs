@@ -87,7 +87,7 @@ pub(super) fn items(text: &str) -> Option<Vec<String>> {
 }
 
 /// NCCL accepts hexadecimal too.
-fn integer(text: &str) -> Option<i32> {
+pub(super) fn integer(text: &str) -> Option<i32> {
     match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
         Some(digits) => i32::from_str_radix(digits, 16).ok(),
         None => text.parse().ok(),

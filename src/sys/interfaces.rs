@@ -1,6 +1,7 @@
 //! This host's network addresses.
 
-use std::net::IpAddr;
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use ccl_core::Result;
 use ccl_socket::system_error;
@@ -18,6 +19,9 @@ pub(crate) struct LocalAddress {
     /// The length of the subnet's prefix, in bits.
     pub prefix: u8,
     pub interface: String,
+    /// Whether the interface can have no neighbours: it has no carrier, or is a dummy, a tunnel or
+    /// a bridge without ports.
+    pub is_isolated: bool,
 }
 
 impl LocalAddress {
@@ -57,7 +61,41 @@ impl LocalAddress {
         (entry.flags.contains(InterfaceFlags::IFF_UP) && !link_local).then_some(Self {
             ip,
             prefix: prefix as u8,
+            is_isolated: entry.flags.contains(InterfaceFlags::IFF_NOARP)
+                || !entry.flags.contains(InterfaceFlags::IFF_RUNNING)
+                || is_empty_bridge(&entry.interface_name),
             interface: entry.interface_name,
         })
     }
+}
+
+fn is_empty_bridge(name: &str) -> bool {
+    fs::read_dir(format!("/sys/class/net/{name}/brif"))
+        .is_ok_and(|mut ports| ports.next().is_none())
+}
+
+/// The names of all interfaces, with or without an address.
+pub(crate) fn interface_names() -> Vec<String> {
+    let mut names: Vec<_> =
+        getifaddrs().into_iter().flatten().map(|it| it.interface_name).collect();
+    names.sort();
+    names.dedup();
+    names
+}
+
+/// The address from which this host would reach `ip`. Nothing is sent.
+pub(crate) fn source_address(ip: IpAddr) -> Option<IpAddr> {
+    let any =
+        if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind::<(IpAddr, u16)>((any, 0)).ok()?;
+    socket.connect((ip, 1)).and_then(|()| socket.local_addr()).ok().map(|address| address.ip())
+}
+
+/// The interface of the best default route for IPv4.
+pub(crate) fn default_interface() -> Option<String> {
+    let table = fs::read_to_string("/proc/thread-self/net/route").ok()?;
+    table.lines().find_map(|row| match row.split_whitespace().collect::<Vec<_>>()[..] {
+        [name, "00000000", _, _, _, _, _, "00000000", ..] => Some(name.into()),
+        _ => None,
+    })
 }

@@ -6,12 +6,14 @@ mod interfaces;
 mod library;
 mod mutex;
 mod thread;
+mod warning;
 
 pub(crate) use affinity::allowed_cores;
 #[cfg(feature = "gpu")]
 pub(crate) use affinity::bind_to_cores;
 pub(crate) use heap::{Heap, Storage};
-pub(crate) use interfaces::LocalAddress;
+pub(crate) use interfaces::{LocalAddress, default_interface, interface_names, source_address};
 pub(crate) use library::load_library;
 pub(crate) use mutex::lock;
 pub(crate) use thread::this_thread;
+pub(crate) use warning::{is_first_mention, print, warn, warn_once};

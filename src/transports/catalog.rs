@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use ccl_core::transport::{Identity, Transport};
 use ccl_core::{Error, ErrorKind, Result};
 
+use super::fallback::{self, Attempts};
 use super::{Context, nccl_net, packaged, plugin};
 use crate::Settings;
 use crate::machine::NearNics;
 use crate::settings::AddedTransport;
-use crate::sys::{Heap, LocalAddress};
+use crate::sys::{Heap, LocalAddress, warn_once};
 
 type Opened = Result<Box<dyn Transport>>;
 type BuiltIn = (&'static str, Priority, fn(&Context) -> Opened);
@@ -30,7 +31,8 @@ const BUILT_IN: &[BuiltIn] = &[
             |it: &LocalAddress| ccl_net_tcp::Interface::new(&it.interface, it.ip, it.prefix);
         let interfaces: Vec<_> = context.addresses.iter().map(interface).collect();
         let sockets = context.settings.sockets.unwrap_or(1).try_into().unwrap_or(u8::MAX);
-        let tcp = ccl_net_tcp::TcpTransport::new(context.identity, &interfaces)?;
+        let ports = context.settings.ports();
+        let tcp = ccl_net_tcp::TcpTransport::on_ports(context.identity, &interfaces, ports)?;
         let tcp = tcp.with_peer_timeout(context.settings.peer_timeout);
         Ok(Box::new(tcp.with_sockets_per_interface(sockets)))
     }),
@@ -41,7 +43,7 @@ const BUILT_IN: &[BuiltIn] = &[
 pub(super) enum Priority {
     #[cfg(feature = "shm")]
     SharedMemory,
-    /// The user or the program asked for it, so a failure to open it is an error.
+    /// The user or the program asked for it.
     Requested,
     /// Used where the host has what it needs.
     Hardware,
@@ -141,8 +143,8 @@ impl Catalog {
     /// Opens the transport `name` outside any job, as for checks. It is told to listen on loopback.
     /// [`ErrorKind::Unavailable`] means that this host lacks what it needs.
     pub fn open(&self, name: &str, identity: &Identity) -> Result<Box<dyn Transport>> {
-        let loopback =
-            [LocalAddress { ip: Ipv4Addr::LOCALHOST.into(), prefix: 8, interface: "lo".into() }];
+        let (ip, interface) = (Ipv4Addr::LOCALHOST.into(), "lo".into());
+        let loopback = [LocalAddress { ip, prefix: 8, interface, is_isolated: false }];
         let (settings, heap, nics) = (&self.settings, &Heap::default(), &NearNics::default());
         let context = Context { identity, addresses: &loopback, settings, heap, gpu: None, nics };
         (self.find(name)?.open)(&context)
@@ -174,38 +176,49 @@ impl Catalog {
     }
 
     /// Opens the transports that the settings allow, best first.
-    pub(super) fn open_allowed(&self, context: &Context) -> Result<Vec<Box<dyn Transport>>> {
+    pub(super) fn open_allowed(
+        &self,
+        context: &Context,
+    ) -> Result<(Vec<Box<dyn Transport>>, Attempts)> {
         let (settings, chosen) = (&self.settings, self.allowed()?);
         for entry in self.entries.iter().filter(|entry| entry.priority == Priority::Requested) {
             if !settings.allows(&entry.name) {
-                log::warn!("the settings do not allow `{}`, from {}", entry.name, entry.origin());
+                let (name, origin) = (&entry.name, entry.origin());
+                warn_once(&format!("the settings do not allow `{name}`, from {origin}"));
             }
         }
-        let is_expected = settings.transports.is_some() || settings.ib_hca.is_some();
-        let level = if is_expected { log::Level::Warn } else { log::Level::Info };
-        let mut opened = Vec::new();
-        for (position, entry) in chosen.iter().enumerate() {
-            let is_last_resort = position + 1 == chosen.len()
-                && (settings.transports.is_some() || settings.network.is_some());
-            let is_optional = entry.priority == Priority::Hardware && !is_last_resort;
-            match (entry.open)(context) {
-                Err(error) if is_optional && error.kind() == ErrorKind::Unavailable => {
-                    let is_plugin = entry.name == nccl_net::NAME;
-                    let level = if is_plugin { nccl_net::unusable_level() } else { level };
-                    log::log!(level, "going on without `{}`: {error}", entry.name);
-                }
-                transport => opened.push(transport?),
-            }
+        let (mut opened, mut attempts) = (Vec::new(), Attempts::default());
+        for entry in chosen {
+            let outcome = match (entry.open)(context) {
+                Err(error) if self.can_go_without(&entry.name, &error) => Err(error),
+                transport => Ok(transport?),
+            };
+            attempts.0.push((entry.name.clone(), outcome.map(|transport| opened.push(transport))));
         }
-        Ok(opened)
+        Ok((opened, attempts))
+    }
+
+    /// Whether a job goes on when the transport `name` fails to open with `error`.
+    pub fn can_go_without(&self, name: &str, error: &Error) -> bool {
+        let (settings, Ok(entry)) = (&self.settings, self.find(name)) else { return false };
+        let is_last = |chosen: Vec<&Entry>| chosen.last().is_some_and(|it| it.name == entry.name);
+        let is_last_resort = (settings.transports.is_some() || settings.network.is_some())
+            && self.allowed().is_ok_and(is_last);
+        let is_optional = entry.priority == Priority::Hardware
+            || entry.name == nccl_net::NAME && settings.provenance.is_lenient(nccl_net::VARIABLE);
+        let is_missing =
+            error.kind() == ErrorKind::Unavailable || fallback::is_lenient(error, settings);
+        is_optional && is_missing && !is_last_resort
     }
 
     fn find(&self, name: &str) -> Result<&Entry> {
         self.entries.iter().find(|entry| entry.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
             let known: Vec<_> = self.names().collect();
+            let place = self.settings.provenance.transports.as_ref();
+            let place = place.map(|origin| format!("{origin}: ")).unwrap_or_default();
             Error::new(
                 ErrorKind::InvalidSetting,
-                format_args!("CCL_TRANSPORT names `{name}`, which this build does not have"),
+                format_args!("{place}CCL_TRANSPORT names `{name}`, which this build does not have"),
                 format_args!("choose from: {}, or load it with CCL_PLUGINS", known.join(", ")),
             )
         })

@@ -13,6 +13,8 @@ use crate::sys::{Heap, LocalAddress};
 #[cfg_attr(not(any(feature = "gpu", feature = "nccl-net")), expect(dead_code))]
 pub(crate) struct Gpu {
     pub bus_id: String,
+    /// Equal for the ranks of one P2P domain.
+    pub domain: [u8; 16],
     /// Makes the GPU's CUDA context current on a thread that a transport starts.
     pub init_thread: Arc<dyn Fn() + Send + Sync>,
 }
@@ -36,15 +38,22 @@ impl Context<'_> {
             Proximity::OtherNode => "*".into(),
             _ => self.nics.within_level.join(","),
         };
+        let text = |number: Option<u32>| number.map(|it| it.to_string()).unwrap_or_default();
         // The user's variables come later, and so override these.
         let setup = Setup::new(self.identity.clone(), self.addresses.iter().map(|it| it.ip))
             .with_setting("CCL_NEAR_NICS", self.nics.nearest.join(","))
-            .with_setting("CCL_GPUDIRECT_NICS", gpudirect);
-        let gid_index = self.settings.ib_gid_index.map(|index| index.to_string());
+            .with_setting("CCL_GPUDIRECT_NICS", gpudirect)
+            .with_setting(
+                "NCCL_IB_TC",
+                text(self.settings.traffic_class.map(|class| class & 0xff)),
+            );
+        let setup = (self.settings.ports().to_settings().into_iter())
+            .fold(setup, |setup, (name, value)| setup.with_setting(name, value));
         (self.settings.transport_variables.iter())
             .fold(setup, |setup, (name, value)| setup.with_setting(name, value))
             .with_setting("NCCL_IB_HCA", self.settings.ib_hca.as_deref().unwrap_or_default())
-            .with_setting("NCCL_IB_GID_INDEX", gid_index.unwrap_or_default())
+            .with_setting("NCCL_IB_GID_INDEX", text(self.settings.ib_gid_index))
+            .with_setting("CCL_TRAFFIC_CLASS", text(self.settings.traffic_class))
             .with_setting("CCL_PEER_TIMEOUT", self.settings.peer_timeout.as_secs_f64())
     }
 }

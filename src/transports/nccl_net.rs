@@ -1,7 +1,6 @@
 //! Finds the network plugin that NCCL would use.
 
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use ccl_core::transport::Transport;
 use ccl_core::{Error, ErrorKind, Result};
@@ -10,14 +9,15 @@ use libloading::os::unix::Library;
 use super::Context;
 use super::catalog::{Entry, Priority};
 use crate::Settings;
-use crate::sys::load_library;
+use crate::sys::{load_library, warn_once};
 
 pub(super) const NAME: &str = "nccl-net";
+pub(super) const VARIABLE: &str = "NCCL_NET_PLUGIN";
 const DEFAULT_FILE: &str = "libnccl-net.so";
 
 /// The transport for the plugins that `NCCL_NET_PLUGIN` lists, or else for one that is installed.
 pub(super) fn entry(settings: &Settings) -> Option<Entry> {
-    let list = settings.transport_variables.get("NCCL_NET_PLUGIN").map_or("", |list| list.trim());
+    let list = settings.transport_variables.get(VARIABLE).map_or("", |list| list.trim());
     let (list, priority) = match list {
         _ if list.eq_ignore_ascii_case("none") => return None,
         "" => {
@@ -36,18 +36,14 @@ pub(super) fn entry(settings: &Settings) -> Option<Entry> {
     Some(Entry::new(NAME, priority, Some(list.into()), open))
 }
 
-/// How to log that the installed plugin is unusable: as a warning, but only once in a process.
-pub(super) fn unusable_level() -> log::Level {
-    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
-    if HAS_WARNED.swap(true, Ordering::Relaxed) { log::Level::Info } else { log::Level::Warn }
-}
-
 fn open_first(names: &[String], context: &Context) -> Result<Box<dyn Transport>> {
     let mut failures = Vec::new();
     for name in names.iter().filter(|name| !name.is_empty()) {
         match load(name).and_then(|(library, file)| open(&library, &file, context)) {
             Ok(transport) => {
-                failures.iter().for_each(|failure| log::warn!("using {name}, since {failure}"));
+                for failure in &failures {
+                    warn_once(&format!("using {name} from {VARIABLE}, since {failure}"));
+                }
                 return Ok(transport);
             }
             Err(failure) => failures.push(failure),
@@ -87,6 +83,7 @@ fn open(library: &Library, file: &str, context: &Context) -> Result<Box<dyn Tran
         let symbol = unsafe { library.get::<*mut std::ffi::c_void>(name.to_bytes()) };
         std::ptr::NonNull::new(*symbol.ok()?)
     };
+    crate::settings::pin_protocols();
     // SAFETY: a library that exports NCCL's symbols implements its interface, and stays loaded.
     let plugin = unsafe { ccl_net_nccl::NetPlugin::start(find, file) }?;
     let Some(gpu) = context.gpu else {

@@ -63,3 +63,30 @@ fn under_a_launcher_one_rank_reports_on_all_hosts() {
     }
     assert!(text.contains("shm: right on 2 ranks (on node0, node1)"), "{text}");
 }
+
+#[test]
+#[cfg(all(feature = "shm", feature = "tcp"))]
+fn what_a_job_gets_past_is_no_failure() {
+    let config = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&config, "[variables]\nCCL_NOC_LANES = 4").unwrap();
+    let mut command = ccl("doctor --format json");
+    command.envs([
+        ("NCCL_IB_TIMEOUT", "50"),
+        ("NCCL_NET_PLUGIN", "spcx"),
+        ("NCCL_IB_HCA", "absent"),
+    ]);
+    command.envs([("CCL_ROOT", "/opt/intel/ccl"), ("CCL_WORKER_COUNT", "4")]);
+    let (passed, findings) = findings(command.env("CCL_CONFIG", config.path()));
+    assert!(passed && !findings.concat().contains("CCL_NOC_LANES"), "{findings:#?}");
+    assert_has(&findings, "warning settings: NCCL_IB_TIMEOUT is \"50\", and counts as 0");
+    assert_has(&findings, "warning transports: nccl-net: NCCL plugin spcx cannot be loaded");
+    assert_has(&findings, "note settings: CCL_WORKER_COUNT means nothing");
+}
+
+#[test]
+fn a_misspelt_transport_in_the_file_is_given_with_its_line() {
+    let config = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&config, "\ntransport = ['smh']").unwrap();
+    let expected = format!("{}, line 2: CCL_TRANSPORT names `smh`", config.path().display());
+    crate::refused(ccl("bench -e 8").env("CCL_CONFIG", config.path()), &expected);
+}

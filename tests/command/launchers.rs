@@ -106,6 +106,28 @@ fn torchrun() {
     }
 }
 
+/// The second agent's worker fails once. The first agent restarts its own because the other has
+/// joined again, which it does not count.
+#[test]
+#[ignore = "needs root and PyTorch"]
+fn torchrun_restart() {
+    let (hosts, folder) = (Hosts::new(2), tempfile::tempdir().unwrap());
+    let script = r#"[ -e "started$NODE" ] && { echo "restart $TORCHELASTIC_RESTART_COUNT"; exec "$0" "$@"; }
+        touch "started$NODE"; "$0" "$@"; [ $NODE = 0 ] && exec sleep 1000; exit 1"#;
+    let mut agents = [0, 1].map(|node| {
+        let mut command = hosts.command(node, program("TEST_TORCHRUN"));
+        command.args("--nnodes=2 --nproc-per-node=1 --max-restarts=1 --no-python".split(' '));
+        command.args("--rdzv-backend=c10d --rdzv-endpoint=10.0.0.1:29400 --rdzv-id=7".split(' '));
+        command.arg(format!("--rdzv-conf=is_host={}", node == 0));
+        command.arg(format!("--local-addr={}", Hosts::address(node)));
+        command.args(["sh", "-c", script, CCL]).args(BENCH).env("NODE", node.to_string());
+        Process::start(command.env("CCL_TIMEOUT", "60").current_dir(&folder))
+    });
+    let outputs = agents.each_mut().map(|agent| agent.wait().success());
+    assert!(outputs[0].contains("restart 0") && outputs[1].contains("restart 1"), "{outputs:?}");
+    assert_eq!(outputs.concat().matches("alltoall,cpu,tcp,2,").count(), 24, "{outputs:?}");
+}
+
 #[test]
 #[ignore = "needs root and Slurm"]
 fn slurm() {

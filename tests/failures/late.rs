@@ -11,6 +11,20 @@ use crate::{copies, eventually, expect, freeze, hang, join, side_by_side, succee
 const CCL: &str = env!("CARGO_BIN_EXE_ccl");
 
 #[test]
+fn a_limit_below_the_usual_pause_between_scans_is_followed() {
+    let body = |rank| {
+        let comm = join();
+        for _ in 0..100 {
+            std::thread::sleep(std::time::Duration::from_millis(300 * rank as u64));
+            comm.barrier().unwrap();
+        }
+    };
+    Ranks::new(2)
+        .env("CCL_LATE_WARNING", "0.1")
+        .supervise(body, |job| job[0].wait_for("has waited for 0.1 s"));
+}
+
+#[test]
 fn a_late_rank_gets_one_warning_and_no_error() {
     let folder = tempfile::tempdir().unwrap();
     let go = std::env::var_os("GO").map_or(folder.path().join("go"), Into::into);

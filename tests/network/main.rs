@@ -3,11 +3,16 @@
 #![cfg(all(feature = "cli", feature = "shm", feature = "tcp"))]
 
 mod bad_input;
+mod cluster;
 mod collectives;
 mod doctor;
+mod meeting;
+mod obstacles;
 mod paths;
 mod scale;
 mod side_channel;
+#[cfg(feature = "nccl-net")]
+mod sites;
 #[path = "../support/mod.rs"]
 mod support;
 

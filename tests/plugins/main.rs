@@ -10,35 +10,12 @@ mod support;
 #[cfg(feature = "ib")]
 mod verbs;
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::{env, fs};
-
 use ccl::transports::Catalog;
 use ccl::{Builder, Communicator, Error, ErrorKind, Op, Settings};
 use ccl_core::conformance::{Outcome, Suite};
 use nix::sys::signal::Signal;
 use support::reference::{KINDS, sweep};
-use support::{Process, Ranks};
-
-/// Compiles a C file of the checkout into a shared library called `name`.
-fn compile(source: &str, flags: &[&str], name: &str) -> PathBuf {
-    let build = BuildHasherDefault::<DefaultHasher>::new().hash_one((source, flags));
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("plugin-{build:x}"));
-    let library = folder.join(name);
-    if !Ranks::is_rank() {
-        fs::create_dir_all(&folder).unwrap();
-        // Another test may be using the last build, so it is replaced in one step.
-        let draft = tempfile::NamedTempFile::new_in(&folder).unwrap();
-        let mut cc = Command::new("cc");
-        cc.args(flags).args(["-shared", "-fPIC", "-Wall", "-Werror", "-Iccl-core/include", source]);
-        Process::run(cc.arg("-o").arg(draft.path()).current_dir(env!("CARGO_MANIFEST_DIR")))
-            .success();
-        draft.persist(&library).unwrap();
-    }
-    library
-}
+use support::{Ranks, compile};
 
 /// Runs the conformance suite with the environment's settings. Call it in a rank, which has no
 /// other thread at work. Every transport but the plain C example must have direct links.

@@ -2,7 +2,8 @@
  * is as awkward as the interface allows, and aborts when its caller breaks a rule. Data moves only
  * in `test`, and a long message is accepted only once its receive is posted.
  *
- * FAULT names a function that fails. With STRICT_CLOSE, a close in mid-request aborts too.
+ * FAULT names a function that fails. With STRICT_CLOSE, a close in mid-request aborts too. With
+ * NAMED_SOCKETS, its sockets are files in TMPDIR, and so join network namespaces.
  *
  * The variable MOCK_NET holds any of these words:
  *   cuda          Takes GPU memory. `listen` needs a context, allocates, and waits for a stream.
@@ -11,6 +12,7 @@
  *   eager         Accepts a message of any length before its receive is posted.
  *   slow-sends    A send takes a tenth of a second, unless another is posted behind it.
  *   force-flush   Sets forceFlush. In host memory, a message is wrong until it has been flushed.
+ *   sets-proto    `init` sets NCCL_PROTO.
  *   no-gpu-mr     regMr refuses GPU memory.
  *   no-dma-buf-mr regMrDmaBuf refuses everything.
  *
@@ -24,6 +26,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -93,7 +96,7 @@ static int has_option(const char *word) {
 #define COUNTERS(X) \
     X(gpu_bytes_sent) X(host_bytes_sent) X(gpu_bytes_received) X(host_bytes_received) X(flushes) \
     X(most_sends_in_flight) X(listens) X(listens_on_device_1) X(connections) X(memory_handles) \
-    X(dma_buf_registrations) X(abandoned_requests) X(version)
+    X(dma_buf_registrations) X(abandoned_requests) X(version) X(traffic_class)
 #define ADD(counter, amount) (void)((counter) += (amount))
 #define FIELD(name) _Atomic uint64_t name;
 static struct { COUNTERS(FIELD) } counts;
@@ -230,7 +233,12 @@ static int start_listening(CONTEXT int device, struct handle *handle, void **lis
     int socket = new_socket();
     *handle = (struct handle){0, sizeof handle->name, {AF_UNIX}};
     *listener = wrap(socket, 0);
-    return bind(socket, &handle->name, sizeof(sa_family_t)) || listen(socket, 1) ||
+    socklen_t len = sizeof(sa_family_t);
+#ifdef NAMED_SOCKETS
+    static _Atomic int made;
+    len += snprintf(handle->name.sun_path, 80, "%s/%d.%d", getenv("TMPDIR"), getpid(), made++);
+#endif
+    return bind(socket, &handle->name, len) || listen(socket, 1) ||
            getsockname(socket, &handle->name, &handle->len) ? SYSTEM_ERROR : 0;
 }
 
@@ -238,6 +246,9 @@ static int dial(CONTEXT int device, CONFIG struct handle *handle, void **made, v
     CHECK_CONTEXT;
     assert((device == 0 || device == 1) && !*offload);
     FAIL_IF_ASKED("connect");
+#if VERSION == 10
+    if (*traffic_class != -1) counts.traffic_class = *traffic_class;
+#endif
     if (++handle->attempts < 3) return 0;
     int socket = new_socket();
     if (connect(socket, &handle->name, handle->len)) return close(socket), REMOTE_ERROR;
@@ -408,8 +419,12 @@ static int test(struct request *request, int *done, int *len) {
 
 #if VERSION >= 11
 static int init(void **context, uint64_t id, int *traffic_class, logger *log, void *profiler) {
-    assert(*traffic_class == -1 && profiler);
+    assert(profiler);
     *context = &table;
+    if (*traffic_class != -1) {
+        counts.traffic_class = *traffic_class;
+        return 0;
+    }
 #elif VERSION == 10
 static int init(logger *log, void *profiler) {
     assert(profiler);
@@ -423,6 +438,7 @@ static int init(logger *log) {
     uses_cuda = has_option("cuda"), forces_flush = VERSION >= 9 && has_option("force-flush");
     if (uses_cuda && !load_cuda()) FAIL(CUDA_ERROR, "cannot load libcuda.so.1");
     if (uses_cuda || has_option("fake-gpu")) memory_kinds |= GPU;
+    if (has_option("sets-proto")) setenv("NCCL_PROTO", "simple", 0);
     is_always_eager = has_option("eager"), has_slow_sends = has_option("slow-sends");
     if (has_option("dma-buf")) memory_kinds |= DMA_BUF;
     if (uses_cuda || VERSION == 8) max_bytes = 1 << 30;

@@ -87,7 +87,11 @@ fn version_11_is_found_under_the_usual_name() {
 #[test]
 fn an_installed_plugin_is_passed_over_if_it_cannot_start_or_is_not_wanted() {
     let unwanted = mock(&["-DVERSION=11"], "libnccl-net.so");
-    for (file, setting) in [(failing_in("init", "libnccl-net.so"), ""), (unwanted, "None")] {
+    for (file, setting) in [
+        (failing_in("init", "libnccl-net.so"), "libnccl-net.so"),
+        (unwanted.clone(), "None"),
+        (unwanted, ""),
+    ] {
         let ranks = on_hosts(&[0, 1]).env("LD_LIBRARY_PATH", file.parent().unwrap());
         ranks.env("NCCL_NET_PLUGIN", setting).env("NCCL_IB_DISABLE", "1").run(|rank| {
             assert_eq!(Communicator::from_env().unwrap().transport_to(1 - rank), Some("tcp"));
@@ -108,6 +112,36 @@ fn an_installed_plugin_that_is_unusable_causes_one_warning() {
     }
 }
 
+/// The program has no logger, and `NCCL_DEBUG` is not set.
+#[test]
+fn a_fall_back_to_tcp_is_warned_of_once_with_its_cause() {
+    let old = mock(&["-DVERSION=10", "-DncclNetPlugin_v10=ncclNetPlugin_v7"], "libnccl-net.so");
+    let job = || on_hosts(&[0, 1]).env("NCCL_IB_DISABLE", "1");
+    for (ranks, cause) in [
+        (job().env("LD_LIBRARY_PATH", old.parent().unwrap()), "libnccl-net.so lacks the symbols"),
+        (job().env("NCCL_NET_PLUGIN", "spcx"), "NCCL_NET_PLUGIN is set, but NCCL plugin spcx"),
+        (job().rank_env(0, "NCCL_NET_PLUGIN", working()), "rank 1 has no usable plugin"),
+    ] {
+        let body = |_| (0..2).for_each(|_| drop(Communicator::from_env().unwrap()));
+        ranks.supervise(body, |job| {
+            job.expect_success();
+            let stderr = job[0].stderr();
+            assert!(stderr.starts_with("ccl: rank 0 reaches rank 1 over TCP"), "{job}");
+            assert!(stderr.contains(cause) && stderr.lines().count() == 1, "{job}");
+        });
+    }
+}
+
+/// Only the first rank starts the plugin, which sets the variable as AWS's may.
+#[test]
+fn a_plugin_that_sets_nccl_proto_does_not_make_ranks_differ() {
+    let ranks = Ranks::new(2).rank_env(0, "NCCL_NET_PLUGIN", working());
+    ranks.env("MOCK_NET", "sets-proto").run(|rank| {
+        (0..2).for_each(|_| drop(Communicator::from_env().unwrap()));
+        assert_eq!(std::env::var_os("NCCL_PROTO").is_some(), rank == 0);
+    });
+}
+
 #[test]
 fn a_killed_rank_is_named() {
     check_death(on_hosts(&[0, 1, 2]).env("NCCL_NET_PLUGIN", working()), "nccl-net");
@@ -115,7 +149,10 @@ fn a_killed_rank_is_named() {
 
 #[test]
 fn a_plugin_that_was_asked_for_must_start() {
-    refusal(&[("NCCL_NET_PLUGIN", "absent")], &["libnccl-net-absent.so", "No such file"]);
+    let config = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&config, "net_plugin = 'absent'").unwrap();
+    let path = config.path().to_str().unwrap();
+    refusal(&[("CCL_CONFIG", path)], &["libnccl-net-absent.so", "No such file"]);
     for (file, cause) in [
         (
             mock(&["-DVERSION=10", "-DncclNetPlugin_v10=ncclNetPlugin_v7"], "old.so"),
@@ -124,7 +161,7 @@ fn a_plugin_that_was_asked_for_must_start() {
         (failing_in("init", "mock.so"), "system error (2) in `init`: cable 7 is cut"),
     ] {
         let file = file.to_str().unwrap();
-        refusal(&[("NCCL_NET_PLUGIN", file)], &[file, cause]);
+        refusal(&[("NCCL_NET_PLUGIN", file), ("NCCL_NET", "Mock")], &[file, cause]);
     }
 }
 

@@ -100,6 +100,30 @@ impl Hosts {
         self
     }
 
+    /// Makes the switch `name` silently drop packets of more than `bytes`.
+    pub fn limit_packets(&self, name: &str, bytes: usize) {
+        for host in 0..self.namespaces.len().saturating_sub(1) {
+            // A bridge would pass a large packet that is still to be segmented.
+            self.shell(host, &format!("ip link set dev {name} gso_max_segs 1"));
+            self.on_switch(&format!("ip link set dev {name}-{host} mtu {bytes}"));
+        }
+    }
+
+    /// Makes every host drop the TCP packets that it sends to others, but for those from or to
+    /// `ports`, which are given as `first-last`.
+    pub fn firewall(&self, ports: &str) {
+        for host in 0..self.namespaces.len().saturating_sub(1) {
+            let rules = format!(
+                "ip link add name sink up arp off type bridge
+                ip route add default dev sink table 7
+                ip rule add priority 1 sport {ports} table main
+                ip rule add priority 2 dport {ports} table main
+                ip rule add priority 3 ipproto tcp table 7"
+            );
+            self.shell(host, &rules);
+        }
+    }
+
     /// Makes the switch `name` drop all packets from and to `host`, whose interface stays up.
     pub fn cut(&self, name: &str, host: usize) {
         self.on_switch(&format!("ip link set dev {name}-{host} nomaster"));

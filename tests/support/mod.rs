@@ -15,11 +15,13 @@
 
 pub mod host;
 mod hosts;
+mod library;
 mod process;
 mod ranks;
 pub mod reference;
 pub mod values;
 
 pub use hosts::Hosts;
+pub use library::compile;
 pub use process::{DEADLINE, Exit, Process};
 pub use ranks::{Job, Ranks};

@@ -42,7 +42,7 @@ pub fn slurm() -> Result<Outcome> {
 }
 
 pub fn torchrun() -> Result<Outcome> {
-    test(&["torchrun"], || {
+    test(&["torchrun", "torchrun_restart"], || {
         let prefix = install::conda("ccl/torch-cpu", &["pytorch-cpu"])?;
         Ok(vec![("TEST_TORCHRUN", prefix.join("bin/torchrun"))])
     })

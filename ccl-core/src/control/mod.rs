@@ -23,7 +23,7 @@ mod wire;
 
 pub use agreement::Ballots;
 pub use deadlock::Chase;
-pub use member::{Limits, Member};
+pub use member::{Diagnosis, Limits, Member};
 pub use overlay::Output;
 pub use roster::{Answer, CheckIn, Intent, Roster};
 

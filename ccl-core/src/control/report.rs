@@ -122,6 +122,8 @@ fn describe_waits(size: usize, reports: &Reports) -> Vec<String> {
         let [late_names, waiting] =
             [&late, &waiting].map(|ranks| name_ranks(ranks.iter().copied(), ranks.len()));
         let verb = if late.len() == 1 { "holds" } else { "hold" };
+        let under = if seconds == 0 { "under " } else { "" };
+        let seconds = format!("{under}{}", seconds.max(1));
         (!late.is_empty())
             .then(|| format!("{late_names} {verb} up {waiting} in {call}, for {seconds} s so far"))
     };

@@ -7,7 +7,7 @@ use ccl::Canceller;
 
 use super::init::{self, Id};
 use super::non_negative;
-use crate::backend::{Backend, Blocks, Child};
+use crate::backend::{Backend, Child, Overrides};
 use crate::boundary::export;
 use crate::comm::Comm;
 use crate::config::{NcclConfig, Options};
@@ -29,8 +29,8 @@ export! {
         group::record_error(|| {
             // Other negative colours are ordinary ones, as in NCCL.
             let color = (color != NO_COLOR).then_some(color.cast_unsigned());
-            make_child(parent.comm()?, child, config, move |parent, blocks| {
-                Ok(parent.joined()?.split(color, key.into(), blocks)?)
+            make_child(parent.comm()?, child, config, move |parent, overrides| {
+                Ok(parent.joined()?.split(color, key.into(), overrides)?)
             })
         })
     }
@@ -47,11 +47,11 @@ export! {
             }
             let excluded = excluded.slice("excludeRanksList", non_negative("excludeRanksCount", count)?)?;
             let excluded = check_excluded(excluded, parent.ready()?)?;
-            make_child(parent, child, config, move |parent, blocks| {
+            make_child(parent, child, config, move |parent, overrides| {
                 if flags == SHRINK_ABORT {
                     parent.revoke()?;
                 }
-                Ok(Some(parent.joined()?.shrink_excluding(&excluded, blocks)?))
+                Ok(Some(parent.joined()?.shrink_excluding(&excluded, overrides)?))
             })
         })
     }
@@ -86,8 +86,8 @@ export! {
                 return Err(Failure::argument("a member keeps its rank", "pass rank -1"));
             }
             let id = if id.is_null() { None } else { Some(id.slice("uniqueId", 1)?[0].get()) };
-            make_child(parent, child, config, move |parent, blocks| {
-                Ok(Some(parent.joined()?.grow(size, id, blocks)?))
+            make_child(parent, child, config, move |parent, overrides| {
+                Ok(Some(parent.joined()?.grow(size, id, overrides)?))
             })
         })
     }
@@ -96,9 +96,9 @@ export! {
 export! {
     fn cclCommShrinkToSurvivors(parent: Handle, child: Out<Handle>) {
         group::record_error(|| {
-            make_child(parent.comm()?, child, Versioned::default(), |parent, blocks| {
+            make_child(parent.comm()?, child, Versioned::default(), |parent, overrides| {
                 parent.revoke()?;
-                Ok(Some(parent.joined()?.shrink(blocks)?))
+                Ok(Some(parent.joined()?.shrink(overrides)?))
             })
         })
     }
@@ -123,14 +123,14 @@ fn make_child(
     parent: Arc<Comm>,
     out: Out<Handle>,
     config: Versioned<NcclConfig>,
-    make: impl FnOnce(&Comm, Blocks) -> Result<Option<Child>> + Send + 'static,
+    make: impl FnOnce(&Comm, Overrides) -> Result<Option<Child>> + Send + 'static,
 ) -> Result<()> {
     let slot = out.slot("newcomm")?;
     parent.ready()?;
     let options = parent.options.for_child(config)?;
     slot.set(Handle::NULL);
     group::run_tasks(vec![Task::new(parent, move |parent| {
-        let Some(backend) = make(parent, Blocks::of(&options.settings))? else { return Ok(()) };
+        let Some(backend) = make(parent, Overrides::of(&options.settings))? else { return Ok(()) };
         let child = Comm::new(options, Canceller::default());
         child.join(backend);
         parent.unless_aborted(|| slot.set(Handle::open(child)))

@@ -42,25 +42,30 @@ pub trait Backend: Send + Sync {
 
     fn revoke(&self);
     fn abort(&self);
-    fn split(&self, color: Option<u32>, key: i64, blocks: Blocks) -> Result<Option<Child>>;
-    fn shrink(&self, blocks: Blocks) -> Result<Child>;
-    fn shrink_excluding(&self, ranks: &[usize], blocks: Blocks) -> Result<Child>;
-    fn grow(&self, size: usize, id: Option<UniqueId>, blocks: Blocks) -> Result<Child>;
+    fn split(&self, color: Option<u32>, key: i64, overrides: Overrides) -> Result<Option<Child>>;
+    fn shrink(&self, overrides: Overrides) -> Result<Child>;
+    fn shrink_excluding(&self, ranks: &[usize], overrides: Overrides) -> Result<Child>;
+    fn grow(&self, size: usize, id: Option<UniqueId>, overrides: Overrides) -> Result<Child>;
 }
 
 pub type Child = Box<dyn Backend>;
 
-/// The limits on thread blocks, which are the only settings that a child does not inherit.
+/// The only settings that a child does not inherit.
 #[derive(Clone, Copy)]
-pub struct Blocks(Option<u32>, Option<u32>);
+pub struct Overrides {
+    min_ctas: Option<u32>,
+    max_ctas: Option<u32>,
+    traffic_class: Option<u32>,
+}
 
-impl Blocks {
-    pub fn of(settings: &Settings) -> Self {
-        Self(settings.min_ctas, settings.max_ctas)
+impl Overrides {
+    pub fn of(&Settings { min_ctas, max_ctas, traffic_class, .. }: &Settings) -> Self {
+        Self { min_ctas, max_ctas, traffic_class }
     }
 
     pub fn apply(self, settings: &mut Settings) {
-        (settings.min_ctas, settings.max_ctas) = (self.0, self.1);
+        (settings.min_ctas, settings.max_ctas) = (self.min_ctas, self.max_ctas);
+        settings.traffic_class = self.traffic_class.or(settings.traffic_class);
     }
 }
 
@@ -107,31 +112,31 @@ macro_rules! forward_shared_methods {
             &self,
             color: Option<u32>,
             key: i64,
-            blocks: super::Blocks,
+            overrides: super::Overrides,
         ) -> ccl::Result<Option<super::Child>> {
-            let child = self.child().configure(|it| blocks.apply(it)).split(color, key)?;
+            let child = self.child().configure(|it| overrides.apply(it)).split(color, key)?;
             Ok(child.map(|child| Box::new(child) as _))
         }
 
-        fn shrink(&self, blocks: super::Blocks) -> ccl::Result<super::Child> {
-            Ok(Box::new(self.child().configure(|it| blocks.apply(it)).shrink()?))
+        fn shrink(&self, overrides: super::Overrides) -> ccl::Result<super::Child> {
+            Ok(Box::new(self.child().configure(|it| overrides.apply(it)).shrink()?))
         }
 
         fn shrink_excluding(
             &self,
             ranks: &[usize],
-            blocks: super::Blocks,
+            overrides: super::Overrides,
         ) -> ccl::Result<super::Child> {
-            Ok(Box::new(self.child().configure(|it| blocks.apply(it)).shrink_excluding(ranks)?))
+            Ok(Box::new(self.child().configure(|it| overrides.apply(it)).shrink_excluding(ranks)?))
         }
 
         fn grow(
             &self,
             size: usize,
             id: Option<ccl::UniqueId>,
-            blocks: super::Blocks,
+            overrides: super::Overrides,
         ) -> ccl::Result<super::Child> {
-            Ok(Box::new(self.child().configure(|it| blocks.apply(it)).grow(size, id)?))
+            Ok(Box::new(self.child().configure(|it| overrides.apply(it)).grow(size, id)?))
         }
     };
 }

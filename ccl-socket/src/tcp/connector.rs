@@ -4,46 +4,18 @@
 //! costs a short delay and not a timeout.
 
 use std::collections::{HashSet, VecDeque};
+use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
-use std::{fmt, mem};
 
 use nix::errno::Errno;
 use nix::sys::epoll::Epoll;
 
+use super::diagnosis::{ConnectError, describe, is_rejection};
 use super::handshake::{Handshake, Stage};
 use super::key::Key;
 use super::limits::{CONNECT_STAGGER, HANDSHAKE_STAGGER, MAX_TRIES};
 use super::socket::{self, Stream, edge_triggered};
-
-/// Why each of a peer's addresses failed.
-#[derive(Debug, Default)]
-pub struct ConnectError(Vec<(SocketAddr, Errno)>);
-
-impl ConnectError {
-    /// Whether a host answered that the listener is gone, as opposed to not answering.
-    pub fn was_refused(&self) -> bool {
-        self.0.iter().any(|&(_, cause)| is_rejection(cause) || cause == Errno::ECONNREFUSED)
-    }
-}
-
-impl fmt::Display for ConnectError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, &(address, cause)) in self.0.iter().enumerate() {
-            write!(f, "{}{address}: {}", if index == 0 { "" } else { ", " }, describe(cause))?;
-        }
-        Ok(())
-    }
-}
-
-/// Whether something accepted the connection, and then failed the handshake.
-fn is_rejection(cause: Errno) -> bool {
-    matches!(cause, Errno::ECONNRESET | Errno::EPIPE | Errno::EKEYREJECTED)
-}
-
-fn describe(cause: Errno) -> &'static str {
-    if is_rejection(cause) { "answered by another program, job or secret" } else { cause.desc() }
-}
 
 /// What all connectors of a manager share.
 pub(super) struct Context {
@@ -100,6 +72,15 @@ impl Connector {
     /// Whether the peer can accept one of these connections without hearing more from this end.
     pub(super) fn has_sent_hello(&self) -> bool {
         self.attempts.iter().any(|attempt| attempt.handshake.stage >= Stage::Hello)
+    }
+
+    /// What would be reported if it gave up now.
+    pub(super) fn report(&self) -> ConnectError {
+        let pending = self.attempts.iter().map(|attempt| match attempt.handshake.stage {
+            Stage::Start => (attempt.address, Errno::ETIMEDOUT),
+            _ => (attempt.address, Errno::EINPROGRESS),
+        });
+        ConnectError(pending.chain(self.error.0.iter().copied()).collect())
     }
 
     /// When the next address is due.

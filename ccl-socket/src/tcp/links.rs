@@ -13,10 +13,12 @@ use ccl_core::transport::Identity;
 use nix::errno::Errno;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
-use super::connector::{ConnectError, Connector};
+use super::connector::Connector;
+use super::diagnosis::ConnectError;
 use super::handshake::{Incoming, Stage};
 use super::key::Key;
 use super::manager::{ConnectionManager, Event};
+use super::ports::Ports;
 use super::socket::{self, Stream};
 
 const TIMER: u64 = 1 << 62;
@@ -41,6 +43,7 @@ pub struct LinkManager {
     /// Stands in for the manager's deadline, since a transport sleeps on a descriptor alone.
     timer: TimerFd,
     timer_deadline: Option<Instant>,
+    alarm: Option<Instant>,
     /// Peers' connections, unanswered for as long as this end's may win.
     waiting: HashMap<LinkKey, Incoming>,
     /// The links that have opened or failed. Each does so once, so a replayed hello is refused.
@@ -55,15 +58,46 @@ impl LinkManager {
         let manager = ConnectionManager::with_goals(key, Stage::Hello, Stage::Welcome)?;
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
         manager.watch(&timer, TIMER)?;
-        let (timer_deadline, waiting, settled, outcomes) = Default::default();
+        let (timer_deadline, alarm, waiting, settled, outcomes) = Default::default();
         let identity = identity.clone();
-        Ok(Self { manager, identity, purpose, timer, timer_deadline, waiting, settled, outcomes })
+        Ok(Self {
+            manager,
+            identity,
+            purpose,
+            timer,
+            timer_deadline,
+            alarm,
+            waiting,
+            settled,
+            outcomes,
+        })
     }
 
     /// Sets how long a peer's host may be silent. Keepalive ends an idle link somewhat later,
     /// since nothing else watches a rank that has left while its last data is on the way.
     pub fn set_peer_timeout(&mut self, timeout: Duration) {
         self.manager.set_peer_timeout(timeout);
+    }
+
+    /// How long a peer's host may be silent.
+    pub fn peer_timeout(&self) -> Duration {
+        self.manager.peer_timeout()
+    }
+
+    /// Bounds the ports of later listeners.
+    pub fn set_ports(&mut self, ports: Ports) {
+        self.manager.set_ports(ports);
+    }
+
+    /// Makes the descriptor readable at `time` too, in place of any earlier alarm.
+    pub fn set_alarm(&mut self, time: Option<Instant>) -> io::Result<()> {
+        self.alarm = time;
+        Ok(self.set_timer()?)
+    }
+
+    /// What has happened so far to the addresses of a link that this end is trying to open.
+    pub fn report(&self, link: LinkKey) -> Option<ConnectError> {
+        self.manager.report(id_of(link))
     }
 
     /// Listens on one more address, and returns it with its port.
@@ -165,7 +199,7 @@ impl LinkManager {
     }
 
     fn set_timer(&mut self) -> nix::Result<()> {
-        let deadline = self.manager.deadline();
+        let deadline = self.manager.deadline().into_iter().chain(self.alarm).min();
         if mem::replace(&mut self.timer_deadline, deadline) == deadline {
             return Ok(());
         }

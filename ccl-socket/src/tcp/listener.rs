@@ -40,8 +40,11 @@ impl Listener {
         Self { key, goal, sockets: Vec::new(), handshakes: Vec::new(), retry_at: None }
     }
 
-    pub fn bind(&mut self, address: SocketAddr, epoll: &Epoll) -> io::Result<SocketAddr> {
-        let socket = socket::listen(address)?;
+    pub fn add(
+        &mut self,
+        socket: CloseOnFork<TcpListener>,
+        epoll: &Epoll,
+    ) -> io::Result<SocketAddr> {
         epoll.add(&socket, edge_triggered(TOKEN))?;
         let bound = socket.local_addr()?;
         self.sockets.push(socket);

@@ -10,11 +10,13 @@ use std::{io, mem};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
 
-use super::connector::{ConnectError, Connector, Context, Progress};
+use super::connector::{Connector, Context, Progress};
+use super::diagnosis::ConnectError;
 use super::handshake::{Incoming, Stage};
 use super::key::Key;
 use super::listener::{self, Listener};
-use super::socket::{Stream, edge_triggered};
+use super::ports::Ports;
+use super::socket::{self, Stream, edge_triggered};
 
 /// Marks a connector's epoll token. The owner's ids and tokens are below it.
 const CONNECTOR: u64 = 1 << 63;
@@ -40,6 +42,7 @@ pub enum Event {
 pub struct ConnectionManager {
     epoll: Arc<Epoll>,
     listener: Listener,
+    ports: Ports,
     connectors: HashMap<u64, Connector>,
     context: Context,
     /// No timeout ends before this. It spares an idle poll a look at every connector.
@@ -59,6 +62,7 @@ impl ConnectionManager {
         Ok(Self {
             epoll: Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?),
             listener: Listener::new(key, incoming),
+            ports: Ports::default(),
             connectors: HashMap::new(),
             context: Context { goal: outgoing, peer_timeout, slow: HashSet::new() },
             deadline: None,
@@ -80,10 +84,24 @@ impl ConnectionManager {
         self.context.peer_timeout
     }
 
-    /// Listens at one more address, and returns it with its port. Every listening TCP socket of
-    /// ccl is made here.
+    /// Bounds the ports of later listeners.
+    pub fn set_ports(&mut self, ports: Ports) {
+        self.ports = ports;
+    }
+
+    /// Listens at one more address, and returns it with its port. Port 0 stands for any that is
+    /// allowed. Every listening TCP socket of ccl is made here.
     pub fn listen(&mut self, address: SocketAddr) -> io::Result<SocketAddr> {
-        self.listener.bind(address, &self.epoll)
+        let socket = match address.port() {
+            0 => self.ports.bind(|port| socket::listen((address.ip(), port).into())),
+            _ => socket::listen(address),
+        };
+        self.listener.add(socket?, &self.epoll)
+    }
+
+    /// What has happened so far to the addresses of a connector that is still running.
+    pub fn report(&self, id: u64) -> Option<ConnectError> {
+        self.connectors.get(&id).map(Connector::report)
     }
 
     /// Lets forked children inherit the listening sockets so far.

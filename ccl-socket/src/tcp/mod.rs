@@ -7,6 +7,7 @@
 
 mod address;
 mod connector;
+mod diagnosis;
 mod framed;
 mod handshake;
 mod key;
@@ -14,13 +15,16 @@ pub mod limits;
 mod links;
 mod listener;
 mod manager;
+mod ports;
 mod socket;
 
 pub use address::{ADDRESS_BYTES, decode_address, encode_address};
-pub use connector::{ConnectError, Connector};
+pub use connector::Connector;
+pub use diagnosis::{ALWAYS_FITTING_BYTES, ConnectError, Delivery, Obstacle, Stall};
 pub use framed::FramedStream;
 pub use handshake::Incoming;
 pub use key::{Key, random};
 pub use links::{LinkError, LinkKey, LinkManager};
 pub use manager::{ConnectionManager, Event};
+pub use ports::{Ports, PortsExhausted};
 pub use socket::{Stream, edge_triggered, set_tcp_option};

@@ -26,6 +26,22 @@ pub fn set_tcp_option<T: ?Sized>(socket: impl AsFd, option: c_int, value: &T) {
     unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, option, (&raw const *value).cast(), len) };
 }
 
+/// The kernel's figures for a connection, and the bytes of it that are not acknowledged.
+pub(super) fn send_state(stream: &TcpStream) -> Option<(libc::tcp_info, usize)> {
+    let (fd, mut queued) = (stream.as_raw_fd(), 0 as c_int);
+    let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
+    // SAFETY: the struct holds only integers. The kernel writes at most `len` bytes of it, and the
+    // request writes one `int`.
+    unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let target = (&raw mut info).cast();
+        let is_known = libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, target, &mut len)
+            == 0
+            && libc::ioctl(fd, libc::TIOCOUTQ, &raw mut queued) == 0;
+        is_known.then_some((info, queued as usize))
+    }
+}
+
 /// Asks epoll to report each change of a socket once.
 pub fn edge_triggered(token: u64) -> EpollEvent {
     EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET, token)

@@ -12,7 +12,9 @@ pub use self::connecting::Connecting;
 use crate::bootstrap::job::{Job, Setup, check_position};
 use crate::bootstrap::launcher::{self, Launcher};
 use crate::bootstrap::rendezvous::Rendezvous;
-use crate::bootstrap::root::{HostedRoot, RootLocation, UniqueId, UserExchange, is_loopback};
+use crate::bootstrap::root::{
+    FixedRoot, HostedRoot, RootLocation, RootOwner, UniqueId, UserExchange,
+};
 use crate::settings::{Variables, process_variable};
 use crate::{NameFilter, Settings};
 
@@ -76,11 +78,11 @@ impl Builder {
     pub fn local_with(size: usize, mut settings: Settings) -> Result<Vec<Self>> {
         check_position(0, size)?;
         settings.interfaces = Some(NameFilter::only("lo"));
-        let (root, id) = HostedRoot::with_id(&settings)?;
+        let root = HostedRoot::open(&settings, 1)?;
         Self::new()
             .settings(settings)
             .rank(0, 1)
-            .location(RootLocation::Own(Arc::new(root), id))
+            .location(RootLocation::Own(Arc::new(root)))
             .divide(size)
     }
 
@@ -104,7 +106,7 @@ impl Builder {
         let part = |index| Self {
             settings: Ok(settings.clone()),
             position: Some((rank * count + index, size * count)),
-            location: Some(location.clone()),
+            location: Some(location.for_thread(index)),
             canceller: Canceller::default(),
         };
         Ok((0..count).map(part).collect())
@@ -136,11 +138,7 @@ impl Builder {
     #[must_use]
     #[doc(alias = "NCCL_COMM_ID")]
     pub fn address(self, address: impl Into<String>) -> Self {
-        self.location(RootLocation::Address {
-            address: address.into(),
-            source: "the address",
-            tag: "".into(),
-        })
+        self.location(RootLocation::Address(FixedRoot::new(address, "the address", "")))
     }
 
     /// Joins through a file that all ranks can see. Rank 0 creates it and removes it afterwards.
@@ -195,20 +193,26 @@ impl Builder {
         let mut settings = self.settings.clone()?;
         let (rank, size) = self.position.map_or_else(|| launcher::position(variables), Ok)?;
         check_position(rank, size)?;
+        settings.reserved_ports.extend(launcher::store_port(variables));
         let location = match &self.location {
             Some(location) => location.clone(),
             None => launcher::location(variables, (rank, size), &settings, &self.canceller.0)?,
         };
-        match &location {
+        let fixed = match &location {
             RootLocation::Ids(ids) if !(1..=size).contains(&ids.len()) => {
                 let problem = format_args!("there are {} unique ids for {size} ranks", ids.len());
                 return Err(Error::invalid(problem, "pass at least one, and at most one a rank"));
             }
-            RootLocation::Address { address, .. } if is_loopback(address) => {
-                settings.interfaces.get_or_insert_with(|| NameFilter::only("lo"));
+            RootLocation::Ids(ids) if matches!(ids[0].unpack(), Ok((RootOwner::RankZero, _))) => {
+                FixedRoot::of_comm_id(&settings, "")
             }
-            _ => {}
+            RootLocation::Address(fixed) => Some(fixed.clone()),
+            _ => None,
+        };
+        if fixed.as_ref().is_some_and(FixedRoot::is_loopback) {
+            settings.interfaces.get_or_insert_with(|| NameFilter::only("lo"));
         }
+        settings.reserved_ports.extend(fixed.and_then(|fixed| fixed.port()));
         Ok((settings, (rank, size), location))
     }
 

@@ -19,11 +19,10 @@ use nix::sys::epoll::Epoll;
 pub use self::state::{Reply, State};
 pub use self::status::{StatusListener, running_communicators};
 use crate::Settings;
-use crate::bootstrap::net::BootstrapListener;
+use crate::bootstrap::net::{Addresses, BootstrapListener};
 use crate::bootstrap::runtime::control_thread::{self, Task};
-use crate::bootstrap::runtime::{clock, system, warn};
-use crate::sys::LocalAddress;
-use crate::sys::lock;
+use crate::bootstrap::runtime::{clock, system};
+use crate::sys::{lock, warn};
 
 pub struct ControlChannel {
     epoll: Arc<Epoll>,
@@ -37,7 +36,7 @@ impl ControlChannel {
         listener: BootstrapListener,
         position: (usize, usize),
         settings: &Settings,
-        addresses: &[LocalAddress],
+        addresses: &Addresses,
         health: Arc<Health>,
     ) -> Result<Arc<Self>> {
         let epoll = listener.pool.epoll();

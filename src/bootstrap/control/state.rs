@@ -1,17 +1,18 @@
 //! Carries a [`Member`]'s messages over the connections of a [`ConnectionPool`].
 
 use std::collections::BTreeMap;
-
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use ccl_core::control::{Limits, Member, Output};
+use ccl_core::control::{Diagnosis, Limits, Member, Output};
 use ccl_socket::tcp::{ConnectError, Key};
 
 use super::status::StatusListener;
 use crate::Settings;
-use crate::bootstrap::net::{BootstrapListener, ConnectionId, ConnectionPool, Contact, Event};
+use crate::bootstrap::net::{
+    Addresses, BootstrapListener, ConnectionId, ConnectionPool, Contact, Event,
+};
 use crate::bootstrap::runtime::{EPOCH, clock};
-use crate::sys::LocalAddress;
 
 /// Starts the first frame on a connection, which gives the connecting end's rank.
 const RANK_FRAME: u8 = 0xff;
@@ -46,7 +47,9 @@ pub struct State {
     pub has_left: bool,
     pub key: Key,
     rank: usize,
-    addresses: Vec<LocalAddress>,
+    addresses: Addresses,
+    /// Where the root has answered, which is also where the ranks on its host can be reached.
+    root_address: Option<IpAddr>,
     /// The first is used for sending. There are two when both ends connected at once.
     connections: BTreeMap<usize, Vec<ConnectionId>>,
     peers: BTreeMap<ConnectionId, usize>,
@@ -57,7 +60,7 @@ impl State {
         mut listener: BootstrapListener,
         (rank, size): (usize, usize),
         settings: &Settings,
-        addresses: &[LocalAddress],
+        addresses: &Addresses,
     ) -> Self {
         listener.pool.set_peer_timeout(settings.peer_timeout);
         let mut limits = Limits::new(settings.peer_timeout);
@@ -73,7 +76,8 @@ impl State {
             has_left: false,
             rank,
             key: listener.key,
-            addresses: addresses.to_vec(),
+            addresses: addresses.clone(),
+            root_address: None,
             connections: BTreeMap::new(),
             peers: BTreeMap::new(),
         }
@@ -92,9 +96,15 @@ impl State {
         let Some(mut contact) = Contact::decode(peer_info) else {
             return self.pool.connect(self.key, &[]);
         };
-        let is_near = |ip| self.addresses.iter().any(|own| own.is_near(ip) && !own.is_bridge());
-        contact.addresses.sort_by_key(|address| !is_near(address.ip()));
+        let distance = |ip| (self.root_address != Some(ip), self.addresses.distance(ip));
+        contact.addresses.sort_by_cached_key(|address| distance(address.ip()));
         self.pool.connect(contact.listener_key(&self.key), &contact.addresses)
+    }
+
+    /// The first connection to a peer that the network is in the way of.
+    pub fn obstacle(&self) -> Option<Diagnosis> {
+        let mut diagnoses = self.peers.keys().filter_map(|&id| self.pool.diagnose(id));
+        diagnoses.find(|diagnosis| diagnosis.remedy.is_some())
     }
 
     pub fn advance(&mut self) {
@@ -109,7 +119,8 @@ impl State {
             self.handle(event);
             self.handle_outputs();
         }
-        let tick = instant(self.member.tick());
+        let diagnose = |peer| self.pool.diagnose(*self.connections.get(&peer)?.first()?);
+        let tick = instant(self.member.tick_with(&diagnose));
         self.handle_outputs();
         if let Some((listener, text)) = self.status.as_mut().zip(self.member.take_status()) {
             listener.answer(&text);
@@ -133,6 +144,7 @@ impl State {
         };
         if let Some((_, slot)) = self.request.as_mut().filter(|(asked, _)| *asked == id) {
             slot.get_or_insert(reply);
+            self.root_address = self.pool.peer_address(id).map(|it| it.ip()).or(self.root_address);
             return self.pool.close(id);
         }
         match (self.peers.get(&id), reply) {
@@ -144,7 +156,8 @@ impl State {
                 match ending {
                     _ if !connections.is_empty() => {}
                     Reply::Unreachable(error) => {
-                        self.member.unreached(peer, error.was_refused(), &error);
+                        let remedy = error.obstacle().remedy();
+                        self.member.unreached(peer, error.was_refused(), &error, remedy);
                     }
                     _ => self.member.closed(peer),
                 }

@@ -53,6 +53,8 @@ impl Job {
         let problem = format_args!("rank {peer} did not take part in set-up within {seconds} s");
         let remedy = "make the same calls on every rank, or raise CCL_TIMEOUT";
         let error = Error::new(ErrorKind::Timeout, problem, remedy).with_peer(peer);
+        let obstacle = self.control.act(|state| state.obstacle());
+        let error = obstacle.map(|obstacle| obstacle.explain(&error)).unwrap_or(error);
         self.fail(error.clone());
         Err(first_failure(error))
     }

@@ -19,9 +19,9 @@ use self::children::Children;
 pub use self::setup::{Setup, check_position};
 use crate::Settings;
 use crate::bootstrap::control::{ControlChannel, State, StatusListener};
-use crate::bootstrap::net::BootstrapListener;
+use crate::bootstrap::net::{Addresses, BootstrapListener};
 use crate::bootstrap::runtime::system;
-use crate::sys::{LocalAddress, this_thread};
+use crate::sys::this_thread;
 
 /// How long a rank that failed in set-up stays to tell its peers why.
 const FAILURE_LINGER: Duration = Duration::from_millis(300);
@@ -91,8 +91,8 @@ impl Job {
         &self.setup.health
     }
 
-    /// Where transports should listen, best first.
-    pub fn addresses(&self) -> &[LocalAddress] {
+    /// Where transports may listen.
+    pub fn addresses(&self) -> &Addresses {
         &self.setup.addresses
     }
 
@@ -151,14 +151,16 @@ impl Job {
     /// has supplied it.
     pub(super) fn form(&mut self, peer_infos: Option<Table>) -> Result<()> {
         self.journal.set_caller(this_thread());
+        let position = (self.rank(), self.size());
         self.identity.secret = self.control.act(|state| {
             peer_infos.into_iter().for_each(|peer_infos| state.member.set_directory(peer_infos));
-            let secret =
-                self.key.derive("secret", state.member.directory().map_or(&[][..], |it| it));
+            let directory = state.member.directory().map_or(&[][..], |it| it);
+            self.setup.addresses.learn(directory);
+            let secret = self.key.derive("secret", directory);
             let [a, b, c, d, ..] = secret.derive::<&[u8]>("name", &[]).0;
             let name = u32::from_le_bytes([a, b, c, d]);
             state.member.watch(self.journal.clone(), name, system::label());
-            state.status = StatusListener::open(name, (self.rank(), self.size()), &state.pool);
+            state.status = StatusListener::open(name, position, &state.pool);
             secret.0
         });
         let formed = self.settings().agree(&mut self.exchange());

@@ -7,7 +7,8 @@ use ccl_core::{ErrorKind, Journal};
 use nix::libc;
 
 use super::Job;
-use crate::bootstrap::runtime::print;
+use crate::logging::FAILURE;
+use crate::sys::print;
 
 /// `EX_SOFTWARE`, which scripts can tell from a program's own failures.
 const FAILURE_STATUS: i32 = 70;
@@ -24,8 +25,8 @@ pub fn install(job: &Job) {
         }
         let (error, calls) = (error.clone().on_rank(rank), recent_calls(rank, &journal));
         if !exits {
-            log::error!("{error}");
-            return log::warn!("{calls}");
+            log::error!(target: FAILURE, "{error}");
+            return log::warn!(target: FAILURE, "{calls}");
         }
         // Peers must get the cause before they see this process's sockets close.
         control.upgrade().inspect(|control| control.act(|_| ()));

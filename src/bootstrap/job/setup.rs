@@ -6,15 +6,15 @@ use ccl_core::{Error, Health, MAX_RANKS, Result};
 use ccl_socket::tcp::Key;
 
 use crate::Settings;
-use crate::bootstrap::net::{BootstrapListener, local_addresses};
+use crate::bootstrap::net::{Addresses, BootstrapListener};
 use crate::bootstrap::root::RootLocation;
 use crate::bootstrap::runtime::system;
-use crate::sys::LocalAddress;
+use crate::sys::warn_once;
 
 #[derive(Clone)]
 pub struct Setup {
     pub settings: Settings,
-    pub addresses: Vec<LocalAddress>,
+    pub addresses: Addresses,
     pub host: [u8; 16],
     pub health: Arc<Health>,
     /// The file or address of the job's first rendezvous, which `grow` can use again.
@@ -23,14 +23,15 @@ pub struct Setup {
 
 impl Setup {
     pub fn new(settings: Settings, health: Arc<Health>) -> Result<Self> {
+        settings.provenance.warnings.iter().for_each(|warning| warn_once(warning));
         settings.check()?;
-        let addresses = local_addresses(&settings)?;
+        let addresses = Addresses::new(&settings)?;
         let host = system::host_identity(&settings)?;
         Ok(Self { settings, addresses, host, health, reusable_root: None })
     }
 
     pub fn listen(&self, key: Key) -> Result<BootstrapListener> {
-        BootstrapListener::open(key, &self.addresses)
+        BootstrapListener::open(key, &self.addresses.for_control(), self.settings.ports())
     }
 }
 

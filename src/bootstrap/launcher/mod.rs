@@ -3,11 +3,14 @@
 mod pmi;
 mod pmix;
 mod slurm;
+mod tcp_store;
 #[cfg(test)]
 mod tests;
 mod torch;
 
 use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::path::Path;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -15,11 +18,16 @@ use std::{io, thread};
 
 use ccl_core::{Error, ErrorKind, Health, Result};
 use ccl_socket::system_error;
+use ccl_socket::tcp::Key;
 
 use crate::Settings;
-use crate::bootstrap::root::{HostedRoot, RootLocation, UniqueId};
+use crate::bootstrap::net::Contact;
+use crate::bootstrap::root::{FixedRoot, HostedRoot, RootLocation};
 use crate::settings::Variables;
 use crate::sys::lock;
+
+/// As many of a root's addresses as fit in the 1,024 bytes of a PMI value.
+const ADDRESSES_IN_STORE: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -128,42 +136,84 @@ pub fn location(
 ) -> Result<RootLocation> {
     let launcher = Launcher::detect(variables);
     let tag = launcher.map(|launcher| launcher.tag(variables)).unwrap_or_default();
-    let at = |address, source| Ok(RootLocation::Address { address, source, tag: tag.clone() });
-    if let Some(root) = variables.text("CCL_ROOT") {
+    let at = |address, source| Ok(RootLocation::Address(FixedRoot::new(address, source, &tag)));
+    if let Some(root) = named_root(variables) {
         return match root.split_once(':').filter(|(kind, _)| kind.eq_ignore_ascii_case("file")) {
             Some((_, path)) => Ok(RootLocation::File(path.trim().into())),
             None => at(root, "CCL_ROOT"),
         };
     }
-    if let Some(address) = &settings.comm_id {
-        return at(address.clone(), "NCCL_COMM_ID");
+    if let Some(fixed) = FixedRoot::of_comm_id(settings, &tag) {
+        return Ok(RootLocation::Address(fixed));
     }
+    let own = || HostedRoot::open(settings, ADDRESSES_IN_STORE).map(Arc::new);
     if size == 1 {
-        return HostedRoot::with_id(settings)
-            .map(|(root, id)| RootLocation::Own(Arc::new(root), id));
+        return own().map(RootLocation::Own);
     }
     let has_pmix = || variables.text("PMIX_RANK").is_some() && pmix::is_available();
+    let deadline = Instant::now() + settings.setup_timeout();
     let mut store: Box<dyn Store> = match launcher.ok_or_else(no_launcher)?.kind {
-        Kind::Ccl => return Err(unset("CCL_ROOT")),
-        Kind::Torch if torch::has_store(variables) => Box::new(torch::Agent::new(variables, size)?),
-        Kind::Torch => return at(torch::spare_address(variables)?, "MASTER_ADDR:MASTER_PORT+1"),
+        Kind::Ccl => return Err(no_root(variables)),
+        Kind::Torch if torch::has_store(variables) => {
+            Box::new(torch::Agent::new(variables, size, deadline)?)
+        }
+        Kind::Torch => return at(torch::spare_address(variables, &tag, settings)?, "MASTER_ADDR"),
         Kind::Pmi => Box::new(pmi::Pmi::new(variables)?),
         Kind::Pmix => Box::new(pmix::Pmix),
         Kind::Slurm if has_pmix() => Box::new(pmix::Pmix),
-        Kind::Slurm => return at(slurm::address(variables, &tag)?, "SLURM_STEP_NODELIST"),
+        Kind::Slurm => return slurm::root(variables, &tag, settings).map(RootLocation::Address),
     };
-    let hosted = (rank == 0).then(|| HostedRoot::with_id(settings)).transpose()?;
-    let (name, offer) = (store.name(), hosted.as_ref().map(|(_, id)| id.to_hex()));
-    let text = with_timeout(settings, health, name, move || {
+    let hosted = (rank == 0).then(own).transpose()?;
+    let (name, offer) = (store.name(), hosted.as_ref().map(|root| root.contact.to_text()));
+    let text = with_timeout(deadline, health, name, move || {
         // The lock also makes a retry wait for an earlier attempt that timed out.
         static BROADCASTS: Mutex<u64> = Mutex::new(0);
         let mut count = lock(&BROADCASTS);
         *count += 1;
-        store.broadcast(&format!("ccl-id-{count}"), rank, offer.as_deref())
+        store.broadcast(&format!("ccl-id-{count}"), offer.as_deref())
     })?;
-    let id = UniqueId::from_hex(&text).ok_or_else(|| store_failed(name, "it garbled the id"))?;
-    Ok(hosted
-        .map_or(RootLocation::Ids(vec![id]), |(root, _)| RootLocation::Own(Arc::new(root), id)))
+    let contact =
+        Contact::from_text(&text).ok_or_else(|| store_failed(name, "it garbled the id"))?;
+    Ok(hosted.map_or(RootLocation::Passed(contact), RootLocation::Own))
+}
+
+/// The port at which PyTorch may open a store of its own.
+pub fn store_port(variables: Variables) -> Option<u16> {
+    variables.text("MASTER_PORT")?.parse().ok()
+}
+
+/// A port that all ranks of the job `tag` can work out.
+fn derived_port(tag: &str, settings: &Settings) -> u16 {
+    /// Below the range from which Linux picks ports by itself.
+    const USUAL_PORTS: (u16, u16) = (20_000, 12_000);
+    // Other listeners fill a range from its top.
+    let lowest_quarter = |range: &RangeInclusive<u16>| (*range.start(), range.len() as u16 / 4);
+    let (first, count) = settings.port_range.as_ref().map_or(USUAL_PORTS, lowest_quarter);
+    let [low, high, ..] = Key::PUBLIC.derive("port", &[tag]).0;
+    first + u16::from_le_bytes([low, high]) % count.max(1)
+}
+
+fn is_allowed(port: u16, settings: &Settings) -> bool {
+    settings.port_range.as_ref().is_none_or(|range| range.contains(&port))
+}
+
+/// `CCL_ROOT`, unless it is a folder. Intel's oneAPI sets it to that of oneCCL, and may do so in a
+/// script that `ccl run` has started, which therefore gives its root a second name.
+fn named_root(variables: Variables) -> Option<String> {
+    let root = variables.text("CCL_ROOT")?;
+    let is_folder = root.starts_with('/') || !root.contains(':') && Path::new(&root).is_dir();
+    if is_folder { variables.text("CCL_RUN_ROOT") } else { Some(root) }
+}
+
+fn no_root(variables: Variables) -> Error {
+    let Some(folder) = variables.text("CCL_ROOT") else { return unset("CCL_ROOT") };
+    Error::new(
+        ErrorKind::InvalidSetting,
+        format_args!(
+            "CCL_ROOT is the path {folder:?}, as Intel's oneAPI sets it, and so names no root"
+        ),
+        "set NCCL_COMM_ID to rank 0's host:port, or CCL_ROOT to that or to file:PATH",
+    )
 }
 
 /// A launcher's own way to pass a value between ranks.
@@ -171,23 +221,25 @@ trait Store: Send {
     fn name(&self) -> &'static str;
 
     /// Returns on every rank what rank 0 offers.
-    fn broadcast(&mut self, key: &str, rank: usize, offer: Option<&str>) -> io::Result<String>;
+    fn broadcast(&mut self, key: &str, offer: Option<&str>) -> io::Result<String>;
 }
 
 /// A launcher's calls have no timeout, so they run on a thread that can be abandoned.
 fn with_timeout(
-    settings: &Settings,
+    deadline: Instant,
     health: &Health,
     name: &str,
     call: impl FnOnce() -> io::Result<String> + Send + 'static,
 ) -> Result<String> {
-    let deadline = Instant::now() + settings.setup_timeout();
     let (sender, receiver) = channel();
     (thread::Builder::new().name("ccl-launcher".into()).spawn(move || sender.send(call())))
         .map_err(|cause| system_error("start a thread", cause))?;
     while Instant::now() < deadline {
         match receiver.recv_timeout(Duration::from_millis(100)) {
-            Ok(result) => return result.map_err(|cause| store_failed(name, cause)),
+            Ok(result) => {
+                return result
+                    .map_err(|cause| cause.downcast().unwrap_or_else(|it| store_failed(name, it)));
+            }
             Err(RecvTimeoutError::Timeout) => health.check()?,
             Err(cause) => return Err(store_failed(name, cause)),
         }

@@ -35,7 +35,7 @@ impl Store for Pmi {
         "the launcher's PMI"
     }
 
-    fn broadcast(&mut self, key: &str, _: usize, offer: Option<&str>) -> io::Result<String> {
+    fn broadcast(&mut self, key: &str, offer: Option<&str>) -> io::Result<String> {
         let mut session = lock(&SESSION);
         let session = match &mut *session {
             Some(session) => session,

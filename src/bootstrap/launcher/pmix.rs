@@ -58,7 +58,7 @@ impl Store for Pmix {
         "the launcher's PMIx"
     }
 
-    fn broadcast(&mut self, key: &str, _: usize, offer: Option<&str>) -> io::Result<String> {
+    fn broadcast(&mut self, key: &str, offer: Option<&str>) -> io::Result<String> {
         let library = library().ok_or_else(|| io::Error::other("libpmix.so.2 was not found"))?;
         let mut session = lock(&SESSION);
         let (rank_zero, _) = match &mut *session {

@@ -6,7 +6,9 @@ fn resolve(pairs: &[(&str, &str)]) -> Result<((usize, usize), String)> {
     let position = position(Variables(&lookup))?;
     let settings = Settings::from_lookup(lookup)?;
     Ok(match location(Variables(&lookup), position, &settings, &Health::default())? {
-        RootLocation::Address { address, tag, .. } => (position, format!("{address} {tag}")),
+        RootLocation::Address(FixedRoot { address, tag, .. }) => {
+            (position, format!("{address} {tag}"))
+        }
         other => (position, format!("{other:?}")),
     })
 }
@@ -58,4 +60,29 @@ fn missing_and_bad_variables_are_named() {
     assert_eq!(problem(&[("CCL_RANK", "0"), ("CCL_WORLD_SIZE", "2")]), "CCL_ROOT is not set");
     assert_eq!(problem(&[("CCL_RANK", "-1"), ("CCL_WORLD_SIZE", "2")]), r#"CCL_RANK is "-1""#);
     assert!(problem(&[("CCL_RANK", "2"), ("CCL_WORLD_SIZE", "2")]).starts_with("CCL_RANK is 2"));
+}
+
+#[test]
+fn the_folder_of_intels_oneccl_is_no_root() {
+    let intel = [("CCL_ROOT", "/opt/intel/oneapi/ccl/2021.13"), ("CCL_WORLD_SIZE", "9")];
+    assert_eq!(resolve(&[&SRUN[..], &intel].concat()), resolve(&SRUN));
+    let by_hand = [intel[0], intel[1], ("CCL_RANK", "1")];
+    assert!(resolve(&by_hand).unwrap_err().problem().contains("as Intel's oneAPI sets it"));
+    let run = resolve(&[&by_hand[..], &[("CCL_RUN_ROOT", "file:/a")]].concat());
+    assert_eq!(run.unwrap(), ((1, 9), r#"File("/a")"#.into()));
+}
+
+#[test]
+fn a_port_that_ccl_chooses_for_a_root_is_in_the_range() {
+    let port = |launcher: &[_], range| -> u16 {
+        let (_, root) = resolve(&[launcher, &[("CCL_PORT_RANGE", range)]].concat()).unwrap();
+        root.split([':', ' ']).nth(1).unwrap().parse().unwrap()
+    };
+    let torch = [("RANK", "1"), ("WORLD_SIZE", "2"), ("MASTER_ADDR", "a"), ("MASTER_PORT", "900")];
+    assert_eq!([port(&torch, "900-903"), port(&torch, "899-900")], [901, 899]);
+    let reserved = [&SRUN[..], &[("SLURM_STEP_RESV_PORTS", "12000-12003")]].concat();
+    assert_eq!(port(&reserved, "1-65535"), 12000);
+    for launcher in [&torch[..], &SRUN, &reserved] {
+        assert!((5000..5025).contains(&port(launcher, "5000 - 5099")));
+    }
 }

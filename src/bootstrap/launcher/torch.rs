@@ -1,29 +1,33 @@
 //! `torchrun`, whose agent holds `MASTER_PORT` and serves a key-value store there.
 
-use std::io::{self, Read, Write};
-use std::net::TcpStream;
+use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use ccl_core::Result;
+use ccl_socket::tcp::Key;
 
-use super::{Store, unset};
+use super::tcp_store::TcpStore;
+use super::{Store, derived_port, is_allowed, unset};
+use crate::Settings;
 use crate::settings::Variables;
 
-const VALIDATE: u8 = 0;
-const SET: u8 = 1;
-const GET: u8 = 3;
-const WAIT: u8 = 6;
-const DELETE: u8 = 8;
-const MAGIC: u32 = 0x3C85_F7CE;
-const LONGEST_VALUE: u64 = 4096;
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) fn has_store(variables: Variables) -> bool {
     variables.flag("TORCHELASTIC_USE_AGENT_STORE") == Ok(true)
 }
 
 /// With no agent, `MASTER_PORT` is left for the store that PyTorch's rank 0 may open.
-pub(super) fn spare_address(variables: Variables) -> Result<String> {
-    let (host, port) = master(variables)?;
-    let port = port.checked_add(1).unwrap_or(port - 1);
+pub(super) fn spare_address(
+    variables: Variables,
+    tag: &str,
+    settings: &Settings,
+) -> Result<String> {
+    let (host, store) = master(variables)?;
+    let next = store.checked_add(1).unwrap_or(store - 1);
+    let others = [derived_port(tag, settings), store - 1];
+    let is_spare = |&port: &u16| port != store && is_allowed(port, settings);
+    let port = [next].into_iter().chain(others).find(is_spare).unwrap_or(others[0]);
     Ok(if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
 }
 
@@ -37,44 +41,82 @@ fn master(variables: Variables) -> Result<(String, u16)> {
 pub(super) struct Agent {
     address: (String, u16),
     size: usize,
-    /// The store outlives a restart of the workers.
-    attempt: String,
+    deadline: Instant,
 }
 
 impl Agent {
-    pub fn new(variables: Variables, size: usize) -> Result<Self> {
-        let attempt = variables.text("TORCHELASTIC_RESTART_COUNT").unwrap_or_default();
-        Ok(Self { address: master(variables)?, size, attempt })
+    pub fn new(variables: Variables, size: usize, deadline: Instant) -> Result<Self> {
+        Ok(Self { address: master(variables)?, size, deadline })
     }
 }
 
+/// The store outlives a restart of the workers, and each agent counts restarts by itself, so no
+/// variable tells this attempt's keys from an earlier one's. Each rank therefore takes a ticket,
+/// which no rank has had before, and rank 0 answers the tickets that have been taken.
 impl Store for Agent {
     fn name(&self) -> &'static str {
         "torchrun's store"
     }
 
-    /// Each rank has a copy of its own to remove, so that the secret does not stay in the store.
-    fn broadcast(&mut self, key: &str, rank: usize, offer: Option<&str>) -> io::Result<String> {
-        let key_of = |rank| counted(&format!("/{key}/{}/{rank}", self.attempt));
-        let mut request = [&[VALIDATE][..], &MAGIC.to_ne_bytes()].concat();
-        if let Some(value) = offer.map(counted) {
-            (0..self.size).for_each(|to| request.extend([&[SET], &*key_of(to), &value].concat()));
-        }
-        let key = key_of(rank);
-        request.extend([&[WAIT][..], &1_u64.to_ne_bytes(), &key].concat());
-        let mut store = TcpStream::connect(&self.address)?;
-        let mut call = |request: &[u8], reply_len: u64| {
-            let mut reply = vec![0; reply_len.min(LONGEST_VALUE) as usize];
-            store.write_all(request).and_then(|()| store.read_exact(&mut reply)).map(|()| reply)
+    fn broadcast(&mut self, key: &str, offer: Option<&str>) -> io::Result<String> {
+        let mut store = TcpStore::connect(&self.address, self.deadline)?;
+        let Some(offer) = offer else { return fetch(&mut store, key) };
+        let (key, value) = (key.to_owned(), offer.to_owned());
+        let (others, deadline) = (self.size as i64 - 1, self.deadline);
+        // Rank 0 goes on to its root meanwhile, which can name the ranks that never come.
+        let serve = move || {
+            let served = serve(&mut store, &key, &value, others, deadline);
+            served.inspect_err(|cause| log::warn!("torchrun's store has failed: {cause}"))
         };
-        call(&request, 1)?;
-        let len = call(&[&[GET], &*key].concat(), 8)?.try_into().map_or(0, u64::from_ne_bytes);
-        let value = call(&[], len)?;
-        call(&[&[DELETE], &*key].concat(), 8)?;
-        String::from_utf8(value).map_err(io::Error::other)
+        thread::Builder::new().name("ccl-launcher".into()).spawn(serve)?;
+        Ok(offer.into())
     }
 }
 
-fn counted(text: &str) -> Vec<u8> {
-    [&(text.len() as u64).to_ne_bytes(), text.as_bytes()].concat()
+/// Each rank removes its answer, so that the secret does not stay in the store.
+fn fetch(store: &mut TcpStore, key: &str) -> io::Result<String> {
+    let answer = answer_key(key, store.add(&tickets_key(key), 1)?);
+    let value = store.wait_and_get(&answer)?;
+    store.delete(&answer)?;
+    store.add(&receipts_key(key, &value), 1)?;
+    Ok(value)
 }
+
+/// Answers tickets until all `others` have the value.
+fn serve(
+    store: &mut TcpStore,
+    key: &str,
+    value: &str,
+    others: i64,
+    deadline: Instant,
+) -> io::Result<()> {
+    // The ranks that are waiting hold the latest tickets. Some of those may be of ranks that died.
+    let first = store.add(&tickets_key(key), 0)?.saturating_sub(others).max(0);
+    let (mut answered, mut pause) = (first, Duration::from_millis(1));
+    loop {
+        let taken = store.add(&tickets_key(key), 0)?.min(answered.saturating_add(others));
+        if store.add(&receipts_key(key, value), 0)? >= others || Instant::now() >= deadline {
+            break;
+        }
+        (answered..taken).try_for_each(|ticket| store.set(&answer_key(key, ticket + 1), value))?;
+        answered = answered.max(taken);
+        thread::sleep(pause);
+        pause = LONGEST_PAUSE.min(pause * 2);
+    }
+    (first..answered).try_for_each(|ticket| store.delete(&answer_key(key, ticket + 1)))
+}
+
+fn tickets_key(key: &str) -> String {
+    format!("/{key}/tickets")
+}
+
+fn answer_key(key: &str, ticket: i64) -> String {
+    format!("/{key}/answers/{ticket}")
+}
+
+fn receipts_key(key: &str, value: &str) -> String {
+    format!("/{key}/receipts/{:x}", u128::from_le_bytes(Key::PUBLIC.derive("receipts", &[value]).0))
+}
+
+#[cfg(test)]
+mod tests;

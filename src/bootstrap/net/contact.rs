@@ -1,11 +1,14 @@
-//! A listener's addresses, in few enough bytes to fit in a unique id.
+//! A listener's addresses, as peer info and unique ids hold them.
 
+use std::fmt;
 use std::net::SocketAddr;
 
 use ccl_socket::tcp::{ADDRESS_BYTES, Key, decode_address, encode_address};
 
-/// The most addresses that a rank or root listens on for control traffic. No more fit in an id.
-pub const MAX_ADDRESSES: usize = 6;
+/// The addresses that a rank or root listens on for control traffic. No more fit in an id.
+pub const USUALLY_LISTED: usize = 6;
+/// The same on a root's host, where it is not known which of them the other hosts can reach.
+pub const MAX_LISTED: usize = 128;
 
 /// A listener's addresses, best first, with a token that identifies it.
 ///
@@ -19,7 +22,7 @@ pub struct Contact {
 
 impl Contact {
     pub fn encode(&self) -> Vec<u8> {
-        let addresses = self.addresses.iter().take(MAX_ADDRESSES).flat_map(encode_address);
+        let addresses = self.addresses.iter().take(MAX_LISTED).flat_map(encode_address);
         self.token.into_iter().chain(addresses).collect()
     }
 
@@ -27,7 +30,7 @@ impl Contact {
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (token, rest) = bytes.split_first_chunk()?;
         let listed =
-            rest.as_chunks::<ADDRESS_BYTES>().0.iter().take(MAX_ADDRESSES).map(decode_address);
+            rest.as_chunks::<ADDRESS_BYTES>().0.iter().take(MAX_LISTED).map(decode_address);
         let addresses: Vec<_> = listed.filter(|address| address.port() != 0).collect();
         (!addresses.is_empty()).then_some(Self { token: *token, addresses })
     }
@@ -36,5 +39,12 @@ impl Contact {
     pub fn listener_key(&self, job: &Key) -> Key {
         // Ranks of different releases must derive the same key, so the label never changes.
         job.derive("card", &[self.token])
+    }
+}
+
+/// The token may be a secret.
+impl fmt::Debug for Contact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.addresses.fmt(f)
     }
 }

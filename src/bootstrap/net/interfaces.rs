@@ -1,10 +1,11 @@
 //! Which of this host's addresses a job uses.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ccl_core::{Error, ErrorKind, Result};
 
-use crate::sys::LocalAddress;
+use crate::sys::{LocalAddress, interface_names};
 use crate::{IpFamily, Settings};
 
 /// The addresses that `settings` allow, best first.
@@ -27,7 +28,13 @@ pub fn choose(all: Vec<LocalAddress>, settings: &Settings) -> Result<Vec<LocalAd
         chosen.sort_by_key(|address| (address.ip.is_ipv6(), !usual.contains(&address.ip)));
         chosen.truncate(1);
     }
-    chosen.sort_by_key(|a| (a.is_bridge(), !a.interface.starts_with("ib"), a.ip.is_ipv6()));
+    // Only so many are listened on, so one interface with many addresses must not crowd others out.
+    let mut seen = HashSet::new();
+    let mut is_alias = |it: &LocalAddress| !seen.insert((it.interface.clone(), it.ip.is_ipv6()));
+    chosen.sort_by_cached_key(|it| {
+        let is_unlikely = it.is_bridge() || it.is_isolated;
+        (is_unlikely, is_alias(it), !it.interface.starts_with("ib"), it.ip.is_ipv6())
+    });
     if chosen.is_empty() { Err(no_interface(&all, settings)) } else { Ok(chosen) }
 }
 
@@ -43,9 +50,22 @@ fn no_interface(all: &[LocalAddress], settings: &Settings) -> Error {
     });
     let asked: Vec<_> = name.into_iter().chain(family).collect();
     let found: Vec<_> = all.iter().map(|a| format!("{} ({})", a.interface, a.ip)).collect();
+    let (asked, found) = (asked.join(" and "), found.join(", "));
+    let mut named = interface_names();
+    named.retain(|name| settings.interfaces.as_ref().is_some_and(|filter| filter.matches(name)));
+    if named.is_empty() {
+        let problem = format_args!("no network interface matches {asked}");
+        return Error::new(
+            ErrorKind::InvalidSetting,
+            problem,
+            format_args!("choose among {found}"),
+        );
+    }
     Error::new(
         ErrorKind::InvalidSetting,
-        format_args!("no network interface matches {}", asked.join(" and ")),
-        format_args!("choose among {}", found.join(", ")),
+        format_args!("{asked} leaves only {}, with no usable address", named.join(", ")),
+        format_args!(
+            "bring that up with an address that is not link-local, or choose among {found}"
+        ),
     )
 }

@@ -1,17 +1,16 @@
 //! Bootstrap listener, opened before rendezvous. Peers that connect early wait in the TCP accept
 //! backlog.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use ccl_core::Result;
 use ccl_socket::system_error;
-use ccl_socket::tcp::{Key, random};
+use ccl_socket::tcp::{Key, Ports, random};
 
 use super::contact::Contact;
 use super::pool::ConnectionPool;
 use crate::bootstrap::runtime::clock;
-use crate::sys::LocalAddress;
 
 pub struct BootstrapListener {
     pub pool: ConnectionPool,
@@ -23,11 +22,11 @@ pub struct BootstrapListener {
 }
 
 impl BootstrapListener {
-    pub fn open(key: Key, addresses: &[LocalAddress]) -> Result<Self> {
+    pub fn open(key: Key, addresses: &[IpAddr], ports: Ports) -> Result<Self> {
         let mut contact = Contact { token: random()?, addresses: any_port(addresses) };
         let mut pool = ConnectionPool::new(contact.listener_key(&key))?;
         contact.addresses =
-            pool.listen(&contact.addresses).map_err(|e| system_error("listen", e))?;
+            pool.listen(&contact.addresses, ports).map_err(|e| system_error("listen", e))?;
         Ok(Self { pool, key, peer_info: contact.encode(), advertised_at: clock(), contact })
     }
 
@@ -38,6 +37,6 @@ impl BootstrapListener {
     }
 }
 
-pub fn any_port(addresses: &[LocalAddress]) -> Vec<SocketAddr> {
-    addresses.iter().map(|address| SocketAddr::new(address.ip, 0)).collect()
+pub fn any_port(addresses: &[IpAddr]) -> Vec<SocketAddr> {
+    addresses.iter().map(|&ip| SocketAddr::new(ip, 0)).collect()
 }

@@ -1,11 +1,14 @@
 //! The addresses and TCP connections of bootstrap and the control channel.
 
+mod addresses;
 mod contact;
 mod interfaces;
 mod listener;
 mod pool;
+mod probe;
 
-pub use contact::{Contact, MAX_ADDRESSES};
-pub use interfaces::local_addresses;
+pub(crate) use addresses::Addresses;
+pub use contact::{Contact, MAX_LISTED, USUALLY_LISTED};
 pub use listener::{BootstrapListener, any_port};
 pub use pool::{ConnectionId, ConnectionPool, Event};
+pub use probe::probe;

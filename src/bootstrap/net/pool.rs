@@ -1,25 +1,29 @@
 //! A listener and its connections in both directions, which carry frames between holders of a key.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ccl_core::control::Diagnosis;
 use ccl_core::{Error, Result};
 use ccl_socket::system_error;
 use ccl_socket::tcp::{
-    self, ConnectError, ConnectionManager, Connector, FramedStream, Key, Stream,
+    self, ALWAYS_FITTING_BYTES, ConnectError, ConnectionManager, Connector, Delivery, FramedStream,
+    Key, Obstacle, Ports, Stream,
 };
 use nix::sys::epoll::Epoll;
 
-use super::contact::MAX_ADDRESSES;
+use super::contact::MAX_LISTED;
+use crate::sys::warn;
 
 /// Room for the peer info of the largest job.
 const MAX_FRAME: usize = 1 << 28;
 /// The status listener's epoll token. A connection's token is its id.
 const STATUS: u64 = 0;
+const STALL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub type ConnectionId = u64;
 
@@ -39,13 +43,17 @@ pub struct ConnectionPool {
     /// Includes those that are still connecting.
     connections: BTreeMap<ConnectionId, FramedStream>,
     last_id: ConnectionId,
+    /// The connections with a frame under way that a small MTU could stop, and when to look.
+    watched: BTreeSet<ConnectionId>,
+    next_look: Option<Instant>,
 }
 
 impl ConnectionPool {
     /// A pool that admits peers who know `key`.
     pub fn new(key: Key) -> Result<Self> {
         let manager = ConnectionManager::new(key).map_err(|e| system_error("watch sockets", e))?;
-        Ok(Self { manager, connections: BTreeMap::new(), last_id: STATUS })
+        let (connections, watched, next_look) = Default::default();
+        Ok(Self { manager, connections, last_id: STATUS, watched, next_look })
     }
 
     /// Readable when [`poll`](Self::poll) has work.
@@ -54,12 +62,17 @@ impl ConnectionPool {
     }
 
     /// Listens on those of `addresses` that this host has, and returns them with their ports.
-    pub fn listen(&mut self, addresses: &[SocketAddr]) -> io::Result<Vec<SocketAddr>> {
+    pub fn listen(
+        &mut self,
+        addresses: &[SocketAddr],
+        ports: Ports,
+    ) -> io::Result<Vec<SocketAddr>> {
+        self.manager.set_ports(ports);
         let results = addresses.iter().map(|&address| self.manager.listen(address));
         let is_ours = |result: &io::Result<_>| {
             result.as_ref().err().is_none_or(|cause| cause.kind() != ErrorKind::AddrNotAvailable)
         };
-        let bound = results.filter(is_ours).take(MAX_ADDRESSES).collect::<io::Result<Vec<_>>>()?;
+        let bound = results.filter(is_ours).take(MAX_LISTED).collect::<io::Result<Vec<_>>>()?;
         if bound.is_empty() { Err(ErrorKind::AddrNotAvailable.into()) } else { Ok(bound) }
     }
 
@@ -87,6 +100,48 @@ impl ConnectionPool {
         if let Some(connection) = self.connections.get_mut(&id) {
             connection.send(frame);
         }
+        if frame.len() > ALWAYS_FITTING_BYTES {
+            self.watched.insert(id);
+            self.next_look.get_or_insert_with(|| Instant::now() + STALL_CHECK_INTERVAL);
+        }
+    }
+
+    /// The address at the other end of a connection that is open.
+    pub fn peer_address(&self, id: ConnectionId) -> Option<SocketAddr> {
+        self.connections.get(&id)?.stream()?.peer_addr().ok()
+    }
+
+    /// Says where a connection leads, and whether the network is why nothing comes from it.
+    pub fn diagnose(&self, id: ConnectionId) -> Option<Diagnosis> {
+        let (detail, obstacle) = match self.connections.get(&id)?.stream() {
+            None => {
+                let tried = self.manager.report(id)?;
+                (tried.to_string(), (!tried.was_accepted()).then(|| tried.obstacle()))
+            }
+            Some(stream) => match Delivery::of(stream) {
+                Delivery::Stalled(stall) if stall.obstacle() == Obstacle::Mtu => {
+                    (stall.to_string(), Some(Obstacle::Mtu))
+                }
+                _ => (format!("{}: connected, but no answer", stream.peer_addr().ok()?), None),
+            },
+        };
+        Some(Diagnosis { detail, remedy: obstacle.map(Obstacle::remedy) })
+    }
+
+    /// Only the sender of a frame that is lost can tell why its peer will report it as silent.
+    fn warn_of_stalls(&mut self) {
+        self.watched.retain(|id| {
+            let Some(connection) = self.connections.get(id) else { return false };
+            match connection.stream().map_or(Delivery::Pending, |stream| Delivery::of(stream)) {
+                Delivery::Stalled(stall) if stall.is_lasting() => {
+                    let remedy = stall.obstacle().remedy();
+                    warn(&format!("a control message does not arrive ({stall}); {remedy}"));
+                    false
+                }
+                delivery => !matches!(delivery, Delivery::Complete),
+            }
+        });
+        self.next_look = self.watched.first().map(|_| Instant::now() + STALL_CHECK_INTERVAL);
     }
 
     pub fn close(&mut self, id: ConnectionId) {
@@ -110,10 +165,13 @@ impl ConnectionPool {
 
     /// When [`poll`](Self::poll) has work even if no socket is ready.
     pub fn deadline(&self) -> Option<Instant> {
-        self.manager.deadline()
+        self.manager.deadline().into_iter().chain(self.next_look).min()
     }
 
     pub fn poll(&mut self) -> Vec<Event> {
+        if self.next_look.is_some_and(|time| time <= Instant::now()) {
+            self.warn_of_stalls();
+        }
         let mut events = Vec::new();
         for event in self.manager.poll() {
             match event {

@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 
 use ccl_core::control::Roster;
 use ccl_core::{Error, Result};
+use ccl_socket::system_error;
 use ccl_socket::tcp::{Key, random};
 use nix::sys::epoll::Epoll;
 
-use crate::bootstrap::net::{ConnectionPool, Event};
+use crate::Settings;
+use crate::bootstrap::net::{Addresses, ConnectionPool, Contact, Event, any_port};
 use crate::bootstrap::runtime::control_thread::{self, Task};
 use crate::sys::lock;
 
@@ -34,14 +36,22 @@ struct State {
 }
 
 impl Root {
+    /// Listens on up to `count` of this host's addresses, with a new secret.
+    pub fn open_anywhere(settings: &Settings, count: usize) -> Result<(Arc<Self>, Contact)> {
+        let (key, addresses) = (Key::random()?, any_port(&Addresses::new(settings)?.best(count)));
+        let opened = Self::open(key, &addresses, settings)?;
+        let (root, addresses) = opened.map_err(|cause| system_error("listen", cause))?;
+        Ok((root, Contact { token: key.0, addresses }))
+    }
+
     /// The inner error is the failure to listen, which some callers can work around.
     pub fn open(
         key: Key,
         addresses: &[SocketAddr],
-        idle_timeout: Duration,
+        settings: &Settings,
     ) -> Result<io::Result<(Arc<Self>, Vec<SocketAddr>)>> {
-        let mut pool = ConnectionPool::new(key)?;
-        let bound = match pool.listen(addresses) {
+        let (mut pool, idle_timeout) = (ConnectionPool::new(key)?, settings.setup_timeout());
+        let bound = match pool.listen(addresses, settings.ports()) {
             Ok(bound) => bound,
             Err(cause) => return Ok(Err(cause)),
         };

@@ -1,17 +1,17 @@
 //! The unique id: the root's addresses and the job's secret, in 128 bytes.
 
-use std::fmt;
-use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
 
 use ccl_core::{Error, Result};
-use ccl_socket::system_error;
-use ccl_socket::tcp::Key;
 
-use super::location::fixed_contact;
+use super::fixed::FixedRoot;
 use super::server::Root;
 use crate::Settings;
-use crate::bootstrap::net::{Contact, any_port, local_addresses};
+use crate::bootstrap::net::{Contact, USUALLY_LISTED};
 
+/// Between attempts to resolve a name.
+const LOOKUP_PAUSE: Duration = Duration::from_millis(250);
 const MAGIC: [u8; 3] = *b"ccl";
 
 /// Who listens at an id's addresses.
@@ -43,14 +43,18 @@ impl UniqueId {
     }
 
     /// Starts to listen in this process. With [`Settings::comm_id`], every process gets the same id
-    /// instead, and rank 0 listens when it joins.
+    /// instead, and rank 0 listens when it joins. This then waits for that name to resolve.
     pub fn with_settings(settings: &Settings) -> Result<Self> {
-        match &settings.comm_id {
-            Some(address) => {
-                let contact = fixed_contact(address, "NCCL_COMM_ID", "", settings)?;
-                Ok(Self::pack(RootOwner::RankZero, &contact))
+        let Some(fixed) = FixedRoot::of_comm_id(settings, "") else {
+            let (_, contact) = Root::open_anywhere(settings, USUALLY_LISTED)?;
+            return Ok(Self::pack(RootOwner::Creator, &contact));
+        };
+        let deadline = Instant::now() + settings.setup_timeout();
+        loop {
+            match fixed.resolve(settings)? {
+                Err(_) if Instant::now() < deadline => thread::sleep(LOOKUP_PAUSE),
+                contact => return Ok(Self::pack(RootOwner::RankZero, &contact?)),
             }
-            None => Self::open(settings).map(|(id, _)| id),
         }
     }
 
@@ -62,24 +66,6 @@ impl UniqueId {
     /// The bytes to hand to the other ranks. Whoever has them can join the job.
     pub fn to_bytes(self) -> [u8; Self::BYTES] {
         self.0
-    }
-
-    pub(super) fn open(settings: &Settings) -> Result<(Self, Arc<Root>)> {
-        let (key, addresses) = (Key::random()?, any_port(&local_addresses(settings)?));
-        let (root, addresses) = Root::open(key, &addresses, settings.setup_timeout())?
-            .map_err(|cause| system_error("listen", cause))?;
-        Ok((Self::pack(RootOwner::Creator, &Contact { token: key.0, addresses }), root))
-    }
-
-    pub(in crate::bootstrap) fn to_hex(self) -> String {
-        self.0.iter().map(|byte| format!("{byte:02x}")).collect()
-    }
-
-    pub(in crate::bootstrap) fn from_hex(text: &str) -> Option<Self> {
-        let text = text.trim();
-        let byte = |at: usize| u8::from_str_radix(text.get(at..at + 2)?, 16).ok();
-        let bytes: Option<Vec<_>> = (0..text.len()).step_by(2).map(byte).collect();
-        bytes?.try_into().ok().map(Self)
     }
 
     pub(in crate::bootstrap) fn unpack(&self) -> Result<(RootOwner, Contact)> {
@@ -95,10 +81,28 @@ impl UniqueId {
     }
 
     fn pack(owner: RootOwner, contact: &Contact) -> Self {
-        let used = [&MAGIC[..], &[owner as u8], &contact.encode()].concat();
+        let used = pack(owner, contact);
         let mut bytes = [0; Self::BYTES];
         bytes[..used.len()].copy_from_slice(&used);
         Self(bytes)
+    }
+}
+
+fn pack(owner: RootOwner, contact: &Contact) -> Vec<u8> {
+    [&MAGIC[..], &[owner as u8], &contact.encode()].concat()
+}
+
+/// For files and launchers: an id's bytes in hexadecimal, with room for more addresses.
+impl Contact {
+    pub fn to_text(&self) -> String {
+        pack(RootOwner::Creator, self).iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    pub fn from_text(text: &str) -> Option<Self> {
+        let text = text.trim();
+        let byte = |at: usize| u8::from_str_radix(text.get(at..at + 2)?, 16).ok();
+        let bytes = (0..text.len()).step_by(2).map(byte).collect::<Option<Vec<_>>>()?;
+        Self::decode(bytes.strip_prefix(&MAGIC)?.strip_prefix(&[RootOwner::Creator as u8])?)
     }
 }
 

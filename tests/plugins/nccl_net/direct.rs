@@ -408,3 +408,14 @@ fn a_device_that_forces_flushes_gets_one_for_each_message() {
         assert_eq!(count(c"flushes"), DIRECT_DEPTH);
     });
 }
+
+#[test]
+fn the_traffic_class_reaches_the_plugin() {
+    for version in ["-DVERSION=10", "-DVERSION=11"] {
+        let ranks = crate::on_hosts(&[0, 1]).env("NCCL_NET_PLUGIN", mock(&[version], "mock.so"));
+        ranks.env("CCL_TRAFFIC_CLASS", "5").run(|_| {
+            Communicator::from_env().unwrap().barrier().unwrap();
+            assert_eq!(count(c"traffic_class"), 5);
+        });
+    }
+}

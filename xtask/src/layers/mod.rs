@@ -57,7 +57,7 @@ const LIBRARY: &[Layers] = &[
         &[
             &["sys"],
             &["settings"],
-            &["machine"],
+            &["logging", "machine"],
             &["bootstrap"],
             &["transports"],
             &["planning", "shape"],
@@ -92,9 +92,9 @@ const COMMAND: &[Layers] = &[Layers::new(
 const SOCKET: &[Layers] = &[Layers::new(
     "tcp",
     &[
-        &["address", "key", "limits"],
+        &["address", "key", "limits", "ports"],
         &["socket"],
-        &["framed", "handshake"],
+        &["diagnosis", "framed", "handshake"],
         &["connector", "listener"],
         &["manager"],
         &["links"],

@@ -5,6 +5,7 @@ mod recovery;
 mod watchdog;
 
 use alloc::collections::BTreeMap;
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt::Display;
 use core::time::Duration;
@@ -40,6 +41,24 @@ impl Limits {
     /// Gives up on a peer after `peer_timeout` of silence, and warns of a late one after a minute.
     pub fn new(peer_timeout: Duration) -> Self {
         Self { peer_timeout, late_warning: Duration::from_secs(60), timeout: None }
+    }
+}
+
+/// What a member's owner can tell of a connection on which a peer is silent.
+#[derive(Clone, Debug)]
+pub struct Diagnosis {
+    /// The peer's address, and what has happened there.
+    pub detail: String,
+    /// Set where the network is the likely cause.
+    pub remedy: Option<&'static str>,
+}
+
+impl Diagnosis {
+    /// Adds it to `error`.
+    pub fn explain(&self, error: &Error) -> Error {
+        let problem = format_args!("{} ({})", error.problem(), self.detail);
+        let explained = Error::new(error.kind(), problem, self.remedy.unwrap_or(error.remedy()));
+        error.peer().into_iter().fold(explained, Error::with_peer)
     }
 }
 
@@ -163,6 +182,11 @@ impl Member {
 
     /// Does what is due, and returns when to call again. Deliver waiting messages first.
     pub fn tick(&mut self) -> Duration {
+        self.tick_with(&|_| None)
+    }
+
+    /// [`tick`](Self::tick), for an owner that can `diagnose` the connection to a silent peer.
+    pub fn tick_with(&mut self, diagnose: &dyn Fn(usize) -> Option<Diagnosis>) -> Duration {
         let (now, timeout) = (self.overlay.now, self.limits.peer_timeout);
         if now >= self.next_heartbeat {
             self.next_heartbeat = now + self.heartbeat_interval();
@@ -175,7 +199,8 @@ impl Member {
             let what = format_args!(
                 "has been silent for {seconds} s (CCL_PEER_TIMEOUT): it is frozen or cut off"
             );
-            self.fail(lost(peer, what));
+            let error = lost(peer, what);
+            self.fail(diagnose(peer).map(|it| it.explain(&error)).unwrap_or(error));
         }
         let next_scan = self.watch_calls();
         if let Some((error, _)) = self.suspicion.take_if(|(_, until)| *until <= now) {
@@ -225,10 +250,9 @@ impl Member {
     }
 
     /// Handles the failure to open a link to `peer`. `refused` says that its host answered.
-    pub fn unreached(&mut self, peer: usize, refused: bool, reason: &dyn Display) {
+    pub fn unreached(&mut self, peer: usize, refused: bool, reason: &dyn Display, remedy: &str) {
         let rank = self.overlay.rank;
         let problem = format_args!("rank {peer} died, or rank {rank} cannot reach it ({reason})");
-        let remedy = "check that it runs, and that NCCL_SOCKET_IFNAME names a shared network";
         let error = Error::new(ErrorKind::PeerLost, problem, remedy).with_peer(peer);
         self.break_link(peer, refused, error);
     }

@@ -18,6 +18,8 @@ use crate::types::{CallRecord, Error, ErrorKind, Journal, Result, Series};
 
 /// A call counts as stalled at the second scan, and its wait chain is complete by the third.
 const SCAN_INTERVAL: Duration = Duration::from_millis(400);
+/// Scans come sooner where a short wait should cause a warning.
+const SHORTEST_SCAN_INTERVAL: Duration = Duration::from_millis(25);
 /// Up to this size, any rank whose call times out asks all others.
 const SMALL_JOB: usize = 64;
 
@@ -154,7 +156,8 @@ impl Member {
     /// Does what is due, and returns when there is more.
     pub(super) fn watch_calls(&mut self) -> Option<Duration> {
         let (now, watchdog) = (self.overlay.now, self.watchdog.as_mut()?);
-        if self.failure.is_none() && now >= watchdog.last_scan + SCAN_INTERVAL {
+        let interval = (self.limits.late_warning / 2).clamp(SHORTEST_SCAN_INTERVAL, SCAN_INTERVAL);
+        if self.failure.is_none() && now >= watchdog.last_scan + interval {
             watchdog.last_scan = now;
             let outcome = self.scan();
             self.fail_on_error(outcome);
@@ -162,7 +165,7 @@ impl Member {
         loop {
             let watchdog = self.watchdog.as_mut()?;
             let Some((purpose, reports)) = watchdog.queries.finished(&mut self.overlay) else {
-                let next_scan = self.failure.is_none().then(|| watchdog.last_scan + SCAN_INTERVAL);
+                let next_scan = self.failure.is_none().then(|| watchdog.last_scan + interval);
                 return next_scan.into_iter().chain(watchdog.queries.deadline()).min();
             };
             self.use_reports(&purpose, &reports);

@@ -73,7 +73,7 @@ impl Job {
                 Output::Send { peer, bytes } | Output::Close { peer, bytes } => {
                     match &mut self.members[communicator][peer] {
                         Some(peer) => peer.receive(rank, &bytes),
-                        None => member.unreached(peer, true, &"refused"),
+                        None => member.unreached(peer, true, &"refused", "start it"),
                     }
                 }
                 Output::Chase(chase) => {

@@ -234,7 +234,9 @@ impl World {
                 connections.retain(|other| *other != connection);
                 match signal {
                     _ if !connections.is_empty() => {}
-                    Signal::Refusal => member.unreached(peer, true, &"refused"),
+                    Signal::Refusal => {
+                        member.unreached(peer, true, &"refused", "check that it runs")
+                    }
                     _ => member.closed(peer),
                 }
                 self.note(format_args!("    node {node} has a {signal:?} from node {other}"));

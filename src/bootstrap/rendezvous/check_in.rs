@@ -1,0 +1,157 @@
+//! Checks in at one root, and waits there for the other ranks.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use ccl_core::control::{Answer, CheckIn, Diagnosis, Intent, Roster, Table};
+use ccl_core::{Error, Result};
+use ccl_socket::tcp::Key;
+
+use super::errors::{NoRoot, root_lost};
+use super::{GRACE, Outcome, Rendezvous};
+use crate::bootstrap::control::{ControlChannel, Reply, State};
+use crate::bootstrap::net::{ConnectionId, Contact};
+
+impl Rendezvous {
+    pub(super) fn check_in(&self, rank: usize, peer_infos: Table, span: Range<usize>) -> CheckIn {
+        let (start, end) = (span.start, span.end);
+        CheckIn { intent: Intent::Join, size: self.size, start, end, rank, peer_infos }
+    }
+
+    /// Returns the root's peer info once it is complete, or `None` once the directory has come
+    /// from a peer.
+    pub(super) fn await_root(
+        &self,
+        control: &ControlChannel,
+        root: &Contact,
+        check_in: &CheckIn,
+        is_secondary: bool,
+    ) -> Result<Outcome<Option<Table>>> {
+        let call = |intent| {
+            let request = CheckIn { intent, ..check_in.clone() }.encode();
+            let deadline = self.deadline.max(Instant::now() + GRACE);
+            ask(control, deadline, &request, |state| {
+                state.pool.connect(Key(root.token), &root.addresses)
+            })
+        };
+        let at_root = |what: &str| NoRoot::new(format!("{}: {what}", root.addresses[0]));
+        let mut intent = Intent::Join;
+        let mut missing = None;
+        loop {
+            let answer = match call(intent)? {
+                Ok(Reply::Answered(bytes)) => {
+                    Answer::decode(&bytes).ok_or_else(|| at_root("it answered nonsense"))
+                }
+                Ok(Reply::Unreachable(tried)) => Err(NoRoot::unreachable(&tried)),
+                Ok(Reply::Closed) => Err(at_root("it hung up")),
+                Err(Some(Diagnosis { detail, remedy })) => Err(NoRoot { reason: detail, remedy }),
+                Err(None) => Err(at_root("no answer")),
+            };
+            intent = match (answer, missing.take()) {
+                (Ok(Answer::Complete { peer_infos }), _) => {
+                    return Ok(Outcome::Done(Some(peer_infos)));
+                }
+                (Ok(Answer::Failed { error }), _) => return Err(error),
+                _ if control.act(|state| state.member.directory().is_some()) => {
+                    return Ok(Outcome::Done(None));
+                }
+                (Ok(Answer::Taken { peer_info }), _) => {
+                    match ask(control, self.deadline, &[], |state| state.connect(&peer_info))? {
+                        Ok(Reply::Closed) => Intent::Dispute,
+                        _ => Intent::Replace { stale: peer_info },
+                    }
+                }
+                (Ok(Answer::Waiting { roster, missing: error }), _) => {
+                    let until =
+                        self.deadline.min(Instant::now() + Roster::asking_interval(self.size));
+                    let arrived = await_directory(control, until);
+                    if arrived == Ok(true) {
+                        return Ok(Outcome::Done(None));
+                    }
+                    if arrived.is_err() || Instant::now() >= self.deadline {
+                        let latest = withdraw(control, root, check_in);
+                        return Err(arrived.err().or(latest).unwrap_or(error));
+                    }
+                    self.warn_if_late(|| self.explain_at_root(&error));
+                    missing = Some(error);
+                    Intent::Ask { roster }
+                }
+                (_, Some(missing)) if Instant::now() >= self.deadline => return Err(missing),
+                (_, Some(missing)) => {
+                    return self.after_root_closed(control, &missing, is_secondary);
+                }
+                (Ok(Answer::Gone), None) => {
+                    return Ok(Outcome::NoRoot(at_root("its job is complete")));
+                }
+                (Err(reason), None) => return Ok(Outcome::NoRoot(reason)),
+            };
+        }
+    }
+
+    /// A root closes when its list is complete, so the directory may be on its way. After a
+    /// secondary root's list, it still waits for the other roots'.
+    fn after_root_closed(
+        &self,
+        control: &ControlChannel,
+        missing: &Error,
+        is_secondary: bool,
+    ) -> Result<Outcome<Option<Table>>> {
+        let soon = self.deadline.min(Instant::now() + self.setup.settings.peer_timeout);
+        if await_directory(control, if is_secondary { self.deadline } else { soon })? {
+            return Ok(Outcome::Done(None));
+        }
+        let root = if is_secondary { "the first root" } else { "the root (normally rank 0)" };
+        let last = missing.problem();
+        Err(root_lost(format_args!("{root} died or gave up during set-up; at last report, {last}")))
+    }
+}
+
+fn await_directory(control: &ControlChannel, deadline: Instant) -> Result<bool> {
+    Ok(control.wait_healthy(deadline, |state| state.member.directory().map(|_| ()))?.is_some())
+}
+
+/// Takes this rank off the list, so that it can try again. Returns the root's latest report.
+fn withdraw(control: &ControlChannel, root: &Contact, check_in: &CheckIn) -> Option<Error> {
+    let request = CheckIn { intent: Intent::Withdraw, ..check_in.clone() }.encode();
+    send_request(control, &request, |state| state.pool.connect(Key(root.token), &root.addresses));
+    let Reply::Answered(bytes) = control.wait(Instant::now() + GRACE, take_reply)? else {
+        return None;
+    };
+    match Answer::decode(&bytes)? {
+        Answer::Waiting { missing: error, .. } | Answer::Failed { error } => Some(error),
+        _ => None,
+    }
+}
+
+/// Sends one frame on a new connection. The inner error says why there is no outcome by `deadline`.
+fn ask(
+    control: &ControlChannel,
+    deadline: Instant,
+    request: &[u8],
+    connect: impl FnOnce(&mut State) -> ConnectionId,
+) -> Result<Result<Reply, Option<Diagnosis>>> {
+    send_request(control, request, connect);
+    let reply = control.wait_healthy(deadline, take_reply);
+    control.act(|state| {
+        let id = state.request.take().map(|(id, _)| id);
+        let reply = reply.map(|reply| reply.ok_or_else(|| state.pool.diagnose(id?)));
+        id.into_iter().for_each(|id| state.pool.close(id));
+        reply
+    })
+}
+
+fn send_request(
+    control: &ControlChannel,
+    request: &[u8],
+    connect: impl FnOnce(&mut State) -> ConnectionId,
+) {
+    control.act(|state| {
+        let id = connect(state);
+        state.pool.send(id, request);
+        state.request = Some((id, None));
+    });
+}
+
+fn take_reply(state: &mut State) -> Option<Reply> {
+    state.request.as_mut()?.1.take()
+}

@@ -1,0 +1,82 @@
+//! The PCI tree as NCCL's topology file gives it.
+//!
+//! A virtual machine's sysfs often hides which GPU and NIC share a switch, so clouds supply a file.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use roxmltree::{Document, Node};
+
+use super::pci::{PciLocation, sysfs_name};
+use crate::Settings;
+use crate::sys::warn_once;
+
+/// Where NVIDIA's topology daemon writes the file in a virtual machine.
+const DEFAULT_FILE: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
+const MAX_FILE_BYTES: u64 = 4 << 20;
+/// Far more switches than any device has above it.
+const MAX_DEPTH: usize = 32;
+
+/// The location of each device in the file, by bus id.
+#[derive(Default)]
+pub(super) struct TopologyFile(HashMap<String, PciLocation>);
+
+impl TopologyFile {
+    /// The file that `NCCL_TOPO_FILE` names. One that cannot be used gives a warning, and is empty.
+    pub fn of_process() -> Self {
+        let named = Settings::variable("NCCL_TOPO_FILE");
+        let path = named.as_deref().unwrap_or(DEFAULT_FILE);
+        Self::read(path.as_ref()).unwrap_or_else(|cause| {
+            if named.is_some() || cause.kind() == io::ErrorKind::InvalidData {
+                warn_once(&format!(
+                    "the topology in {path} is ignored: {cause}; correct the file or \
+                     NCCL_TOPO_FILE, or GPUs may use distant NICs"
+                ));
+            }
+            Self::default()
+        })
+    }
+
+    fn read(path: &Path) -> io::Result<Self> {
+        let text = io::read_to_string(File::open(path)?.take(MAX_FILE_BYTES))?;
+        Self::parse(&text).map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
+    }
+
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let document = Document::parse(text.trim_start()).map_err(|error| error.to_string())?;
+        let cpus = document.descendants().filter(|node| node.has_tag_name("cpu"));
+        let mut locations = HashMap::new();
+        for (index, cpu) in cpus.enumerate() {
+            let numa_node = cpu.attribute("numaid").and_then(|id| id.trim().parse().ok());
+            for device in cpu.descendants().filter(|node| node.has_tag_name("pci")) {
+                let nesting = device.ancestors().take(MAX_DEPTH).take_while(|node| *node != cpu);
+                let mut pci_path: Vec<_> = nesting.filter_map(bus_id).collect();
+                let Some(own) = bus_id(device) else { continue };
+                // What is directly below a CPU is a device or a switch: root ports are left out.
+                pci_path.push(format!("cpu{index}"));
+                pci_path.reverse();
+                locations.insert(own, PciLocation { pci_path, numa_node });
+            }
+        }
+        match locations.is_empty() {
+            true => Err("it has no <pci busid> within a <cpu>".into()),
+            false => Ok(Self(locations)),
+        }
+    }
+
+    pub fn find(&self, bus_id: &str) -> Option<PciLocation> {
+        // NCCL lists the functions of one NIC under the first.
+        let first_function = || {
+            let mut location = self.0.get(&format!("{}.0", bus_id.split_once('.')?.0))?.clone();
+            *location.pci_path.last_mut()? = bus_id.into();
+            Some(location)
+        };
+        self.0.get(bus_id).cloned().or_else(first_function)
+    }
+}
+
+fn bus_id(node: Node) -> Option<String> {
+    Some(sysfs_name(node.attribute("busid")?.trim())).filter(|it| !it.contains('/'))
+}
