@@ -10,7 +10,7 @@ fn main() {
     println!("cargo::rustc-link-lib=ibverbs");
     let bindings = bindgen::builder()
         .header_contents("ccl_verbs.h", "#include <infiniband/verbs.h>")
-        .allowlist_item("_?ibv_.*|ib_uverbs_query_port_flags")
+        .allowlist_item("_?ibv_.*|ib_uverbs_query_port_flags|verbs_context")
         .bitfield_enum("ibv_(access_flags|qp_attr_mask|send_flags|wc_flags)")
         .constified_enum_module("ibv_(port_state|qp_state|qp_type|wc_status|wr_opcode)")
         .prepend_enum_name(false)

@@ -60,7 +60,9 @@ impl ResourceNeeds {
             _ => Error::new(
                 ErrorKind::System,
                 problem,
-                "check the device with ibv_devinfo and dmesg, or set NCCL_IB_DISABLE=1",
+                ccl_side_channel::remedy_for(&cause).unwrap_or(
+                    "check the device with ibv_devinfo and dmesg, or set NCCL_IB_DISABLE=1",
+                ),
             ),
         }
     }

@@ -1,11 +1,12 @@
 //! Which of the host's ports to use, and with which GID.
 
 use std::fmt::{self, Display};
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Mutex;
 
 use ccl_core::{Error, ErrorKind, Result};
 
-use crate::settings::Settings;
+use crate::settings::{GidFilter, Settings};
 
 /// A port's link layer and addressing. Only ports of the same fabric can communicate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +26,31 @@ pub struct Gid {
     pub fabric: Fabric,
 }
 
+/// The floating LID in an InfiniBand GID's prefix, by which other subnets address the port.
+pub fn flid(gid: [u8; 16]) -> Option<u16> {
+    Some(u16::from_be_bytes([gid[4], gid[5]])).filter(|&flid| flid != 0)
+}
+
 impl Gid {
+    /// Whether it is outside the filter's range, of another family, and of another version.
+    fn misfits(&self, filter: &GidFilter) -> [bool; 3] {
+        if self.fabric == Fabric::InfiniBand {
+            return [false; 3];
+        }
+        let own = self.address.to_canonical();
+        let is_outside = |(base, bits)| match (own, base) {
+            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros() < bits,
+            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros() < bits,
+            _ => true,
+        };
+        let version = if self.fabric == Fabric::RoceV1 { 1 } else { 2 };
+        [
+            filter.range.is_some_and(is_outside),
+            filter.is_ipv4.is_some_and(|is_ipv4| is_ipv4 != own.is_ipv4()),
+            filter.roce_version.is_some_and(|wanted| wanted != version),
+        ]
+    }
+
     /// Lower is better: routable before link-local, and IPv4 before IPv6, as more fabrics route it.
     fn preference(&self) -> (u8, u8) {
         let link_local = self.address.is_unicast_link_local()
@@ -35,6 +60,7 @@ impl Gid {
             Fabric::RoceV2Ipv4 | Fabric::RoceV2Ipv6 if link_local => 3,
             Fabric::RoceV2Ipv4 => 1,
             Fabric::RoceV2Ipv6 => 2,
+            Fabric::RoceV1 if link_local => 5,
             Fabric::RoceV1 => 4,
         };
         (class, self.index)
@@ -56,6 +82,8 @@ impl Display for Gid {
 pub struct Port {
     pub device: String,
     pub number: u8,
+    /// Its place among all of the host's ports. Ports of one rail have the same on every host.
+    pub rail: u8,
     /// Why it cannot be used, if it cannot.
     pub defect: Option<String>,
     pub gids: Vec<Gid>,
@@ -81,14 +109,17 @@ pub fn choose<'a>(ports: &'a [Port], settings: &Settings) -> Result<Vec<(&'a Por
     let filter = settings.ports.as_ref();
     let allowed = |port: &&Port| filter.is_none_or(|only| only.accepts(&port.device, port.number));
     let usable = ports.iter().filter(allowed).filter(|port| port.defect.is_none());
-    let with_gid = |port| Ok((port, choose_gid(port, settings.gid_index)?));
+    let with_gid = |port| Ok((port, choose_gid(port, settings)?));
     let (chosen, rejected): (Vec<_>, Vec<_>) = usable.map(with_gid).partition(Result::is_ok);
     // A port without the requested GID often has no address, and is not meant to be used.
     if !chosen.is_empty() {
         for error in rejected.iter().filter_map(|outcome: &Result<_>| outcome.as_ref().err()) {
-            log::warn!("verbs: leaving out a port, since {}", error.problem());
+            warn_once(format!("verbs: leaving out a port, since {}", error.problem()));
         }
-        return chosen.into_iter().collect();
+        return chosen
+            .into_iter()
+            .collect::<Result<Vec<_>>>()
+            .map(|all| within_range(all, settings));
     }
     rejected.into_iter().try_for_each(|outcome| outcome.map(drop))?;
     let existing = match ports {
@@ -109,17 +140,53 @@ pub fn choose<'a>(ports: &'a [Port], settings: &Settings) -> Result<Vec<(&'a Por
         None => Error::new(
             ErrorKind::Unavailable,
             format_args!("verbs have no usable port: {existing}"),
-            "check the drivers and links with ibv_devinfo, or use another transport",
+            "check the drivers and links with ibv_devinfo, or set NCCL_IB_DISABLE=1",
         ),
     })
 }
 
-fn choose_gid(port: &Port, index: Option<u8>) -> Result<Gid> {
+/// A port with no address in `NCCL_IB_ADDR_RANGE` is left out, unless no port has one.
+fn within_range<'a>(mut chosen: Vec<(&'a Port, Gid)>, settings: &Settings) -> Vec<(&'a Port, Gid)> {
+    const NAMES: [&str; 3] =
+        ["NCCL_IB_ADDR_RANGE", "NCCL_IB_ADDR_FAMILY", "NCCL_IB_ROCE_VERSION_NUM"];
+    if settings.gid_index.is_some() {
+        return chosen;
+    }
+    let is_inside = |(_, gid): &(_, Gid)| !gid.misfits(&settings.gid_filter)[0];
+    if chosen.iter().any(is_inside) {
+        chosen.retain(is_inside);
+    }
+    for (index, name) in NAMES.iter().enumerate() {
+        let misfit = chosen.iter().find(|(_, gid)| gid.misfits(&settings.gid_filter)[index]);
+        if let Some((port, gid)) = misfit {
+            warn_once(format!("verbs: no GID of {port} fits {name}, so it uses {gid}"));
+        }
+    }
+    chosen
+}
+
+/// Every communicator chooses its ports anew.
+fn warn_once(text: String) {
+    static GIVEN: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    if let Ok(mut given) = GIVEN.lock()
+        && !given.contains(&text)
+    {
+        log::warn!("{text}");
+        given.push(text);
+    }
+}
+
+fn choose_gid(port: &Port, settings: &Settings) -> Result<Gid> {
     // Scripts set the index for RoCE; InfiniBand routes by LID and may have no such entry.
     let is_roce = port.gids.iter().any(|gid| gid.fabric != Fabric::InfiniBand);
-    let index = index.filter(|_| is_roce || port.needs_route_header);
+    let index = settings.gid_index.filter(|_| is_roce || port.needs_route_header);
     let candidates = port.gids.iter().filter(|gid| index.is_none_or(|index| gid.index == index));
-    candidates.copied().min_by_key(Gid::preference).ok_or_else(|| match index {
+    let is_routable = |gid: &Gid| {
+        !is_roce && gid.index == settings.routable_gid_index && flid(gid.address.octets()).is_some()
+    };
+    let order =
+        |gid: &Gid| (gid.misfits(&settings.gid_filter), !is_routable(gid), gid.preference());
+    candidates.copied().min_by_key(order).ok_or_else(|| match index {
         Some(index) => Error::new(
             ErrorKind::InvalidSetting,
             format_args!(

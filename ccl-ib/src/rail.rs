@@ -100,3 +100,8 @@ impl Rail {
         self.queues.iter().try_for_each(|queue| queue.notify())
     }
 }
+
+/// Each device once. The ports of one follow each other.
+pub fn devices_of(rails: &[Rail]) -> impl Iterator<Item = &Device> {
+    rails.chunk_by(|a, b| Arc::ptr_eq(&a.device, &b.device)).map(|rails| &*rails[0].device)
+}

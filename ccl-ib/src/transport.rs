@@ -5,7 +5,6 @@ use std::ffi::CStr;
 use std::net::Ipv6Addr;
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
@@ -18,16 +17,16 @@ use ccl_side_channel::{Event, SideChannel};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
-use crate::address::{Address, MAX_PORTS, Prefer};
+use crate::address::{Address, MAX_PORTS};
 use crate::limits::ResourceNeeds;
 use crate::link::{
     self, DirectLink, Handshake, Link, LinkKind, MAX_DIRECT_MESSAGE, RingLink, Route,
 };
 use crate::port;
-use crate::rail::Rail;
+use crate::rail::{Rail, devices_of};
 use crate::registry::Registry;
 use crate::settings::Settings;
-use crate::verbs::{self, Counter};
+use crate::verbs::{self, Counter, Device};
 use crate::window::MAX_MESSAGE;
 
 /// The most ports that one pair of ranks stripes over. Each costs a link's pinned memory.
@@ -49,6 +48,8 @@ pub struct IbTransport {
     /// The peers' announcements of links that this end has not opened yet.
     early_announcements: HashMap<(usize, u8), Handshake>,
     opening: Vec<LinkId>,
+    /// The links that could not resolve their peer's address, and will try again.
+    retrying: Vec<LinkId>,
     last_handshake: Instant,
     disconnections: HashMap<usize, Error>,
     /// Links whose peer has disconnected, with the deadline for their last writes.
@@ -58,6 +59,8 @@ pub struct IbTransport {
     side: SideChannel<Handshake>,
     side_channel_polled: Instant,
     sleep: Epoll,
+    /// Holds the descriptors of the devices' asynchronous events.
+    events: Epoll,
     timer: TimerFd,
     /// Whether the caller may sleep without calling `arm` again.
     armed: bool,
@@ -72,9 +75,9 @@ impl Open for IbTransport {
     fn open(setup: &Setup) -> Result<Self> {
         let (identity, settings) = (setup.identity(), Settings::new(setup)?);
         let needs = ResourceNeeds { ranks: identity.size, is_open_ended: false };
-        let (ports, devices) = verbs::ports();
+        let (ports, devices) = verbs::ports(settings.relaxed_ordering);
         let rail = |(port, gid): (&port::Port, _)| {
-            let (_, device) = devices.iter().find(|(name, _)| *name == port.device)?;
+            let device = devices.iter().find(|device| device.name == port.device)?;
             Some(Rail::new(device.clone(), port, gid, &settings))
         };
         let chosen = port::choose(&ports, &settings)?;
@@ -88,21 +91,35 @@ impl Open for IbTransport {
             let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
             sleep.add(&side, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
             sleep.add(&timer, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+            let events = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+            for device in devices_of(&rails) {
+                events
+                    .add(device, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
+            }
+            sleep.add(&events.0, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
             let ports = rails.iter().map(|rail| rail.endpoint).collect();
+            let keeps_rails = settings.keeps_rails;
             Ok(Self {
                 links: Vec::new(),
                 link_ids: HashMap::new(),
                 early_announcements: HashMap::new(),
                 opening: Vec::new(),
+                retrying: Vec::new(),
                 last_handshake: Instant::now(),
                 disconnections: HashMap::new(),
                 draining: Vec::new(),
-                address: Address { rank: identity.rank, ports, listeners: side.listeners()? },
+                address: Address {
+                    rank: identity.rank,
+                    ports,
+                    keeps_rails,
+                    listeners: side.listeners()?,
+                },
                 rails,
                 registry: Registry::new(settings.pin_bytes),
                 side,
                 side_channel_polled: Instant::now(),
                 sleep,
+                events,
                 timer,
                 armed: false,
                 settings,
@@ -122,9 +139,8 @@ impl IbTransport {
         channel: u8,
         address: &[u8],
     ) -> Result<LinkId> {
-        let prefer = if kind == LinkKind::Direct { Prefer::Nearest } else { Prefer::OneSubnet };
         let address = Address::decode(address).filter(|address| address.rank == peer);
-        let pairs = address.as_ref().map(|address| self.address.pairs(address, prefer));
+        let pairs = address.as_ref().map(|address| self.address.pairs(address));
         let Some((address, pairs)) = address.zip(pairs).filter(|(_, pairs)| !pairs.is_empty())
         else {
             let problem = format_args!("rank {peer} has no verbs port that this rank can reach");
@@ -156,6 +172,9 @@ impl IbTransport {
             completions: rail.queue_for_link(kind.completions(), &self.sleep)?,
             path: rail.path(remote, &self.settings),
             loopback: rail.path(&rail.endpoint, &self.settings),
+            uses_ece: self.settings.uses_ece,
+            chooses_ece: peer.rank < self.address.rank,
+            peer_timeout: self.settings.peer_timeout,
             description: format!("from {} with GID {} to {remote_gid}", rail.name, rail.gid),
         };
         log::debug!("verbs: channel {channel} to rank {} runs {}", peer.rank, route.description);
@@ -187,7 +206,40 @@ impl IbTransport {
             self.early_announcements.insert((peer, handshake.channel), handshake);
             return Ok(());
         };
-        self.links[id].on_handshake(handshake).map_or(Ok(()), |reply| self.side.say(peer, reply))
+        let reply = self.links[id].on_handshake(handshake);
+        if self.links[id].connection().retry_due().is_some() && !self.retrying.contains(&id) {
+            self.retrying.push(id);
+        }
+        reply.map_or(Ok(()), |reply| self.side.say(peer, reply))
+    }
+
+    /// Retries one link that is due, as the kernel may take a second over it. Returns whether there
+    /// was one.
+    fn retry_connection(&mut self) -> io::Result<bool> {
+        self.retrying.retain(|&id| self.links[id].connection().retry_due().is_some());
+        let Some((_, id)) = self.next_retry().filter(|(due, _)| *due <= Instant::now()) else {
+            return Ok(false);
+        };
+        let (reply, peer) = (self.links[id].retry(), self.links[id].connection().peer_rank());
+        reply.map_or(Ok(()), |reply| self.side.say(peer, reply)).map(|()| true)
+    }
+
+    fn next_retry(&mut self) -> Option<(Instant, LinkId)> {
+        let due = |&id: &LinkId| Some((self.links[id].connection().retry_due()?, id));
+        self.retrying.iter().filter_map(due).min()
+    }
+
+    /// Reads the devices' events, and returns whether any link has failed by them.
+    fn take_events(&mut self) -> io::Result<bool> {
+        let count = self.events.wait(&mut [EpollEvent::empty(); MAX_PORTS], 0_u8)?;
+        devices_of(&self.rails).filter(|_| count > 0).for_each(Device::take_events);
+        if !devices_of(&self.rails).any(Device::has_failed) {
+            return Ok(false);
+        }
+        self.links.iter_mut().for_each(|link| link.connection().check_device());
+        let failed =
+            self.links.iter_mut().filter_map(|it| it.connection().must_close().then_some(it));
+        Ok(failed.map(Link::close).count() > 0)
     }
 
     fn on_disconnection(&mut self, peer: usize, disconnection: Error) {
@@ -232,6 +284,7 @@ impl IbTransport {
                 Event::Gone(peer, disconnection) => self.on_disconnection(peer, disconnection),
             }
         }
+        changed |= self.retry_connection()? | self.take_events()?;
         let (links, now) = (&self.links, self.side_channel_polled);
         let over = |&mut (id, until): &mut (LinkId, _)| links[id].is_drained() || until <= now;
         for (id, _) in self.draining.extract_if(.., over).collect::<Vec<_>>() {
@@ -269,18 +322,18 @@ impl IbTransport {
         self.rails.iter().try_for_each(Rail::arm)?;
         self.take_completions()?;
         self.poll_side_channel()?;
-        let first_end =
-            self.draining.iter().map(|&(_, until)| until - self.side_channel_polled).min();
+        let retry = self.next_retry().map(|(due, _)| due);
+        let first_end = self.draining.iter().map(|&(_, until)| until).chain(retry).min();
+        let first_end = first_end.map(|time| time - self.side_channel_polled);
         self.set_timer(if self.side.has_news() { Some(Duration::ZERO) } else { first_end })?;
         self.armed = true;
         Ok(())
     }
 
     fn log_counters(&self) {
-        // The ports of one device follow each other, and share its counters.
-        let devices = || self.rails.chunk_by(|a, b| Arc::ptr_eq(&a.device, &b.device));
         let totals = Counter::ALL.map(|(counter, name)| {
-            let total: u64 = devices().map(|rails| rails[0].device.counters.get(counter)).sum();
+            let total: u64 =
+                devices_of(&self.rails).map(|device| device.counters.get(counter)).sum();
             format!("{name}={total}")
         });
         log::debug!("verbs: rank {} closes after {}", self.address.rank, totals.join(" "));
@@ -311,7 +364,7 @@ unsafe impl Transport for IbTransport {
 
     fn reach(&self, address: &[u8]) -> Option<LinkCost> {
         let peer = Address::decode(address)?;
-        let pairs = self.address.pairs(&peer, Prefer::OneSubnet);
+        let pairs = self.address.pairs(&peer);
         let &(here, there) = pairs.first()?;
         let speed = self.address.ports[here].bytes_per_us.min(peer.ports[there].bytes_per_us);
         let mut cost = LinkCost::typical(LinkClass::Network);
@@ -384,7 +437,7 @@ unsafe impl Transport for IbTransport {
 
     fn direct(&self, address: &[u8]) -> Option<Direct> {
         let peer = Address::decode(address)?;
-        let pairs = self.address.pairs(&peer, Prefer::Nearest);
+        let pairs = self.address.pairs(&peer);
         let mut direct = Direct::new(MAX_DIRECT_MESSAGE);
         direct.on_device = pairs.iter().all(|&(here, _)| self.rails[here].has_gpudirect);
         // NCCL's LL protocol asks the same of every RDMA NIC.

@@ -1,33 +1,19 @@
-//! What all links have: a queue pair, its handshake, and its failure.
+//! What all links have: a queue pair, and its failure.
 
 use std::fmt::Display;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
 use ccl_core::transport::LinkId;
 use ccl_core::{Error, ErrorKind, Result};
 
+use super::handshake::{Handshake, Stage};
 use super::{LinkKind, Request, not_connected};
-use crate::verbs::{Completion, CompletionQueue, Device, LOOPBACK, Path, QueuePair, Queues, Span};
-
-/// A link's handshake message, which travels over the side channel.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Handshake {
-    pub channel: u8,
-    /// 0 announces the queue pair and ring below; 1 says that the sender's pair can now receive.
-    ready: u8,
-    /// A [`LinkKind`].
-    kind: u16,
-    queue_pair: u32,
-    /// Both ends' values, combined, give the initial packet sequence number.
-    nonce: u32,
-    /// Both are 0 for a direct link.
-    ring_key: u32,
-    ring_address: u64,
-}
+use crate::verbs::{
+    Completion, CompletionQueue, Device, Ece, LOOPBACK, Path, QueuePair, Queues, Span,
+};
 
 /// The peer, ports and queues of a link.
 pub struct Route {
@@ -40,6 +26,11 @@ pub struct Route {
     pub path: Path,
     /// From the local port to itself.
     pub loopback: Path,
+    pub uses_ece: bool,
+    /// Whether this end chooses among the ECE options that both offer. One end of a link does.
+    pub chooses_ece: bool,
+    /// How long to keep trying to resolve the peer's address.
+    pub peer_timeout: Duration,
     /// Both ports, for errors.
     pub description: String,
 }
@@ -51,8 +42,9 @@ pub struct Connection {
     pub(super) route: Route,
     /// What the peer needs in order to connect to this end.
     pub announcement: Handshake,
-    peer: Option<Handshake>,
-    peer_ready: bool,
+    pub(super) peer: Option<Handshake>,
+    pub(super) peer_ready: bool,
+    pub(super) stage: Stage,
     /// Set once the peer has disconnected. It becomes the failure when our last writes have
     /// completed.
     disconnection: Option<Error>,
@@ -74,6 +66,7 @@ impl Connection {
             nonce: RandomState::new().hash_one(route.id) as u32,
             ring_key: ring.map_or(0, |ring| ring.key),
             ring_address: ring.map_or(0, |ring| ring.address),
+            ece: if route.uses_ece { pair.ece() } else { Ece::default() },
         };
         Ok(Self {
             pair: Some(pair),
@@ -82,45 +75,23 @@ impl Connection {
             announcement,
             peer: None,
             peer_ready: false,
+            stage: Stage::Announced,
             disconnection: None,
             failure: None,
         })
     }
 
-    /// Handles a handshake message, and returns the reply. Nothing is written until the peer is
-    /// ready: it may be arbitrarily late, and a NIC gives up after a few retries.
-    pub(super) fn on_handshake(&mut self, handshake: Handshake) -> Option<Handshake> {
-        match (handshake.ready, self.peer) {
-            (0, None) if handshake.kind != self.announcement.kind => {
-                self.record_violation("opened a link of another kind");
-            }
-            (0, None) => {
-                // A random initial sequence number rejects packets meant for an earlier queue pair
-                // of the same number.
-                let start = (self.announcement.nonce ^ handshake.nonce) & 0xff_ffff;
-                let path = &self.route.path;
-                let connected =
-                    self.pair().and_then(|pair| pair.connect(path, handshake.queue_pair, start));
-                self.record("connect its queue pair", connected);
-                self.peer = Some(handshake);
-                return self.failure.is_none().then_some(Handshake {
-                    channel: self.route.channel,
-                    ready: 1,
-                    ..Handshake::default()
-                });
-            }
-            (1, Some(_)) => self.peer_ready = true,
-            _ => self.record_violation("opened a link out of turn"),
-        }
-        None
+    pub fn peer_rank(&self) -> usize {
+        self.route.peer
     }
 
     pub fn is_opening(&self) -> bool {
-        !self.peer_ready && self.failure.is_none()
+        !self.is_peer_ready() && self.failure.is_none()
     }
 
+    /// Whether both ends' queue pairs are connected.
     pub(super) fn is_peer_ready(&self) -> bool {
-        self.peer_ready
+        self.peer_ready && matches!(self.stage, Stage::Connected)
     }
 
     /// Traffic can overtake the handshake message that says that the peer is ready.
@@ -199,6 +170,13 @@ impl Connection {
         self.disconnection.clone().map_or(Ok(()), Err)
     }
 
+    /// Fails the link if its device has failed, after which no completion would come.
+    pub fn check_device(&mut self) {
+        if self.route.device.has_failed() {
+            self.record_fault("its device reports a fatal error");
+        }
+    }
+
     /// Fails the link if `action` has failed.
     pub(super) fn record(&mut self, action: &str, result: io::Result<()>) {
         if let Err(cause) = result {
@@ -208,17 +186,25 @@ impl Connection {
 
     #[cold]
     pub(super) fn record_fault(&mut self, fault: impl Display) {
-        let Route { peer, description, .. } = &self.route;
+        let Route { peer, description, device, path, .. } = &self.route;
         self.failure.get_or_insert_with(|| {
-            self.disconnection.clone().unwrap_or_else(|| {
-                Error::new(
-                    ErrorKind::PeerLost,
-                    format_args!("the verbs link to rank {peer} ({description}) failed: {fault}"),
-                    "check that the rank is alive and that these ports can reach each other; \
-                     NCCL_IB_HCA and NCCL_IB_GID_INDEX choose others",
-                )
-                .with_peer(*peer)
-            })
+            // The event may not have been read yet.
+            device.take_events();
+            let (name, port) = (&device.name, path.port());
+            let (cause, remedy) = if device.has_failed() {
+                (format!("{name} has failed"), "see what dmesg says of that device")
+            } else if device.is_down(port) {
+                (format!("port {name}:{port} is down"), "check its cable and its switch port")
+            } else if let Some(disconnection) = &self.disconnection {
+                return disconnection.clone();
+            } else {
+                let remedy = "check that the rank is alive, and that these ports reach each other \
+                    with this MTU; NCCL_IB_HCA, NCCL_IB_GID_INDEX and NCCL_CROSS_NIC=0 choose others";
+                (format!("its MTU is {}", path.mtu()), remedy)
+            };
+            let problem =
+                format_args!("the verbs link to rank {peer} ({description}) failed: {fault}; {cause}");
+            Error::new(ErrorKind::PeerLost, problem, remedy).with_peer(*peer)
         });
     }
 

@@ -2,6 +2,7 @@
 
 mod connection;
 mod direct;
+mod handshake;
 mod request;
 mod ring;
 
@@ -11,8 +12,9 @@ use ccl_core::transport::LinkId;
 use ccl_core::{Error, Result};
 
 use crate::verbs::Completion;
-pub use connection::{Connection, Handshake, Route};
+pub use connection::{Connection, Route};
 pub use direct::{DirectLink, MAX_DIRECT_MESSAGE};
+pub use handshake::Handshake;
 use request::Request;
 pub use ring::{RINGS_BYTES, RingLink};
 
@@ -64,6 +66,18 @@ impl Link {
     /// Handles a handshake message, and returns the reply.
     pub fn on_handshake(&mut self, handshake: Handshake) -> Option<Handshake> {
         let reply = self.connection().on_handshake(handshake);
+        self.after_handshake();
+        reply
+    }
+
+    /// Tries again to connect, and returns the message for the peer.
+    pub fn retry(&mut self) -> Option<Handshake> {
+        let reply = self.connection().retry();
+        self.after_handshake();
+        reply
+    }
+
+    fn after_handshake(&mut self) {
         match self {
             Self::Ring(link) => link.send_credit_update(),
             Self::Direct(link) => link.send_offers(),
@@ -71,7 +85,6 @@ impl Link {
         if self.connection().must_close() {
             self.close();
         }
-        reply
     }
 
     pub fn complete(&mut self, completion: &Completion) {

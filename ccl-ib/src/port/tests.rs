@@ -40,7 +40,7 @@ fn chosen(ports: &[Port], settings: &[(&str, &str)]) -> Result<Vec<(String, u8)>
 #[test]
 fn the_most_routable_gid_is_chosen() {
     let mut port = roce();
-    for best in [5, 2, 1, 0] {
+    for best in [5, 2, 1, 4, 0] {
         assert_eq!(chosen(&[port.clone()], &[]).unwrap(), [("mlx5_0".into(), best)]);
         port.gids.retain(|gid| gid.index != best);
     }
@@ -76,4 +76,36 @@ fn having_no_port_is_not_a_bad_setting() {
     assert_eq!(chosen(&[], &[]).unwrap_err().kind(), ErrorKind::Unavailable);
     let error = chosen(&[roce()], &[("NCCL_IB_HCA", "^mlx5")]).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unavailable);
+}
+
+#[test]
+fn the_gid_filters_choose_where_they_can() {
+    let mut port = roce();
+    port.gids.push(Gid {
+        index: 7,
+        address: "::ffff:10.7.0.1".parse().unwrap(),
+        fabric: RoceV2Ipv4,
+    });
+    for (filters, index) in [
+        (&[("NCCL_IB_ADDR_RANGE", "10.0.0.0/8")][..], 7),
+        (&[("NCCL_IB_ADDR_RANGE", "2001:db8::/32")], 2),
+        (&[("NCCL_IB_ADDR_RANGE", "10.0.0.0/16")], 5),
+        (&[("NCCL_IB_ADDR_FAMILY", "AF_INET6")], 2),
+        (&[("NCCL_IB_ROCE_VERSION_NUM", "1")], 4),
+        (&[("NCCL_IB_ROCE_VERSION_NUM", "1"), ("NCCL_IB_ADDR_FAMILY", "af_inet6")], 0),
+        (&[("NCCL_IB_ADDR_RANGE", "10.0.0.0/8"), ("NCCL_IB_GID_INDEX", "1")], 1),
+    ] {
+        assert_eq!(chosen(&[port.clone()], filters).unwrap()[0].1, index, "{filters:?}");
+    }
+    let ports = [Port { device: "mlx5_9".into(), ..roce() }, port];
+    let inside = chosen(&ports, &[("NCCL_IB_ADDR_RANGE", "10.0.0.0/8")]);
+    assert_eq!(inside.unwrap(), [("mlx5_0".into(), 7)]);
+}
+
+#[test]
+fn an_infiniband_port_takes_its_second_gid_if_that_has_a_flid() {
+    for (second, index) in [("fec0:0:c001:1::2", 1), ("fec0:0:0:1::2", 0)] {
+        let ports = [port("mlx5_0", &[(0, "fe80::2", InfiniBand), (1, second, InfiniBand)])];
+        assert_eq!(chosen(&ports, &[]).unwrap()[0].1, index);
+    }
 }

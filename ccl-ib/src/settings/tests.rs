@@ -36,6 +36,12 @@ fn blank_and_minus_one_mean_unset() {
 }
 
 #[test]
+fn a_communicators_class_is_the_service_level_too() {
+    let Settings { service_level, traffic_class, .. } = with("CCL_TRAFFIC_CLASS", "35").unwrap();
+    assert_eq!((service_level, traffic_class), (3, 35));
+}
+
+#[test]
 fn gpudirect_is_only_for_the_devices_that_are_named() {
     let allowed = |text| {
         let settings = with("CCL_GPUDIRECT_NICS", text).unwrap();
@@ -53,6 +59,7 @@ fn a_bad_value_is_named() {
         ("NCCL_IB_HCA", "^"),
         ("NCCL_IB_GID_INDEX", "256"),
         ("NCCL_IB_SL", "16"),
+        ("NCCL_IB_ADDR_RANGE", "10.0.0.0/33"),
         ("NCCL_IB_TIMEOUT", "long"),
         ("CCL_IB_PIN_BYTES", "0"),
     ] {

@@ -6,7 +6,10 @@ use std::net::Ipv6Addr;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
 use super::counters::Counters;
+use super::events::Condition;
 use super::{check_object, check_status, sys};
 use crate::port::{Fabric, Gid, Port};
 
@@ -15,6 +18,10 @@ pub struct Device {
     pub(super) context: NonNull<sys::ibv_context>,
     pub(super) domain: NonNull<sys::ibv_pd>,
     attributes: sys::ibv_device_attr,
+    pub name: String,
+    /// Whether the NIC may write to registered memory in any order.
+    pub(super) relaxed_ordering: bool,
+    pub(super) condition: Condition,
     pub counters: Counters,
 }
 
@@ -24,7 +31,7 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 /// Every port of this host by name, and those of their devices that could be opened.
-pub fn ports() -> (Vec<Port>, Vec<(String, Arc<Device>)>) {
+pub fn ports(relaxed_ordering: bool) -> (Vec<Port>, Vec<Arc<Device>>) {
     let (mut ports, mut devices, mut count) = (Vec::new(), Vec::new(), 0);
     // SAFETY: it only writes the count. It fails where the kernel has no RDMA support.
     let list = unsafe { sys::ibv_get_device_list(&mut count) };
@@ -35,13 +42,13 @@ pub fn ports() -> (Vec<Port>, Vec<(String, Arc<Device>)>) {
         // SAFETY: the list holds `count` devices, each with a name, until it is freed.
         let (name, opened) = unsafe {
             let entry = *list.add(index);
-            let name = CStr::from_ptr(sys::ibv_get_device_name(entry));
-            (name.to_string_lossy().into_owned(), Device::open(entry))
+            let name = CStr::from_ptr(sys::ibv_get_device_name(entry)).to_string_lossy();
+            (name.to_string(), Device::open(entry, &name, relaxed_ordering))
         };
-        match opened.and_then(|device| Ok((device.ports(&name)?, device))) {
+        match opened.and_then(|device| Ok((device.ports()?, device))) {
             Ok((found, device)) => {
                 ports.extend(found);
-                devices.push((name, Arc::new(device)));
+                devices.push(Arc::new(device));
             }
             Err(cause) => {
                 let defect = Some(format!("cannot be opened: {cause}"));
@@ -52,6 +59,7 @@ pub fn ports() -> (Vec<Port>, Vec<(String, Arc<Device>)>) {
     // SAFETY: open devices outlive the list.
     unsafe { sys::ibv_free_device_list(list) };
     ports.sort_by_key(|port| (port.device.len(), port.device.clone(), port.number));
+    ports.iter_mut().zip(0..=u8::MAX).for_each(|(port, rail)| port.rail = rail);
     (ports, devices)
 }
 
@@ -59,7 +67,11 @@ impl Device {
     /// # Safety
     ///
     /// `entry` is in a device list that has not been freed.
-    unsafe fn open(entry: *mut sys::ibv_device) -> io::Result<Self> {
+    unsafe fn open(
+        entry: *mut sys::ibv_device,
+        name: &str,
+        relaxed_ordering: bool,
+    ) -> io::Result<Self> {
         // SAFETY: the caller's promise, and the context is closed only if it is not returned.
         unsafe {
             if (*entry).transport_type != sys::IBV_TRANSPORT_IB {
@@ -73,9 +85,13 @@ impl Device {
                 context,
                 domain,
                 attributes: Default::default(),
+                name: name.into(),
+                relaxed_ordering,
+                condition: Condition::default(),
                 counters: Counters::default(),
             };
             check_status(sys::ibv_query_device(context.as_ptr(), &mut device.attributes))?;
+            fcntl(&device, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
             Ok(device)
         }
     }
@@ -96,26 +112,20 @@ impl Device {
         unsafe { &(*self.context.as_ptr()).ops }
     }
 
-    fn ports(&self, name: &str) -> io::Result<Vec<Port>> {
-        let query = |number| {
-            let mut port = sys::ibv_port_attr::default();
-            // SAFETY: the function fills in the older, shorter form of the struct.
-            check_status(unsafe {
-                sys::ibv_query_port(self.context.as_ptr(), number, (&raw mut port).cast())
-            })?;
-            Ok((number, port))
-        };
+    fn ports(&self) -> io::Result<Vec<Port>> {
+        let query = |number| self.query_port(number).map(|(port, speed)| (number, port, speed));
         let ports =
             (1..=self.attributes.phys_port_cnt).map(query).collect::<io::Result<Vec<_>>>()?;
-        let gids = self.gids(ports.iter().map(|(_, port)| port.gid_tbl_len as usize).sum())?;
-        let describe = |(number, port): (u8, sys::ibv_port_attr)| Port {
-            device: name.into(),
+        let gids = self.gids(ports.iter().map(|(_, port, _)| port.gid_tbl_len as usize).sum())?;
+        let describe = |(number, port, bytes_per_us): (u8, sys::ibv_port_attr, _)| Port {
+            device: self.name.clone(),
             number,
+            rail: 0,
             defect: (port.state != sys::ibv_port_state::IBV_PORT_ACTIVE).then(|| "down".into()),
             gids: gids.iter().filter(|gid| gid.port_num == number.into()).filter_map(gid).collect(),
             lid: port.lid,
             mtu: port.active_mtu as u8,
-            bytes_per_us: bytes_per_us(&port),
+            bytes_per_us,
             needs_route_header: u32::from(port.flags) & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0,
             // Soft-RoCE reports one of these, by the kernel's version.
             is_software: matches!(self.attributes.vendor_id, 0 | 0xff_ffff),
@@ -156,13 +166,4 @@ fn gid(entry: &sys::ibv_gid_entry) -> Option<Gid> {
     };
     let index = entry.gid_index.try_into().ok()?;
     (interface_id != 0).then_some(Gid { index, address, fabric })
-}
-
-fn bytes_per_us(port: &sys::ibv_port_attr) -> u32 {
-    // Both fields have one bit set. Speeds run from SDR to NDR.
-    const LANES: [u32; 5] = [1, 4, 8, 12, 2];
-    const MEGABITS: [u32; 8] = [2_000, 4_000, 8_000, 10_000, 14_000, 25_000, 50_000, 100_000];
-    let pick =
-        |table: &[u32], bit: u8| *table.get(bit.trailing_zeros() as usize).unwrap_or(&table[0]);
-    pick(&LANES, port.active_width) * pick(&MEGABITS, port.active_speed) / 8
 }

@@ -49,7 +49,7 @@ pub enum Access {
 }
 
 impl Access {
-    fn flags(self) -> u32 {
+    fn flags(self, device: &Device) -> u32 {
         let (read, write) = (Flags::IBV_ACCESS_REMOTE_READ, Flags::IBV_ACCESS_LOCAL_WRITE);
         let flags = match self {
             Self::Source => read,
@@ -57,7 +57,7 @@ impl Access {
             Self::Shared => read | write | Flags::IBV_ACCESS_REMOTE_WRITE,
         };
         // Nothing relies on the order in which a payload's words land.
-        (flags | Flags::IBV_ACCESS_RELAXED_ORDERING).0
+        flags.0 | if device.relaxed_ordering { Flags::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 }
     }
 }
 
@@ -78,7 +78,7 @@ impl MemoryRegion {
     ///
     /// The memory may be used as `access` says until this is dropped.
     pub unsafe fn new(device: &Arc<Device>, memory: Region, access: Access) -> io::Result<Self> {
-        let (domain, flags) = (device.domain.as_ptr(), access.flags());
+        let (domain, flags) = (device.domain.as_ptr(), access.flags(device));
         let (address, len) = (memory.data as u64, memory.len);
         // SAFETY: the caller's promise.
         let region = unsafe {

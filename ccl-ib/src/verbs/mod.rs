@@ -3,7 +3,9 @@
 mod completion;
 mod counters;
 mod device;
+mod events;
 mod memory;
+mod port_attributes;
 mod queue_pair;
 mod sys;
 
@@ -14,7 +16,7 @@ pub use completion::{Completion, CompletionChannel, CompletionQueue};
 pub use counters::Counter;
 pub use device::{Device, ports};
 pub use memory::{Access, Buffer, BufferPart, Keys, MemoryRegion, Span};
-pub use queue_pair::{LOOPBACK, Path, QueuePair, Queues};
+pub use queue_pair::{Ece, LOOPBACK, Path, QueuePair, Queues};
 
 /// For functions that return an object, or null with `errno` set.
 fn check_object<T>(object: *mut T) -> io::Result<NonNull<T>> {

@@ -4,6 +4,8 @@ use std::io;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use bytemuck::{Pod, Zeroable};
+
 use super::sys::{
     self, ibv_access_flags as Access, ibv_qp_attr_mask as Mask, ibv_qp_state as State,
     ibv_send_flags as Flags, ibv_wr_opcode as Opcode,
@@ -26,6 +28,15 @@ pub const LOOPBACK: Queues = Queues { sends: 8, receives: 1, peer_reads: true };
 /// Verbs has no query for the inline limit, so these are tried in turn.
 const INLINE_BYTES: [u32; 3] = [220, 96, 0];
 
+/// Options of enhanced connection establishment, by which NICs of one vendor agree on features such
+/// as adaptive routing and congestion control. A vendor of 0 means none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Ece {
+    pub vendor: u32,
+    options: u32,
+}
+
 /// The addressing and retry parameters from a local port to a remote one.
 #[derive(Clone, Copy)]
 pub struct Path {
@@ -45,16 +56,29 @@ impl Path {
             hop_limit: u8::MAX,
             traffic_class: settings.traffic_class,
         };
+        let routed_lid = from.routed_lid(to);
         let address = sys::ibv_ah_attr {
             grh,
-            dlid: to.lid,
+            dlid: routed_lid.unwrap_or(to.lid),
             sl: settings.service_level,
-            is_global: (from.needs_route_header() || to.needs_route_header()).into(),
+            is_global: (from.needs_route_header()
+                || to.needs_route_header()
+                || routed_lid.is_some())
+            .into(),
             port_num: port,
             ..Default::default()
         };
         let Settings { partition_index, timeout, retries, .. } = *settings;
         Self { address, mtu: from.mtu.min(to.mtu), partition_index, timeout, retries }
+    }
+
+    pub fn port(&self) -> u8 {
+        self.address.port_num
+    }
+
+    /// In bytes.
+    pub fn mtu(&self) -> u32 {
+        128 << self.mtu.min(5)
     }
 }
 
@@ -131,6 +155,23 @@ impl QueuePair {
     pub fn number(&self) -> u32 {
         // SAFETY: the pair is live.
         unsafe { (*self.pair.as_ptr()).qp_num }
+    }
+
+    /// The options that it offers, or once it is connected, those that it has accepted.
+    pub fn ece(&self) -> Ece {
+        let mut ece = sys::ibv_ece::default();
+        // SAFETY: the pair is live.
+        match unsafe { sys::ibv_query_ece(self.pair.as_ptr(), &mut ece) } {
+            0 => Ece { vendor: ece.vendor_id, options: ece.options },
+            _ => Ece::default(),
+        }
+    }
+
+    /// Takes the peer's options, before the pair is connected.
+    pub fn set_ece(&self, Ece { vendor, options }: Ece) -> io::Result<()> {
+        let mut ece = sys::ibv_ece { vendor_id: vendor, options, comp_mask: 0 };
+        // SAFETY: the pair is live.
+        check_status(unsafe { sys::ibv_set_ece(self.pair.as_ptr(), &mut ece) })
     }
 
     /// Connects to the queue pair numbered `peer`. Both directions start at the 24-bit sequence

@@ -4,7 +4,7 @@
 #[cfg(not(feature = "ibverbs-sys"))]
 pub use generated::*;
 #[cfg(feature = "ibverbs-sys")]
-pub use {generated::IB_UVERBS_QPF_GRH_REQUIRED, ibverbs_sys::*};
+pub use {generated::IB_UVERBS_QPF_GRH_REQUIRED, generated::verbs_context, ibverbs_sys::*};
 
 #[allow(dead_code, nonstandard_style, unnecessary_transmutes, unsafe_op_in_unsafe_fn)]
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks)]

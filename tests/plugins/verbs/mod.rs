@@ -4,6 +4,7 @@
 mod costs;
 mod direct;
 mod rig;
+mod stand_in;
 
 use std::path::Path;
 use std::process::Command;
@@ -116,6 +117,41 @@ fn a_cut_cable_is_an_error_that_names_the_ports() {
 
 #[test]
 #[ignore = "needs Soft-RoCE"]
+fn a_port_that_goes_down_is_named() {
+    let nic =
+        |state| Process::run(Command::new("ip").args(["link", "set", "nic1", state])).success();
+    on_hosts(&[0]).run(|_| {
+        let (log, mut settings) = (rig::Logged::install(), Settings::default());
+        settings.ib_hca = Some("rxe1".into());
+        let mut end = rig::End::new(0, 2, &settings, rig::Memory::Unregistered);
+        for (state, expected) in [("down", "rxe1:1 has gone down"), ("up", "rxe1:1 is up again")] {
+            nic(state);
+            let warning = rig::until([&mut end], |_| log.take(log::Level::Warn).pop());
+            assert!(warning.contains(expected), "{warning}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn the_gid_filters_choose_the_port_and_the_address() {
+    let ranks =
+        on_hosts(&[0, 1]).env("NCCL_IB_PCI_RELAXED_ORDERING", "0").env("NCCL_CROSS_NIC", "0");
+    ranks.env("NCCL_IB_ADDR_RANGE", "192.0.2.11/32").env("NCCL_IB_TIMEOUT", "50").run(|rank| {
+        let (log, comm) = (rig::Logged::install(), Communicator::from_env().unwrap());
+        comm.barrier().unwrap();
+        assert_eq!(comm.transport_to(1 - rank), Some("ib"));
+        let mut ports = log.take(log::Level::Info);
+        ports.retain(|line| line.contains("has port"));
+        assert!(
+            matches!(&ports[..], [it] if it.contains("rxe1:1 with GID 1 (192.0.2.11")),
+            "{ports:?}"
+        );
+    });
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
 fn memory_that_comes_back_at_the_same_address_is_registered_anew() {
     on_hosts(&[0, 1]).env("CCL_IB_PIN_BYTES", "131072").run(|rank| {
         let (comm, mut addresses) = (Communicator::from_env().unwrap(), Vec::new());
@@ -179,8 +215,10 @@ fn memory_registered_as_a_device_is_filled_by_the_nic() {
 #[test]
 #[ignore = "needs Soft-RoCE"]
 fn a_missing_device_or_gid_lists_those_that_exist() {
-    refusal(&[("NCCL_IB_HCA", "mlx5")], &["NCCL_IB_HCA=mlx5", "rxe0:1, rxe1:1"]);
-    refusal(&[("NCCL_IB_GID_INDEX", "9")], &["NCCL_IB_GID_INDEX=9", "1 (192.0.2.10, RoCE v2)"]);
+    let insists = ("CCL_TRANSPORT", "shm,ib");
+    refusal(&[insists, ("NCCL_IB_HCA", "mlx5")], &["NCCL_IB_HCA=mlx5", "rxe0:1, rxe1:1"]);
+    let gid = ("NCCL_IB_GID_INDEX", "9");
+    refusal(&[insists, gid], &["NCCL_IB_GID_INDEX=9", "1 (192.0.2.10, RoCE v2)"]);
 }
 
 #[test]
@@ -212,5 +250,18 @@ fn verbs_that_find_no_port_give_way_unless_nothing_follows() {
     refusal(&[nothing, ("CCL_TRANSPORT", "shm,ib")], &["no usable port"]);
     on_hosts(&[0, 1]).env(nothing.0, nothing.1).env("CCL_TRANSPORT", "shm,ib,tcp").run(|rank| {
         assert_eq!(Communicator::from_env().unwrap().transport_to(1 - rank), Some("tcp"));
+    });
+}
+
+#[test]
+fn a_device_that_is_missing_is_an_error_only_in_the_config_file() {
+    let config = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&config, "ib_hca = 'absent'").unwrap();
+    refusal(&[("CCL_CONFIG", config.path().to_str().unwrap())], &["NCCL_IB_HCA=absent"]);
+    let body = |_| (0..2).for_each(|_| drop(Communicator::from_env().unwrap()));
+    on_hosts(&[0, 1]).env("NCCL_IB_HCA", "absent").supervise(body, |job| {
+        job.expect_success();
+        let warning = "over TCP, and is going on without `ib`: NCCL_IB_HCA=absent names no usable";
+        assert_eq!(job.to_string().matches(warning).count(), 2, "{job}");
     });
 }
