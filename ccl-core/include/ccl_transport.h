@@ -4,7 +4,7 @@
  * its peers. No function blocks: "not yet" is CCL_TRANSPORT_PENDING, and ccl asks again later,
  * with calls to `progress` in between. One thread at a time uses a transport, but several
  * transports may be open at once. A failure is final for its link. What a peer flushed before it
- * closed a link or died is delivered before that failure.
+ * closed a link or died is delivered before that failure. No function may raise SIGPIPE.
  *
  * Within a version, structs that begin with a size only ever grow at their end.
  *

@@ -1,6 +1,6 @@
 /* Adds direct links, in host memory, to the plugin of unix_socket.c.
  *
- *     cc -shared -fPIC -O2 -I ccl-core/include examples/c-plugin/direct_links.c -o c-direct.so
+ *     cc -shared -fPIC -O2 -I FOLDER_OF_THE_HEADER direct_links.c -o c-direct.so
  *     CCL_PLUGINS=./c-direct.so ccl check-transport c-direct
  *
  * Each posted receive sends the peer a credit, and a send needs one. So a message always finds its

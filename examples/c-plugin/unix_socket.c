@@ -1,6 +1,6 @@
 /* A transport plugin over Unix sequenced-packet sockets, for ranks on one host.
  *
- *     cc -shared -fPIC -O2 -I ccl-core/include examples/c-plugin/unix_socket.c -o c-unix.so
+ *     cc -shared -fPIC -O2 -I FOLDER_OF_THE_HEADER unix_socket.c -o c-unix.so
  *     CCL_PLUGINS=./c-unix.so ccl bench --transport c-unix
  *
  * Each end of a link connects one socket to send on, and accepts one to receive from.
@@ -111,8 +111,10 @@ static ccl_transport_status open_transport(const ccl_transport_setup *setup, voi
     /* Binding with no name makes the kernel pick an abstract address. */
     if (self->listener >= 0 && !bind(self->listener, &address->name, sizeof(sa_family_t)) &&
         !listen(self->listener, SOMAXCONN) &&
-        !getsockname(self->listener, &address->name, &address->len))
+        !getsockname(self->listener, &address->name, &address->len)) {
+        setup->log(3, "c-unix is listening"); /* NCCL_DEBUG=INFO shows it. */
         return CCL_TRANSPORT_DONE;
+    }
     ccl_transport_status status = refused(error);
     close_transport(self);
     return status;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::Process;
+use crate::support::{Process, compile};
 use crate::{ccl, refused};
 
 #[test]
@@ -39,4 +39,45 @@ fn a_plugin_that_crashes_fails_the_checks_that_reach_the_crash() {
     assert_eq!(exit.status.code(), Some(1), "{exit}");
     assert!(exit.stdout.contains("ok       description"), "{exit}");
     assert!(exit.stdout.contains("order: the transport ended the process (signal: 6"), "{exit}");
+}
+
+/// Each is the example plugin with one change.
+#[test]
+fn a_plugin_that_raises_sigpipe_takes_a_link_twice_or_ignores_the_host_fails() {
+    let example = fs::read_to_string("examples/c-plugin/unix_socket.c").unwrap();
+    let streams = [("SOCK_SEQPACKET", "SOCK_STREAM"), ("MSG_NOSIGNAL", "0")];
+    let any_host = [(" && !memcmp(address, own->host, sizeof own->host)", "")];
+    let as_memory = [any_host[0], ("cost->max_message =", "cost->medium = 0, cost->max_message =")];
+    for (changes, check, cause) in [
+        (&streams[..], "broken pipe", "raised SIGPIPE"),
+        (&[("link && link->inbound < 0", "link")], "replay", "accept each link only once"),
+        (&as_memory, "other host", "offers host memory to a rank on another host"),
+        (&any_host, "other host", "only Unix sockets join the two"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let source = folder.path().join("changed.c");
+        assert!(changes.iter().all(|(old, _)| example.contains(old)), "{changes:?}");
+        let change = |text: String, (old, new): &(&str, &str)| text.replace(old, new);
+        fs::write(&source, changes.iter().fold(example.clone(), change)).unwrap();
+        let plugin = folder.path().join("changed.so");
+        let mut cc = std::process::Command::new("cc");
+        cc.args(["-shared", "-fPIC", "-Iccl-core/include", "-o"]).args([&plugin, &source]);
+        Process::run(&mut cc).success();
+        let mut command = ccl("check-transport c-unix --patience 2 --only");
+        let exit = Process::run(command.arg(check).env("CCL_PLUGINS", &plugin));
+        assert!(exit.status.code() == Some(1) && exit.stdout.contains(cause), "{exit}");
+    }
+}
+
+#[test]
+fn nccl_debug_shows_a_plugins_log() {
+    let plugin = compile("examples/c-plugin/unix_socket.c", &[], "c-unix.so");
+    for words in ["check-transport c-unix --only order", "bench -e 8 -n 1 --format csv"] {
+        let run =
+            |level| Process::run(ccl(words).env("CCL_PLUGINS", &plugin).env("NCCL_DEBUG", level));
+        let (quiet, verbose) = (run("WARN"), run("info"));
+        assert!(quiet.status.success() && quiet.stderr.is_empty(), "{quiet}");
+        assert!(verbose.stderr.contains("NCCL INFO c-unix is listening"), "{verbose}");
+        assert!(!verbose.stdout.contains("NCCL"), "{verbose}");
+    }
 }

@@ -16,8 +16,10 @@ mod delivery;
 mod direct;
 mod direct_flow;
 mod flow;
+mod hosts;
 mod opening;
 mod rig;
+mod signals;
 mod waking;
 
 use std::boxed::Box;
@@ -45,10 +47,13 @@ const CHECKS: &[(&str, Check)] = &[
     ("late connect", opening::late_connect),
     ("one-sided connect", opening::one_sided_connect),
     ("secret", opening::secret),
+    ("replay", opening::replay),
+    ("other host", hosts::other_host),
     ("wake-ups", waking::wake_ups),
     ("rest", waking::idle_sleep),
     ("flush", closing::flush),
     ("close", closing::close),
+    ("broken pipe", signals::broken_pipe),
     ("peer death", closing::peer_death),
     ("cancel", closing::cancel),
     ("leaks", closing::leaks),
@@ -111,7 +116,9 @@ impl<'a> Suite<'a> {
     /// Runs the checks whose names `wanted` accepts.
     pub fn run_where(&self, wanted: impl Fn(&str) -> bool) -> Report {
         let checks = CHECKS.iter().filter(|(name, _)| wanted(name));
-        let outcome = |check: Check| check(self).err().unwrap_or(Outcome::Passed);
+        let outcome = |check: Check| {
+            signals::without_sigpipe(|| check(self)).err().unwrap_or(Outcome::Passed)
+        };
         Report(checks.map(|&(name, check)| (name, outcome(check))).collect())
     }
 }

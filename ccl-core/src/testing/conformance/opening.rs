@@ -4,8 +4,8 @@ use std::vec;
 
 use super::delivery::mixed_sizes;
 use super::flow::Flow;
-use super::rig::Rig;
-use super::{Checked, Suite, ensure, fail};
+use super::rig::{Rig, fresh_secret};
+use super::{Checked, Outcome, Suite, ensure, fail};
 use crate::types::MIN_MESSAGE_LIMIT;
 
 pub fn description(suite: &Suite) -> Checked {
@@ -76,6 +76,40 @@ pub fn secret(suite: &Suite) -> Checked {
             _ => fail!("a rank with another secret took a link; admit links by their Ticket"),
         })?;
         rig.finish()?;
+    }
+    Ok(())
+}
+
+/// A second connection with a link's ticket, as from someone who has recorded it, gets nowhere:
+/// neither while the link is open, nor after its peer has closed it.
+pub fn replay(suite: &Suite) -> Checked {
+    const REMEDY: &str = "accept each link only once";
+    for (victim, copied, is_closed) in [(0, 1, false), (1, 0, false), (0, 1, true), (1, 0, true)] {
+        let (mut rig, mut twin, secret) =
+            (Rig::closed(suite, 2), Rig::closed(suite, 2), fresh_secret());
+        (0..2).try_for_each(|rank| rig.open(suite, rank, secret))?;
+        rig.establish(copied, victim, 0)?;
+        if is_closed {
+            rig.close(copied);
+        }
+        // A transport whose address follows from its identity cannot be open twice.
+        if twin.open(suite, copied, secret).is_err() {
+            continue;
+        }
+        twin.addresses[victim] = rig.addresses[victim].clone();
+        twin.add(Flow::new(copied, victim, 0, vec![13]));
+        // The twin is expected to get an error.
+        rig.for_a_while(|_| Ok(twin.work(copied).is_err()))?;
+        let flow = rig.add(Flow::new(copied, victim, 0, vec![7]));
+        rig.for_a_while(|rig| match rig.receive(flow) {
+            Ok(Ok(false)) => Ok(false),
+            Ok(Err(_)) if is_closed => Ok(false),
+            _ => fail!("a second connection with the same ticket took a link; {REMEDY}"),
+        })?;
+        rig.flows.clear();
+        if !is_closed && let Err(Outcome::Failed(cause)) = rig.establish(copied, victim, 0) {
+            fail!("a second connection with the same ticket broke a link ({cause}); {REMEDY}");
+        }
     }
     Ok(())
 }

@@ -67,9 +67,13 @@ impl Rig {
     }
 
     pub fn open(&mut self, suite: &Suite, rank: usize, secret: [u8; 16]) -> Checked {
-        let transport = (suite.open)(&identity(rank, self.transports.len(), secret))?;
-        self.addresses[rank] = transport.address();
-        self.transports[rank] = Some(transport);
+        self.open_as(suite, &identity(rank, self.transports.len(), secret))
+    }
+
+    pub fn open_as(&mut self, suite: &Suite, identity: &Identity) -> Checked {
+        let transport = (suite.open)(identity)?;
+        self.addresses[identity.rank] = transport.address();
+        self.transports[identity.rank] = Some(transport);
         Ok(())
     }
 
@@ -304,6 +308,9 @@ impl Rig {
 }
 
 pub fn names_peer(error: &Error, peer: usize) -> Checked {
-    ensure!(error.peer() == Some(peer), "an error lacks `with_peer({peer})`: {error}");
+    ensure!(
+        error.peer() == Some(peer),
+        "an error lacks `with_peer({peer})`, or in C `error->peer = {peer}`: {error}"
+    );
     Ok(())
 }
