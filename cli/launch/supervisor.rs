@@ -33,6 +33,10 @@ pub struct Supervisor {
     running: HashMap<Pid, usize>,
     /// When the first rank failed, and with what status.
     failure: Option<(Instant, u8)>,
+    /// The signals that we have sent after a failure.
+    escalated: SigSet,
+    /// Whether we have had SIGINT, and so need not say that the ranks have.
+    is_interrupted: bool,
 }
 
 impl Supervisor {
@@ -47,7 +51,13 @@ impl Supervisor {
         set_child_subreaper(true)?;
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         let signals = SignalFd::with_flags(&watched, flags)?;
-        Ok(Self { signals, running: HashMap::new(), failure: None })
+        Ok(Self {
+            signals,
+            running: HashMap::new(),
+            failure: None,
+            escalated: SigSet::empty(),
+            is_interrupted: false,
+        })
     }
 
     /// Adds the next rank.
@@ -64,6 +74,7 @@ impl Supervisor {
                 None => PollTimeout::from(250_u8),
                 Some((due, signal)) if due <= Instant::now() => {
                     self.signal_all(signal);
+                    self.escalated.add(signal);
                     escalation = &escalation[1..];
                     continue;
                 }
@@ -76,11 +87,12 @@ impl Supervisor {
         Ok(ExitCode::from(self.failure.map_or(0, |(_, status)| status)))
     }
 
-    fn forward_signals(&self) -> nix::Result<()> {
+    fn forward_signals(&mut self) -> nix::Result<()> {
         while let Some(info) = self.signals.read_signal()? {
             let signal = Signal::try_from(info.ssi_signo.cast_signed())?;
             // Signals from the terminal's keys already reach the whole process group.
             let from_keys = info.ssi_code == SI_KERNEL && signal != Signal::SIGHUP;
+            self.is_interrupted |= signal == Signal::SIGINT;
             if signal != Signal::SIGCHLD && !from_keys {
                 self.signal_all(signal);
             }
@@ -93,9 +105,18 @@ impl Supervisor {
             let Some(rank) = self.running.remove(&id) else { continue };
             let (code, what, should_report) = if libc::WIFSIGNALED(status) {
                 let number = libc::WTERMSIG(status);
-                let name = Signal::try_from(number).map_or("a signal", Signal::as_str);
-                let should_report = !matches!(number, libc::SIGINT | libc::SIGPIPE);
-                (128 + number, format!("was ended by {name}"), should_report)
+                let name = match Signal::try_from(number) {
+                    Ok(ours) if self.escalated.contains(ours) => {
+                        format!("{ours}, as another had failed")
+                    }
+                    Ok(signal) => signal.to_string(),
+                    Err(_) => format!("signal {number}"),
+                };
+                (
+                    128 + number,
+                    format!("was ended by {name}"),
+                    number != libc::SIGINT || !self.is_interrupted,
+                )
             } else {
                 let code = libc::WEXITSTATUS(status);
                 (code, format!("exited with status {code}"), !launch.ranks_report_errors)
@@ -103,7 +124,7 @@ impl Supervisor {
             if code == 0 {
                 continue;
             }
-            if should_report && (self.failure.is_none() || launch.keep_going) {
+            if should_report {
                 print_error(format_args!("rank {rank} {what}"));
             }
             self.failure.get_or_insert((Instant::now(), code as u8));

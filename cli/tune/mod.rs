@@ -3,6 +3,7 @@
 mod algorithms;
 mod file;
 mod links;
+mod merge;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -11,6 +12,7 @@ use ccl::planning::Tuning;
 use ccl::raw::Collective;
 use ccl::{Builder, CallFilter, Error, Result, Settings};
 
+use self::merge::Measured;
 use crate::bench::args::size;
 use crate::bench::host::check_fits;
 use crate::output::print;
@@ -28,10 +30,10 @@ pub struct Args {
     /// The largest size to measure
     #[arg(short = 'e', long, value_name = "SIZE", default_value = "32M", value_parser = size)]
     maxbytes: usize,
-    /// The file that rank 0 writes
+    /// The file that rank 0 writes. One that exists keeps its other settings
     #[arg(short = 'o', long, value_name = "FILE", default_value = "ccl.toml")]
     output: PathBuf,
-    /// Replace the file if it exists
+    /// Update a tuning that the file has already, or replace a file that is not TOML
     #[arg(long)]
     force: bool,
 }
@@ -67,11 +69,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         })?;
     settings.tuning.rules = algorithms::rules(&comparisons, comm.planner().topology());
     if is_rank_0 {
-        file::write(
-            &args.output,
-            args.force,
-            &file::text(&settings.tuning, &Settings::variables()?),
-        )?;
+        let (ranks, hosts) = (comm.size(), comm.planner().topology().hosts());
+        let measured =
+            Measured { tuning: &settings.tuning, collectives: &collectives, ranks, hosts };
+        let uses_verbs = (0..ranks).any(|peer| comm.transport_to(peer) == Some("ib"));
+        file::write(&args.output, args.force, &measured, uses_verbs)?;
         let path = args.output.display();
         show(&format!("\nWrote {path}. To use it, set CCL_CONFIG to its path on every rank.\n"))?;
     }

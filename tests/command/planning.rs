@@ -1,13 +1,15 @@
 //! `ccl plan`, `ccl simulate` and `ccl tune`.
 
 use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
 
 use ccl::planning::{Protocol, Topology, gpu_planner};
 use ccl::raw::{Call, Collective, Counts};
 use ccl::transports::{LinkClass, LinkCost};
 use ccl::{DataType, Settings};
 
-use super::support::Process;
+use super::support::{Process, compile};
 use super::{ccl, refused};
 
 fn output(words: &str) -> String {
@@ -159,4 +161,38 @@ fn tune_writes_a_file_that_jobs_and_plans_then_use() {
     let plan = Process::run(ccl("plan --preset cpu").env("CCL_CONFIG", &file)).success();
     assert!(plan.contains(&measured), "{plan}");
     Process::run(ccl("bench --ranks 3 -e 32 -n 1").env("CCL_CONFIG", &file)).success();
+}
+
+#[test]
+#[cfg(feature = "tcp")]
+fn tune_keeps_the_rest_of_a_clusters_file() {
+    let (folder, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let [file, link] = ["cluster.toml", "link.toml"].map(|name| folder.path().join(name));
+    fs::copy(
+        compile("examples/c-plugin/unix_socket.c", &[], "c-unix.so"),
+        folder.path().join("mine.so"),
+    )
+    .unwrap();
+    let original = "# Ask before changing.\r\nplugins = ['./mine.so']\r\ntransport = 'c-unix'\r\n\r\n\
+        [variables]\r\nCCL_LANES = 4\r\n";
+    fs::write(&file, original).unwrap();
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o640)).unwrap();
+    symlink(&file, &link).unwrap();
+    let tune = |flags: &str, output: &Path| {
+        let mut command = ccl(&format!("tune barrier {flags} -o"));
+        Process::run(
+            command.arg(output).env("CCL_CONFIG", &file).env("NCCL_SOCKET_FAMILY", "IPv4"),
+        )
+        .success();
+        assert_eq!(output.metadata().unwrap().permissions().mode() & 0o777, 0o640);
+        Process::run(ccl("bench -e 8 -n 1").env("CCL_CONFIG", output)).success();
+        fs::read_to_string(output).unwrap()
+    };
+    let copy = tune("", &elsewhere.path().join("new.toml"));
+    assert!(copy.contains("CCL_LANES = 4") && copy.contains("[tuning.within]"), "{copy}");
+    for flags in ["", "--force"] {
+        let text = tune(flags, &link);
+        assert!(text.starts_with(original) && text.matches("latency_ns").count() == 1, "{text}");
+        assert!(link.is_symlink());
+    }
 }

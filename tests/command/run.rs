@@ -80,6 +80,31 @@ fn a_killed_rank_is_named_and_the_others_may_go_on() {
 }
 
 #[test]
+fn every_death_is_reported() {
+    let script = "case $CCL_RANK in 0) kill -PIPE $$;; 1) kill -INT $$;; 2) kill -40 $$;; \
+                  3) exit 9;; 4) exit 0;; esac";
+    let exit = refused(&mut shell("-n 5 --keep-going", script), "rank");
+    let ended = |rank, signal| format!("ccl: rank {rank} was ended by {signal}");
+    let deaths = [ended(0, "SIGPIPE"), ended(1, "SIGINT"), ended(2, "signal 40")];
+    assert_eq!(
+        sorted_lines(&exit.stderr),
+        [&deaths[..], &["ccl: rank 3 exited with status 9".into()]].concat()
+    );
+    let exit =
+        refused(&mut shell("-n 2", "[ $CCL_RANK = 1 ] || kill -PIPE $$; exec sleep 1000"), "rank");
+    assert_eq!(
+        sorted_lines(&exit.stderr),
+        [ended(0, "SIGPIPE"), ended(1, "SIGTERM, as another had failed")]
+    );
+}
+
+#[test]
+fn a_script_may_load_intels_oneapi() {
+    let script = r#"export CCL_ROOT=/opt/intel/oneapi/ccl/2021.13; exec "$0" bench -e 8 -n 1"#;
+    Process::run(shell("-n 2", script).arg(crate::CCL)).success();
+}
+
+#[test]
 fn signals_reach_every_rank() {
     let script =
         "trap 'echo caught; exit' TERM; echo ready $CCL_RANK; while sleep 0.01; do :; done";
