@@ -84,6 +84,7 @@ impl Scratch {
 
         let (sources, build) = (root().join("packaging/tests"), self.0.join("build"));
         empty_folder(&build)?;
+        self.plugin(ccl, home, &build)?;
         for name in ["nccl", "ccl"] {
             let mut pkg_config = self.command("pkg-config");
             pkg_config.env("PKG_CONFIG_PATH", home.join("lib/pkgconfig"));
@@ -98,6 +99,20 @@ impl Scratch {
         cmake.arg("-S").arg(sources).arg("-B").arg(&build).env("CMAKE_PREFIX_PATH", home).read()?;
         command("cmake").arg("--build").arg(&build).read()?;
         ["through_nccl", "through_ccl"].iter().try_for_each(|it| self.sum(ccl, &[&build.join(it)]))
+    }
+
+    /// Follows the plugin guide with nothing but the package.
+    fn plugin(&self, ccl: &Path, home: &Path, build: &Path) -> Result<()> {
+        let (documents, plugin) = (home.join("share/doc/ccl"), build.join("c-unix.so"));
+        ensure!(documents.join("docs/plugins.md").is_file(), "the plugin guide is missing");
+        let mut compiler = command("cc");
+        compiler.args(["-shared", "-fPIC", "-I"]).arg(home.join("include")).arg("-o").arg(&plugin);
+        compiler.arg(documents.join("examples/c-plugin/unix_socket.c")).run()?;
+        let mut check = self.command(ccl);
+        check
+            .args(["check-transport", "c-unix", "--only", "order"])
+            .env("CCL_PLUGINS", plugin)
+            .run()
     }
 
     fn sum(&self, ccl: &Path, program: &[&Path]) -> Result<()> {

@@ -22,13 +22,18 @@ const BINARIES: [(&str, &str); 3] = [
     ("libccl_ib_plugin.so", "lib/libccl-ib.so"),
 ];
 
-const COPIES: [(&str, &str); 5] = [
+const COPIES: [(&str, &str); 7] = [
     ("ccl-ffi/include/nccl.h", "include/nccl.h"),
     ("ccl-ffi/include/ccl.h", "include/ccl.h"),
     ("ccl-core/include/ccl_transport.h", "include/ccl_transport.h"),
+    ("README.md", "share/doc/ccl/README.md"),
+    ("CHANGELOG.md", "share/doc/ccl/CHANGELOG.md"),
     ("LICENSE-APACHE", "share/doc/ccl/LICENSE-APACHE"),
     ("LICENSE-MIT", "share/doc/ccl/LICENSE-MIT"),
 ];
+
+/// These go into `share/doc/ccl` under the same names, so that the manual's links hold.
+const DOCUMENT_FOLDERS: [&str; 4] = ["docs", "docs/guides", "docs/plots", "examples/c-plugin"];
 
 /// What `dist` makes.
 pub struct Packages {
@@ -88,6 +93,14 @@ fn lay_out(built: &Path, tree: &Path) -> Result<u32> {
     symlink("libnccl.so.2", tree.join("lib/libnccl.so"))?;
     for (from, to) in COPIES {
         fs::copy(root().join(from), place(to)?)?;
+    }
+    for folder in DOCUMENT_FOLDERS {
+        for entry in fs::read_dir(root().join(folder))? {
+            let (path, name) = entry.map(|entry| (entry.path(), entry.file_name()))?;
+            if path.is_file() {
+                fs::copy(path, place(&format!("share/doc/ccl/{folder}/{}", name.display()))?)?;
+            }
+        }
     }
     let nccl = nccl_version(&tree.join("include/nccl.h"))?;
     for (template, to, version) in [
