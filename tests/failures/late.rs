@@ -113,7 +113,9 @@ fn status_is_for_the_jobs_own_user() {
             // Asks for the socket of this test's own rank 0, as another user.
             let id = eventually(|| std::fs::read_to_string(std::env::var("ID").unwrap()).ok());
             let name = eventually(|| {
-                let sockets = std::fs::read_to_string("/proc/net/unix").unwrap();
+                // Another program's socket may have any bytes in its name.
+                let sockets = std::fs::read("/proc/net/unix").unwrap();
+                let sockets = String::from_utf8_lossy(&sockets);
                 let mut names = sockets.lines().filter_map(|line| Some(line.split_once(" @")?.1));
                 names
                     .find(|it| it.starts_with("ccl-status/") && it.ends_with(&id))
