@@ -1,5 +1,8 @@
 //! The plugin's devices that one rank uses.
 
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
 use ccl_core::plugin::Setup;
 
 use crate::NetPlugin;
@@ -12,6 +15,11 @@ pub struct Devices {
     pub nearest: Vec<&'static Device>,
     /// Whether all of the nearest may use GPU memory.
     pub has_gpudirect: bool,
+    rank: usize,
+    /// Whether `NCCL_CROSS_NIC` asks that both ends of a link use one rail.
+    keeps_rails: bool,
+    /// The nearest devices of those lower ranks whose rails this one has to use.
+    peers_rails: Arc<Mutex<BTreeMap<usize, Vec<&'static Device>>>>,
 }
 
 impl Devices {
@@ -29,11 +37,44 @@ impl Devices {
             let is_allowed = ["*", &device.name].iter().any(|it| lists("CCL_GPUDIRECT_NICS", it));
             device.takes_cuda_memory && is_allowed
         });
-        Self { plugin, nearest, has_gpudirect }
+        let (rank, keeps_rails) =
+            (setup.identity().rank, setup.setting("NCCL_CROSS_NIC") == Some("0"));
+        Self { plugin, nearest, has_gpudirect, rank, keeps_rails, peers_rails: Arc::default() }
+    }
+
+    /// This rank's part of an address, for [`note_peer`](Self::note_peer).
+    pub fn encode(&self) -> Vec<u8> {
+        let head = (self.rank as u32).to_le_bytes().into_iter().chain([self.keeps_rails.into()]);
+        head.chain(self.nearest.iter().map(|device| device.index as u8)).collect()
+    }
+
+    /// Returns whether links to that peer use only this rank's nearest devices, or `None` for bytes
+    /// that are no such part. Where rails are kept, the lower rank's nearest count at both ends.
+    pub fn note_peer(&self, bytes: &[u8]) -> Option<bool> {
+        let (peer, [keeps_rails, indices @ ..]) = bytes.split_first_chunk()? else { return None };
+        let peer = u32::from_le_bytes(*peer) as usize;
+        if peer >= self.rank || !self.keeps_rails && *keeps_rails == 0 {
+            return Some(true);
+        }
+        let is_listed = |device: &&Device| indices.contains(&(device.index as u8));
+        let theirs: Vec<_> = self.plugin.devices.iter().filter(is_listed).collect();
+        // A host that lacks the peer's devices has no such rail.
+        if theirs.is_empty() {
+            return Some(true);
+        }
+        let are_nearest = theirs.iter().all(|device| self.is_nearest(device));
+        self.peers_rails.lock().unwrap_or_else(PoisonError::into_inner).insert(peer, theirs);
+        Some(are_nearest)
+    }
+
+    pub fn is_nearest(&self, device: &Device) -> bool {
+        self.nearest.iter().any(|near| near.index == device.index)
     }
 
     pub fn for_link(&self, rank: usize, peer: usize, channel: u8) -> &'static Device {
-        self.nearest[rail(rank, peer, channel) % self.nearest.len()]
+        let peers_rails = self.peers_rails.lock().unwrap_or_else(PoisonError::into_inner);
+        let devices = peers_rails.get(&peer).unwrap_or(&self.nearest);
+        devices[rail(rank, peer, channel) % devices.len()]
     }
 }
 

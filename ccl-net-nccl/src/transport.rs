@@ -26,7 +26,7 @@ use crate::plugin::Device;
 use crate::poll_timer::PollTimer;
 
 /// Changes with anything that this crate puts on the wire.
-const PROTOCOL: u8 = 3;
+const PROTOCOL: u8 = 4;
 const MAX_MESSAGE: usize = 256 << 10;
 const MAX_STRIPES: usize = 4;
 /// How often a busy rank spends a system call on its side channel.
@@ -38,6 +38,14 @@ const SIDE_CHANNEL_INTERVAL: Duration = Duration::from_millis(1);
 struct Offer {
     channel: u64,
     handle: Handle,
+}
+
+struct Peer {
+    /// The side channels of ordinary links, and of direct ones.
+    ordinary: Listeners,
+    direct: Listeners,
+    /// Whether links to it use only this rank's nearest devices.
+    is_on_nearest: bool,
 }
 
 /// The transport named [`NetTransport::NAME`].
@@ -105,11 +113,15 @@ impl NetTransport {
         self
     }
 
-    /// The side channels at `address`: that of ordinary links, and that of direct ones.
-    fn listeners_at(&self, address: &[u8]) -> Option<(Listeners, Listeners)> {
-        let (len, both) = address.strip_prefix(&self.address_prefix[..])?.split_first_chunk()?;
-        let (ordinary, direct) = both.split_at_checked(u16::from_le_bytes(*len).into())?;
-        Listeners::decode(ordinary).zip(Listeners::decode(direct))
+    /// Reads a peer's address, and takes note of its rails.
+    fn peer_at(&self, address: &[u8]) -> Option<Peer> {
+        let mut rest = address.strip_prefix(&self.address_prefix[..])?;
+        let mut part = || {
+            let len = u16::from_le_bytes(rest.split_off(..2)?.try_into().ok()?);
+            rest.split_off(..usize::from(len))
+        };
+        let (ordinary, direct) = (Listeners::decode(part()?)?, Listeners::decode(part()?)?);
+        Some(Peer { ordinary, direct, is_on_nearest: self.devices.note_peer(part()?)? })
     }
 
     fn busy_link(&mut self, link: LinkId) -> &mut Link {
@@ -158,13 +170,14 @@ unsafe impl Transport for NetTransport {
     }
 
     fn address(&self) -> Vec<u8> {
-        let (ordinary, direct) = (self.listeners.encode(), self.direct.listeners.encode());
-        let len = (ordinary.len() as u16).to_le_bytes();
-        [&self.address_prefix[..], &len, &ordinary, &direct].concat()
+        let parts =
+            [self.listeners.encode(), self.direct.listeners.encode(), self.devices.encode()];
+        let counted = parts.map(|part| [&(part.len() as u16).to_le_bytes()[..], &part].concat());
+        [self.address_prefix.clone(), counted.concat()].concat()
     }
 
     fn reach(&self, address: &[u8]) -> Option<LinkCost> {
-        self.listeners_at(address)?;
+        self.peer_at(address)?;
         let (mut cost, device) = (LinkCost::typical(LinkClass::Network), self.devices.nearest[0]);
         cost.stripes = self.devices.nearest.len().min(MAX_STRIPES) as u8;
         if device.bytes_per_us > 0 {
@@ -178,8 +191,8 @@ unsafe impl Transport for NetTransport {
     }
 
     fn connect(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
-        let listeners = self.listeners_at(address);
-        let (listeners, _) = listeners.ok_or_else(|| Error::garbled(peer, "an address"))?;
+        let listeners =
+            self.peer_at(address).ok_or_else(|| Error::garbled(peer, "an address"))?.ordinary;
         // Both ends take the same rail, and the ranks of a host take different ones.
         let device = self.devices.for_link(self.rank, peer, channel);
         let (mut offer, id) = (Offer { channel: channel.into(), handle: [0; _] }, self.links.len());
@@ -267,12 +280,17 @@ unsafe impl Transport for NetTransport {
     }
 
     fn direct(&self, address: &[u8]) -> Option<Direct> {
-        self.listeners_at(address).map(|_| self.direct.properties)
+        let mut direct = self.direct.properties;
+        // Nothing is known of what the other devices can do with this rank's GPU.
+        if !self.peer_at(address)?.is_on_nearest {
+            (direct.on_device, direct.writes_whole_words) = (false, false);
+        }
+        Some(direct)
     }
 
     fn connect_direct(&mut self, peer: usize, channel: u8, address: &[u8]) -> Result<LinkId> {
-        let listeners = self.listeners_at(address);
-        let (_, listeners) = listeners.ok_or_else(|| Error::garbled(peer, "an address"))?;
+        let listeners =
+            self.peer_at(address).ok_or_else(|| Error::garbled(peer, "an address"))?.direct;
         self.direct.connect((peer, channel), listeners)
     }
 

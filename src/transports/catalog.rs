@@ -199,6 +199,7 @@ impl Catalog {
     }
 
     /// Whether a job goes on when the transport `name` fails to open with `error`.
+    #[doc(hidden)]
     pub fn can_go_without(&self, name: &str, error: &Error) -> bool {
         let (settings, Ok(entry)) = (&self.settings, self.find(name)) else { return false };
         let is_last = |chosen: Vec<&Entry>| chosen.last().is_some_and(|it| it.name == entry.name);

@@ -55,6 +55,23 @@ fn a_port_range_bounds_every_listener() {
     }
 }
 
+/// Verbs have the same side channel.
+#[test]
+#[cfg(feature = "nccl-net")]
+#[ignore = "needs root"]
+fn a_plugins_side_channel_keeps_to_the_range() {
+    let cluster = behind_firewall("29400-29419");
+    let plugin =
+        crate::support::compile("tests/plugins/nccl_net.c", &["-DNAMED_SOCKETS"], "mock.so");
+    let plugin =
+        format!("NCCL_NET_PLUGIN={} TMPDIR={}", plugin.display(), cluster.folder().display());
+    let exits = cluster.run(&[0, 1], BENCH, |_| {
+        format!("CCL_ROOT=10.0.0.1:29400 CCL_PORT_RANGE=29400-29419 {plugin}")
+    });
+    expect_success(&exits);
+    assert!(exits[0].stdout.contains(",nccl-net,"), "{exits:#?}");
+}
+
 #[test]
 #[ignore = "needs root"]
 fn a_launchers_root_moves_into_the_range() {

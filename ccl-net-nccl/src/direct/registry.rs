@@ -1,4 +1,5 @@
-//! The regions and the direct links of one transport. Every link registers every region.
+//! The regions and the direct links of one transport. Every link registers every region that its
+//! device may use.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -71,12 +72,21 @@ impl Registry {
         lock(&self.links).entry(key).or_insert_with(|| SharedLink::new(key.0).into()).clone()
     }
 
-    /// Gives `link` its sending and its receiving connection, with all regions so far.
-    pub fn install(&self, link: &SharedLink, comms: [Arc<Comm>; 2], device: &Device) -> Result<()> {
+    /// Gives `link` its sending and its receiving connection, with all regions so far. Those on
+    /// the GPU are left out unless `device` is among the nearest.
+    pub fn install(
+        &self,
+        link: &SharedLink,
+        comms: [Arc<Comm>; 2],
+        device: &Device,
+        is_nearest: bool,
+    ) -> Result<()> {
         let regions = lock(&self.regions);
         let queue = |comm: Arc<Comm>| -> Result<Queue> {
             let mut queue = Queue::new(comm.clone());
-            for (&id, memory) in regions.iter() {
+            for (&id, memory) in
+                regions.iter().filter(|(_, memory)| is_nearest || !memory.on_device())
+            {
                 queue.add_region(memory.register(&comm, device, id)?);
             }
             Ok(queue)

@@ -168,6 +168,8 @@ impl SetupThread {
         self.regions += 1;
         let device = |(peer, channel)| self.devices.for_link(self.rank, peer, channel);
         let links = self.entries.iter().map(|(key, entry)| (&*entry.link, device(*key)));
+        let on_device = memory.on_device();
+        let links = links.filter(|(_, device)| !on_device || self.devices.is_nearest(device));
         Some(self.registry.add(self.regions, memory, links))
     }
 
@@ -264,7 +266,8 @@ impl SetupThread {
         let Some(entry) = self.entries.get_mut(&key) else { return };
         if let (Stage::Connecting, Some(connector)) = (entry.stage, &mut entry.connector) {
             let device = self.devices.for_link(self.rank, peer, channel);
-            let install = |comms| self.registry.install(&entry.link, comms, device);
+            let is_nearest = self.devices.is_nearest(device);
+            let install = |comms| self.registry.install(&entry.link, comms, device, is_nearest);
             let comms = connector.poll().map_err(|it| attribute_to_peer(peer, None, it));
             match comms.and_then(|comms| comms.map(install).transpose()) {
                 Ok(None) => {}

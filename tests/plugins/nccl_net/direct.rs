@@ -28,7 +28,11 @@ struct End {
 
 impl End {
     fn unregistered(rank: usize) -> Self {
-        let catalog = Catalog::load(&Settings::from_env().unwrap()).unwrap();
+        Self::with_settings(rank, &Settings::from_env().unwrap())
+    }
+
+    fn with_settings(rank: usize, settings: &Settings) -> Self {
+        let catalog = Catalog::load(settings).unwrap();
         let identity = Identity::new(rank, 3, [rank as u8; 16], [7; 16]);
         let transport = catalog.open("nccl-net", &identity).unwrap();
         Self { transport, registration: None, pool: vec![0; DIRECT_DEPTH * SLOT], rank }
@@ -416,6 +420,37 @@ fn the_traffic_class_reaches_the_plugin() {
         ranks.env("CCL_TRAFFIC_CLASS", "5").run(|_| {
             Communicator::from_env().unwrap().barrier().unwrap();
             assert_eq!(count(c"traffic_class"), 5);
+        });
+    }
+}
+
+#[test]
+fn without_cross_nic_both_ends_use_the_lower_ranks_device() {
+    for (cross_nic, listens_on_device_1, on_device) in
+        [("2", 1, [true; 2]), ("0", 0, [true, false])]
+    {
+        with_options("fake-gpu").env("NCCL_CROSS_NIC", cross_nic).run(|_| {
+            let [mut a, mut b] = [0, 1].map(|rank| {
+                let mut settings = Settings::from_env().unwrap();
+                settings.transport_variables.insert("CCL_NEAR_NICS".into(), format!("mock{rank}"));
+                End::with_settings(rank, &settings)
+            });
+            let is_on_device = |end: &End, peer: &End| {
+                end.transport.direct(&peer.transport.address()).unwrap().on_device
+            };
+            assert_eq!([is_on_device(&a, &b), is_on_device(&b, &a)], on_device);
+            assert!(a.register(Region::host) && b.register(Region::host));
+            let [mut a, mut b] = linked([a, b]);
+            exchange(&mut a, &mut b, SHORT);
+            assert_eq!(
+                [count(c"listens"), count(c"listens_on_device_1")],
+                [2, listens_on_device_1]
+            );
+
+            // Probing takes two handles and gives them back. The link keeps two, if it may.
+            let (handles, _host) = (count(c"memory_handles"), b.registration.take());
+            assert!(register_on_gpu(&mut b, false));
+            assert_eq!(count(c"memory_handles") - handles, 2 * usize::from(on_device[1]));
         });
     }
 }
