@@ -1,7 +1,7 @@
 //! One link: a socket, with its send and receive buffers.
 
 use std::io::{self, ErrorKind as IoKind};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::ptr::NonNull;
 
 use ccl_core::transport::Arrival;
@@ -38,6 +38,10 @@ pub(crate) struct Link {
     pub is_listed: bool,
     /// Whether the transport is watching it for a stall.
     pub is_watched: bool,
+    /// The stall that it is in, which is the cause if the kernel gives up first.
+    pub suspicion: Option<Error>,
+    /// The peer's, which a broken socket no longer gives.
+    address: Option<SocketAddr>,
 }
 
 impl Link {
@@ -56,6 +60,7 @@ impl Link {
     }
 
     pub fn open(&mut self, stream: TcpStream) {
+        self.address = stream.peer_addr().ok();
         self.stream = Some(stream);
     }
 
@@ -149,7 +154,10 @@ impl Link {
                 Ok(Some(Arrival { signature, data, len: len as usize }))
             }
             Err(error) if error.kind() == IoKind::WouldBlock => Ok(None),
-            Err(error) => Err(self.receive_error.insert(broken(self.peer, &error)).clone()),
+            Err(error) => {
+                let error = self.broken(&error);
+                Err(self.receive_error.insert(error).clone())
+            }
         }
     }
 
@@ -161,32 +169,39 @@ impl Link {
     /// Records a send error, which all later sends return.
     #[inline]
     fn note(&mut self, outcome: io::Result<()>) -> Result<()> {
-        outcome.map_err(|error| self.send_error.insert(broken(self.peer, &error)).clone())
+        outcome.map_err(|error| {
+            let error = self.broken(&error);
+            self.send_error.insert(error).clone()
+        })
     }
 
     pub fn prepare_to_close(&self) {
         self.stream.iter().for_each(socket::discard_input);
     }
-}
 
-#[cold]
-fn broken(peer: usize, error: &io::Error) -> Error {
-    let error = match error.kind() {
-        IoKind::InvalidData => Error::new(
-            ErrorKind::Protocol,
-            format_args!("rank {peer} broke the TCP transport's protocol: {error}"),
-            "use the same version of ccl on all ranks",
-        ),
-        IoKind::UnexpectedEof | IoKind::ConnectionReset | IoKind::BrokenPipe => Error::new(
-            ErrorKind::PeerLost,
-            format_args!("rank {peer} closed its TCP connection"),
-            "see its output for why it ended",
-        ),
-        _ => Error::new(
-            ErrorKind::PeerLost,
-            format_args!("the TCP connection to rank {peer} broke: {error}"),
-            "check the network between the two hosts",
-        ),
-    };
-    error.with_peer(peer)
+    #[cold]
+    fn broken(&self, error: &io::Error) -> Error {
+        let (peer, at) =
+            (self.peer, self.address.map(|it| format!(" at {it}")).unwrap_or_default());
+        let error = match error.kind() {
+            IoKind::InvalidData => Error::new(
+                ErrorKind::Protocol,
+                format_args!("rank {peer} broke the TCP transport's protocol: {error}"),
+                "use the same version of ccl on all ranks",
+            ),
+            IoKind::UnexpectedEof | IoKind::ConnectionReset | IoKind::BrokenPipe => Error::new(
+                ErrorKind::PeerLost,
+                format_args!("rank {peer} closed its TCP connection"),
+                "see its output for why it ended",
+            ),
+            _ => self.suspicion.clone().unwrap_or_else(|| {
+                Error::new(
+                    ErrorKind::PeerLost,
+                    format_args!("the TCP connection to rank {peer}{at} broke: {error}"),
+                    "check the network between the two hosts, with its firewalls and MTU",
+                )
+            }),
+        };
+        error.with_peer(peer)
+    }
 }

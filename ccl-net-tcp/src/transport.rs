@@ -160,7 +160,7 @@ impl TcpTransport {
         let mut any = false;
         self.watched.retain_mut(|(id, watch)| {
             let link = &mut self.links[*id];
-            let outcome = watch.look(link.stream(), &self.manager);
+            let outcome = watch.look(link, &self.manager);
             link.is_watched = outcome == Ok(true) || outcome.is_ok() && link.is_sending();
             any |= outcome.map_err(|error| link.fail(error)).is_err();
             link.is_watched

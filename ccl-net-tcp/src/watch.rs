@@ -3,11 +3,12 @@
 //! A path that drops only large packets, or only some ports, still carries the control channel's
 //! heartbeats. Nothing else would notice it before TCP gives up, after a quarter of an hour.
 
-use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use ccl_core::{Error, ErrorKind, Result};
 use ccl_socket::tcp::{ConnectError, Delivery, LinkKey, LinkManager};
+
+use crate::link::Link;
 
 pub(crate) const INTERVAL: Duration = Duration::from_secs(1);
 /// Longer than a lost SYN delays a connection.
@@ -27,8 +28,9 @@ impl Watch {
     }
 
     /// Returns whether the link still needs watching, or its failure.
-    pub fn look(&mut self, stream: Option<&TcpStream>, manager: &LinkManager) -> Result<bool> {
-        let Some(stream) = stream else { return Ok(self.look_at_opening(manager)) };
+    pub fn look(&mut self, link: &mut Link, manager: &LinkManager) -> Result<bool> {
+        link.suspicion = None;
+        let Some(stream) = link.stream() else { return Ok(self.look_at_opening(manager)) };
         let stall = match Delivery::of(stream) {
             Delivery::Stalled(stall) => stall,
             delivery => {
@@ -46,6 +48,7 @@ impl Watch {
             return Err(error);
         } else if stall.is_lasting() {
             self.warn(&error);
+            link.suspicion = Some(error);
         }
         Ok(true)
     }

@@ -105,9 +105,38 @@ fn a_firewall_is_named_with_the_address_and_port() {
 #[ignore = "needs root"]
 fn a_path_that_drops_large_packets_is_named() {
     let hosts = Hosts::new(2);
-    hosts.limit_packets("eth0", 1000);
+    hosts.limit_packets("eth0", 1, 1000);
     let parts = ["over TCP (10.0.0.", "in packets of up to 1500 get no answer", "MTU"];
     expect_diagnosis(&Cluster::new(hosts), ROOT, "MTU", &parts);
+}
+
+/// Only one end has anything to send. The kernel of the second host gives up before ccl would.
+#[test]
+#[ignore = "needs root"]
+fn a_small_mtu_is_named_at_whichever_end_it_is() {
+    for (sender, peer_timeout) in [(0, "2"), (1, "30")] {
+        let hosts = Hosts::new(2);
+        hosts.limit_packets("eth0", 1, 1000);
+        hosts.shell(1, "echo 8 >/proc/sys/net/ipv4/tcp_retries2");
+        hosts.ranks(&[0, 1]).env("CCL_PEER_TIMEOUT", peer_timeout).run(|_| {
+            let comm = Communicator::from_env().unwrap();
+            let error = comm.broadcast(&mut [0_u8; 1 << 16], sender).and_then(|()| comm.barrier());
+            let error = error.unwrap_err();
+            assert!(error.problem().contains("in packets of up to 1500 get no answer"), "{error}");
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_peer_that_is_slow_to_read_is_no_stall() {
+    Hosts::new(2).ranks(&[0, 1]).env("CCL_PEER_TIMEOUT", "2").run(|rank| {
+        let comm = Communicator::from_env().unwrap();
+        comm.broadcast(&mut [0_u8], 0).unwrap();
+        // Longer than a stall may last.
+        std::thread::sleep(std::time::Duration::from_secs(7 * rank as u64));
+        comm.broadcast(&mut vec![0_u8; 32 << 20], 0).unwrap();
+    });
 }
 
 #[test]

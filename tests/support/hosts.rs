@@ -100,13 +100,14 @@ impl Hosts {
         self
     }
 
-    /// Makes the switch `name` silently drop packets of more than `bytes`.
-    pub fn limit_packets(&self, name: &str, bytes: usize) {
+    /// Makes the switch `name` silently drop packets of more than `bytes` from and to `host`. That
+    /// host's kernel sees its own packets being dropped, and the others' kernels do not.
+    pub fn limit_packets(&self, name: &str, host: usize, bytes: usize) {
         for host in 0..self.namespaces.len().saturating_sub(1) {
             // A bridge would pass a large packet that is still to be segmented.
             self.shell(host, &format!("ip link set dev {name} gso_max_segs 1"));
-            self.on_switch(&format!("ip link set dev {name}-{host} mtu {bytes}"));
         }
+        self.on_switch(&format!("ip link set dev {name}-{host} mtu {bytes}"));
     }
 
     /// Makes every host drop the TCP packets that it sends to others, but for those from or to

@@ -143,7 +143,7 @@ pub enum Delivery {
 
 /// Bytes that the peer's host does not acknowledge.
 pub struct Stall {
-    /// How often in a row they have been sent again. The pause doubles each time, from 0.2 s.
+    /// How often in a row they have been sent again.
     pub retransmissions: u8,
     peer: SocketAddr,
     bytes: usize,
@@ -158,7 +158,9 @@ impl Delivery {
         else {
             return Self::Complete;
         };
-        match info.tcpi_retransmits {
+        // Where this host itself drops a packet, the kernel counts its attempts as window probes.
+        // A peer that is only slow to read answers those, which resets the count.
+        match info.tcpi_retransmits.max(info.tcpi_probes) {
             0 => Self::Pending,
             retransmissions => {
                 Self::Stalled(Stall { retransmissions, peer, bytes, mtu: info.tcpi_pmtu })
@@ -168,7 +170,7 @@ impl Delivery {
 }
 
 impl Stall {
-    /// Whether it has lasted for about three seconds, which congestion seldom causes.
+    /// Whether it has lasted for two seconds or more, which congestion seldom causes.
     pub fn is_lasting(&self) -> bool {
         self.retransmissions >= 4
     }

@@ -119,7 +119,9 @@ impl ConnectionPool {
                 (tried.to_string(), (!tried.was_accepted()).then(|| tried.obstacle()))
             }
             Some(stream) => match Delivery::of(stream) {
-                Delivery::Stalled(stall) if stall.obstacle() == Obstacle::Mtu => {
+                Delivery::Stalled(stall)
+                    if stall.is_lasting() && stall.obstacle() == Obstacle::Mtu =>
+                {
                     (stall.to_string(), Some(Obstacle::Mtu))
                 }
                 _ => (format!("{}: connected, but no answer", stream.peer_addr().ok()?), None),
