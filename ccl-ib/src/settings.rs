@@ -93,7 +93,7 @@ fn malformed(name: &str, text: &str, remedy: impl Display) -> Error {
     Error::new(ErrorKind::InvalidSetting, format_args!("{name}={text:?} is not valid"), remedy)
 }
 
-/// What a RoCE port's GID should be like. As in NCCL, one that differs is used if there is no other.
+/// What a RoCE port's GID should be like. As in NCCL, one that differs is the last resort.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GidFilter {
     /// An address and the length of its prefix.

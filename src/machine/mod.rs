@@ -76,8 +76,8 @@ impl Device {
     }
 }
 
-/// A machine's topology, from sysfs, `NCCL_TOPO_FILE` and the NVIDIA driver. It prints as a table of paths, like
-/// `nvidia-smi topo -m`.
+/// A machine's topology, from sysfs, `NCCL_TOPO_FILE` and the NVIDIA driver. It prints as a table
+/// of paths, like `nvidia-smi topo -m`.
 #[doc(alias("topology", "ncclTopoSystem"))]
 #[derive(Clone, Debug)]
 pub struct Machine {

@@ -80,7 +80,7 @@ fn unopened<'a>(
     if let Some(variable) = asked_by.filter(|variable| !cause.contains(variable)) {
         cause = format!("{variable} is set, but {cause}");
     }
-    // Our own verbs plugin comes with every package, so it alone does not show that verbs are there.
+    // Every package has our verbs plugin, so it alone does not show that verbs are there.
     let is_installed = !cause.contains("libibverbs.so") || has_rdma_device();
     let is_expected = transport != VERBS || asked_by.is_some() || settings.transports.is_some();
     (is_expected || uses_tcp && is_installed).then(|| Loss {

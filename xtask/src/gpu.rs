@@ -47,5 +47,7 @@ pub fn emulated_driver() -> Result<PathBuf> {
 pub fn test_emulated() -> Result<Outcome> {
     let mut tests = tests()?;
     tests.args(["--skip", "above_32_bits"]);
+    // Whether emulated hosts warn of unused verbs must not depend on what the real one has.
+    tests.env("NCCL_IB_DISABLE", "1");
     cargo::count_tests(tests.env("LD_LIBRARY_PATH", emulated_driver()?))
 }

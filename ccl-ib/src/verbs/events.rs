@@ -1,4 +1,4 @@
-//! A device's asynchronous events, which tell of a port that has gone down or a card that has failed.
+//! A device's asynchronous events, which tell of a port that is down or a card that has failed.
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
