@@ -100,8 +100,9 @@ fn a_small_call_on_gpus_takes_a_launch_and_the_hops_of_its_protocol() {
             assert_eq!(plan.protocol, protocol);
             assert_near(outcome, f64::from(hops * (10_000 + costs.network_hop_ns)));
         }
-        let (_, outcome) = on_gpus(cluster(1, 8), 32, ll, "ring", &call);
-        assert_near(outcome, f64::from(14 * costs.local_hop_ns));
+        let (plan, outcome) = on_gpus(cluster(1, 8), 32, ll, "binomial", &call);
+        assert!(!plan.is_fused);
+        assert_near(outcome, f64::from(6 * costs.local_hop_ns));
     }
 }
 
