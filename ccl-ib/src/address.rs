@@ -129,18 +129,25 @@ impl Address {
             return peer.pairs(self).into_iter().map(|(there, here)| (here, there)).collect();
         }
         let keeps_rails = self.keeps_rails || peer.keeps_rails;
+        let speed = |local: &Endpoint, remote: &Endpoint| {
+            local.can_reach(remote).then_some(local.bytes_per_us.min(remote.bytes_per_us))
+        };
+        let speeds = |local| peer.ports.iter().filter_map(move |remote| speed(local, remote));
+        let fastest = self.ports.iter().flat_map(speeds).max().unwrap_or(0);
         let mut candidates = Vec::new();
         for (here, local) in self.ports.iter().enumerate() {
-            for (there, remote) in peer.ports.iter().enumerate().filter(|(_, p)| local.can_reach(p))
-            {
-                let speed = Reverse(local.bytes_per_us.min(remote.bytes_per_us));
+            for (there, remote) in peer.ports.iter().enumerate() {
+                // A slow management port must not win by being close.
+                let Some(speed) = speed(local, remote).filter(|&it| it >= fastest / 2) else {
+                    continue;
+                };
                 let crosses_rails = keeps_rails && local.rail != remote.rail;
                 // A far port is shared with another rank, and may not reach a GPU's memory.
                 let distance = u32::from(local.distance) + u32::from(remote.distance);
                 // Where only one end can have its nearest port, it has it on all channels.
                 let is_far_here = keeps_rails && local.distance != 0;
-                let order =
-                    (speed, crosses_rails, distance, is_far_here, !local.shares_subnet(remote));
+                let crosses_subnets = !local.shares_subnet(remote);
+                let order = (crosses_rails, distance, is_far_here, Reverse(speed), crosses_subnets);
                 // Ports of equal index come first, as separate rails may not be connected at all.
                 candidates.push((order, here != there, here, there));
             }

@@ -93,12 +93,18 @@ pub(super) fn nearest_to_cores(tree: &Tree, cores: &[usize]) -> Vec<String> {
 fn nearest<D: Ord>(tree: &Tree, distance: impl Fn(&PciLocation) -> D) -> Vec<String> {
     let of_kind = |mut nics: Vec<Nic>| {
         // A slow management NIC must not win by being close.
-        let fastest = nics.iter().map(|nic| nic.speed).max().flatten();
-        nics.retain(|nic| nic.speed.is_some() && nic.speed == fastest);
+        let fastest = |nics: &[Nic]| nics.iter().filter_map(|nic| nic.speed).max();
+        let least_speed = fastest(&nics).unwrap_or(0).div_ceil(2);
+        nics.retain(|nic| nic.speed >= Some(least_speed));
         let (usable, least) =
             (nics.len(), nics.iter().map(|it| distance(&it.device.location)).min());
         nics.retain(|nic| Some(distance(&nic.device.location)) == least);
-        if nics.len() == usable { Vec::new() } else { nics }
+        if nics.len() == usable {
+            return Vec::new();
+        }
+        let speed = fastest(&nics);
+        nics.retain(|nic| nic.speed == speed);
+        nics
     };
     by_kind(tree).into_iter().flat_map(of_kind).map(|nic| nic.device.name).collect()
 }

@@ -222,6 +222,16 @@ fn the_nearest_nic_is_one_that_is_up_and_fast() {
 }
 
 #[test]
+fn a_gpu_keeps_its_own_nic_unless_that_has_less_than_half_the_speed_of_another() {
+    let nearest = |gigabits: u32| {
+        let sysfs = sysfs(&PCIE_SERVER.replace("mlx5_1 1 100", &format!("mlx5_1 1 {gigabits}")));
+        NearNics::of_gpu(&tree(&sysfs), "0000:1a:00.0", PcieSwitch).nearest
+    };
+    assert_eq!(nearest(200), ["mlx5_0", "ens1"]);
+    assert!(!nearest(400).contains(&"mlx5_0".into()));
+}
+
+#[test]
 fn a_virtual_machine_has_a_flat_tree_and_may_hide_its_gpus() {
     let sysfs = sysfs("gpu -1 - VMBUS:01 47505500 pci0001:00 0001:00:00.0");
     let nic = sysfs.path().join("devices/pci0000:00/0000:00:03.0/virtio1");

@@ -41,6 +41,18 @@ fn preferred_ports_are_used_alone() {
 }
 
 #[test]
+fn a_faster_port_beats_the_nearest_only_if_that_has_less_than_half_its_speed() {
+    let pairs = |gigabits, is_other_near| {
+        let ports = [(400, is_other_near), (gigabits, true)]
+            .map(|(gigabits, is_near)| endpoint("fe80::1", Fabric::InfiniBand, gigabits, is_near));
+        rank(0, &ports).pairs(&rank(1, &ports))
+    };
+    assert_eq!(pairs(200, false), [(1, 1)]);
+    assert_eq!(pairs(100, false), [(0, 0)]);
+    assert_eq!(pairs(200, true), [(0, 0)]);
+}
+
+#[test]
 fn links_keep_to_each_ranks_nearest_port_across_subnets_unless_rails_are_kept() {
     let ports = |host: usize, near: usize| {
         let gid = |port| format!("::ffff:10.0.{port}.{host}");
