@@ -396,3 +396,18 @@ fn a_topology_file_that_is_damaged_or_lists_nothing_is_refused() {
     assert!(cause(&PAIRING.replacen("</pci>", "", 1)).contains("at 7:"));
     assert!(cause("<graphs/>").contains("no <pci busid>"));
 }
+
+#[test]
+fn a_topology_file_may_have_any_comment_that_nccl_skips() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let (head, tail) = PAIRING.split_once("The switches").unwrap();
+    fs::write(&file, [head.as_bytes(), b"---- \xa9 ----", tail.as_bytes()].concat()).unwrap();
+    assert!(TopologyFile::read(file.path()).unwrap().find("0001:00:00.0").is_some());
+}
+
+#[test]
+fn a_deeply_nested_topology_file_is_read_in_one_pass() {
+    let parts = ["<cpu>", r#"<pci busid="0001:00:00.0"/>"#, "</cpu>"];
+    let text = parts.map(|part| part.repeat(10_000)).concat();
+    assert!(TopologyFile::parse(&text).unwrap().find("0001:00:00.0").is_some());
+}

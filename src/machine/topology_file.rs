@@ -39,26 +39,29 @@ impl TopologyFile {
         })
     }
 
-    fn read(path: &Path) -> io::Result<Self> {
-        let text = io::read_to_string(File::open(path)?.take(MAX_FILE_BYTES))?;
-        Self::parse(&text).map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
+    pub fn read(path: &Path) -> io::Result<Self> {
+        let mut bytes = Vec::new();
+        File::open(path)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+        Self::parse(&String::from_utf8_lossy(&bytes))
+            .map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
     }
 
     pub fn parse(text: &str) -> Result<Self, String> {
+        let text = without_comments(text);
         let document = Document::parse(text.trim_start()).map_err(|error| error.to_string())?;
         let cpus = document.descendants().filter(|node| node.has_tag_name("cpu"));
+        let cpus: HashMap<_, _> = cpus.map(|cpu| cpu.id()).zip(0..).collect();
         let mut locations = HashMap::new();
-        for (index, cpu) in cpus.enumerate() {
+        for device in document.descendants().filter(|node| node.has_tag_name("pci")) {
+            let cpu = device.ancestors().take(MAX_DEPTH).find(|node| node.has_tag_name("cpu"));
+            let (Some(own), Some(cpu)) = (bus_id(device), cpu) else { continue };
             let numa_node = cpu.attribute("numaid").and_then(|id| id.trim().parse().ok());
-            for device in cpu.descendants().filter(|node| node.has_tag_name("pci")) {
-                let nesting = device.ancestors().take(MAX_DEPTH).take_while(|node| *node != cpu);
-                let mut pci_path: Vec<_> = nesting.filter_map(bus_id).collect();
-                let Some(own) = bus_id(device) else { continue };
-                // What is directly below a CPU is a device or a switch: root ports are left out.
-                pci_path.push(format!("cpu{index}"));
-                pci_path.reverse();
-                locations.insert(own, PciLocation { pci_path, numa_node });
-            }
+            let nesting = device.ancestors().take_while(|node| *node != cpu);
+            let mut pci_path: Vec<_> = nesting.filter_map(bus_id).collect();
+            // What is directly below a CPU is a device or a switch: root ports are left out.
+            pci_path.push(format!("cpu{}", cpus[&cpu.id()]));
+            pci_path.reverse();
+            locations.insert(own, PciLocation { pci_path, numa_node });
         }
         match locations.is_empty() {
             true => Err("it has no <pci busid> within a <cpu>".into()),
@@ -75,6 +78,19 @@ impl TopologyFile {
         };
         self.0.get(bus_id).cloned().or_else(first_function)
     }
+}
+
+/// NCCL allows `--` within a comment, and XML does not. Lines keep their numbers, for errors.
+fn without_comments(mut text: &str) -> String {
+    let mut kept = String::new();
+    while let Some((before, rest)) = text.split_once("<!--")
+        && let Some((comment, after)) = rest.split_once("-->")
+    {
+        kept.push_str(before);
+        kept.extend(comment.matches('\n'));
+        text = after;
+    }
+    kept + text
 }
 
 fn bus_id(node: Node) -> Option<String> {
