@@ -12,6 +12,7 @@ use tempfile::NamedTempFile;
 use toml_edit::{Array, DocumentMut, value};
 
 use super::merge::Measured;
+use crate::output::print_error;
 
 const NEW_FILE: &str = "# Measured by `ccl tune`, on host buffers.\nversion = 1\n";
 
@@ -55,7 +56,20 @@ pub fn write(path: &Path, may_replace: bool, measured: &Measured, uses_verbs: bo
         }?;
         Ok(())
     };
-    write().map_err(|error: io::Error| cannot_write(path, error))
+    write().map_err(|error: io::Error| cannot_write(path, error))?;
+    if let Err(error) = open(path) {
+        print_error(format_args!(
+            "jobs cannot use {} yet, as it keeps a mistake ({}); repair that, or remove the file \
+             and tune again",
+            path.display(),
+            error.problem()
+        ));
+    }
+    Ok(())
+}
+
+fn open(path: &Path) -> Result<Settings> {
+    Settings::from_lookup(|name| (name == "CCL_CONFIG").then(|| path.display().to_string()))
 }
 
 /// What the measurements are added to.
@@ -94,8 +108,7 @@ fn existing(path: &Path, may_replace: bool) -> Result<Option<Base>> {
     if !path.is_file() {
         return refuse(&"and is not a file", "name a file with -o");
     }
-    let lookup = |name: &str| (name == "CCL_CONFIG").then(|| path.display().to_string());
-    match Settings::from_lookup(lookup) {
+    match open(path) {
         // A mistake in one of its settings is no reason to lose the others.
         _ if may_replace => Ok(Base::read(path).ok()),
         Ok(settings) if settings.tuning == Tuning::default() => Base::read(path).map(Some),

@@ -196,3 +196,12 @@ fn tune_keeps_the_rest_of_a_clusters_file() {
         assert!(link.is_symlink());
     }
 }
+
+#[test]
+fn tune_names_a_mistake_that_it_keeps_in_a_file() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "version = 1\ntimeuot = 5\n").unwrap();
+    let exit = Process::run(ccl("tune barrier --force -o").arg(file.path()));
+    assert!(exit.status.success() && exit.stderr.contains("`timeuot`"), "{exit}");
+    assert!(fs::read_to_string(&file).unwrap().contains("timeuot = 5"));
+}
