@@ -20,13 +20,12 @@ INLINE u32 width_of(u32 sources) { return sources <= 2 ? 2 : sources <= 4 ? 4 : 
 // Fewer sources leave slots for more rows of each.
 INLINE u32 tile_bytes(Move move) { return TILE_SLOTS * ROW >> __ffs(width_of(move.sources)) - 1; }
 
-// `bytes` is at most ROWS rows.
-template <u32 ROWS = TILE_ROWS>
+// `bytes` is at most a tile.
 INLINE void copy_tile(const Move& move, const BufferRef* refs, u64 offset, u32 bytes) {
-  uint4 rows[ROWS];
+  uint4 rows[TILE_ROWS];
   load_rows<1>(refs, 1, {offset, bytes}, {}, rows);
   realign_rows(refs, 1, 1, {offset, bytes}, rows);
-  store_rows<ROWS>(refs + 1, move.destinations, {offset, bytes}, rows);
+  store_rows<TILE_ROWS>(refs + 1, move.destinations, {offset, bytes}, rows);
 }
 
 // Loads `count` sources for a reduction of `width`. Gives a bit for each slot that is raw.
@@ -92,8 +91,8 @@ INLINE void reduce_tile(const Arithmetic& how, const Move& move, const BufferRef
 }
 
 // A destination may equal a source.
-template <u32 MOST_SOURCES, u32 COPY_ROWS = TILE_ROWS>
+template <u32 MOST_SOURCES>
 INLINE void move_tile(const Arithmetic& how, const Move& move, const BufferRef* refs, u64 offset, u32 bytes) {
-  if (move.copies) copy_tile<COPY_ROWS>(move, refs, offset, bytes);
+  if (move.copies) copy_tile(move, refs, offset, bytes);
   else reduce_tile<MOST_SOURCES>(how, move, refs, {offset, bytes});
 }

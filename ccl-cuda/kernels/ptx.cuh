@@ -156,15 +156,6 @@ INLINE void store_vector(char* at, uint4 value, bool) { __stcg(reinterpret_cast<
 // Starts to bring one line into the L2 cache.
 INLINE void prefetch(const char* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
-// The same for many lines, where one instruction can do that. They pass through the cache once.
-INLINE void prefetch_range(const char* at, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  if (bytes < 16) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(reinterpret_cast<u64>(at) & ~15ull), "r"(bytes & ~15),
-               "l"(cache_policy(true)));
-#endif
-}
-
 // What `lane` of the warp passes.
 INLINE uint4 shuffle(uint4 value, u32 lane) {
   auto word = [&](u32 own) { return __shfl_sync(~0u, own, lane); };

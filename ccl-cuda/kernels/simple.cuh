@@ -14,12 +14,6 @@
 #include "spans.cuh"
 #include "team.cuh"
 
-#ifndef LONG_COPY
-#define LONG_COPY 8
-#endif
-#ifndef PREFETCHES
-#define PREFETCHES 0
-#endif
 namespace simple {
 
 // The parts of a round. In a group, each may be at a chunk of another call.
@@ -39,7 +33,6 @@ struct Tasks {
   BufferRef refs[2 * FUSED_RANKS];
   Arithmetic how;
   Move move;
-  u32 tile_bytes;
   // The tiles of each task, and of all.
   u32 task_tiles;
   u32 tiles;
@@ -142,10 +135,8 @@ struct Pipeline {
     Move move{1, 1, phase != SEND || work.arithmetic.op != PREMULSUM, true};
     if (phase == OWN) count = list_own(chunk, at, tasks, move);
     else if (has_phase(phase, work.routing.pattern)) count = list_copies(phase, chunk, at, tasks);
-    u32 bytes = remaining(work.longest, at, chunking.chunk_bytes), tile = tile_bytes(move);
-    if (move.copies && count * bytes >= team.warps() * LONG_COPY * ROW / 2) tile = LONG_COPY * ROW;
-    u32 tiles = bytes + tile - 1 >> __ffs(tile) - 1;
-    if (is_first_lane) tasks.how = work.arithmetic, tasks.move = move, tasks.tile_bytes = tile, tasks.task_tiles = tiles, tasks.tiles = count * tiles;
+    u32 tile = tile_bytes(move), tiles = remaining(work.longest, at, chunking.chunk_bytes) + tile - 1 >> __ffs(tile) - 1;
+    if (is_first_lane) tasks.how = work.arithmetic, tasks.move = move, tasks.task_tiles = tiles, tasks.tiles = count * tiles;
   }
 
   INLINE bool has_phase(Phase phase, Pattern pattern) const {
@@ -166,7 +157,6 @@ struct Pipeline {
       else if (pipelined()) from = slot(phase == RECEIVE ? domain.rank : peer, peer, epoch - 1);
       else from = {negotiated.offers[peer].source + at, phase == RECEIVE};
       bytes = remaining(span.bytes, at, chunking.chunk_bytes);
-      if (PREFETCHES && phase == SEND && distance > 0 && pipelined()) prefetch_range(from.data, bytes);
       return distance > 0 && bytes > 0;
     };
     return each_distance(describe, [&](u32 task) { tasks.refs[2 * task] = from, tasks.refs[2 * task + 1] = to, tasks.bytes[task] = bytes; });
@@ -199,7 +189,6 @@ struct Pipeline {
     u32 destinations = each_distance(describe, [&](u32 k) { tasks.refs[sources + k] = to; });
     move = {u16(sources), u16(destinations), !reduces, true};
     if (threadIdx.x % WARP == 0) tasks.bytes[0] = remaining(contributes ? input.bytes : output.bytes, at, chunking.chunk_bytes);
-    if (PREFETCHES && threadIdx.x % WARP == 0 && pipelined()) prefetch_range(input.data + at, remaining(input.bytes, at, chunking.chunk_bytes));
     return destinations > 0;
   }
 
@@ -212,8 +201,9 @@ struct Pipeline {
         tile -= listed.tiles, phase++;
         continue;
       }
-      u32 task = tile / listed.task_tiles, offset = (tile - task * listed.task_tiles) * listed.tile_bytes, bytes = listed.bytes[task];
-      if (offset < bytes) move_tile<FUSED_RANKS, LONG_COPY>(listed.how, listed.move, listed.refs + 2 * task, offset, min(listed.tile_bytes, bytes - offset));
+      u32 task = tile / listed.task_tiles, most = tile_bytes(listed.move);
+      u32 offset = (tile - task * listed.task_tiles) * most, bytes = listed.bytes[task];
+      if (offset < bytes) move_tile<FUSED_RANKS>(listed.how, listed.move, listed.refs + 2 * task, offset, min(most, bytes - offset));
       tile += team.warps();
     }
   }

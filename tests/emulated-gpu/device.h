@@ -84,7 +84,6 @@ inline void increment_release(unsigned* at) { atomicAdd(at, 1), emulated::progre
 inline void start_fetch(uint4* to, const void* from) { *to = *emulated::aligned<uint4>(from); }
 inline void await_fetch() {}
 inline void prefetch(const char*) {}
-inline void prefetch_range(const char*, unsigned) {}
 inline bool barrier_all(unsigned number, unsigned threads, bool ok) { return !emulated::barrier(number, threads, !ok); }
 inline void await_predecessor() {}
 inline unsigned opaque(unsigned value) { return value; }
