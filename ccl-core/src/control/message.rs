@@ -34,6 +34,8 @@ pub(super) enum Message {
     },
     /// The receiver is no longer a member, and may not continue alone.
     Expelled,
+    /// The sender is no longer a member, and will not continue.
+    Withdrawn,
     /// No rank may continue with this communicator. Each member forwards this once.
     Disbanded,
     Facts {
@@ -74,4 +76,5 @@ wire_enum!(Message {
     10 => Question { query, path, span },
     11 => Answer { query, path, report },
     12 => Disbanded {},
+    20 => Withdrawn {},
 });

@@ -15,6 +15,7 @@ mod overlay;
 mod ranks;
 mod report;
 mod roster;
+mod sessions;
 mod stalls;
 mod status_query;
 #[cfg(test)]
@@ -26,9 +27,10 @@ pub use deadlock::Chase;
 pub use member::{Diagnosis, Limits, Member};
 pub use overlay::Output;
 pub use roster::{Answer, CheckIn, Intent, Roster};
+pub use sessions::{Sessions, Sockets};
 
 /// A few bytes from each rank, in rank order.
 pub type Table = alloc::vec::Vec<alloc::vec::Vec<u8>>;
 
 /// Changes whenever ranks built from different sources could misread each other.
-pub const PROTOCOL_VERSION: u32 = 4;
+pub const PROTOCOL_VERSION: u32 = 5;

@@ -50,7 +50,7 @@ pub(super) struct Link {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Absence {
     Left,
-    /// Its link closed, or it refused a new one.
+    /// Its host refused a connection to it, or it has withdrawn.
     Dead,
     /// Its heartbeats stopped. It may still be running, across a network partition.
     Silent,
@@ -59,9 +59,9 @@ pub(super) enum Absence {
 wire_enum!(Absence { 0 => Left {}, 1 => Dead {}, 2 => Silent {} });
 
 impl Absence {
-    /// What to end the peer's link with. Only a silent rank can still be running.
+    /// What to end the peer's link with. A rank that a firewall made out to be dead must stop too.
     pub fn last_message(self) -> Message {
-        if self == Self::Silent { Message::Expelled } else { Message::Heartbeat }
+        if self == Self::Left { Message::Heartbeat } else { Message::Expelled }
     }
 }
 

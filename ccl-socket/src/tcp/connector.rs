@@ -4,14 +4,13 @@
 //! costs a short delay and not a timeout.
 
 use std::collections::{HashSet, VecDeque};
-use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::epoll::Epoll;
 
-use super::diagnosis::{ConnectError, describe, is_rejection};
+use super::diagnosis::{ConnectError, describe, is_own, is_rejection};
 use super::handshake::{Handshake, Stage};
 use super::key::Key;
 use super::limits::{CONNECT_STAGGER, HANDSHAKE_STAGGER, MAX_TRIES};
@@ -49,6 +48,11 @@ pub struct Connector {
     untried: VecDeque<(SocketAddr, u8)>,
     attempts: Vec<Attempt>,
     not_before: Instant,
+    addresses: Vec<SocketAddr>,
+    /// The address at which the peer has been reached before.
+    known: Option<SocketAddr>,
+    /// Set once the peer has gone from there, so that addresses that drop packets cost little time.
+    give_up_at: Option<Instant>,
     error: ConnectError,
 }
 
@@ -56,8 +60,17 @@ impl Connector {
     /// Connects to a listener that has `key`, at `addresses` in order of preference.
     pub fn new(key: Key, addresses: &[SocketAddr]) -> Self {
         let untried = addresses.iter().map(|&address| (address, 0)).collect();
-        let (attempts, error) = Default::default();
-        Self { key, label: vec![0], untried, attempts, not_before: Instant::now(), error }
+        let (attempts, known, give_up_at, error) = Default::default();
+        let (label, not_before, addresses) = (vec![0], Instant::now(), addresses.to_vec());
+        Self { key, label, untried, attempts, not_before, addresses, known, give_up_at, error }
+    }
+
+    /// Says that the peer has been reached at `ip` before, so that a refusal there is its host's.
+    #[must_use]
+    pub fn known_at(mut self, ip: Option<IpAddr>) -> Self {
+        self.known = self.addresses.iter().copied().find(|address| Some(address.ip()) == ip);
+        self.error.surest = self.known;
+        self
     }
 
     pub(super) fn with_label(mut self, label: &[u8]) -> Self {
@@ -80,11 +93,18 @@ impl Connector {
             Stage::Start => (attempt.address, Errno::ETIMEDOUT),
             _ => (attempt.address, Errno::EINPROGRESS),
         });
-        ConnectError(pending.chain(self.error.0.iter().copied()).collect())
+        let causes = pending.chain(self.error.causes.iter().copied()).collect();
+        let foreign = || self.addresses.iter().copied().find(|address| !is_own(*address));
+        let surest = self.known.or_else(foreign).or(self.addresses.first().copied());
+        ConnectError { causes, surest }
     }
 
-    /// When the next address is due.
+    /// When there is work even if no socket is ready.
     pub(super) fn deadline(&self) -> Option<Instant> {
+        self.next_attempt().into_iter().chain(self.give_up_at).min()
+    }
+
+    fn next_attempt(&self) -> Option<Instant> {
         self.untried.front()?;
         let stagger = if self.has_sent_hello() { HANDSHAKE_STAGGER } else { CONNECT_STAGGER };
         self.attempts.last().map(|last| last.handshake.started + stagger).max(Some(self.not_before))
@@ -105,12 +125,15 @@ impl Connector {
                     }
                     Err(Errno::EAGAIN) => index += 1,
                     Err(cause) => {
-                        let Attempt { address, tries, .. } = self.attempts.remove(index);
+                        let Attempt { address, tries, handshake } = self.attempts.remove(index);
+                        let is_firewall = cause == Errno::ECONNREFUSED
+                            && socket::was_rejected_by_icmp(&handshake.stream);
+                        let cause = if is_firewall { Errno::EREMOTE } else { cause };
                         self.note_failure(address, tries, cause);
                     }
                 }
             }
-            let is_due = self.deadline().is_some_and(|deadline| deadline <= Instant::now());
+            let is_due = self.next_attempt().is_some_and(|deadline| deadline <= Instant::now());
             let Some(&(address, tries)) = self.untried.front().filter(|_| is_due) else { break };
             match self.start(address, context, epoll, token) {
                 Ok(handshake) => self.attempts.push(Attempt { address, tries, handshake }),
@@ -125,8 +148,11 @@ impl Connector {
             }
             self.untried.pop_front();
         }
-        match self.attempts.is_empty() && self.untried.is_empty() {
-            true => Progress::Failed(mem::take(&mut self.error)),
+        // A peer that has answered at another address is alive.
+        let is_over = self.give_up_at.take_if(|time| *time <= Instant::now()).is_some()
+            && !self.has_sent_hello();
+        match is_over || self.attempts.is_empty() && self.untried.is_empty() {
+            true => Progress::Failed(self.report()),
             false => Progress::Waiting,
         }
     }
@@ -150,7 +176,10 @@ impl Connector {
             self.untried.push_back((address, earlier_tries + 1));
         } else {
             log::debug!("tcp: cannot connect to {address}: {}", describe(cause));
-            self.error.0.push((address, cause));
+            self.error.causes.push((address, cause));
+            if self.error.is_gone() {
+                self.give_up_at.get_or_insert_with(|| Instant::now() + CONNECT_STAGGER);
+            }
         }
     }
 }

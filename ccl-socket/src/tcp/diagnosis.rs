@@ -68,8 +68,7 @@ impl Obstacle {
         match cause {
             ENETUNREACH | ENETDOWN | EADDRNOTAVAIL | EAFNOSUPPORT => Self::NoRoute,
             _ if is_rejection(cause) || matches!(cause, ECONNREFUSED | EINPROGRESS) => {
-                let is_own = UdpSocket::bind((address.ip(), 0)).is_ok();
-                if is_own { Self::OwnAddress } else { Self::NoListener }
+                if is_own(address) { Self::OwnAddress } else { Self::NoListener }
             }
             _ => Self::Firewall,
         }
@@ -78,34 +77,50 @@ impl Obstacle {
 
 /// Why each of a peer's addresses failed. `EINPROGRESS` stands for a handshake with no answer.
 #[derive(Clone, Debug, Default)]
-pub struct ConnectError(pub(super) Vec<(SocketAddr, Errno)>);
+pub struct ConnectError {
+    pub(super) causes: Vec<(SocketAddr, Errno)>,
+    /// The address that is surest to lead to the peer's host. Others may lead anywhere, as does
+    /// that of a container bridge, which every host has.
+    pub(super) surest: Option<SocketAddr>,
+}
 
 impl ConnectError {
     /// Records a failure of a connection that was made by other means.
     pub fn add(&mut self, address: SocketAddr, cause: &io::Error) {
-        self.0.push((address, cause.raw_os_error().map_or(Errno::ETIMEDOUT, Errno::from_raw)));
+        self.causes.push((address, cause.raw_os_error().map_or(Errno::ETIMEDOUT, Errno::from_raw)));
     }
 
-    /// Whether a host answered that the listener is gone, as opposed to not answering.
+    /// Whether the peer's own host answered that nothing listens there.
     pub fn was_refused(&self) -> bool {
-        self.0.iter().any(|&(_, cause)| is_rejection(cause) || cause == Errno::ECONNREFUSED)
+        self.cause_at_host() == Some(Errno::ECONNREFUSED)
+    }
+
+    /// The same, or that what listens there now does not have the key.
+    pub fn is_gone(&self) -> bool {
+        use Errno::*;
+        matches!(self.cause_at_host(), Some(ECONNREFUSED | ESHUTDOWN | EKEYREJECTED))
+    }
+
+    fn cause_at_host(&self) -> Option<Errno> {
+        let surest = self.causes.iter().find(|(address, _)| Some(*address) == self.surest);
+        surest.map(|(_, cause)| *cause)
     }
 
     /// Whether the peer's host has accepted a connection, on which its process has yet to answer.
     pub fn was_accepted(&self) -> bool {
-        self.0.iter().any(|&(_, cause)| cause == Errno::EINPROGRESS)
+        self.causes.iter().any(|&(_, cause)| cause == Errno::EINPROGRESS)
     }
 
     /// The likely cause.
     pub fn obstacle(&self) -> Obstacle {
-        let obstacles = self.0.iter().map(|&(address, cause)| Obstacle::of(address, cause));
+        let obstacles = self.causes.iter().map(|&(address, cause)| Obstacle::of(address, cause));
         obstacles.min().unwrap_or(Obstacle::NoRoute)
     }
 }
 
 impl fmt::Display for ConnectError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut failures = self.0.clone();
+        let mut failures = self.causes.clone();
         failures.sort_by_cached_key(|&(address, cause)| Obstacle::of(address, cause));
         for (index, &(address, cause)) in failures.iter().take(MAX_NAMED).enumerate() {
             write!(f, "{}{address}: {}", if index == 0 { "" } else { ", " }, describe(cause))?;
@@ -117,15 +132,21 @@ impl fmt::Display for ConnectError {
     }
 }
 
+/// Whether `address` leads back to this host.
+pub(super) fn is_own(address: SocketAddr) -> bool {
+    UdpSocket::bind((address.ip(), 0)).is_ok()
+}
+
 /// Whether something accepted the connection, and then failed the handshake.
 pub(super) fn is_rejection(cause: Errno) -> bool {
-    matches!(cause, Errno::ECONNRESET | Errno::EPIPE | Errno::EKEYREJECTED)
+    matches!(cause, Errno::ECONNRESET | Errno::EPIPE | Errno::ESHUTDOWN | Errno::EKEYREJECTED)
 }
 
 pub(super) fn describe(cause: Errno) -> &'static str {
     match cause {
         _ if is_rejection(cause) => "answered by another program, job or secret",
         Errno::ETIMEDOUT => "no answer",
+        Errno::EREMOTE => "rejected on the way",
         Errno::EINPROGRESS => "connected, but the process does not answer",
         _ => cause.desc(),
     }

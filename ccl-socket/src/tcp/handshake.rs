@@ -58,7 +58,7 @@ impl Handshake {
     }
 
     /// Advances to `goal`, and reads nothing beyond it. It fails with `EAGAIN` if it must wait,
-    /// `EKEYREJECTED` on a wrong MAC, and `ECONNRESET` if the other end has closed.
+    /// `EKEYREJECTED` on a wrong MAC, and `ESHUTDOWN` if the other end has closed.
     pub fn run(&mut self, goal: Stage) -> nix::Result<()> {
         let fd = self.stream.as_raw_fd();
         while self.stage < goal {
@@ -79,7 +79,7 @@ impl Handshake {
                 let message = &mut self.buffer[..16 * carried.len() + 16];
                 while self.received < message.len() {
                     match recv(fd, &mut message[self.received..], MsgFlags::empty())? {
-                        0 => return Err(Errno::ECONNRESET),
+                        0 => return Err(Errno::ESHUTDOWN),
                         len => self.received += len,
                     }
                 }

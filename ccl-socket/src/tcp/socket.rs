@@ -87,6 +87,12 @@ pub(super) fn connect(address: SocketAddr, peer_timeout: Duration) -> nix::Resul
     }
 }
 
+/// Whether an ICMP message ended the attempt to connect. A host refuses with a reset, so that is a
+/// firewall, though the error is the same.
+pub(super) fn was_rejected_by_icmp(stream: &Stream) -> bool {
+    socket::recv(stream.as_raw_fd(), &mut [], socket::MsgFlags::MSG_ERRQUEUE).is_ok()
+}
+
 /// Makes an idle socket fail once the peer's host has been silent for longer than `peer_timeout`.
 pub(super) fn keep_alive(stream: &Stream, peer_timeout: Duration) {
     const LONGEST_INTERVAL: u64 = 32_767;

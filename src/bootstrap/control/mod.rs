@@ -3,6 +3,7 @@
 //! The control thread polls it when something arrives. Callers poll it too, so their messages are
 //! on the wire when they return, even if the process exits next.
 
+mod dialer;
 mod state;
 mod status;
 

@@ -1,21 +1,15 @@
 //! Carries a [`Member`]'s messages over the connections of a [`ConnectionPool`].
 
-use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use ccl_core::control::{Diagnosis, Limits, Member, Output};
+use ccl_core::control::{Diagnosis, Limits, Member, Output, Sessions};
 use ccl_socket::tcp::{ConnectError, Key};
 
+use super::dialer::Dialer;
 use super::status::StatusListener;
 use crate::Settings;
-use crate::bootstrap::net::{
-    Addresses, BootstrapListener, ConnectionId, ConnectionPool, Contact, Event,
-};
+use crate::bootstrap::net::{Addresses, BootstrapListener, ConnectionId, ConnectionPool, Event};
 use crate::bootstrap::runtime::{EPOCH, clock};
-
-/// Starts the first frame on a connection, which gives the connecting end's rank.
-const RANK_FRAME: u8 = 0xff;
 
 /// Distant times are rounded up, so that many idle communicators share a wake-up.
 fn instant(time: Duration) -> Instant {
@@ -46,13 +40,8 @@ pub struct State {
     pub next_poll: Instant,
     pub has_left: bool,
     pub key: Key,
-    rank: usize,
-    addresses: Addresses,
-    /// Where the root has answered, which is also where the ranks on its host can be reached.
-    root_address: Option<IpAddr>,
-    /// The first is used for sending. There are two when both ends connected at once.
-    connections: BTreeMap<usize, Vec<ConnectionId>>,
-    peers: BTreeMap<ConnectionId, usize>,
+    dialer: Dialer,
+    sessions: Sessions,
 }
 
 impl State {
@@ -74,12 +63,9 @@ impl State {
             deferred: Vec::new(),
             next_poll: Instant::now(),
             has_left: false,
-            rank,
             key: listener.key,
-            addresses: addresses.clone(),
-            root_address: None,
-            connections: BTreeMap::new(),
-            peers: BTreeMap::new(),
+            dialer: Dialer::new(listener.key, addresses.clone()),
+            sessions: Sessions::default(),
         }
     }
 
@@ -91,20 +77,20 @@ impl State {
         (self.status, self.has_left) = (None, true);
     }
 
-    /// Connects to the rank that `peer_info` describes, trying this host's own subnets first.
+    /// Connects to the rank that `peer_info` describes.
     pub fn connect(&mut self, peer_info: &[u8]) -> ConnectionId {
-        let Some(mut contact) = Contact::decode(peer_info) else {
-            return self.pool.connect(self.key, &[]);
-        };
-        let distance = |ip| (self.root_address != Some(ip), self.addresses.distance(ip));
-        contact.addresses.sort_by_cached_key(|address| distance(address.ip()));
-        self.pool.connect(contact.listener_key(&self.key), &contact.addresses)
+        self.pool.start(self.dialer.connector(peer_info, None))
     }
 
     /// The first connection to a peer that the network is in the way of.
     pub fn obstacle(&self) -> Option<Diagnosis> {
-        let mut diagnoses = self.peers.keys().filter_map(|&id| self.pool.diagnose(id));
-        diagnoses.find(|diagnosis| diagnosis.remedy.is_some())
+        let diagnose = |peer| self.dialer.diagnose(peer, &self.sessions, &self.pool);
+        self.sessions.peers().filter_map(diagnose).find(|diagnosis| diagnosis.remedy.is_some())
+    }
+
+    /// Whether all that was sent has reached the kernel, and so would outlive this process.
+    pub fn is_flushed(&self) -> bool {
+        self.sessions.is_flushed() && self.pool.is_flushed()
     }
 
     pub fn advance(&mut self) {
@@ -114,14 +100,16 @@ impl State {
         self.handle_outputs();
         // Frames go first: one connection may close while a new one to that peer is unread.
         let mut events = self.pool.poll();
-        events.sort_by_key(|event| !matches!(event, Event::Frame(..)));
+        events.sort_by_key(|event| !matches!(event, Event::Opened(_) | Event::Frame(..)));
         for event in events {
             self.handle(event);
             self.handle_outputs();
         }
-        let diagnose = |peer| self.pool.diagnose(*self.connections.get(&peer)?.first()?);
-        let tick = instant(self.member.tick_with(&diagnose));
+        let diagnose = |peer| self.dialer.diagnose(peer, &self.sessions, &self.pool);
+        let tick = self.member.tick_with(&diagnose);
         self.handle_outputs();
+        let next_dial = self.sessions.tick(&self.member, &mut self.dialer.with(&mut self.pool));
+        let tick = instant(next_dial.map_or(tick, |time| time.min(tick)));
         if let Some((listener, text)) = self.status.as_mut().zip(self.member.take_status()) {
             listener.answer(&text);
         }
@@ -130,6 +118,10 @@ impl State {
 
     fn handle(&mut self, event: Event) {
         let (id, reply) = match event {
+            Event::Opened(id) => {
+                self.sessions.opened(id, &self.member, &mut self.dialer.with(&mut self.pool));
+                return self.note_address(id);
+            }
             Event::Frame(id, frame) => (id, Reply::Answered(frame)),
             Event::Closed(id) => (id, Reply::Closed),
             Event::Unreachable(id, error) => (id, Reply::Unreachable(error)),
@@ -144,67 +136,40 @@ impl State {
         };
         if let Some((_, slot)) = self.request.as_mut().filter(|(asked, _)| *asked == id) {
             slot.get_or_insert(reply);
-            self.root_address = self.pool.peer_address(id).map(|it| it.ip()).or(self.root_address);
+            self.dialer.note_root(self.pool.peer_address(id));
             return self.pool.close(id);
         }
-        match (self.peers.get(&id), reply) {
-            (Some(&peer), Reply::Answered(frame)) => self.member.receive(peer, &frame),
-            (Some(&peer), ending) => {
-                self.peers.remove(&id);
-                let connections = self.connections.entry(peer).or_default();
-                connections.retain(|other| *other != id);
-                match ending {
-                    _ if !connections.is_empty() => {}
-                    Reply::Unreachable(error) => {
-                        let remedy = error.obstacle().remedy();
-                        self.member.unreached(peer, error.was_refused(), &error, remedy);
-                    }
-                    _ => self.member.closed(peer),
+        let peer = self.sessions.peer(id);
+        let sockets = &mut self.dialer.with(&mut self.pool);
+        match reply {
+            Reply::Answered(frame) => {
+                self.sessions.receive(id, &frame, &mut self.member, sockets);
+                match peer {
+                    Some(peer) => self.dialer.note_frame(peer),
+                    None => self.note_address(id),
                 }
             }
-            (None, Reply::Answered(frame)) => match frame[..] {
-                [RANK_FRAME, a, b, c, d] => {
-                    self.attach(id, u32::from_le_bytes([a, b, c, d]) as usize);
+            Reply::Closed => self.sessions.closed(id, sockets),
+            Reply::Unreachable(error) => {
+                let refusal = error.is_gone().then(|| (&error as _, error.obstacle().remedy()));
+                self.sessions.unreached(id, refusal, &mut self.member, sockets);
+                if let Some(peer) = peer {
+                    self.dialer.note_failure(peer, error);
                 }
-                _ => self.pool.close(id),
-            },
-            (None, _) => {}
+            }
         }
     }
 
-    fn attach(&mut self, id: ConnectionId, peer: usize) {
-        self.peers.insert(id, peer);
-        self.connections.entry(peer).or_default().push(id);
+    fn note_address(&mut self, id: ConnectionId) {
+        if let Some((peer, address)) = self.sessions.peer(id).zip(self.pool.peer_address(id)) {
+            self.dialer.note_connection(peer, address);
+        }
     }
 
     fn handle_outputs(&mut self) {
-        while let Some(output) = self.member.output() {
-            match output {
-                Output::Send { peer, bytes } => {
-                    let id = self.connection_to(peer);
-                    self.pool.send(id, &bytes);
-                }
-                Output::Close { peer, bytes } => {
-                    for id in self.connections.remove(&peer).unwrap_or_default() {
-                        self.pool.send(id, &bytes);
-                        self.pool.close(id);
-                        self.peers.remove(&id);
-                    }
-                }
-                output => self.deferred.push(output),
-            }
+        let sockets = &mut self.dialer.with(&mut self.pool);
+        while let Some(output) = self.sessions.output(&mut self.member, sockets) {
+            self.deferred.push(output);
         }
-    }
-
-    fn connection_to(&mut self, peer: usize) -> ConnectionId {
-        if let Some(id) = self.connections.get(&peer).and_then(|connections| connections.first()) {
-            return *id;
-        }
-        let peer_info =
-            self.member.directory().and_then(|peer_infos| peer_infos.get(peer)).cloned();
-        let id = self.connect(&peer_info.unwrap_or_default());
-        self.pool.send(id, &[&[RANK_FRAME][..], &(self.rank as u32).to_le_bytes()].concat());
-        self.attach(id, peer);
-        id
     }
 }

@@ -37,7 +37,7 @@ impl Job {
             table = table.take().or_else(|| state.member.take_gathered());
             match table {
                 // This rank may exit as soon as it returns, so its part must be sent by then.
-                Some(_) if state.pool.is_flushed() => Some(Ok(())),
+                Some(_) if state.is_flushed() => Some(Ok(())),
                 _ => failure(&state.member).or_else(|| state.member.gather_obstacle()).map(Err),
             }
         });

@@ -28,6 +28,8 @@ const STALL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub type ConnectionId = u64;
 
 pub enum Event {
+    /// A connection that this end started is open.
+    Opened(ConnectionId),
     Frame(ConnectionId, Vec<u8>),
     Closed(ConnectionId),
     /// No address led to a holder of the key.
@@ -91,8 +93,12 @@ impl ConnectionPool {
 
     /// Connects to whichever of `addresses` first proves `key`. Frames can be sent at once.
     pub fn connect(&mut self, key: Key, addresses: &[SocketAddr]) -> ConnectionId {
+        self.start(Connector::new(key, addresses))
+    }
+
+    pub fn start(&mut self, connector: Connector) -> ConnectionId {
         let id = self.add();
-        self.manager.connect(id, Connector::new(key, addresses));
+        self.manager.connect(id, connector);
         id
     }
 
@@ -179,7 +185,10 @@ impl ConnectionPool {
             match event {
                 tcp::Event::Ready(STATUS) => events.push(Event::StatusRequest),
                 tcp::Event::Ready(id) => self.serve(id, &mut events),
-                tcp::Event::Connected(id, stream) => self.open(id, stream, &mut events),
+                tcp::Event::Connected(id, stream) => {
+                    events.push(Event::Opened(id));
+                    self.open(id, stream, &mut events);
+                }
                 tcp::Event::Incoming(incoming) => {
                     let id = self.add();
                     self.open(id, incoming.accept(), &mut events);

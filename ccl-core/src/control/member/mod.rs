@@ -1,66 +1,30 @@
 //! One rank's end of a communicator's control channel: its links, heartbeats and failure.
 
 mod gathering;
+mod limits;
+mod loss;
 mod recovery;
 mod watchdog;
 
 use alloc::collections::BTreeMap;
-use alloc::string::String;
 use alloc::vec::Vec;
-use core::fmt::Display;
 use core::time::Duration;
 
 use super::Table;
 use super::agreement::Agreement;
-use super::errors::{for_peers, left_early, lost};
+use super::errors::{for_peers, left_early};
 use super::gather::Gather;
 use super::message::Message;
 use super::overlay::{Absence, Link, Output, Overlay};
 use super::status_query::QUERY_TIMEOUT;
 use super::wire::Wire;
 use crate::types::{Error, ErrorKind};
+pub use limits::Limits;
+pub use loss::Diagnosis;
 use watchdog::Watchdog;
 
 /// How long a suspected failure waits for another rank to report the root cause.
 const ROOT_CAUSE_WAIT: Duration = Duration::from_millis(400);
-const HEARTBEATS_PER_TIMEOUT: u32 = 5;
-
-/// A member's timeouts.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Limits {
-    /// The silence after which a peer counts as lost.
-    pub peer_timeout: Duration,
-    /// How long a call waits before the ranks that are late for it are named in a warning.
-    pub late_warning: Duration,
-    /// How long any wait may last. The member itself times only calls on streams.
-    pub timeout: Option<Duration>,
-}
-
-impl Limits {
-    /// Gives up on a peer after `peer_timeout` of silence, and warns of a late one after a minute.
-    pub fn new(peer_timeout: Duration) -> Self {
-        Self { peer_timeout, late_warning: Duration::from_secs(60), timeout: None }
-    }
-}
-
-/// What a member's owner can tell of a connection on which a peer is silent.
-#[derive(Clone, Debug)]
-pub struct Diagnosis {
-    /// The peer's address, and what has happened there.
-    pub detail: String,
-    /// Set where the network is the likely cause.
-    pub remedy: Option<&'static str>,
-}
-
-impl Diagnosis {
-    /// Adds it to `error`.
-    pub fn explain(&self, error: &Error) -> Error {
-        let problem = format_args!("{} ({})", error.problem(), self.detail);
-        let explained = Error::new(error.kind(), problem, self.remedy.unwrap_or(error.remedy()));
-        error.peer().into_iter().fold(explained, Error::with_peer)
-    }
-}
 
 /// The control logic of one rank. Times are measured from any fixed moment.
 ///
@@ -74,6 +38,8 @@ pub struct Member {
     expected_since: Duration,
     /// Whether this rank was suspended for so long that a connecting peer may have timed out on it.
     was_stopped: bool,
+    /// All linked peers have heard from this rank since then, if the owner keeps track of that.
+    confirmed: Option<Duration>,
     directory: Option<Table>,
     asked_for_directory: Option<usize>,
     /// Whether an all-gather has finished, which proves that every rank arrived.
@@ -102,6 +68,7 @@ impl Member {
             next_heartbeat: now,
             expected_since: now,
             was_stopped: false,
+            confirmed: None,
             directory: None,
             asked_for_directory: None,
             formed: false,
@@ -172,7 +139,7 @@ impl Member {
     /// Sets the time for the calls that follow.
     pub fn set_time(&mut self, now: Duration) {
         // A rank that was suspended, perhaps with the whole job, must not time out its peers.
-        if now > self.next_heartbeat + self.heartbeat_interval() {
+        if now > self.next_heartbeat + 2 * self.limits.heartbeat_interval() {
             self.overlay.links.values_mut().for_each(|link| link.opened = now);
             self.next_heartbeat = now;
         }
@@ -187,21 +154,12 @@ impl Member {
 
     /// [`tick`](Self::tick), for an owner that can `diagnose` the connection to a silent peer.
     pub fn tick_with(&mut self, diagnose: &dyn Fn(usize) -> Option<Diagnosis>) -> Duration {
-        let (now, timeout) = (self.overlay.now, self.limits.peer_timeout);
+        let now = self.overlay.now;
         if now >= self.next_heartbeat {
-            self.next_heartbeat = now + self.heartbeat_interval();
+            self.next_heartbeat = now + self.limits.heartbeat_interval();
             self.overlay.send_to_all(&Message::Heartbeat);
         }
-        let expiry = |link: &Link| link.opened.max(link.heard.unwrap_or_default()) + timeout;
-        while let Some((&peer, _)) = self.overlay.links.iter().find(|(_, it)| expiry(it) <= now) {
-            self.overlay.lose(peer, Absence::Silent);
-            let seconds = timeout.as_secs_f64();
-            let what = format_args!(
-                "has been silent for {seconds} s (CCL_PEER_TIMEOUT): it is frozen or cut off"
-            );
-            let error = lost(peer, what);
-            self.fail(diagnose(peer).map(|it| it.explain(&error)).unwrap_or(error));
-        }
+        self.expire_links(diagnose);
         let next_scan = self.watch_calls();
         if let Some((error, _)) = self.suspicion.take_if(|(_, until)| *until <= now) {
             self.fail(error);
@@ -212,21 +170,15 @@ impl Member {
         self.overlay
             .links
             .values()
-            .map(expiry)
+            .map(|link| self.expiry(link))
             .chain(others)
             .fold(self.next_heartbeat, Duration::min)
     }
 
     /// Handles a message from `peer`.
     pub fn receive(&mut self, peer: usize, bytes: &[u8]) {
-        if peer >= self.overlay.size || peer == self.overlay.rank {
+        if !self.greet(peer) || self.expulsion.is_some() || !self.overlay.is_present(peer) {
             return;
-        }
-        if self.expulsion.is_some() {
-            return self.overlay.close(peer, &Message::Heartbeat);
-        }
-        if let Some(&absence) = self.overlay.absent.get(&peer) {
-            return self.overlay.close(peer, &absence.last_message());
         }
         let now = self.overlay.now;
         let link = self.overlay.link(peer);
@@ -244,52 +196,30 @@ impl Member {
         self.request_directory();
     }
 
-    /// Handles the end of the link to `peer`.
-    pub fn closed(&mut self, peer: usize) {
-        self.break_link(peer, true, lost(peer, "died: it was killed or crashed"));
-    }
-
-    /// Handles the failure to open a link to `peer`. `refused` says that its host answered.
-    pub fn unreached(&mut self, peer: usize, refused: bool, reason: &dyn Display, remedy: &str) {
-        let rank = self.overlay.rank;
-        let problem = format_args!("rank {peer} died, or rank {rank} cannot reach it ({reason})");
-        let error = Error::new(ErrorKind::PeerLost, problem, remedy).with_peer(peer);
-        self.break_link(peer, refused, error);
-    }
-
-    fn break_link(&mut self, peer: usize, has_answered: bool, error: Error) {
-        self.accept_goodbye(peer, true);
-        let Some(link) = self.overlay.links.get(&peer) else { return };
-        let was_heard = link.heard.is_some();
-        let is_dead = has_answered && (was_heard || !self.may_have_been_expelled());
-        self.overlay.lose(peer, if is_dead { Absence::Dead } else { Absence::Silent });
-        // A distant rank that never answered may have left in good order. Its neighbours know.
-        if !self.formed || was_heard || self.overlay.is_neighbour(peer) {
-            self.fail(error);
+    /// Links to a `peer` that has made contact, or else tells it why not. Returns `false` if there
+    /// is no such peer.
+    pub(super) fn greet(&mut self, peer: usize) -> bool {
+        if peer >= self.overlay.size || peer == self.overlay.rank {
+            return false;
         }
-        self.request_directory();
-    }
-
-    /// If so, a peer that refuses a connection may have continued without this rank, not died.
-    fn may_have_been_expelled(&self) -> bool {
-        let Limits { peer_timeout, timeout, .. } = self.limits;
-        let limit = timeout.map_or(peer_timeout, |timeout| timeout.min(peer_timeout));
-        let is_late = !self.formed && self.overlay.now >= self.expected_since + limit;
-        is_late || self.was_stopped || self.overlay.silent().next().is_some()
-    }
-
-    /// Marks `peer` as left once its goodbye and all earlier messages are in, or the link closes.
-    fn accept_goodbye(&mut self, peer: usize, is_closed: bool) {
-        let Some(Link { goodbye, received, .. }) = self.overlay.links.get_mut(&peer) else {
-            return;
-        };
-        if let Some((_, finished)) = goodbye.take_if(|(sent, _)| is_closed || *sent <= *received) {
-            self.overlay.lose(peer, Absence::Left);
-            self.record_final_sequences(peer, finished);
-            if self.suspicion.take_if(|(error, _)| error.peer() == Some(peer)).is_some() {
-                self.fail(left_early(peer));
-            }
+        match self.overlay.absent.get(&peer) {
+            _ if self.expulsion.is_some() => self.overlay.close(peer, &Message::Withdrawn),
+            Some(absence) => self.overlay.close(peer, &absence.last_message()),
+            None => _ = self.overlay.link(peer),
         }
+        true
+    }
+
+    pub(super) fn rank(&self) -> usize {
+        self.overlay.rank
+    }
+
+    pub(super) fn now(&self) -> Duration {
+        self.overlay.now
+    }
+
+    pub(super) fn limits(&self) -> &Limits {
+        &self.limits
     }
 
     /// Returns `None` for a message that no correct peer sends.
@@ -314,6 +244,7 @@ impl Member {
                 link.goodbye = Some((sent, finished));
             }
             Message::Expelled => self.be_expelled(),
+            Message::Withdrawn => self.closed(peer),
             Message::Disbanded => self.disband(),
             Message::Facts { facts } => self.learn(facts)?,
             Message::Recent { .. }
@@ -336,9 +267,5 @@ impl Member {
         if let Some(error) = self.announcement.clone().filter(|_| self.directory.is_some()) {
             self.overlay.send_to_all(&Message::Failure { error });
         }
-    }
-
-    fn heartbeat_interval(&self) -> Duration {
-        self.limits.peer_timeout / HEARTBEATS_PER_TIMEOUT
     }
 }

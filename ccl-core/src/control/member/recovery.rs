@@ -63,7 +63,7 @@ impl Member {
     pub fn withdraw(&mut self, error: Error) {
         self.fail(error.clone());
         self.expulsion.get_or_insert(error);
-        self.overlay.close_all(&Message::Heartbeat);
+        self.overlay.close_all(&Message::Withdrawn);
     }
 
     /// Tells every rank that this communicator is void, so that none continues with it alone.
@@ -76,7 +76,7 @@ impl Member {
     /// An expelled rank reports no failure to peers, since its view of them is out of date.
     pub(super) fn be_expelled(&mut self) {
         let error = lost(self.overlay.rank, "kept the others waiting until they gave it up");
-        self.overlay.close_all(&Message::Heartbeat);
+        self.overlay.close_all(&Message::Withdrawn);
         self.withdraw(error);
     }
 

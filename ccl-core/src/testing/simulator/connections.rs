@@ -2,6 +2,7 @@
 //!
 //! A connection is ordered, opens with a handshake, and is refused once its listener has closed.
 //! Two ranks that connect to each other at once get two, which are not ordered with each other.
+//! A reset loses any of the frames that are on their way.
 
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, VecDeque};
@@ -11,7 +12,7 @@ use core::mem::take;
 use core::time::Duration;
 
 use super::world::{Event, PEER_TIMEOUT, World};
-use crate::control::{Limits, Member, Output};
+use crate::control::{Limits, Member, Output, Sessions, Sockets};
 use crate::types::Health;
 
 const CLIENT: usize = 0;
@@ -24,6 +25,8 @@ enum Signal {
     Refusal,
     Frame,
     Close,
+    /// An error from the end's own kernel.
+    Error,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +37,12 @@ pub struct Packet {
     signal: Signal,
 }
 
+impl Packet {
+    pub fn crosses_network(&self) -> bool {
+        self.signal != Signal::Error
+    }
+}
+
 /// Each array is indexed by end.
 #[derive(Default)]
 pub struct Connection {
@@ -41,7 +50,9 @@ pub struct Connection {
     /// The frames that each end has yet to read.
     frames: [VecDeque<Vec<u8>>; 2],
     last_arrival: [Duration; 2],
-    is_accepted: bool,
+    is_broken: bool,
+    /// Whether it waits to retransmit, though the network is whole again.
+    pub is_backing_off: bool,
 }
 
 /// One process's part in one communicator. Its peer info is its number.
@@ -57,8 +68,7 @@ pub struct Node {
     pub bytes_received: usize,
     /// Its open connections, each with its own end.
     ends: BTreeMap<usize, usize>,
-    /// The connections to each peer. The first is used for sending.
-    routes: BTreeMap<usize, Vec<usize>>,
+    sessions: Sessions,
     inbox: VecDeque<Packet>,
     next_turn: Option<Duration>,
 }
@@ -104,15 +114,19 @@ impl World {
             member.fail(error);
         }
         let result = action(&mut member);
-        self.carry_out(node, &mut member);
-        while let Some(packet) = self.nodes[node].inbox.pop_front() {
-            self.read(node, packet, &mut member);
-            self.carry_out(node, &mut member);
+        let mut sessions = take(&mut self.nodes[node].sessions);
+        let sockets = &mut NodeSockets { world: self, node };
+        sockets.carry_out(&mut sessions, &mut member);
+        while let Some(packet) = sockets.world.nodes[node].inbox.pop_front() {
+            sockets.read(packet, &mut sessions, &mut member);
+            sockets.carry_out(&mut sessions, &mut member);
         }
         let mut next_turn = member.tick();
-        while self.carry_out(node, &mut member) {
+        while sockets.carry_out(&mut sessions, &mut member) {
             next_turn = member.tick();
         }
+        let next_turn = sessions.tick(&member, sockets).map_or(next_turn, |it| it.min(next_turn));
+        self.nodes[node].sessions = sessions;
         self.plan_turn(node, next_turn);
         if let (Some(error), Ok(())) = (member.failure(), health.check()) {
             let Node { process, rank, .. } = self.nodes[node];
@@ -125,10 +139,7 @@ impl World {
 
     /// Whether all that the node has sent would outlive it.
     pub(super) fn is_flushed(&self, node: usize) -> bool {
-        let is_open = |(connection, end): (&usize, &usize)| {
-            *end == LISTENER || self.connections[*connection].is_accepted
-        };
-        self.nodes[node].ends.iter().all(is_open)
+        self.nodes[node].sessions.is_flushed()
     }
 
     pub(super) fn leave(&mut self, node: usize) {
@@ -139,7 +150,9 @@ impl World {
                 member.fail(error);
             }
             member.leave();
-            self.carry_out(node, &mut member);
+            self.faults.note_goodbye(self.now);
+            let mut sessions = take(&mut self.nodes[node].sessions);
+            NodeSockets { world: self, node }.carry_out(&mut sessions, &mut member);
         }
         self.close_node(node);
     }
@@ -161,6 +174,23 @@ impl World {
         for (&connection, &end) in &self.nodes[node].ends {
             let unread = &mut self.connections[connection].frames[1 - end];
             unread.truncate(self.random.below(unread.len() + 1));
+        }
+    }
+
+    /// The connections that are open or opening, between ranks that have not left.
+    pub(super) fn live_connections(&self) -> Vec<usize> {
+        let ends = self.nodes.iter().flat_map(|node| &node.ends);
+        let dialled = ends.filter(|(_, end)| **end == CLIENT).map(|(connection, _)| *connection);
+        let is_live = |it: &usize| !self.nodes[self.connections[*it].nodes[LISTENER]].is_closed;
+        dialled.filter(is_live).collect()
+    }
+
+    pub(super) fn break_connection(&mut self, connection: usize) {
+        self.connections[connection].is_broken = true;
+        for end in [CLIENT, LISTENER] {
+            let unread = &mut self.connections[connection].frames[end];
+            unread.truncate(self.random.below(unread.len() + 1));
+            self.emit(connection, end, Signal::Error);
         }
     }
 
@@ -194,73 +224,56 @@ impl World {
         self.connections[connection].last_arrival[end] = time;
         self.schedule(time, Event::Connection(Packet { connection, end, signal }));
     }
+}
 
-    fn read(
-        &mut self,
-        node: usize,
-        Packet { connection, end, signal }: Packet,
-        member: &mut Member,
-    ) {
-        let other = self.connections[connection].nodes[1 - end];
-        let peer = self.nodes[other].rank;
-        let Node { ends, routes, bytes_received, .. } = &mut self.nodes[node];
+/// One node's view of the connections.
+struct NodeSockets<'a> {
+    world: &'a mut World,
+    node: usize,
+}
+
+impl NodeSockets<'_> {
+    fn read(&mut self, packet: Packet, sessions: &mut Sessions, member: &mut Member) {
+        let (Packet { connection, end, signal }, node) = (packet, self.node);
+        let (id, world) = (connection as u64, &mut *self.world);
+        let other = world.connections[connection].nodes[1 - end];
         match signal {
+            Signal::Connect if world.connections[connection].is_broken => {}
             Signal::Connect => {
-                ends.insert(connection, end);
-                self.emit(connection, CLIENT, Signal::Accept);
+                world.nodes[node].ends.insert(connection, end);
+                world.emit(connection, CLIENT, Signal::Accept);
             }
-            _ if !ends.contains_key(&connection) => {}
-            Signal::Accept => {
-                self.connections[connection].is_accepted = true;
-                let queued = self.connections[connection].frames[LISTENER].len();
-                (0..queued).for_each(|_| self.emit(connection, LISTENER, Signal::Frame));
-            }
+            _ if !world.nodes[node].ends.contains_key(&connection) => {}
+            Signal::Accept => sessions.opened(id, member, self),
             Signal::Frame => {
-                let Some(frame) = self.connections[connection].frames[end].pop_front() else {
+                let Some(frame) = world.connections[connection].frames[end].pop_front() else {
                     return;
                 };
-                *bytes_received += frame.len();
-                let peer = route_of(routes, connection).unwrap_or_else(|| {
-                    routes.entry(peer).or_default().push(connection);
-                    peer
-                });
-                self.note(format_args!("    node {node} reads from node {other}: {frame:?}"));
-                member.receive(peer, &frame);
+                world.nodes[node].bytes_received += frame.len();
+                world.note(format_args!("    node {node} reads from node {other}: {frame:?}"));
+                sessions.receive(id, &frame, member, self);
             }
-            Signal::Refusal | Signal::Close => {
-                ends.remove(&connection);
-                let Some(peer) = route_of(routes, connection) else { return };
-                let connections = routes.entry(peer).or_default();
-                connections.retain(|other| *other != connection);
+            Signal::Refusal | Signal::Close | Signal::Error => {
+                world.nodes[node].ends.remove(&connection);
+                world.note(format_args!("    node {node} has a {signal:?} from node {other}"));
                 match signal {
-                    _ if !connections.is_empty() => {}
                     Signal::Refusal => {
-                        member.unreached(peer, true, &"refused", "check that it runs")
+                        let refusal = (&"refused" as _, "check that it runs");
+                        sessions.unreached(id, Some(refusal), member, self);
                     }
-                    _ => member.closed(peer),
+                    _ => sessions.closed(id, self),
                 }
-                self.note(format_args!("    node {node} has a {signal:?} from node {other}"));
             }
         }
     }
 
     /// Returns whether the member has been called, and so needs a tick.
-    fn carry_out(&mut self, node: usize, member: &mut Member) -> bool {
+    fn carry_out(&mut self, sessions: &mut Sessions, member: &mut Member) -> bool {
         let mut was_called = false;
-        while let Some(output) = member.output() {
+        while let Some(output) = sessions.output(member, self) {
             match output {
-                Output::Send { peer, bytes } => {
-                    let connection = self.connection_to(node, peer, member);
-                    self.write(node, connection, bytes);
-                }
-                Output::Close { peer, bytes } => {
-                    for connection in self.nodes[node].routes.remove(&peer).unwrap_or_default() {
-                        let end = self.write(node, connection, bytes.clone());
-                        self.nodes[node].ends.remove(&connection);
-                        self.emit(connection, 1 - end, Signal::Close);
-                    }
-                }
-                Output::Warn { text } => self.note(format_args!("warning: {text}")),
+                Output::Send { .. } | Output::Close { .. } => unreachable!("sessions take these"),
+                Output::Warn { text } => self.world.note(format_args!("warning: {text}")),
                 Output::Chase(chase) => {
                     was_called = true;
                     if !member.chase(&chase, true) {
@@ -271,38 +284,34 @@ impl World {
         }
         was_called
     }
-
-    /// Returns the writer's end.
-    fn write(&mut self, node: usize, connection: usize, frame: Vec<u8>) -> usize {
-        let end = self.nodes[node].ends[&connection];
-        self.nodes[node].frames_sent += 1;
-        self.connections[connection].frames[1 - end].push_back(frame);
-        if self.connections[connection].is_accepted {
-            self.emit(connection, 1 - end, Signal::Frame);
-        }
-        end
-    }
-
-    fn connection_to(&mut self, node: usize, peer: usize, member: &Member) -> usize {
-        if let Some(connection) =
-            self.nodes[node].routes.get(&peer).and_then(|connections| connections.first())
-        {
-            return *connection;
-        }
-        let connection = self.connections.len();
-        let listener = member.directory().map(|peer_infos| node_of(&peer_infos[peer]));
-        self.connections
-            .push(Connection { nodes: [node, listener.unwrap_or(node)], ..Connection::default() });
-        self.nodes[node].ends.insert(connection, CLIENT);
-        self.nodes[node].routes.entry(peer).or_default().push(connection);
-        match listener {
-            Some(_) => self.emit(connection, LISTENER, Signal::Connect),
-            None => self.emit(connection, CLIENT, Signal::Refusal),
-        }
-        connection
-    }
 }
 
-fn route_of(routes: &BTreeMap<usize, Vec<usize>>, connection: usize) -> Option<usize> {
-    routes.iter().find(|(_, connections)| connections.contains(&connection)).map(|(peer, _)| *peer)
+impl Sockets for NodeSockets<'_> {
+    fn dial(&mut self, _: usize, peer_info: &[u8]) -> u64 {
+        let (world, nodes) = (&mut *self.world, [self.node, node_of(peer_info)]);
+        let connection = world.connections.len();
+        world.connections.push(Connection { nodes, ..Connection::default() });
+        world.nodes[self.node].ends.insert(connection, CLIENT);
+        match world.faults.gives_errors && world.is_partitioned(nodes) {
+            true => world.emit(connection, CLIENT, Signal::Error),
+            false => world.emit(connection, LISTENER, Signal::Connect),
+        }
+        connection as u64
+    }
+
+    fn send(&mut self, connection: u64, frame: &[u8]) {
+        let (world, connection) = (&mut *self.world, connection as usize);
+        let other_end = 1 - world.nodes[self.node].ends[&connection];
+        world.nodes[self.node].frames_sent += 1;
+        if !world.connections[connection].is_broken {
+            world.connections[connection].frames[other_end].push_back(frame.into());
+            world.emit(connection, other_end, Signal::Frame);
+        }
+    }
+
+    fn close(&mut self, connection: u64) {
+        if let Some(end) = self.world.nodes[self.node].ends.remove(&(connection as usize)) {
+            self.world.emit(connection as usize, 1 - end, Signal::Close);
+        }
+    }
 }

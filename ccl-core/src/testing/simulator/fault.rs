@@ -1,13 +1,14 @@
 //! What goes wrong in a job, and when.
 
 use alloc::vec::Vec;
+use core::ops::Range;
 use core::time::Duration;
 
 use super::random::Random;
 use super::world::{Event, PEER_TIMEOUT, Status, World};
 use crate::types::{Error, ErrorKind};
 
-/// A freeze or a partition up to this long must go unnoticed, even if several follow each other.
+/// Freezes and partitions up to this long must not even hinder the recovery from a crash.
 const BRIEF: Duration = Duration::from_millis(300);
 
 /// How bad a fault is, which decides the invariants that the job must still keep.
@@ -29,6 +30,10 @@ enum Fault {
     /// For this long, or for good.
     Freeze(Option<Duration>),
     Partition(Option<Duration>),
+    /// A partition in which connections fail at once, and so do dials.
+    Outage(Option<Duration>),
+    /// Of one control connection of the process, or of all.
+    Reset,
 }
 
 #[derive(Default)]
@@ -40,6 +45,13 @@ pub struct Faults {
     pub mistake: Option<(usize, usize)>,
     pub injected: usize,
     pub severity: Severity,
+    /// Whether the present partition is an outage.
+    pub gives_errors: bool,
+    /// The latest run of freezes and partitions with too little time between them to catch up.
+    disturbance: Option<Range<Duration>>,
+    has_long_disturbance: bool,
+    /// Until then, some ranks may have no connection that works.
+    reconnected_at: Duration,
 }
 
 impl Faults {
@@ -51,8 +63,9 @@ impl Faults {
         for number in 0..random.below(6) {
             let units = if number == 0 { 10 } else { random.pick(&[1, 4, 12]) };
             event += random.below(units * unit);
-            let length = match random.below(3) {
+            let length = match random.below(4) {
                 0 => Some(random.time(BRIEF)),
+                2 => Some(PEER_TIMEOUT * random.below(100) as u32 / 100),
                 1 => Some(PEER_TIMEOUT * random.below(300) as u32 / 100),
                 _ => None,
             };
@@ -63,7 +76,10 @@ impl Faults {
                 Fault::Abort,
                 freeze,
                 partition,
-                partition,
+                Fault::Outage(length),
+                Fault::Outage(length),
+                Fault::Reset,
+                Fault::Reset,
             ]);
             planned.insert(0, (event as u64, if only_crashes { Fault::Crash } else { any }));
         }
@@ -74,6 +90,29 @@ impl Faults {
 
     pub fn count(&mut self, severity: Severity) {
         (self.injected, self.severity) = (self.injected + 1, self.severity.max(severity));
+        // After a long silence, a rank that has crashed cannot be told from one that has gone on.
+        if self.severity == Severity::Crash && self.has_long_disturbance {
+            self.severity = Severity::Severe;
+        }
+    }
+
+    /// A rank that leaves does not wait to send its goodbye again, and then looks as if it died.
+    pub fn note_goodbye(&mut self, now: Duration) {
+        if now < self.reconnected_at {
+            self.severity = Severity::Severe;
+        }
+    }
+
+    /// The severity of a freeze or a partition that starts `now`.
+    fn disturb(&mut self, now: Duration, length: Option<Duration>) -> Severity {
+        let Some(length) = length else { return Severity::Severe };
+        let earlier = self.disturbance.take().filter(|run| now < run.end + PEER_TIMEOUT);
+        let Range { start, end } = earlier.unwrap_or(now..now);
+        let end = end.max(now + length);
+        self.disturbance = Some(start..end);
+        self.has_long_disturbance |= length > BRIEF;
+        let passes = !self.has_long_disturbance || end - start < PEER_TIMEOUT;
+        if passes { Severity::None } else { Severity::Severe }
     }
 }
 
@@ -89,17 +128,22 @@ impl World {
             return None;
         }
         self.note(format_args!("FAULT {fault:?} at process {process}"));
-        let passes = |length: Option<Duration>| length.is_some_and(|length| length <= BRIEF);
-        self.faults.count(match fault {
+        let severity = match fault {
             Fault::Crash => Severity::Crash,
-            Fault::Freeze(length) | Fault::Partition(length) if passes(length) => Severity::None,
-            _ => Severity::Severe,
-        });
+            Fault::Abort => Severity::Severe,
+            Fault::Freeze(length) | Fault::Partition(length) | Fault::Outage(length) => {
+                self.faults.disturb(self.now, length)
+            }
+            Fault::Reset => Severity::None,
+        };
+        self.faults.count(severity);
         match fault {
             Fault::Crash => self.crash(process),
             Fault::Abort => self.abort(process),
             Fault::Freeze(length) => self.freeze(process, length),
             Fault::Partition(length) => self.partition(process, length),
+            Fault::Outage(length) => self.outage(process, length),
+            Fault::Reset => self.reset(process),
         }
         matches!(fault, Fault::Crash).then_some(process)
     }
@@ -150,9 +194,52 @@ impl World {
         }
     }
 
+    fn outage(&mut self, process: usize, length: Option<Duration>) {
+        self.partition(process, length);
+        self.faults.gives_errors = true;
+        self.crossing_connections().into_iter().for_each(|it| self.break_connection(it));
+        self.expect_reconnection(length.unwrap_or_default() + PEER_TIMEOUT / 5);
+    }
+
+    fn reset(&mut self, process: usize) {
+        let is_its = |node: &usize| self.nodes[*node].process == process;
+        let mut chosen = self.live_connections();
+        chosen.retain(|connection| self.connections[*connection].nodes.iter().any(is_its));
+        if !chosen.is_empty() && self.random.one_in(2) {
+            chosen = [self.random.pick(&chosen)].into();
+        }
+        chosen.into_iter().for_each(|connection| self.break_connection(connection));
+        let disturbed = self.faults.disturbance.as_ref().map(|it| it.end.saturating_sub(self.now));
+        self.expect_reconnection(disturbed.unwrap_or_default() + 6 * (self.latency + self.jitter));
+    }
+
+    fn expect_reconnection(&mut self, within: Duration) {
+        self.faults.reconnected_at = self.faults.reconnected_at.max(self.now + within);
+    }
+
+    fn crossing_connections(&self) -> Vec<usize> {
+        let crosses = |connection: &usize| self.is_partitioned(self.connections[*connection].nodes);
+        self.live_connections().into_iter().filter(crosses).collect()
+    }
+
+    /// TCP doubles its wait after each loss, so a connection may stay quiet for as long again.
     pub(super) fn heal(&mut self) {
         self.note(format_args!("the partition has healed"));
+        let start = self.faults.disturbance.as_ref().map_or(self.now, |run| run.start);
+        if self.faults.has_long_disturbance && self.random.one_in(2) {
+            for connection in self.crossing_connections() {
+                self.connections[connection].is_backing_off = true;
+                self.schedule(self.now + (self.now - start), Event::Retransmit { connection });
+            }
+            self.expect_reconnection(PEER_TIMEOUT / 2);
+        }
         self.processes.iter_mut().for_each(|process| process.side = 0);
+        self.faults.gives_errors = false;
+        self.release_held();
+    }
+
+    pub(super) fn retransmit(&mut self, connection: usize) {
+        self.connections[connection].is_backing_off = false;
         self.release_held();
     }
 }

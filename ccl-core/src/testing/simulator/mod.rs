@@ -2,7 +2,8 @@
 //!
 //! The executor, the planner, the router and the control logic are the real ones. A seed decides
 //! all else: the ranks and their calls, every delay, how much a link holds, and who crashes,
-//! freezes, aborts, makes a wrong call or is partitioned, and when. So a seed replays exactly.
+//! freezes, aborts, makes a wrong call, is partitioned or has its connections reset, and when. So a
+//! seed replays exactly.
 //!
 //! ```
 //! let run = ccl_core::simulator::run(7);

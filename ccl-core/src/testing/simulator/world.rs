@@ -41,6 +41,9 @@ pub enum Event {
         process: usize,
     },
     Heal,
+    Retransmit {
+        connection: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -174,6 +177,7 @@ impl World {
                 Event::KeepAlive(..) => {}
                 Event::Thaw { process } => self.thaw(process),
                 Event::Heal => self.heal(),
+                Event::Retransmit { connection } => self.retransmit(connection),
             }
         }
         None
@@ -182,15 +186,23 @@ impl World {
     fn is_held(&self, event: Event) -> bool {
         let process_of = |node: usize| &self.processes[self.nodes[node].process];
         let is_still = |it: &Process| matches!(it.status, Status::Frozen | Status::Stopped);
-        let is_partitioned =
-            |[one, other]: [usize; 2]| process_of(one).side != process_of(other).side;
         match event {
             Event::Wake { process } => is_still(&self.processes[process]),
             Event::Turn { node } => is_still(process_of(node)),
-            Event::Connection(packet) => is_partitioned(self.connections[packet.connection].nodes),
-            Event::Wire(packet) => is_partitioned([packet.from, packet.to]),
-            Event::KeepAlive(..) | Event::Thaw { .. } | Event::Heal => false,
+            Event::Connection(packet) => {
+                let Connection { nodes, is_backing_off, .. } = self.connections[packet.connection];
+                packet.crosses_network() && (is_backing_off || self.is_partitioned(nodes))
+            }
+            Event::Wire(packet) => self.is_partitioned([packet.from, packet.to]),
+            Event::KeepAlive(..) | Event::Thaw { .. } | Event::Heal | Event::Retransmit { .. } => {
+                false
+            }
         }
+    }
+
+    pub fn is_partitioned(&self, nodes: [usize; 2]) -> bool {
+        let [one, other] = nodes.map(|node| self.processes[self.nodes[node].process].side);
+        one != other
     }
 
     /// Held events keep their original times, so each path stays in order.
