@@ -12,7 +12,9 @@ mod launch;
 mod model;
 mod output;
 mod run;
+mod running;
 mod status;
+mod trace;
 mod tune;
 
 use std::process::ExitCode;
@@ -33,8 +35,10 @@ enum Command {
     Tune(tune::Args),
     /// Start a program as the ranks of a job on this host
     Run(run::Args),
-    /// Show what the ranks of your running jobs are doing, and who is holding up whom
+    /// Show what the ranks of your running jobs are doing, who is holding up whom, and which is slow
     Status(status::Args),
+    /// Record your running jobs for some seconds, into a file for Perfetto
+    Trace(trace::Args),
     /// Run a program on ccl in place of NCCL
     Exec(exec::Args),
     /// Show this installation, every NCCL on this machine, and its GPUs and NICs
@@ -55,6 +59,7 @@ fn main() -> ExitCode {
         Command::Tune(args) => tune::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Status(args) => status::run(&args),
+        Command::Trace(args) => trace::run(&args),
         Command::Exec(args) => exec::run(&args),
         Command::Info(args) => info::run(&args),
         Command::Doctor(args) => doctor::run(&args),

@@ -39,10 +39,10 @@ mod shape;
 mod sys;
 pub mod transports;
 
-pub use bootstrap::{Builder, Canceller, Child, Connecting, UniqueId, running_communicators};
+pub use bootstrap::{Builder, Canceller, Child, Connecting, RunningCommunicator, UniqueId};
 pub use ccl_core::{
-    CallRecord, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Op, Reduction, Result, Scalar,
-    bf16, f16,
+    CallRecord, CallTotals, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Op, Reduction,
+    Result, Scalar, Statistics, bf16, f16,
 };
 pub use host::{Buffers, Communicator, HostBuffer, HostElement, Pending, Request};
 #[doc(inline)]

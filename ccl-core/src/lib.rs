@@ -39,13 +39,15 @@ pub use testing::simulator;
 pub use testing::split_mix64;
 pub use transport::link::Link;
 pub use transport::router::Router;
-pub use types::{
-    Call, CallRecord, Collective, Counts, CustomOp, DataType, Element, Error, ErrorKind, Exchange,
-    F8E4M3, F8E5M2, Health, Journal, MAX_RANKS, Op, RawBuffers, Reduction, Result, Scalar, Side,
-    Signature, bf16, f16,
-};
 #[doc(hidden)]
-pub use types::{ExhaustiveCollective, Occupancy};
+pub use types::{
+    Activity, ExhaustiveCollective, MAX_SPANS, Meter, Occupancy, Span, TracePage, Tracer,
+};
+pub use types::{
+    Call, CallRecord, CallTotals, Collective, Counts, CustomOp, DataType, Element, Error,
+    ErrorKind, Exchange, F8E4M3, F8E5M2, Health, Journal, MAX_RANKS, Op, RawBuffers, Reduction,
+    Result, Scalar, Side, Signature, Statistics, bf16, f16,
+};
 
 /// Transports behind the C table of `include/ccl_transport.h`.
 ///

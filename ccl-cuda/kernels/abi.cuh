@@ -39,6 +39,10 @@ constexpr u32 CURSOR_BYTES = 32;
 constexpr u32 MAX_DEPTH = 4;
 constexpr u32 QUEUE_ENDS = 1 << 17;
 constexpr u32 QUEUES_OFFSET = 1 << 20;
+constexpr u32 TALLIES = 8192;
+constexpr u32 TALLIES_OFFSET = 1 << 17;
+constexpr u32 TRACE_RECORDS = 16384;
+constexpr u32 TRACE_OFFSET = 1 << 18;
 constexpr u32 DOORBELL_GROUP = 64;
 constexpr u32 REQUEST_LENGTH_BITS = 21;
 constexpr u32 REQUEST_ADDRESS_BITS = 22;
@@ -98,6 +102,25 @@ struct alignas(8) Sequence {
   u32 handshakes;
 };
 
+struct Tally {
+  u64 launches;
+  u64 nanoseconds;
+};
+
+enum RecordKind : u32 { COLLECTIVES, MESSAGES, PRELUDE, WAIT };
+
+struct TraceRecord {
+  u64 start;
+  u64 end;
+  Signature signature;
+  RecordKind kind;
+  u32 subject;
+};
+
+struct ReadClock {
+  u64* target;
+};
+
 // The local peers follow.
 struct State {
   u32 failed;
@@ -112,7 +135,12 @@ struct State {
   u64 local_peers;
   u64 ended_before;
   u64 run;
+  u64* waits;
+  u32 is_traced;
+  u32 traced;
   Sequence sequence[MAX_BLOCKS];
+  u64 timed_until;
+  u64 waited_until;
   u32 epoch[MAX_BLOCKS * SIMPLE_TEAMS];
   u32 direct_reads;
   u32 direct_writes;
@@ -127,7 +155,8 @@ struct Completion {
   Status* status;
   u64 number;
   u64 previous;
-  u64 last_block;
+  u32 last_block;
+  u32 tally;
 };
 
 enum Op : u8 { SUM, PROD, MAX, MIN, AVG, PREMULSUM };

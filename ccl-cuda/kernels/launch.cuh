@@ -28,6 +28,7 @@ class Reporter {
       if (is_last_block() && !is_followed(completion)) start_fetch(&run(), &completion.status->run);
     }
     await_predecessor();
+    timing::Timer::begin(completion.state);
     if (reports && blockIdx.x == 0) completion.state->ended_before = completion.previous;
   }
 
@@ -42,7 +43,7 @@ class Reporter {
       return;
     }
     if (is_last_block()) {
-      while (gridDim.x > 1 && load_relaxed(blocks_ended) + 1 != u32(completion.last_block)) {}
+      while (gridDim.x > 1 && load_relaxed(blocks_ended) + 1 != completion.last_block) {}
       fence();
       store_relaxed_64(&completion.status->ended, completion.number);
     }
@@ -167,6 +168,7 @@ struct Launch {
     }
     __syncthreads();
     if (threadIdx.x == 0) numbers[blockIdx.x] = sequence;
+    timing::Timer::end(call.completion, COLLECTIVES, call.shape, call.count);
     Reporter::end(call.completion);
   }
 
@@ -197,5 +199,6 @@ ENTRY(ccl_await_peers, AwaitPeers, WARP) {
   Launch launch(p.call);
   launch.send_handshake(&p.offers, p.digest);
   launch.check_handshakes();
+  timing::Timer::end(p.call.completion, PRELUDE, p.call.shape, p.call.count);
   await_fetch();
 }

@@ -208,6 +208,7 @@ INLINE void run_routes(const Arguments& p) {
     else RouteWorker{p.completion.state, route, team, number - route.first_team, own}.run(messages);
   }
   __syncthreads();
+  timing::Timer::end(p.completion, MESSAGES);
   Reporter::end(p.completion);
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "memory.cuh"
+#include "timing.cuh"
 
 INLINE const LocalPeer* local_peers_of(const State* state) { return reinterpret_cast<const LocalPeer*>(state + 1); }
 
@@ -45,14 +46,15 @@ constexpr u32 POLLS_PER_HOST_CHECK = 4096;
 constexpr u32 NOBODY = ~0u;
 
 struct LongWait {
-  u32 since;
+  u64 since;
   u32 exited;
 };
 
 OUTLINED bool should_keep_waiting(State* state, u64 polls, u32 peer, Signature mine, LongWait& wait) {
   if (load_relaxed(&state->failed)) return false;
-  u32 now = u32(nanoseconds() >> 20);
+  u64 now = nanoseconds();
   if (polls == POLLS_PER_CHECK) wait = {now, NOBODY};
+  timing::count_wait(state, peer, wait.since, now);
   if (polls % POLLS_PER_HOST_CHECK) return true;
 
   Status* status = state->status;
@@ -60,7 +62,7 @@ OUTLINED bool should_keep_waiting(State* state, u64 polls, u32 peer, Signature m
   // Registers limit a multiprocessor to about this many threads of these kernels.
   store_relaxed_64(&status->waiting_blocks, (gridDim.x * blockDim.x + MAX_THREADS - 1) / MAX_THREADS);
   u32 limit = load_relaxed(&status->timeout_ticks);
-  Fault fault = limit && now - wait.since > limit ? TIMED_OUT : NO_FAULT;
+  Fault fault = limit && u32((now - wait.since) >> 20) > limit ? TIMED_OUT : NO_FAULT;
   // What a peer wrote before it left may have arrived since the last poll, so look twice.
   if (wait.exited == peer) fault = PEER_EXITED;
   if (load_acquire(reinterpret_cast<u32*>(status + 1) + peer / 32) >> peer % 32 & 1) wait.exited = peer;

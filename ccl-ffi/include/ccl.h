@@ -53,6 +53,17 @@ ncclResult_t cclCommParentRank(ncclComm_t comm, int rank, int* parentRank);
  * final zero. Any thread may call this. */
 ncclResult_t cclCommGetRecentCalls(ncclComm_t comm, char* text, size_t size);
 
+/* ---- Statistics ----
+ * One rank's totals since its communicator was made, with the replays of graphs. Any thread may ask.
+ * On a GPU they are copied from the device, so a launch's time is there once it has ended. */
+
+/* `collective` is a name such as "all_reduce", "AllGather", "send" or "receive". `bytes` sums each
+ * call's longer buffer, and `seconds` includes waits. Each of the three may be NULL. */
+ncclResult_t cclCommGetCallTotals(ncclComm_t comm, const char* collective, unsigned long long* calls,
+                                  unsigned long long* bytes, double* seconds);
+/* Sets seconds[i] to how long calls have waited for rank i. `count` is the number of ranks. */
+ncclResult_t cclCommGetWaitTimes(ncclComm_t comm, double* seconds, int count);
+
 /* ---- Collectives ----
  * Each list has one count for each rank, and is copied. Parts lie back to back in rank order. */
 

@@ -121,7 +121,7 @@ typedef struct ncclConfig_v22700 {
     const char* netName; /* as NCCL_NET */
     int splitShare;
     int trafficClass;     /* as NCCL_IB_TC */
-    const char* commName; /* shown in the log */
+    const char* commName; /* shown in the log, by ccl status and in traces */
     int collnetEnable;
     int CTAPolicy;
     int shrinkShare;

@@ -55,6 +55,7 @@ impl Comm {
 
     pub fn join(&self, backend: Box<dyn Backend>) {
         logger::log_communicator(&*backend, self.options.name.as_deref());
+        self.options.name.iter().for_each(|name| backend.set_name(name));
         self.backend.get_or_init(|| backend);
     }
 

@@ -26,6 +26,13 @@ impl<T> Out<T> {
         if self.0.is_null() { Err(null(name)) } else { Ok(Slot(self.0)) }
     }
 
+    /// For a result that the caller need not ask for.
+    pub fn set_unless_null(self, value: T) {
+        if !self.0.is_null() {
+            Slot(self.0).set(value);
+        }
+    }
+
     /// The elements of an array, which the caller says has `len` of them.
     pub fn slots(self, name: &str, len: usize) -> Result<Vec<Slot<T>>> {
         let first = self.slot(name)?.0;

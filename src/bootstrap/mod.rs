@@ -26,6 +26,6 @@ mod tests;
 
 pub use builder::{Builder, Canceller, Connecting};
 pub use child::Child;
-pub use control::running_communicators;
+pub use control::RunningCommunicator;
 pub(crate) use job::Job;
 pub use root::UniqueId;

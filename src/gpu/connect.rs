@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ccl_core::plan::Planner;
 use ccl_core::transport::{Identity, LinkClass};
-use ccl_core::{Exchange, Result, Topology};
+use ccl_core::{Exchange, Result, Statistics, Topology};
 use ccl_cuda::{Bootstrap, Clique, Config, Device, Executor, Inquiry, Network, Wiring};
 
 use super::monitor::FaultMonitor;
@@ -119,6 +119,7 @@ pub(super) fn connect(job: &Job, device: &Device, holds: bool) -> Result<(Execut
     let (failing, followed) = (Arc::downgrade(status), Arc::downgrade(status));
     job.health().on_failure(move |_| failing.upgrade().iter().for_each(|it| it.on_failure()));
     job.journal().follow(move || followed.upgrade().map_or(0, |it| it.succeeded()));
+    job.meter().publish(Statistics::default());
     job.journal().follow_occupancy(move || residency.occupancy());
     Ok((executor, monitor))
 }

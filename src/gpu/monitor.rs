@@ -1,6 +1,7 @@
 //! The thread that passes on a kernel's fault, and frees a communicator once nothing uses it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use ccl_socket::system_error;
 
 use super::Shared;
 use super::crowding::Crowding;
+use super::statistics::StatisticsReader;
 
 /// A kernel cannot wake a thread, so the thread polls this often.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -77,13 +79,19 @@ fn monitor(shared: Arc<Shared>, inbox: &Receiver<Arc<Shared>>) {
             let _ = shared.report_fault();
         }
     };
-    // Until the drop it makes no CUDA call, since that could block behind a kernel that waits.
-    while let Err(RecvTimeoutError::Timeout) = inbox.recv_timeout(POLL_INTERVAL) {
+    let is_closed = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let mut reader = StatisticsReader::default();
+        // Until the drop it makes no CUDA call, since that could block behind a kernel that waits.
+        while let Err(RecvTimeoutError::Timeout) = inbox.recv_timeout(POLL_INTERVAL) {
+            report();
+            reader.start_if_wanted(scope, &shared, &is_closed);
+        }
+        is_closed.store(true, Ordering::Relaxed);
+        while !shared.executor.is_unused() {
+            thread::sleep(POLL_INTERVAL);
+            report();
+        }
         report();
-    }
-    while !shared.executor.is_unused() {
-        thread::sleep(POLL_INTERVAL);
-        report();
-    }
-    report();
+    });
 }

@@ -27,6 +27,8 @@ const SLOW_YIELD: Duration = Duration::from_micros(1500);
 /// waits, waits sleep instead of yielding for [`NO_YIELD_TIME`].
 const SLOW_WAITS_APART: u32 = 4;
 const NO_YIELD_TIME: Duration = Duration::from_millis(30);
+/// A wait that yields counts in the statistics from this length on.
+const TIMED_WAIT: Duration = Duration::from_micros(20);
 /// How long to sleep when some transport has no descriptor to wait on.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -187,7 +189,11 @@ impl Driver {
                     idle_since = idle_since.filter(|_| !moved);
                 } else {
                     state = self.unlocked(state, std::thread::yield_now);
-                    state.count_yield(now.elapsed(), !std::mem::replace(&mut has_yielded, true));
+                    let away = now.elapsed();
+                    state.count_yield(away, !std::mem::replace(&mut has_yielded, true));
+                    if idle + away >= TIMED_WAIT {
+                        state.core.note_idle(idle + away);
+                    }
                 }
             }
         }

@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use buffer::HostBuffer;
 use ccl_core::plan::Planner;
-use ccl_core::{Call, Element, Error, RawBuffers, Result, executor};
+use ccl_core::{Call, Element, Error, RawBuffers, Result, Statistics, executor};
 use driver::Driver;
 pub use element::HostElement;
 pub use pending::Pending;
@@ -131,6 +131,16 @@ impl Communicator {
     /// estimate.
     pub fn planner(&self) -> &Planner {
         &self.planner
+    }
+
+    /// This rank's calls, bytes, time and waits so far. Any thread may ask, at any time.
+    pub fn statistics(&self) -> Statistics {
+        self.job.meter().statistics()
+    }
+
+    /// Sets the name that `ccl status` and `ccl trace` show. It is cut to 256 bytes.
+    pub fn set_name(&self, name: &str) {
+        self.job.meter().set_name(name);
     }
 
     /// Allocates `len` zeroed elements that the ranks on this host read without a copy, in this

@@ -1,6 +1,7 @@
 //! Thin wrappers of the operating system, which know nothing of settings or jobs.
 
 mod affinity;
+mod clock;
 mod heap;
 mod interfaces;
 mod library;
@@ -11,6 +12,7 @@ mod warning;
 pub(crate) use affinity::allowed_cores;
 #[cfg(feature = "gpu")]
 pub(crate) use affinity::bind_to_cores;
+pub(crate) use clock::monotonic_nanoseconds;
 pub(crate) use heap::{Heap, Storage};
 pub(crate) use interfaces::{LocalAddress, default_interface, interface_names, source_address};
 pub(crate) use library::load_library;

@@ -72,6 +72,14 @@ inline void store_relaxed_64(void* at, emulated::Wide value) { emulated::publish
 inline void store_release(void* at, emulated::Word value) { store_relaxed(at, value); }
 inline void fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline unsigned atomicAdd(unsigned* at, unsigned value) { return __atomic_fetch_add(at, value, __ATOMIC_SEQ_CST); }
+inline emulated::Wide atomicAdd(emulated::Wide* at, emulated::Wide value) { return __atomic_fetch_add(at, value, __ATOMIC_SEQ_CST); }
+
+inline emulated::Wide atomicMax(emulated::Wide* at, emulated::Wide value) {
+  emulated::Wide old = __atomic_load_n(at, __ATOMIC_RELAXED);
+  while (old < value && !__atomic_compare_exchange_n(at, &old, value, false, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED)) {}
+  return old;
+}
+
 inline void fence_device() { fence(); }
 
 inline unsigned increment_wrapping(unsigned* at, unsigned last) {

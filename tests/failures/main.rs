@@ -9,6 +9,7 @@ mod mismatch;
 mod process;
 mod recovery;
 mod set_up;
+mod slow;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -59,7 +60,7 @@ fn side_by_side<T: Send>(items: impl IntoIterator<Item = T>, body: impl Fn(T) + 
 fn sum(comm: &Communicator, count: usize) -> Result<()> {
     let mut data = vec![comm.rank() as u32 + 1; count];
     comm.all_reduce(&mut data, Op::Sum)?;
-    let expected = (1..=comm.size() as u32).sum();
+    let expected: u32 = (1..=comm.size() as u32).sum();
     assert!(data.iter().all(|value| *value == expected));
     Ok(())
 }

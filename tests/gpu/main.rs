@@ -26,4 +26,5 @@ mod ownership;
 mod planning;
 mod plugin;
 mod reproducible;
+mod statistics;
 mod streams;

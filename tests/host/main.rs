@@ -12,6 +12,7 @@ mod pending;
 mod reproducible;
 mod rounding;
 mod split;
+mod statistics;
 mod sweeps;
 mod typed;
 

@@ -6,6 +6,7 @@ use super::Table;
 use super::agreement::Fact;
 use super::deadlock::Probe;
 use super::report::Report;
+use super::survey::Topic;
 use super::wire::wire_enum;
 use crate::types::{Error, Series, Signature};
 
@@ -54,6 +55,7 @@ pub(super) enum Message {
         query: u64,
         path: Vec<usize>,
         span: usize,
+        topic: Topic,
     },
     Answer {
         query: u64,
@@ -73,7 +75,7 @@ wire_enum!(Message {
     7 => Facts { facts },
     8 => Recent { collectives, waiting },
     9 => Probe { probe },
-    10 => Question { query, path, span },
+    10 => Question { query, path, span, topic },
     11 => Answer { query, path, report },
     12 => Disbanded {},
     20 => Withdrawn {},

@@ -18,6 +18,7 @@ mod roster;
 mod sessions;
 mod stalls;
 mod status_query;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -28,6 +29,7 @@ pub use member::{Diagnosis, Limits, Member};
 pub use overlay::Output;
 pub use roster::{Answer, CheckIn, Intent, Roster};
 pub use sessions::{Sessions, Sockets};
+pub use survey::{Detail, Response, Survey, Topic};
 
 /// A few bytes from each rank, in rank order.
 pub type Table = alloc::vec::Vec<alloc::vec::Vec<u8>>;

@@ -7,8 +7,9 @@ use alloc::vec::Vec;
 
 use super::overlay::Absence;
 use super::ranks::name_ranks;
+use super::survey::{Detail, Response, Survey, Topic};
 use super::wire::wire_struct;
-use crate::types::{CallRecord, Series, has_reached};
+use crate::types::{CallRecord, Error, Series, has_reached};
 
 /// The most late ranks whose last calls a message quotes.
 const MAX_QUOTED: usize = 4;
@@ -27,9 +28,10 @@ pub(super) struct Report {
     pub last_finished: Option<CallRecord>,
     /// Its oldest unfinished calls, and the seconds that each has been seen to last.
     pub current: Vec<(CallRecord, u32)>,
+    pub detail: Detail,
 }
 
-wire_struct!(Report { rank, absence, label, collectives, last_finished, current });
+wire_struct!(Report { rank, absence, label, collectives, last_finished, current, detail });
 
 pub(super) type Reports = BTreeMap<usize, Report>;
 
@@ -47,6 +49,32 @@ impl Report {
         match call.series {
             Series::Collectives => !has_reached(self.collectives, sequence),
             _ => !self.current.iter().any(is_in_counterpart),
+        }
+    }
+}
+
+impl Survey {
+    /// The answers of `size` ranks to a question that was asked at the time `start`.
+    pub(super) fn of(
+        size: usize,
+        (topic, start): (Topic, u64),
+        reports: Reports,
+        failure: Option<&Error>,
+    ) -> Self {
+        let text = topic.includes_calls().then(|| describe_all(size, &reports));
+        let response = |mut report: Report| {
+            let activity = topic.includes_calls().then(|| activity(Some(&report)));
+            if let Detail::Clock { asked, .. } = &mut report.detail {
+                *asked = start;
+            }
+            let Report { rank, label, detail, .. } = report;
+            Response { rank, label, activity: activity.unwrap_or_default(), detail }
+        };
+        Self {
+            size,
+            text: text.unwrap_or_default(),
+            failure: failure.map(|error| error.problem().into()),
+            responses: reports.into_values().map(response).collect(),
         }
     }
 }
@@ -89,7 +117,7 @@ fn activity(report: Option<&Report>) -> String {
 }
 
 /// What each rank is doing, and who is holding up whom.
-pub(super) fn describe_all(size: usize, reports: &Reports) -> String {
+fn describe_all(size: usize, reports: &Reports) -> String {
     let mut lines = Vec::new();
     let activities: Vec<_> = (0..size).map(|rank| (rank, activity(reports.get(&rank)))).collect();
     for run in activities.chunk_by(|a, b| size > MAX_LISTED && a.1 == b.1) {

@@ -99,6 +99,7 @@ impl Stalls {
             collectives: self.journal.sequence(Series::Collectives),
             last_finished: recent.iter().rfind(|call| call.is_finished).copied(),
             current: current.map(with_age).collect(),
+            ..Report::default()
         }
     }
 

@@ -11,6 +11,7 @@ use core::time::Duration;
 use super::message::Message;
 use super::overlay::Overlay;
 use super::report::{Report, Reports};
+use super::survey::Topic;
 
 /// How long a rank has to answer before its children are asked directly.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
@@ -26,6 +27,7 @@ struct Question {
     path: Vec<usize>,
     rank: usize,
     span: usize,
+    topic: Topic,
 }
 
 #[derive(Debug)]
@@ -50,22 +52,28 @@ impl<P> StatusQueries<P> {
     }
 
     /// Asks `peer`, or else every rank. `mine` is this rank's own report.
-    pub fn start(&mut self, purpose: P, peer: Option<usize>, mine: Report, overlay: &mut Overlay) {
+    pub fn start(
+        &mut self,
+        (purpose, topic): (P, Topic),
+        peer: Option<usize>,
+        mine: Report,
+        overlay: &mut Overlay,
+    ) {
         self.started += 1;
         let (query, path, rank) = (self.started, vec![overlay.rank], overlay.rank);
         let span = if peer.is_some() { 2 } else { overlay.size };
         let (reports, deadline) = ([(rank, mine)].into(), overlay.now + QUERY_TIMEOUT);
         self.open.insert(query, Open { purpose, span, reports, deadline });
         match peer {
-            Some(rank) => self.ask(Question { query, path, rank, span: 1 }, overlay),
-            None => self.ask_children(&Question { query, path, rank, span }, overlay),
+            Some(rank) => self.ask(Question { query, path, rank, span: 1, topic }, overlay),
+            None => self.ask_children(&Question { query, path, rank, span, topic }, overlay),
         }
     }
 
     /// Returns `None` for a question that no correct peer asks.
     pub fn question(
         &mut self,
-        (query, mut path, span): (u64, Vec<usize>, usize),
+        (query, mut path, span, topic): (u64, Vec<usize>, usize, Topic),
         mine: Report,
         overlay: &mut Overlay,
     ) -> Option<()> {
@@ -74,7 +82,7 @@ impl<P> StatusQueries<P> {
         }
         path.push(overlay.rank);
         self.answer(query, path.clone(), mine, overlay)?;
-        self.ask_children(&Question { query, path, rank: overlay.rank, span }, overlay);
+        self.ask_children(&Question { query, path, rank: overlay.rank, span, topic }, overlay);
         Some(())
     }
 
@@ -119,8 +127,8 @@ impl<P> StatusQueries<P> {
     }
 
     fn ask(&mut self, question: Question, overlay: &mut Overlay) {
-        let Question { query, ref path, rank, span } = question;
-        overlay.send(rank, &Message::Question { query, path: path.clone(), span });
+        let Question { query, ref path, rank, span, topic } = question;
+        overlay.send(rank, &Message::Question { query, path: path.clone(), span, topic });
         self.unanswered.push((question, overlay.now + ANSWER_TIMEOUT));
     }
 
@@ -133,10 +141,10 @@ impl<P> StatusQueries<P> {
     }
 
     fn ask_children(&mut self, question: &Question, overlay: &mut Overlay) {
-        let Question { query, ref path, rank, span } = *question;
+        let Question { query, ref path, rank, span, topic } = *question;
         for distance in (0..usize::BITS).map(|k| 1 << k).take_while(|distance| *distance < span) {
             let (rank, span) = (overlay.above(rank, distance), distance.min(span - distance));
-            self.ask(Question { query, path: path.clone(), rank, span }, overlay);
+            self.ask(Question { query, path: path.clone(), rank, span, topic }, overlay);
         }
     }
 }

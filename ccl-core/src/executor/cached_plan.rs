@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 
 use super::fast_path;
 use super::program::{Instruction, Program};
+use super::timing::Sampler;
 use crate::planning::schedule::Layout;
 use crate::reduce::Reducer;
 use crate::transport::fast_path::FastPath;
@@ -49,6 +50,7 @@ pub(super) struct CachedPlan {
     /// Each instruction's chunk in round 0, the only round of a small call.
     pub first_chunks: Vec<Chunk>,
     pub fast_path: Option<FastPath>,
+    pub sampler: Sampler,
 }
 
 impl CachedPlan {
@@ -75,6 +77,9 @@ impl CachedPlan {
             chunk_bytes,
             first_chunks: Vec::new(),
             fast_path: None,
+            sampler: Sampler::new(
+                buffer_spec.bytes(Side::Input).max(buffer_spec.bytes(Side::Output)),
+            ),
         };
         let instructions = plan.program.instructions.iter();
         plan.first_chunks = instructions.map(|it| plan.chunk(it, 0)).collect();

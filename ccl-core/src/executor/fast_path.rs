@@ -31,7 +31,8 @@ pub(super) fn compile(plan: &CachedPlan) -> Option<FastPath> {
         add_actions(&mut actions, plan, instruction, chunk.first)?;
     }
     actions.extend(program.outgoing.iter().copied().map(Action::Flush));
-    Some(FastPath { actions, link, reducer: plan.reducer, buffer_spec: plan.buffer_spec })
+    let CachedPlan { reducer, buffer_spec, .. } = *plan;
+    Some(FastPath { actions, link, reducer, buffer_spec, awaited: link.peer.into() })
 }
 
 fn add_actions(

@@ -7,16 +7,19 @@ mod plan_cache;
 mod program;
 mod step;
 mod task;
+mod timing;
 
 use alloc::collections::VecDeque;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::time::Duration;
 
 pub use group::{MAX_GROUP_CALLS, check_group};
 
 use self::plan_cache::PlanCache;
 use self::step::Workspace;
 use self::task::Task;
+use self::timing::Wait;
 use crate::planning::plan::Planner;
 use crate::reduce::prefetch;
 use crate::transport::fast_path::FastPathCursor;
@@ -55,6 +58,7 @@ pub struct Communicator {
     router: Router,
     plan_cache: PlanCache,
     workspace: Workspace,
+    wait: Wait,
     queues: Vec<Queue>,
     busy_queues: Vec<usize>,
     /// Oldest first.
@@ -80,6 +84,7 @@ impl Communicator {
             router,
             plan_cache: PlanCache::new(rank, planner),
             workspace: Workspace::default(),
+            wait: Wait::NONE,
             queues: Vec::new(),
             busy_queues: Vec::new(),
             unfinished: VecDeque::new(),
@@ -214,18 +219,24 @@ impl Communicator {
         let mut cursor = FastPathCursor { path, buffers, scratch, signature, actions_done: 0 };
         // SAFETY: the caller vouches for the buffers, and nothing is ahead of this call.
         let mut resume = |polls| unsafe { self.router.run_fast_path(&mut cursor, polls) };
+        let meter = self.journal.meter();
+        let started = plan.start_timing(meter);
         let mut outcome = resume(0);
         // Bookkeeping comes after the first messages, so that it hides behind their latency.
         let record = self.journal.post(call, signature);
+        plan.count(meter, started);
         if polls > 0 && matches!(outcome, Ok(false)) {
             outcome = resume(polls);
         }
         if outcome.map_err(|error| error.in_call(signature))? {
             self.journal.finish(record);
+            if started != 0 {
+                plan.end_timing(meter, started, signature);
+            }
             return Ok(true);
         }
         let mut task = Task::new(plan.clone(), buffers, self.submissions, signature);
-        (task.record, task.actions_done) = (record, cursor.actions_done);
+        (task.record, task.actions_done, task.started) = (record, cursor.actions_done, started);
         queue.tasks.push_back(task);
         self.busy_queues.push(plan.queue);
         Ok(false)
@@ -244,6 +255,10 @@ impl Communicator {
         let mut task = Task::new(plan.clone(), buffers, self.submissions, signature);
         let tasks = &mut self.queues[index].tasks;
         let is_first = tasks.is_empty();
+        let meter = self.journal.meter();
+        if is_first {
+            task.start_timing(meter);
+        }
         let outcome = match is_first {
             // SAFETY: the caller vouches for the buffers, and nothing is ahead of this call.
             true => unsafe { task.advance(&mut self.router, &mut self.workspace, &mut false) },
@@ -252,6 +267,7 @@ impl Communicator {
         task.record = self.journal.post(call, task.signature());
         if outcome.map_err(|error| error.in_call(task.signature()))? {
             self.journal.finish(task.record);
+            task.end_timing(meter);
             return Ok(true);
         }
         if is_first {
@@ -275,6 +291,8 @@ impl Communicator {
     fn advance(&mut self) -> Result<bool> {
         let mut moved = false;
         let mut busy = 0;
+        let meter = self.journal.meter();
+        self.workspace.awaited = None;
         while let Some(&index) = self.busy_queues.get(busy) {
             let tasks = &mut self.queues[index].tasks;
             while let Some(task) = tasks.front_mut() {
@@ -297,7 +315,12 @@ impl Communicator {
                     }
                 }
                 self.journal.finish(task.record);
+                self.wait.end(meter);
+                task.end_timing(meter);
                 tasks.pop_front();
+                if let Some(next) = tasks.front_mut() {
+                    next.start_timing(meter);
+                }
             }
             if tasks.is_empty() {
                 self.busy_queues.swap_remove(busy);
@@ -305,8 +328,32 @@ impl Communicator {
                 busy += 1;
             }
         }
+        match self.workspace.awaited.filter(|_| !moved) {
+            Some(peer) if self.wait.is_due(peer) => self.begin_wait(peer, 0),
+            Some(_) => {}
+            None => self.wait.end(meter),
+        }
         self.router.progress()?;
         Ok(moved)
+    }
+
+    /// Says that polls have found nothing to do for `idle`. The executor counts polls to tell when
+    /// a wait is worth timing, which misses a caller that pauses between them.
+    #[doc(hidden)]
+    pub fn note_idle(&mut self, idle: Duration) {
+        if let Some(peer) = self.workspace.awaited.filter(|_| !self.wait.is_timed()) {
+            self.begin_wait(peer, idle.as_nanos() as u64);
+        }
+    }
+
+    /// Calls that were not picked for timing are timed from here on.
+    #[cold]
+    fn begin_wait(&mut self, peer: u32, ago: u64) {
+        let start = self.wait.begin(self.journal.meter(), peer, ago);
+        for index in &self.busy_queues {
+            let running = self.queues[*index].tasks.front_mut();
+            running.filter(|task| task.started == 0).into_iter().for_each(|it| it.started = start);
+        }
     }
 
     /// Whether every call of `submission` has succeeded.
@@ -336,6 +383,7 @@ impl Communicator {
     /// Prepares to sleep; see [`Router::arm`]. Poll once more, and sleep only if that did nothing.
     pub fn arm(&mut self, descriptors: &mut Vec<i32>) -> Result<bool> {
         self.check()?;
+        self.wait.expect_pause();
         self.router.arm(descriptors).map_err(|error| self.stop(error))
     }
 
@@ -363,6 +411,8 @@ impl Communicator {
     pub fn stop(&mut self, error: Error) -> Error {
         if self.failure.is_none() {
             self.router.cancel();
+            self.wait.end(self.journal.meter());
+            self.workspace.awaited = None;
             self.failure = Some(error.clone());
         }
         error

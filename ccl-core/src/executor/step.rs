@@ -24,6 +24,8 @@ pub(super) struct Workspace {
     results: Vec<*mut u8>,
     /// The results that the step has to write.
     writes: Vec<*mut u8>,
+    /// The peer of the first link that this poll has found not ready.
+    pub awaited: Option<u32>,
 }
 
 impl Workspace {
@@ -134,6 +136,7 @@ impl Frame {
                 // SAFETY: the target is this step's own destination, the same on every retry.
                 let Some(arrival) = (unsafe { router.transport(link).receive(link.id, target)? })
                 else {
+                    workspace.awaited.get_or_insert(link.peer);
                     return Ok(false);
                 };
                 if arrival.signature != signature || arrival.len != chunk.len {
@@ -157,7 +160,7 @@ impl Frame {
         router: &mut Router,
         workspace: &mut Workspace,
     ) -> Result<bool> {
-        let Workspace { terms, results, writes, .. } = workspace;
+        let Workspace { terms, results, writes, awaited, .. } = workspace;
         results.clear();
         writes.clear();
         let is_copy = self.is_plain_copy(instruction, &terms[0]);
@@ -167,6 +170,7 @@ impl Frame {
             let (result, needs_no_write) = if let Location::Link(link) = location {
                 let transport = router.transport(link);
                 let Some(slot) = transport.reserve(link.id, chunk.len)? else {
+                    awaited.get_or_insert(link.peer);
                     return Ok(false);
                 };
                 let zero_copy = in_buffers.filter(|&(data, is_stable)| {

@@ -8,9 +8,10 @@ use smallvec::SmallVec;
 use super::cached_plan::{CachedPlan, Chunk};
 use super::program::Part;
 use super::step::{Frame, Workspace};
+use super::timing::Started;
 use crate::transport::fast_path::FastPathCursor;
 use crate::transport::router::Router;
-use crate::types::{RawBuffers, Result, Signature};
+use crate::types::{Meter, RawBuffers, Result, Signature};
 
 #[derive(Clone, Copy)]
 struct Cursor {
@@ -25,6 +26,7 @@ pub(super) struct Task {
     pub record: u64,
     /// Its progress on the fast path, if it has one.
     pub actions_done: usize,
+    pub started: Started,
     frame: Frame,
     cursors: SmallVec<[Cursor; 2]>,
     /// How many of the program's outgoing links are flushed.
@@ -53,7 +55,20 @@ impl Task {
             streaming: plan.has_long_output() && !overwrites_input,
             plan,
         };
-        Self { group, record: 0, actions_done: 0, frame, cursors, flushed: 0 }
+        Self { group, record: 0, actions_done: 0, started: 0, frame, cursors, flushed: 0 }
+    }
+
+    #[inline]
+    pub fn start_timing(&mut self, meter: &Meter) {
+        self.started = self.frame.plan.start_timing(meter);
+        self.frame.plan.count(meter, self.started);
+    }
+
+    #[inline]
+    pub fn end_timing(&self, meter: &Meter) {
+        if self.started != 0 {
+            self.frame.plan.end_timing(meter, self.started, self.signature());
+        }
     }
 
     #[inline]
@@ -85,6 +100,9 @@ impl Task {
             let is_complete = unsafe { router.run_fast_path(&mut cursor, 0)? };
             self.actions_done = cursor.actions_done;
             *moved |= is_complete || self.actions_done > actions_done;
+            if !is_complete {
+                workspace.awaited.get_or_insert(path.awaited.get());
+            }
             return Ok(is_complete);
         }
         let program = &*plan.program;
@@ -120,6 +138,7 @@ impl Task {
         }
         for link in &program.outgoing[self.flushed..] {
             if !router.transport(*link).flush(link.id)? {
+                workspace.awaited.get_or_insert(link.peer);
                 return Ok(false);
             }
             self.flushed += 1;

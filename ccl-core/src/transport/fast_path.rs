@@ -4,6 +4,7 @@
 //! time. The loop is in this layer so that each transport gets a copy with its methods inlined.
 
 use alloc::vec::Vec;
+use core::cell::Cell;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
@@ -50,6 +51,8 @@ pub(crate) struct FastPath {
     pub reducer: Reducer,
     /// Tells whether a call overwrites its input, which then cannot be sent zero-copy.
     pub buffer_spec: BufferSpec,
+    /// The peer whose link was last found not ready.
+    pub awaited: Cell<u32>,
 }
 
 /// Progress of one small call through its precompiled actions.
@@ -111,9 +114,15 @@ impl FastPathCursor<'_> {
                 Action::Reduce { ref sources, to, len, result } => {
                     self.reduce(sources, to, len, result, transport)
                 }
-                Action::Flush(link) => transport.flush(link.id),
+                Action::Flush(link) => Ok(transport.flush(link.id)? || self.wait_for(link, false)),
             }
         }
+    }
+
+    #[inline(always)]
+    fn wait_for<T>(&self, link: Link, not_ready: T) -> T {
+        self.path.awaited.set(link.peer);
+        not_ready
     }
 
     #[inline(always)]
@@ -135,7 +144,9 @@ impl FastPathCursor<'_> {
         result: Form,
         transport: &mut (impl Transport + ?Sized),
     ) -> Result<bool> {
-        let Some(slot) = transport.reserve(link.id, len)? else { return Ok(false) };
+        let Some(slot) = transport.reserve(link.id, len)? else {
+            return Ok(self.wait_for(link, false));
+        };
         let mut data = self.at(from);
         let is_zero_copy = len >= MIN_ZERO_COPY
             && match transport.borrows(link.id, data, len) {
@@ -225,7 +236,8 @@ impl FastPathCursor<'_> {
             Some(arrival) if arrival.signature != self.signature || arrival.len != len => {
                 Err(mismatch(link, &arrival, self.signature))
             }
-            arrival => Ok(arrival.map(|arrival| arrival.data)),
+            Some(arrival) => Ok(Some(arrival.data)),
+            None => Ok(self.wait_for(link, None)),
         }
     }
 }

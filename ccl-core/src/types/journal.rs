@@ -8,7 +8,7 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 
 use spin::Once;
 
-use crate::types::{Call, Occupancy, Side, Signature};
+use crate::types::{Call, Meter, Occupancy, Side, Signature};
 
 /// Few enough to stay in the first-level cache.
 const HOST_SLOTS: usize = 64;
@@ -132,6 +132,7 @@ pub struct Journal {
     has_several_callers: AtomicBool,
     progress: Once<Progress>,
     occupancy: Once<Box<dyn Fn() -> Occupancy + Send + Sync>>,
+    meter: Meter,
 }
 
 impl Journal {
@@ -145,7 +146,15 @@ impl Journal {
             has_several_callers: AtomicBool::new(false),
             progress: Once::new(),
             occupancy: Once::new(),
+            meter: Meter::default(),
         }
+    }
+
+    /// The totals of the calls.
+    #[doc(hidden)]
+    #[inline]
+    pub fn meter(&self) -> &Meter {
+        &self.meter
     }
 
     /// Names the thread that blocks in the calls that follow, or 0 if none does.

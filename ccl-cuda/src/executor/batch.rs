@@ -187,9 +187,18 @@ impl<R: Recorder> Batch<'_, R> {
     }
 
     #[inline]
-    fn completion<'a>(&self, calls: impl Iterator<Item = &'a Call>, grid: Grid) -> abi::Completion {
+    fn completion<'a>(
+        &self,
+        calls: impl Iterator<Item = &'a Call> + Clone,
+        grid: Grid,
+    ) -> abi::Completion {
+        let tally = match self.id {
+            Some(_) => self.executor.tallies.count(calls.clone()),
+            None => self.executor.tallies.assign(calls.clone()),
+        };
         let number = self.id.map_or(0, |id| self.recorder.record(calls, id));
-        self.order.completion(self.executor.workspace.state(), number, grid.blocks)
+        let state = self.executor.workspace.state();
+        abi::Completion { tally, ..self.order.completion(state, number, grid.blocks) }
     }
 
     #[inline]

@@ -4,6 +4,7 @@ mod batch;
 mod bootstrap;
 mod fallback;
 mod peers;
+mod readout;
 mod setup;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -16,15 +17,16 @@ use ccl_core::plan::Planner;
 use ccl_core::plan::gpu::ll_schedule;
 use ccl_core::transport::LinkClass;
 use ccl_core::{Call, Error, Op, RawBuffers, Result, Side};
+pub use readout::Readout;
 use smallvec::SmallVec;
 
-use crate::driver::{Device, RawStream, Stream, pointer};
+use crate::driver::{Device, HostMemory, RawStream, Stream, pointer};
 use crate::kernel::{DirectAccess, Kernels, Residency, Status, Workspace};
 
 use crate::launch::group::GroupBuilder;
 use crate::launch::interpreted::ProgramCache;
 use crate::launch::messages::{self, MessageBuilder};
-use crate::launch::{Capture, Links, Order};
+use crate::launch::{Capture, Links, Order, Tallies};
 use crate::net::NetworkQueues;
 use crate::p2p::{IpcMapper, PeerWrites, Registration, Sharing};
 
@@ -50,6 +52,9 @@ pub struct Executor {
     mapper: Option<IpcMapper>,
     launcher: Mutex<Launcher>,
     workspace: Workspace,
+    tallies: Tallies,
+    /// For [`Readout`].
+    window: Mutex<HostMemory>,
     status: Arc<Status>,
     residency: Residency,
     kernels: Arc<Kernels>,

@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex};
 use ccl_core::transport::{LinkClass, LinkCost};
 use ccl_core::{Exchange, Result, Topology};
 
-use crate::driver::{Device, Stream, VisibleGpu};
+use crate::driver::{Device, HostMemory, Stream, VisibleGpu};
 use crate::executor::peers::{PeerInfo, PeerTable, flag};
-use crate::executor::{Bootstrap, Config, Executor, Inquiry, Launcher, Wiring, fallback};
+use crate::executor::{Bootstrap, Config, Executor, Inquiry, Launcher, Wiring, fallback, readout};
 use crate::kernel::{Kernels, Residency, Share, Status, Workspace};
 use crate::launch::interpreted::ProgramCache;
-use crate::launch::{Links, Order};
+use crate::launch::{Links, Order, Tallies};
 use crate::net::NetworkQueues;
 use crate::p2p::{Hardware, IpcMapper, Listener, Paths, Sharing, SymmetricSetup};
 
@@ -80,7 +80,8 @@ impl Executor {
         let links = Links { symmetric, layout, domain, local_rank, network };
         let planner = bootstrap.planner(topology, &wiring, &|a, b| paths.link(a, b), blocks);
         let (state, peer_addresses) = links.initial_state(&status);
-        let workspace = Workspace::new(device, &stream, state, &peer_addresses)?;
+        let workspace = Workspace::new(device, &stream, state, ranks, &peer_addresses)?;
+        let window = Mutex::new(HostMemory::zeroed(device, readout::WINDOW_BYTES)?);
 
         let start_mapper = || {
             let shares_context =
@@ -112,6 +113,8 @@ impl Executor {
             mapper,
             launcher: Mutex::new(Launcher { links, programs: ProgramCache::new(rank), order }),
             workspace,
+            tallies: Tallies::new(rank, ranks),
+            window,
             status,
             residency,
             kernels,

@@ -9,7 +9,9 @@ mod links;
 pub mod ll_schedule;
 pub mod messages;
 mod order;
+mod tallies;
 
 pub use chain::Capture;
 pub use links::Links;
 pub use order::Order;
+pub use tallies::Tallies;

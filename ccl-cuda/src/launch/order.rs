@@ -132,15 +132,15 @@ impl Order {
     /// How launch `number`, of `blocks` blocks, reports its end. In a graph, the number is 0.
     #[inline]
     pub fn completion(&self, state: u64, number: u64, blocks: u32) -> abi::Completion {
-        let (status, last_block) = (self.status.address(), self.blocks.wrapping_add(blocks).into());
-        abi::Completion { state, status, number, previous: self.last_number, last_block }
+        let (status, last_block) = (self.status.address(), self.blocks.wrapping_add(blocks));
+        abi::Completion { state, status, number, previous: self.last_number, last_block, tally: 0 }
     }
 
     /// Counts a launch that has been made.
     #[inline]
     pub fn count(&mut self, completion: &abi::Completion) {
         if completion.number != 0 {
-            (self.last_number, self.blocks) = (completion.number, completion.last_block as u32);
+            (self.last_number, self.blocks) = (completion.number, completion.last_block);
             self.status
                 .set_run(*self.run_start.get_or_insert(completion.number), completion.number);
         }

@@ -10,6 +10,7 @@ mod library;
 mod lifecycle;
 mod memory;
 mod operators;
+mod statistics;
 mod unsupported;
 
 use std::ffi::c_int;

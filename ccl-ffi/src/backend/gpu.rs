@@ -55,6 +55,10 @@ impl Device {
 impl Backend for GpuCommunicator {
     super::forward_shared_methods!();
 
+    fn statistics(&self) -> ccl::Result<ccl::Statistics> {
+        self.statistics()
+    }
+
     fn ordinal(&self) -> Option<c_int> {
         Some(self.device().ordinal() as c_int)
     }

@@ -11,6 +11,10 @@ use crate::status::{Code, Failure, Result};
 impl Backend for Communicator {
     super::forward_shared_methods!();
 
+    fn statistics(&self) -> ccl::Result<ccl::Statistics> {
+        Ok(self.statistics())
+    }
+
     fn ordinal(&self) -> Option<c_int> {
         None
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 pub use calls::{Batch, Calls, Factor, Stream};
 use ccl::raw::Call;
-use ccl::{Builder, CallRecord, Result, Settings, UniqueId};
+use ccl::{Builder, CallRecord, Result, Settings, Statistics, UniqueId};
 
 use crate::status;
 
@@ -28,6 +28,8 @@ pub trait Backend: Send + Sync {
     fn check(&self) -> Result<()>;
     fn recent_calls(&self) -> Vec<CallRecord>;
     fn parent_ranks(&self) -> &[usize];
+    fn statistics(&self) -> Result<Statistics>;
+    fn set_name(&self, name: &str);
 
     /// Does the checks and set-up for `calls`: everything that could fail, or wait for a rank that
     /// this thread drives too.
@@ -98,6 +100,10 @@ macro_rules! forward_shared_methods {
 
         fn parent_ranks(&self) -> &[usize] {
             self.parent_ranks()
+        }
+
+        fn set_name(&self, name: &str) {
+            self.set_name(name);
         }
 
         fn revoke(&self) {

@@ -6,6 +6,7 @@
 mod dialer;
 mod state;
 mod status;
+mod status_client;
 
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -18,7 +19,8 @@ use ccl_socket::tcp::Key;
 use nix::sys::epoll::Epoll;
 
 pub use self::state::{Reply, State};
-pub use self::status::{StatusListener, running_communicators};
+pub use self::status::StatusListener;
+pub use self::status_client::RunningCommunicator;
 use crate::Settings;
 use crate::bootstrap::net::{Addresses, BootstrapListener};
 use crate::bootstrap::runtime::control_thread::{self, Task};

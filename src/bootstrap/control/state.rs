@@ -110,8 +110,8 @@ impl State {
         self.handle_outputs();
         let next_dial = self.sessions.tick(&self.member, &mut self.dialer.with(&mut self.pool));
         let tick = instant(next_dial.map_or(tick, |time| time.min(tick)));
-        if let Some((listener, text)) = self.status.as_mut().zip(self.member.take_status()) {
-            listener.answer(&text);
+        if let Some(listener) = &mut self.status {
+            listener.answer(&mut self.member);
         }
         self.next_poll = self.pool.deadline().map_or(tick, |deadline| deadline.min(tick));
     }
@@ -128,8 +128,8 @@ impl State {
             Event::OutOfFiles(error) if self.setting_up => return self.member.fail(error),
             Event::OutOfFiles(_) => return,
             Event::StatusRequest => {
-                if self.status.as_mut().is_some_and(StatusListener::admit) {
-                    self.member.start_status();
+                if let Some(listener) = &mut self.status {
+                    listener.admit(&self.pool, &mut self.member);
                 }
                 return;
             }

@@ -1,52 +1,96 @@
 //! Lets a job's own user see what its ranks are doing.
 //!
 //! Each rank listens on an abstract Unix socket, which leaves nothing behind. Anyone can connect
-//! to such a socket or take its name, so both ends ask the kernel who the other is.
+//! to such a socket or take its name, so both ends ask the kernel who the other is. The rank greets,
+//! the client sends a [`Topic`] and closes its side, and the rank sends a [`Survey`] and closes too.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read};
+use std::io::{ErrorKind, Read};
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::time::Duration;
-use std::{fs, process};
+use std::process;
+use std::time::{Duration, Instant};
 
-use ccl_core::Result;
-use ccl_socket::{CloseOnFork, system_error};
+use ccl_core::control::{Member, PROTOCOL_VERSION, Survey, Topic};
+use ccl_socket::CloseOnFork;
+use nix::errno::Errno;
 use nix::sys::socket::sockopt::PeerCredentials;
-use nix::sys::socket::{
-    AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr, connect, getsockopt, send, socket,
-};
+use nix::sys::socket::{MsgFlags, getsockopt, send};
 use nix::unistd::geteuid;
 
 use crate::bootstrap::net::ConnectionPool;
 
 const MAX_CLIENTS: usize = 16;
-/// A rank that runs answers within a second.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
-const LONGEST_ANSWER: u64 = 1 << 20;
+const LONGEST_QUESTION: usize = 64;
+/// How long a client may keep its place without sending or reading anything.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
 
-fn prefix() -> String {
+pub(super) fn prefix() -> String {
     format!("ccl-status/{}/", geteuid())
 }
 
-fn is_own_user(stream: &UnixStream) -> bool {
+pub(super) fn greeting() -> String {
+    format!("ccl status, protocol {PROTOCOL_VERSION}\n")
+}
+
+pub(super) fn is_own_user(stream: &UnixStream) -> bool {
     getsockopt(stream, PeerCredentials).is_ok_and(|peer| peer.uid() == geteuid().as_raw())
+}
+
+enum Phase {
+    Asking(Vec<u8>),
+    Waiting,
+    /// The answer, and how much of it has been sent.
+    Reading(Vec<u8>, usize),
+}
+
+struct Client {
+    stream: CloseOnFork<UnixStream>,
+    phase: Phase,
+    last_active: Instant,
+}
+
+impl Client {
+    fn send(&self, bytes: &[u8]) -> nix::Result<usize> {
+        send(self.stream.as_raw_fd(), bytes, MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL)
+    }
+
+    /// Reads or writes until it would block. Returns whether to keep the client.
+    fn serve(&mut self, ask: impl FnOnce(Topic)) -> bool {
+        if let Phase::Asking(question) = &mut self.phase {
+            let room = (LONGEST_QUESTION - question.len()) as u64;
+            match (&*self.stream).take(room).read_to_end(question) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Ok(_) if Topic::decode(question).map(ask).is_some() => self.phase = Phase::Waiting,
+                _ => return false,
+            }
+        }
+        while let Phase::Reading(answer, sent) = &self.phase {
+            match self.send(&answer[*sent..]) {
+                Ok(more) if sent + more < answer.len() => {
+                    if let Phase::Reading(_, sent) = &mut self.phase {
+                        *sent += more;
+                    }
+                    self.last_active = Instant::now();
+                }
+                Err(Errno::EAGAIN) => break,
+                _ => return false,
+            }
+        }
+        matches!(self.phase, Phase::Waiting) || self.last_active.elapsed() < CLIENT_TIMEOUT
+    }
 }
 
 pub struct StatusListener {
     listener: CloseOnFork<UnixListener>,
-    heading: String,
-    clients: Vec<CloseOnFork<UnixStream>>,
+    admitted: u64,
+    clients: BTreeMap<u64, Client>,
 }
 
 impl StatusListener {
     /// Returns `None` where the system refuses, since a job can run without it.
-    pub fn open(
-        communicator: u32,
-        (rank, size): (usize, usize),
-        pool: &ConnectionPool,
-    ) -> Option<Self> {
+    pub fn open(communicator: u32, rank: usize, pool: &ConnectionPool) -> Option<Self> {
         let name = format!("{}{communicator:08x}/{rank}/{}", prefix(), process::id());
         let address = SocketAddr::from_abstract_name(name).ok()?;
         let listener = CloseOnFork::new(UnixListener::bind_addr(&address).ok()?);
@@ -54,77 +98,36 @@ impl StatusListener {
             .set_nonblocking(true)
             .and_then(|()| pool.watch_status_listener(&*listener))
             .ok()?;
-        let plural = if size == 1 { "" } else { "s" };
-        let heading = format!("communicator {communicator:08x}, {size} rank{plural}\n");
-        Some(Self { listener, heading, clients: Vec::new() })
+        Some(Self { listener, admitted: 0, clients: BTreeMap::new() })
     }
 
-    /// Accepts clients, and returns whether an answer must now be prepared.
-    pub fn admit(&mut self) -> bool {
-        let was_empty = self.clients.is_empty();
+    /// Accepts clients, and passes their questions on to `member`.
+    pub fn admit(&mut self, pool: &ConnectionPool, member: &mut Member) {
         while let Ok((stream, _)) = self.listener.accept() {
-            if is_own_user(&stream) && self.clients.len() < MAX_CLIENTS {
-                self.clients.push(CloseOnFork::new(stream));
+            let is_welcome = is_own_user(&stream) && self.clients.len() < MAX_CLIENTS;
+            let watch = || pool.watch_status_listener(&stream);
+            if is_welcome && stream.set_nonblocking(true).and_then(|()| watch()).is_ok() {
+                let (stream, phase) = (CloseOnFork::new(stream), Phase::Asking(Vec::new()));
+                let client = Client { stream, phase, last_active: Instant::now() };
+                _ = client.send(greeting().as_bytes());
+                self.admitted += 1;
+                self.clients.insert(self.admitted, client);
             }
         }
-        was_empty && !self.clients.is_empty()
+        self.clients.retain(|id, client| client.serve(|topic| member.start_survey(*id, topic)));
     }
 
-    /// The text is short enough for a socket's buffer.
-    pub fn answer(&mut self, text: &str) {
-        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        for client in self.clients.drain(..) {
-            _ = send(client.as_raw_fd(), [&self.heading, text].concat().as_bytes(), flags);
-        }
-    }
-}
-
-/// Describes each communicator of this user that has a rank on this host, or in process `process`.
-/// This serves `ccl status`; the text is for people, and may change.
-#[doc(hidden)]
-pub fn running_communicators(process: Option<u32>) -> Result<Vec<String>> {
-    const SOCKETS: &str = "/proc/net/unix";
-    // The kernel may pass over an entry while other sockets come and go.
-    let readings: io::Result<Vec<_>> = (0..3).map(|_| fs::read(SOCKETS)).collect();
-    let sockets = readings.map_err(|e| system_error(format_args!("read {SOCKETS}"), e))?.concat();
-    let (sockets, prefix) = (String::from_utf8_lossy(&sockets), prefix());
-    let mut communicators = BTreeMap::<&str, BTreeMap<usize, (&str, u32)>>::new();
-    for name in sockets.lines().filter_map(|line| Some(line.rsplit_once(" @")?.1)) {
-        let parts: Vec<_> = name.strip_prefix(&prefix).unwrap_or_default().split('/').collect();
-        if let [communicator, rank, id] = parts[..]
-            && let (Ok(rank), Ok(id)) = (rank.parse(), id.parse())
-        {
-            communicators.entry(communicator).or_default().insert(rank, (name, id));
-        }
-    }
-    communicators
-        .retain(|_, ranks| ranks.values().any(|(_, id)| process.is_none_or(|it| it == *id)));
-    let describe = |(communicator, ranks): (&str, BTreeMap<usize, (&str, u32)>)| {
-        let mut silence = None;
-        for (name, id) in ranks.into_values().take(4) {
-            match query(name) {
-                Ok(text) if !text.is_empty() => return Some(text),
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => silence = Some(id),
-                _ => {}
+    /// Starts to send the answers that `member` has, and drops the clients that have gone quiet.
+    pub fn answer(&mut self, member: &mut Member) {
+        while let Some((id, survey)) = member.take_survey() {
+            if let Some(client) = self.clients.get_mut(&id) {
+                client.phase = Phase::Reading(Survey::encode(&survey), 0);
+                client.last_active = Instant::now();
             }
         }
-        silence.map(|id| format!("communicator {communicator}\n  pid {id} does not answer\n"))
-    };
-    Ok(communicators.into_iter().filter_map(describe).collect())
-}
-
-fn query(name: &str) -> io::Result<String> {
-    // A frozen rank's accept backlog may be full.
-    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-    let stream = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
-    connect(stream.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes())?)?;
-    if !is_own_user(&stream) {
-        return Err(io::ErrorKind::PermissionDenied.into());
+        self.clients.retain(|_, client| match client.phase {
+            Phase::Asking(_) => client.last_active.elapsed() < CLIENT_TIMEOUT,
+            _ => client.serve(drop),
+        });
     }
-    stream.set_nonblocking(false)?;
-    stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
-    let mut text = String::new();
-    stream.take(LONGEST_ANSWER).read_to_string(&mut text)?;
-    // Host names come from peers, and must not send escape sequences to the terminal.
-    Ok(text.replace(|c: char| c.is_control() && c != '\n', "?"))
 }

@@ -3,13 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use ccl_core::{Call, CallRecord, Journal};
+use ccl_core::{Call, CallRecord, Journal, Meter};
 
 use super::Job;
 
 impl Job {
     pub fn journal(&self) -> &Arc<Journal> {
         &self.journal
+    }
+
+    pub fn meter(&self) -> &Meter {
+        self.journal.meter()
     }
 
     /// Records the checked calls of one launch on `stream`, and returns the last one's number.

@@ -21,7 +21,7 @@ use crate::Settings;
 use crate::bootstrap::control::{ControlChannel, State, StatusListener};
 use crate::bootstrap::net::{Addresses, BootstrapListener};
 use crate::bootstrap::runtime::system;
-use crate::sys::this_thread;
+use crate::sys::{monotonic_nanoseconds, this_thread};
 
 /// How long a rank that failed in set-up stays to tell its peers why.
 const FAILURE_LINGER: Duration = Duration::from_millis(300);
@@ -151,7 +151,8 @@ impl Job {
     /// has supplied it.
     pub(super) fn form(&mut self, peer_infos: Option<Table>) -> Result<()> {
         self.journal.set_caller(this_thread());
-        let position = (self.rank(), self.size());
+        self.meter().set_clock(monotonic_nanoseconds);
+        let rank = self.rank();
         self.identity.secret = self.control.act(|state| {
             peer_infos.into_iter().for_each(|peer_infos| state.member.set_directory(peer_infos));
             let directory = state.member.directory().map_or(&[][..], |it| it);
@@ -160,7 +161,7 @@ impl Job {
             let [a, b, c, d, ..] = secret.derive::<&[u8]>("name", &[]).0;
             let name = u32::from_le_bytes([a, b, c, d]);
             state.member.watch(self.journal.clone(), name, system::label());
-            state.status = StatusListener::open(name, position, &state.pool);
+            state.status = StatusListener::open(name, rank, &state.pool);
             secret.0
         });
         let formed = self.settings().agree(&mut self.exchange());

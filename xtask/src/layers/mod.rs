@@ -81,10 +81,10 @@ const LIBRARY: &[Layers] = &[
 const COMMAND: &[Layers] = &[Layers::new(
     "",
     &[
-        &["duplicate", "hardware", "install_paths", "output"],
+        &["duplicate", "hardware", "install_paths", "output", "running"],
         &["launch"],
         &["bench"],
-        &["check_transport", "exec", "info", "model", "run", "status"],
+        &["check_transport", "exec", "info", "model", "run", "status", "trace"],
         &["doctor", "tune"],
     ],
 )];

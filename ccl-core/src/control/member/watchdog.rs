@@ -10,9 +10,10 @@ use core::time::Duration;
 use super::super::deadlock::{Chase, Tracker, Wait};
 use super::super::message::Message;
 use super::super::overlay::{Output, Overlay};
-use super::super::report::{Report, Reports, describe_all, describe_late, late_ranks};
+use super::super::report::{Report, Reports, describe_late, late_ranks};
 use super::super::stalls::Stalls;
 use super::super::status_query::StatusQueries;
+use super::super::survey::{Detail, Survey, Topic};
 use super::Member;
 use crate::types::{CallRecord, Error, ErrorKind, Journal, Result, Series};
 
@@ -26,7 +27,12 @@ const SMALL_JOB: usize = 64;
 /// Why this rank asks the others what they are doing.
 #[derive(Debug)]
 enum Purpose {
-    Status,
+    /// For the owner's `client`, from the time `asked` on the meter's clock.
+    Survey {
+        client: u64,
+        topic: Topic,
+        asked: u64,
+    },
     Warning(CallRecord),
     Timeout(CallRecord),
 }
@@ -40,17 +46,22 @@ pub(super) struct Watchdog {
     last_scan: Duration,
     /// The collective that the rank below this one waits in.
     waiting_below: Option<u32>,
-    status: Option<String>,
+    surveys: Vec<(u64, Survey)>,
 }
 
 impl Watchdog {
-    fn report(&self, overlay: &Overlay) -> Report {
-        self.stalls.report(overlay.rank, self.label.clone(), overlay.now)
+    fn report(&self, topic: Topic, overlay: &Overlay) -> Report {
+        let detail = topic.answer(self.stalls.journal.meter(), overlay.size);
+        if !topic.includes_calls() {
+            return Report { rank: overlay.rank, detail, ..Report::default() };
+        }
+        Report { detail, ..self.stalls.report(overlay.rank, self.label.clone(), overlay.now) }
     }
 
     fn ask(&mut self, purpose: Purpose, peer: Option<usize>, overlay: &mut Overlay) {
-        let mine = self.report(overlay);
-        self.queries.start(purpose, peer, mine, overlay);
+        let topic = if let Purpose::Survey { topic, .. } = purpose { topic } else { Topic::Calls };
+        let mine = self.report(topic, overlay);
+        self.queries.start((purpose, topic), peer, mine, overlay);
     }
 
     /// How this rank waits in its oldest call.
@@ -80,20 +91,21 @@ impl Member {
             label,
             last_scan: self.overlay.now,
             waiting_below: None,
-            status: None,
+            surveys: Vec::new(),
         });
     }
 
-    /// Asks every rank what it is doing.
-    pub fn start_status(&mut self) {
+    /// Asks every rank about `topic`. `client` is the owner's number for the question.
+    pub fn start_survey(&mut self, client: u64, topic: Topic) {
         if let Some(watchdog) = &mut self.watchdog {
-            watchdog.ask(Purpose::Status, None, &mut self.overlay);
+            let asked = watchdog.stalls.journal.meter().now();
+            watchdog.ask(Purpose::Survey { client, topic, asked }, None, &mut self.overlay);
         }
     }
 
-    /// The answers as lines of text. They are there within a second.
-    pub fn take_status(&mut self) -> Option<String> {
-        self.watchdog.as_mut()?.status.take()
+    /// A client's answers. They are there within a second.
+    pub fn take_survey(&mut self) -> Option<(u64, Survey)> {
+        self.watchdog.as_mut()?.surveys.pop()
     }
 
     /// Continues `chase` if one of this communicator's calls is the blocking one. `has_one_thread`
@@ -140,11 +152,15 @@ impl Member {
             Message::Probe { probe } => {
                 watchdog.tracker.receive(probe, &watchdog.stalls.journal, overlay)
             }
-            Message::Question { query, path, span } => {
-                let mine = watchdog.report(overlay);
-                return watchdog.queries.question((query, path, span), mine, overlay);
+            Message::Question { query, path, span, topic } => {
+                let mine = watchdog.report(topic, overlay);
+                return watchdog.queries.question((query, path, span, topic), mine, overlay);
             }
-            Message::Answer { query, path, report } => {
+            Message::Answer { query, path, mut report } => {
+                // The asker is the last to stamp it.
+                if let Detail::Clock { answered, .. } = &mut report.detail {
+                    *answered = watchdog.stalls.journal.meter().now();
+                }
                 return watchdog.queries.answer(query, path, report, overlay);
             }
             _ => return None,
@@ -156,6 +172,7 @@ impl Member {
     /// Does what is due, and returns when there is more.
     pub(super) fn watch_calls(&mut self) -> Option<Duration> {
         let (now, watchdog) = (self.overlay.now, self.watchdog.as_mut()?);
+        watchdog.stalls.journal.meter().expire_trace();
         let interval = (self.limits.late_warning / 2).clamp(SHORTEST_SCAN_INTERVAL, SCAN_INTERVAL);
         if self.failure.is_none() && now >= watchdog.last_scan + interval {
             watchdog.last_scan = now;
@@ -168,7 +185,7 @@ impl Member {
                 let next_scan = self.failure.is_none().then(|| watchdog.last_scan + interval);
                 return next_scan.into_iter().chain(watchdog.queries.deadline()).min();
             };
-            self.use_reports(&purpose, &reports);
+            self.use_reports(&purpose, reports);
         }
     }
 
@@ -215,14 +232,15 @@ impl Member {
         true
     }
 
-    fn use_reports(&mut self, purpose: &Purpose, reports: &Reports) {
-        let Overlay { rank, size, .. } = self.overlay;
+    fn use_reports(&mut self, purpose: &Purpose, answers: Reports) {
+        let (Overlay { rank, size, .. }, reports) = (&self.overlay, &answers);
+        let (rank, size) = (*rank, *size);
         match purpose {
-            Purpose::Status => {
-                let failure = self.failure.as_ref().map(Error::problem);
-                let failure = failure.map(|problem| format!("  it has failed: {problem}\n"));
-                let text = describe_all(size, reports) + &failure.unwrap_or_default();
-                self.watchdog.iter_mut().for_each(|watchdog| watchdog.status = Some(text.clone()));
+            &Purpose::Survey { client, topic, asked } => {
+                let survey = Survey::of(size, (topic, asked), answers, self.failure.as_ref());
+                if let Some(watchdog) = &mut self.watchdog {
+                    watchdog.surveys.push((client, survey));
+                }
             }
             Purpose::Warning(call) => {
                 let waits = |it: &&Report| it.current.iter().any(|(it, _)| it.is_like(call));

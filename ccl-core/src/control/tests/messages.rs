@@ -33,7 +33,13 @@ fn conversation() -> Vec<(usize, usize, Vec<u8>)> {
         |member| member.start_gather(vec![1, 2]),
         |_| {},
         |_| {},
-        Member::start_status,
+        |member| {
+            let trace = Topic::StartTrace { id: 1, nanoseconds: 1, spans: 1 };
+            let spans = Topic::Spans { id: 1, round: 1, is_last: true };
+            for topic in [Topic::Statistics, Topic::Clock, trace, spans] {
+                member.start_survey(0, topic);
+            }
+        },
         Member::revoke,
         |member| member.start_agreement(vec![3]),
         Member::leave,

@@ -86,12 +86,37 @@ constants! {
     QUEUE_ENDS: usize = 1 << 17;
     /// How far after the [`State`] there is a [`QueueState`] for each of them.
     QUEUES_OFFSET: usize = 1 << 20;
+    /// How many of [`Tally`] there are, and how far after the [`State`].
+    TALLIES: usize = 8192;
+    TALLIES_OFFSET: usize = 1 << 17;
+    /// The same for the ring of [`TraceRecord`].
+    TRACE_RECORDS: usize = 16384;
+    TRACE_OFFSET: usize = 1 << 18;
     /// The queues that share a doorbell of the second level.
     DOORBELL_GROUP: usize = 64;
     /// From its low end, a request to the proxy has a length, an address in units of
     /// [`HEADER_BYTES`], and one more than the message's number. The last two are cut short.
     REQUEST_LENGTH_BITS: u32 = 21;
     REQUEST_ADDRESS_BITS: u32 = 22;
+}
+
+const _: () = {
+    assert!(TALLIES_OFFSET + TALLIES * size_of::<Tally>() <= TRACE_OFFSET);
+    assert!(TRACE_OFFSET + TRACE_RECORDS * size_of::<TraceRecord>() <= QUEUES_OFFSET);
+    let fetched = std::mem::offset_of!(State, is_traced);
+    assert!(fetched % 16 == 0 && std::mem::offset_of!(State, sequence) == fetched + 8);
+};
+
+/// What a [`TraceRecord`] is of.
+pub mod record_kind {
+    constants! {
+        #[allow(dead_code, reason = "the host matches the other kinds")]
+        COLLECTIVES: u32 = 0;
+        MESSAGES: u32 = 1;
+        /// The launch with [`AwaitPeers`](super::AwaitPeers), which belongs to the next.
+        PRELUDE: u32 = 2;
+        WAIT: u32 = 3;
+    }
 }
 
 /// How one end of a queue works.
@@ -255,6 +280,27 @@ structs! {
         handshakes: u32,
     }
 
+    /// The launches that share a [`Completion::tally`], and the time that they have taken.
+    Tally {
+        launches: u64,
+        nanoseconds: u64,
+    }
+
+    /// One block's part of a launch, or a part of a wait. Times are the GPU's, in nanoseconds.
+    TraceRecord {
+        start: u64,
+        end: u64,
+        /// That of the launch's first collective.
+        signature: Signature,
+        kind: u32,
+        /// The launch's tally, or the peer that was waited for.
+        subject: u32,
+    }
+
+    ReadClock {
+        target: u64,
+    }
+
     /// In device memory. The local peers follow.
     State {
         failed: u32,
@@ -275,8 +321,17 @@ structs! {
         ended_before: u64,
         /// What a kernel last saw of [`Status::run`].
         run: u64,
+        /// For each rank, the nanoseconds that kernels have waited for it.
+        waits: u64,
+        /// Set by the host while it wants records. Kernels fetch the 16 bytes from here at once.
+        is_traced: u32,
+        /// How many records there have been.
+        traced: u32,
         /// Each block has a copy.
         sequence: [Sequence; MAX_BLOCKS],
+        /// The times up to which long launches and waits have been counted.
+        timed_until: u64,
+        waited_until: u64,
         /// How many barriers each team of the Simple kernel has passed.
         epoch: [u32; MAX_BLOCKS * SIMPLE_TEAMS],
         /// See [`DirectAccess`](super::DirectAccess).
@@ -297,7 +352,9 @@ structs! {
         number: u64,
         previous: u64,
         /// What [`State::blocks_ended`] will be afterwards.
-        last_block: u64,
+        last_block: u32,
+        /// The index of its [`Tally`].
+        tally: u32,
     }
 
     Arithmetic {

@@ -87,6 +87,7 @@ fn conditions() -> Vec<String> {
         form::CONSTANTS,
         direction::CONSTANTS,
         link_flag::CONSTANTS,
+        record_kind::CONSTANTS,
     ];
     let constants = constants.concat().into_iter().map(|(name, value)| (name.into(), value));
     (constants.chain(core_constants()).map(|(name, value)| format!("{name} == {value}ull")))
