@@ -41,7 +41,8 @@ pub use transport::link::Link;
 pub use transport::router::Router;
 #[doc(hidden)]
 pub use types::{
-    Activity, ExhaustiveCollective, MAX_SPANS, Meter, Occupancy, Span, TracePage, Tracer,
+    Activity, ChildCall, ExhaustiveCollective, MAX_SPANS, Meter, Occupancy, ReplayWait, Span,
+    TracePage, Tracer,
 };
 pub use types::{
     Call, CallRecord, CallTotals, Collective, Counts, CustomOp, DataType, Element, Error,

@@ -68,6 +68,7 @@ struct Status {
   u64 succeeded;
   u64 waiting_blocks;
   u64 peer;
+  Signature* replay_waits;
 };
 
 struct LocalPeer {
@@ -142,6 +143,7 @@ struct State {
   u64 timed_until;
   u64 waited_until;
   u32 epoch[MAX_BLOCKS * SIMPLE_TEAMS];
+  u64 started;
   u32 direct_reads;
   u32 direct_writes;
   u32 direct_receives;

@@ -22,6 +22,7 @@ class Reporter {
   // Returns once the launch before this one has ended.
   INLINE static void begin(const Completion& completion) {
     bool reports = threadIdx.x == 0 && completion.number;
+    if (threadIdx.x == 0) launch_facts().is_replay = !completion.number;
     if (reports) {
       u64 known = load_relaxed_64(&completion.state->run);
       run() = {u32(known), u32(known >> 32)};
@@ -29,7 +30,7 @@ class Reporter {
     }
     await_predecessor();
     timing::Timer::begin(completion.state);
-    if (reports && blockIdx.x == 0) completion.state->ended_before = completion.previous;
+    if (reports && blockIdx.x == 0) completion.state->ended_before = completion.previous, completion.state->started = completion.number;
   }
 
   // The block must have synchronised since its last store.

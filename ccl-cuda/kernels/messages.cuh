@@ -204,6 +204,7 @@ INLINE void run_routes(const Arguments& p) {
     const Route& route = routes[found];
     const Message* messages = tables.at<Message>(p.routes * sizeof(Route)) + route.first_message;
     ChunkWork& own = work[team.index];
+    launch_facts().sends[threadIdx.x / WARP] = route.direction == SENDS;
     if (route.link.flags & PROXIED) RemoteWorker{p.completion.state, route, team, own.cursor, own.refs}.run(messages);
     else RouteWorker{p.completion.state, route, team, number - route.first_team, own}.run(messages);
   }

@@ -11,9 +11,22 @@ INLINE const LocalPeer* local_peers_of(const State* state) { return reinterpret_
 
 INLINE QueueState* queues_of(State* state) { return reinterpret_cast<QueueState*>(reinterpret_cast<char*>(state) + QUEUES_OFFSET); }
 
+// What only a long wait needs to know of its launch.
+struct LaunchFacts {
+  bool is_replay;
+  // By warp. Collectives leave any value here.
+  u8 sends[MAX_THREADS / WARP];
+};
+
+INLINE LaunchFacts& launch_facts() {
+  __shared__ LaunchFacts facts;
+  return facts;
+}
+
 // Reports the end of earlier launches, which may have skipped their own report.
-INLINE u64 report_earlier_launches(State* state) {
-  u64 reported = load_relaxed_64(&state->status->ended), ended = load_relaxed_64(&state->ended_before);
+// No barrier guards the launch's facts, so only a wait that `has_lasted` reads them.
+INLINE u64 report_earlier_launches(State* state, bool has_lasted = false) {
+  u64 reported = load_relaxed_64(&state->status->ended), ended = load_relaxed_64(has_lasted && launch_facts().is_replay ? &state->started : &state->ended_before);
   if (ended > reported) store_relaxed_64(&state->status->ended, ended);
   return max(ended, reported);
 }
@@ -43,6 +56,8 @@ INLINE bool check_peer_buffers(State* state, const Signature& mine) {
 // A poll takes about half a microsecond. The status is in host memory, so it is read more rarely.
 constexpr u32 POLLS_PER_CHECK = 256;
 constexpr u32 POLLS_PER_HOST_CHECK = 4096;
+// After this many ticks of 2^20 ns, a replay tells the host what it waits in.
+constexpr u32 REPLAY_STALL_TICKS = 128;
 constexpr u32 NOBODY = ~0u;
 
 struct LongWait {
@@ -58,9 +73,13 @@ OUTLINED bool should_keep_waiting(State* state, u64 polls, u32 peer, Signature m
   if (polls % POLLS_PER_HOST_CHECK) return true;
 
   Status* status = state->status;
-  if (polls == POLLS_PER_HOST_CHECK) report_earlier_launches(state);
+  if (polls == POLLS_PER_HOST_CHECK) report_earlier_launches(state, true);
   // Registers limit a multiprocessor to about this many threads of these kernels.
   store_relaxed_64(&status->waiting_blocks, (gridDim.x * blockDim.x + MAX_THREADS - 1) / MAX_THREADS);
+  if (now - wait.since > REPLAY_STALL_TICKS && launch_facts().is_replay) {
+    Signature* slot = status->replay_waits + 2 * peer + (launch_facts().sends[threadIdx.x / WARP] & 1);
+    store_relaxed_pair(slot, u64(mine.shape) << 32 | mine.sequence, mine.count);
+  }
   u32 limit = load_relaxed(&status->timeout_ticks);
   Fault fault = limit && u32((now - wait.since) >> 20) > limit ? TIMED_OUT : NO_FAULT;
   // What a peer wrote before it left may have arrived since the last poll, so look twice.

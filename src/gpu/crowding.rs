@@ -1,7 +1,7 @@
 //! Keeps the count of waiting blocks fresh, and warns when they may be blocking a graph.
 //!
-//! No rank knows which replays its peers have started, so there a full GPU cannot be told from a
-//! late peer, and is no error.
+//! No rank knows which replays its peers have started. So a full GPU is an error only once the
+//! watchdog finds a cycle, which it cannot follow from one process on a GPU to another.
 
 use std::time::{Duration, Instant};
 

@@ -23,6 +23,7 @@ mod network;
 mod pending;
 mod poller;
 mod recovery;
+mod replays;
 mod statistics;
 mod variables;
 mod warning;

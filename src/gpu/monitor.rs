@@ -12,6 +12,7 @@ use ccl_socket::system_error;
 
 use super::Shared;
 use super::crowding::Crowding;
+use super::replays::ReplayWatch;
 use super::statistics::StatisticsReader;
 
 /// A kernel cannot wake a thread, so the thread polls this often.
@@ -72,10 +73,11 @@ impl Drop for FaultMonitor {
 }
 
 fn monitor(shared: Arc<Shared>, inbox: &Receiver<Arc<Shared>>) {
-    let mut crowding = Crowding::new();
+    let (mut crowding, mut replays) = (Crowding::new(), ReplayWatch::new());
     let mut report = || {
         if shared.job.health().check().is_ok() {
             crowding.watch(shared.executor.residency(), &shared.job);
+            replays.watch(shared.executor.status(), shared.job.journal());
             let _ = shared.report_fault();
         }
     };

@@ -65,7 +65,8 @@ impl GpuCommunicator {
         self.shared.job.parent_ranks()
     }
 
-    /// This rank's latest calls outside graphs, finished or not, oldest first.
+    /// This rank's latest calls and all unfinished ones, oldest first. Of the calls that graphs
+    /// replay, it has those that waited for more than about 0.2 s.
     #[doc(alias = "flight recorder")]
     pub fn recent_calls(&self) -> Vec<CallRecord> {
         self.shared.job.recent_calls()

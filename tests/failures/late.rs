@@ -77,7 +77,7 @@ fn status_shows_who_holds_up_whom() {
         let comm = join();
         sum(&comm, 2).unwrap();
         let calls: Vec<_> = comm.recent_calls().iter().map(ToString::to_string).collect();
-        assert_eq!(calls, ["all_reduce #1 (2 x uint32, sum)"]);
+        assert_eq!(calls, ["split #1", "all_reduce #1 (2 x uint32, sum)"]);
         println!("ready");
         match rank {
             1 => hang(),

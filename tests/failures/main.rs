@@ -3,6 +3,7 @@
 #![cfg(all(feature = "shm", feature = "tcp", feature = "cli"))]
 
 mod abort;
+mod children;
 mod late;
 mod loss;
 mod mismatch;

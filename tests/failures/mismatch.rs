@@ -4,7 +4,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use ccl::ErrorKind::Mismatch;
-use ccl::{Communicator, Op, Result};
+use ccl::raw::{Call, Collective, Counts, RawBuffers};
+use ccl::{Communicator, DataType, Op, Result};
 
 use crate::support::Ranks;
 use crate::{await_failure, copies, expect, jobs, join, on_one_thread, side_by_side, sum};
@@ -71,6 +72,35 @@ fn ranks_that_wait_for_each_other_are_told_so() {
             })
         });
     }
+}
+
+/// Starts `calls` collectives behind whatever is unfinished, and waits for all.
+fn many_barriers(comm: &Communicator, first: &[(Call, RawBuffers)], calls: usize) -> Result<()> {
+    let mut group = first.to_vec();
+    group.resize(first.len() + calls, (Call::barrier(), RawBuffers::NONE));
+    // SAFETY: the callers' buffers outlive this call.
+    unsafe { comm.run_raw(&group) }
+}
+
+#[test]
+fn a_stalled_call_is_seen_behind_any_number_of_others() {
+    Ranks::new(2).env("CCL_PEER_TIMEOUT", "1000").run(|rank| {
+        on_one_thread(|| {
+            let [shm, tcp] = copies(&join());
+            let mut byte = 0;
+            let buffers = RawBuffers { input: &raw const byte, output: &raw mut byte };
+            let from_peer = |collective| {
+                [(
+                    Call::new(collective, DataType::U8, Counts::Even(1)).with_root(1 - rank),
+                    buffers,
+                )]
+            };
+            let result = many_barriers(&shm, &from_peer(Collective::Broadcast), 5000);
+            expect(result, Mismatch, &["root 0", "root 1"]);
+            let result = many_barriers(&tcp, &from_peer(Collective::Receive), 500);
+            expect(result, Mismatch, &["wait for each other", "receive"]);
+        })
+    });
 }
 
 #[test]

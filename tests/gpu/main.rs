@@ -25,6 +25,7 @@ mod opening;
 mod ownership;
 mod planning;
 mod plugin;
+mod replays;
 mod reproducible;
 mod statistics;
 mod streams;

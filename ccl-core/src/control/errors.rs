@@ -14,6 +14,15 @@ pub(super) fn left_early(peer: usize) -> Error {
     lost(peer, "exited or destroyed its communicator while others still needed it")
 }
 
+pub(super) fn differing_calls(
+    (peer, theirs): (usize, impl Display),
+    (rank, mine): (usize, impl Display),
+) -> Error {
+    let problem = format_args!("rank {peer} asked for {theirs}, but rank {rank} for {mine}");
+    let remedy = "make the same calls on all ranks, in the same order";
+    Error::new(ErrorKind::Mismatch, problem, remedy).with_peer(peer)
+}
+
 /// Rewords a failure of `rank` for the other ranks.
 pub(super) fn for_peers(rank: usize, error: &Error) -> Error {
     let problem = error.problem().replace("this rank", &format!("rank {rank}"));

@@ -10,17 +10,39 @@ use alloc::vec::Vec;
 use super::Table;
 use super::message::Message;
 use super::overlay::Overlay;
+use super::wire::wire_struct;
+
+/// The ranks of an all-gather.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Set {
+    /// Counts the shrinks that were given up, so that a new one takes none of their blocks. It is 0
+    /// where no rank is excluded.
+    pub attempt: u32,
+    /// The ranks that take no part, in order.
+    pub excluded: Vec<usize>,
+}
+
+wire_struct!(Set { attempt, excluded });
+
+impl Set {
+    pub fn includes(&self, rank: usize) -> bool {
+        self.excluded.binary_search(&rank).is_err()
+    }
+
+    pub fn is_shrink(&self) -> bool {
+        !self.excluded.is_empty()
+    }
+}
 
 /// The all-gathers of one set of ranks. Ranks are numbered within that set, except in arguments
 /// and results.
 #[derive(Debug)]
 pub(super) struct Gather {
-    /// The ranks that take no part, in order.
-    excluded: Vec<usize>,
+    set: Set,
     rank: usize,
     size: usize,
     /// All-gathers finished so far.
-    number: u64,
+    pub number: u64,
     /// Entry i came from the rank i below this one. Empty between all-gathers.
     held: Table,
     /// Blocks by all-gather and sender. A peer is at most one all-gather ahead.
@@ -28,22 +50,19 @@ pub(super) struct Gather {
 }
 
 impl Gather {
-    /// Returns `None` unless `excluded` lists other ranks, in order.
-    pub fn new(excluded: &[usize], overlay: &Overlay) -> Option<Self> {
+    /// Returns `None` unless `set` excludes other ranks, in order.
+    pub fn new(set: &Set, overlay: &Overlay) -> Option<Self> {
+        let excluded = &set.excluded;
         let is_valid = excluded.is_sorted_by(|a, b| a < b) && excluded.last() < Some(&overlay.size);
         let rank =
             overlay.rank - excluded.binary_search(&overlay.rank).err().filter(|_| is_valid)?;
         let (size, (held, arrived)) = (overlay.size - excluded.len(), Default::default());
-        Some(Self { excluded: excluded.into(), rank, size, number: 0, held, arrived })
+        Some(Self { set: set.clone(), rank, size, number: 0, held, arrived })
     }
 
-    pub fn includes(&self, rank: usize) -> bool {
-        self.excluded.binary_search(&rank).is_err()
-    }
-
-    /// The ranks whose blocks arrived before this rank needed them.
-    pub fn early_senders(&self) -> impl Iterator<Item = usize> {
-        self.arrived.keys().map(|(_, peer)| self.outer(*peer))
+    /// The rank that gets this one's block first.
+    pub fn successor(&self) -> usize {
+        self.outer((self.rank + 1) % self.size)
     }
 
     pub fn start(&mut self, mine: Vec<u8>, overlay: &mut Overlay) {
@@ -60,7 +79,7 @@ impl Gather {
         blocks: Table,
         overlay: &mut Overlay,
     ) -> Option<()> {
-        let peer = peer - self.excluded.binary_search(&peer).err()?;
+        let peer = peer - self.set.excluded.binary_search(&peer).err()?;
         let distance = (self.rank + self.size - peer) % self.size;
         let fits = distance.is_power_of_two() && blocks.len() == self.blocks_sent_over(distance);
         (fits && number.wrapping_sub(self.number) <= 1).then(|| {
@@ -103,8 +122,7 @@ impl Gather {
         let distance = self.held.len();
         if distance < self.size {
             let blocks = self.held[..self.blocks_sent_over(distance)].to_vec();
-            let message =
-                Message::Blocks { excluded: self.excluded.clone(), number: self.number, blocks };
+            let message = Message::Blocks { set: self.set.clone(), number: self.number, blocks };
             overlay.send(self.outer((self.rank + distance) % self.size), &message);
         }
     }
@@ -115,6 +133,6 @@ impl Gather {
 
     /// A rank's number in the whole communicator.
     fn outer(&self, inner: usize) -> usize {
-        self.excluded.iter().fold(inner, |rank, excluded| rank + usize::from(*excluded <= rank))
+        self.set.excluded.iter().fold(inner, |rank, excluded| rank + usize::from(*excluded <= rank))
     }
 }

@@ -5,10 +5,11 @@ use alloc::vec::Vec;
 use super::Table;
 use super::agreement::Fact;
 use super::deadlock::Probe;
+use super::gather::Set;
 use super::report::Report;
 use super::survey::Topic;
 use super::wire::wire_enum;
-use crate::types::{Error, Series, Signature};
+use crate::types::{CallRecord, Error, Series, Signature};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Message {
@@ -20,9 +21,25 @@ pub(super) enum Message {
     },
     /// One round of an all-gather among the ranks that are not excluded.
     Blocks {
-        excluded: Vec<usize>,
+        set: Set,
         number: u64,
         blocks: Table,
+    },
+    /// The sender has waited for a while in all-gather `number`.
+    Gathering {
+        set: Set,
+        number: u64,
+    },
+    /// The answer of a rank that is in the same all-gather: it waits for `late` in turn.
+    GatherWaits {
+        set: Set,
+        number: u64,
+        late: usize,
+    },
+    /// The sender has given up a shrink, and takes no part in attempts before `attempt`.
+    GaveUp {
+        attempt: u32,
+        error: Error,
     },
     /// The communicator has failed. Each member forwards this once.
     Failure {
@@ -42,10 +59,10 @@ pub(super) enum Message {
     Facts {
         facts: Vec<Fact>,
     },
-    /// The sender's latest collectives, and the one that it waits in.
+    /// The sender's latest collectives, and the call of many ranks that it waits in.
     Recent {
         collectives: Vec<Signature>,
-        waiting: Option<u32>,
+        waiting: Option<CallRecord>,
     },
     Probe {
         probe: Probe,
@@ -68,7 +85,7 @@ wire_enum!(Message {
     0 => Heartbeat {},
     1 => WantDirectory {},
     2 => Directory { peer_infos },
-    3 => Blocks { excluded, number, blocks },
+    3 => Blocks { set, number, blocks },
     4 => Failure { error },
     5 => Goodbye { sent, finished },
     6 => Expelled {},
@@ -79,4 +96,7 @@ wire_enum!(Message {
     11 => Answer { query, path, report },
     12 => Disbanded {},
     20 => Withdrawn {},
+    40 => Gathering { set, number },
+    41 => GatherWaits { set, number, late },
+    42 => GaveUp { attempt, error },
 });

@@ -11,6 +11,7 @@ mod errors;
 mod gather;
 mod member;
 mod message;
+mod obstacle;
 mod overlay;
 mod ranks;
 mod report;

@@ -1,6 +1,6 @@
 //! A rank's status report, and the text that users see of all ranks' reports.
 
-use alloc::collections::BTreeMap;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::format;
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
@@ -28,10 +28,26 @@ pub(super) struct Report {
     pub last_finished: Option<CallRecord>,
     /// Its oldest unfinished calls, and the seconds that each has been seen to last.
     pub current: Vec<(CallRecord, u32)>,
+    /// Its latest split, shrink or grow, and the ranks that take no part in that.
+    pub last_child: Option<CallRecord>,
+    pub excluded: Vec<usize>,
+    /// Set if it has graphs.
+    pub awaited_by_replays: Option<Vec<usize>>,
     pub detail: Detail,
 }
 
-wire_struct!(Report { rank, absence, label, collectives, last_finished, current, detail });
+wire_struct!(Report {
+    rank,
+    absence,
+    label,
+    collectives,
+    last_finished,
+    current,
+    last_child,
+    excluded,
+    awaited_by_replays,
+    detail
+});
 
 pub(super) type Reports = BTreeMap<usize, Report>;
 
@@ -47,7 +63,11 @@ impl Report {
                 && has_reached(theirs.signature.sequence(), sequence)
         };
         match call.series {
+            _ if call.is_replay() => !self.current.iter().any(|it| it.0.matches_replay(rank, call)),
             Series::Collectives => !has_reached(self.collectives, sequence),
+            Series::Children { .. } => {
+                !self.last_child.is_some_and(|it| is_in_counterpart(&(it, 0)))
+            }
             _ => !self.current.iter().any(is_in_counterpart),
         }
     }
@@ -87,7 +107,19 @@ pub(super) fn late_ranks(
     reports: &Reports,
 ) -> Vec<usize> {
     let needed = call.series.peer().map_or(0..size, |peer| peer..peer + 1);
-    needed.filter(|peer| reports.get(peer).is_none_or(|it| it.is_behind(rank, call))).collect()
+    let is_behind = |peer: &usize| reports.get(peer).is_none_or(|it| it.is_behind(rank, call));
+    let mut late: Vec<_> = needed.filter(is_behind).collect();
+    if let Some(own) = reports.get(&rank).filter(|_| call.is_child()) {
+        late.retain(|peer| own.excluded.binary_search(peer).is_err());
+    }
+    // A replay that has ended leaves no trace, so a rank that nobody waits for may be ahead.
+    if call.is_replay() && call.signature.is_rooted() {
+        let waiting = reports.values().filter(|it| !it.is_behind(rank, call));
+        let awaited: BTreeSet<_> =
+            waiting.flat_map(|it| it.awaited_by_replays.iter().flatten()).collect();
+        late.retain(|peer| awaited.contains(peer));
+    }
+    late
 }
 
 /// Names the `late` ranks and their last calls.
@@ -109,6 +141,10 @@ fn activity(report: Option<&Report>) -> String {
         (Some(Absence::Left), ..) => "has left".into(),
         (Some(Absence::Dead), ..) => "has died or exited".into(),
         (Some(Absence::Silent), ..) => "is frozen or cut off".into(),
+        (None, None, _) if report.awaited_by_replays.is_some() => {
+            "waits in no call or replay".into()
+        }
+        (None, Some((call, _)), _) if call.is_replay() => format!("is in {call}"),
         (None, Some((call, _)), Some(last)) => format!("is in {call}, after {last}"),
         (None, Some((call, _)), None) => format!("is in {call}"),
         (None, None, Some(last)) => format!("last called {last}"),

@@ -30,7 +30,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use exchange::Exchange;
 pub use half::{bf16, f16};
 pub use health::Health;
-pub use journal::{CallRecord, Journal};
+pub use journal::{CallRecord, ChildCall, Journal, ReplayWait};
 pub(crate) use journal::{Series, has_reached};
 pub use link_cost::{LinkClass, LinkCost, LinkSpeed, MIN_LINK_DEPTH, MIN_MESSAGE_LIMIT};
 pub use meter::Meter;

@@ -81,6 +81,35 @@ impl Signature {
         Self { sequence, ..self }
     }
 
+    /// Undoes [`Signature::for_segment`].
+    pub(crate) fn for_whole_call(self) -> Self {
+        let counts = self.collective().map(Collective::accepted_counts);
+        let is_per_pair = self.shape & UNEVEN != 0 && counts == Some(AcceptedCounts::EvenOrPerPair);
+        if is_per_pair { Self { count: 0, ..self } } else { self }
+    }
+
+    pub(crate) fn is_message(&self) -> bool {
+        self.collective() == Some(Collective::Send)
+    }
+
+    /// Whether a rank can finish the call before all have made it.
+    pub(crate) fn is_rooted(&self) -> bool {
+        self.collective().is_some_and(Collective::is_rooted)
+    }
+
+    fn collective(&self) -> Option<Collective> {
+        Collective::ALL.get(self.shape as usize % 16).copied()
+    }
+
+    /// The sequence number, shape and count, for the records of calls that send no messages.
+    pub(crate) fn parts(self) -> (u32, u32, u64) {
+        (self.sequence, self.shape, self.count)
+    }
+
+    pub(crate) fn from_parts((sequence, shape, count): (u32, u32, u64)) -> Self {
+        Self { sequence, shape, count }
+    }
+
     /// The call's sequence number.
     pub fn sequence(&self) -> u32 {
         self.sequence

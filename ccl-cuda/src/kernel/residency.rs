@@ -58,7 +58,7 @@ impl Residency {
         self.status.upgrade().inspect(|status| status.age_waiting_blocks());
     }
 
-    /// Whether a graph's replay would find no room. The watchdog does not see replays.
+    /// Whether a graph's replay would find no room.
     pub fn lacks_room_for_replays(&self) -> bool {
         self.status.upgrade().is_some_and(|it| it.has_graphs()) && self.occupancy().lacks_room
     }

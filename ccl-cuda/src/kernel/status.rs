@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use ccl_core::{Error, ErrorKind, Result, Signature};
+use ccl_core::{Error, ErrorKind, ReplayWait, Result, Signature};
 
 use crate::driver::{Device, HostMemory};
 use crate::kernel::abi::{self, fault};
@@ -23,6 +23,12 @@ pub struct Status {
     /// A peer whose link broke while a kernel waited on it.
     unreachable: OnceLock<usize>,
     timeout: Option<Duration>,
+    ranks: usize,
+}
+
+/// Where [`abi::Status::replay_waits`] points, after the bits of the ranks that have left.
+fn replay_waits_offset(ranks: usize) -> usize {
+    (size_of::<abi::Status>() + 4 * ranks.div_ceil(32)).next_multiple_of(size_of::<Signature>())
 }
 
 macro_rules! field {
@@ -34,7 +40,8 @@ macro_rules! field {
 
 impl Status {
     pub(crate) fn new(device: &Device, ranks: usize, timeout: Option<Duration>) -> Result<Self> {
-        let memory = HostMemory::zeroed(device, size_of::<abi::Status>() + 4 * ranks.div_ceil(32))?;
+        let waits = replay_waits_offset(ranks);
+        let memory = HostMemory::zeroed(device, waits + 2 * ranks * size_of::<Signature>())?;
         let status = Self {
             memory,
             has_failed: AtomicBool::new(false),
@@ -44,7 +51,9 @@ impl Status {
             network_fault: OnceLock::new(),
             unreachable: OnceLock::new(),
             timeout,
+            ranks,
         };
+        field!(status, AtomicU64, replay_waits).store(status.address() + waits as u64, Relaxed);
         let ticks = timeout.map_or(0, |limit| limit.as_nanos().div_ceil(1 << 20));
         field!(status, AtomicU32, timeout_ticks).store(ticks.try_into().unwrap_or(0), Relaxed);
         Ok(status)
@@ -106,7 +115,8 @@ impl Status {
         self.has_graphs.store(has_graphs, Relaxed);
     }
 
-    pub(crate) fn has_graphs(&self) -> bool {
+    /// Whether a graph may start a kernel at any time.
+    pub fn has_graphs(&self) -> bool {
         self.has_graphs.load(Relaxed)
     }
 
@@ -153,6 +163,20 @@ impl Status {
         let latest = field!(self, AtomicU64, waiting_blocks);
         self.waited_blocks.store(latest.load(Relaxed), Relaxed);
         latest.store(0, Relaxed);
+    }
+
+    /// The long waits that replays have reported since the last call. A signature may be torn, so
+    /// trust only one that comes twice.
+    pub fn take_replay_waits(&self) -> Vec<ReplayWait> {
+        let first = self.at(replay_waits_offset(self.ranks)).cast::<[AtomicU64; 2]>();
+        // SAFETY: there are two aligned slots for each rank, which are only used atomically.
+        let slots = unsafe { std::slice::from_raw_parts(first, 2 * self.ranks) };
+        let take = |(index, [head, count]): (usize, &[AtomicU64; 2])| {
+            let words = [Some(head.load(Relaxed)).filter(|it| *it != 0)?, count.load(Relaxed)];
+            head.store(0, Relaxed);
+            Some(ReplayWait::new(bytemuck::cast(words), index / 2, index % 2 == 1))
+        };
+        slots.iter().enumerate().filter_map(take).collect()
     }
 
     /// The number of the last launch that has succeeded.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ccl_core::{Error, ErrorKind, Health, Result};
+use ccl_core::{ChildCall, Error, ErrorKind, Health, Result};
 
 use super::{Child, Vote, forward_failure};
 use crate::bootstrap::job::{Job, check_position};
@@ -26,25 +26,30 @@ impl<C> Child<'_, C> {
                 let problem = format_args!("{} ranks cannot grow to {size}", parent.size());
                 return Err(Error::invalid(problem, "ask for more ranks than there are"));
             }
-            let job = self.join_new_ranks(size, id);
-            let assemble = job.as_ref().map_err(Error::clone).and_then(&self.connect);
-            let vote = if assemble.is_ok() { Vote::HasGrown } else { Vote::HasNotGrown };
-            let outcome = parent.agree(vote, &[], &self.attempt).and_then(|ballots| {
-                let dissent = ballots.iter().find(|(_, vote)| *vote != [Vote::HasGrown as u8]);
-                let assemble = assemble?;
-                dissent.map_or(Ok(assemble), |(rank, _)| Err(self.failed_on(*rank)))
-            });
-            if let (Ok(job), Err(_)) = (&job, &outcome) {
-                job.control.act(|state| state.member.disband());
-            }
-            Ok(outcome?(job?))
+            parent.record_child(ChildCall::Grow(size), || self.grow_to(size, id))
         })
+    }
+
+    fn grow_to(&self, size: usize, id: Option<UniqueId>) -> Result<C> {
+        let parent = self.parent;
+        let job = self.join_new_ranks(size, id);
+        let assemble = job.as_ref().map_err(Error::clone).and_then(&self.connect);
+        let vote = if assemble.is_ok() { Vote::HasGrown } else { Vote::HasNotGrown };
+        let outcome = parent.agree(vote, &[], &self.attempt).and_then(|ballots| {
+            let dissent = ballots.iter().find(|(_, vote)| *vote != [Vote::HasGrown as u8]);
+            let assemble = assemble?;
+            dissent.map_or(Ok(assemble), |(rank, _)| Err(self.failed_on(*rank)))
+        });
+        if let (Ok(job), Err(_)) = (&job, &outcome) {
+            job.control.act(|state| state.member.disband());
+        }
+        Ok(outcome?(job?))
     }
 
     fn join_new_ranks(&self, size: usize, id: Option<UniqueId>) -> Result<Job> {
         let parent = self.parent;
         let mine = id.map(|id| id.to_bytes().to_vec()).unwrap_or_default();
-        let offers = parent.gather(&[], mine, parent.health())?;
+        let offers = parent.gather_for("grow", &mine, parent.health())?;
         let id = offers.iter().find_map(|offer| offer[..].try_into().ok());
         let location = id.map(|id| RootLocation::Ids(vec![UniqueId::from_bytes(id)]));
         let location =

@@ -1,5 +1,6 @@
 //! Communicators that are made from another: by split, shrink or grow.
 
+mod blame;
 mod grow;
 mod shrink;
 
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ccl_core::control::{Ballots, Table};
-use ccl_core::{Error, Health, Result};
+use ccl_core::{ChildCall, Error, ErrorKind, Health, Result};
 
 use crate::Settings;
 use crate::bootstrap::job::{Job, Setup};
@@ -74,6 +75,22 @@ impl Job {
         }
     }
 
+    /// The all-gather of `call`, a split or a grow. It fails if some rank has made the other.
+    fn gather_for(&self, call: &str, mine: &[u8], health: &Health) -> Result<Table> {
+        let tag = call.as_bytes()[0];
+        let mut all = self.gather(&[], [&[tag], mine].concat(), health)?;
+        if let Some(peer) = all.iter().position(|entry| entry.first() != Some(&tag)) {
+            let other = if call == "split" { "grow" } else { "split" };
+            let problem = format_args!("rank {peer} asked to {other}, but this rank to {call}");
+            let remedy = "make the same calls on all ranks, in the same order";
+            let error = Error::new(ErrorKind::Mismatch, problem, remedy).with_peer(peer);
+            self.fail(error.clone());
+            return Err(error);
+        }
+        all.iter_mut().for_each(|entry| _ = entry.remove(0));
+        Ok(all)
+    }
+
     fn withdraw(&self, error: &Error) {
         self.control.act(|state| state.member.withdraw(error.clone()));
     }
@@ -91,34 +108,37 @@ impl<C> Child<'_, C> {
     #[doc(alias = "ncclCommSplit", alias = "MPI_Comm_split")]
     pub fn split(self, color: Option<u32>, key: i64) -> Result<Option<C>> {
         self.run("split", |_| {
-            let parent = self.parent;
-            let is_revoked = parent.is_revoked();
-            let gather = |mine| {
-                parent.gather(&[], mine, if is_revoked { &self.attempt } else { parent.health() })
-            };
-            let Some(color) = color.map(u32::to_be_bytes) else {
-                return gather(Vec::new()).map(|_| None);
-            };
-            let listener = self.listen()?;
-            // Big-endian with the sign bit flipped, so that keys sort as bytes.
-            let order = (key ^ i64::MIN).to_be_bytes();
-            let all = gather([&color[..], &order, &listener.peer_info].concat())?;
-            let member = |(rank, entry): (usize, &Vec<u8>)| {
-                let (order, peer_info) = entry.strip_prefix(&color)?.split_first_chunk::<8>()?;
-                Some((*order, rank, peer_info.to_vec()))
-            };
-            let mut members: Vec<_> = all.iter().enumerate().filter_map(member).collect();
-            members.sort();
-            self.make(listener, members.into_iter().map(|(_, rank, peer_info)| (rank, peer_info)))
-                .map(Some)
+            self.parent.record_child(ChildCall::Split, || self.split_by(color, key))
         })
+    }
+
+    fn split_by(&self, color: Option<u32>, key: i64) -> Result<Option<C>> {
+        let parent = self.parent;
+        let health = if parent.is_revoked() { &self.attempt } else { parent.health() };
+        let gather = |mine: &[u8]| parent.gather_for("split", mine, health);
+        let Some(color) = color.map(u32::to_be_bytes) else {
+            return gather(&[]).map(|_| None);
+        };
+        let listener = self.listen()?;
+        // Big-endian with the sign bit flipped, so that keys sort as bytes.
+        let order = (key ^ i64::MIN).to_be_bytes();
+        let all = gather(&[&color[..], &order, &listener.peer_info].concat())?;
+        let member = |(rank, entry): (usize, &Vec<u8>)| {
+            let (order, peer_info) = entry.strip_prefix(&color)?.split_first_chunk::<8>()?;
+            Some((*order, rank, peer_info.to_vec()))
+        };
+        let mut members: Vec<_> = all.iter().enumerate().filter_map(member).collect();
+        members.sort();
+        let members = members.into_iter().map(|(_, rank, peer_info)| (rank, peer_info));
+        self.make(listener, members).map(Some).map_err(|error| self.lost_member(error, |_| true))
     }
 
     /// Makes a communicator of the ranks that are not `excluded`, in their order. Those ranks call
     /// this, with the same list. The excluded ones may be running, frozen or dead.
     ///
     /// The parent stays as it is, failed or not. Both sides of a network partition can continue
-    /// this way, and the call fails if a rank that is not excluded is lost.
+    /// this way, and the call fails if a rank that is not excluded is lost. If lists differ, the
+    /// parent fails, and so does the call on every rank that makes it. They can then try again.
     #[doc(alias = "ncclCommShrink")]
     pub fn shrink_excluding(self, excluded: &[usize]) -> Result<C> {
         self.run("shrink", |_| {
@@ -133,10 +153,13 @@ impl<C> Child<'_, C> {
             if excluded.is_empty() {
                 return Err(Error::invalid("no rank is excluded", "list those that are to go"));
             }
-            let listener = self.listen()?;
-            let peer_infos =
-                self.parent.gather(excluded, listener.peer_info.clone(), &self.attempt)?;
-            self.make(listener, (0..size).filter(|rank| is_kept[*rank]).zip(peer_infos))
+            self.parent.record_child(ChildCall::ShrinkExcluding(excluded), || {
+                let listener = self.listen()?;
+                let peer_infos =
+                    self.parent.gather(excluded, listener.peer_info.clone(), &self.attempt)?;
+                let made = self.make(listener, (0..size).filter(|it| is_kept[*it]).zip(peer_infos));
+                made.map_err(|error| self.lost_member(error, |rank| is_kept[rank]))
+            })
         })
     }
 
@@ -164,8 +187,8 @@ impl<C> Child<'_, C> {
         members: impl Iterator<Item = (usize, Vec<u8>)>,
     ) -> Result<C> {
         let (mut job, peer_infos) = self.start(listener, members)?;
-        job.form(Some(peer_infos))?;
-        Ok((self.connect)(&job)?(job))
+        let assemble = job.form(Some(peer_infos)).and_then(|()| (self.connect)(&job));
+        Ok(assemble.map_err(|error| self.in_parent(&error, &job))?(job))
     }
 
     /// `members` are the child's ranks, each with its rank in the parent and its peer info.

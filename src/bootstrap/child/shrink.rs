@@ -1,6 +1,6 @@
 //! Shrinking a communicator to its survivors.
 
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{ChildCall, Error, ErrorKind, Result};
 
 use super::{Child, Vote};
 use crate::bootstrap::job::Job;
@@ -21,23 +21,28 @@ impl<C> Child<'_, C> {
                 let problem = "the survivors have already gone on from this communicator";
                 return Err(Error::invalid(problem, "use the one that the first shrink made"));
             }
-            let mut job = self.survivors(self.parent, has_shrunk)?;
-            loop {
-                let error = match job.form(None).and_then(|()| (self.connect)(&job)) {
-                    Ok(assemble) => return Ok(assemble(job)),
-                    Err(error) => error,
-                };
-                self.attempt.check()?;
-                if !matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Aborted) {
-                    return Err(error);
-                }
-                // Some ranks may have returned with this job, so there is no way back to the
-                // parent. They will shrink it too.
-                let mut next = self.survivors(&job, has_shrunk)?;
-                next.parent_ranks.iter_mut().for_each(|it| *it = job.parent_ranks()[*it]);
-                job = next;
-            }
+            self.parent.record_child(ChildCall::Shrink, || self.shrink_to_survivors(has_shrunk))
         })
+    }
+
+    fn shrink_to_survivors(&self, has_shrunk: &mut bool) -> Result<C> {
+        let mut job = self.survivors(self.parent, has_shrunk)?;
+        loop {
+            let error = match job.form(None).and_then(|()| (self.connect)(&job)) {
+                Ok(assemble) => return Ok(assemble(job)),
+                Err(error) => error,
+            };
+            self.attempt.check()?;
+            if !matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Aborted) {
+                return Err(self.in_parent(&error, &job));
+            }
+            // Some ranks may have returned with this job, so there is no way back to the
+            // parent. They will shrink it too.
+            let next = self.survivors(&job, has_shrunk);
+            let mut next = next.map_err(|error| self.in_parent(&error, &job))?;
+            next.parent_ranks.iter_mut().for_each(|it| *it = job.parent_ranks()[*it]);
+            job = next;
+        }
     }
 
     /// The job of the survivors of `job`, with its directory.

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use ccl_core::{Call, CallRecord, Journal, Meter};
+use ccl_core::{Call, CallRecord, ChildCall, Journal, Meter, Result};
 
 use super::Job;
+use crate::sys::this_thread;
 
 impl Job {
     pub fn journal(&self) -> &Arc<Journal> {
@@ -23,6 +24,18 @@ impl Job {
         static LAUNCHES: AtomicU64 = AtomicU64::new(1);
         let launch = LAUNCHES.fetch_add(1, Ordering::Relaxed);
         calls.into_iter().fold(0, |_, call| self.journal.post_launch(call, stream, launch))
+    }
+
+    /// Runs `make` with `call` on the journal, so that the watchdog sees this thread wait in it.
+    pub(in crate::bootstrap) fn record_child<T>(
+        &self,
+        call: ChildCall<'_>,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.journal.start_child(call, this_thread());
+        let made = make();
+        self.journal.end_child(made.is_ok());
+        made
     }
 
     pub fn recent_calls(&self) -> Vec<CallRecord> {

@@ -45,16 +45,17 @@ impl Job {
             return Ok(table);
         }
         if let Some(Err(obstacle)) = ending {
-            self.control.act(|_| ());
+            self.control.act(|state| state.member.abandon_gather(&obstacle));
             return Err(first_failure(obstacle));
         }
-        let peer = self.control.act(|state| state.member.awaited()).unwrap_or(self.rank());
+        let peer = self.control.act(|state| state.member.late_for_gather()).unwrap_or(self.rank());
         let seconds = limit.as_secs_f64();
         let problem = format_args!("rank {peer} did not take part in set-up within {seconds} s");
         let remedy = "make the same calls on every rank, or raise CCL_TIMEOUT";
         let error = Error::new(ErrorKind::Timeout, problem, remedy).with_peer(peer);
         let obstacle = self.control.act(|state| state.obstacle());
         let error = obstacle.map(|obstacle| obstacle.explain(&error)).unwrap_or(error);
+        self.control.act(|state| state.member.abandon_gather(&error));
         self.fail(error.clone());
         Err(first_failure(error))
     }

@@ -71,7 +71,7 @@ fn communicators_that_fill_the_gpus_in_different_orders_give_an_error() {
 
 #[test]
 #[ignore = "needs the emulated GPU"]
-fn replays_that_fill_the_gpus_give_a_warning() {
+fn replays_that_fill_the_gpus_give_a_warning_and_then_an_error() {
     let replay = |parent: Rank| {
         let mut calls = communicators(&parent);
         calls.rotate_left(2 * parent.rank);
@@ -82,11 +82,16 @@ fn replays_that_fill_the_gpus_give_a_warning() {
             graph.replay(rank.stream);
             await_resident(2.min(index as u32 + 1));
         }
-        driver::synchronize(calls[0].0.stream);
+        eventually("no error came", || calls.iter().any(|(rank, _)| rank.comm.check().is_err()));
+        calls.iter().filter_map(|it| it.0.comm.check().err()).for_each(|it| println!("{it}"));
+        std::thread::park();
     };
-    let machine = machine(2).env("CCL_LATE_WARNING", "1");
+    let machine = machine(2).env("CCL_LATE_WARNING", "1").env("CCL_PEER_TIMEOUT", "8");
     machine.job.supervise(replay, |job| {
         eventually("no warning came", || job[0].stderr().contains("no room for a graph's replay"));
+        eventually("no error came", || {
+            job.to_string().contains("cannot all be resident on the GPUs")
+        });
     });
 }
 

@@ -1,18 +1,37 @@
 //! A member's part in set-up: the directory of peer info, and all-gathers.
 
-use alloc::collections::btree_map::Entry;
+use alloc::collections::btree_map::{BTreeMap, Entry};
 use alloc::vec::Vec;
+use core::time::Duration;
 
 use super::super::Table;
 use super::super::errors::{left_early, lost};
-use super::super::gather::Gather;
+use super::super::gather::{Gather, Set};
 use super::super::message::Message;
 use super::super::overlay::Absence;
 use super::Member;
+use super::stalled_gather::Progress;
 use crate::types::{Error, ErrorKind, Result};
 
 /// The most different sets of ranks that may gather within one communicator.
 const MAX_SETS: usize = 4096;
+
+#[derive(Debug, Default)]
+pub(super) struct Gathers {
+    pub all: BTreeMap<Set, Gather>,
+    /// The ranks of the latest all-gather, and how that stands.
+    pub latest: Set,
+    pub progress: Progress,
+    /// The attempt that this rank's next shrink belongs to, and why it gave up the one before.
+    pub attempt: u32,
+    pub given_up: Option<Error>,
+}
+
+impl Gathers {
+    pub fn current(&self) -> Option<&Gather> {
+        self.all.get(&self.latest)
+    }
+}
 
 impl Member {
     /// Every rank's peer info, once known.
@@ -46,7 +65,9 @@ impl Member {
     pub fn start_gather_without(&mut self, mut excluded: Vec<usize>, mine: Vec<u8>) -> Result<()> {
         excluded.sort_unstable();
         excluded.dedup();
-        self.open_gather(&excluded).ok_or_else(|| {
+        let attempt = if excluded.is_empty() { 0 } else { self.gathers.attempt };
+        let set = Set { attempt, excluded };
+        self.open_gather(&set).ok_or_else(|| {
             Error::invalid(
                 "the list of excluded ranks names this rank or one that does not exist",
                 format_args!(
@@ -55,8 +76,9 @@ impl Member {
                 ),
             )
         })?;
-        self.gathering = excluded;
-        if let Some(gather) = self.gathers.get_mut(&self.gathering)
+        self.gathers.latest = set;
+        self.gathers.progress = Progress::new(self.overlay.now, self.failure.is_none());
+        if let Some(gather) = self.gathers.all.get_mut(&self.gathers.latest)
             && self.expulsion.is_none()
         {
             gather.start(mine, &mut self.overlay);
@@ -66,12 +88,12 @@ impl Member {
 
     /// The result of the all-gather, once it is complete.
     pub fn take_gathered(&mut self) -> Option<Table> {
-        self.gathers.get_mut(&self.gathering)?.take().inspect(|_| self.formed = true)
+        self.gathers.all.get_mut(&self.gathers.latest)?.take().inspect(|_| self.formed = true)
     }
 
     /// The rank that an all-gather is waiting to hear from.
     pub fn awaited(&self) -> Option<usize> {
-        self.gathers.get(&self.gathering)?.awaited()
+        self.gathers.current()?.awaited()
     }
 
     /// Why the all-gather cannot finish. An earlier failure of the communicator does not count.
@@ -79,55 +101,50 @@ impl Member {
         if self.expulsion.is_some() {
             return self.expulsion.clone();
         }
-        let gather = self.gathers.get(&self.gathering)?;
-        let (awaited, absent) = (gather.awaited()?, &self.overlay.absent);
+        let (set, Some(gather)) = (&self.gathers.latest, self.gathers.current()) else {
+            return self.gathers.given_up.clone();
+        };
+        let awaited = gather.awaited()?;
         // A rank may leave as soon as it has all blocks, unless it is to be in a new communicator.
         let is_needed = |(rank, why): &(&usize, &Absence)| match why {
-            Absence::Left if self.gathering.is_empty() => **rank == awaited,
-            _ => gather.includes(**rank) && (**rank == awaited || self.failure.is_some()),
+            Absence::Left if !set.is_shrink() => **rank == awaited,
+            _ => set.includes(**rank) && (**rank == awaited || self.failure.is_some()),
         };
-        if let Some((&rank, why)) = absent.iter().find(is_needed) {
-            return Some(match why {
-                Absence::Left => left_early(rank),
-                _ => lost(rank, "has been lost, and is not among the excluded ranks"),
-            });
-        }
-        // An all-gather that includes an absent rank is about to fail, so it is no conflict.
-        let is_conflicting = |(excluded, other): &(&Vec<usize>, &Gather)| {
-            **excluded != self.gathering && !absent.keys().any(|rank| other.includes(*rank))
-        };
-        let conflicting = self.gathers.iter().filter(is_conflicting);
-        let peer =
-            conflicting.flat_map(|(_, it)| it.early_senders()).find(|it| gather.includes(*it))?;
-        let problem = format_args!("rank {peer} and this rank exclude different ranks");
-        let remedy = "give all the same list, or let the survivors agree on one";
-        (!self.gathering.is_empty())
-            .then(|| Error::new(ErrorKind::Mismatch, problem, remedy).with_peer(peer))
+        self.overlay.absent.iter().find(is_needed).map(|(&rank, why)| match why {
+            Absence::Left => left_early(rank),
+            _ => lost(rank, "has been lost, and is not among the excluded ranks"),
+        })
     }
 
-    pub(super) fn check_gather(&mut self) {
+    /// Does what is due, and returns when there is more.
+    pub(super) fn check_gather(&mut self) -> Option<Duration> {
         if self.failure.is_none()
             && let Some(error) = self.gather_obstacle()
         {
             self.fail(error);
         }
+        self.watch_gather()
     }
 
     pub(super) fn receive_blocks(
         &mut self,
         peer: usize,
-        excluded: Vec<usize>,
+        set: Set,
         number: u64,
         blocks: Table,
     ) -> Option<()> {
-        self.open_gather(&excluded)?;
-        self.gathers.get_mut(&excluded)?.receive(peer, number, blocks, &mut self.overlay)
+        if set.is_shrink() && set.attempt < self.gathers.attempt {
+            self.answer_gathering(peer, set, number);
+            return Some(());
+        }
+        self.open_gather(&set)?;
+        self.gathers.all.get_mut(&set)?.receive(peer, number, blocks, &mut self.overlay)
     }
 
-    fn open_gather(&mut self, excluded: &[usize]) -> Option<()> {
-        let has_room = self.gathers.len() < MAX_SETS;
-        if let Entry::Vacant(entry) = self.gathers.entry(excluded.into()) {
-            entry.insert(Gather::new(excluded, &self.overlay).filter(|_| has_room)?);
+    fn open_gather(&mut self, set: &Set) -> Option<()> {
+        let has_room = self.gathers.all.len() < MAX_SETS;
+        if let Entry::Vacant(entry) = self.gathers.all.entry(set.clone()) {
+            entry.insert(Gather::new(set, &self.overlay).filter(|_| has_room)?);
         }
         Some(())
     }

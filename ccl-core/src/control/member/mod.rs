@@ -4,21 +4,20 @@ mod gathering;
 mod limits;
 mod loss;
 mod recovery;
+mod stalled_gather;
 mod watchdog;
 
-use alloc::collections::BTreeMap;
-use alloc::vec::Vec;
 use core::time::Duration;
 
 use super::Table;
 use super::agreement::Agreement;
 use super::errors::{for_peers, left_early};
-use super::gather::Gather;
 use super::message::Message;
 use super::overlay::{Absence, Link, Output, Overlay};
 use super::status_query::QUERY_TIMEOUT;
 use super::wire::Wire;
 use crate::types::{Error, ErrorKind};
+use gathering::Gathers;
 pub use limits::Limits;
 pub use loss::Diagnosis;
 use watchdog::Watchdog;
@@ -44,10 +43,7 @@ pub struct Member {
     asked_for_directory: Option<usize>,
     /// Whether an all-gather has finished, which proves that every rank arrived.
     formed: bool,
-    /// By the ranks that they exclude.
-    gathers: BTreeMap<Vec<usize>, Gather>,
-    /// The ranks that the latest all-gather excludes.
-    gathering: Vec<usize>,
+    gathers: Gathers,
     agreement: Agreement,
     watchdog: Option<Watchdog>,
     suspicion: Option<(Error, Duration)>,
@@ -72,8 +68,7 @@ impl Member {
             directory: None,
             asked_for_directory: None,
             formed: false,
-            gathers: BTreeMap::new(),
-            gathering: Vec::new(),
+            gathers: Gathers::default(),
             agreement: Agreement::default(),
             watchdog: None,
             suspicion: None,
@@ -164,7 +159,7 @@ impl Member {
         if let Some((error, _)) = self.suspicion.take_if(|(_, until)| *until <= now) {
             self.fail(error);
         }
-        self.check_gather();
+        let next_scan = next_scan.into_iter().chain(self.check_gather());
         self.recover();
         let others = self.suspicion.as_ref().map(|(_, until)| *until).into_iter().chain(next_scan);
         self.overlay
@@ -231,9 +226,14 @@ impl Member {
                     .send(peer, &Message::Directory { peer_infos: self.directory.clone()? });
             }
             Message::Directory { peer_infos } => self.set_directory(peer_infos),
-            Message::Blocks { excluded, number, blocks } => {
-                self.receive_blocks(peer, excluded, number, blocks)?;
+            Message::Blocks { set, number, blocks } => {
+                self.receive_blocks(peer, set, number, blocks)?
             }
+            Message::Gathering { set, number } => self.answer_gathering(peer, set, number),
+            Message::GatherWaits { set, number, late } => {
+                self.note_late(peer, &set, number, late)?
+            }
+            Message::GaveUp { attempt, error } => self.hear_of_giving_up(peer, attempt, error),
             Message::Failure { error } => {
                 self.overlay.link(peer).knows_of_failure = true;
                 self.adopt(error.clone(), error);

@@ -11,7 +11,7 @@ use super::super::deadlock::{Chase, Tracker, Wait};
 use super::super::message::Message;
 use super::super::overlay::{Output, Overlay};
 use super::super::report::{Report, Reports, describe_late, late_ranks};
-use super::super::stalls::Stalls;
+use super::super::stalls::{Stall, Stalls};
 use super::super::status_query::StatusQueries;
 use super::super::survey::{Detail, Survey, Topic};
 use super::Member;
@@ -44,8 +44,8 @@ pub(super) struct Watchdog {
     queries: StatusQueries<Purpose>,
     label: String,
     last_scan: Duration,
-    /// The collective that the rank below this one waits in.
-    waiting_below: Option<u32>,
+    /// The call of many ranks that the rank below this one waits in.
+    waiting_below: Option<CallRecord>,
     surveys: Vec<(u64, Survey)>,
 }
 
@@ -66,7 +66,7 @@ impl Watchdog {
 
     /// How this rank waits in its oldest call.
     fn wait(&self, timeout: Duration, overlay: &Overlay) -> Wait {
-        let oldest = self.stalls.stalled(self.last_scan).next();
+        let oldest = self.stalls.stalled(self.last_scan).first().copied();
         Wait {
             is_overdue: oldest.is_some_and(|stall| overlay.now >= stall.since + timeout),
             exceeds_share: self.stalls.journal.occupancy().exceeds_share.then_some(overlay.rank),
@@ -75,8 +75,8 @@ impl Watchdog {
 
     /// Of each run of ranks that wait in one collective, only the first investigates.
     fn investigates(&self, call: &CallRecord, overlay: &Overlay) -> bool {
-        let is_follower = self.waiting_below == Some(call.signature.sequence());
-        call.series != Series::Collectives || overlay.rank == 0 || !is_follower
+        let is_follower = self.waiting_below.is_some_and(|below| below.is_like(call));
+        call.series.peer().is_some() || overlay.rank == 0 || !is_follower
     }
 }
 
@@ -117,14 +117,19 @@ impl Member {
         let (communicator, times) =
             (watchdog.tracker.communicator, (self.overlay.now, self.limits.peer_timeout));
         let occupancy = watchdog.stalls.journal.occupancy();
-        let obstacle = watchdog.stalls.stalled(watchdog.last_scan).find_map(|stall| {
+        let obstacle = watchdog.stalls.stalled(watchdog.last_scan).iter().find_map(|stall| {
             let blocking =
-                chase.blocking((communicator, stall, occupancy), times, has_one_thread)?;
+                chase.obstacle.blocking((communicator, stall, occupancy), times, has_one_thread)?;
             Some((stall.call, blocking))
         });
         let Some((call, blocking)) = obstacle else { return false };
         let (wait, chase) = (watchdog.wait(times.1, &self.overlay), Some((chase, blocking)));
-        let outcome = watchdog.tracker.follow((call, wait), chase, &mut self.overlay);
+        let outcome = watchdog.tracker.follow(
+            (call, wait),
+            chase,
+            &watchdog.stalls.journal,
+            &mut self.overlay,
+        );
         self.fail_on_error(outcome);
         true
     }
@@ -149,9 +154,7 @@ impl Member {
                 }
                 watchdog.stalls.compare(overlay.rank, peer, &collectives).map_or(Ok(()), Err)
             }
-            Message::Probe { probe } => {
-                watchdog.tracker.receive(probe, &watchdog.stalls.journal, overlay)
-            }
+            Message::Probe { probe } => watchdog.tracker.receive(probe, &watchdog.stalls, overlay),
             Message::Question { query, path, span, topic } => {
                 let mine = watchdog.report(topic, overlay);
                 return watchdog.queries.question((query, path, span, topic), mine, overlay);
@@ -197,21 +200,26 @@ impl Member {
         if let Some(message) = watchdog.stalls.scan(now) {
             overlay.send_to_all(&message);
         }
-        let stalls: Vec<_> = watchdog.stalls.stalled(now).copied().collect();
-        for stall in &stalls {
-            if watchdog.investigates(&stall.call, overlay) {
-                let wait = watchdog.wait(self.limits.peer_timeout, overlay);
-                watchdog.tracker.follow((stall.call, wait), None, overlay)?;
+        watchdog.tracker.scans = watchdog.tracker.scans.wrapping_add(1);
+        let stalls = watchdog.stalls.stalled(now);
+        let wait = watchdog.wait(self.limits.peer_timeout, overlay);
+        for &Stall { call, .. } in &stalls {
+            // Each rank's replay waits for other ranks, so none can stand in for another.
+            if call.is_replay() || watchdog.investigates(&call, overlay) {
+                watchdog.tracker.follow((call, wait), None, &watchdog.stalls.journal, overlay)?;
             }
         }
-        let Some(&oldest) = stalls.first() else { return Ok(()) };
-        let (call, waited) = (oldest.call, now - oldest.since);
-        if waited >= self.limits.late_warning && !oldest.is_reported {
+        let is_overdue = |stall: &&Stall| now >= stall.since + self.limits.late_warning;
+        if let Some(&Stall { call, .. }) =
+            stalls.iter().filter(is_overdue).find(|it| !it.is_reported)
+        {
             watchdog.stalls.calls.iter_mut().for_each(|stall| stall.is_reported = true);
             if watchdog.investigates(&call, overlay) {
                 watchdog.ask(Purpose::Warning(call), call.series.peer(), overlay);
             }
         }
+        let Some(&oldest) = stalls.first() else { return Ok(()) };
+        let (call, waited) = (oldest.call, now - oldest.since);
         if call.launch != 0 && self.limits.timeout.is_some_and(|limit| waited >= limit) {
             let problem = format_args!("{call} has waited for {:.1} s", waited.as_secs_f64());
             let remedy = "check that all ranks make this call, or raise CCL_TIMEOUT";
@@ -220,12 +228,15 @@ impl Member {
         Ok(())
     }
 
-    /// Starts to find out who is late for the oldest call. Returns `false` if there is no call.
+    /// Starts to find out who is late for the oldest call, or for the one that gathers. Returns
+    /// `false` if there is no call.
     pub(super) fn query_late_ranks(&mut self) -> bool {
+        let is_gathering = self.awaited().is_some();
         let (overlay, Some(watchdog)) = (&mut self.overlay, &mut self.watchdog) else {
             return false;
         };
-        let Some(call) = watchdog.stalls.journal.unfinished().next() else { return false };
+        let mut calls = watchdog.stalls.journal.unfinished().into_iter();
+        let Some(call) = calls.find(|call| call.is_child() || !is_gathering) else { return false };
         if overlay.size <= SMALL_JOB || watchdog.investigates(&call, overlay) {
             watchdog.ask(Purpose::Timeout(call), call.series.peer(), overlay);
         }

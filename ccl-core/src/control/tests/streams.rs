@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 use crate::control::{Limits, Member, Output};
-use crate::types::{Call, Collective, Counts, DataType, ErrorKind, Journal};
+use crate::types::{Call, Collective, Counts, DataType, ErrorKind, Journal, ReplayWait, Signature};
 
 const PEER_TIMEOUT: Duration = Duration::from_secs(5);
 const STEP: Duration = Duration::from_millis(100);
@@ -148,4 +148,57 @@ fn a_timeout_in_a_large_job_names_the_late_rank() {
     (0..70).filter(|rank| *rank != 41).for_each(|rank| job.launch(0, rank, &Call::barrier(), 1));
     job.run(Duration::from_secs(4));
     job.expect(0, ErrorKind::Timeout, "rank 41 has not arrived");
+}
+
+#[test]
+fn a_cycle_of_any_length_is_found() {
+    const SIZE: usize = 300;
+    let mut job = Job::new(SIZE, None);
+    let message = |collective, peer| {
+        Call::new(collective, DataType::U8, Counts::Even(1)).with_root(peer % SIZE)
+    };
+    for rank in 0..SIZE {
+        job.launch(0, rank, &message(Collective::Receive, rank + 1), 1);
+        job.launch(0, rank, &message(Collective::Send, rank + SIZE - 1), 1);
+    }
+    job.run(PEER_TIMEOUT + Duration::from_secs(1));
+    job.expect(0, ErrorKind::Mismatch, "292 more");
+}
+
+#[test]
+fn a_root_that_is_far_ahead_still_knows_its_call() {
+    let mut job = Job::new(4, None);
+    let broadcast =
+        |root| Call::new(Collective::Broadcast, DataType::U8, Counts::Even(1)).with_root(root);
+    let send = Call::new(Collective::Send, DataType::U8, Counts::Even(1)).with_root(2);
+    job.journals[0][2].post(&broadcast(1), Signature::new(&broadcast(1), 1));
+    job.run(Duration::from_secs(1));
+    for (rank, sequence) in
+        [0, 1, 3].into_iter().flat_map(|rank| (1..=4000).map(move |it| (rank, it)))
+    {
+        let journal = &job.journals[0][rank];
+        journal.finish(journal.post(&broadcast(0), Signature::new(&broadcast(0), sequence)));
+        (0..2).for_each(|_| journal.finish(journal.post(&send, Signature::new(&send, sequence))));
+    }
+    job.run(Duration::from_secs(1));
+    job.expect(0, ErrorKind::Mismatch, "root 1");
+}
+
+#[test]
+fn a_probe_follows_replays_round_a_ring_to_the_rank_that_holds_them_up() {
+    for is_cycle in [false, true] {
+        let mut job = Job::new(8, None);
+        let wait = |call: &Call, peer| ReplayWait::new(Signature::new(call, 7), peer, false);
+        for rank in 1..8 {
+            job.journals[0][rank].set_replay_waits([wait(&Call::barrier(), rank - 1)].into_iter());
+        }
+        let receive = Call::new(Collective::Receive, DataType::U8, Counts::Even(1));
+        job.journals[0][0].set_replay_waits(is_cycle.then(|| wait(&receive, 5)).into_iter());
+        job.run(2 * PEER_TIMEOUT);
+        if is_cycle {
+            job.expect(0, ErrorKind::Mismatch, "rank 5 is in a graph's barrier #7");
+        } else {
+            assert!(job.is_healthy());
+        }
+    }
 }

@@ -232,8 +232,9 @@ impl Job {
         match (ending.await, table) {
             (_, Some(table)) => Ok(table),
             (obstacle, None) => {
-                self.act(|_| ());
-                Err(self.health.check().err().or(obstacle).expect("a wait ends for a reason"))
+                let obstacle = obstacle.expect("a wait ends for a reason");
+                self.act(|member| member.abandon_gather(&obstacle));
+                Err(self.health.check().err().unwrap_or(obstacle))
             }
         }
     }

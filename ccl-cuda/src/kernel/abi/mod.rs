@@ -232,6 +232,9 @@ structs! {
         /// A launch that waits long keeps writing here how many full blocks it amounts to, and the host clears that.
         waiting_blocks: u64,
         peer: u64,
+        /// Two signatures for each rank, the second for sends. A replay that waits long for that
+        /// rank keeps writing its call there, and the host clears that.
+        replay_waits: u64,
     }
 
     /// Another rank of the P2P domain.
@@ -334,6 +337,8 @@ structs! {
         waited_until: u64,
         /// How many barriers each team of the Simple kernel has passed.
         epoch: [u32; MAX_BLOCKS * SIMPLE_TEAMS],
+        /// The number of the last launch outside a graph that has started.
+        started: u64,
         /// See [`DirectAccess`](super::DirectAccess).
         direct_reads: u32,
         direct_writes: u32,
