@@ -35,6 +35,15 @@ fn every_call_is_counted_with_its_longer_buffer() {
 }
 
 #[test]
+fn counts_outlast_the_cache_of_plans() {
+    threads(1, |comm| {
+        (1..=2000).for_each(|len| comm.all_reduce(&mut vec![0_u8; len], Op::Sum).unwrap());
+        let totals = comm.statistics().of(Collective::AllReduce);
+        assert_eq!((totals.calls, totals.bytes), (2000, 1000 * 2001));
+    });
+}
+
+#[test]
 fn a_wait_is_put_down_to_the_peer_that_is_late() {
     let hosts = if cfg!(feature = "tcp") { &["000", "012"][..] } else { &["000"] };
     for (hosts, count) in hosts.iter().zip([1, SEVERAL_CHUNKS]) {

@@ -150,7 +150,7 @@ impl Topic {
             }
             Self::Clock => Detail::Clock { asked: now, time: now, answered: now },
             Self::StartTrace { id, nanoseconds, spans } => {
-                meter.tracer.start(id, now, nanoseconds, spans);
+                meter.start_trace(id, nanoseconds, spans);
                 Detail::Nothing
             }
             Self::Spans { id, round, is_last } => {

@@ -9,7 +9,7 @@ use super::timing::Sampler;
 use crate::planning::schedule::Layout;
 use crate::reduce::Reducer;
 use crate::transport::fast_path::FastPath;
-use crate::types::{BufferSpec, Call, Side, Signature};
+use crate::types::{BufferSpec, Call, Meter, Side, Signature};
 
 /// Outputs from this size on are written with non-temporal stores, as they would flush the cache.
 const STREAMING_BYTES: usize = 8 << 20;
@@ -62,7 +62,9 @@ impl CachedPlan {
         program: Rc<Program>,
         queue: usize,
         chunk_bytes: usize,
+        meter: &Meter,
     ) -> Self {
+        let bytes = buffer_spec.bytes(Side::Input).max(buffer_spec.bytes(Side::Output));
         let ahead = if program.has_network { NETWORK_BYTES_AHEAD } else { 0 };
         let rounds_ahead = (ahead / (chunk_bytes * program.stripes)).clamp(1, MAX_ROUNDS_AHEAD);
         let mut plan = Self {
@@ -77,9 +79,7 @@ impl CachedPlan {
             chunk_bytes,
             first_chunks: Vec::new(),
             fast_path: None,
-            sampler: Sampler::new(
-                buffer_spec.bytes(Side::Input).max(buffer_spec.bytes(Side::Output)),
-            ),
+            sampler: Sampler::new(meter.counter(call.collective, bytes as u64)),
         };
         let instructions = plan.program.instructions.iter();
         plan.first_chunks = instructions.map(|it| plan.chunk(it, 0)).collect();

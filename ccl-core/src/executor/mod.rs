@@ -196,7 +196,7 @@ impl Communicator {
     #[inline(never)]
     fn prepare(&mut self, call: &Call) -> Result<()> {
         if self.plan_cache.find(call).is_none() {
-            self.plan_cache.prepare(call, &mut self.router)?;
+            self.plan_cache.prepare(call, &mut self.router, self.journal.meter())?;
         }
         let queues = self.queues.len().max(self.plan_cache.found(call).queue + 1);
         self.queues.resize_with(queues, Queue::default);
@@ -219,24 +219,23 @@ impl Communicator {
         let mut cursor = FastPathCursor { path, buffers, scratch, signature, actions_done: 0 };
         // SAFETY: the caller vouches for the buffers, and nothing is ahead of this call.
         let mut resume = |polls| unsafe { self.router.run_fast_path(&mut cursor, polls) };
-        let meter = self.journal.meter();
-        let started = plan.start_timing(meter);
+        let started = plan.sampler.start(self.journal.meter());
         let mut outcome = resume(0);
         // Bookkeeping comes after the first messages, so that it hides behind their latency.
         let record = self.journal.post(call, signature);
-        plan.count(meter, started);
         if polls > 0 && matches!(outcome, Ok(false)) {
             outcome = resume(polls);
         }
         if outcome.map_err(|error| error.in_call(signature))? {
             self.journal.finish(record);
             if started != 0 {
-                plan.end_timing(meter, started, signature);
+                plan.sampler.end(self.journal.meter(), started, &plan.call, signature);
             }
             return Ok(true);
         }
         let mut task = Task::new(plan.clone(), buffers, self.submissions, signature);
-        (task.record, task.actions_done, task.started) = (record, cursor.actions_done, started);
+        (task.record, task.actions_done, task.started) =
+            (record, cursor.actions_done as u32, started);
         queue.tasks.push_back(task);
         self.busy_queues.push(plan.queue);
         Ok(false)
@@ -315,8 +314,11 @@ impl Communicator {
                     }
                 }
                 self.journal.finish(task.record);
-                self.wait.end(meter);
-                task.end_timing(meter);
+                if task.started != 0 {
+                    // First, so that the wait lies within the call.
+                    self.wait.end(meter);
+                    task.end_timing(meter);
+                }
                 tasks.pop_front();
                 if let Some(next) = tasks.front_mut() {
                     next.start_timing(meter);

@@ -10,7 +10,7 @@ use crate::planning::algorithm::Algorithm;
 use crate::planning::plan::Planner;
 use crate::reduce::Reducer;
 use crate::transport::router::Router;
-use crate::types::{BufferSpec, Call, Collective, Error, ErrorKind, Result};
+use crate::types::{BufferSpec, Call, Collective, Error, ErrorKind, Meter, Result};
 
 /// The program cache is cleared when it has this many. Each root needs its own program.
 const MAX_PROGRAMS: usize = 512;
@@ -54,7 +54,7 @@ impl PlanCache {
 
     /// Plans and caches a checked call, and opens the links that it needs.
     #[inline(never)]
-    pub fn prepare(&mut self, call: &Call, router: &mut Router) -> Result<()> {
+    pub fn prepare(&mut self, call: &Call, router: &mut Router, meter: &Meter) -> Result<()> {
         let Call { collective, root, .. } = *call;
         let topology = self.planner.topology();
         let ranks = topology.ranks();
@@ -71,9 +71,8 @@ impl PlanCache {
         let reducer = if self.planner.is_reproducible() { reducer.pairwise() } else { reducer };
         let buffer_spec = BufferSpec::new(call, self.rank, ranks);
         let chunk_bytes = chunk_bytes - chunk_bytes % call.granule();
-        let plan =
-            Rc::new(CachedPlan::new(call, buffer_spec, reducer, program, queue, chunk_bytes));
-        self.plans[slot(call)] = Some(plan);
+        let plan = CachedPlan::new(call, buffer_spec, reducer, program, queue, chunk_bytes, meter);
+        self.plans[slot(call)] = Some(Rc::new(plan));
         Ok(())
     }
 

@@ -20,17 +20,18 @@ struct Cursor {
     instruction: usize,
 }
 
+/// It is kept within 128 bytes, which move without a call of `memcpy`.
 pub(super) struct Task {
     pub group: u64,
     /// Its number in the journal.
     pub record: u64,
     /// Its progress on the fast path, if it has one.
-    pub actions_done: usize,
+    pub actions_done: u32,
     pub started: Started,
     frame: Frame,
     cursors: SmallVec<[Cursor; 2]>,
     /// How many of the program's outgoing links are flushed.
-    flushed: usize,
+    flushed: u32,
 }
 
 impl Task {
@@ -60,14 +61,14 @@ impl Task {
 
     #[inline]
     pub fn start_timing(&mut self, meter: &Meter) {
-        self.started = self.frame.plan.start_timing(meter);
-        self.frame.plan.count(meter, self.started);
+        self.started = self.frame.plan.sampler.start(meter);
     }
 
     #[inline]
     pub fn end_timing(&self, meter: &Meter) {
         if self.started != 0 {
-            self.frame.plan.end_timing(meter, self.started, self.signature());
+            let CachedPlan { sampler, call, .. } = &*self.frame.plan;
+            sampler.end(meter, self.started, call, self.signature());
         }
     }
 
@@ -94,12 +95,12 @@ impl Task {
         let (frame, plan) = (&self.frame, &*self.frame.plan);
         if let Some(path) = &plan.fast_path {
             let (&Frame { buffers, scratch, signature, .. }, actions_done) =
-                (frame, self.actions_done);
+                (frame, self.actions_done as usize);
             let mut cursor = FastPathCursor { path, buffers, scratch, signature, actions_done };
             // SAFETY: the caller vouches for the buffers, and the scratch was sized above.
             let is_complete = unsafe { router.run_fast_path(&mut cursor, 0)? };
-            self.actions_done = cursor.actions_done;
-            *moved |= is_complete || self.actions_done > actions_done;
+            self.actions_done = cursor.actions_done as u32;
+            *moved |= is_complete || cursor.actions_done > actions_done;
             if !is_complete {
                 workspace.awaited.get_or_insert(path.awaited.get());
             }
@@ -136,7 +137,7 @@ impl Task {
         if running {
             return Ok(false);
         }
-        for link in &program.outgoing[self.flushed..] {
+        for link in &program.outgoing[self.flushed as usize..] {
             if !router.transport(*link).flush(link.id)? {
                 workspace.awaited.get_or_insert(link.peer);
                 return Ok(false);

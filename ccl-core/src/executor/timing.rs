@@ -1,69 +1,60 @@
 //! Times calls and waits, and reads the clock seldom enough that short calls do not notice.
 
+use alloc::sync::Arc;
 use core::cell::Cell;
 
-use super::cached_plan::CachedPlan;
-use crate::types::{Activity, Call, Meter, Signature, Span};
+use crate::types::{Activity, Call, CallCounter, Meter, Signature, Span};
 
 /// Two reads of the clock would be more than half a percent of a shorter call, in nanoseconds.
 const SHORT_CALL: u64 = 8_000;
-/// The calls that count as lasting as long as the short one before them. Samples are a prime
-/// number apart, so that they do not fall into step with the program.
-const UNTIMED_CALLS: u32 = 126;
+/// A short call stands for this many. It is a prime, so as not to fall into step with the program.
+const SAMPLE_INTERVAL: u64 = 251;
 /// The polls without progress after which a wait is timed. Shorter waits are part of any call.
 const IDLE_POLLS: u32 = 64;
 
 /// When a call started to be timed. 0 while it is not.
 pub(super) type Started = u64;
 
-/// Picks the calls of one plan that are timed.
+/// Counts the calls of one plan, and picks those that are timed.
 pub(super) struct Sampler {
-    bytes: u64,
-    untimed_left: Cell<u32>,
-    estimate: Cell<u32>,
+    counter: Arc<CallCounter>,
+    /// The number of the last call that was picked, and its nanoseconds.
+    sample: Cell<(u64, u64)>,
 }
 
 impl Sampler {
-    pub fn new(bytes: usize) -> Self {
-        Self { bytes: bytes as u64, untimed_left: Cell::new(0), estimate: Cell::new(0) }
+    pub fn new(counter: Arc<CallCounter>) -> Self {
+        Self { counter, sample: Cell::new((0, 0)) }
     }
-}
 
-impl CachedPlan {
     /// A call starts to run.
     #[inline(always)]
-    pub fn start_timing(&self, meter: &Meter) -> Started {
+    pub fn start(&self, meter: &Meter) -> Started {
         #[cold]
+        #[inline(never)]
         fn now(meter: &Meter) -> Started {
             meter.now().max(1)
         }
-        if self.sampler.untimed_left.get() == 0 || meter.tracer.is_on() { now(meter) } else { 0 }
+        if self.counter.count() { now(meter) } else { 0 }
     }
 
-    /// Follows [`start_timing`](Self::start_timing), after the call's first messages.
-    #[inline(always)]
-    pub fn count(&self, meter: &Meter, started: Started) {
-        let Sampler { bytes, untimed_left, estimate } = &self.sampler;
-        let mut nanoseconds = 0;
-        if started == 0 {
-            untimed_left.set(untimed_left.get() - 1);
-            nanoseconds = estimate.get();
-        }
-        meter.add(self.call.collective, 1, *bytes, nanoseconds.into());
-    }
-
-    /// A timed call has ended.
+    /// The latest call, which was timed, has ended.
     #[cold]
-    pub fn end_timing(&self, meter: &Meter, start: Started, signature: Signature) {
-        let (Call { collective, root, .. }, end) = (&self.call, meter.now());
-        let nanoseconds = end.saturating_sub(start);
-        meter.add(*collective, 0, 0, nanoseconds);
-        if self.sampler.untimed_left.get() == 0 && nanoseconds < SHORT_CALL {
-            self.sampler.untimed_left.set(UNTIMED_CALLS);
-            self.sampler.estimate.set(nanoseconds as u32);
+    #[inline(never)]
+    pub fn end(&self, meter: &Meter, start: Started, call: &Call, signature: Signature) {
+        let (&Call { collective, root, .. }, end) = (call, meter.now());
+        let (nanoseconds, number) = (end.saturating_sub(start), self.counter.calls());
+        let mut untimed_nanoseconds = 0;
+        if self.counter.is_picked(number) {
+            let (last, estimate) = self.sample.replace((number, nanoseconds));
+            untimed_nanoseconds = number.saturating_sub(last + 1) * estimate.min(SHORT_CALL);
+            if nanoseconds < SHORT_CALL {
+                meter.pick_next(&self.counter, number + SAMPLE_INTERVAL);
+            }
         }
-        let peer = collective.is_point_to_point().then_some(*root as u32);
-        let activity = Activity::Call { collective: *collective, signature, peer };
+        meter.add_time(collective, nanoseconds + untimed_nanoseconds);
+        let peer = collective.is_point_to_point().then_some(root as u32);
+        let activity = Activity::Call { collective, signature, peer };
         meter.tracer.record(Span { start, end, activity });
     }
 }

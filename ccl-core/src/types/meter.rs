@@ -1,8 +1,10 @@
 //! Where an executor counts its calls and waits, and any thread reads them.
 
 use alloc::string::String;
-use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::Relaxed;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicU64, fence};
 use core::time::Duration;
 
 use spin::{Mutex, Once};
@@ -14,17 +16,51 @@ const MAX_NAME_BYTES: usize = 256;
 /// How long after a question a device's counts are kept fresh, in nanoseconds.
 const INTEREST: u64 = 3_000_000_000;
 
-#[derive(Default)]
-struct Counters {
+/// Counts calls of one kind and size, so that a call costs one addition and one comparison.
+pub(crate) struct CallCounter {
     calls: AtomicU64,
-    bytes: AtomicU64,
-    nanoseconds: AtomicU64,
+    /// The number of the next call to time.
+    picked: AtomicU64,
+    collective: Collective,
+    bytes: u64,
+}
+
+impl CallCounter {
+    /// Counts a call, and returns whether to time it. With one writer, a load and a store do for
+    /// an atomic addition, which would cost more.
+    #[inline(always)]
+    pub fn count(&self) -> bool {
+        let number = self.calls() + 1;
+        self.calls.store(number, Relaxed);
+        self.is_picked(number)
+    }
+
+    #[inline(always)]
+    pub fn calls(&self) -> u64 {
+        self.calls.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn is_picked(&self, number: u64) -> bool {
+        number >= self.picked.load(Relaxed)
+    }
+
+    fn add_to(&self, statistics: &mut Statistics) {
+        let calls = self.calls();
+        statistics.add_calls(
+            self.collective,
+            calls,
+            calls.wrapping_mul(self.bytes),
+            Duration::ZERO,
+        );
+    }
 }
 
 #[derive(Default)]
 struct Locked {
-    /// The host's finished waits, or all that a device had counted when it was last read.
+    /// The host's finished waits and former counters, or what was last read from a device.
     statistics: Statistics,
+    counters: Vec<Arc<CallCounter>>,
     is_from_device: bool,
     /// The peer that is being waited for, and since when.
     wait: Option<(u32, u64)>,
@@ -34,10 +70,10 @@ struct Locked {
 
 /// The statistics of one rank of one communicator. Times are nanoseconds of its clock.
 ///
-/// One thread at a time counts. It takes the lock only when it has to wait anyway.
+/// One thread at a time counts. It takes the lock only when it waits or plans a call.
 #[derive(Default)]
 pub struct Meter {
-    counters: [Counters; Collective::ALL.len()],
+    nanoseconds: [AtomicU64; Collective::ALL.len()],
     /// What `ccl trace` records.
     pub tracer: Tracer,
     /// The clock, and its first reading.
@@ -73,14 +109,41 @@ impl Meter {
         self.locked.lock().name.clone()
     }
 
-    /// With one writer, a load and a store do for an atomic addition, which would cost more.
-    #[inline(always)]
-    pub(crate) fn add(&self, collective: Collective, calls: u64, bytes: u64, nanoseconds: u64) {
-        let add = |to: &AtomicU64, more| to.store(to.load(Relaxed).wrapping_add(more), Relaxed);
-        let counters = &self.counters[collective as usize];
-        add(&counters.calls, calls);
-        add(&counters.bytes, bytes);
-        add(&counters.nanoseconds, nanoseconds);
+    /// A new counter for calls of `bytes` each.
+    pub(crate) fn counter(&self, collective: Collective, bytes: u64) -> Arc<CallCounter> {
+        let counter =
+            Arc::new(CallCounter { calls: 0.into(), picked: 0.into(), collective, bytes });
+        let Locked { counters, statistics, .. } = &mut *self.locked.lock();
+        // Those that are no longer used make room. With as much again to spare, that is rare.
+        if counters.len() == counters.capacity() {
+            let unused = counters.extract_if(.., |it| Arc::strong_count(it) == 1);
+            unused.for_each(|counter| counter.add_to(statistics));
+            counters.reserve(counters.len());
+        }
+        counters.push(counter.clone());
+        counter
+    }
+
+    /// Leaves the calls before `number` untimed, unless they are traced.
+    pub(crate) fn pick_next(&self, counter: &CallCounter, number: u64) {
+        counter.picked.store(number, Relaxed);
+        // Either this sees that a trace has started, or `start_trace` undoes the store.
+        fence(SeqCst);
+        if self.tracer.is_on() {
+            counter.picked.store(0, Relaxed);
+        }
+    }
+
+    pub(crate) fn add_time(&self, collective: Collective, nanoseconds: u64) {
+        let total = &self.nanoseconds[collective as usize];
+        total.store(total.load(Relaxed).wrapping_add(nanoseconds), Relaxed);
+    }
+
+    /// Starts recording `id`, for which every call is timed.
+    pub(crate) fn start_trace(&self, id: u64, nanoseconds: u64, spans: usize) {
+        self.tracer.start(id, self.now(), nanoseconds, spans);
+        fence(SeqCst);
+        self.locked.lock().counters.iter().for_each(|counter| counter.picked.store(0, Relaxed));
     }
 
     /// Ends the present wait, if any, and starts one for `peer`, if any, `ago` nanoseconds back.
@@ -125,12 +188,15 @@ impl Meter {
             let time = Duration::from_nanos(self.now().saturating_sub(start));
             statistics.add_wait(peer as usize, time);
         }
+        locked.counters.iter().for_each(|counter| counter.add_to(&mut statistics));
         drop(locked);
-        for (collective, Counters { calls, bytes, nanoseconds }) in
-            Collective::ALL.iter().zip(&self.counters)
-        {
-            let time = Duration::from_nanos(nanoseconds.load(Relaxed));
-            statistics.add_calls(*collective, calls.load(Relaxed), bytes.load(Relaxed), time);
+        for (collective, nanoseconds) in Collective::ALL.iter().zip(&self.nanoseconds) {
+            statistics.add_calls(
+                *collective,
+                0,
+                0,
+                Duration::from_nanos(nanoseconds.load(Relaxed)),
+            );
         }
         Statistics { age: self.age(), ..statistics }
     }

@@ -33,6 +33,7 @@ pub use health::Health;
 pub use journal::{CallRecord, ChildCall, Journal, ReplayWait};
 pub(crate) use journal::{Series, has_reached};
 pub use link_cost::{LinkClass, LinkCost, LinkSpeed, MIN_LINK_DEPTH, MIN_MESSAGE_LIMIT};
+pub(crate) use meter::CallCounter;
 pub use meter::Meter;
 pub use minifloat::{F8E4M3, F8E5M2};
 pub use occupancy::Occupancy;
