@@ -76,7 +76,7 @@ OUTLINED bool should_keep_waiting(State* state, u64 polls, u32 peer, Signature m
   if (polls == POLLS_PER_HOST_CHECK) report_earlier_launches(state, true);
   // Registers limit a multiprocessor to about this many threads of these kernels.
   store_relaxed_64(&status->waiting_blocks, (gridDim.x * blockDim.x + MAX_THREADS - 1) / MAX_THREADS);
-  if (now - wait.since > REPLAY_STALL_TICKS && launch_facts().is_replay) {
+  if ((now - wait.since) >> 20 > REPLAY_STALL_TICKS && launch_facts().is_replay) {
     Signature* slot = status->replay_waits + 2 * peer + (launch_facts().sends[threadIdx.x / WARP] & 1);
     store_relaxed_pair(slot, u64(mine.shape) << 32 | mine.sequence, mine.count);
   }
