@@ -34,11 +34,12 @@ pub fn find(waits: &BTreeMap<usize, Waits>) -> Option<Slowest> {
     for (rank, Waits { by_peer, .. }) in waits {
         by_peer.iter().for_each(|(peer, it)| waiters.entry(*peer).or_default().push((*rank, *it)));
     }
-    let direct_loss = |(suspect, waiters): (&usize, &Vec<(usize, f64)>)| {
-        let loss = |(rank, share): &(usize, f64)| share.min(total(*rank) - total(*suspect));
-        (*suspect, waiters.iter().map(loss).fold(0.0, f64::max))
+    let longest = waits.values().map(|it| it.total).fold(0.0, f64::max);
+    let most_lost = |(suspect, waiters): (&usize, &Vec<(usize, f64)>)| {
+        let waited_for = waiters.iter().map(|(_, share)| share).sum::<f64>();
+        (*suspect, waited_for.min(longest - total(*suspect)))
     };
-    let mut suspects: Vec<_> = waiters.iter().map(direct_loss).collect();
+    let mut suspects: Vec<_> = waiters.iter().map(most_lost).collect();
     suspects.sort_by(|a, b| b.1.total_cmp(&a.1));
     let judge = |(rank, _)| {
         let others = (waits.len() - usize::from(waits.contains_key(&rank))).max(1);
@@ -50,26 +51,24 @@ pub fn find(waits: &BTreeMap<usize, Waits>) -> Option<Slowest> {
         .filter(|it| it.share_lost >= LEAST_SHARE)
 }
 
-/// The sum of the ranks' losses to `suspect`. Each passes its loss on once, the largest first, so
+/// The sum of the ranks' losses to `suspect`. Each passes on its delay once, the longest first, so
 /// ranks that wait for each other do not raise each other's.
 fn lost_to(suspect: usize, waiters: &Waiters, total: impl Fn(usize) -> f64) -> f64 {
-    let (mut settled, mut inflow) = (BTreeSet::new(), BTreeMap::<usize, f64>::new());
+    let (mut settled, mut delays) = (BTreeSet::new(), BTreeMap::<usize, f64>::new());
     // The bits of positive floats are in the order of their values.
     let mut queue = BinaryHeap::from([(f64::INFINITY.to_bits(), suspect)]);
     let mut sum = 0.0;
-    while let Some((loss, rank)) = queue.pop() {
+    while let Some((delay, rank)) = queue.pop() {
         if !settled.insert(rank) {
             continue;
         }
-        let loss = f64::from_bits(loss);
-        sum += if rank == suspect { 0.0 } else { loss };
+        let delay = f64::from_bits(delay);
+        // A rank with much work of its own, such as a tree's root, loses less than it passes on.
+        sum += delay.min(total(rank) - total(suspect)).max(0.0);
         for &(waiter, share) in waiters.get(&rank).into_iter().flatten() {
-            let inflow = inflow.entry(waiter).or_default();
-            *inflow += share.min(loss);
-            let loss = inflow.min(total(waiter) - total(suspect));
-            if loss > 0.0 {
-                queue.push((loss.to_bits(), waiter));
-            }
+            let theirs = delays.entry(waiter).or_default();
+            *theirs += share.min(delay);
+            queue.push((theirs.to_bits(), waiter));
         }
     }
     sum

@@ -40,6 +40,13 @@ fn a_tree_leads_to_its_late_leaf_and_not_to_its_root() {
 }
 
 #[test]
+fn a_root_that_is_busy_does_not_hide_a_late_leaf() {
+    // All wait for the root's work, and all but rank 5 for longer, since the root waits for rank 5.
+    let leaves = (1..16).map(|rank| (rank, 0, if rank == 5 { 0.07 } else { 0.17 }));
+    assert_eq!(slowest(16, leaves.chain([(0, 5, 0.1)])), Some((5, 10)));
+}
+
+#[test]
 fn waits_that_split_over_several_peers_add_up() {
     let waits = [(1, 0, 0.1), (2, 0, 0.05), (2, 1, 0.05), (3, 0, 0.05), (3, 2, 0.05)];
     assert_eq!(slowest(4, waits), Some((0, 10)));

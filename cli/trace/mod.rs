@@ -58,11 +58,12 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let tracks = || recordings.iter().flat_map(|it| it.ranks.values());
     let events: usize = tracks().map(|rank| rank.spans.len()).sum();
     let error = tracks().map(|rank| rank.clock.error()).max().unwrap_or(0).div_ceil(1000);
+    let aligned = (error > 0).then(|| format!(", with hosts' clocks aligned within {error} us"));
     print(&format!(
-        "wrote {events} calls and waits of {} ranks to {}, with hosts' clocks aligned within {error} \
-         us; open it in Perfetto\n",
+        "wrote {events} calls and waits of {} ranks to {}{}; open it in Perfetto\n",
         tracks().count(),
         args.output.display(),
+        aligned.unwrap_or_default(),
     ))?;
     Ok(ExitCode::SUCCESS)
 }
