@@ -31,8 +31,7 @@ pub(super) fn compile(plan: &CachedPlan) -> Option<FastPath> {
         add_actions(&mut actions, plan, instruction, chunk.first)?;
     }
     actions.extend(program.outgoing.iter().copied().map(Action::Flush));
-    let CachedPlan { reducer, buffer_spec, .. } = *plan;
-    Some(FastPath { actions, link, reducer, buffer_spec, awaited: link.peer.into() })
+    Some(FastPath { actions, link, reducer: plan.reducer, buffer_spec: plan.buffer_spec })
 }
 
 fn add_actions(

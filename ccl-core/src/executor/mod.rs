@@ -216,7 +216,8 @@ impl Communicator {
             return unsafe { self.start_task(call, buffers, signature) };
         };
         let scratch = self.workspace.scratch(plan.scratch_bytes());
-        let mut cursor = FastPathCursor { path, buffers, scratch, signature, actions_done: 0 };
+        let mut cursor =
+            FastPathCursor { path, buffers, scratch, signature, actions_done: 0, awaited: 0 };
         // SAFETY: the caller vouches for the buffers, and nothing is ahead of this call.
         let mut resume = |polls| unsafe { self.router.run_fast_path(&mut cursor, polls) };
         let started = plan.sampler.start(self.journal.meter());
@@ -234,8 +235,7 @@ impl Communicator {
             return Ok(true);
         }
         let mut task = Task::new(plan.clone(), buffers, self.submissions, signature);
-        (task.record, task.actions_done, task.started) =
-            (record, cursor.actions_done as u32, started);
+        (task.record, task.actions_done, task.started) = (record, cursor.actions_done, started);
         queue.tasks.push_back(task);
         self.busy_queues.push(plan.queue);
         Ok(false)

@@ -95,14 +95,15 @@ impl Task {
         let (frame, plan) = (&self.frame, &*self.frame.plan);
         if let Some(path) = &plan.fast_path {
             let (&Frame { buffers, scratch, signature, .. }, actions_done) =
-                (frame, self.actions_done as usize);
-            let mut cursor = FastPathCursor { path, buffers, scratch, signature, actions_done };
+                (frame, self.actions_done);
+            let mut cursor =
+                FastPathCursor { path, buffers, scratch, signature, actions_done, awaited: 0 };
             // SAFETY: the caller vouches for the buffers, and the scratch was sized above.
             let is_complete = unsafe { router.run_fast_path(&mut cursor, 0)? };
-            self.actions_done = cursor.actions_done as u32;
+            self.actions_done = cursor.actions_done;
             *moved |= is_complete || cursor.actions_done > actions_done;
             if !is_complete {
-                workspace.awaited.get_or_insert(path.awaited.get());
+                workspace.awaited.get_or_insert(cursor.awaited);
             }
             return Ok(is_complete);
         }

@@ -4,7 +4,6 @@
 //! time. The loop is in this layer so that each transport gets a copy with its methods inlined.
 
 use alloc::vec::Vec;
-use core::cell::Cell;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
@@ -51,8 +50,6 @@ pub(crate) struct FastPath {
     pub reducer: Reducer,
     /// Tells whether a call overwrites its input, which then cannot be sent zero-copy.
     pub buffer_spec: BufferSpec,
-    /// The peer whose link was last found not ready.
-    pub awaited: Cell<u32>,
 }
 
 /// Progress of one small call through its precompiled actions.
@@ -61,7 +58,9 @@ pub struct FastPathCursor<'a> {
     pub(crate) buffers: RawBuffers,
     pub(crate) scratch: *mut u8,
     pub(crate) signature: Signature,
-    pub(crate) actions_done: usize,
+    pub(crate) actions_done: u32,
+    /// The peer whose link was not ready when the polls ran out.
+    pub(crate) awaited: u32,
 }
 
 impl FastPathCursor<'_> {
@@ -78,10 +77,11 @@ impl FastPathCursor<'_> {
         transport: &mut T,
         mut polls: u32,
     ) -> Result<bool> {
-        for action in &self.path.actions[self.actions_done..] {
+        for action in &self.path.actions[self.actions_done as usize..] {
             // SAFETY: passed on from the caller.
-            while !unsafe { self.act(action, transport)? } {
+            while let Some(peer) = unsafe { self.act(action, transport)? } {
                 if polls == 0 {
+                    self.awaited = peer;
                     return Ok(false);
                 }
                 polls -= 1;
@@ -92,14 +92,14 @@ impl FastPathCursor<'_> {
         Ok(true)
     }
 
-    /// Returns `false` with nothing consumed if a link is not ready, as do the methods below. For
-    /// safety, the addresses that they are given must be valid for `len` bytes.
+    /// If a link is not ready, nothing is consumed and its peer is returned, here and in the methods
+    /// below. For safety, the addresses that they are given must be valid for `len` bytes.
     #[inline]
     unsafe fn act(
         &self,
         action: &Action,
         transport: &mut (impl Transport + ?Sized),
-    ) -> Result<bool> {
+    ) -> Result<Option<u32>> {
         // SAFETY: every address lies within its buffer by the layout.
         unsafe {
             match *action {
@@ -109,20 +109,14 @@ impl FastPathCursor<'_> {
                 Action::Receive { link, to, len } => self.receive(link, to, len, transport),
                 Action::Copy { from, to, len } => {
                     copy(self.at(from), self.at(to), len);
-                    Ok(true)
+                    Ok(None)
                 }
                 Action::Reduce { ref sources, to, len, result } => {
                     self.reduce(sources, to, len, result, transport)
                 }
-                Action::Flush(link) => Ok(transport.flush(link.id)? || self.wait_for(link, false)),
+                Action::Flush(link) => Ok((!transport.flush(link.id)?).then_some(link.peer)),
             }
         }
-    }
-
-    #[inline(always)]
-    fn wait_for<T>(&self, link: Link, not_ready: T) -> T {
-        self.path.awaited.set(link.peer);
-        not_ready
     }
 
     #[inline(always)]
@@ -143,10 +137,8 @@ impl FastPathCursor<'_> {
         len: usize,
         result: Form,
         transport: &mut (impl Transport + ?Sized),
-    ) -> Result<bool> {
-        let Some(slot) = transport.reserve(link.id, len)? else {
-            return Ok(self.wait_for(link, false));
-        };
+    ) -> Result<Option<u32>> {
+        let Some(slot) = transport.reserve(link.id, len)? else { return Ok(Some(link.peer)) };
         let mut data = self.at(from);
         let is_zero_copy = len >= MIN_ZERO_COPY
             && match transport.borrows(link.id, data, len) {
@@ -166,7 +158,7 @@ impl FastPathCursor<'_> {
             }
             transport.send(link.id, self.signature, data, len)?;
         }
-        Ok(true)
+        Ok(None)
     }
 
     #[inline(always)]
@@ -176,16 +168,16 @@ impl FastPathCursor<'_> {
         to: Local,
         len: usize,
         transport: &mut (impl Transport + ?Sized),
-    ) -> Result<bool> {
+    ) -> Result<Option<u32>> {
         let to = self.at(to);
         let target = NonNull::new(to).map(|start| NonNull::slice_from_raw_parts(start, len));
         // SAFETY: the target is this action's own destination, the same on every retry.
         let Some(data) = (unsafe { self.arrival(link, target, len, transport)? }) else {
-            return Ok(false);
+            return Ok(Some(link.peer));
         };
         // SAFETY: the arrival has `len` bytes, and is either the target or apart from it.
         unsafe { copy(data, to, len) };
-        transport.release(link.id).map(|()| true)
+        transport.release(link.id).map(|()| None)
     }
 
     #[inline(always)]
@@ -196,7 +188,7 @@ impl FastPathCursor<'_> {
         len: usize,
         result: Form,
         transport: &mut (impl Transport + ?Sized),
-    ) -> Result<bool> {
+    ) -> Result<Option<u32>> {
         let mut terms = [MaybeUninit::<Term>::uninit(); MAX_SOURCES];
         for (index, &(source, term)) in sources.iter().enumerate() {
             let data = match source {
@@ -204,7 +196,7 @@ impl FastPathCursor<'_> {
                 // SAFETY: there is no target.
                 Operand::Link(link) => match unsafe { self.arrival(link, None, len, transport)? } {
                     Some(data) => data,
-                    None => return Ok(false),
+                    None => return Ok(Some(link.peer)),
                 },
             };
             terms[index].write(Term { data, ..term });
@@ -219,7 +211,7 @@ impl FastPathCursor<'_> {
                 transport.release(link.id)?;
             }
         }
-        Ok(true)
+        Ok(None)
     }
 
     /// The payload of the next message, which is checked to be this call's and `len` bytes long.
@@ -236,8 +228,7 @@ impl FastPathCursor<'_> {
             Some(arrival) if arrival.signature != self.signature || arrival.len != len => {
                 Err(mismatch(link, &arrival, self.signature))
             }
-            Some(arrival) => Ok(Some(arrival.data)),
-            None => Ok(self.wait_for(link, None)),
+            arrival => Ok(arrival.map(|arrival| arrival.data)),
         }
     }
 }
