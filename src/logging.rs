@@ -115,7 +115,7 @@ pub fn configure(client: Client) {
     if let Some(pattern) = Settings::variable("NCCL_DEBUG_FILE").filter(|_| is_asked) {
         let path = pattern.replace("%h", &host()).replace("%p", &std::process::id().to_string());
         // Appends, since ranks may share the file.
-        match File::options().append(true).create(true).open(&path) {
+        match crate::sys::open_log_file(path.as_ref()) {
             Ok(file) => *lock(&SINK) = Sink::File(file),
             Err(cause) => log::error!("cannot open NCCL_DEBUG_FILE {path}: {cause}"),
         }

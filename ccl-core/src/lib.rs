@@ -42,7 +42,7 @@ pub use transport::router::Router;
 #[doc(hidden)]
 pub use types::{
     Activity, ChildCall, ExhaustiveCollective, MAX_SPANS, Meter, Occupancy, ReplayWait, Span,
-    TracePage, Tracer,
+    TracePage, Tracer, excerpt,
 };
 pub use types::{
     Call, CallRecord, CallTotals, Collective, Counts, CustomOp, DataType, Element, Error,

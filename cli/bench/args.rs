@@ -232,12 +232,13 @@ pub fn size(text: &str) -> Result<usize, String> {
         "K" | "KB" | "KIB" => Some(10),
         "M" | "MB" | "MIB" => Some(20),
         "G" | "GB" | "GIB" => Some(30),
+        "T" | "TB" | "TIB" => Some(40),
         _ => None,
     };
     let bytes = number.trim().parse::<f64>().ok().zip(shift);
-    match bytes.map(|(number, shift)| number * f64::from(1 << shift)) {
+    match bytes.map(|(number, shift)| number * 2_f64.powi(shift)) {
         Some(bytes @ 0.0..=LIMIT) => Ok(bytes as usize),
         Some(LIMIT..) => Err("no machine has that much memory; use a smaller size".into()),
-        _ => Err("use a number of bytes, with K, M or G if you like".into()),
+        _ => Err("use a number of bytes, with K, M, G or T if you like".into()),
     }
 }

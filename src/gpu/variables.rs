@@ -78,7 +78,10 @@ impl Reader<'_> {
         if value.is_none() && !text.is_empty() {
             self.ignored.push((
                 name,
-                format!("{name} is {text:?}, which is ignored; set it to {expected}"),
+                format!(
+                    "{name} is {:?}, which is ignored; set it to {expected}",
+                    ccl_core::excerpt(&text)
+                ),
             ));
         }
         value

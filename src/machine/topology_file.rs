@@ -3,15 +3,14 @@
 //! A virtual machine's sysfs often hides which GPU and NIC share a switch, so clouds supply a file.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 use roxmltree::{Document, Node};
 
 use super::pci::{PciLocation, sysfs_name};
 use crate::Settings;
-use crate::sys::warn_once;
+use crate::sys::{read_small_file, warn_once};
 
 /// Where NVIDIA's topology daemon writes the file in a virtual machine.
 const DEFAULT_FILE: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
@@ -40,8 +39,7 @@ impl TopologyFile {
     }
 
     pub fn read(path: &Path) -> io::Result<Self> {
-        let mut bytes = Vec::new();
-        File::open(path)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+        let bytes = read_small_file(path, MAX_FILE_BYTES)?;
         Self::parse(&String::from_utf8_lossy(&bytes))
             .map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
     }

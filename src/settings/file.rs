@@ -1,24 +1,24 @@
 //! Reads the TOML file of settings, with errors that give the line.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Error, ErrorKind, Result, excerpt};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
+use toml_parser::Source;
+use toml_parser::lexer::TokenKind;
+
+use crate::sys::read_small_file;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// The most brackets within each other, and the most dots in a key. No setting needs over three.
+const MAX_DEPTH: usize = 8;
 
 /// The bytes of a file of settings.
 pub(super) fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(io::Error::other("it is longer than 1 MiB"));
-    }
-    Ok(bytes)
+    read_small_file(path, MAX_FILE_BYTES)
 }
 
 /// The text of a TOML file.
@@ -42,6 +42,7 @@ impl Document {
 
     /// The keys at the top of the file.
     pub fn top(&self) -> Result<Table<'_>> {
+        self.check_depth()?;
         let entries = DeTable::parse(&self.text).map_err(|error| {
             let at = error.span().map_or(0, |span| span.start);
             self.error(at, error.message(), "write it as TOML, with text in quotes")
@@ -52,6 +53,28 @@ impl Document {
             entries: entries.into_inner(),
             known_keys: Vec::new(),
         })
+    }
+
+    /// The parser's own limits multiply, to more levels than a small stack has room for.
+    fn check_depth(&self) -> Result<()> {
+        let (mut brackets, mut dots) = (0_usize, 0);
+        for token in Source::new(&self.text).lex() {
+            match token.kind() {
+                TokenKind::LeftSquareBracket | TokenKind::LeftCurlyBracket => brackets += 1,
+                TokenKind::RightSquareBracket | TokenKind::RightCurlyBracket => {
+                    brackets = brackets.saturating_sub(1);
+                }
+                TokenKind::Dot => dots += 1,
+                TokenKind::Equals | TokenKind::Comma | TokenKind::Newline => dots = 0,
+                _ => {}
+            }
+            if brackets.max(dots) > MAX_DEPTH {
+                let problem = format_args!("this is nested more than {MAX_DEPTH} levels deep");
+                let remedy = "write `key = value` lines, with text in quotes";
+                return Err(self.error(token.span().start(), problem, remedy));
+            }
+        }
+        Ok(())
     }
 
     fn location(&self, offset: usize) -> String {
@@ -74,9 +97,14 @@ pub(super) struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    /// The keys that are left.
-    pub fn keys(&self) -> Vec<String> {
-        self.entries.keys().map(|key| key.get_ref().to_string()).collect()
+    /// Splits a table whose keys are the user's into one table for each key. Taking a key from a
+    /// table costs time for each other key.
+    pub fn into_entries(self) -> impl Iterator<Item = (String, Self)> {
+        let Self { document, start, entries, .. } = self;
+        entries.into_iter().map(move |(key, value)| {
+            let (name, entries) = (key.get_ref().to_string(), DeTable::from_iter([(key, value)]));
+            (name, Self { document, start, entries, known_keys: Vec::new() })
+        })
     }
 
     /// The file and line of `key`, or of the table if it has no such key.
@@ -116,7 +144,8 @@ impl<'a> Table<'a> {
         let Some(key) = self.entries.keys().min_by_key(|key| key.span().start) else {
             return Ok(());
         };
-        let problem = format_args!("the key `{}` is unknown here", key.get_ref().escape_debug());
+        let problem =
+            format!("the key `{}` is unknown here", excerpt(key.get_ref()).escape_debug());
         let lower_case = key.get_ref().to_lowercase();
         let meant = ["nccl_", "ccl_"].iter().find_map(|prefix| lower_case.strip_prefix(prefix));
         let remedy =
@@ -147,7 +176,11 @@ impl<'a> Table<'a> {
 
     fn invalid_value(&self, key: &str, value: &Spanned<DeValue<'_>>, expected: &str) -> Error {
         let written = self.document.text.get(value.span()).unwrap_or_default();
-        let problem = format_args!("`{key}` is {}", written.lines().next().unwrap_or_default());
+        let problem = format!(
+            "`{}` is {}",
+            excerpt(key),
+            excerpt(written.lines().next().unwrap_or_default())
+        );
         self.document.error(value.span().start, problem, format_args!("set it to {expected}"))
     }
 }

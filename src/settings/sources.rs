@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::{env, io};
 
 use ccl_core::plan::Tuning;
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Error, ErrorKind, Result, excerpt};
 
 use super::file::{self, Document, Table};
 use super::names::{NOT_IN_FILE, Names, SYNONYMS, is_first, is_ours, key_of};
@@ -99,11 +99,11 @@ impl Sources {
         // The transports check the older keys that have no field, and allow more than this.
         let is_newer = |it: &&Variable| !self.names.has_field(&it.name) && !is_first(&it.name);
         layer.iter().filter(is_newer).try_for_each(Variable::check_as_written)?;
-        if let Some(mut table) = top.table("variables")? {
-            for name in table.keys() {
+        if let Some(table) = top.table("variables")? {
+            for (name, mut table) in table.into_entries() {
                 if !self.names.suits_variables_table(&name) {
                     let problem =
-                        format_args!("{}: {name:?} is no plugin's", table.location(&name));
+                        format!("{}: {:?} is no plugin's", table.location(&name), excerpt(&name));
                     let remedy = "keep [variables] for CCL_ and NCCL_ names that ccl does not know";
                     return Err(Error::new(ErrorKind::InvalidSetting, problem, remedy));
                 }

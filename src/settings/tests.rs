@@ -170,10 +170,65 @@ fn a_variable_that_has_gained_a_key_may_stay_among_the_variables() {
 
 #[test]
 fn a_file_that_cannot_be_read_is_named() {
-    for (path, cause) in [("/no/such.toml", "No such file"), ("/dev/zero", "longer than 1 MiB")] {
+    for (path, cause) in [("/no/such.toml", "No such file"), ("/dev/zero", "not a regular file")] {
         let error = parse(&[("CCL_CONFIG", path)]).unwrap_err().to_string();
         assert!(error.contains(path) && error.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn a_pipe_is_refused_and_the_null_device_is_empty() {
+    let folder = tempfile::tempdir().unwrap();
+    let pipe = folder.path().join("pipe");
+    nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let pipe = pipe.to_str().unwrap();
+    let error = parse(&[("CCL_CONFIG", pipe)]).unwrap_err().to_string();
+    let warnings = parse(&[("NCCL_CONF_FILE", pipe)]).unwrap().provenance.warnings;
+    assert!(error.contains("it is a pipe") && warnings[0].contains("it is a pipe"), "{error}");
+    assert!(crate::sys::open_log_file(pipe.as_ref()).is_err());
+    let empty = parse(&[("CCL_CONFIG", "/dev/null"), ("NCCL_CONF_FILE", "/dev/null")]).unwrap();
+    assert!(empty.provenance.warnings.is_empty());
+}
+
+#[test]
+fn deep_nesting_is_refused_on_a_small_stack() {
+    let nested = |dots: usize, levels: usize| {
+        let level = format!("{{{}a=", "a.".repeat(dots));
+        format!("a={}1{}", level.repeat(levels), "}".repeat(levels))
+    };
+    let too_deep =
+        [nested(78, 78), nested(0, 9), nested(9, 1), format!("a={}", "[".repeat(99_999))];
+    let check = move || {
+        for file in too_deep.into_iter().chain([format!("[{}a]", "a.".repeat(99_999))]) {
+            let error = with_files(&file, "", &[]).unwrap_err();
+            assert!(error.contains("line 1: this is nested more than 8"), "{error}");
+        }
+        assert!(with_files(&nested(8, 8), "", &[]).unwrap_err().contains("`a` is unknown"));
+        let rule = "{collective = 'reduce', algorithm = 'ring', ranks = 2, hosts = 1}";
+        let inline = format!("secret = '{}' # {0}\ntuning = {{rule = [{rule}]}}", ".[{".repeat(20));
+        assert_eq!(with_files(&inline, "", &[]).unwrap().tuning.rules.len(), 1);
+    };
+    std::thread::Builder::new().stack_size(256 << 10).spawn(check).unwrap().join().unwrap();
+}
+
+#[test]
+fn long_files_and_values_get_short_messages() {
+    let long = "é".repeat(400_000);
+    for file in
+        [format!("timeout = '{long}'"), format!("'{long}' = 1"), format!("variables = '{long}'")]
+    {
+        assert!(with_files(&file, "", &[]).unwrap_err().len() < 1500);
+    }
+    let warnings = parse(&[("NCCL_MAX_CTAS", &long)]).unwrap().provenance.warnings;
+    assert!(warnings[0].len() < 500 && warnings[0].contains("more bytes"));
+    assert!(with_files(&"#".repeat((1 << 20) + 1), "", &[]).unwrap_err().contains("than 1 MiB"));
+}
+
+#[test]
+fn a_file_may_be_full_of_variables() {
+    let lines: String = (0..40_000).map(|number| format!("CCL_X{number}=1\n")).collect();
+    let settings = with_files(&format!("[variables]\n{lines}"), "", &[]).unwrap();
+    assert_eq!(settings.transport_variables.len(), 40_000);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Error, ErrorKind, Result, excerpt};
 
 use super::Settings;
 use super::nccl_values::{self, Reading};
@@ -46,10 +46,11 @@ impl Variable {
         self.is_lenient = self.name.starts_with("NCCL_");
         self.reading = self.is_lenient.then(|| self.nccl_reading()).flatten();
         self.warning = self.reading.as_ref().map(|reading| {
-            let Self { name, value, origin, .. } = &self;
+            let (Self { name, origin, .. }, value) = (&self, excerpt(&self.value));
             let place = if origin == ENVIRONMENT { String::new() } else { format!(" in {origin}") };
-            let outcome =
-                reading.value().map_or("is ignored".into(), |it| format!("counts as {it}"));
+            let outcome = reading
+                .value()
+                .map_or("is ignored".into(), |it| format!("counts as {}", excerpt(it)));
             format!("{name} is {value:?}{place}, and {outcome}: {}", reading.reason())
         });
         self
@@ -69,7 +70,7 @@ impl Variable {
     /// Rejects a value that NCCL would not take as written.
     pub(super) fn check_as_written(&self) -> Result<()> {
         let Some(reading) = self.nccl_reading() else { return Ok(()) };
-        let problem = format_args!("{} is {:?}", self.name, self.value);
+        let problem = format!("{} is {:?}", self.name, excerpt(&self.value));
         Err(self.error(problem, format_args!("correct or remove it, as {}", reading.reason())))
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Error, ErrorKind, Result, excerpt};
 
 use super::CallFilter;
 
@@ -31,7 +31,7 @@ impl Variables<'_> {
     ) -> Result<Option<T>> {
         let Some(text) = self.text(name) else { return Ok(None) };
         parse(&text).map(Some).ok_or_else(|| {
-            let problem = format_args!("{name} is {text:?}");
+            let problem = format!("{name} is {:?}", excerpt(&text));
             Error::new(ErrorKind::InvalidSetting, problem, format_args!("set it to {expected}"))
         })
     }

@@ -2,6 +2,7 @@
 
 mod affinity;
 mod clock;
+mod file;
 mod heap;
 mod interfaces;
 mod library;
@@ -13,6 +14,7 @@ pub(crate) use affinity::allowed_cores;
 #[cfg(feature = "gpu")]
 pub(crate) use affinity::bind_to_cores;
 pub(crate) use clock::monotonic_nanoseconds;
+pub(crate) use file::{open_log_file, read_small_file};
 pub(crate) use heap::{Heap, Storage};
 pub(crate) use interfaces::{LocalAddress, default_interface, interface_names, source_address};
 pub(crate) use library::load_library;

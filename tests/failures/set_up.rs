@@ -11,9 +11,10 @@ use std::time::Duration;
 use ccl::ErrorKind::{InvalidArgument, InvalidSetting, Mismatch, PeerLost, System, Timeout};
 use ccl::{Builder, Communicator, Secret, Settings, UniqueId};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::Signal;
 
 use crate::support::Ranks;
-use crate::{die, eventually, expect, join, side_by_side, succeed, sum};
+use crate::{die, eventually, expect, freeze, join, side_by_side, succeed, sum};
 
 fn on_loopback() -> Settings {
     let mut settings = Settings::default();
@@ -87,6 +88,37 @@ fn a_rank_that_dies_in_set_up_is_named() {
         sum(&Builder::new().rank(rank / 2, 2).build().unwrap(), 1).unwrap();
     };
     Ranks::new(3).supervise(body, |job| drop(succeed(job, [0, 2])));
+}
+
+#[test]
+fn a_frozen_root_is_named_before_and_after_a_rank_has_checked_in() {
+    let body = |rank| {
+        if rank == 2 {
+            freeze();
+        }
+        let words = ["rank 0", "silent for 2 s", "CCL_PEER_TIMEOUT"];
+        assert_eq!(expect(Builder::new().build(), PeerLost, &words).peer(), Some(0));
+    };
+    let ranks = Ranks::new(3).env("CCL_PEER_TIMEOUT", "2").env("CCL_LATE_WARNING", "0.1");
+    ranks.supervise(body, |job| {
+        job[1].wait_for("rank 2 did not join");
+        job[0].signal(Signal::SIGSTOP);
+        eventually(|| {
+            job[2].signal(Signal::SIGCONT);
+            job[2].status()
+        });
+        succeed(job, [1, 2]);
+    });
+}
+
+#[test]
+fn a_pipe_is_no_place_to_meet() {
+    let folder = tempfile::tempdir().unwrap();
+    let pipe = folder.path().join("pipe");
+    nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    for rank in 0..2 {
+        expect(builder(rank, 2).file(&pipe).build(), InvalidSetting, &["it is a pipe"]);
+    }
 }
 
 #[test]

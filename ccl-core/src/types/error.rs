@@ -4,6 +4,8 @@ use alloc::boxed::Box;
 use alloc::string::{String, ToString};
 use core::fmt::{self, Display};
 
+use super::excerpt::shortened;
+
 /// The result of a ccl call.
 pub type Result<T, E = Error> = core::result::Result<T, E>;
 
@@ -55,7 +57,10 @@ impl Error {
     /// Both texts are lower-case clauses with no full stop; `remedy` is an imperative.
     #[cold]
     pub fn new(kind: ErrorKind, problem: impl Display, remedy: impl Display) -> Self {
-        let (problem, remedy) = (problem.to_string(), remedy.to_string());
+        // A text may quote a value of any length, and goes to every rank.
+        const MAX_TEXT_BYTES: usize = 2048;
+        let [problem, remedy] = [problem.to_string(), remedy.to_string()]
+            .map(|text| shortened(&text, MAX_TEXT_BYTES).into_owned());
         Self(Box::new(Details { kind, problem, remedy, rank: None, peer: None, call: None }))
     }
 

@@ -1,14 +1,14 @@
 //! Checks in at one root, and waits there for the other ranks.
 
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ccl_core::control::{Answer, CheckIn, Diagnosis, Intent, Roster, Table};
 use ccl_core::{Error, Result};
 use ccl_socket::tcp::Key;
 
 use super::errors::{NoRoot, root_lost};
-use super::{GRACE, Outcome, Rendezvous};
+use super::{GRACE, LONGEST_PAUSE, Outcome, Rendezvous};
 use crate::bootstrap::control::{ControlChannel, Reply, State};
 use crate::bootstrap::net::{ConnectionId, Contact};
 
@@ -27,18 +27,27 @@ impl Rendezvous {
         check_in: &CheckIn,
         is_secondary: bool,
     ) -> Result<Outcome<Option<Table>>> {
-        let call = |intent| {
+        let timeout = self.setup.settings.peer_timeout;
+        let call = |intent, has_answered: bool| {
             let request = CheckIn { intent, ..check_in.clone() }.encode();
             let deadline = self.deadline.max(Instant::now() + GRACE);
-            ask(control, deadline, &request, |state| {
+            // Until the root has answered, a host that drops packets may only be starting.
+            let is_silent = |diagnosis: &Diagnosis| has_answered || diagnosis.remedy.is_none();
+            ask(control, (deadline, timeout), is_silent, &request, |state| {
                 state.pool.connect(Key(root.token), &root.addresses)
             })
         };
         let at_root = |what: &str| NoRoot::new(format!("{}: {what}", root.addresses[0]));
         let mut intent = Intent::Join;
-        let mut missing = None;
+        let (mut missing, mut heard) = (None, Instant::now());
         loop {
-            let answer = match call(intent)? {
+            let reply = call(intent.clone(), missing.is_some())?;
+            let is_cut_off = match &reply {
+                Ok(Reply::Unreachable(tried)) => missing.is_some() && !tried.is_gone(),
+                Ok(_) => false,
+                Err(_) => true,
+            };
+            let answer = match reply {
                 Ok(Reply::Answered(bytes)) => {
                     Answer::decode(&bytes).ok_or_else(|| at_root("it answered nonsense"))
                 }
@@ -47,6 +56,7 @@ impl Rendezvous {
                 Err(Some(Diagnosis { detail, remedy })) => Err(NoRoot { reason: detail, remedy }),
                 Err(None) => Err(at_root("no answer")),
             };
+            let is_silent = is_cut_off && Instant::now() < self.deadline;
             intent = match (answer, missing.take()) {
                 (Ok(Answer::Complete { peer_infos }), _) => {
                     return Ok(Outcome::Done(Some(peer_infos)));
@@ -56,7 +66,8 @@ impl Rendezvous {
                     return Ok(Outcome::Done(None));
                 }
                 (Ok(Answer::Taken { peer_info }), _) => {
-                    match ask(control, self.deadline, &[], |state| state.connect(&peer_info))? {
+                    let limits = (self.deadline, timeout);
+                    match ask(control, limits, |_| false, &[], |state| state.connect(&peer_info))? {
                         Ok(Reply::Closed) => Intent::Dispute,
                         _ => Intent::Replace { stale: peer_info },
                     }
@@ -73,8 +84,18 @@ impl Rendezvous {
                         return Err(arrived.err().or(latest).unwrap_or(error));
                     }
                     self.warn_if_late(|| self.explain_at_root(&error));
-                    missing = Some(error);
+                    (missing, heard) = (Some(error), Instant::now());
                     Intent::Ask { roster }
+                }
+                // An outage may pass.
+                (Err(_), earlier @ Some(_)) if is_silent && heard.elapsed() < timeout => {
+                    await_directory(control, Instant::now() + LONGEST_PAUSE)?;
+                    missing = earlier;
+                    intent
+                }
+                // What keeps rank 0 itself waiting is another program, or an earlier job.
+                (Err(reason), earlier) if is_silent && (earlier.is_some() || self.rank != 0) => {
+                    return Err(reason.silent(timeout));
                 }
                 (_, Some(missing)) if Instant::now() >= self.deadline => return Err(missing),
                 (_, Some(missing)) => {
@@ -123,21 +144,35 @@ fn withdraw(control: &ControlChannel, root: &Contact, check_in: &CheckIn) -> Opt
     }
 }
 
-/// Sends one frame on a new connection. The inner error says why there is no outcome by `deadline`.
+/// Sends one frame on a new connection. The inner error says why there is no outcome by `deadline`,
+/// or after `timeout` if the connection then `is_silent`.
 fn ask(
     control: &ControlChannel,
-    deadline: Instant,
+    (deadline, timeout): (Instant, Duration),
+    is_silent: impl Fn(&Diagnosis) -> bool,
     request: &[u8],
     connect: impl FnOnce(&mut State) -> ConnectionId,
 ) -> Result<Result<Reply, Option<Diagnosis>>> {
+    // A job that is suspended as a whole loses one slice, however long that lasts.
+    const SLICES: u32 = 5;
     send_request(control, request, connect);
-    let reply = control.wait_healthy(deadline, take_reply);
-    control.act(|state| {
-        let id = state.request.take().map(|(id, _)| id);
-        let reply = reply.map(|reply| reply.ok_or_else(|| state.pool.diagnose(id?)));
-        id.into_iter().for_each(|id| state.pool.close(id));
-        reply
-    })
+    let diagnose = |state: &mut State| state.pool.diagnose(state.request.as_ref()?.0);
+    let mut silent_slices = 0;
+    let reply = loop {
+        let slice_end = deadline.min(Instant::now() + timeout / SLICES);
+        match control.wait_healthy(slice_end, take_reply) {
+            Ok(None) => {}
+            ending => break ending.map(|reply| reply.ok_or(None)),
+        }
+        let diagnosis = control.act(diagnose);
+        silent_slices =
+            if diagnosis.as_ref().is_some_and(&is_silent) { silent_slices + 1 } else { 0 };
+        if silent_slices == SLICES || slice_end == deadline {
+            break Ok(Err(diagnosis));
+        }
+    };
+    control.act(|state| state.request.take().into_iter().for_each(|(id, _)| state.pool.close(id)));
+    reply
 }
 
 fn send_request(

@@ -2,7 +2,9 @@
 
 use std::fmt::Display;
 use std::net::SocketAddr;
+use std::time::Duration;
 
+use ccl_core::control::Diagnosis;
 use ccl_core::{Error, ErrorKind};
 use ccl_socket::tcp::{ConnectError, Obstacle};
 
@@ -58,6 +60,16 @@ impl NoRoot {
             remedy = format!("if it is on another host, give its address there; else {remedy}");
         }
         Error::new(ErrorKind::Timeout, problem, remedy).with_peer(0)
+    }
+
+    /// For a root that was there, and has not answered for `timeout`.
+    pub fn silent(&self, timeout: Duration) -> Error {
+        let seconds = timeout.as_secs_f64();
+        let error = root_lost(format_args!(
+            "the root (normally rank 0) has been silent for {seconds} s in set-up \
+             (CCL_PEER_TIMEOUT): it is frozen or cut off"
+        ));
+        Diagnosis { detail: self.reason.clone(), remedy: self.remedy }.explain(&error)
     }
 
     /// For a root that should have been listening already.

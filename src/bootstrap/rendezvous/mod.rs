@@ -205,9 +205,15 @@ impl Rendezvous {
         let index = self.rank * roots.len() / self.size;
         // The peer info must hold an address on the network that leads to the root.
         if self.setup.addresses.are_many() {
-            let deadline = self.deadline.max(Instant::now() + GRACE);
+            let (now, timeout) = (Instant::now(), self.setup.settings.peer_timeout);
+            let deadline = self.deadline.min(now + timeout).max(now + GRACE);
             match probe(&roots[index], deadline, &self.setup.health)? {
                 Ok((local, remote)) => self.setup.addresses.meet(&roots[index], local, remote),
+                Err(tried)
+                    if tried.was_accepted() && deadline < self.deadline && self.rank != 0 =>
+                {
+                    return Err(NoRoot::new(tried.to_string()).silent(timeout));
+                }
                 Err(tried) => return Ok(Outcome::NoRoot(NoRoot::unreachable(&tried))),
             }
         }

@@ -1,7 +1,7 @@
 //! The rendezvous file, through which rank 0 passes on its root's addresses and the job's secret.
 
 use std::fs::{self, OpenOptions};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
@@ -11,6 +11,7 @@ use ccl_socket::tcp::random;
 use nix::libc::EMFILE;
 
 use crate::bootstrap::net::Contact;
+use crate::sys::read_small_file;
 
 /// More than the longest contact takes.
 const MAX_FILE_BYTES: u64 = 8 << 10;
@@ -33,11 +34,12 @@ pub(super) fn create(path: &Path, contact: &Contact) -> Result<bool> {
 
 /// `None` if there is no file yet.
 pub fn read(path: &Path) -> Result<Option<Contact>> {
-    let mut text = Vec::new();
-    match fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut text)) {
-        Ok(_) => Contact::from_text(&String::from_utf8_lossy(&text))
-            .map(Some)
-            .ok_or_else(|| unusable(path, "it exists, and ccl did not write it")),
+    let foreign = || unusable(path, "it exists, and ccl did not write it");
+    match read_small_file(path, MAX_FILE_BYTES) {
+        Ok(text) => {
+            Contact::from_text(&String::from_utf8_lossy(&text)).map(Some).ok_or_else(foreign)
+        }
+        Err(cause) if cause.kind() == io::ErrorKind::FileTooLarge => Err(foreign()),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(cause) if cause.kind() == io::ErrorKind::StaleNetworkFileHandle => Ok(None),
         Err(cause) => Err(failed(path, cause)),

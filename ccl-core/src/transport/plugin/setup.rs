@@ -1,5 +1,6 @@
 //! What a transport is opened with, in Rust and as C sees it.
 
+use alloc::collections::BTreeMap;
 use alloc::ffi::CString;
 use alloc::format;
 use alloc::string::{String, ToString};
@@ -18,20 +19,19 @@ use crate::transport::{Identity, Ticket};
 pub struct Setup {
     identity: Identity,
     listen: Vec<IpAddr>,
-    settings: Vec<(String, String)>,
+    settings: BTreeMap<String, String>,
 }
 
 impl Setup {
     /// For the rank `identity`, which may listen on the addresses `listen`.
     pub fn new(identity: Identity, listen: impl IntoIterator<Item = IpAddr>) -> Self {
-        Self { identity, listen: listen.into_iter().collect(), settings: Vec::new() }
+        Self { identity, listen: listen.into_iter().collect(), settings: BTreeMap::new() }
     }
 
     /// Adds a setting, in place of any earlier one of that name.
     #[must_use]
     pub fn with_setting(mut self, name: &str, value: impl ToString) -> Self {
-        self.settings.retain(|(other, _)| other != name);
-        self.settings.push((name.into(), value.to_string()));
+        self.settings.insert(name.into(), value.to_string());
         self
     }
 
@@ -47,7 +47,7 @@ impl Setup {
 
     /// The value of a `CCL_` or `NCCL_` setting, without surrounding space. An empty one is unset.
     pub fn setting(&self, name: &str) -> Option<&str> {
-        let (_, value) = self.settings.iter().find(|(other, _)| other == name)?;
+        let value = self.settings.get(name)?;
         Some(value.trim()).filter(|value| !value.is_empty())
     }
 }
