@@ -227,8 +227,11 @@ impl GpuCommunicator {
         let Shared { job, executor, .. } = &*self.shared;
         self.shared.check()?;
         // SAFETY: passed on from the caller. The fault monitor keeps the executor until it is unused.
-        unsafe { executor.enqueue(calls, scalars, stream, peer_writes, job) }
-            .map_err(|error| self.shared.refuse_or_fail(error))
+        let launched = unsafe { executor.enqueue(calls, scalars, stream, peer_writes, job) };
+        if executor.status().has_graphs() {
+            job.journal().note_graph();
+        }
+        launched.map_err(|error| self.shared.refuse_or_fail(error))
     }
 
     /// Checks a group and opens its links, but launches nothing. A thread that drives several ranks

@@ -111,6 +111,19 @@ fn a_list_that_lacks_the_dead_rank_keeps_nobody_waiting() {
 }
 
 #[test]
+fn a_rank_that_excludes_while_the_others_agree_is_told_and_can_join_them() {
+    Ranks::new(3).run(|rank| {
+        let comm = join();
+        if rank == 1 {
+            expect(comm.shrink_excluding(&[2]), Mismatch, &["shrinks to the survivors"]);
+        }
+        let child = comm.shrink().unwrap();
+        assert_eq!(child.size(), 3);
+        sum(&child, 1).unwrap();
+    });
+}
+
+#[test]
 fn an_error_in_a_childs_set_up_has_the_parents_numbers() {
     Ranks::new(4).run(|rank| {
         let comm = join();

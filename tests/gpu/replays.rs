@@ -135,3 +135,21 @@ fn receives_that_wait_on_streams_of_their_own_are_no_cycle() {
         ranks.iter().for_each(|rank| rank.finish().unwrap());
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_rank_may_replay_what_its_peer_launches() {
+    GpuJob::new(2).run(|rank| {
+        let (graph, batch) = match rank.rank {
+            0 => Some(capture(&rank, rank.all_reduce(1, 64))).unzip(),
+            _ => (None, None),
+        };
+        let batch = batch.unwrap_or_else(|| Batch::new(&[rank.all_reduce(1, 64)], 1, Kind::Plain));
+        graph.as_ref().map_or_else(|| batch.enqueue(&rank), |graph| graph.replay(rank.stream));
+        // Long enough for ranks to compare their calls, and for one to look for the other.
+        rank.barrier();
+        sleep(Duration::from_millis(1200 + 1200 * rank.rank as u64));
+        rank.barrier();
+        batch.check();
+    });
+}

@@ -60,6 +60,10 @@ impl Agreement {
         !self.ballots.is_empty() || !self.fresh.is_empty()
     }
 
+    pub fn has_ballot_of(&self, rank: usize) -> bool {
+        self.ballots.contains_key(&rank)
+    }
+
     pub fn start(&mut self, bytes: Vec<u8>, overlay: &mut Overlay) {
         self.learn(Fact::Ballot { round: self.round, rank: overlay.rank, bytes }, overlay);
     }

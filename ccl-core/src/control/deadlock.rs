@@ -16,7 +16,7 @@ use super::errors::{differing_calls, left_early};
 use super::message::Message;
 use super::obstacle::{Blocking, Obstacle};
 use super::overlay::{Output, Overlay};
-use super::stalls::Stalls;
+use super::stalls::{Stalls, Wait};
 use super::wire::wire_struct;
 use crate::types::{CallRecord, Error, ErrorKind, Journal, Result, Series, has_reached};
 
@@ -59,17 +59,6 @@ pub(super) struct Probe {
 }
 
 wire_struct!(Probe { rank, chain, wait, omitted, budget, skipped });
-
-/// How some ranks wait in one call.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Wait {
-    /// Whether all have waited for longer than the peer timeout.
-    pub is_overdue: bool,
-    /// One whose process takes more than its share of a GPU.
-    pub exceeds_share: Option<usize>,
-}
-
-wire_struct!(Wait { is_overdue, exceeds_share });
 
 /// A search among a process's communicators for the stalled call that blocks the awaited one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -147,7 +136,8 @@ impl Tracker {
             let (thread, is_sole) = journal.caller();
             Obstacle::Thread((is_sole || series.peer().is_none()).then_some(thread))
         } else if series == Series::Collectives
-            && let Some(error) = stalls.compare(overlay.rank, last.rank, &[last.call.signature])
+            && let Some(error) =
+                stalls.compare_stalled((overlay.rank, last.rank), last.call.signature, probe.wait)
         {
             return Err(error);
         } else if let Some(call) =
@@ -219,6 +209,7 @@ impl Tracker {
         let wait = Wait {
             is_overdue: probe.wait.is_overdue && own.is_overdue,
             exceeds_share: probe.wait.exceeds_share.or(own.exceeds_share),
+            ..probe.wait
         };
         let next = call.series.peer().is_none().then(|| Probe { wait, ..probe }.one_down(overlay));
         match (next.filter(|it| it.rank != first), wait.exceeds_share.filter(|_| wait.is_overdue)) {

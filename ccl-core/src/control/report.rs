@@ -56,6 +56,13 @@ impl Report {
         Self { rank, absence: Some(absence), ..Self::default() }
     }
 
+    /// Whether it is in a collective that differs from `call` at most in its number.
+    fn is_in_like(&self, call: &CallRecord) -> bool {
+        let sequence = call.signature.sequence();
+        let is_like = |it: &CallRecord| it.signature.renumbered(sequence) == call.signature;
+        self.current.iter().any(|(it, _)| it.series == call.series && is_like(it))
+    }
+
     fn is_behind(&self, rank: usize, call: &CallRecord) -> bool {
         let sequence = call.signature.sequence();
         let is_in_counterpart = |(theirs, _): &(CallRecord, u32)| {
@@ -107,7 +114,16 @@ pub(super) fn late_ranks(
     reports: &Reports,
 ) -> Vec<usize> {
     let needed = call.series.peer().map_or(0..size, |peer| peer..peer + 1);
-    let is_behind = |peer: &usize| reports.get(peer).is_none_or(|it| it.is_behind(rank, call));
+    // A rank may replay what its peers launch, and then they number their launches differently.
+    let has_graphs = reports.values().any(|it| it.awaited_by_replays.is_some());
+    let is_by_shape = has_graphs && call.series == Series::Collectives && !call.is_replay();
+    let is_behind = |peer: &usize| {
+        reports.get(peer).is_none_or(|it| match is_by_shape {
+            true if call.signature.is_rooted() => it.is_behind(rank, call) && !it.is_in_like(call),
+            true => !it.is_in_like(call),
+            false => it.is_behind(rank, call),
+        })
+    };
     let mut late: Vec<_> = needed.filter(is_behind).collect();
     if let Some(own) = reports.get(&rank).filter(|_| call.is_child()) {
         late.retain(|peer| own.excluded.binary_search(peer).is_err());

@@ -9,6 +9,7 @@ use core::time::Duration;
 use super::errors::differing_calls;
 use super::message::Message;
 use super::report::Report;
+use super::wire::wire_struct;
 use crate::types::{CallRecord, Error, Journal, Series, Signature, has_reached};
 
 /// How many of the oldest unfinished calls are tracked.
@@ -25,6 +26,19 @@ pub(super) struct Stall {
     pub running_since: Option<Duration>,
     pub is_reported: bool,
 }
+
+/// How some ranks wait in one call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Wait {
+    /// Whether all have waited for longer than the peer timeout.
+    pub is_overdue: bool,
+    /// One whose process takes more than its share of a GPU.
+    pub exceeds_share: Option<usize>,
+    /// Whether the first has graphs.
+    pub has_graphs: bool,
+}
+
+wire_struct!(Wait { is_overdue, exceeds_share, has_graphs });
 
 #[derive(Debug)]
 pub(super) struct Stalls {
@@ -113,6 +127,22 @@ impl Stalls {
         })
     }
 
+    /// Compares a collective that `peer` is stalled in. Where either rank `has_graphs`, only two
+    /// calls that have both waited for long show that the ranks number them alike.
+    pub fn compare_stalled(
+        &self,
+        (rank, peer): (usize, usize),
+        theirs: Signature,
+        Wait { is_overdue, has_graphs, .. }: Wait,
+    ) -> Option<Error> {
+        if !has_graphs && !self.journal.has_graphs() {
+            return self.compare(rank, peer, &[theirs]);
+        }
+        let mine = self.calls.first().filter(|it| it.call.series == Series::Collectives)?.call;
+        (is_overdue && !mine.is_replay() && mine.signature.differs_in_root(&theirs))
+            .then(|| differing_calls((peer, theirs), (rank, mine)))
+    }
+
     pub fn report(&self, rank: usize, label: String, now: Duration) -> Report {
         let recent = self.journal.recent();
         let with_age = |call: CallRecord| {
@@ -133,8 +163,12 @@ impl Stalls {
         }
     }
 
+    /// Those that other ranks number alike.
     fn collectives(&self) -> Vec<Signature> {
         let is_posted = |call: &CallRecord| call.series == Series::Collectives && !call.is_replay();
-        self.journal.recent().into_iter().filter(is_posted).map(|it| it.signature).collect()
+        let calls = self.journal.recent().into_iter().filter(is_posted);
+        let signatures: Vec<_> = calls.map(|it| it.signature).collect();
+        // Asked last, so that it covers every call that has been read.
+        if self.journal.has_graphs() { Vec::new() } else { signatures }
     }
 }

@@ -97,6 +97,12 @@ impl Signature {
         self.collective().is_some_and(Collective::is_rooted)
     }
 
+    /// Whether the calls are the same but for their roots, which differ.
+    pub(crate) fn differs_in_root(&self, other: &Self) -> bool {
+        let rest = |it: &Self| (it.sequence, it.shape % (1 << 12), it.count);
+        self != other && rest(self) == rest(other)
+    }
+
     fn collective(&self) -> Option<Collective> {
         Collective::ALL.get(self.shape as usize % 16).copied()
     }

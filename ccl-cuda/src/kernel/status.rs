@@ -116,6 +116,7 @@ impl Status {
     }
 
     /// Whether a graph may start a kernel at any time.
+    #[inline]
     pub fn has_graphs(&self) -> bool {
         self.has_graphs.load(Relaxed)
     }

@@ -100,6 +100,14 @@ impl Member {
 
     /// Gives up the shrink if `peer`, which waits in a shrink of `theirs`, will never finish that.
     fn check_list(&mut self, peer: usize, theirs: &Set) {
+        let rank = self.overlay.rank;
+        if self.failure.is_some() && self.agreement.has_ballot_of(rank) {
+            let problem = format_args!(
+                "rank {rank} shrinks to the survivors, but rank {peer} excludes a list of ranks"
+            );
+            let error = Error::new(ErrorKind::Mismatch, problem, "shrink in one way on all ranks");
+            return self.give_up(self.gathers.attempt.saturating_add(1), error.with_peer(peer));
+        }
         let (mine, Progress { abandoned, .. }) = (&self.gathers.latest, &self.gathers.progress);
         if !mine.is_shrink() || mine == theirs || !mine.includes(peer) || self.awaited().is_none() {
             return;
@@ -111,7 +119,7 @@ impl Member {
             None => !lacks_lost(mine),
         };
         if is_conflict && !lacks_lost(theirs) {
-            let error = different_lists([(self.overlay.rank, mine), (peer, theirs)]);
+            let error = different_lists([(rank, mine), (peer, theirs)]);
             self.give_up(self.gathers.attempt.saturating_add(1), error);
         }
     }

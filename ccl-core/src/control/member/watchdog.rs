@@ -7,11 +7,11 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use super::super::deadlock::{Chase, Tracker, Wait};
+use super::super::deadlock::{Chase, Tracker};
 use super::super::message::Message;
 use super::super::overlay::{Output, Overlay};
 use super::super::report::{Report, Reports, describe_late, late_ranks};
-use super::super::stalls::{Stall, Stalls};
+use super::super::stalls::{Stall, Stalls, Wait};
 use super::super::status_query::StatusQueries;
 use super::super::survey::{Detail, Survey, Topic};
 use super::Member;
@@ -70,6 +70,7 @@ impl Watchdog {
         Wait {
             is_overdue: oldest.is_some_and(|stall| overlay.now >= stall.since + timeout),
             exceeds_share: self.stalls.journal.occupancy().exceeds_share.then_some(overlay.rank),
+            has_graphs: self.stalls.journal.has_graphs(),
         }
     }
 

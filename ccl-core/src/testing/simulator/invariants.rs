@@ -3,12 +3,11 @@
 use alloc::collections::BTreeMap;
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
-use core::fmt::Arguments;
+use core::fmt::{Arguments, Debug};
 
 use super::Run;
 use super::fault::Severity;
 use super::job::Job;
-use super::step::Step;
 use super::world::{Status, World};
 use crate::types::{Error, ErrorKind};
 
@@ -42,7 +41,7 @@ impl World {
         self.record.stages.insert(process, stage);
     }
 
-    pub(super) fn check_result(&mut self, job: &Job, step: &Step, is_right: bool) {
+    pub(super) fn check_result(&mut self, job: &Job, step: &dyn Debug, is_right: bool) {
         self.record.calls += 1;
         if !is_right {
             self.record_violation(format_args!("wrong result: {} in {step:?}", job.describe()));

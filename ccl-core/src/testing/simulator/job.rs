@@ -18,7 +18,9 @@ use crate::planning::algorithm::Algorithm;
 use crate::planning::plan::Planner;
 use crate::transport::Identity;
 use crate::transport::router::Router;
-use crate::types::{Call, Error, ErrorKind, Exchange, Health, Journal, RawBuffers, Result};
+use crate::types::{
+    Call, ChildCall, Error, ErrorKind, Exchange, Health, Journal, RawBuffers, Result,
+};
 
 /// Only the wait for the directory has a limit here, so that no timeout can hide a hang.
 const SET_UP_TIMEOUT: Duration = Duration::from_secs(15);
@@ -216,9 +218,32 @@ impl Job {
         Ok(child)
     }
 
+    /// The part of a split that takes place in the parent. No rank asks for a child.
+    pub async fn split(&self) -> Result<()> {
+        self.journal.start_child(ChildCall::Split, 1);
+        let gathered = self.gather(Vec::new()).await;
+        self.journal.end_child(gathered.is_ok());
+        gathered.map(drop)
+    }
+
+    /// The same for a shrink without `excluded`, which outlasts a failure of the parent.
+    pub async fn shrink_excluding(&self, excluded: usize) -> Result<Table> {
+        self.journal.start_child(ChildCall::ShrinkExcluding(&[excluded]), 1);
+        self.act(|member| member.start_gather_without(vec![excluded], vec![excluded as u8]))?;
+        let abort = self.world.with(|world| world.processes[self.process].abort.clone());
+        let gathered = self.await_gather(&abort).await;
+        self.journal.end_child(gathered.is_ok());
+        gathered
+    }
+
     async fn gather(&self, mine: Vec<u8>) -> Result<Table> {
         self.health.check()?;
         self.act(|member| member.start_gather(mine));
+        self.await_gather(&self.health).await
+    }
+
+    /// A failure of `health` ends it.
+    async fn await_gather(&self, health: &Health) -> Result<Table> {
         let mut table = None;
         let ending = self.world.until(|world| {
             let is_flushed = world.is_flushed(self.node);
@@ -226,7 +251,7 @@ impl Job {
             table = table.take().or_else(|| member.take_gathered());
             match table {
                 Some(_) if is_flushed => Some(None),
-                _ => self.health.check().err().or_else(|| member.gather_obstacle()).map(Some),
+                _ => health.check().err().or_else(|| member.gather_obstacle()).map(Some),
             }
         });
         match (ending.await, table) {

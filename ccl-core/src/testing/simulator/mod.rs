@@ -11,6 +11,7 @@
 //! ```
 
 mod connections;
+mod episode;
 mod fault;
 mod invariants;
 mod job;

@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
+use super::episode::Episode;
 use super::fault::Severity;
 use super::invariants::Stage;
 use super::job::Job;
@@ -54,10 +55,14 @@ async fn work(world: &Shared, process: usize) -> Result<()> {
 }
 
 impl Rank {
-    async fn make_calls(&mut self, mistake: Option<usize>) -> Result<()> {
+    async fn make_calls(&mut self, mut mistake: Option<usize>) -> Result<()> {
         let Job { rank, size, name, ref world, .. } = self.job;
         let mut random = Random::new(world.with(|world| world.seed), mix(name, 1));
+        let mut episode = Episode::random(&mut random, size).map(|it| (random.below(3), it));
         for number in 0..3 + random.below(6) {
+            if let Some((_, episode)) = episode.take_if(|(at, _)| *at == number) {
+                self.run_episode(episode, mistake.take_if(|at| *at >= number).is_some()).await?;
+            }
             let mut steps = Step::group(&mut random, size);
             self.random_delay().await;
             let (job, world) = (&self.job, &self.job.world);
@@ -86,6 +91,21 @@ impl Rank {
                 }
             });
         }
+        Ok(())
+    }
+
+    async fn run_episode(&mut self, episode: Episode, errs: bool) -> Result<()> {
+        self.random_delay().await;
+        let (job, world) = (&self.job, &self.job.world);
+        world.with(|world| {
+            world.note(format_args!("{} starts {episode:?}", job.describe()));
+            if errs {
+                world.faults.count(Severity::Severe);
+                world.note(format_args!("FAULT that is with a mistake"));
+            }
+        });
+        let is_right = episode.run(job, &mut self.communicator, errs).await?;
+        world.with(|world| world.check_result(job, &episode, is_right));
         Ok(())
     }
 

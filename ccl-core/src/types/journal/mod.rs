@@ -46,6 +46,7 @@ pub struct Journal {
     sequences: Box<[AtomicU32]>,
     caller: AtomicU64,
     has_several_callers: AtomicBool,
+    has_graphs: AtomicBool,
     progress: Once<Progress>,
     occupancy: Once<Box<dyn Fn() -> Occupancy + Send + Sync>>,
     meter: Meter,
@@ -64,6 +65,7 @@ impl Journal {
             sequences: (0..=2 * ranks).map(|_| AtomicU32::new(0)).collect(),
             caller: AtomicU64::new(0),
             has_several_callers: AtomicBool::new(false),
+            has_graphs: AtomicBool::new(false),
             progress: Once::new(),
             occupancy: Once::new(),
             meter: Meter::default(),
@@ -144,9 +146,23 @@ impl Journal {
         self.rare.lock().end_child(has_succeeded);
     }
 
+    /// Records that a graph has captured a call.
+    #[doc(hidden)]
+    #[inline]
+    pub fn note_graph(&self) {
+        self.has_graphs.store(true, Relaxed);
+    }
+
+    /// If so, launches may have other sequence numbers on other ranks, since a rank may replay what
+    /// its peers launch.
+    pub(crate) fn has_graphs(&self) -> bool {
+        self.has_graphs.load(Relaxed)
+    }
+
     /// Records all that graphs' replays wait for now. Any thread may do this.
     #[doc(hidden)]
     pub fn set_replay_waits(&self, waits: impl Iterator<Item = ReplayWait>) {
+        self.note_graph();
         let number = self.finished_on_device();
         self.rare.lock().set_replays(waits, number);
     }
@@ -201,8 +217,7 @@ impl Journal {
 
     /// The ranks that replays wait for, in order, or `None` if there have been no graphs.
     pub(crate) fn awaited_by_replays(&self) -> Option<Vec<usize>> {
-        let rare = self.rare.lock();
-        rare.has_graphs.then(|| rare.awaited.clone())
+        self.has_graphs().then(|| self.rare.lock().awaited.clone())
     }
 
     /// How many calls there have been.

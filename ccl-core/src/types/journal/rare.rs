@@ -56,7 +56,6 @@ pub(super) struct RareCalls {
     pub replays: Vec<CallRecord>,
     /// The ranks that `replays` wait for.
     pub awaited: Vec<usize>,
-    pub has_graphs: bool,
 }
 
 impl RareCalls {
@@ -100,7 +99,7 @@ impl RareCalls {
             known.1.extend((known.0 == signature).then_some(peer));
         }
         let mut before: BTreeMap<_, _> = self.replays.drain(..).map(|it| (it.series, it)).collect();
-        (self.awaited, self.has_graphs) = (Vec::new(), true);
+        self.awaited.clear();
         for (series, (signature, peers)) in latest {
             let (caller, launch) = (0, CallRecord::REPLAY);
             let call = CallRecord { number, signature, series, is_finished: false, caller, launch };
