@@ -12,6 +12,8 @@ use ccl::ErrorKind::{InvalidArgument, InvalidSetting, Mismatch, PeerLost, System
 use ccl::{Builder, Communicator, Secret, Settings, UniqueId};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
 
 use crate::support::Ranks;
 use crate::{die, eventually, expect, freeze, join, side_by_side, succeed, sum};
@@ -101,8 +103,10 @@ fn a_frozen_root_is_named_before_and_after_a_rank_has_checked_in() {
     };
     let ranks = Ranks::new(3).env("CCL_PEER_TIMEOUT", "2").env("CCL_LATE_WARNING", "0.1");
     ranks.supervise(body, |job| {
-        job[1].wait_for("rank 2 did not join");
+        job[1].wait_for("rank 2 of 3 did not join");
         job[0].signal(Signal::SIGSTOP);
+        let root = Pid::from_raw(job[0].id() as i32);
+        assert!(matches!(waitpid(root, Some(WaitPidFlag::WUNTRACED)), Ok(WaitStatus::Stopped(..))));
         eventually(|| {
             job[2].signal(Signal::SIGCONT);
             job[2].status()
