@@ -80,7 +80,7 @@ impl Reader<'_> {
                 name,
                 format!(
                     "{name} is {:?}, which is ignored; set it to {expected}",
-                    ccl_core::excerpt(&text)
+                    ccl_core::excerpt(text)
                 ),
             ));
         }

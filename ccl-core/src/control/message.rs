@@ -1,5 +1,6 @@
 //! The control messages between the members of a communicator.
 
+use alloc::boxed::Box;
 use alloc::vec::Vec;
 
 use super::Table;
@@ -77,7 +78,7 @@ pub(super) enum Message {
     Answer {
         query: u64,
         path: Vec<usize>,
-        report: Report,
+        report: Box<Report>,
     },
 }
 

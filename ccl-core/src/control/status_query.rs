@@ -99,7 +99,9 @@ impl<P> StatusQueries<P> {
         path.pop().filter(|last| *last == overlay.rank && report.rank < overlay.size)?;
         match path.last() {
             Some(&peer) if peer >= overlay.size || peer == overlay.rank => return None,
-            Some(&peer) => overlay.send(peer, &Message::Answer { query, path, report }),
+            Some(&peer) => {
+                overlay.send(peer, &Message::Answer { query, path, report: report.into() })
+            }
             None => {
                 self.open.get_mut(&query).map(|open| open.reports.insert(report.rank, report));
             }

@@ -1,5 +1,6 @@
 //! The encoding of control messages. Decoding allocates in proportion to the bytes it is given.
 
+use alloc::boxed::Box;
 use alloc::string::String;
 use alloc::vec::Vec;
 
@@ -137,6 +138,16 @@ impl<T: Wire> Wire for Option<T> {
 
     fn take(bytes: &mut &[u8]) -> Option<Self> {
         if bool::take(bytes)? { T::take(bytes).map(Some) } else { Some(None) }
+    }
+}
+
+impl<T: Wire> Wire for Box<T> {
+    fn put(&self, out: &mut Vec<u8>) {
+        T::put(self, out);
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        T::take(bytes).map(Self::new)
     }
 }
 

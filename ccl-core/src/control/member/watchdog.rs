@@ -165,7 +165,7 @@ impl Member {
                 if let Detail::Clock { answered, .. } = &mut report.detail {
                     *answered = watchdog.stalls.journal.meter().now();
                 }
-                return watchdog.queries.answer(query, path, report, overlay);
+                return watchdog.queries.answer(query, path, *report, overlay);
             }
             _ => return None,
         };
