@@ -9,13 +9,14 @@ use crate::workers::{Report, WorkerPool, mix, now, quantile};
 const LONGEST_PAUSE_MICROS: u64 = 15_000;
 
 #[derive(clap::Args)]
+#[group(id = "killing")]
 pub struct Args {
     /// How many processes to kill
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
     kills: u32,
-    /// Chooses the victims and the pauses
+    /// Chooses the faults, the victims and the pauses
     #[arg(long, default_value_t = 1)]
-    seed: u64,
+    pub seed: u64,
 }
 
 struct Chaos {

@@ -2,6 +2,9 @@
 
 mod chaos;
 mod figures;
+mod network;
+#[path = "../../tests/support/mod.rs"]
+mod support;
 mod survivor;
 mod workers;
 
@@ -25,9 +28,16 @@ struct Args {
 
 #[derive(Subcommand)]
 enum Role {
-    /// Kill ranks at random, while the others shrink, grow and check every result
+    /// Kill ranks or disturb their network at random, while they recover and check every result
     #[command(override_usage = "cargo xtask chaos [OPTIONS]")]
-    Chaos(chaos::Args),
+    Chaos {
+        #[command(flatten)]
+        kills: chaos::Args,
+        #[command(flatten)]
+        network: network::Args,
+    },
+    #[command(hide = true)]
+    NetworkRank,
     #[command(hide = true)]
     Survivor,
     #[command(hide = true)]
@@ -39,7 +49,11 @@ fn main() {
     let pool = || workers::WorkerPool::new(ranks.into(), &transport);
     match role {
         None => figures::run(pool),
-        Some(Role::Chaos(args)) => chaos::run(pool(), &args),
+        Some(Role::Chaos { kills, network }) => match network.faults {
+            Some(faults) => network::run(faults, network.jobs, kills.seed),
+            None => chaos::run(pool(), &kills),
+        },
+        Some(Role::NetworkRank) => network::run_rank(),
         Some(Role::Survivor) => survivor::run(ranks.into()),
         Some(Role::ScenarioRank { scenario }) => figures::run_rank(scenario),
     }

@@ -40,7 +40,7 @@ fn work(comm: &Communicator, ranks: usize, generation: &mut u64) -> Result<Commu
     let members: Vec<u64> = all.iter().copied().step_by(2).collect();
     *generation = 1 + all[1..].iter().step_by(2).max().unwrap();
     for step in 0.. {
-        sum(comm, &members, *generation << 32 | step)?;
+        sum(comm, &members, *generation << 32 | step, 16)?;
         if step == 0 {
             report("good", [*generation].into_iter().chain(members.iter().copied()));
         }
@@ -56,9 +56,10 @@ fn work(comm: &Communicator, ranks: usize, generation: &mut u64) -> Result<Commu
     comm.grow(comm.size() + 1, id)
 }
 
-/// The values depend on the worker and the step, so that a stale or missing message shows.
-fn sum(comm: &Communicator, members: &[u64], step: u64) -> Result<()> {
-    let count = 1 + mix(step) % (1 << (mix(!step) % 17));
+/// The values depend on the worker and the step, so that a stale or missing message shows. There
+/// are up to 2^`bits` of them.
+pub fn sum(comm: &Communicator, members: &[u64], step: u64, bits: u64) -> Result<()> {
+    let count = 1 + mix(step) % (1 << (mix(!step) % (bits + 1)));
     let factor = |member: &u64| mix(member ^ mix(step));
     let value = |factor: u64, index: u64| factor.wrapping_mul(2 * index + 1);
     let mine = factor(&members[comm.rank()]);

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use bytemuck::{Pod, Zeroable};
 use ccl_core::Signature;
 
-/// Bounds a link's memory, which is at most three messages.
+/// Bounds a link's memory, which is three messages and what its socket holds.
 pub(crate) const MAX_PAYLOAD: usize = 1 << 20;
 pub(crate) const HEADER: usize = size_of::<Header>();
 const CACHE_LINE: usize = 64;

@@ -56,6 +56,10 @@ impl Inbox {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.header.is_none() && self.unread.is_empty()
+    }
+
     #[inline]
     pub fn release(&mut self) {
         let Some(header) = self.header.take() else { return };

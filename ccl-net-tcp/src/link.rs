@@ -1,7 +1,7 @@
-//! One link: a socket, with its send and receive buffers.
+//! One link: its connections, with its send and receive buffers.
 
 use std::io::{self, ErrorKind as IoKind};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::ptr::NonNull;
 
 use ccl_core::transport::Arrival;
@@ -9,9 +9,11 @@ use ccl_core::{Error, ErrorKind, Result, Signature};
 use ccl_socket::tcp::{LinkKey, edge_triggered};
 use nix::sys::epoll::Epoll;
 
+use crate::connections::Connections;
 use crate::frame::Header;
 use crate::inbox::Inbox;
-use crate::outbox::Outbox;
+use crate::outbox::{Borrowed, Outbox};
+use crate::repair::Repair;
 use crate::socket;
 
 /// A payload up to this long fits any initial congestion window, so an idle link sends it at once.
@@ -21,12 +23,11 @@ const IMMEDIATE_PAYLOAD: usize = 8 << 10;
 pub(crate) struct Link {
     peer: usize,
     channel: u8,
-    /// `None` until the link is open.
-    stream: Option<TcpStream>,
+    connections: Connections,
     inbox: Inbox,
     outbox: Outbox,
-    /// The directions fail separately, so that what a peer sent before it left is still delivered.
-    send_error: Option<Error>,
+    /// Ends sending at once, and receiving when all that has arrived has been delivered.
+    failure: Option<Error>,
     receive_error: Option<Error>,
     /// How many messages have been sent, wrapping.
     sent: u32,
@@ -38,61 +39,110 @@ pub(crate) struct Link {
     pub is_listed: bool,
     /// Whether the transport is watching it for a stall.
     pub is_watched: bool,
-    /// The stall that it is in, which is the cause if the kernel gives up first.
-    pub suspicion: Option<Error>,
+    pub repair: Repair,
     /// The peer's, which a broken socket no longer gives.
     address: Option<SocketAddr>,
 }
 
 impl Link {
     pub fn new((peer, channel): LinkKey) -> Self {
-        let mut link = Self::default();
-        (link.peer, link.channel, link.is_transmitted) = (peer, channel, true);
-        link
+        Self { peer, channel, is_transmitted: true, ..Self::default() }
     }
 
     pub fn key(&self) -> LinkKey {
         (self.peer, self.channel)
     }
 
+    /// The present connection, unless there is none yet or it has broken.
     pub fn stream(&self) -> Option<&TcpStream> {
-        self.stream.as_ref()
+        self.connections.working()
     }
 
-    pub fn open(&mut self, stream: TcpStream) {
-        self.address = stream.peer_addr().ok();
-        self.stream = Some(stream);
+    pub fn peer_ip(&self) -> Option<IpAddr> {
+        self.address.map(|address| address.ip())
+    }
+
+    /// Takes a connection. After a link's first, what may have been lost is sent again.
+    pub fn open(&mut self, stream: TcpStream, is_first: bool) {
+        self.outbox.trim(self.connections.last());
+        let start = (!is_first).then(|| self.outbox.rewind());
+        (self.is_transmitted, self.is_draining) = (self.outbox.is_empty(), false);
+        self.address = stream.peer_addr().ok().or(self.address);
+        self.repair.is_dialling = false;
+        if !self.connections.add(stream, start) {
+            self.fail(self.keeps_breaking());
+        }
     }
 
     pub fn fail(&mut self, error: Error) {
-        self.send_error = Some(error.with_peer(self.peer));
-        self.receive_error.clone_from(&self.send_error);
+        self.failure.get_or_insert(error.with_peer(self.peer));
+        self.outbox.abandon();
     }
 
-    /// How many messages wait for room in the kernel. After a send error, none does.
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    /// Whether it has lost its connection, and nothing has been done about that yet.
     #[inline]
-    pub fn waiting(&self) -> usize {
-        if self.send_error.is_some() { 0 } else { self.outbox.waiting() }
+    pub fn needs_repair(&self) -> bool {
+        self.connections.error().is_some() && !self.repair.is_dialling && !self.has_failed()
     }
 
-    /// Whether it is open, and has more for the kernel.
+    /// The error from receiving, after which no new connection is of use.
+    pub fn receive_error(&self) -> Option<&Error> {
+        self.receive_error.as_ref()
+    }
+
+    /// How many bytes wait for room in the kernel.
+    #[inline]
+    pub fn waiting(&self) -> u64 {
+        self.outbox.waiting()
+    }
+
+    /// How many bytes are known to have reached the peer's host.
+    pub fn acknowledged(&self) -> u64 {
+        self.outbox.acknowledged()
+    }
+
+    pub fn received(&self) -> u64 {
+        self.connections.position()
+    }
+
+    /// Whether it has bytes that may not have arrived.
     pub fn is_sending(&self) -> bool {
-        self.stream.is_some() && self.waiting() > 0
+        !self.outbox.is_empty()
+    }
+
+    /// Frees what is no longer needed, and finds a break that no call on this link would find.
+    /// Returns whether there will be more of that to do.
+    pub fn tidy(&mut self) -> bool {
+        self.connections.prune();
+        self.outbox.trim(self.connections.last());
+        if let Some(stream) = self.connections.working().filter(|_| self.is_sending()) {
+            self.connections.note(socket::probe(stream));
+        }
+        self.is_sending() || self.connections.is_changing()
     }
 
     #[inline]
-    pub fn push(&mut self) -> Result<()> {
-        if let Some(error) = &self.send_error {
-            return Err(error.clone());
+    pub fn push(&mut self) {
+        if let Some(stream) = self.connections.working().filter(|_| self.outbox.waiting() > 0) {
+            let pushed = self.outbox.push(stream);
+            self.connections.note(pushed);
         }
-        let pushed = self.stream.as_ref().map_or(Ok(()), |stream| self.outbox.push(stream));
-        self.note(pushed)
+    }
+
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
     }
 
     #[inline]
     pub fn reserve(&mut self, len: usize) -> Result<Option<NonNull<u8>>> {
-        self.push()?;
-        Ok(self.outbox.reserve(len))
+        self.check()?;
+        self.push();
+        Ok(self.outbox.reserve(self.connections.last(), len))
     }
 
     #[inline]
@@ -100,47 +150,76 @@ impl Link {
         self.outbox.slot()
     }
 
+    /// A `borrowed` payload is in use until [`flush`](Self::flush) says yes, or the link fails.
     #[inline]
-    pub fn send(
-        &mut self,
-        signature: Signature,
-        len: usize,
-        borrowed: Option<&[u8]>,
-    ) -> Result<()> {
-        if let (true, Some(stream)) = (self.is_draining, &self.stream) {
+    pub fn send(&mut self, signature: Signature, len: usize, borrowed: Option<Borrowed>) {
+        if self.has_failed() {
+            return;
+        }
+        if let (true, Some(stream)) = (self.is_draining, self.connections.last()) {
             socket::report_drained(stream, false);
             self.is_draining = false;
         }
         // This spares the usual small message a second system call in `flush`.
         self.is_transmitted = self.sent == self.inbox.released_by_peer && len <= IMMEDIATE_PAYLOAD;
         self.sent = self.sent.wrapping_add(1);
-        let header = Header { signature, len: len as u32, seen: self.inbox.released };
-        let sent = self.outbox.send(self.stream.as_ref(), header, borrowed);
-        self.note(sent)
+        self.outbox.add(Header { signature, len: len as u32, seen: self.inbox.released }, borrowed);
+        self.push();
+    }
+
+    /// Where the latest message ends.
+    pub fn end(&self) -> u64 {
+        self.outbox.end()
+    }
+
+    /// Stops using the payload of the message that ends at `end`.
+    pub fn return_payload(&mut self, end: u64) {
+        self.outbox.trim(self.connections.last());
+        self.outbox.return_one(end);
+    }
+
+    /// Whether [`receive`](Self::receive) is sure to find nothing, not even an error.
+    pub fn has_nothing(&mut self) -> bool {
+        let has_ended = self.has_failed() || self.receive_error.is_some();
+        !has_ended && self.inbox.is_empty() && self.connections.has_nothing()
     }
 
     /// Having handed the bytes to the kernel is not enough. If this process exits with input
     /// unread, or more comes afterwards, the kernel resets the connection and drops them.
     #[inline]
     pub fn flush(&mut self, sleep: &Epoll) -> Result<bool> {
-        self.push()?;
-        let Some(stream) = self.stream.as_ref().filter(|_| self.outbox.waiting() == 0) else {
-            return Ok(self.outbox.waiting() == 0);
-        };
-        self.is_transmitted = self.is_transmitted
-            || self.sent == self.inbox.released_by_peer
-            || !socket::has_unsent(stream);
-        if self.is_transmitted {
-            return Ok(true);
+        self.check()?;
+        self.push();
+        if self.outbox.waiting() > 0 {
+            return Ok(false);
         }
-        // An empty send fails if the connection has broken.
-        let mut alive = socket::send(stream, &[], &[]).map(drop);
+        let is_broken = self.connections.error().is_some();
+        if self.outbox.has_borrowed() || is_broken {
+            self.outbox.trim(self.connections.last());
+        }
+        let has_arrived = self.outbox.is_empty() || self.sent == self.inbox.released_by_peer;
+        let is_flushed = has_arrived || !is_broken && self.has_transmitted(sleep);
+        if is_flushed && self.outbox.has_borrowed() {
+            self.outbox.return_all();
+        }
+        Ok(is_flushed)
+    }
+
+    #[inline]
+    fn has_transmitted(&mut self, sleep: &Epoll) -> bool {
+        let Some(stream) = self.connections.last() else { return false };
+        self.is_transmitted = self.is_transmitted || !socket::has_unsent(stream);
+        if self.is_transmitted {
+            return true;
+        }
+        let mut alive = socket::probe(stream);
         if !std::mem::replace(&mut self.is_draining, true) {
             socket::report_drained(stream, true);
             // The kernel signals the new low-water mark only once the socket has been polled.
             alive = alive.and_then(|()| Ok(sleep.modify(stream, &mut edge_triggered(0))?));
         }
-        self.note(alive).map(|()| false)
+        self.connections.note(alive);
+        false
     }
 
     #[inline]
@@ -148,17 +227,21 @@ impl Link {
         if let Some(error) = &self.receive_error {
             return Err(error.clone());
         }
-        let Some(stream) = &self.stream else { return Ok(None) };
-        match self.inbox.receive(stream, target) {
+        let arrived = match self.connections.last() {
+            Some(_) => self.inbox.receive(&mut self.connections, target),
+            None => Err(IoKind::WouldBlock.into()),
+        };
+        let error = match arrived {
             Ok((Header { signature, len, .. }, data)) => {
-                Ok(Some(Arrival { signature, data, len: len as usize }))
+                return Ok(Some(Arrival { signature, data, len: len as usize }));
             }
-            Err(error) if error.kind() == IoKind::WouldBlock => Ok(None),
-            Err(error) => {
-                let error = self.broken(&error);
-                Err(self.receive_error.insert(error).clone())
-            }
-        }
+            Err(error) if error.kind() != IoKind::WouldBlock => self.ended(&error),
+            Err(_) => match &self.failure {
+                Some(failure) => failure.clone(),
+                None => return Ok(None),
+            },
+        };
+        Err(self.receive_error.insert(error).clone())
     }
 
     #[inline]
@@ -166,41 +249,42 @@ impl Link {
         self.inbox.release();
     }
 
-    /// Records a send error, which all later sends return.
-    #[inline]
-    fn note(&mut self, outcome: io::Result<()>) -> Result<()> {
-        outcome.map_err(|error| {
-            let error = self.broken(&error);
-            self.send_error.insert(error).clone()
-        })
+    pub fn prepare_to_close(&self) {
+        self.connections.discard_input();
     }
 
-    pub fn prepare_to_close(&self) {
-        self.stream.iter().for_each(socket::discard_input);
+    /// Names both ends, since other ranks are told too.
+    pub fn describe(&self) -> String {
+        let at = self.address.map(|it| format!(" at {it}")).unwrap_or_default();
+        format!("the TCP connection between this rank and rank {}{at}", self.peer)
+    }
+
+    /// Why the present connection has broken, if it has.
+    pub fn cause(&self) -> Option<&io::Error> {
+        self.connections.error()
+    }
+
+    pub fn keeps_breaking(&self) -> Error {
+        let cause = self.cause().map(|cause| format!(": {cause}")).unwrap_or_default();
+        let problem = format_args!("{} keeps breaking{cause}", self.describe());
+        let remedy = "check the network between the two hosts, with its firewalls and MTU";
+        Error::new(ErrorKind::PeerLost, problem, remedy)
     }
 
     #[cold]
-    fn broken(&self, error: &io::Error) -> Error {
-        let (peer, at) =
-            (self.peer, self.address.map(|it| format!(" at {it}")).unwrap_or_default());
+    fn ended(&self, error: &io::Error) -> Error {
+        let (peer, connection) = (self.peer, self.describe());
         let error = match error.kind() {
             IoKind::InvalidData => Error::new(
                 ErrorKind::Protocol,
-                format_args!("rank {peer} broke the TCP transport's protocol: {error}"),
-                "use the same version of ccl on all ranks",
+                format_args!("rank {peer} broke the protocol of {connection}: {error}"),
+                "use the same version of ccl on all ranks, and no TCP proxy between them",
             ),
-            IoKind::UnexpectedEof | IoKind::ConnectionReset | IoKind::BrokenPipe => Error::new(
+            _ => Error::new(
                 ErrorKind::PeerLost,
-                format_args!("rank {peer} closed its TCP connection"),
+                format_args!("{connection} was closed by rank {peer}"),
                 "see its output for why it ended",
             ),
-            _ => self.suspicion.clone().unwrap_or_else(|| {
-                Error::new(
-                    ErrorKind::PeerLost,
-                    format_args!("the TCP connection to rank {peer}{at} broke: {error}"),
-                    "check the network between the two hosts, with its firewalls and MTU",
-                )
-            }),
         };
         error.with_peer(peer)
     }

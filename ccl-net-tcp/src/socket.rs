@@ -40,14 +40,28 @@ pub(crate) fn has_unsent(stream: &TcpStream) -> bool {
     unsent > 0
 }
 
+/// How many of the bytes that the kernel has taken are not acknowledged, even after a reset.
+pub(crate) fn unacknowledged(stream: &TcpStream) -> u64 {
+    let mut bytes: c_int = 0;
+    // SAFETY: this request writes one `int`.
+    unsafe { libc::ioctl(stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    bytes.max(0) as u64
+}
+
+/// An empty send, which fails if the connection has broken.
+pub(crate) fn probe(stream: &TcpStream) -> io::Result<()> {
+    send(stream, &[], &[]).map(drop)
+}
+
 /// While this is on, the socket counts as writable only when it has nothing unsent.
 pub(crate) fn report_drained(stream: &TcpStream, on: bool) {
     set_tcp_option(stream, libc::TCP_NOTSENT_LOWAT, &c_int::from(on));
 }
 
-/// Closing a socket with unread input resets it, which also stops the retransmission of what this
-/// end has sent.
-pub(crate) fn discard_input(stream: &TcpStream) {
+/// Drops up to `len` bytes of input, and returns how many there were.
+pub(crate) fn discard(stream: &TcpStream, len: u64) -> io::Result<usize> {
+    let (fd, len) = (stream.as_raw_fd(), len.min(1 << 30) as usize);
     // SAFETY: with MSG_TRUNC, TCP drops the bytes and writes none.
-    unsafe { libc::recv(stream.as_raw_fd(), std::ptr::null_mut(), 1 << 30, libc::MSG_TRUNC) };
+    let dropped = unsafe { libc::recv(fd, std::ptr::null_mut(), len, libc::MSG_TRUNC) };
+    Ok(Errno::result(dropped)? as usize)
 }

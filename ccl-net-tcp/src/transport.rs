@@ -1,15 +1,18 @@
 //! The [`Transport`] itself: a rank's links, and what it sleeps on.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::time::{Duration, Instant};
-use std::{io, process, slice};
+use std::{io, process};
 
 use ccl_core::transport::{Arrival, Borrow, Identity, LinkCost, LinkId, Transport};
 use ccl_core::{Error, ErrorKind, Result, Signature};
 use ccl_socket::tcp::limits::MAX_ADDRESSES;
-use ccl_socket::tcp::{LinkError, LinkKey, LinkManager, Ports, PortsExhausted, edge_triggered};
+use ccl_socket::tcp::{
+    LinkError, LinkKey, LinkManager, Opened, Ports, PortsExhausted, edge_triggered,
+};
 use nix::libc::EMFILE;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -18,12 +21,12 @@ use nix::sys::resource::{Resource, getrlimit};
 use crate::address::{Address, Endpoint, Interface};
 use crate::frame::MAX_PAYLOAD;
 use crate::link::Link;
+use crate::loans::Loans;
+use crate::outbox::{Borrowed, SHORT_PAYLOAD};
 use crate::route::Route;
-use crate::socket;
-use crate::watch::{self, Watch};
+use crate::watch::{self, Finding, Watch};
+use crate::{repair, socket};
 
-/// A shorter payload is copied next to its header, as `send` is faster than `sendmsg`.
-const BORROWED_PAYLOAD: usize = 4096;
 /// A rank that is not connecting accepts connections once in this many calls of `progress`.
 const ACCEPT_INTERVAL: u32 = 256;
 
@@ -36,6 +39,7 @@ pub struct TcpTransport {
     manager: LinkManager,
     links: Vec<Link>,
     ids: HashMap<LinkKey, LinkId>,
+    loans: Loans,
     /// The links that may have messages waiting for the kernel.
     backlog: Vec<LinkId>,
     watched: Vec<(LinkId, Watch)>,
@@ -76,6 +80,7 @@ impl TcpTransport {
                 manager,
                 links: Vec::new(),
                 ids: HashMap::new(),
+                loans: Loans::default(),
                 backlog: Vec::new(),
                 watched: Vec::new(),
                 next_look: None,
@@ -125,52 +130,132 @@ impl TcpTransport {
     fn adopt_links(&mut self) -> io::Result<bool> {
         let outcomes = self.manager.take_outcomes();
         let any = !outcomes.is_empty();
-        for (key @ (peer, _), outcome) in outcomes {
+        for (key, outcome) in outcomes {
             let id = self.id(key);
+            let link = &mut self.links[id];
             match outcome {
-                Ok(stream) => {
+                Ok(Opened { stream, is_first }) => {
                     self.sleep.add(&stream, edge_triggered(0))?;
                     socket::disable_pacing_within_host(&stream);
-                    self.links[id].open(stream.into_inner());
+                    link.open(stream.into_inner(), is_first);
+                    self.list(id);
                     self.watch(id)?;
                 }
                 Err(LinkError::OutOfFiles(cause)) => {
-                    self.links[id].fail(system_failure(&self.identity, &cause.into()));
+                    link.fail(system_failure(&self.identity, &cause.into()));
                 }
-                Err(LinkError::Unreachable(tried)) => {
-                    self.links[id].fail(watch::unreachable(peer, &tried));
-                }
+                Err(LinkError::Unreachable(tried)) => repair::after_failed_dial(link, &tried),
+            }
+            if self.links[id].has_failed() {
+                self.manager.close(key);
             }
         }
         Ok(any)
     }
 
+    #[inline]
+    fn list(&mut self, id: LinkId) {
+        let link = &mut self.links[id];
+        if link.waiting() > 0 && !std::mem::replace(&mut link.is_listed, true) {
+            self.backlog.push(id);
+        }
+    }
+
+    /// Dials again if the last use of a link has found its connection broken.
+    #[inline]
+    fn repair_if_broken(&mut self, id: LinkId) -> Result<()> {
+        if !self.links[id].needs_repair() {
+            return Ok(());
+        }
+        self.repair(id).map_err(|error| system_failure(&self.identity, &error))
+    }
+
+    #[cold]
+    fn repair(&mut self, id: LinkId) -> io::Result<()> {
+        repair::after_break(&mut self.links[id], &mut self.manager)?;
+        if self.links[id].has_failed() {
+            self.manager.close(self.links[id].key());
+        }
+        self.adopt_links()?;
+        self.watch(id)?;
+        self.wake()
+    }
+
+    fn wake(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.is_armed) {
+            self.wakeup.write(1)?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether the link has borrowed the payload.
+    ///
+    /// # Safety
+    ///
+    /// The payload is the slot, or stays valid and unchanged until the link has returned it.
+    #[inline]
+    unsafe fn queue(&mut self, id: LinkId, signature: Signature, payload: *const [u8]) -> bool {
+        let link = &mut self.links[id];
+        // SAFETY: passed on from the caller.
+        let borrowed = (payload.cast() != link.slot()).then(|| unsafe { Borrowed::new(payload) });
+        link.send(signature, payload.len(), borrowed);
+        borrowed.is_some()
+    }
+
+    #[inline]
+    fn after_send(&mut self, id: LinkId) -> Result<()> {
+        self.list(id);
+        self.repair_if_broken(id)?;
+        if !self.links[id].is_watched {
+            self.watch(id).map_err(|error| system_failure(&self.identity, &error))?;
+        }
+        self.links[id].check()
+    }
+
     #[cold]
     fn watch(&mut self, id: LinkId) -> io::Result<()> {
         if !std::mem::replace(&mut self.links[id].is_watched, true) {
-            self.watched.push((id, Watch::new(self.links[id].key())));
+            self.watched.push((id, Watch::new()));
         }
         let time = *self.next_look.get_or_insert_with(|| Instant::now() + watch::INTERVAL);
         self.manager.set_alarm(Some(time))
     }
 
-    /// Fails the links that have stalled for too long, and says whether there were any.
+    /// Dials the links that have stalled or broken, and fails those that have stalled for too long.
+    /// Says whether any has opened or failed.
     #[cold]
     fn look_at_links(&mut self) -> io::Result<bool> {
-        let mut any = false;
-        self.watched.retain_mut(|(id, watch)| {
-            let link = &mut self.links[*id];
-            let outcome = watch.look(link, &self.manager);
-            link.is_watched = outcome == Ok(true) || outcome.is_ok() && link.is_sending();
-            any |= outcome.map_err(|error| link.fail(error)).is_err();
+        let (mut any, mut outcome) = (false, Ok(()));
+        let Self { watched, links, manager, .. } = self;
+        watched.retain_mut(|(id, watch)| {
+            let link = &mut links[*id];
+            let finding = watch.look(link, manager);
+            link.is_watched = matches!(finding, Finding::Busy | Finding::Stalled);
+            let dialled = match finding {
+                Finding::Failed(error) => {
+                    link.fail(error);
+                    Ok(())
+                }
+                Finding::Stalled => repair::after_stall(link, manager),
+                _ if link.needs_repair() => repair::after_break(link, manager),
+                _ => Ok(()),
+            };
+            if link.has_failed() {
+                manager.close(link.key());
+                any = true;
+            }
+            outcome = std::mem::replace(&mut outcome, Ok(())).and(dialled);
             link.is_watched
         });
+        outcome?;
+        any |= self.adopt_links()?;
         self.next_look = self.watched.first().map(|_| Instant::now() + watch::INTERVAL);
         self.manager.set_alarm(self.next_look).map(|()| any)
     }
 
+    /// Returns whether anything has moved.
     #[inline]
-    fn poll(&mut self) -> io::Result<()> {
+    fn poll(&mut self) -> io::Result<bool> {
         let mut moved = false;
         if self.polls_until_accept == 0 || self.manager.is_connecting() {
             self.polls_until_accept = ACCEPT_INTERVAL;
@@ -181,25 +266,29 @@ impl TcpTransport {
             }
         }
         self.polls_until_accept -= 1;
+        let mut broken = None;
         self.backlog.retain(|&id| {
             let link = &mut self.links[id];
             let before = link.waiting();
-            // The next call on the link reports its failure.
-            let _ = link.push();
+            link.push();
             moved |= link.waiting() < before;
+            broken = broken.or(link.needs_repair().then_some(id));
             link.is_listed = link.waiting() > 0;
             link.is_listed
         });
-        if moved && std::mem::take(&mut self.is_armed) {
-            self.wakeup.write(1)?;
+        match broken {
+            Some(id) => self.repair(id)?,
+            None if moved => self.wake()?,
+            None => {}
         }
-        Ok(())
+        Ok(moved)
     }
 }
 
 // SAFETY: slots and arrivals are in heap buffers of their link, which only `reserve` and `receive`
 // replace, and not while the caller holds them. Lengths from the wire are checked in `Inbox`.
-// The caller's memory is touched only during the `send` or `receive` that names it.
+// The caller's memory is touched only during the `send` or `receive` that names it, and after
+// `lend` until `flush` has said yes, or `reclaim` or `cancel` has been called.
 unsafe impl Transport for TcpTransport {
     fn name(&self) -> &str {
         "tcp"
@@ -225,8 +314,9 @@ unsafe impl Transport for TcpTransport {
             Error::new(ErrorKind::Protocol, problem, "use the same version of ccl on all ranks")
                 .with_peer(peer)
         })?;
-        let started = self.manager.connect((peer, channel), &route.candidates(channel));
-        let id = self.id((peer, channel));
+        let (id, addresses) = (self.id((peer, channel)), route.candidates(channel));
+        let started = self.manager.connect((peer, channel), &addresses);
+        self.links[id].repair.addresses = addresses;
         let started = started.and_then(|()| self.adopt_links()).and_then(|_| self.watch(id));
         started.map(|()| id).map_err(|error| system_failure(&self.identity, &error))
     }
@@ -236,11 +326,12 @@ unsafe impl Transport for TcpTransport {
             let problem = format_args!("a message of {len} bytes is too long for TCP");
             return Err(Error::invalid(problem, "keep to the link's max_message"));
         }
-        self.links[link].reserve(len)
+        let slot = self.links[link].reserve(len);
+        self.repair_if_broken(link).and(slot)
     }
 
     fn borrows(&self, _: LinkId, _: *const u8, len: usize) -> Borrow {
-        if len > BORROWED_PAYLOAD { Borrow::Briefly } else { Borrow::No }
+        if len > SHORT_PAYLOAD { Borrow::Briefly } else { Borrow::No }
     }
 
     unsafe fn send(
@@ -250,17 +341,33 @@ unsafe impl Transport for TcpTransport {
         data: *const u8,
         len: usize,
     ) -> Result<()> {
-        let link = &mut self.links[id];
-        // SAFETY: `data` is valid for `len` bytes during this call, and is not the link's memory.
-        let borrowed = (data != link.slot()).then(|| unsafe { slice::from_raw_parts(data, len) });
-        link.send(signature, len, borrowed)?;
-        if link.waiting() > 0 && !std::mem::replace(&mut link.is_listed, true) {
-            self.backlog.push(id);
+        // SAFETY: the payload is valid during this call, and is returned below.
+        if unsafe { self.queue(id, signature, ptr::slice_from_raw_parts(data, len)) } {
+            let link = &mut self.links[id];
+            link.return_payload(link.end());
         }
-        if !link.is_watched {
-            self.watch(id).map_err(|error| system_failure(&self.identity, &error))?;
+        self.after_send(id)
+    }
+
+    unsafe fn lend(
+        &mut self,
+        id: LinkId,
+        signature: Signature,
+        (data, len): (*const u8, usize),
+        is_stable: bool,
+    ) -> Result<()> {
+        // SAFETY: the link returns the payload before a flush says yes, and when it fails or is
+        // cancelled. Its loan makes it do so before the payload is overwritten.
+        unsafe { self.queue(id, signature, ptr::slice_from_raw_parts(data, len)) };
+        if !is_stable {
+            self.loans.add(data.addr()..data.addr() + len, id, &self.links);
         }
-        Ok(())
+        self.after_send(id)
+    }
+
+    #[inline]
+    fn reclaim(&mut self, addresses: Range<usize>) {
+        self.loans.reclaim(&addresses, &mut self.links);
     }
 
     unsafe fn receive(
@@ -268,8 +375,17 @@ unsafe impl Transport for TcpTransport {
         link: LinkId,
         target: Option<NonNull<[u8]>>,
     ) -> Result<Option<Arrival>> {
+        let addresses = target.map(|it| it.addr().get()..it.addr().get() + it.len());
+        if let Some(addresses) = addresses.filter(|addresses| self.loans.overlap(addresses)) {
+            // The later a payload is reclaimed, the less of it has to be copied.
+            if self.links[link].has_nothing() {
+                return self.repair_if_broken(link).map(|()| None);
+            }
+            self.reclaim(addresses);
+        }
         // SAFETY: the caller keeps the target valid and leaves it alone.
-        self.links[link].receive(target.map(|mut target| unsafe { target.as_mut() }))
+        let arrival = self.links[link].receive(target.map(|mut target| unsafe { target.as_mut() }));
+        self.repair_if_broken(link).and(arrival)
     }
 
     fn release(&mut self, link: LinkId) -> Result<()> {
@@ -278,11 +394,15 @@ unsafe impl Transport for TcpTransport {
     }
 
     fn flush(&mut self, link: LinkId) -> Result<bool> {
-        self.links[link].flush(&self.sleep)
+        let is_flushed = self.links[link].flush(&self.sleep);
+        if is_flushed == Ok(true) {
+            self.loans.forget(link);
+        }
+        self.repair_if_broken(link).and(is_flushed)
     }
 
     fn progress(&mut self) -> Result<()> {
-        self.poll().map_err(|error| system_failure(&self.identity, &error))
+        self.poll().map(drop).map_err(|error| system_failure(&self.identity, &error))
     }
 
     fn arm(&mut self) -> Result<Option<i32>> {
@@ -291,6 +411,25 @@ unsafe impl Transport for TcpTransport {
         while forget().map_err(|errno| system_failure(&self.identity, &errno.into()))? {}
         (self.is_armed, self.polls_until_accept) = (true, 0);
         Ok(Some(self.sleep.0.as_raw_fd()))
+    }
+
+    fn maintain(&mut self) -> bool {
+        // A first connection still waits for a call, so that no program comes to rely on timing.
+        self.manager.hold_new_links(true);
+        self.polls_until_accept = 0;
+        // An error that lasts is reported by the next call.
+        let has_moved = self.poll().unwrap_or(false);
+        self.manager.hold_new_links(false);
+        self.polls_until_accept = 0;
+        if self.manager.has_waiting() {
+            _ = self.wake();
+        }
+        has_moved && !self.backlog.is_empty()
+    }
+
+    fn cancel(&mut self) {
+        let error = Error::new(ErrorKind::Aborted, "the link was cancelled", "open a new one");
+        self.links.iter_mut().for_each(|link| link.fail(error.clone()));
     }
 }
 

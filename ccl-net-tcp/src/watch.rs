@@ -5,62 +5,86 @@
 
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, ErrorKind, Result};
-use ccl_socket::tcp::{ConnectError, Delivery, LinkKey, LinkManager};
+use ccl_core::{Error, ErrorKind};
+use ccl_socket::tcp::{Delivery, LinkManager};
 
 use crate::link::Link;
+use crate::repair;
 
 pub(crate) const INTERVAL: Duration = Duration::from_secs(1);
 /// Longer than a lost SYN delays a connection.
 const SLOW_OPENING: Duration = Duration::from_secs(4);
+/// After this many in a row, which take over a second, another connection is tried.
+const RETRANSMISSIONS: u8 = 3;
+/// Congestion seldom causes so long a stall.
+const LASTING_STALL: Duration = Duration::from_secs(2);
+
+pub(crate) enum Finding {
+    /// The link needs no more watching.
+    Quiet,
+    Busy,
+    /// Another connection may do better.
+    Stalled,
+    Failed(Error),
+}
+
+/// A time without progress, which may span several connections.
+struct Stall {
+    since: Instant,
+    acknowledged: u64,
+    /// Whether the last look saw no retransmission, as with a new connection or a slow reader.
+    was_calm: bool,
+}
 
 pub(crate) struct Watch {
-    key: LinkKey,
-    started: Instant,
-    /// When the present run of retransmissions was first seen, and its length at the last look.
-    stall: Option<(Instant, u8)>,
+    /// When the link was last seen with a connection, or else when the watch began.
+    connected: Instant,
+    stall: Option<Stall>,
     has_warned: bool,
 }
 
 impl Watch {
-    pub fn new(key: LinkKey) -> Self {
-        Self { key, started: Instant::now(), stall: None, has_warned: false }
+    pub fn new() -> Self {
+        Self { connected: Instant::now(), stall: None, has_warned: false }
     }
 
-    /// Returns whether the link still needs watching, or its failure.
-    pub fn look(&mut self, link: &mut Link, manager: &LinkManager) -> Result<bool> {
-        link.suspicion = None;
-        let Some(stream) = link.stream() else { return Ok(self.look_at_opening(manager)) };
-        let stall = match Delivery::of(stream) {
-            Delivery::Stalled(stall) => stall,
-            delivery => {
-                self.stall = None;
-                return Ok(matches!(delivery, Delivery::Pending));
+    pub fn look(&mut self, link: &mut Link, manager: &LinkManager) -> Finding {
+        if link.has_failed() {
+            return Finding::Quiet;
+        }
+        let (is_busy, acknowledged) = (link.tidy(), link.acknowledged());
+        let Some(stream) = link.stream() else { return self.look_at_opening(link, manager) };
+        self.connected = Instant::now();
+        self.stall.take_if(|stall| stall.acknowledged != acknowledged);
+        let Delivery::Stalled(stall) = Delivery::of(stream) else {
+            self.stall.take_if(|stall| std::mem::replace(&mut stall.was_calm, true));
+            return if is_busy { Finding::Busy } else { Finding::Quiet };
+        };
+        let since = self.stall.as_ref().map_or_else(Instant::now, |stall| stall.since);
+        self.stall = Some(Stall { since, acknowledged, was_calm: false });
+        if stall.retransmissions < RETRANSMISSIONS {
+            return Finding::Busy;
+        }
+        if since.elapsed() >= LASTING_STALL {
+            let peer = link.key().0;
+            let problem =
+                format_args!("data from this rank does not reach rank {peer} over TCP ({stall})");
+            let error = Error::new(ErrorKind::PeerLost, problem, stall.obstacle().remedy());
+            // By then the control channel has reported a host that is down, with a better message.
+            if since.elapsed() / 2 > manager.peer_timeout() {
+                return Finding::Failed(error);
             }
-        };
-        let run = self.stall.filter(|&(_, earlier)| earlier <= stall.retransmissions);
-        let since = run.map_or_else(Instant::now, |(since, _)| since);
-        self.stall = Some((since, stall.retransmissions));
-        let problem = format_args!("data does not reach rank {} over TCP ({stall})", self.key.0);
-        let error = Error::new(ErrorKind::PeerLost, problem, stall.obstacle().remedy());
-        // By then the control channel has reported a host that is down, with a better message.
-        if stall.is_lasting() && since.elapsed() / 2 > manager.peer_timeout() {
-            return Err(error);
-        } else if stall.is_lasting() {
             self.warn(&error);
-            link.suspicion = Some(error);
         }
-        Ok(true)
+        Finding::Stalled
     }
 
-    fn look_at_opening(&mut self, manager: &LinkManager) -> bool {
-        let Some(tried) = manager.report(self.key).filter(|it| !it.was_accepted()) else {
-            return false;
-        };
-        if self.started.elapsed() > SLOW_OPENING {
-            self.warn(&unreachable(self.key.0, &tried));
+    fn look_at_opening(&mut self, link: &Link, manager: &LinkManager) -> Finding {
+        let Some(tried) = manager.report(link.key()) else { return Finding::Quiet };
+        if !tried.was_accepted() && self.connected.elapsed() > SLOW_OPENING {
+            self.warn(&repair::unreachable(link, &tried));
         }
-        !self.has_warned
+        Finding::Busy
     }
 
     fn warn(&mut self, error: &Error) {
@@ -68,9 +92,4 @@ impl Watch {
             log::warn!("so far, {error}");
         }
     }
-}
-
-pub(crate) fn unreachable(peer: usize, tried: &ConnectError) -> Error {
-    let problem = format_args!("rank {peer} cannot be reached over TCP ({tried})");
-    Error::new(ErrorKind::PeerLost, problem, tried.obstacle().remedy())
 }

@@ -19,7 +19,7 @@ use ccl_core::Error;
 use ccl_core::plugin::Setup;
 use ccl_socket::tcp::limits::MAX_ADDRESSES;
 use ccl_socket::tcp::{
-    FramedStream, LinkError, LinkManager, Ports, PortsExhausted, set_tcp_option,
+    FramedStream, LinkError, LinkManager, Opened, Ports, PortsExhausted, set_tcp_option,
 };
 use nix::libc::TCP_USER_TIMEOUT;
 
@@ -131,14 +131,15 @@ impl<Frame: Pod> SideChannel<Frame> {
         let mut result = Ok(());
         for ((peer, _), outcome) in self.manager.take_outcomes() {
             match outcome {
-                Ok(stream) => {
+                Ok(Opened { stream, .. }) => {
                     set_tcp_option(&stream, TCP_USER_TIMEOUT, &self.ack_timeout_ms);
                     result = result.and(self.manager.watch(&stream, peer as u64));
                     self.peers.entry(peer).or_default().get_or_insert_default().open(stream);
                     result = result.and(self.serve(peer));
                 }
                 Err(LinkError::Unreachable(tried)) => {
-                    let problem = format_args!("has left or cannot be reached ({tried})");
+                    let problem =
+                        format_args!("has left or cannot be reached ({tried}) from this rank");
                     self.lose_with(peer, problem, tried.obstacle().remedy());
                 }
                 Err(LinkError::OutOfFiles(cause)) => result = Err(cause.into()),
@@ -168,7 +169,8 @@ impl<Frame: Pod> SideChannel<Frame> {
             Some(Err(cause)) if cause.kind() == ErrorKind::InvalidData => {
                 self.lose(peer, "sent a frame of the wrong size");
             }
-            Some(Err(_)) => self.lose(peer, "has left or died"),
+            Some(Err(_)) => self
+                .lose(peer, "has left or died, or the side channel between it and this rank broke"),
             _ => {}
         }
         Ok(())

@@ -131,6 +131,11 @@ impl Driver {
         })
     }
 
+    /// Repairs links, unless a thread is in a call and does so. Returns whether there is more to do.
+    pub fn maintain(&self) -> bool {
+        self.state.try_lock().is_ok_and(|mut state| state.waiters == 0 && state.core.maintain())
+    }
+
     /// Wakes the thread that sleeps.
     pub fn wake(&self) {
         let _ = self.wake_up.write(1);

@@ -80,14 +80,10 @@ impl Communicator {
 
     fn assemble(job: Job, parts: Parts) -> Self {
         let Parts { driver, heap, planner, transport_names } = parts;
-        Self {
-            job,
-            progress_thread: OnceLock::new(),
-            driver: Arc::new(driver),
-            heap,
-            planner,
-            transport_names,
-        }
+        let driver = Arc::new(driver);
+        let weak = Arc::downgrade(&driver);
+        job.set_maintenance(move || weak.upgrade().is_some_and(|driver| driver.maintain()));
+        Self { job, progress_thread: OnceLock::new(), driver, heap, planner, transport_names }
     }
 
     fn connect(job: &Job) -> Result<Parts> {

@@ -6,6 +6,7 @@ mod bad_input;
 mod cluster;
 mod collectives;
 mod doctor;
+mod hiccups;
 mod meeting;
 mod obstacles;
 mod paths;

@@ -114,15 +114,18 @@ fn a_path_that_drops_large_packets_is_named() {
 #[test]
 #[ignore = "needs root"]
 fn a_small_mtu_is_named_at_whichever_end_it_is() {
-    for (sender, peer_timeout) in [(0, "2"), (1, "30")] {
+    for (sender, peer_timeout) in [(0, "2"), (1, "4")] {
         let hosts = Hosts::new(2);
         hosts.limit_packets("eth0", 1, 1000);
         hosts.shell(1, "echo 8 >/proc/sys/net/ipv4/tcp_retries2");
-        hosts.ranks(&[0, 1]).env("CCL_PEER_TIMEOUT", peer_timeout).run(|_| {
+        hosts.ranks(&[0, 1]).env("CCL_PEER_TIMEOUT", peer_timeout).run(|rank| {
             let comm = Communicator::from_env().unwrap();
             let error = comm.broadcast(&mut [0_u8; 1 << 16], sender).and_then(|()| comm.barrier());
             let error = error.unwrap_err();
             assert!(error.problem().contains("in packets of up to 1500 get no answer"), "{error}");
+            let from = if rank == sender { "this rank".into() } else { format!("rank {sender}") };
+            let ends = format!("from {from} does not reach rank {}", 1 - sender);
+            assert!(error.problem().contains(&ends), "{error}");
         });
     }
 }

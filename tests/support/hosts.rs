@@ -135,6 +135,30 @@ impl Hosts {
         self.on_switch(&format!("ip link set dev {name}-{host} master {name}"));
     }
 
+    /// Makes a firewall on `host` answer all TCP from and to other hosts with a reset, or with an
+    /// ICMP message.
+    pub fn reject(&self, host: usize, with_reset: bool) {
+        let how = if with_reset { "with tcp reset" } else { "" };
+        let chain = |hook, own| {
+            format!(
+                "chain {hook} {{ type filter hook {hook} priority 0; {own} lo accept; \
+                 tcp flags & rst == 0 reject {how}; }}"
+            )
+        };
+        let (input, output) = (chain("input", "iif"), chain("output", "oif"));
+        self.shell(host, &format!("nft 'table inet wall {{ {input}; {output}; }}'"));
+    }
+
+    /// Undoes [`Hosts::reject`].
+    pub fn admit(&self, host: usize) {
+        self.shell(host, "nft flush ruleset");
+    }
+
+    /// Resets the connections of `host` that `filter` selects, in the words of `ss`.
+    pub fn reset(&self, host: usize, filter: &str) {
+        self.shell(host, &format!("ss -HKt {filter} >/dev/null"));
+    }
+
     fn on_switch(&self, script: &str) {
         self.namespaces.last().map(|switch| switch.shell(script));
     }

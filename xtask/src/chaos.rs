@@ -1,4 +1,5 @@
-//! `cargo xtask chaos`: kills the ranks of a job at random, while it shrinks and grows.
+//! `cargo xtask chaos`: kills the ranks of a job or disturbs their network at random, while they
+//! recover.
 
 use std::ffi::OsString;
 use std::process::Stdio;
@@ -19,6 +20,15 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     cargo::plain("bench").args(["--bench", "failures", "--", "chaos"]).args(&args.options).run()
+}
+
+/// A few faults of the network, with the build that the other tests use.
+pub fn test_network() -> Result<Outcome> {
+    if let Some(skipped) = crate::network::prepare_hosts()? {
+        return Ok(skipped);
+    }
+    let words = ["--bench", "failures", "--", "chaos", "--faults=24", "--jobs=8"];
+    cargo::workspace("test")?.args(words).run().map(|()| Outcome::PASSED)
 }
 
 /// A few kills and the example, with the build that the other tests use.

@@ -11,7 +11,7 @@ pub fn prepare_hosts() -> Result<Option<Outcome>> {
     if !command("unshare").args(["--net", "true"]).succeeds() {
         return Ok(Some(Outcome::Skipped("only root can make network namespaces".into())));
     }
-    install::apt(&["iproute2"]).map(|()| None)
+    install::apt(&["iproute2", "nftables"]).map(|()| None)
 }
 
 /// Runs `cargo test ARGUMENTS` if this process can make hosts.

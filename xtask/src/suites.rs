@@ -37,6 +37,12 @@ pub const SUITES: &[Suite] = &[
         .optional(),
     Suite::new("network", "jobs on hosts that are network namespaces", network::test),
     Suite::new("chaos", "60 random kills, with shrink and grow", crate::chaos::test),
+    Suite::new(
+        "chaos-network",
+        "24 random resets, outages, cuts and freezes",
+        crate::chaos::test_network,
+    )
+    .optional(),
     Suite::new("mpi", "jobs under Open MPI, MPICH and Intel MPI", crate::launchers::mpi),
     Suite::new("slurm", "jobs under a one-node Slurm", crate::launchers::slurm).optional(),
     Suite::new("torchrun", "jobs under torchrun", crate::launchers::torchrun).optional(),

@@ -14,6 +14,14 @@ pub(super) fn left_early(peer: usize) -> Error {
     lost(peer, "exited or destroyed its communicator while others still needed it")
 }
 
+/// Names both ends in a transport's report of a lost peer, where that peer seems to be alive.
+pub(super) fn broken_link(rank: usize, error: Error) -> Error {
+    let is_link = error.kind() == ErrorKind::PeerLost && !error.problem().contains("this rank");
+    let Some(peer) = error.peer().filter(|_| is_link) else { return error };
+    let problem = format_args!("{} (on the link between ranks {rank} and {peer})", error.problem());
+    Error::new(error.kind(), problem, error.remedy()).with_peer(peer)
+}
+
 pub(super) fn differing_calls(
     (peer, theirs): (usize, impl Display),
     (rank, mine): (usize, impl Display),

@@ -29,7 +29,7 @@ pub use deadlock::Chase;
 pub use member::{Diagnosis, Limits, Member};
 pub use overlay::Output;
 pub use roster::{Answer, CheckIn, Intent, Roster};
-pub use sessions::{Sessions, Sockets};
+pub use sessions::{Refusal, Sessions, Sockets};
 pub use survey::{Detail, Response, Survey, Topic};
 
 /// A few bytes from each rank, in rank order.

@@ -389,6 +389,12 @@ impl Communicator {
         self.router.arm(descriptors).map_err(|error| self.stop(error))
     }
 
+    /// Repairs links between calls, and advances no call. Returns whether there is more to do.
+    #[doc(hidden)]
+    pub fn maintain(&mut self) -> bool {
+        self.failure.is_none() && self.router.maintain()
+    }
+
     /// Aborts the communicator and every unfinished call. On return no buffer is in use.
     pub fn cancel(&mut self) {
         let remedy = "create a new communicator";

@@ -7,6 +7,7 @@ use core::ptr::{self, NonNull};
 use super::cached_plan::{CachedPlan, Chunk, Piece};
 use super::program::{Instruction, Location};
 use crate::transport::Borrow;
+use crate::transport::link::Link;
 use crate::transport::link::mismatch;
 use crate::transport::router::Router;
 use crate::types::{Counts, Form, RawBuffers, Result, Side, Signature, Term};
@@ -22,6 +23,8 @@ pub(super) struct Workspace {
     terms: Vec<Term>,
     /// For each destination, where its bytes are once the step has run.
     results: Vec<*mut u8>,
+    /// Where a transport may be lent the result, and whether it stays there until the call ends.
+    lendable: Option<(*const u8, bool)>,
     /// The results that the step has to write.
     writes: Vec<*mut u8>,
     /// The peer of the first link that this poll has found not ready.
@@ -95,6 +98,7 @@ impl Frame {
         if !has_sources || !self.acquire_destinations(instruction, chunk, router, workspace)? {
             return Ok(false);
         }
+        self.reclaim_output(instruction, chunk, None, router);
         // SAFETY: every operand has just been acquired.
         unsafe { self.compute(instruction, chunk, workspace) };
         // Release before sending. It fails if a sender revoked its zero-copy buffer, and data read
@@ -106,11 +110,38 @@ impl Frame {
         }
         for (location, data) in instruction.destinations.iter().zip(&workspace.results) {
             if let Location::Link(link) = *location {
+                let transport = router.transport(link);
                 // SAFETY: `data` is the reserved slot, or stays unchanged while it is borrowed.
-                unsafe { router.transport(link).send(link.id, signature, *data, chunk.len)? };
+                unsafe {
+                    match workspace.lendable.filter(|(lendable, _)| ptr::eq(*lendable, *data)) {
+                        Some((data, is_stable)) => {
+                            transport.lend(link.id, signature, (data, chunk.len), is_stable)?;
+                        }
+                        None => transport.send(link.id, signature, *data, chunk.len)?,
+                    }
+                }
             }
         }
         Ok(true)
+    }
+
+    /// Takes back from the transports what the step, or the link that is its `writer`, overwrites.
+    #[inline]
+    fn reclaim_output(
+        &self,
+        instruction: &Instruction,
+        chunk: &Chunk,
+        writer: Option<Link>,
+        router: &mut Router,
+    ) {
+        if self.plan.program.has_network && instruction.side == Side::Output {
+            let start = self.buffers.output.addr() + chunk.first.output;
+            let is_one_piece = instruction.span == 1;
+            router.reclaim(
+                if is_one_piece { start..start + chunk.len } else { 0..usize::MAX },
+                writer,
+            );
+        }
     }
 
     /// Fills `workspace.terms`.
@@ -133,6 +164,9 @@ impl Frame {
                     .flatten()
                     .and_then(NonNull::new)
                     .map(|start| NonNull::slice_from_raw_parts(start, chunk.len));
+                if target.is_some() {
+                    self.reclaim_output(instruction, chunk, Some(link), router);
+                }
                 // SAFETY: the target is this step's own destination, the same on every retry.
                 let Some(arrival) = (unsafe { router.transport(link).receive(link.id, target)? })
                 else {
@@ -160,12 +194,13 @@ impl Frame {
         router: &mut Router,
         workspace: &mut Workspace,
     ) -> Result<bool> {
-        let Workspace { terms, results, writes, awaited, .. } = workspace;
+        let Workspace { terms, results, writes, lendable, awaited, .. } = workspace;
         results.clear();
         writes.clear();
         let is_copy = self.is_plain_copy(instruction, &terms[0]);
         let in_buffers =
             self.result_in_buffers(instruction, chunk, is_copy.then_some(terms[0].data));
+        *lendable = in_buffers.filter(|(_, is_stable)| *is_stable || self.plan.program.has_network);
         for &location in &instruction.destinations {
             let (result, needs_no_write) = if let Location::Link(link) = location {
                 let transport = router.transport(link);

@@ -108,7 +108,7 @@ impl FastPathCursor<'_> {
                 }
                 Action::Receive { link, to, len } => self.receive(link, to, len, transport),
                 Action::Copy { from, to, len } => {
-                    copy(self.at(from), self.at(to), len);
+                    copy(self.at(from), self.reclaim(to, len, transport), len);
                     Ok(None)
                 }
                 Action::Reduce { ref sources, to, len, result } => {
@@ -129,6 +129,14 @@ impl FastPathCursor<'_> {
         base.wrapping_add(local.offset)
     }
 
+    /// The address of `len` bytes that are about to be written.
+    #[inline(always)]
+    fn reclaim(&self, to: Local, len: usize, transport: &mut (impl Transport + ?Sized)) -> *mut u8 {
+        let start = self.at(to);
+        transport.reclaim(start.addr()..start.addr() + len);
+        start
+    }
+
     #[inline(always)]
     unsafe fn send(
         &self,
@@ -138,25 +146,31 @@ impl FastPathCursor<'_> {
         result: Form,
         transport: &mut (impl Transport + ?Sized),
     ) -> Result<Option<u32>> {
-        let Some(slot) = transport.reserve(link.id, len)? else { return Ok(Some(link.peer)) };
-        let mut data = self.at(from);
-        let is_zero_copy = len >= MIN_ZERO_COPY
-            && match transport.borrows(link.id, data, len) {
-                Borrow::No => false,
-                Borrow::Briefly => true,
-                Borrow::UntilFlushed => match from.base {
-                    INPUT => !self.path.buffer_spec.overwrites_input(self.buffers),
-                    OUTPUT => result == Form::Final,
-                    _ => false,
-                },
-            };
+        let Some(slot) = transport.reserve(link.id, len)? else {
+            return Ok(Some(link.peer));
+        };
+        let data = self.at(from);
+        let is_stable = || match from.base {
+            INPUT => !self.path.buffer_spec.overwrites_input(self.buffers),
+            OUTPUT => result == Form::Final,
+            _ => false,
+        };
+        let borrow =
+            if len < MIN_ZERO_COPY { Borrow::No } else { transport.borrows(link.id, data, len) };
         // SAFETY: the slot holds `len` bytes, and zero-copy data is unchanged while borrowed.
         unsafe {
-            if !is_zero_copy {
-                copy(data, slot.as_ptr(), len);
-                data = slot.as_ptr();
+            match borrow {
+                Borrow::Briefly if from.base == SCRATCH => {
+                    transport.send(link.id, self.signature, data, len)?;
+                }
+                _ if borrow == Borrow::Briefly || borrow == Borrow::UntilFlushed && is_stable() => {
+                    transport.lend(link.id, self.signature, (data, len), is_stable())?;
+                }
+                _ => {
+                    copy(data, slot.as_ptr(), len);
+                    transport.send(link.id, self.signature, slot.as_ptr(), len)?;
+                }
             }
-            transport.send(link.id, self.signature, data, len)?;
         }
         Ok(None)
     }
@@ -169,14 +183,13 @@ impl FastPathCursor<'_> {
         len: usize,
         transport: &mut (impl Transport + ?Sized),
     ) -> Result<Option<u32>> {
-        let to = self.at(to);
-        let target = NonNull::new(to).map(|start| NonNull::slice_from_raw_parts(start, len));
+        let target = NonNull::new(self.at(to)).map(|it| NonNull::slice_from_raw_parts(it, len));
         // SAFETY: the target is this action's own destination, the same on every retry.
         let Some(data) = (unsafe { self.arrival(link, target, len, transport)? }) else {
             return Ok(Some(link.peer));
         };
         // SAFETY: the arrival has `len` bytes, and is either the target or apart from it.
-        unsafe { copy(data, to, len) };
+        unsafe { copy(data, self.reclaim(to, len, transport), len) };
         transport.release(link.id).map(|()| None)
     }
 
@@ -204,7 +217,7 @@ impl FastPathCursor<'_> {
         // SAFETY: a term has been written for each source, and each has `len` bytes.
         unsafe {
             let terms = core::slice::from_raw_parts(terms.as_ptr().cast(), sources.len());
-            self.path.reducer.run(terms, &[self.at(to)], len, result, false);
+            self.path.reducer.run(terms, &[self.reclaim(to, len, transport)], len, result, false);
         }
         for (source, _) in sources {
             if let Operand::Link(link) = *source {

@@ -9,6 +9,7 @@ mod region;
 pub(crate) mod router;
 
 use alloc::vec::Vec;
+use core::ops::Range;
 use core::ptr::NonNull;
 
 pub use direct::{DIRECT_DEPTH, Direct};
@@ -229,6 +230,42 @@ pub unsafe trait Transport: Send {
     /// Stops using all borrowed memory and receive targets, without waiting for peers. After
     /// this, the transport is only dropped.
     fn cancel(&mut self) {}
+
+    /// [`send`](Self::send), of a payload that stays as it is for longer than the transport asked.
+    /// One that may have to send it again then needs no copy yet.
+    ///
+    /// # Safety
+    ///
+    /// As for `send` with [`Borrow::UntilFlushed`]. Unless the payload `is_stable`, the transport
+    /// has answered [`Borrow::Briefly`], and the payload may also be overwritten after
+    /// [`reclaim`](Self::reclaim), or as a target of this transport's.
+    #[doc(hidden)]
+    #[inline]
+    unsafe fn lend(
+        &mut self,
+        link: LinkId,
+        signature: Signature,
+        (data, len): (*const u8, usize),
+        is_stable: bool,
+    ) -> Result<()> {
+        let _ = is_stable;
+        // SAFETY: passed on from the caller.
+        unsafe { self.send(link, signature, data, len) }
+    }
+
+    /// Stops using lent payloads at these addresses, which are about to be overwritten.
+    #[doc(hidden)]
+    #[inline]
+    fn reclaim(&mut self, addresses: Range<usize>) {
+        let _ = addresses;
+    }
+
+    /// Repairs links while no call runs, since a peer may wait for that. It is called from another
+    /// thread a few times a second, and soon again if it returns `true`.
+    #[doc(hidden)]
+    fn maintain(&mut self) -> bool {
+        false
+    }
 
     /// Runs the fast path of a small call. Each transport gets a copy of this body, with its own
     /// methods inlined. It cannot be overridden, as its argument has no name outside this crate.

@@ -90,7 +90,7 @@ impl ConnectError {
         self.causes.push((address, cause.raw_os_error().map_or(Errno::ETIMEDOUT, Errno::from_raw)));
     }
 
-    /// Whether the peer's own host answered that nothing listens there.
+    /// Whether the peer's host answered that nothing listens there, or a firewall did so for it.
     pub fn was_refused(&self) -> bool {
         self.cause_at_host() == Some(Errno::ECONNREFUSED)
     }
@@ -99,6 +99,11 @@ impl ConnectError {
     pub fn is_gone(&self) -> bool {
         use Errno::*;
         matches!(self.cause_at_host(), Some(ECONNREFUSED | ESHUTDOWN | EKEYREJECTED))
+    }
+
+    /// Whether the peer is on this host, so that no firewall on the way can have answered for it.
+    pub fn is_local(&self) -> bool {
+        self.surest.is_some_and(is_own)
     }
 
     fn cause_at_host(&self) -> Option<Errno> {

@@ -12,6 +12,8 @@ pub struct FramedStream {
     outbox: Vec<u8>,
     /// How much of `outbox` has been written.
     written: usize,
+    /// The kernel reports a reset once, and from then on an ordinary end.
+    has_write_failed: bool,
 }
 
 impl FramedStream {
@@ -46,7 +48,10 @@ impl FramedStream {
             match stream.write(&self.outbox[self.written..]) {
                 Ok(written) => self.written += written,
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return,
-                Err(_) => break,
+                Err(_) => {
+                    self.has_write_failed = true;
+                    break;
+                }
             }
         }
         (self.outbox, self.written) = (Vec::new(), 0);
@@ -54,11 +59,12 @@ impl FramedStream {
 
     /// Reads once, appends the frames that are complete, and returns whether more may be waiting.
     /// Memory is taken only as bytes arrive. An error, or a frame above `max_len`, ends the
-    /// connection.
+    /// connection. `UnexpectedEof` says that the peer has closed it in order.
     pub fn receive(&mut self, max_len: usize, frames: &mut Vec<Vec<u8>>) -> io::Result<bool> {
         let Some(mut stream) = self.stream.as_deref() else { return Ok(false) };
         let mut buffer = [0; 16384];
         match stream.read(&mut buffer) {
+            Ok(0) if self.has_write_failed => return Err(ErrorKind::ConnectionReset.into()),
             Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(false),
             read => self.inbox.extend_from_slice(&buffer[..read?]),

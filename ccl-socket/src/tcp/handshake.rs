@@ -7,7 +7,7 @@
 //! | confirm | connector | another MAC of both nonces |
 //!
 //! Nonces and MACs have 16 bytes each. A client without the key has 32 bytes read and is sent
-//! nothing. The confirmation defeats a replayed hello. Links skip it, since each opens only once,
+//! nothing. The confirmation defeats a replayed hello. Links skip it, since each of their hellos counts once,
 //! so a listener need not wait for a connector that has left its call.
 //!
 //! These bytes are the same in every release: ranks of different releases must get far enough to
@@ -105,6 +105,11 @@ impl Incoming {
         // If this fails the peer is gone, which the first use of the stream will report.
         _ = self.0.run(Stage::Welcome);
         self.0.stream
+    }
+
+    /// Sends the welcome, and returns whether the connection was still there.
+    pub(super) fn welcome(&mut self) -> bool {
+        self.0.run(Stage::Welcome).is_ok()
     }
 
     /// The connector's nonce, which starts with its label.

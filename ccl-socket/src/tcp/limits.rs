@@ -32,6 +32,16 @@ pub const HANDSHAKE_STAGGER: Duration = Duration::from_secs(2);
 /// How often to connect to an address that ends the handshake, since eviction can hit a real peer.
 pub const MAX_TRIES: u8 = 4;
 
+/// How long a link's addresses may drop packets before all are tried afresh. The kernel would wait
+/// ever longer between its own tries.
+pub const DIAL_ROUND: Duration = Duration::from_secs(2);
+
+/// The longest pause between two such rounds, where they fail sooner.
+pub const LONGEST_DIAL_PAUSE: Duration = Duration::from_millis(250);
+
+/// How many rounds in a row may be answered by a listener that does not take the link.
+pub const MAX_REJECTED_ROUNDS: u32 = 8;
+
 /// The bounds on `TCP_SYNCNT`, which follows the peer timeout: an address that never answers is
 /// given up after about 31 to 127 seconds.
 pub const SYN_RETRIES: RangeInclusive<u32> = 4..=6;

@@ -8,6 +8,7 @@
 mod address;
 mod connector;
 mod diagnosis;
+mod dial;
 mod framed;
 mod handshake;
 mod key;
@@ -24,7 +25,7 @@ pub use diagnosis::{ALWAYS_FITTING_BYTES, ConnectError, Delivery, Obstacle, Stal
 pub use framed::FramedStream;
 pub use handshake::Incoming;
 pub use key::{Key, random};
-pub use links::{LinkError, LinkKey, LinkManager};
+pub use links::{LinkError, LinkKey, LinkManager, Opened};
 pub use manager::{ConnectionManager, Event};
 pub use ports::{Ports, PortsExhausted};
 pub use socket::{Stream, edge_triggered, set_tcp_option};

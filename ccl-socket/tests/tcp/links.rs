@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
 use ccl_core::transport::Identity;
-use ccl_socket::tcp::{LinkError, LinkKey, LinkManager, Stream};
+use ccl_socket::tcp::{LinkError, LinkKey, LinkManager, Opened, Stream};
 use nix::poll::{PollFd, PollFlags, poll};
 
 use crate::{LOOPBACK, assert_joined, black_hole, is_closed, plain_listener, send_raw};
@@ -13,7 +13,7 @@ use crate::{try_read, until};
 struct Rank {
     manager: LinkManager,
     addresses: [SocketAddr; 2],
-    outcomes: Vec<(LinkKey, Result<Stream, LinkError>)>,
+    outcomes: Vec<(LinkKey, Result<Opened, LinkError>)>,
 }
 
 impl Rank {
@@ -38,7 +38,7 @@ impl Rank {
     fn take(&mut self, expected: LinkKey) -> Stream {
         let (link, outcome) = self.outcomes.pop().unwrap();
         assert!(link == expected && self.outcomes.is_empty() && !self.manager.is_connecting());
-        outcome.unwrap()
+        outcome.unwrap().stream
     }
 }
 

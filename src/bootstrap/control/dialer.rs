@@ -84,6 +84,11 @@ impl Sockets for PoolSockets<'_> {
         self.pool.send(connection, frame);
     }
 
+    fn is_remote(&self, peer: usize) -> bool {
+        let Dialer { reached, addresses, .. } = self.dialer;
+        reached.get(&peer).is_some_and(|&ip| !ip.is_loopback() && !addresses.has(ip))
+    }
+
     fn close(&mut self, connection: u64) {
         self.pool.close(connection);
     }

@@ -27,11 +27,18 @@ use crate::bootstrap::runtime::control_thread::{self, Task};
 use crate::bootstrap::runtime::{clock, system};
 use crate::sys::{lock, warn};
 
+/// How soon maintenance that has more to do goes on.
+const MAINTENANCE_PAUSE: Duration = Duration::from_millis(2);
+
+type Maintenance = Box<dyn Fn() -> bool + Send>;
+
 pub struct ControlChannel {
     epoll: Arc<Epoll>,
     health: Arc<Health>,
     state: Mutex<State>,
     changed: Condvar,
+    /// Runs in each poll, of which the watchdog causes a few every second.
+    maintenance: Mutex<Option<Maintenance>>,
 }
 
 impl ControlChannel {
@@ -44,7 +51,8 @@ impl ControlChannel {
     ) -> Result<Arc<Self>> {
         let epoll = listener.pool.epoll();
         let state = Mutex::new(State::new(listener, position, settings, addresses));
-        let control = Arc::new(Self { epoll, health, state, changed: Condvar::new() });
+        let (changed, maintenance) = Default::default();
+        let control = Arc::new(Self { epoll, health, state, changed, maintenance });
         control_thread::start(control.clone())?;
         control.health.on_failure(|_| control_thread::wake());
         Ok(control)
@@ -97,8 +105,13 @@ impl ControlChannel {
         self.health.fail(cause.unwrap_or(error))
     }
 
-    /// Tells the peers that this rank leaves, and closes every socket, without waiting.
+    pub fn set_maintenance(&self, work: Maintenance) {
+        *lock(&self.maintenance) = Some(work);
+    }
+
+    /// Tells the peers that this rank leaves, without waiting.
     pub fn leave(&self) {
+        *lock(&self.maintenance) = None;
         self.step(State::leave);
         control_thread::wake();
     }
@@ -146,8 +159,10 @@ impl Task for ControlChannel {
 
     fn poll(&self) -> Option<Instant> {
         self.step(|_| ());
+        let is_busy = lock(&self.maintenance).as_ref().is_some_and(|work| work());
+        let soon = is_busy.then(|| Instant::now() + MAINTENANCE_PAUSE);
         let state = lock(&self.state);
-        (!state.has_left).then_some(state.next_poll)
+        (!state.is_over()).then(|| soon.map_or(state.next_poll, |it| it.min(state.next_poll)))
     }
 
     fn exit(&self) {

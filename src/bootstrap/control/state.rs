@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ccl_core::control::{Diagnosis, Limits, Member, Output, Sessions};
+use ccl_core::control::{Diagnosis, Limits, Member, Output, Refusal, Sessions};
 use ccl_socket::tcp::{ConnectError, Key};
 
 use super::dialer::Dialer;
@@ -69,12 +69,18 @@ impl State {
         }
     }
 
-    /// Tells the peers that this rank leaves, and closes every socket, without waiting.
+    /// Tells the peers that this rank leaves, without waiting. All sockets close once the peers on
+    /// other hosts have answered.
     pub fn leave(&mut self) {
-        self.member.leave();
-        self.handle_outputs();
-        self.pool.close_all();
-        (self.status, self.has_left) = (None, true);
+        if !std::mem::replace(&mut self.has_left, true) {
+            self.sessions.leave(&mut self.member, &mut self.dialer.with(&mut self.pool));
+            self.status = None;
+        }
+    }
+
+    /// Whether this rank has left, and needs no more polls.
+    pub fn is_over(&self) -> bool {
+        self.sessions.is_over(&self.member)
     }
 
     /// Connects to the rank that `peer_info` describes.
@@ -94,8 +100,8 @@ impl State {
     }
 
     pub fn advance(&mut self) {
-        if self.has_left {
-            return;
+        if self.is_over() {
+            return self.pool.close_all();
         }
         self.handle_outputs();
         // Frames go first: one connection may close while a new one to that peer is unread.
@@ -105,11 +111,14 @@ impl State {
             self.handle(event);
             self.handle_outputs();
         }
+        if self.is_over() {
+            return self.pool.close_all();
+        }
         let diagnose = |peer| self.dialer.diagnose(peer, &self.sessions, &self.pool);
-        let tick = self.member.tick_with(&diagnose);
+        let tick = (!self.has_left).then(|| self.member.tick_with(&diagnose));
         self.handle_outputs();
         let next_dial = self.sessions.tick(&self.member, &mut self.dialer.with(&mut self.pool));
-        let tick = instant(next_dial.map_or(tick, |time| time.min(tick)));
+        let tick = instant(tick.into_iter().chain(next_dial).min().unwrap_or_default());
         if let Some(listener) = &mut self.status {
             listener.answer(&mut self.member);
         }
@@ -117,13 +126,14 @@ impl State {
     }
 
     fn handle(&mut self, event: Event) {
+        let is_orderly = matches!(event, Event::Closed(_, true));
         let (id, reply) = match event {
             Event::Opened(id) => {
                 self.sessions.opened(id, &self.member, &mut self.dialer.with(&mut self.pool));
                 return self.note_address(id);
             }
             Event::Frame(id, frame) => (id, Reply::Answered(frame)),
-            Event::Closed(id) => (id, Reply::Closed),
+            Event::Closed(id, _) => (id, Reply::Closed),
             Event::Unreachable(id, error) => (id, Reply::Unreachable(error)),
             Event::OutOfFiles(error) if self.setting_up => return self.member.fail(error),
             Event::OutOfFiles(_) => return,
@@ -149,9 +159,13 @@ impl State {
                     None => self.note_address(id),
                 }
             }
-            Reply::Closed => self.sessions.closed(id, sockets),
+            Reply::Closed => self.sessions.closed(id, is_orderly, sockets),
             Reply::Unreachable(error) => {
-                let refusal = error.is_gone().then(|| (&error as _, error.obstacle().remedy()));
+                let refusal = error.is_gone().then(|| Refusal {
+                    is_local: error.is_local(),
+                    reason: &error,
+                    remedy: error.obstacle().remedy(),
+                });
                 self.sessions.unreached(id, refusal, &mut self.member, sockets);
                 if let Some(peer) = peer {
                     self.dialer.note_failure(peer, error);

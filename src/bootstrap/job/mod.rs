@@ -115,6 +115,12 @@ impl Job {
         move |error| drop(control.upgrade().map(|control| control.fail(error)))
     }
 
+    /// Has the control thread run `work` a few times a second, and soon again whenever it returns
+    /// `true`, until this rank leaves. It must not block.
+    pub fn set_maintenance(&self, work: impl Fn() -> bool + Send + 'static) {
+        self.control.set_maintenance(Box::new(work));
+    }
+
     /// Ends the work of all ranks, and leaves the job able to make children.
     pub fn revoke(&self) {
         self.is_revoked.store(true, Ordering::Relaxed);

@@ -97,7 +97,7 @@ impl Addresses {
         near.map(|own| u8::from(!self.preferred.contains(&own.ip))).min().unwrap_or(2)
     }
 
-    fn has(&self, ip: IpAddr) -> bool {
+    pub(in crate::bootstrap) fn has(&self, ip: IpAddr) -> bool {
         self.all.iter().any(|address| address.ip == ip)
     }
 

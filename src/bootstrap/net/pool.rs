@@ -31,7 +31,8 @@ pub enum Event {
     /// A connection that this end started is open.
     Opened(ConnectionId),
     Frame(ConnectionId, Vec<u8>),
-    Closed(ConnectionId),
+    /// With whether the other end has closed it in order, as opposed to a reset or an error.
+    Closed(ConnectionId, bool),
     /// No address led to a holder of the key.
     Unreachable(ConnectionId, ConnectError),
     /// A connection has to wait, as this process is out of descriptors.
@@ -218,7 +219,7 @@ impl ConnectionPool {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         if self.manager.watch(&stream, id).is_err() {
             self.connections.remove(&id);
-            return events.push(Event::Closed(id));
+            return events.push(Event::Closed(id, false));
         }
         connection.open(stream);
         self.serve(id, events);
@@ -232,9 +233,9 @@ impl ConnectionPool {
             has_more = connection.receive(MAX_FRAME, &mut frames);
         }
         events.extend(frames.into_iter().map(|frame| Event::Frame(id, frame)));
-        if has_more.is_err() {
+        if let Err(cause) = has_more {
             self.connections.remove(&id);
-            events.push(Event::Closed(id));
+            events.push(Event::Closed(id, cause.kind() == ErrorKind::UnexpectedEof));
         }
     }
 }

@@ -31,7 +31,7 @@ impl Limits {
 
     /// The silence after which a peer is lost. It starts up to a heartbeat before an outage, and
     /// lasts until a connection has been made after it.
-    pub(super) fn longest_silence(&self) -> Duration {
+    pub(in crate::control) fn longest_silence(&self) -> Duration {
         let reconnection = (self.peer_timeout / 4).min(LONGEST_RECONNECTION);
         self.peer_timeout + self.heartbeat_interval() + reconnection
     }

@@ -40,7 +40,7 @@ impl Member {
         self.break_link(peer, true, error);
     }
 
-    /// Gives up the link to `peer`. `refused` says that its host answered that it has ended.
+    /// Gives up the link to `peer`. `refused` says that it is known to have ended.
     pub fn unreached(&mut self, peer: usize, refused: bool, reason: &dyn Display, remedy: &str) {
         if refused && self.was_heard(peer) {
             return self.closed(peer);

@@ -7,16 +7,17 @@ mod recovery;
 mod stalled_gather;
 mod watchdog;
 
+use alloc::vec::Vec;
 use core::time::Duration;
 
 use super::Table;
 use super::agreement::Agreement;
-use super::errors::{for_peers, left_early};
+use super::errors::{broken_link, for_peers, left_early};
 use super::message::Message;
 use super::overlay::{Absence, Link, Output, Overlay};
 use super::status_query::QUERY_TIMEOUT;
 use super::wire::Wire;
-use crate::types::{Error, ErrorKind};
+use crate::types::{Error, ErrorKind, Series};
 use gathering::Gathers;
 pub use limits::Limits;
 pub use loss::Diagnosis;
@@ -52,6 +53,8 @@ pub struct Member {
     announcement: Option<Error>,
     /// Why this rank is no longer a member.
     expulsion: Option<Error>,
+    /// What this rank had finished, once it has left.
+    finished: Option<Vec<(Series, u32)>>,
 }
 
 impl Member {
@@ -75,6 +78,7 @@ impl Member {
             failure: None,
             announcement: None,
             expulsion: None,
+            finished: None,
         }
     }
 
@@ -129,6 +133,7 @@ impl Member {
         while let Some((peer, Link { sent, .. })) = self.overlay.links.pop_first() {
             self.overlay.close(peer, &Message::Goodbye { sent, finished: finished.clone() });
         }
+        self.finished = Some(finished);
     }
 
     /// Sets the time for the calls that follow.
@@ -157,7 +162,7 @@ impl Member {
         self.expire_links(diagnose);
         let next_scan = self.watch_calls();
         if let Some((error, _)) = self.suspicion.take_if(|(_, until)| *until <= now) {
-            self.fail(error);
+            self.fail(broken_link(self.overlay.rank, error));
         }
         let next_scan = next_scan.into_iter().chain(self.check_gather());
         self.recover();
@@ -200,7 +205,10 @@ impl Member {
         match self.overlay.absent.get(&peer) {
             _ if self.expulsion.is_some() => self.overlay.close(peer, &Message::Withdrawn),
             Some(absence) => self.overlay.close(peer, &absence.last_message()),
-            None => _ = self.overlay.link(peer),
+            None => match self.finished.clone() {
+                Some(finished) => self.overlay.close(peer, &Message::Goodbye { sent: 0, finished }),
+                None => _ = self.overlay.link(peer),
+            },
         }
         true
     }

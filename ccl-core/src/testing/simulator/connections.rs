@@ -11,8 +11,9 @@ use alloc::vec::Vec;
 use core::mem::take;
 use core::time::Duration;
 
+use super::fault::Blockage;
 use super::world::{Event, PEER_TIMEOUT, World};
-use crate::control::{Limits, Member, Output, Sessions, Sockets};
+use crate::control::{Limits, Member, Output, Refusal, Sessions, Sockets};
 use crate::types::Health;
 
 const CLIENT: usize = 0;
@@ -27,6 +28,10 @@ enum Signal {
     Close,
     /// An error from the end's own kernel.
     Error,
+    /// A firewall's answer to a dial, which looks like a refusal.
+    Rejection,
+    /// The other end has closed with input unread.
+    Reset,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +44,7 @@ pub struct Packet {
 
 impl Packet {
     pub fn crosses_network(&self) -> bool {
-        self.signal != Signal::Error
+        !matches!(self.signal, Signal::Error | Signal::Rejection)
     }
 }
 
@@ -149,10 +154,9 @@ impl World {
             if let (None, Err(error)) = (member.failure(), self.nodes[node].health.check()) {
                 member.fail(error);
             }
-            member.leave();
             self.faults.note_goodbye(self.now);
             let mut sessions = take(&mut self.nodes[node].sessions);
-            NodeSockets { world: self, node }.carry_out(&mut sessions, &mut member);
+            sessions.leave(&mut member, &mut NodeSockets { world: self, node });
         }
         self.close_node(node);
     }
@@ -163,7 +167,8 @@ impl World {
         }
         self.nodes[node].member = None;
         for (connection, end) in take(&mut self.nodes[node].ends) {
-            self.emit(connection, 1 - end, Signal::Close);
+            let is_read = self.connections[connection].frames[end].is_empty();
+            self.emit(connection, 1 - end, if is_read { Signal::Close } else { Signal::Reset });
         }
         take(&mut self.nodes[node].inbox).into_iter().for_each(|it| self.deliver_on_connection(it));
         self.close_wires(node);
@@ -244,7 +249,13 @@ impl NodeSockets<'_> {
                 world.emit(connection, CLIENT, Signal::Accept);
             }
             _ if !world.nodes[node].ends.contains_key(&connection) => {}
-            Signal::Accept => sessions.opened(id, member, self),
+            Signal::Accept => {
+                let sent = world.nodes[node].frames_sent;
+                sessions.opened(id, member, self);
+                // The greeting is part of opening a connection.
+                let now_sent = &mut self.world.nodes[node].frames_sent;
+                *now_sent = now_sent.saturating_sub(1).max(sent);
+            }
             Signal::Frame => {
                 let Some(frame) = world.connections[connection].frames[end].pop_front() else {
                     return;
@@ -253,15 +264,16 @@ impl NodeSockets<'_> {
                 world.note(format_args!("    node {node} reads from node {other}: {frame:?}"));
                 sessions.receive(id, &frame, member, self);
             }
-            Signal::Refusal | Signal::Close | Signal::Error => {
+            Signal::Refusal | Signal::Rejection | Signal::Close | Signal::Reset | Signal::Error => {
                 world.nodes[node].ends.remove(&connection);
                 world.note(format_args!("    node {node} has a {signal:?} from node {other}"));
                 match signal {
-                    Signal::Refusal => {
-                        let refusal = (&"refused" as _, "check that it runs");
+                    Signal::Refusal | Signal::Rejection => {
+                        let is_local = !world.are_apart([node, other]);
+                        let refusal = Refusal { is_local, reason: &"refused", remedy: "start it" };
                         sessions.unreached(id, Some(refusal), member, self);
                     }
-                    _ => sessions.closed(id, self),
+                    _ => sessions.closed(id, signal == Signal::Close, self),
                 }
             }
         }
@@ -292,9 +304,13 @@ impl Sockets for NodeSockets<'_> {
         let connection = world.connections.len();
         world.connections.push(Connection { nodes, ..Connection::default() });
         world.nodes[self.node].ends.insert(connection, CLIENT);
-        match world.faults.gives_errors && world.is_partitioned(nodes) {
-            true => world.emit(connection, CLIENT, Signal::Error),
-            false => world.emit(connection, LISTENER, Signal::Connect),
+        match world.faults.blockage {
+            _ if !world.is_partitioned(nodes) => world.emit(connection, LISTENER, Signal::Connect),
+            Blockage::Drops => world.emit(connection, LISTENER, Signal::Connect),
+            Blockage::Rejects if world.are_apart(nodes) => {
+                world.emit(connection, CLIENT, Signal::Rejection)
+            }
+            _ => world.emit(connection, CLIENT, Signal::Error),
         }
         connection as u64
     }
@@ -307,6 +323,15 @@ impl Sockets for NodeSockets<'_> {
             world.connections[connection].frames[other_end].push_back(frame.into());
             world.emit(connection, other_end, Signal::Frame);
         }
+    }
+
+    fn is_remote(&self, peer: usize) -> bool {
+        let world = &*self.world;
+        let mut ends = world.nodes[self.node].ends.iter();
+        ends.any(|(connection, end)| {
+            let nodes = world.connections[*connection].nodes;
+            world.nodes[nodes[1 - end]].rank == peer && world.are_apart(nodes)
+        })
     }
 
     fn close(&mut self, connection: u64) {

@@ -32,8 +32,19 @@ enum Fault {
     Partition(Option<Duration>),
     /// A partition in which connections fail at once, and so do dials.
     Outage(Option<Duration>),
+    /// The same, but a firewall answers for the other hosts, as if their ranks had died.
+    Firewall(Option<Duration>),
     /// Of one control connection of the process, or of all.
     Reset,
+}
+
+/// What the present partition does to a dial.
+#[derive(Clone, Copy, Default)]
+pub enum Blockage {
+    #[default]
+    Drops,
+    GivesErrors,
+    Rejects,
 }
 
 #[derive(Default)]
@@ -45,8 +56,7 @@ pub struct Faults {
     pub mistake: Option<(usize, usize)>,
     pub injected: usize,
     pub severity: Severity,
-    /// Whether the present partition is an outage.
-    pub gives_errors: bool,
+    pub blockage: Blockage,
     /// The latest run of freezes and partitions with too little time between them to catch up.
     disturbance: Option<Range<Duration>>,
     has_long_disturbance: bool,
@@ -77,7 +87,7 @@ impl Faults {
                 freeze,
                 partition,
                 Fault::Outage(length),
-                Fault::Outage(length),
+                Fault::Firewall(length),
                 Fault::Reset,
                 Fault::Reset,
             ]);
@@ -96,11 +106,15 @@ impl Faults {
         }
     }
 
-    /// A rank that leaves does not wait to send its goodbye again, and then looks as if it died.
+    /// A process that exits cannot send its goodbye again, and then looks as if it died.
     pub fn note_goodbye(&mut self, now: Duration) {
         if now < self.reconnected_at {
             self.severity = Severity::Severe;
         }
+    }
+
+    fn lacks_lifelines(&self, now: Duration) -> bool {
+        !self.reconnected_at.is_zero() && now < self.reconnected_at + PEER_TIMEOUT / 5
     }
 
     /// The severity of a freeze or a partition that starts `now`.
@@ -129,8 +143,10 @@ impl World {
         }
         self.note(format_args!("FAULT {fault:?} at process {process}"));
         let severity = match fault {
+            // Until its lifelines are back, a rank that crashes is only silent.
+            Fault::Crash if self.faults.lacks_lifelines(self.now) => Severity::Severe,
             Fault::Crash => Severity::Crash,
-            Fault::Abort => Severity::Severe,
+            Fault::Abort | Fault::Firewall(_) => Severity::Severe,
             Fault::Freeze(length) | Fault::Partition(length) | Fault::Outage(length) => {
                 self.faults.disturb(self.now, length)
             }
@@ -142,7 +158,8 @@ impl World {
             Fault::Abort => self.abort(process),
             Fault::Freeze(length) => self.freeze(process, length),
             Fault::Partition(length) => self.partition(process, length),
-            Fault::Outage(length) => self.outage(process, length),
+            Fault::Outage(length) => self.outage(process, length, Blockage::GivesErrors),
+            Fault::Firewall(length) => self.outage(process, length, Blockage::Rejects),
             Fault::Reset => self.reset(process),
         }
         matches!(fault, Fault::Crash).then_some(process)
@@ -194,9 +211,9 @@ impl World {
         }
     }
 
-    fn outage(&mut self, process: usize, length: Option<Duration>) {
+    fn outage(&mut self, process: usize, length: Option<Duration>, blockage: Blockage) {
         self.partition(process, length);
-        self.faults.gives_errors = true;
+        self.faults.blockage = blockage;
         self.crossing_connections().into_iter().for_each(|it| self.break_connection(it));
         self.expect_reconnection(length.unwrap_or_default() + PEER_TIMEOUT / 5);
     }
@@ -234,7 +251,7 @@ impl World {
             self.expect_reconnection(PEER_TIMEOUT / 2);
         }
         self.processes.iter_mut().for_each(|process| process.side = 0);
-        self.faults.gives_errors = false;
+        self.faults.blockage = Blockage::Drops;
         self.release_held();
     }
 

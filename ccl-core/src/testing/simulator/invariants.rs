@@ -76,7 +76,17 @@ impl World {
     }
 
     pub(super) fn check_endings(&mut self) {
-        for process in 0..self.processes.len() {
+        // Across hosts, a crash that no survivor has seen on a connection counts against the quorum.
+        let is_lost = |process: &usize| {
+            self.processes[*process].status == Status::Crashed
+                || !self.record.stages.contains_key(process)
+        };
+        let size = self.processes.len();
+        let is_outvoted = |error: &Error| error.problem().contains("may not go on");
+        let outvoted = self.record.last_errors.values().filter(|it| is_outvoted(it)).count();
+        let may_lack_quorum = (0..size).filter(is_lost).count() >= outvoted
+            && self.processes.iter().any(|it| it.host != self.processes[0].host);
+        for process in 0..size {
             let stage = self.record.stages.get(&process).copied();
             let must_finish = match self.faults.severity {
                 Severity::None => true,
@@ -89,6 +99,7 @@ impl World {
                 ));
             } else if let Some(error) = self.record.last_errors.remove(&process)
                 && must_finish
+                && !(may_lack_quorum && is_outvoted(&error))
             {
                 self.record_violation(format_args!(
                     "needless loss: process {process} gave up: {error}"

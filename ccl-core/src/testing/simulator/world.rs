@@ -200,6 +200,12 @@ impl World {
         }
     }
 
+    /// Whether two nodes are on different hosts.
+    pub fn are_apart(&self, nodes: [usize; 2]) -> bool {
+        let [one, other] = nodes.map(|node| self.processes[self.nodes[node].process].host);
+        one != other
+    }
+
     pub fn is_partitioned(&self, nodes: [usize; 2]) -> bool {
         let [one, other] = nodes.map(|node| self.processes[self.nodes[node].process].side);
         one != other

@@ -6,6 +6,7 @@ mod selection;
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use crate::planning::topology::Topology;
 use crate::transport::fast_path::FastPathCursor;
@@ -146,6 +147,19 @@ impl Router {
             descriptors.extend(transport.arm()?);
         }
         Ok(descriptors.len() - before == self.transports.len())
+    }
+
+    /// Calls [`Transport::reclaim`] on every transport but that of the `writer`.
+    #[inline]
+    pub(crate) fn reclaim(&mut self, addresses: Range<usize>, writer: Option<Link>) {
+        let writer = writer.map(|link| link.transport as usize);
+        let others = self.transports.iter_mut().enumerate().filter(|(at, _)| Some(*at) != writer);
+        others.for_each(|(_, transport)| transport.reclaim(addresses.clone()));
+    }
+
+    /// Calls [`Transport::maintain`] on every transport.
+    pub(crate) fn maintain(&mut self) -> bool {
+        self.transports.iter_mut().fold(false, |is_busy, it| it.maintain() | is_busy)
     }
 
     /// Calls [`Transport::cancel`] on every transport.

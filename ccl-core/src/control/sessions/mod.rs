@@ -2,23 +2,30 @@
 //!
 //! Messages are numbered, and kept until the peer acknowledges them. A connection that breaks or
 //! goes quiet is dialled again, and what the peer may lack is sent again. So the member hears of a
-//! peer's end only when that peer's host refuses a connection. All else is silence, which it times.
+//! peer's end only when a connection is refused. All else is silence, which it times.
 
-use alloc::collections::{BTreeMap, VecDeque};
+mod lifeline;
+mod session;
+
+use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::fmt::Display;
 use core::mem::take;
 use core::time::Duration;
 
+use self::session::{Frame, Session};
 use super::member::Member;
 use super::overlay::Output;
-use super::wire::{Wire, wire_enum};
+use super::wire::Wire;
 
 /// Both ends may connect at once, and a replaced connection may still have something to deliver.
 const MAX_OPEN: usize = 3;
 /// The first dial after a break is made at once, since its refusal is how a death is noticed.
 /// Further ones wait this long, and twice as long each time.
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
+/// How long a peer without a lifeline is refused before it is given up. By then a rank that has seen
+/// its end has said so, and a firewall that is the cause has blocked other sessions too.
+const EVIDENCE_WAIT: Duration = Duration::from_millis(200);
 
 /// The connections that [`Sessions`] use. Each has a number, which is never used again.
 pub trait Sockets {
@@ -31,70 +38,19 @@ pub trait Sockets {
 
     /// Closes a connection, or stops dialling it.
     fn close(&mut self, connection: u64);
+
+    /// Whether `peer` has been reached on another host.
+    fn is_remote(&self, peer: usize) -> bool;
 }
 
-enum Frame {
-    /// Starts a connection. After `earlier_dials`, the connection replaces those before it.
-    Greeting { rank: usize, earlier_dials: u64, peer_info: Vec<u8> },
-    /// Message `number`, from a rank that has `received` that many.
-    Message { number: u64, received: u64, bytes: Vec<u8> },
-    /// The sender closes the link.
-    Last { bytes: Vec<u8> },
-}
-
-wire_enum!(Frame {
-    0 => Greeting { rank, earlier_dials, peer_info },
-    1 => Message { number, received, bytes },
-    2 => Last { bytes },
-});
-
-#[derive(Debug, Default)]
-struct Session {
-    /// From the peer's greeting, for a rank that has no directory yet.
-    peer_info: Vec<u8>,
-    /// The first is used for sending.
-    open: Vec<u64>,
-    /// The oldest dial, which may only be slow, and the newest, which is not backing off.
-    dials: Vec<u64>,
-    earlier_dials: u64,
-    last_dial: Duration,
-    /// The least time between two dials, which grows until the peer is heard.
-    pause: Duration,
-    /// Each with the time when it was first sent.
-    unacknowledged: VecDeque<(Duration, Vec<u8>)>,
-    acknowledged: u64,
-    received: u64,
-    heard: Duration,
-    /// The peer is known to have heard from this rank at this time or later.
-    confirmed: Duration,
-}
-
-impl Session {
-    fn transmit(&self, first: usize, sockets: &mut dyn Sockets) {
-        let Some(&connection) = self.open.first() else { return };
-        for (index, (_, bytes)) in self.unacknowledged.iter().enumerate().skip(first) {
-            let (number, received) = (self.acknowledged + index as u64, self.received);
-            let frame = Frame::Message { number, received, bytes: bytes.clone() };
-            sockets.send(connection, &frame.to_bytes());
-        }
-    }
-
-    fn acknowledge(&mut self, count: u64) {
-        while self.acknowledged < count
-            && let Some((sent, _)) = self.unacknowledged.pop_front()
-        {
-            (self.acknowledged, self.confirmed) = (self.acknowledged + 1, sent);
-        }
-    }
-
-    fn next_dial(&self, member: &Member) -> Duration {
-        let limits = member.limits();
-        if self.open.is_empty() && self.dials.is_empty() {
-            return self.last_dial + self.pause;
-        }
-        // TCP doubles its wait after each loss, so it may stay quiet long after an outage.
-        (self.heard + limits.overdue()).max(self.last_dial + limits.dial_interval())
-    }
+/// An answer to a dial, which says that the peer does not listen there any more.
+pub struct Refusal<'a> {
+    /// Whether it has come from this rank's own host.
+    pub is_local: bool,
+    /// For an error's text.
+    pub reason: &'a dyn Display,
+    /// For an error's remedy.
+    pub remedy: &'a str,
 }
 
 /// One rank's sessions with its peers. Every method takes the same [`Member`], whose time is used.
@@ -103,6 +59,8 @@ pub struct Sessions {
     sessions: BTreeMap<usize, Session>,
     /// The peer of each connection that has been dialled or has greeted.
     peers: BTreeMap<u64, usize>,
+    /// Set when this rank leaves.
+    lingering_until: Option<Duration>,
 }
 
 impl Sessions {
@@ -110,6 +68,7 @@ impl Sessions {
     pub fn output(&mut self, member: &mut Member, sockets: &mut dyn Sockets) -> Option<Output> {
         loop {
             match member.output()? {
+                Output::Send { .. } if self.lingering_until.is_some() => {}
                 Output::Send { peer, bytes } => {
                     let session = self.session(peer, member.now());
                     session.unacknowledged.push_back((member.now(), bytes));
@@ -120,13 +79,35 @@ impl Sessions {
                 }
                 Output::Close { peer, bytes } => {
                     let last = Frame::Last { bytes }.to_bytes();
-                    let open = self.sessions.get(&peer).into_iter().flat_map(|it| &it.open);
-                    open.for_each(|connection| sockets.send(*connection, &last));
-                    self.remove(peer, sockets);
+                    let Some(session) = self.sessions.get_mut(&peer) else { continue };
+                    if session.last.is_none() {
+                        session.open.iter().for_each(|connection| sockets.send(*connection, &last));
+                        session.last = Some(last);
+                    }
+                    if !session.lingers {
+                        self.remove(peer, sockets);
+                    }
                 }
                 output => return Some(output),
             }
         }
+    }
+
+    /// Makes the member leave. A goodbye that is lost makes a rank look dead, so the sessions with
+    /// the peers on other hosts go on until these have answered it, or have been silent too long.
+    pub fn leave(&mut self, member: &mut Member, sockets: &mut dyn Sockets) {
+        while self.output(member, sockets).is_some() {}
+        self.sessions
+            .iter_mut()
+            .for_each(|(peer, session)| session.lingers = sockets.is_remote(*peer));
+        member.leave();
+        while self.output(member, sockets).is_some() {}
+        self.lingering_until = Some(member.now() + member.limits().longest_silence());
+    }
+
+    /// Whether this rank has left, and has nothing more to tell its peers.
+    pub fn is_over(&self, member: &Member) -> bool {
+        self.lingering_until.is_some_and(|time| self.sessions.is_empty() || time <= member.now())
     }
 
     /// Dials where that is due, and returns when to call again.
@@ -135,13 +116,29 @@ impl Sessions {
         for peer in due.map(|(peer, _)| *peer).collect::<Vec<_>>() {
             self.dial(peer, member, sockets);
         }
-        self.sessions.values().map(|session| session.next_dial(member)).min()
+        let mut next = self.lingering_until;
+        for (&peer, session) in &mut self.sessions {
+            let is_remote = sockets.is_remote(peer);
+            if session.next_lifeline(is_remote).is_some_and(|time| time <= member.now()) {
+                let connection = sockets.dial(peer, session.peer_info(peer, member));
+                session.lifeline.ours = Some(connection);
+                session.lifeline.next_dial = member.now() + member.limits().dial_interval();
+                self.peers.insert(connection, peer);
+            }
+            let times = session.next_lifeline(is_remote).into_iter().chain(next);
+            next = times.chain([session.next_dial(member)]).min();
+        }
+        next
     }
 
     /// Handles a dial that has succeeded.
     pub fn opened(&mut self, connection: u64, member: &Member, sockets: &mut dyn Sockets) {
         let Some((peer, session)) = self.session_of(connection) else { return };
         let (rank, earlier_dials) = (member.rank(), session.earlier_dials - 1);
+        if session.lifeline.ours == Some(connection) {
+            session.lifeline.note_opened(member.now());
+            return sockets.send(connection, &Frame::Lifeline { rank }.to_bytes());
+        }
         let peer_info = member.directory().map(|all| all[rank].clone()).unwrap_or_default();
         sockets.send(connection, &Frame::Greeting { rank, earlier_dials, peer_info }.to_bytes());
         session.dials.retain(|other| *other != connection);
@@ -156,7 +153,7 @@ impl Sessions {
         member: &mut Member,
         sockets: &mut dyn Sockets,
     ) {
-        let now = member.now();
+        let (now, has_left) = (member.now(), self.lingering_until.is_some());
         match (Frame::from_bytes(frame), self.session_of(connection)) {
             (Some(Frame::Greeting { rank, earlier_dials, peer_info }), None)
                 if member.greet(rank) =>
@@ -166,7 +163,20 @@ impl Sessions {
                 session.peer_info = peer_info;
                 self.attach(rank, connection, replaces, sockets);
             }
+            (Some(Frame::Lifeline { rank }), None) => {
+                let Some(Session { lifeline, .. }) = self.sessions.get_mut(&rank) else {
+                    return self.discard([connection].into(), sockets);
+                };
+                let replaced = lifeline.theirs.replace(connection);
+                lifeline.note_opened(now);
+                self.peers.insert(connection, rank);
+                self.discard(replaced.into_iter().collect(), sockets);
+            }
             (_, None) => sockets.close(connection),
+            (Some(Frame::Unused), Some(_)) => {
+                self.closed(connection, false, sockets);
+                sockets.close(connection);
+            }
             (Some(Frame::Message { number, received, bytes }), Some((peer, session))) => {
                 session.acknowledge(received);
                 if number == session.received {
@@ -174,9 +184,12 @@ impl Sessions {
                     session.pause = Duration::ZERO;
                     let dials = take(&mut session.dials);
                     self.close(dials, sockets);
-                    member.receive(peer, &bytes);
+                    if !has_left {
+                        member.receive(peer, &bytes);
+                    }
                 }
             }
+            (_, Some((peer, _))) if has_left => self.remove(peer, sockets),
             (Some(Frame::Last { bytes }), Some((peer, _))) => {
                 self.report_confirmation(member);
                 member.receive(peer, &bytes);
@@ -186,34 +199,46 @@ impl Sessions {
         }
     }
 
-    /// Handles the end of an open connection, whatever its cause.
-    pub fn closed(&mut self, connection: u64, sockets: &mut dyn Sockets) {
+    /// Handles the end of an open connection. It `is_orderly` unless it was a reset or an error.
+    pub fn closed(&mut self, connection: u64, is_orderly: bool, sockets: &mut dyn Sockets) {
         let Some((_, session)) = self.session_of(connection) else { return };
         let was_sending = session.open.first() == Some(&connection);
+        let was_lifeline = session.lifeline.remove(connection);
         session.open.retain(|other| *other != connection);
         session.dials.retain(|other| *other != connection);
+        if is_orderly && (was_lifeline || session.open.is_empty()) {
+            session.lifeline.has_ended = true;
+            session.pause = session.pause.min(FIRST_PAUSE);
+        }
         if was_sending {
             session.transmit(0, sockets);
         }
         self.peers.remove(&connection);
     }
 
-    /// Handles a dial that has failed. A `refusal` is the peer's own host saying that the peer does
-    /// not listen there any more, as a reason and a remedy.
+    /// Handles a dial that has failed.
     pub fn unreached(
         &mut self,
         connection: u64,
-        refusal: Option<(&dyn Display, &str)>,
+        refusal: Option<Refusal<'_>>,
         member: &mut Member,
         sockets: &mut dyn Sockets,
     ) {
-        let Some((peer, session)) = self.session_of(connection) else { return };
+        let (now, has_left) = (member.now(), self.lingering_until.is_some());
+        let is_any_blocked = self.sessions.values().any(|session| session.is_blocked);
+        let Some(peer) = self.peer(connection) else { return };
+        self.closed(connection, false, sockets);
+        let session = self.session(peer, now);
         // An open connection may still bring the peer's last message.
-        let refusal = refusal.filter(|_| session.open.is_empty());
-        self.closed(connection, sockets);
-        if let Some((reason, remedy)) = refusal {
+        let Some(refusal) = refusal.filter(|_| session.open.is_empty()) else { return };
+        let has_ended = refusal.is_local || session.lifeline.has_ended;
+        session.is_blocked = !has_ended && session.lifeline.is_reliable(now);
+        // Without a lifeline there is no telling. The peer is then given up, but not as dead.
+        let is_early = now < session.heard + EVIDENCE_WAIT;
+        if has_left || has_ended || !(session.is_blocked || is_any_blocked || is_early) {
+            // A member that has left has no link to give up.
             self.report_confirmation(member);
-            member.unreached(peer, true, reason, remedy);
+            member.unreached(peer, has_ended, refusal.reason, refusal.remedy);
             self.remove(peer, sockets);
         }
     }
@@ -250,8 +275,7 @@ impl Sessions {
 
     fn dial(&mut self, peer: usize, member: &Member, sockets: &mut dyn Sockets) {
         let session = self.session(peer, member.now());
-        let peer_info = member.directory().map_or(&session.peer_info, |all| &all[peer]);
-        let connection = sockets.dial(peer, peer_info);
+        let connection = sockets.dial(peer, session.peer_info(peer, member));
         let replaced = session.dials.split_off(session.dials.len().min(1));
         session.dials.push(connection);
         (session.earlier_dials, session.last_dial) = (session.earlier_dials + 1, member.now());
@@ -262,19 +286,21 @@ impl Sessions {
 
     fn attach(&mut self, peer: usize, connection: u64, sends: bool, sockets: &mut dyn Sockets) {
         let Some(session) = self.sessions.get_mut(&peer) else { return };
+        (session.lifeline.has_ended, session.is_blocked) = (false, false);
         session.open.insert(usize::from(!sends), connection);
         if sends {
             session.transmit(0, sockets);
         }
-        let mut spare = take(&mut session.dials);
-        spare.extend(session.open.drain(session.open.len().min(MAX_OPEN)..));
+        let dials = take(&mut session.dials);
+        let spare = session.open.split_off(session.open.len().min(MAX_OPEN));
         self.peers.insert(connection, peer);
-        self.close(spare, sockets);
+        self.close(dials, sockets);
+        self.discard(spare, sockets);
     }
 
     fn remove(&mut self, peer: usize, sockets: &mut dyn Sockets) {
-        if let Some(Session { open, dials, .. }) = self.sessions.remove(&peer) {
-            self.close([open, dials].concat(), sockets);
+        if let Some(Session { open, dials, lifeline, .. }) = self.sessions.remove(&peer) {
+            self.close([open, dials, lifeline.connections()].concat(), sockets);
         }
     }
 
@@ -283,6 +309,12 @@ impl Sessions {
             self.peers.remove(&connection);
             sockets.close(connection);
         }
+    }
+
+    /// Closes open connections, so that the peer does not take that for this rank's end.
+    fn discard(&mut self, connections: Vec<u64>, sockets: &mut dyn Sockets) {
+        connections.iter().for_each(|it| sockets.send(*it, &Frame::Unused.to_bytes()));
+        self.close(connections, sockets);
     }
 
     fn report_confirmation(&self, member: &mut Member) {
