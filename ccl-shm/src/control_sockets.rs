@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
 
-use ccl_core::Result;
 use ccl_core::transport::Identity;
+use ccl_core::{Error, Result};
 use ccl_socket::unix::{Listener, Received, Socket};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::control::ControlMessage;
 use crate::error::shm_error;
@@ -22,7 +24,10 @@ const MAX_READS_PER_POLL: usize = 4096;
 /// The epoll token of the listener and of unauthenticated connections. A peer's sockets use twice
 /// its index, plus [`OUTBOX_BIT`] for the outbox.
 const ACCEPT_TOKEN: u64 = u64::MAX;
+const WAKE_UP_TOKEN: u64 = u64::MAX - 1;
 const OUTBOX_BIT: u64 = 1;
+/// The least time for which a descriptor is offered again. Idle peers take theirs within a second.
+const LEAST_TRANSIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct ControlSockets {
     pub identity: Identity,
@@ -36,6 +41,16 @@ pub struct ControlSockets {
     unwatched: Vec<usize>,
     /// Whether a peer has queued control messages, or is closing.
     has_deferred_work: bool,
+    /// Keeps `epoll` readable after [`drain`](Self::drain) has taken events that a sleeper waits for.
+    wake_up: EventFd,
+    /// What `drain` has met, for the next [`poll`](Self::poll).
+    failure: Option<Error>,
+    pub transit_timeout: Duration,
+}
+
+struct Handled {
+    is_woken: bool,
+    has_read: bool,
 }
 
 impl ControlSockets {
@@ -44,6 +59,9 @@ impl ControlSockets {
         let listener = Listener::bind(name.as_bytes()).map_err(|it| shm_error("listen", it))?;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(watch_error)?;
         epoll.add(&listener, readable(ACCEPT_TOKEN)).map_err(watch_error)?;
+        let wake_up = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        let wake_up = wake_up.map_err(watch_error)?;
+        epoll.add(&wake_up, readable(WAKE_UP_TOKEN)).map_err(watch_error)?;
         Ok(Self {
             identity,
             name,
@@ -54,6 +72,9 @@ impl ControlSockets {
             unauthenticated: VecDeque::new(),
             unwatched: Vec::new(),
             has_deferred_work: false,
+            wake_up,
+            failure: None,
+            transit_timeout: Duration::from_secs(30),
         })
     }
 
@@ -101,25 +122,61 @@ impl ControlSockets {
 
     /// Handles all socket events, and the deferred work. It does not block.
     pub fn poll(&mut self) -> Result<()> {
+        if let Some(error) = &self.failure {
+            return Err(error.clone());
+        }
+        if self.handle_events()?.is_woken {
+            _ = self.wake_up.read();
+        }
+        if self.has_deferred_work { self.run_deferred_work() } else { Ok(()) }
+    }
+
+    /// Takes the descriptors that peers have sent, while no call does. Linux lets a user have only
+    /// as many in transit as a process may open, so unread ones hold up all other ranks.
+    ///
+    /// Returns whether there may be more.
+    pub fn drain(&mut self) -> bool {
+        if self.failure.is_some() {
+            return false;
+        }
+        let handled = self.handle_events().map_err(|error| self.failure = Some(error));
+        let has_read = handled.is_ok_and(|events| events.has_read);
+        if has_read || self.failure.is_some() {
+            _ = self.wake_up.write(1);
+        }
+        self.has_deferred_work |= self.failure.is_some();
+        has_read
+    }
+
+    fn handle_events(&mut self) -> Result<Handled> {
         let mut events = [EpollEvent::empty(); 64];
         let count = match self.epoll.wait(&mut events, EpollTimeout::ZERO) {
             Err(Errno::EINTR) => 0,
             count => count.map_err(watch_error)?,
         };
+        let mut is_woken = false;
         for event in &events[..count] {
             let index = (event.data() >> 1) as usize;
             match event.data() {
                 ACCEPT_TOKEN => self.accept_connections()?,
+                WAKE_UP_TOKEN => is_woken = true,
                 data if data & OUTBOX_BIT != 0 => self.close_outbox(index),
                 _ => self.read_inbox(index)?,
             }
         }
-        if self.has_deferred_work { self.run_deferred_work() } else { Ok(()) }
+        Ok(Handled { is_woken, has_read: count > usize::from(is_woken) })
     }
 
     fn run_deferred_work(&mut self) -> Result<()> {
         for index in 0..self.peers.len() {
             self.peers[index].send_queued()?;
+            let refused = self.peers[index].outbox.as_ref().and_then(|outbox| outbox.refused_since);
+            if refused
+                .is_some_and(|it| it.elapsed() >= self.transit_timeout.max(LEAST_TRANSIT_TIMEOUT))
+            {
+                let action = format!("pass memory to rank {}", self.peers[index].rank);
+                return Err(shm_error(&action, Errno::ETOOMANYREFS));
+            }
             if self.peers[index].state == PeerState::Closing {
                 // It can send no more, so one last read finds all that it did send.
                 self.accept_connections()?;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use ccl_core::{Error, ErrorKind, Result};
 use ccl_socket::unix::Socket;
@@ -25,12 +26,16 @@ pub struct Outbox {
     /// The peer's socket name, until the connection has been made.
     unconnected: Option<Vec<u8>>,
     queued: VecDeque<(ControlMessage, Option<Arc<OwnedFd>>)>,
+    /// Since when the kernel has refused the first descriptor in the queue, as this user has too
+    /// many in transit.
+    pub refused_since: Option<Instant>,
 }
 
 impl Outbox {
     pub fn new(name: &[u8], hello: ControlMessage) -> Result<Self> {
         let socket = Socket::new().map_err(|errno| shm_error("open a socket", errno))?;
-        Ok(Self { socket, unconnected: Some(name.into()), queued: [(hello, None)].into() })
+        let queued = [(hello, None)].into();
+        Ok(Self { socket, unconnected: Some(name.into()), queued, refused_since: None })
     }
 
     pub fn is_connected(&self) -> bool {
@@ -43,7 +48,11 @@ impl Outbox {
             self.unconnected = None;
         }
         while let Some((message, attached)) = self.queued.front() {
-            self.socket.send(message, attached.as_deref())?;
+            let sent = self.socket.send(message, attached.as_deref());
+            let is_refused = sent == Err(Errno::ETOOMANYREFS);
+            self.refused_since =
+                is_refused.then(|| self.refused_since.unwrap_or_else(Instant::now));
+            sent?;
             self.queued.pop_front();
         }
         Ok(())
@@ -106,7 +115,7 @@ impl Peer {
     pub fn send_queued(&mut self) -> Result<()> {
         let Some(outbox) = &mut self.outbox else { return Ok(()) };
         match outbox.send_queued() {
-            // The peer's queue is full, or this user has too many descriptors in transit.
+            // A full queue lasts only while the peer is frozen. The caller bounds a refusal.
             Ok(()) | Err(Errno::EAGAIN | Errno::ETOOMANYREFS | Errno::EINTR) => Ok(()),
             Err(Errno::ECONNREFUSED | Errno::ECONNRESET | Errno::EPIPE | Errno::ENOTCONN) => {
                 self.mark_closing();

@@ -2,6 +2,7 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ccl_core::transport::{Arrival, Borrow, Identity, LinkClass, LinkCost, LinkId, Transport};
 use ccl_core::{Error, Result, Signature};
@@ -55,6 +56,14 @@ impl ShmTransport {
             idle_polls: 0,
             streak: 0,
         })
+    }
+
+    /// Sets how long a link may wait to open while this user has too many descriptors in transit.
+    /// That is 30 s otherwise, and never under 5 s.
+    #[must_use]
+    pub fn with_transit_timeout(mut self, timeout: Duration) -> Self {
+        self.sockets.transit_timeout = timeout;
+        self
     }
 
     fn socket_name<'a>(&self, address: &'a [u8]) -> Option<&'a [u8]> {
@@ -340,6 +349,12 @@ unsafe impl Transport for ShmTransport {
 
     fn cancel(&mut self) {
         self.links.iter_mut().for_each(|link| link.outgoing.ring.revoke());
+        // A communicator that has failed may be kept for long, beside the one that replaces it.
+        self.sockets.drain();
+    }
+
+    fn maintain(&mut self) -> bool {
+        self.sockets.drain()
     }
 }
 

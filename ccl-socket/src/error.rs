@@ -32,6 +32,10 @@ pub fn system_error_with(action: impl Display, cause: impl Into<io::Error>, reme
     }
     let remedy = match errno {
         Some(Errno::ENOMEM) => "free some memory, or raise `ulimit -v`",
+        Some(Errno::ETOOMANYREFS) => {
+            "raise `ulimit -n`, which also limits the descriptors that all of this user's \
+             processes have sent and not yet received"
+        }
         _ if PortsExhausted::caused(&cause) => PortsExhausted::REMEDY,
         _ => remedy,
     };

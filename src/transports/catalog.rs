@@ -19,7 +19,8 @@ type BuiltIn = (&'static str, Priority, fn(&Context) -> Opened);
 const BUILT_IN: &[BuiltIn] = &[
     #[cfg(feature = "shm")]
     ("shm", Priority::SharedMemory, |context| {
-        Ok(Box::new(ccl_shm::ShmTransport::new(context.identity, &context.heap.shared)?))
+        let transport = ccl_shm::ShmTransport::new(context.identity, &context.heap.shared)?;
+        Ok(Box::new(transport.with_transit_timeout(context.settings.peer_timeout)))
     }),
     #[cfg(feature = "ib")]
     ("ib", Priority::Hardware, |context| {

@@ -5,6 +5,7 @@
 mod bad_input;
 mod cluster;
 mod collectives;
+mod descriptors;
 mod doctor;
 mod hiccups;
 mod meeting;

@@ -19,9 +19,11 @@ mod library;
 mod process;
 mod ranks;
 pub mod reference;
+mod user;
 pub mod values;
 
 pub use hosts::Hosts;
 pub use library::compile;
 pub use process::{DEADLINE, Exit, Process};
 pub use ranks::{Job, Ranks};
+pub use user::become_ordinary;
