@@ -30,7 +30,7 @@ pub(crate) struct Loans(Vec<Loan>);
 impl Loans {
     /// Records the payload of the latest message on `link`.
     pub fn add(&mut self, addresses: Range<usize>, link: LinkId, links: &[Link]) {
-        if self.0.len() % PRUNING_INTERVAL == 0 {
+        if self.0.len().is_multiple_of(PRUNING_INTERVAL) {
             self.0.retain(|loan| links[loan.link].acknowledged() < loan.end);
         }
         self.0.push(Loan { addresses, link, end: links[link].end() });

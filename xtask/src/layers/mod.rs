@@ -95,7 +95,7 @@ const SOCKET: &[Layers] = &[Layers::new(
         &["address", "key", "limits", "ports"],
         &["socket"],
         &["diagnosis", "framed", "handshake"],
-        &["connector", "listener"],
+        &["connector", "dial", "listener"],
         &["manager"],
         &["links"],
     ],
