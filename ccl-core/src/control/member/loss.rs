@@ -52,8 +52,8 @@ impl Member {
     }
 
     /// Takes note that all linked peers have heard from this rank at `time` or later.
-    pub(in crate::control) fn set_confirmed(&mut self, time: Option<Duration>) {
-        self.confirmed = time;
+    pub(in crate::control) fn set_confirmed(&mut self, time: Option<Duration>, is_cut_off: bool) {
+        (self.confirmed, self.is_cut_off) = (time, is_cut_off);
     }
 
     /// Gives up the peers that have been silent for too long.
@@ -116,6 +116,7 @@ impl Member {
         let limit = self.limits.timeout.map_or(peer_timeout, |timeout| timeout.min(peer_timeout));
         let is_late = !self.formed && now >= self.expected_since + limit;
         self.confirmed.is_some_and(|time| now >= time + peer_timeout)
+            || self.is_cut_off
             || self.overlay.silent().next().is_some()
             || (is_late || self.was_stopped) && !self.was_heard(peer)
     }

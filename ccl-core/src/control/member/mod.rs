@@ -40,6 +40,8 @@ pub struct Member {
     was_stopped: bool,
     /// All linked peers have heard from this rank since then, if the owner keeps track of that.
     confirmed: Option<Duration>,
+    /// Whether some peer has been out of reach for long enough to have given this rank up.
+    is_cut_off: bool,
     directory: Option<Table>,
     asked_for_directory: Option<usize>,
     /// Whether an all-gather has finished, which proves that every rank arrived.
@@ -68,6 +70,7 @@ impl Member {
             expected_since: now,
             was_stopped: false,
             confirmed: None,
+            is_cut_off: false,
             directory: None,
             asked_for_directory: None,
             formed: false,

@@ -229,6 +229,9 @@ impl Sessions {
         let Some(peer) = self.peer(connection) else { return };
         self.closed(connection, false, sockets);
         let session = self.session(peer, now);
+        if session.open.is_empty() && !refusal.as_ref().is_some_and(|it| it.is_local) {
+            session.cut_off_at.get_or_insert(now);
+        }
         // An open connection may still bring the peer's last message.
         let Some(refusal) = refusal.filter(|_| session.open.is_empty()) else { return };
         let has_ended = refusal.is_local || session.lifeline.has_ended;
@@ -287,6 +290,7 @@ impl Sessions {
     fn attach(&mut self, peer: usize, connection: u64, sends: bool, sockets: &mut dyn Sockets) {
         let Some(session) = self.sessions.get_mut(&peer) else { return };
         (session.lifeline.has_ended, session.is_blocked) = (false, false);
+        session.cut_off_at = None;
         session.open.insert(usize::from(!sends), connection);
         if sends {
             session.transmit(0, sockets);
@@ -318,6 +322,10 @@ impl Sessions {
     }
 
     fn report_confirmation(&self, member: &mut Member) {
-        member.set_confirmed(self.sessions.values().map(|session| session.confirmed).min());
+        // A peer that has no lifeline gives this rank up long before the peer timeout.
+        let is_cut_off = self.sessions.values().any(|session| {
+            session.cut_off_at.is_some_and(|time| member.now() >= time + EVIDENCE_WAIT / 2)
+        });
+        member.set_confirmed(self.sessions.values().map(|it| it.confirmed).min(), is_cut_off);
     }
 }

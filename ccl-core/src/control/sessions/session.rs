@@ -41,6 +41,8 @@ pub(super) struct Session {
     pub lifeline: Lifeline,
     /// Whether the peer has been refused without having ended, and has not been reached since.
     pub is_blocked: bool,
+    /// When a dial first failed for a cause that may be the network, since the peer was reached.
+    pub cut_off_at: Option<Duration>,
     pub earlier_dials: u64,
     pub last_dial: Duration,
     /// The least time between two dials, which grows until the peer is heard.

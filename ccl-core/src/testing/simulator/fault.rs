@@ -124,6 +124,9 @@ impl Faults {
         let Range { start, end } = earlier.unwrap_or(now..now);
         let end = end.max(now + length);
         self.disturbance = Some(start..end);
+        if now < self.reconnected_at {
+            self.reconnected_at += length;
+        }
         self.has_long_disturbance |= length > BRIEF;
         let passes = !self.has_long_disturbance || end - start < PEER_TIMEOUT;
         if passes { Severity::None } else { Severity::Severe }
