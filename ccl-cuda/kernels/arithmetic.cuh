@@ -231,23 +231,24 @@ class Fold {
   alignas(16) char stack[LEVELS][8 * sizeof(float)];
 
  public:
-  u64 words[LL_WIDTH];
+  static constexpr u32 WIDTH = 2 * LL_WIDTH;
+  u64 words[WIDTH];
 
-  // Adds `words`, which are the sources from number `first` on, and of which those with a bit in `raw`
-  // are raw. Gives the result once all `sources` are in.
-  INLINE u64 add(const Arithmetic& how, u32 first, u32 sources, u32 raw, bool final) {
-    u64 result = add_any(*this, how, first, sources, raw, final);
-    bool is_sum = first + LL_WIDTH >= sources && divides(how, final) && !widens_to_float(how.data_type);
+  // Adds `count` of `words`, which are the sources from number `first` on, and of which those with a bit
+  // in `raw` are raw. Gives the result once all `sources` are in.
+  INLINE u64 add(const Arithmetic& how, u32 first, u32 count, u32 sources, u32 raw, bool final) {
+    u64 result = add_any(*this, how, first, count, sources, raw, final);
+    bool is_sum = first + count == sources && divides(how, final) && !widens_to_float(how.data_type);
     return is_sum ? as_word(average(how, as_vector(result))) : result;
   }
 
  private:
-  OUTLINED u64 add_any(Fold& fold, Arithmetic how, u32 first, u32 sources, u32 raw, bool final) {
-    return with_any_type(how.data_type, [&](auto type) { return fold.add_typed<decltype(type)>(how, first, sources, raw, final); });
+  OUTLINED u64 add_any(Fold& fold, Arithmetic how, u32 first, u32 count, u32 sources, u32 raw, bool final) {
+    return with_any_type(how.data_type, [&](auto type) { return fold.add_typed<decltype(type)>(how, first, count, sources, raw, final); });
   }
 
   template <class T>
-  INLINE u64 add_typed(const Arithmetic& how, u32 first, u32 sources, u32 raw, bool final) {
+  INLINE u64 add_typed(const Arithmetic& how, u32 first, u32 count, u32 sources, u32 raw, bool final) {
     using Unit = u64;
     using Wide = typename T::Wide;
     struct Values {
@@ -256,7 +257,7 @@ class Fold {
     bool orders = how.op == MAX || how.op == MIN;
     typename T::Bits mask = orders ? order_mask<T>(how) : 0;
 #pragma unroll 1
-    for (u32 k = first; k < min(sources, first + LL_WIDTH); k++) {
+    for (u32 k = first; k < first + count; k++) {
       EACH_ELEMENT top.of[i] = T::widen(Elements<T, Unit>(words[k - first]).get(i) ^ mask);
       if constexpr (std::is_floating_point_v<Wide>) {
         if (raw >> k - first & 1) EACH_ELEMENT top.of[i] *= scale_of(how);
@@ -269,7 +270,7 @@ class Fold {
       }
       *reinterpret_cast<Values*>(stack[depth]) = top;
     }
-    if (first + LL_WIDTH < sources) return 0;
+    if (first + count < sources) return 0;
     Elements<T, Unit> result;
     if constexpr (std::is_same_v<Wide, float>) {
       if (divides(how, final)) EACH_ELEMENT top.of[i] = average(top.of[i], how);

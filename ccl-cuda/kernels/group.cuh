@@ -68,13 +68,13 @@ ENTRY(ccl_group, Group, MAX_THREADS) {
     // Lines are sent before the peers have agreed, so they have a flag that no lone call has now.
     ll::Kernel<LL_WIDTH, true, CallList> lines{p.domain, list, chunking.chunks, launch, launch.flag() ^ (turn ? 0 : SCRUB_PERIOD)};
     bool ok = !launch.failed, differs = false;
+    if (chunking.is_ll) lines.send();
     if (Launch::in_last_warp()) ok = launch.compare_groups(turn ? 0 : p.digest, differs);
-    else if (chunking.is_ll) lines.send();
     if (__syncthreads_or(!ok)) break;
 
     if (!__syncthreads_or(differs)) {
       if (chunking.is_ll) {
-        if (!Launch::in_last_warp()) ok = lines.receive(chunking.pattern);
+        ok = lines.receive(chunking.pattern);
       } else if (blockIdx.x < chunking.blocks) {
         ok = epochs.pipeline(p.domain, list, chunking, negotiated, launch).run(true, [] { return true; });
       }

@@ -59,9 +59,10 @@ struct WordMover {
     for (u32 k = 0; k < move.sources; k++) {
       u64 word;
       if (!read(k, at, word)) return false;
-      fold.words[k % LL_WIDTH] = how.op == PREMULSUM && refs[k].own ? premultiply(how, word) : word;
-      raw = raw & (1 << k % LL_WIDTH) - 1 | u32(refs[k].raw) << k % LL_WIDTH;
-      if ((k + 1) % LL_WIDTH == 0 || k + 1 == move.sources) result = fold.add(how, k - k % LL_WIDTH, move.sources, raw, move.final);
+      u32 held = k % Fold::WIDTH;
+      fold.words[held] = how.op == PREMULSUM && refs[k].own ? premultiply(how, word) : word;
+      raw = raw & (1 << held) - 1 | u32(refs[k].raw) << held;
+      if (held + 1 == Fold::WIDTH || k + 1 == move.sources) result = fold.add(how, k - held, held + 1, move.sources, raw, move.final);
     }
     return true;
   }

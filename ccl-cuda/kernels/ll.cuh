@@ -13,7 +13,7 @@ namespace ll {
 static_assert(LL_ROW_BYTES == WARP * WORD);
 
 // It serves WIDTH ranks at a time, which keeps the unrolled code short for few ranks. Unless there
-// are MANY, that is all of them. All warps but the last call it.
+// are MANY, that is all of them.
 template <u32 WIDTH, bool MANY, class Calls>
 struct Kernel {
   const Domain& domain;
@@ -24,13 +24,16 @@ struct Kernel {
 
 #define EACH_SET _Pragma("unroll 1") for (u32 first = 0; first < (MANY ? domain.ranks : 1); first += WIDTH)
 #define EACH_RANK _Pragma("unroll") for (u32 k = 0, rank = first; k < WIDTH; k++, rank++)
+// For loops with more than an instruction or two for each rank.
+#define EACH_PRESENT_RANK EACH_RANK if (MANY && k % 2 == 0 && k > 0 && rank >= ranks) break; else
 
-  // Calls `visit` with a chunk, and with this thread's offset in its spans and in the slots.
+  // Calls `visit` with a chunk, and with this thread's offset in its spans and in the slots. The last
+  // warp also does the handshake, so a launch has one more than its chunks need, if there is room.
   template <class Visit>
   INLINE bool each_chunk(Visit visit) const {
     bool ok = true;
 #pragma unroll 1
-    for (u32 number = threadIdx.x / WARP * gridDim.x + blockIdx.x; number < chunks; number += (blockDim.x / WARP - 1) * gridDim.x) {
+    for (u32 number = threadIdx.x / WARP * gridDim.x + blockIdx.x; number < chunks; number += blockDim.x / WARP * gridDim.x) {
       auto chunk = calls.template chunk<u32>(number);
       u32 within = threadIdx.x % WARP * WORD;
       ok = ok && visit(chunk, chunk.number * LL_ROW_BYTES + within, number * LL_ROW_BYTES + within);
@@ -38,9 +41,10 @@ struct Kernel {
     return __all_sync(~0u, ok);
   }
 
-  INLINE char* inbox(u32 owner, u32 shot, u32 sender, u32 place) const {
+  // The line from `sender` in the first rank's buffer.
+  INLINE char* inbox(u32 shot, u32 sender, u32 place) const {
     u32 slot = (launch.parity() * 2 + shot) * domain.ranks + sender;
-    return domain.ll + owner * domain.rank_stride + (slot * domain.ll_slot_bytes + 2 * place);
+    return domain.ll + (slot * domain.ll_slot_bytes + 2 * place);
   }
 
   // A bit for each of the next WIDTH ranks from `first` on that is a peer, and is `selected`.
@@ -49,30 +53,71 @@ struct Kernel {
     return (selected == EVERY_RANK ? (1u << min(domain.ranks - first, WIDTH)) - 1 : bit(selected)) & ~bit(domain.rank);
   }
 
-  // Polls the lines of the ranks that have a bit in `senders`, counted from `first`.
-  INLINE bool gather(u32 shot, u32 first, u32 senders, u32 place, Line (&lines)[WIDTH]) const {
-    return await(launch.state(), launch.signature(), [&] {
-      EACH_RANK if (senders >> k & 1) lines[k] = Line::read(inbox(domain.rank, shot, rank, place));
-      EACH_RANK if (senders >> k & 1 && lines[k].has(flag)) senders ^= 1 << k;
+  // Polls the lines of the ranks that have a bit in `senders`, counted from `first`. Other words are zero.
+  INLINE bool gather(u32 shot, u32 first, u32 senders, u32 place, u64 (&words)[WIDTH]) const {
+    const char* start = inbox(shot, first, place) + domain.rank * domain.rank_stride;
+    Line lines[WIDTH] = {};
+    bool ok = await(launch.state(), launch.signature(), [&] {
+      EACH_RANK if (senders >> k & 1) lines[k] = Line::read(start + k * domain.ll_slot_bytes);
+      EACH_RANK if (lines[k].has(flag)) senders &= ~(1 << k);
       return senders ? first + __ffs(senders) - 1 : NOBODY;
     });
+    EACH_RANK words[k] = lines[k].payload();
+    return ok;
+  }
+
+  // Writes one word to each peer that is `selected`.
+  INLINE void replicate(u32 shot, u8 selected, u32 place, u64 word) const {
+    char* start = inbox(shot, domain.rank, place);
+    Line line = Line::of(word, flag);
+    EACH_SET {
+      u32 receivers = peers(first, selected);
+      EACH_RANK if (receivers >> k & 1) line.write(start + rank * domain.rank_stride);
+    }
+  }
+
+  template <class Chunk>
+  INLINE bool send_whole(const Chunk& chunk, u32 at, u32 place) const {
+    const Work& work = chunk.work;
+    u8 receiver = work.routing.sends_to;
+    Span input = chunk.sends().of(receiver == EVERY_RANK ? 0 : receiver);
+    if (!covers(input, at)) return true;
+    u64 word = load_word(input, at);
+    if (launch.failed) return false;
+    if (work.arithmetic.op == PREMULSUM) word = premultiply(work.arithmetic, word);
+    replicate(0, receiver, place, word);
+    if (work.routing.pattern < ONE_SHOT && selects(receiver, domain.rank)) store_word(chunk.receives().of(domain.rank), at, word);
+    return true;
+  }
+
+  template <class Chunk>
+  INLINE bool send_parts(const Chunk& chunk, u32 at, u32 place) const {
+    const Work& work = chunk.work;
+    auto inputs = chunk.sends();
+    u32 ranks = domain.ranks;
+    char* start = inbox(0, domain.rank, place);
+    EACH_SET {
+      u64 words[WIDTH], own = 0;
+      u32 sent = 0;
+      EACH_PRESENT_RANK {
+        Span input = inputs.of(MANY ? min(rank, ranks - 1) : rank);
+        if (rank < ranks && covers(input, at)) words[k] = load_word(input, at), sent |= 1 << k;
+      }
+      if (launch.failed) return false;
+      if (work.arithmetic.op == PREMULSUM) EACH_RANK if (sent >> k & 1) words[k] = premultiply(work.arithmetic, words[k]);
+      EACH_PRESENT_RANK if (sent >> k & 1) {
+        if (rank != domain.rank) Line::of(words[k], flag).write(start + rank * domain.rank_stride);
+        else own = words[k];
+      }
+      bool has_own = domain.rank - first < WIDTH && sent >> domain.rank - first & 1;
+      if (has_own && work.routing.pattern < ONE_SHOT) store_word(chunk.receives().of(domain.rank), at, own);
+    }
+    return true;
   }
 
   INLINE bool send() const {
     return each_chunk([&](const auto& chunk, u32 at, u32 place) {
-      const Work& work = chunk.work;
-      EACH_SET {
-        u64 words[WIDTH];
-        u32 sent = 0;
-        EACH_RANK if ((!MANY || rank < domain.ranks) && covers(chunk.send(rank), at)) words[k] = load_word(chunk.send(rank), at), sent |= 1 << k;
-        if (launch.failed) return false;
-        if (work.arithmetic.op == PREMULSUM) EACH_RANK if (sent >> k & 1) words[k] = premultiply(work.arithmetic, words[k]);
-        EACH_RANK if (sent >> k & 1) {
-          if (rank != domain.rank) Line::of(words[k], flag).write(inbox(rank, 0, domain.rank, place));
-          else if (work.routing.pattern < ONE_SHOT) store_word(chunk.receive(rank), at, words[k]);
-        }
-      }
-      return true;
+      return chunk.work.routing.divided_sides >> INPUT & 1 ? send_parts(chunk, at, place) : send_whole(chunk, at, place);
     });
   }
 
@@ -82,10 +127,9 @@ struct Kernel {
     Fold fold;
     result = 0;
     EACH_SET {
-      Line lines[WIDTH] = {};
-      if (!gather(0, first, peers(first, work.routing.contributor), place, lines)) return false;
       u64 words[WIDTH];
-      EACH_RANK words[k] = rank == domain.rank ? own : lines[k].payload();
+      if (!gather(0, first, peers(first, work.routing.contributor), place, words)) return false;
+      EACH_RANK if (rank == domain.rank) words[k] = own;
       if (work.routing.contributor != EVERY_RANK) {
         // All words but a lone contributor's are zero.
         EACH_RANK result |= words[k];
@@ -93,7 +137,7 @@ struct Kernel {
         result = with_common_type(how.data_type, [&](auto type) { return add_up<decltype(type)>(words, domain.ranks, scale_of(how), ~0u); });
       } else {
         EACH_RANK fold.words[k] = words[k];
-        result = fold.add(how, first, domain.ranks, ~0u, true);
+        result = fold.add(how, first, min(domain.ranks - first, WIDTH), domain.ranks, ~0u, true);
       }
     }
     return true;
@@ -103,15 +147,12 @@ struct Kernel {
     return each_chunk([&](const auto& chunk, u32 at, u32 place) {
       const Work& work = chunk.work;
       bool contributes = selects(work.routing.contributor, domain.rank);
-      Span input = chunk.send(domain.rank), output = chunk.receive(domain.rank);
+      Span input = chunk.sends().of(domain.rank), output = chunk.receives().of(domain.rank);
       if (work.routing.pattern < ONE_SHOT || !covers(contributes ? input : output, at)) return true;
       u64 own = contributes ? load_word(input, at) : 0, result;
       if (work.arithmetic.op == PREMULSUM) own = premultiply(work.arithmetic, own);
       if (!combine(work, own, place, result)) return false;
-      EACH_SET {
-        u32 receivers = peers(first, work.routing.receiver);
-        EACH_RANK if (receivers >> k & 1) Line::of(result, flag).write(inbox(rank, 1, domain.rank, place));
-      }
+      if (work.routing.receiver != NO_RANK) replicate(1, work.routing.receiver, place, result);
       if (output.bytes) store_word(output, at, result);
       return true;
     });
@@ -121,12 +162,14 @@ struct Kernel {
     return each_chunk([&](const auto& chunk, u32 at, u32 place) {
       Pattern pattern = chunk.work.routing.pattern;
       if (pattern == ONE_SHOT) return true;
+      auto outputs = chunk.receives();
+      u32 ranks = domain.ranks;
       EACH_SET {
         u32 senders = peers(first, EVERY_RANK);
-        EACH_RANK if (senders >> k & 1 && !covers(chunk.receive(rank), at)) senders ^= 1 << k;
-        Line lines[WIDTH] = {};
-        if (!gather(pattern == TWO_SHOTS, first, senders, place, lines)) return false;
-        EACH_RANK if (senders >> k & 1) store_word(chunk.receive(rank), at, lines[k].payload());
+        EACH_PRESENT_RANK if (senders >> k & 1 && !covers(outputs.of(rank), at)) senders ^= 1 << k;
+        u64 words[WIDTH];
+        if (!gather(pattern == TWO_SHOTS, first, senders, place, words)) return false;
+        EACH_PRESENT_RANK if (senders >> k & 1) store_word(outputs.of(rank), at, words[k]);
       }
       return true;
     });
@@ -139,23 +182,17 @@ struct Kernel {
 template <u32 WIDTH, bool MANY, class Call>
 INLINE void run(const Fused& p, const Call& call, const Launch& launch) {
   Kernel<WIDTH, MANY, Call> kernel{p.domain, call, p.chunking.chunks, launch, launch.flag()};
-  if (kernel.send() && !launch.failed) kernel.receive(p.chunking.pattern);
+  // The handshake is checked before this warp waits for data, which would never come after a mismatch.
+  if (kernel.send() && launch.check_handshakes()) kernel.receive(p.chunking.pattern);
 }
 
 }  // namespace ll
 
 ENTRY(ccl_ll, Ll, MAX_THREADS) {
   Launch launch(p.fused.call);
-  // The last warp only does the handshake, so that it delays no data.
-  if (Launch::in_last_warp()) {
-    launch.send_handshake();
-    launch.check_handshakes();
-  } else if (p.fused.domain.ranks <= 2) {
-    ll::run<2, false>(p.fused, TabledCall{p}, launch);
-  } else if (p.fused.domain.ranks <= LL_WIDTH) {
-    ll::run<LL_WIDTH, false>(p.fused, TabledCall{p}, launch);
-  } else {
-    ll::run<LL_WIDTH, true>(p.fused, OneCall{p.fused}, launch);
-  }
+  launch.send_handshake();
+  if (p.fused.domain.ranks <= 2) ll::run<2, false>(p.fused, TabledCall{p}, launch);
+  else if (p.fused.domain.ranks <= LL_WIDTH) ll::run<LL_WIDTH, false>(p.fused, TabledCall{p}, launch);
+  else ll::run<Fold::WIDTH, true>(p.fused, OneCall{p.fused}, launch);
   launch.finish();
 }

@@ -151,7 +151,7 @@ struct Pipeline {
     u32 bytes;
     auto describe = [&](u32 distance) {
       u32 peer = peer_of(distance);
-      Span span = phase == SEND ? chunk.send(peer) : chunk.receive(peer);
+      Span span = phase == SEND ? chunk.sends().of(peer) : chunk.receives().of(peer);
       from = to = {span.data + at, true, true, true};
       if (phase == SEND) to = slot(peer, domain.rank, epoch);
       else if (pipelined()) from = slot(phase == RECEIVE ? domain.rank : peer, peer, epoch - 1);
@@ -166,7 +166,7 @@ struct Pipeline {
   INLINE u32 list_own(const Chunk& chunk, u64 at, Tasks& tasks, Move& move) const {
     Routing routing = chunk.work.routing;
     Access access = negotiated.access;
-    Span input = chunk.send(domain.rank), output = chunk.receive(domain.rank);
+    Span input = chunk.sends().of(domain.rank), output = chunk.receives().of(domain.rank);
     bool reduces = routing.contributor == EVERY_RANK, contributes = selects(routing.contributor, domain.rank);
     u32 sources = reduces ? domain.ranks : 1;
 #pragma unroll 1
@@ -255,7 +255,7 @@ INLINE void prefetch_input(const Simple& s) {
   u32 warps = MAX_THREADS / WARP - 2, spans = p.work.routing.divided_sides >> INPUT & 1 ? p.domain.ranks : 1;
   if (threadIdx.x / WARP - 1 >= warps) return;
   for (u32 peer = threadIdx.x / WARP - 1; peer < spans; peer += warps) {
-    Span span = OneCall{p}.chunk<u64>(0).send(peer);
+    Span span = OneCall{p}.chunk<u64>(0).sends().of(peer);
     u32 bytes = remaining(span.bytes, start, min(chunk_bytes, BLOCK_BYTES / p.domain.ranks));
     for (u32 at = threadIdx.x % WARP * LINE; at < bytes; at += WARP * LINE) prefetch(span.data + start + at);
   }

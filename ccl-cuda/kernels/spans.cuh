@@ -5,7 +5,32 @@
 
 INLINE bool selects(u8 ranks, u32 rank) { return ranks == EVERY_RANK || ranks == rank; }
 
-// One chunk of all spans of a call. Only an uneven call has `ends`. Offsets fit in Size.
+// The spans in one of a call's buffers, with all that describes them in registers. Offsets fit in Size.
+template <class Size>
+class Spans {
+  char* buffer;
+  const u64* ends;
+  Size stride, longest, end;
+  u32 first, count;
+
+ public:
+  // Only an uneven call has `ends`.
+  INLINE Spans(const Work& work, const u64* ends, Location side) : buffer(side == INPUT ? work.input : work.output) {
+    bool is_divided = work.routing.divided_sides >> side & 1;
+    u8 ranks = side == INPUT ? work.routing.sends_to : work.routing.receives_from;
+    this->ends = is_divided ? ends : nullptr;
+    longest = Size(work.longest), end = Size(work.end), stride = is_divided ? longest : 0;
+    first = ranks == EVERY_RANK ? 0 : ranks, count = !buffer ? 0 : ranks == EVERY_RANK ? EVERY_RANK : 1;
+  }
+
+  INLINE Span of(u32 rank) const {
+    Size start = rank * stride, bytes = min(longest, end - min(start, end));
+    if (ends) start = rank ? Size(ends[rank - 1]) : 0, bytes = Size(ends[rank]) - start;
+    return {buffer + start, rank - first < count ? bytes : 0};
+  }
+};
+
+// One chunk of all spans of a call.
 template <class Size>
 struct Chunk {
   const Work& work;
@@ -13,19 +38,10 @@ struct Chunk {
   // Its number within the call.
   u32 number;
 
-  // What this rank contributes to `rank`.
-  INLINE Span send(u32 rank) const { return span(work.input, work.routing.sends_to, INPUT, rank); }
-  // Where the contribution or the result of `rank` goes.
-  INLINE Span receive(u32 rank) const { return span(work.output, work.routing.receives_from, OUTPUT, rank); }
-
- private:
-  INLINE Span span(char* buffer, u8 ranks, Location side, u32 rank) const {
-    bool is_divided = work.routing.divided_sides >> side & 1;
-    Size longest = Size(work.longest), end = buffer ? Size(work.end) : 0;
-    Size start = rank * (is_divided ? longest : 0), bytes = min(longest, end - min(start, end));
-    if (ends && is_divided && buffer) start = rank ? Size(ends[rank - 1]) : 0, bytes = Size(ends[rank]) - start;
-    return {buffer + start, selects(ranks, rank) ? bytes : 0};
-  }
+  // What this rank contributes to each rank.
+  INLINE Spans<Size> sends() const { return {work, ends, INPUT}; }
+  // Where each rank's contribution or result goes.
+  INLINE Spans<Size> receives() const { return {work, ends, OUTPUT}; }
 };
 
 // The chunks of a launch with one call.
@@ -43,13 +59,19 @@ struct OneCall {
 struct TabledCall {
   const Ll& p;
 
+  struct Table {
+    const Span* spans;
+
+    INLINE Span of(u32 rank) const { return spans[rank]; }
+  };
+
   struct TabledChunk {
     const Ll& p;
     const Work& work;
     u32 number;
 
-    INLINE Span send(u32 rank) const { return p.send[rank]; }
-    INLINE Span receive(u32 rank) const { return p.receive[rank]; }
+    INLINE Table sends() const { return {p.send}; }
+    INLINE Table receives() const { return {p.receive}; }
   };
 
   template <class Size>

@@ -5,13 +5,13 @@
 
 constexpr u32 WORD = 8;
 
+// A short word's last byte is loaded again, since a branch would make each load wait for the one before.
 OUTLINED u64 load_bytes(const char* from, u32 bytes) {
+  u32 last = min(bytes, WORD) - 1;
   u64 word = 0;
 #pragma unroll
-  for (u32 i = 0; i < WORD; i++) {
-    if (i < bytes) word |= u64(load<u8>(from + i)) << 8 * i;
-  }
-  return word;
+  for (u32 i = 0; i < WORD; i++) word |= u64(load<u8>(from + min(i, last))) << 8 * i;
+  return word & ~0ull >> 8 * (WORD - 1 - last);
 }
 
 OUTLINED void store_bytes(char* to, u32 bytes, u64 word) {
