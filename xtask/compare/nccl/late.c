@@ -76,6 +76,8 @@ void late_seconds(double *alone, double *beside) {
             call();
         }
         CUDA(cuStreamSynchronize, stream);
+        // The clock drifts under load, so the products are timed alone both before and after.
+        if (me == 0) times[0][round] = (times[0][round] + product_seconds()) / 2;
         barrier();
     }
     check(next_slot - 1);

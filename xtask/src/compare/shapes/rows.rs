@@ -119,6 +119,9 @@ pub fn all(last: u64) -> Vec<Row> {
     for blocks in ["2", "3", "4"] {
         let name = format!("{blocks} blocks, {}", size_label(last));
         add(&name, Kind::Calls, large(blocks), &[F32_SUM.into()]);
+        // Staging doubles the stores, which are all that limits so few blocks.
+        let direct = ["all_reduce/f32/shareable/eager".into()];
+        add(&format!("{blocks} blocks, ncclMemAlloc"), Kind::Calls, large(blocks), &direct);
     }
     for collective in ["all_gather", "all_reduce"] {
         let series = [format!("{collective}/bf16/plain/late")];
