@@ -49,6 +49,7 @@ impl LocalLimits {
         };
         // A few blocks fill a bus, and do best with long messages.
         let (useful, largest) = if is_fast { (32, 128 * KIB) } else { (4, 256 * KIB) };
+        let useful = if is_fast && is_fused { blocks } else { useful };
         let per_queue = budget / (local_ranks - 1).max(1) / QUEUES / MIN_LINK_DEPTH;
         let interpreter_blocks = blocks.min(useful).min(per_queue / SMALLEST_SLOT).max(1);
         let ll_payload = if is_fast { MIB / ranks } else { (128 * KIB / ranks).min(16 * KIB) };
@@ -70,7 +71,7 @@ fn simple_slot_bytes(ranks: usize, blocks: usize) -> usize {
     const TILE: usize = 4 * KIB;
     const BUDGET: usize = 28 * MIB;
     // Few blocks leave the cache room for longer rounds, which spend less of their time in barriers.
-    let longer = (64 / ranks / blocks).clamp(1, 8);
+    let longer = (64 / ranks / blocks).clamp(1, 16);
     let share = longer * STAGE_BYTES / SIMPLE_TEAMS / ranks;
     let tiles = if ranks <= 8 { 1 << share.ilog2() } else { share.next_multiple_of(TILE) };
     tiles.min(1 << (BUDGET / (blocks * SIMPLE_TEAMS * 2 * ranks)).ilog2())

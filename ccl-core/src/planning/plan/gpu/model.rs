@@ -161,7 +161,8 @@ impl GpuModel {
         let widths =
             list(Protocol::Simple).into_iter().map(|it| it.fan as usize * it.span as usize);
         let is_slow = footprint.far_peers > 0 && topology.across().bytes_per_us < SLOW_NETWORK;
-        let has_stripes = algorithm.channels() == 1
+        let channels = usize::from(algorithm.channels());
+        let has_stripes = (channels == 1 || footprint.far_peers == 0)
             && footprint.near_peers + footprint.far_peers <= STRIPED_PEERS;
         let model = Self {
             algorithm,
@@ -170,7 +171,7 @@ impl GpuModel {
             footprint,
             limits: *limits,
             parts: algorithm.parts(collective, topology) as usize,
-            most_stripes: if has_stripes { QUEUES } else { 1 },
+            most_stripes: if has_stripes { QUEUES / channels } else { 1 },
             network_stripes: usize::from(topology.across().stripes).clamp(1, QUEUES) as u128,
             useful_blocks: limits.local.interpreter_blocks.min(if is_slow {
                 4
