@@ -229,7 +229,8 @@ struct Chunking {
   u8 teams;
   Pattern pattern;
   bool is_ll;
-  u32 unused;
+  u16 ll_shares;
+  u16 ll_share_ranks;
 };
 
 struct Fused {
@@ -382,7 +383,7 @@ struct Interpreted {
   u32 teams;
   u32 stripes;
   u32 passes;
-  u32 team_threads;
+  u32 team_bounds;
 
   u32 most_links;
   u32 widest_step;

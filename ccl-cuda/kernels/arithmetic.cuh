@@ -65,6 +65,41 @@ struct Quarter {
   }
 };
 
+// Floats are converted in pairs, which takes no longer than one.
+
+template <class T>
+INLINE void widen_pair(T, u32 bits, typename T::Wide (&pair)[2]) {
+  pair[0] = T::widen(typename T::Bits(bits)), pair[1] = T::widen(typename T::Bits(bits >> 8 * sizeof(typename T::Bits)));
+}
+
+template <class T>
+INLINE u32 narrow_pair(T, typename T::Wide low, typename T::Wide high) {
+  return T::narrow(low) | u32(T::narrow(high)) << 8 * sizeof(typename T::Bits);
+}
+
+#if __CUDA_ARCH__ >= 890
+template <__nv_fp8_interpretation_t FORMAT>
+INLINE void widen_pair(Quarter<FORMAT>, u32 bits, float (&pair)[2]) {
+  float2 both = __half22float2(__nv_cvt_fp8x2_to_halfraw2(u16(bits), FORMAT));
+  pair[0] = both.x, pair[1] = both.y;
+}
+
+template <__nv_fp8_interpretation_t FORMAT>
+INLINE u32 narrow_pair(Quarter<FORMAT>, float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, FORMAT);
+}
+
+INLINE u32 narrow_pair(Half, float low, float high) {
+  __half2 both = __floats2half2_rn(low, high);
+  return reinterpret_cast<u32&>(both);
+}
+
+INLINE u32 narrow_pair(Bfloat, float low, float high) {
+  __nv_bfloat162 both = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<u32&>(both);
+}
+#endif
+
 // Calls `visit` with the type, which has 32 bits or more, or is a float of 16.
 template <class Visit>
 INLINE auto with_common_type(Type type, Visit visit) {
@@ -126,7 +161,7 @@ INLINE bool is_float(Type type) { return type >= F16 && type <= F8E5M2; }
 
 // Whether an average ends with a division. With a power of two, the shares of floats add up to it.
 INLINE bool divides(const Arithmetic& how, bool final) {
-  return how.op == AVG && final && (!is_float(how.data_type) || how.ranks & (how.ranks - 1));
+  return how.op == AVG && final && how.ranks > 1 && (!is_float(how.data_type) || how.ranks & (how.ranks - 1));
 }
 
 // Whether `add_up` can do the reduction.
@@ -175,7 +210,9 @@ OUTLINED uint4 average(Arithmetic how, uint4 sums) {
       Wide sum = T::widen(Elements<T, Unit>(sums).get(i));
       if constexpr (std::is_integral_v<Wide>) {
         bool is_negative = is_signed(how.data_type) && sum >> 8 * sizeof(typename T::Bits) - 1 & 1;
-        Wide quotient = Wide(T::narrow(is_negative ? -sum : sum)) / how.ranks;
+        Wide magnitude = T::narrow(is_negative ? -sum : sum);
+        // A reciprocal of 32 bits is exact for numbers of 16.
+        Wide quotient = sizeof(typename T::Bits) <= 2 ? u64(magnitude) * (~0u / how.ranks + 1) >> 32 : magnitude / how.ranks;
         averages.set(i, T::narrow(is_negative ? -quotient : quotient));
       } else if constexpr (std::is_same_v<Wide, double>) {
         averages.set(i, T::narrow(sum / (double(how.ranks) * scale_of(how))));
@@ -208,20 +245,43 @@ INLINE typename T::Wide in_order(typename T::Wide value, const Arithmetic& how) 
 INLINE u32 larger(u32 a, u32 b) { return max(a, b); }
 INLINE u64 larger(u64 a, u64 b) { return max(a, b); }
 
-// This rank's input to a pre-multiplied sum.
-OUTLINED uint4 premultiply(Arithmetic how, uint4 unit) {
-  return with_any_type(how.data_type, [&](auto type) {
+// The bits of a pre-multiplied sum's scalar.
+OUTLINED u64 load_factor(Type type, const void* at) {
+  return with_any_type(type, [&](auto type) { return u64(*static_cast<const typename decltype(type)::Bits*>(at)); });
+}
+
+INLINE u64 factor_of(const Arithmetic& how) {
+  return how.scalar_is_address ? load_factor(how.data_type, reinterpret_cast<const void*>(how.scalar)) : how.scalar;
+}
+
+OUTLINED uint4 multiply(Type type, u64 factor_bits, uint4 unit) {
+  return with_any_type(type, [&](auto type) {
     using T = decltype(type);
     using Unit = uint4;
-    using Bits = typename T::Bits;
-    auto factor = T::widen(how.scalar_is_address ? *reinterpret_cast<const Bits*>(how.scalar) : Bits(how.scalar));
-    Elements<T, Unit> products;
-    EACH_ELEMENT products.set(i, T::narrow(T::widen(Elements<T, Unit>(unit).get(i)) * factor));
-    return products.unit();
+    constexpr u32 BITS = 8 * sizeof(typename T::Bits);
+    auto factor = T::widen(typename T::Bits(factor_bits));
+    if constexpr (BITS < 32) {
+      auto word = [&](u32 bits) {
+        u32 products = 0;
+#pragma unroll
+        for (u32 at = 0; at < 32; at += 2 * BITS) {
+          typename T::Wide pair[2];
+          widen_pair(type, bits >> at, pair);
+          products |= narrow_pair(type, pair[0] * factor, pair[1] * factor) << at;
+        }
+        return products;
+      };
+      return uint4{word(unit.x), word(unit.y), word(unit.z), word(unit.w)};
+    } else {
+      Elements<T, Unit> products;
+      EACH_ELEMENT products.set(i, T::narrow(T::widen(Elements<T, Unit>(unit).get(i)) * factor));
+      return products.unit();
+    }
   });
 }
 
-INLINE u64 premultiply(const Arithmetic& how, u64 word) { return as_word(premultiply(how, as_vector(word))); }
+// This rank's input to a pre-multiplied sum.
+INLINE u64 premultiply(const Arithmetic& how, u64 word) { return as_word(multiply(how.data_type, factor_of(how), as_vector(word))); }
 
 // Any reduction of up to MAX_SOURCES words, which are added a few at a time.
 class Fold {

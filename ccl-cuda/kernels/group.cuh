@@ -22,12 +22,13 @@ INLINE Work work_of(const GroupCall& call, Routing routing, u32 ranks) {
 
 // Makes `call` the only one in the list.
 INLINE void list_alone(const GroupCall& call, u32 ranks, CallList& list, Chunking& chunking) {
-  if (threadIdx.x < GROUP_CALLS) list.starts[threadIdx.x] = threadIdx.x ? ~0u : 0;
-  if (threadIdx.x != 0) return;
+  u32 thread = opaque(threadIdx.x);
+  if (thread < GROUP_CALLS) list.starts[thread] = thread ? ~0u : 0;
+  if (thread != 0) return;
   list.works[0] = work_of(call, call.alone, ranks);
   bool is_ll = call.alone_rows == 0;
   u32 chunk_bytes = is_ll ? LL_ROW_BYTES : call.alone_rows * ROW, chunks = (u32(list.works[0].longest) + chunk_bytes - 1) / chunk_bytes;
-  chunking = {chunks, chunk_bytes, call.alone_blocks, call.alone_teams, call.alone.pattern, is_ll};
+  chunking = {chunks, chunk_bytes, call.alone_blocks, call.alone_teams, call.alone.pattern, is_ll, 1};
 }
 
 // Waits for the launch's other blocks, as the end of a launch would. `number` differs from the last one.
@@ -35,7 +36,7 @@ INLINE bool grid_barrier(const Launch& launch, u32 number) {
   State* state = launch.state();
   bool ok = true;
   __syncthreads();
-  if (threadIdx.x == 0) {
+  if (opaque(threadIdx.x) == 0) {
     fence();
     if (increment_wrapping(&state->barrier_blocks, gridDim.x - 1) == gridDim.x - 1) fence(), store_release(&state->barrier_passed, number);
     ok = await(state, launch.signature(), [&] { return load_acquire(&state->barrier_passed) == number ? NOBODY : state->rank; });
@@ -66,7 +67,7 @@ ENTRY(ccl_group, Group, MAX_THREADS) {
     __syncthreads();
     simple::Epochs epochs(p.domain, launch.state());
     // Lines are sent before the peers have agreed, so they have a flag that no lone call has now.
-    ll::Kernel<LL_WIDTH, true, CallList> lines{p.domain, list, chunking.chunks, launch, launch.flag() ^ (turn ? 0 : SCRUB_PERIOD)};
+    ll::Kernel<LL_WIDTH, true, CallList> lines{p.domain, list, chunking, launch, launch.flag() ^ (turn ? 0 : SCRUB_PERIOD)};
     bool ok = !launch.failed, differs = false;
     if (chunking.is_ll) lines.send();
     if (Launch::in_last_warp()) ok = launch.compare_groups(turn ? 0 : p.digest, differs);
@@ -76,7 +77,7 @@ ENTRY(ccl_group, Group, MAX_THREADS) {
       if (chunking.is_ll) {
         ok = lines.receive(chunking.pattern);
       } else if (blockIdx.x < chunking.blocks) {
-        ok = epochs.pipeline(p.domain, list, chunking, negotiated, launch).run(true, [] { return true; });
+        ok = epochs.pipeline(p.domain, list, chunking, negotiated, launch).run(true, [] { return true; }, turn, count, calls, launch.shape, launch.count);
       }
       if (turn == 0) launch.sequence.calls += count - 1;
       if (turn == 0 || turn == count || __syncthreads_or(!ok)) break;

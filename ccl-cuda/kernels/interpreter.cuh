@@ -12,6 +12,7 @@
 #include "lines.cuh"
 #include "move.cuh"
 #include "program.cuh"
+#include "registers.cuh"
 #include "team.cuh"
 
 namespace interpreter {
@@ -32,20 +33,34 @@ struct Task {
 };
 
 // With Simple it is read from shared memory, or all that follows from it would be kept in registers.
-INLINE Arithmetic& arithmetic() {
-  __shared__ Arithmetic copy;
+INLINE Operator& arithmetic() {
+  __shared__ Operator copy;
   return copy;
+}
+
+// What a warp needs to know of its piece while it moves the tiles, for the same reason.
+struct Piece {
+  Move move;
+  u32 bytes;
+  u32 tile_bytes;
+  u32 stride;
+};
+
+INLINE Piece& current_piece() {
+  __shared__ Piece pieces[MAX_THREADS / WARP];
+  return pieces[opaque(threadIdx.x) / WARP];
 }
 
 template <bool LL>
 struct Kernel {
   const Interpreted& p;
   Tables tables;
-  const Launch& launch;
+  Launch& launch;
   Team team;
-  // The team's entry in the table of lanes, and how many of its stripe's rounds it has done.
+  // The team's entry in the table of lanes, how many of its stripe's rounds it has done, and how many of the round's stages.
   u32 lane_index;
   u32 turn;
+  u32 stage_index;
   Lane kept_lane;
 
   // With Simple, these are worked out where they are used, since moving data takes most of the registers.
@@ -58,7 +73,7 @@ struct Kernel {
   INLINE BufferRef* refs() const { return reinterpret_cast<BufferRef*>(dynamic_shared() + p.refs_at) + fresh(threadIdx.x) / WARP * p.widest_step; }
 
   INLINE Fifo fifo(u32 index) const { return {launch.state(), link(index), cursor(index), blockIdx.x, gridDim.x}; }
-  INLINE bool is_link_warp() const { return team.thread >= team.threads - WARP; }
+  INLINE bool is_link_warp() const { return team.first_thread == team.threads - WARP; }
   INLINE Operand operand(u32 index) const { return tables.at<Operand>(p.operands_at)[index]; }
   INLINE u32 ll_bytes(const Link& link, u32 span) const { return 2 * span * (link.flags & PROXIED ? p.chunk_bytes : p.piece_bytes); }
 
@@ -175,23 +190,24 @@ struct Kernel {
 
   // The warps take the tiles of all the stage's pieces in turn. With LL the last one only serves the
   // links, and if those are all `ready`, the others do not wait for it.
-  INLINE bool run(std::conditional_t<LL, Stage, const Stage&> stage, bool is_last, bool ready, bool ok) const {
+  INLINE bool run(const Stage* stage, bool is_last, bool ready, bool ok) {
     static_assert(WARP * WORD == 1 << 8);
-    u32 tile_shift = LL ? 8 : stage.tile_shift, tiles = (p.piece_bytes - 1 >> tile_shift) + 1;
-    u32 end = LL && is_link_warp() ? 0 : stage.steps * stage.span * tiles, tile = team.warp();
+    auto shift = [&] { return LL ? 8u : stage->tile_shift; };
+    u32 tiles = (p.piece_bytes - 1 >> shift()) + 1;
+    u32 end = LL && is_link_warp() ? 0 : stage->steps * stage->span * tiles, tile = team.warp();
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
-      Task task;
-      if (tile < end) task = locate(stage, tile, tiles);
+      Task task{};
+      if (tile < end) task = locate(*stage, tile, tiles);
       if (is_first) {
         // The lane is closed while its last data is on the way, or else while that is moved.
         bool is_early = ready && !lane().ends_with_send;
-        if (is_link_warp()) ok = acquire(stage, is_last && is_early ? close(true, ok) : ok);
+        if (is_link_warp()) ok = acquire(*stage, is_last && is_early ? close(true, ok) : ok);
         if (!ready && !team.all(ok)) return false;
         if (is_last && !is_early && is_link_warp()) ok = close(false, ok);
       }
       if (tile >= end) break;
-      u32 offset = tile - task.first_tile << tile_shift, warps = team.warps() - LL;
+      u32 tile_shift = shift(), offset = tile - task.first_tile << tile_shift, warps = team.warps() - LL;
       if constexpr (LL) {
         auto peer_of = [&](u32 source) { return link(operand(task.operands + source).index).peer; };
         Signature signature = launch.signature();
@@ -201,14 +217,21 @@ struct Kernel {
           ok = mover.move(p.arithmetic, task.move, at);
         }
       } else {
+        if (threadIdx.x % WARP == 0) current_piece() = {task.move, task.bytes, 1u << tile_shift, warps << tile_shift};
+        __syncwarp();
+        auto move_tiles = [&]() INLINE_LAMBDA {
 #pragma unroll 1
-        for (; offset < task.bytes; offset += warps << tile_shift) {
-          move_tile<MAX_SOURCES>(arithmetic(), task.move, refs(), offset, min(1u << tile_shift, task.bytes - offset));
-        }
+          for (u32 at = offset; at < current_piece().bytes; at += current_piece().stride) {
+            const Piece& it = current_piece();
+            move_tile<MAX_SOURCES>(arithmetic(), it.move, refs(), at, min(it.tile_bytes, it.bytes - at));
+          }
+        };
+        ok = __all_sync(~0u, ok);
+        with_packed(move_tiles, tables, team, lane_index, turn, stage_index, launch.sequence, stage, is_last, ok, tiles, end, tile, task.first_tile);
       }
-      while (tile < task.first_tile + tiles) tile += warps;
+      while (tile < task.first_tile + tiles) tile += team.warps() - LL;
     }
-    return release(stage, ok);
+    return release(*stage, ok);
   }
 
   // A lane with too many links to hold at once goes through them in several passes.
@@ -222,9 +245,12 @@ struct Kernel {
 #pragma unroll 1
       for (turn = 0; LL ? !turn : round() < p.rounds; turn++) {
 #pragma unroll 1
-        for (u32 stage = 0; stage < lane().stages; stage++) {
-          bool is_last = stage + 1 == lane().stages && (LL || round() + p.stripes >= p.rounds);
-          if (!run(tables.at<Stage>(p.stages_at)[lane().first_stage + stage], is_last, ready, ok)) return;
+        for (stage_index = 0; stage_index < lane().stages; stage_index++) {
+          bool is_last = stage_index + 1 == lane().stages && (LL || round() + p.stripes >= p.rounds);
+          const Stage* stage = tables.at<Stage>(p.stages_at) + lane().first_stage + stage_index;
+          Stage kept_stage = *stage;
+          if (!run(LL ? &kept_stage : stage, is_last, ready, ok)) return;
+          ok = true;
         }
       }
       if (is_link_warp() && lane().ends_with_send && turn) each_link([&](Fifo fifo) { ok = ok && fifo.drain(launch.signature()); });
@@ -239,7 +265,7 @@ INLINE void interpret(const Interpreted& p) {
   // The input is on its way into the cache while the queues' positions are read.
   u64 first = u64(blockIdx.x * blockDim.x + threadIdx.x) * LINE;
   if (first < p.prefetch_bytes) prefetch(p.buffers[INPUT] + first);
-  if (!LL && threadIdx.x == 0) arithmetic() = p.arithmetic;
+  if (!LL && threadIdx.x == 0) arithmetic() = Operator::of(p.arithmetic);
   __syncthreads();
   Launch launch(p.call);
   bool ok = !launch.failed;
@@ -248,7 +274,7 @@ INLINE void interpret(const Interpreted& p) {
     launch.send_handshake();
     ok = launch.check_handshakes();
   }
-  Team team(p.team_threads);
+  Team team = Team::between(p.team_bounds);
   if (team.index < p.teams) Kernel<LL>{p, tables, launch, team}.run(ok);
   launch.finish();
 }

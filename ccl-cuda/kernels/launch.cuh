@@ -80,7 +80,7 @@ struct Launch {
   INLINE Signature signature() const { return {sequence.calls, shape, count}; }
   INLINE u32 flag() const { return flag_of(sequence.handshakes); }
   INLINE u32 parity() const { return sequence.handshakes & 1; }
-  INLINE static bool in_last_warp() { return threadIdx.x >= blockDim.x - WARP; }
+  INLINE static bool in_last_warp() { return opaque(threadIdx.x) >= blockDim.x - WARP; }
 
   // The launch's first handshake, unless the kernel that waits for the peers has sent it.
   INLINE void send_handshake(const Offers* offers = nullptr, u64 digest = 0) const {
@@ -92,7 +92,7 @@ struct Launch {
     if (blockIdx.x != 0 || !in_last_warp()) return;
     if (sequence.handshakes % SCRUB_PERIOD >= SCRUB_PERIOD - 2) scrub();
     Access access = offers ? offers->access : PRIVATE;
-    for (u32 i = threadIdx.x % WARP; i < call.local_peers; i += WARP) {
+    for (u32 i = opaque(threadIdx.x) % WARP; i < call.local_peers; i += WARP) {
       if (failed) break;
       LocalPeer peer = local_peer_at(i);
       char* at = peer.outgoing + parity() * HANDSHAKE_BYTES;
@@ -112,7 +112,7 @@ struct Launch {
   INLINE bool each_handshake(Check check) const {
     bool agreed = !failed;
 #pragma unroll 1
-    for (u32 i = threadIdx.x % WARP; agreed && i < call.local_peers; i += WARP) {
+    for (u32 i = opaque(threadIdx.x) % WARP; agreed && i < call.local_peers; i += WARP) {
       LocalPeer peer = local_peer_at(i);
       agreed = check(u32(peer.rank), peer.incoming + parity() * HANDSHAKE_BYTES);
     }
@@ -188,7 +188,7 @@ struct Launch {
     u32 bytes = state()->ll_bytes / 2;
     char* idle = state()->ll + (parity() ^ 1) * bytes;
 #pragma unroll 1
-    for (u32 at = threadIdx.x % WARP * 16; at < bytes; at += WARP * 16) Line{}.write(idle + at);
+    for (u32 at = opaque(threadIdx.x) % WARP * 16; at < bytes; at += WARP * 16) Line{}.write(idle + at);
     fence();
     __syncwarp();
   }

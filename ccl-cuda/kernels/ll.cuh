@@ -18,25 +18,35 @@ template <u32 WIDTH, bool MANY, class Calls>
 struct Kernel {
   const Domain& domain;
   const Calls& calls;
-  u32 chunks;
+  const Chunking& chunking;
   const Launch& launch;
   u32 flag;
 
-#define EACH_SET _Pragma("unroll 1") for (u32 first = 0; first < (MANY ? domain.ranks : 1); first += WIDTH)
+  // Some of the ranks.
+  struct Share {
+    u32 first, end;
+  };
+
+#define EACH_SET(share) _Pragma("unroll 1") for (u32 first = MANY ? share.first : 0; first < (MANY ? share.end : 1); first += WIDTH)
 #define EACH_RANK _Pragma("unroll") for (u32 k = 0, rank = first; k < WIDTH; k++, rank++)
 // For loops with more than an instruction or two for each rank.
-#define EACH_PRESENT_RANK EACH_RANK if (MANY && k % 2 == 0 && k > 0 && rank >= ranks) break; else
+#define EACH_RANK_OF(share) EACH_RANK if (MANY && k > 0 && rank >= share.end) break; else
 
-  // Calls `visit` with a chunk, and with this thread's offset in its spans and in the slots. The last
-  // warp also does the handshake, so a launch has one more than its chunks need, if there is room.
+  INLINE Share all_ranks() const { return {0, domain.ranks}; }
+
+  // Calls `visit` with a chunk, this warp's share of its ranks, and this thread's offset in the spans and
+  // in the slots. The last warp also does the handshake, so a launch has a spare one if there is room.
   template <class Visit>
   INLINE bool each_chunk(Visit visit) const {
     bool ok = true;
+    u32 chunks = chunking.chunks, shares = MANY ? chunking.ll_shares : 1;
 #pragma unroll 1
-    for (u32 number = threadIdx.x / WARP * gridDim.x + blockIdx.x; number < chunks; number += blockDim.x / WARP * gridDim.x) {
+    for (u32 task = opaque(threadIdx.x) / WARP * gridDim.x + blockIdx.x; task < chunks * shares; task += blockDim.x / WARP * gridDim.x) {
+      u32 index = shares > 1 ? task / chunks : 0, number = task - index * chunks, within = opaque(threadIdx.x) % WARP * WORD;
+      Share share = all_ranks();
+      if (shares > 1) share = {index * chunking.ll_share_ranks, min((index + 1) * chunking.ll_share_ranks, share.end)};
       auto chunk = calls.template chunk<u32>(number);
-      u32 within = threadIdx.x % WARP * WORD;
-      ok = ok && visit(chunk, chunk.number * LL_ROW_BYTES + within, number * LL_ROW_BYTES + within);
+      ok = ok && visit(chunk, share, chunk.number * LL_ROW_BYTES + within, number * LL_ROW_BYTES + within);
     }
     return __all_sync(~0u, ok);
   }
@@ -47,10 +57,10 @@ struct Kernel {
     return domain.ll + (slot * domain.ll_slot_bytes + 2 * place);
   }
 
-  // A bit for each of the next WIDTH ranks from `first` on that is a peer, and is `selected`.
-  INLINE u32 peers(u32 first, u8 selected) const {
+  // A bit for each of the next WIDTH ranks from `first` on that is a peer before `end`, and is `selected`.
+  INLINE u32 peers(u32 first, u32 end, u8 selected) const {
     auto bit = [&](u32 rank) { return rank - first < WIDTH ? 1u << rank - first : 0; };
-    return (selected == EVERY_RANK ? (1u << min(domain.ranks - first, WIDTH)) - 1 : bit(selected)) & ~bit(domain.rank);
+    return (selected == EVERY_RANK ? (1u << min(end - first, WIDTH)) - 1 : bit(selected)) & ~bit(domain.rank);
   }
 
   // Polls the lines of the ranks that have a bit in `senders`, counted from `first`. Other words are zero.
@@ -70,8 +80,8 @@ struct Kernel {
   INLINE void replicate(u32 shot, u8 selected, u32 place, u64 word) const {
     char* start = inbox(shot, domain.rank, place);
     Line line = Line::of(word, flag);
-    EACH_SET {
-      u32 receivers = peers(first, selected);
+    EACH_SET(all_ranks()) {
+      u32 receivers = peers(first, domain.ranks, selected);
       EACH_RANK if (receivers >> k & 1) line.write(start + rank * domain.rank_stride);
     }
   }
@@ -91,21 +101,20 @@ struct Kernel {
   }
 
   template <class Chunk>
-  INLINE bool send_parts(const Chunk& chunk, u32 at, u32 place) const {
+  INLINE bool send_parts(const Chunk& chunk, Share share, u32 at, u32 place) const {
     const Work& work = chunk.work;
     auto inputs = chunk.sends();
-    u32 ranks = domain.ranks;
     char* start = inbox(0, domain.rank, place);
-    EACH_SET {
+    EACH_SET(share) {
       u64 words[WIDTH], own = 0;
       u32 sent = 0;
-      EACH_PRESENT_RANK {
-        Span input = inputs.of(MANY ? min(rank, ranks - 1) : rank);
-        if (rank < ranks && covers(input, at)) words[k] = load_word(input, at), sent |= 1 << k;
+      EACH_RANK_OF(share) {
+        Span input = inputs.of(rank);
+        if (covers(input, at)) words[k] = load_word(input, at), sent |= 1 << k;
       }
       if (launch.failed) return false;
       if (work.arithmetic.op == PREMULSUM) EACH_RANK if (sent >> k & 1) words[k] = premultiply(work.arithmetic, words[k]);
-      EACH_PRESENT_RANK if (sent >> k & 1) {
+      EACH_RANK_OF(share) if (sent >> k & 1) {
         if (rank != domain.rank) Line::of(words[k], flag).write(start + rank * domain.rank_stride);
         else own = words[k];
       }
@@ -116,8 +125,10 @@ struct Kernel {
   }
 
   INLINE bool send() const {
-    return each_chunk([&](const auto& chunk, u32 at, u32 place) {
-      return chunk.work.routing.divided_sides >> INPUT & 1 ? send_parts(chunk, at, place) : send_whole(chunk, at, place);
+    return each_chunk([&](const auto& chunk, Share share, u32 at, u32 place) {
+      if (chunk.work.routing.divided_sides >> INPUT & 1) return send_parts(chunk, share, at, place);
+      // In place, the thread that overwrites a word must be the one that has read it.
+      return share.first > 0 || send_whole(chunk, at, place);
     });
   }
 
@@ -126,9 +137,9 @@ struct Kernel {
     const Arithmetic& how = work.arithmetic;
     Fold fold;
     result = 0;
-    EACH_SET {
+    EACH_SET(all_ranks()) {
       u64 words[WIDTH];
-      if (!gather(0, first, peers(first, work.routing.contributor), place, words)) return false;
+      if (!gather(0, first, peers(first, domain.ranks, work.routing.contributor), place, words)) return false;
       EACH_RANK if (rank == domain.rank) words[k] = own;
       if (work.routing.contributor != EVERY_RANK) {
         // All words but a lone contributor's are zero.
@@ -144,11 +155,11 @@ struct Kernel {
   }
 
   INLINE bool reduce() const {
-    return each_chunk([&](const auto& chunk, u32 at, u32 place) {
+    return each_chunk([&](const auto& chunk, Share share, u32 at, u32 place) {
       const Work& work = chunk.work;
       bool contributes = selects(work.routing.contributor, domain.rank);
       Span input = chunk.sends().of(domain.rank), output = chunk.receives().of(domain.rank);
-      if (work.routing.pattern < ONE_SHOT || !covers(contributes ? input : output, at)) return true;
+      if (work.routing.pattern < ONE_SHOT || share.first > 0 || !covers(contributes ? input : output, at)) return true;
       u64 own = contributes ? load_word(input, at) : 0, result;
       if (work.arithmetic.op == PREMULSUM) own = premultiply(work.arithmetic, own);
       if (!combine(work, own, place, result)) return false;
@@ -159,17 +170,16 @@ struct Kernel {
   }
 
   INLINE bool collect() const {
-    return each_chunk([&](const auto& chunk, u32 at, u32 place) {
+    return each_chunk([&](const auto& chunk, Share share, u32 at, u32 place) {
       Pattern pattern = chunk.work.routing.pattern;
       if (pattern == ONE_SHOT) return true;
       auto outputs = chunk.receives();
-      u32 ranks = domain.ranks;
-      EACH_SET {
-        u32 senders = peers(first, EVERY_RANK);
-        EACH_PRESENT_RANK if (senders >> k & 1 && !covers(outputs.of(rank), at)) senders ^= 1 << k;
+      EACH_SET(share) {
+        u32 senders = peers(first, share.end, EVERY_RANK);
+        EACH_RANK_OF(share) if (senders >> k & 1 && !covers(outputs.of(rank), at)) senders ^= 1 << k;
         u64 words[WIDTH];
         if (!gather(pattern == TWO_SHOTS, first, senders, place, words)) return false;
-        EACH_PRESENT_RANK if (senders >> k & 1) store_word(outputs.of(rank), at, words[k]);
+        EACH_RANK_OF(share) if (senders >> k & 1) store_word(outputs.of(rank), at, words[k]);
       }
       return true;
     });
@@ -181,7 +191,7 @@ struct Kernel {
 
 template <u32 WIDTH, bool MANY, class Call>
 INLINE void run(const Fused& p, const Call& call, const Launch& launch) {
-  Kernel<WIDTH, MANY, Call> kernel{p.domain, call, p.chunking.chunks, launch, launch.flag()};
+  Kernel<WIDTH, MANY, Call> kernel{p.domain, call, p.chunking, launch, launch.flag()};
   // The handshake is checked before this warp waits for data, which would never come after a mismatch.
   if (kernel.send() && launch.check_handshakes()) kernel.receive(p.chunking.pattern);
 }
@@ -192,7 +202,7 @@ ENTRY(ccl_ll, Ll, MAX_THREADS) {
   Launch launch(p.fused.call);
   launch.send_handshake();
   if (p.fused.domain.ranks <= 2) ll::run<2, false>(p.fused, TabledCall{p}, launch);
-  else if (p.fused.domain.ranks <= LL_WIDTH) ll::run<LL_WIDTH, false>(p.fused, TabledCall{p}, launch);
+  else if (p.fused.domain.ranks <= LL_WIDTH && p.fused.chunking.ll_shares == 1) ll::run<LL_WIDTH, false>(p.fused, TabledCall{p}, launch);
   else ll::run<Fold::WIDTH, true>(p.fused, OneCall{p.fused}, launch);
   launch.finish();
 }

@@ -4,6 +4,9 @@
 #include "abi.cuh"
 #include "ptx.cuh"
 
+// For a long lambda, whose captures would otherwise be put in local memory.
+#define INLINE_LAMBDA __attribute__((always_inline))
+
 // Eight bytes of payload in sixteen. Each half carries the flag, since only eight bytes are sure
 // to arrive together, so the reader needs no fence and no separate flag.
 struct Line {

@@ -97,9 +97,9 @@ struct RouteWorker {
 
   INLINE bool transfer(const Message& message, const Queue& queue, Header header, u64 at, bool& is_direct) const {
     bool ok = true;
-    if (team.thread == 0 && route.direction == TO_SELF) {
+    if (team.thread() == 0 && route.direction == TO_SELF) {
       work = {{{message.data + at, true}, {message.other + at, true}}, {}, true};
-    } else if (team.thread == 0) {
+    } else if (team.thread() == 0) {
       work.counters = queue.counters();
       header.signature.sequence += work.counters.messages;
       ok = prepare(message, queue, header, at);
@@ -108,8 +108,8 @@ struct RouteWorker {
     is_direct = work.is_direct;
     if (!is_direct || route.direction != SENDS) copy(message, at, is_direct);
     team.sync();
-    if (team.thread == 0 && route.direction == SENDS) queue.send(header);
-    if (team.thread == 0 && route.direction == RECEIVES && (!is_direct || check_peer_buffers(state, header.signature))) {
+    if (team.thread() == 0 && route.direction == SENDS) queue.send(header);
+    if (team.thread() == 0 && route.direction == RECEIVES && (!is_direct || check_peer_buffers(state, header.signature))) {
       queue.release();
     }
     return true;
@@ -117,9 +117,9 @@ struct RouteWorker {
 
   INLINE bool transfer_ll(Span chunk, const Queue& queue, Header header) const {
     bool sends = route.direction == SENDS, ok = true;
-    u32 first = team.thread * WORD, stride = team.threads * WORD;
+    u32 first = team.thread() * WORD, stride = team.threads * WORD;
     u64 ahead = sends && covers(chunk, first) ? load_word(chunk, first) : 0;
-    if (team.thread == 0) {
+    if (team.thread() == 0) {
       work.counters = queue.counters();
       Header named = header;
       named.signature.sequence += work.counters.messages;
@@ -129,7 +129,7 @@ struct RouteWorker {
     u32 slot = work.counters.slots, flag = flag_of(slot);
     header.signature.sequence += work.counters.messages;
     // The last thread is the likeliest to have no data.
-    if (team.thread == team.threads - 1) {
+    if (team.thread() == team.threads - 1) {
       if (sends) header.write(queue.slot(slot), slot + 1);
       else ok = header.expect(state, queue.slot(slot), slot + 1, route.link.peer);
     }
@@ -147,8 +147,8 @@ struct RouteWorker {
       }
     }
     if (!team.all(ok)) return false;
-    if (team.thread == 0 && sends) queue.counters().slots = slot + 1;
-    if (team.thread == 0 && !sends) queue.release();
+    if (team.thread() == 0 && sends) queue.counters().slots = slot + 1;
+    if (team.thread() == 0 && !sends) queue.release();
     return true;
   }
 
@@ -175,7 +175,7 @@ struct RouteWorker {
     if (route.direction == TO_SELF) return;
     team.sync();
     const Message& last = messages[route.messages - 1];
-    for (u32 index = team_in_route + team.thread * route.teams; index < route.queues; index += team.threads * route.teams) {
+    for (u32 index = team_in_route + team.thread() * route.teams; index < route.queues; index += team.threads * route.teams) {
       Queue queue{state, route.link, index};
       if (route.direction == SENDS && has_direct) {
         queue.drain({queue.counters().messages + route.messages, last.shape, last.count});
@@ -191,7 +191,7 @@ INLINE void run_routes(const Arguments& p) {
   Tables tables(p.program);
   Reporter::begin(p.completion);
   bool failed = __syncthreads_or(__ldcg(&p.completion.state->failed));
-  Team team(p.team_threads);
+  Team team = Team::of(p.team_threads);
   u32 number = team.index * gridDim.x + blockIdx.x;
   // Routes are in the order of their teams, so a warp finds its own by counting.
   const Route* routes = tables.at<Route>(0);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "reduce.cuh"
-#include "rows.cuh"
+#include "unaligned.cuh"
 
 // Reduces or copies sources into destinations, which follow them in an array of BufferRef.
 struct Move {
@@ -12,87 +12,132 @@ struct Move {
   bool final;
 };
 
-constexpr u32 TILE_ROWS = TILE_SLOTS / 2;
-
 // The slots that each row takes.
 INLINE u32 width_of(u32 sources) { return sources <= 2 ? 2 : sources <= 4 ? 4 : sources <= 8 ? 8 : TILE_SLOTS; }
 
 // Fewer sources leave slots for more rows of each.
 INLINE u32 tile_bytes(Move move) { return TILE_SLOTS * ROW >> __ffs(width_of(move.sources)) - 1; }
 
-// `bytes` is at most a tile.
-INLINE void copy_tile(const Move& move, const BufferRef* refs, u64 offset, u32 bytes) {
-  uint4 rows[TILE_ROWS];
-  load_rows<1>(refs, 1, {offset, bytes}, {}, rows);
-  realign_rows(refs, 1, 1, {offset, bytes}, rows);
-  store_rows<TILE_ROWS>(refs + 1, move.destinations, {offset, bytes}, rows);
+// Stores the tile, which is in the first slots, in each destination.
+template <u32 SLOTS>
+INLINE void store_tile(const BufferRef* destinations, u32 count, Tile tile, const uint4 (&slots)[SLOTS]) {
+#pragma unroll 1
+  for (u32 k = 0; k < count; k++) {
+    BufferRef to = destinations[k];
+    if (!to.data) continue;
+    char* at = to.data + tile.offset;
+    if ((low_bits(at) | tile.bytes) % VECTOR) store_unaligned_rows(at, tile.bytes, slots);
+    else if (to.streamed) store_rows<true>(at, tile.bytes, slots);
+    else store_rows<false>(at, tile.bytes, slots);
+  }
 }
 
-// Loads `count` sources for a reduction of `width`. Gives a bit for each slot that is raw.
-INLINE u32 load_sources(const Arithmetic& how, const BufferRef* sources, u32 count, u32 width, Tile tile, Slots& slots) {
-  u64 word = count < width ? identity(how) : 0;
-  uint4 filler{u32(word), u32(word >> 32), u32(word), u32(word >> 32)};
-  if (width == 2) load_rows<2>(sources, count, tile, filler, slots);
-  else if (width == 4) load_rows<4>(sources, count, tile, filler, slots);
-  else if (width == 8) load_rows<8>(sources, count, tile, filler, slots);
-  else load_rows<TILE_SLOTS>(sources, count, tile, filler, slots);
-  realign_rows(sources, count, width, tile, slots);
-  if (how.op != AVG && how.op != PREMULSUM) return 0;
+// Loads one source, lets `change` have the rows, and stores them. The tile has at most TILE_ROWS.
+template <class Change>
+INLINE void pass_tile(const BufferRef* refs, u32 destinations, Tile tile, Change change) {
+  uint4 rows[TILE_ROWS];
+  BufferRef from = refs[0];
+  if ((low_bits(from.data) | tile.bytes) % VECTOR) load_rows<2, true, false>(&from, 1, tile, {}, rows), realign_rows(refs, 1, 2, tile, rows);
+  else if (from.streamed) load_rows<2, true, true>(&from, 1, tile, {}, rows);
+  else load_rows<2, false, true>(&from, 1, tile, {}, rows);
+  change(rows);
+  store_tile(refs + 1, destinations, tile, rows);
+}
 
-  u32 source = threadIdx.x & width - 1;
-  u32 marked = __ballot_sync(~0u, source < count && (how.op == AVG ? sources[source].raw : sources[source].own));
-  if (how.op == AVG) return marked;
-#pragma unroll
-  for (u32 k = 0; k < TILE_SLOTS; k++) {
-    if (marked >> k & 1) slots[k] = premultiply(how, slots[k]);
+INLINE void copy_tile(const Move& move, const BufferRef* refs, u64 offset, u32 bytes) {
+  pass_tile(refs, move.destinations, {offset, bytes}, [](auto&) {});
+}
+
+// A move and its arithmetic, in two registers. Read from shared memory, each field would wait behind
+// other warps' stores. Each use unpacks them afresh, or all that follows from them would take registers.
+class PackedMove {
+  const Operator& shared;
+  u32 counts, kinds;
+
+ public:
+  INLINE PackedMove(const Operator& how, const Move& move)
+      : shared(how), counts(opaque(move.sources | move.destinations << 16)),
+        kinds(opaque(how.arithmetic.data_type | how.arithmetic.op << 8 | move.copies << 16 | move.final << 24)) {}
+
+  INLINE Move move() const {
+    u32 both = opaque(counts), flags = opaque(kinds);
+    return {u16(both), u16(both >> 16), bool(flags & 1 << 16), bool(flags & 1 << 24)};
   }
-  return 0;
+
+  INLINE Arithmetic how() const {
+    u32 flags = opaque(kinds);
+    const Arithmetic& rest = shared.arithmetic;
+    return {rest.scalar, rest.ranks, Type(u8(flags)), Op(u8(flags >> 8)), rest.scalar_is_address};
+  }
+
+  INLINE u64 identity() const { return shared.identity; }
+
+  // Whether sums of some sources stay wide, to be joined later.
+  INLINE bool is_wide() const { return move().sources > TILE_SLOTS && is_narrow_float(how().data_type); }
+};
+
+// Loads `count` sources for a reduction of `width`. For an average, gives a bit for each slot that is raw.
+INLINE u32 load_sources(const PackedMove& packed, const BufferRef* sources, u32 count, u32 width, Tile tile, Slots& slots) {
+  u32 source = source_in(opaque(threadIdx.x), width);
+  BufferRef ref = sources[min(source, count - 1)];
+  u32 marked = __ballot_sync(~0u, source < count && (packed.how().op == PREMULSUM ? ref.own : ref.raw));
+  u64 word = packed.identity();
+  uint4 filler{u32(word), u32(word >> 32), u32(word), u32(word >> 32)};
+  if (__all_sync(~0u, (low_bits(ref.data) | tile.bytes) % VECTOR == 0)) load_rows<true>(sources, count, width, tile, filler, slots);
+  else load_rows<false>(sources, count, width, tile, filler, slots), realign_rows(sources, count, width, tile, slots);
+  if (packed.how().op == PREMULSUM) premultiply_slots(packed.how(), marked, slots);
+  return marked;
 }
 
 // More sources than slots are reduced a slotful at a time. Those results are subtrees, which the
 // same code then joins in pairs.
 template <u32 MOST_SOURCES>
-INLINE void reduce_tile(const Arithmetic& how, const Move& move, const BufferRef* refs, Tile tile) {
+INLINE void reduce_tile(const PackedMove& packed, const BufferRef* refs, Tile tile) {
   // Kernels stay within the driver's default stack of 1 KiB, since growing it waits for the device.
   constexpr u32 LEVELS = MOST_SOURCES <= 7 * TILE_SLOTS ? 2 : 4;
   static_assert(MOST_SOURCES <= ((2 << LEVELS) - 1) * TILE_SLOTS);
-  Slots slots;
+  Slots slots = {};
   uint4 subtrees[LEVELS][WIDE_VECTORS];
-  auto is_wide = [&] { return move.sources > TILE_SLOTS && is_narrow_float(how.data_type); };
   // The sets of sources so far, and the subtrees on the stack.
 #pragma unroll 1
   for (u32 sets = 0, depth = 0;;) {
-    Reduction reduction{how.data_type, 2};
-    if (sets * TILE_SLOTS >= move.sources || depth >= max(__popc(sets), 1)) {
+    u32 sources = packed.move().sources, width = 2, raw = 0;
+    bool joins = sets * TILE_SLOTS >= sources || depth >= max(__popc(sets), 1);
+    if (joins) {
       depth--;
-      if (is_wide()) reduction.type = F32;
 #pragma unroll
-      for (u32 i = WIDE_VECTORS; i--;) slots[2 * i + 1] = slots[i], slots[2 * i] = subtrees[depth][i];
-#pragma unroll
-      for (u32 k = 2 * WIDE_VECTORS; k < TILE_SLOTS; k++) slots[k] = {};
+      for (u32 i = 0; i < TILE_ROWS; i++) {
+        slots[TILE_ROWS + i] = i < WIDE_VECTORS ? slots[i] : uint4{};
+        slots[i] = i < WIDE_VECTORS ? subtrees[depth][i] : uint4{};
+      }
     } else {
 #pragma unroll
       for (u32 i = 0; i < WIDE_VECTORS; i++) {
         if (sets) subtrees[depth][i] = slots[i];
       }
-      depth += sets > 0;
+      depth += sets > 0, width = width_of(sources);
       u32 first = sets++ * TILE_SLOTS;
-      reduction.width = width_of(move.sources);
-      reduction.raw = load_sources(how, refs + first, min(move.sources - first, TILE_SLOTS), reduction.width, tile, slots);
-      reduction.stays_wide = is_wide();
+      raw = load_sources(packed, refs + first, min(sources - first, TILE_SLOTS), width, {tile.offset, opaque(tile.bytes)}, slots);
     }
-    reduction.final = move.final && sets * TILE_SLOTS >= move.sources && !depth;
-    reduce_slots(how, reduction, slots);
-    if (sets * TILE_SLOTS >= move.sources && !depth) break;
+    bool is_last = sets * TILE_SLOTS >= packed.move().sources && !depth, is_wide = packed.is_wide();
+    Arithmetic how = packed.how();
+    reduce_slots(how, {joins && is_wide ? F32 : how.data_type, width, raw, is_last && packed.move().final, is_wide && !joins}, slots);
+    if (opaque(sets) * TILE_SLOTS >= packed.move().sources && !depth) break;
   }
-  if (is_wide()) slots[0] = narrow_vector(how.data_type, slots[0], slots[1], slots[2], slots[3]);
-  if (divides(how, move.final)) divide_slots(how, (tile.bytes + ROW - 1) / ROW, slots);
-  store_rows<TILE_ROWS>(refs + move.sources, move.destinations, tile, slots);
+  if (packed.is_wide()) slots[0] = narrow_vector(packed.how().data_type, slots[0], slots[1], slots[2], slots[3]);
+  if (packed.how().op == AVG && divides(packed.how(), packed.move().final)) divide_slots(packed.how(), (tile.bytes + ROW - 1) / ROW, slots);
+  Move move = packed.move();
+  store_tile(refs + move.sources, move.destinations, tile, slots);
 }
 
-// A destination may equal a source.
+// A destination may equal a source. `offset` is a multiple of VECTOR, and `bytes` at most a tile.
 template <u32 MOST_SOURCES>
-INLINE void move_tile(const Arithmetic& how, const Move& move, const BufferRef* refs, u64 offset, u32 bytes) {
-  if (move.copies) copy_tile(move, refs, offset, bytes);
-  else reduce_tile<MOST_SOURCES>(how, move, refs, {offset, bytes});
+INLINE void move_tile(const Operator& how, const Move& move, const BufferRef* refs, u64 offset, u32 bytes) {
+  PackedMove packed(how, move);
+  if (!packed.move().copies && (packed.move().sources > 1 || packed.how().op != PREMULSUM)) {
+    return reduce_tile<MOST_SOURCES>(packed, refs, {offset, bytes});
+  }
+  pass_tile(refs, packed.move().destinations, {offset, bytes}, [&](auto& rows) {
+    if (!packed.move().copies) premultiply_slots(packed.how(), ~0u, rows);
+  });
 }

@@ -2,18 +2,14 @@
 #pragma once
 
 #include "arithmetic.cuh"
+#include "rows.cuh"
 
-// The vectors that a thread has in flight. Half as many threads with twice as many each measured
-// a tenth faster than the reverse.
-constexpr u32 TILE_SLOTS = 16;
 // The most elements in a word, and so the vectors that one vector's wide values fill.
 constexpr u32 WIDE_VECTORS = 4;
 
-using Slots = uint4[TILE_SLOTS];
-
 struct Reduction {
   Type type;
-  // How many neighbouring slots give one result: 2, 4, 8 or 16. Results go to the first slots.
+  // How many slots give one result: 2, 4, 8 or 16. Results go to the first slots.
   u32 width;
   // A bit for each slot that is raw.
   u32 raw;
@@ -27,41 +23,6 @@ INLINE bool is_narrow_float(Type type) { return widens_to_float(type) && type !=
 template <class T>
 using WordOf = std::conditional_t<sizeof(typename T::Bits) == 8, u64, u32>;
 
-// Floats are converted in pairs, which takes no longer than one.
-
-template <class T>
-INLINE void widen_pair(T, u32 bits, typename T::Wide (&pair)[2]) {
-  pair[0] = T::widen(typename T::Bits(bits)), pair[1] = T::widen(typename T::Bits(bits >> 8 * sizeof(typename T::Bits)));
-}
-
-template <class T>
-INLINE u32 narrow_pair(T, typename T::Wide low, typename T::Wide high) {
-  return T::narrow(low) | u32(T::narrow(high)) << 8 * sizeof(typename T::Bits);
-}
-
-#if __CUDA_ARCH__ >= 890
-template <__nv_fp8_interpretation_t FORMAT>
-INLINE void widen_pair(Quarter<FORMAT>, u32 bits, float (&pair)[2]) {
-  float2 both = __half22float2(__nv_cvt_fp8x2_to_halfraw2(u16(bits), FORMAT));
-  pair[0] = both.x, pair[1] = both.y;
-}
-
-template <__nv_fp8_interpretation_t FORMAT>
-INLINE u32 narrow_pair(Quarter<FORMAT>, float low, float high) {
-  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, FORMAT);
-}
-
-INLINE u32 narrow_pair(Half, float low, float high) {
-  __half2 both = __floats2half2_rn(low, high);
-  return reinterpret_cast<u32&>(both);
-}
-
-INLINE u32 narrow_pair(Bfloat, float low, float high) {
-  __nv_bfloat162 both = __floats2bfloat162_rn(low, high);
-  return reinterpret_cast<u32&>(both);
-}
-#endif
-
 // `bits` in each element of a word.
 template <class T>
 INLINE WordOf<T> repeated(typename T::Bits bits) {
@@ -69,7 +30,7 @@ INLINE WordOf<T> repeated(typename T::Bits bits) {
 }
 
 // What changes no result of the operator. It stands for sources that are missing.
-OUTLINED u64 identity(Arithmetic how) {
+OUTLINED u64 identity_of(Arithmetic how) {
   return with_any_type(how.data_type, [&](auto type) {
     using T = decltype(type);
     using Bits = typename T::Bits;
@@ -80,6 +41,14 @@ OUTLINED u64 identity(Arithmetic how) {
     return bits * (~0ull / Bits(~0ull));
   });
 }
+
+// The arithmetic of a move, in shared memory.
+struct Operator {
+  Arithmetic arithmetic;
+  u64 identity;
+
+  INLINE static Operator of(const Arithmetic& how, bool needs_identity = true) { return {how, needs_identity ? identity_of(how) : 0}; }
+};
 
 // OP is SUM, PROD, MAX for both MAX and MIN, or AVG for floats. Of those it divides all but f64.
 template <class T, Op OP>
@@ -93,6 +62,9 @@ class Reducer {
 
   const Arithmetic& how;
   Reduction reduction;
+  // For an average, what raw values are scaled by, and whether it ends with a division.
+  float scale;
+  bool has_division;
 
   INLINE static Wide combine(Wide a, Wide b) { return OP == PROD ? a * b : OP == MAX ? larger(a, b) : a + b; }
 
@@ -103,19 +75,19 @@ class Reducer {
     if constexpr (OP == AVG) {
 #pragma unroll
       for (Wide& value : values) {
-        if (raw >> slot & 1) value *= scale_of(how);
+        if (raw >> slot & 1) value *= scale;
       }
     }
   }
 
   // Reduces LANES elements of each word, from element `first` on.
-  INLINE void reduce_elements(const Word (&words)[TILE_SLOTS], u32 first, Word (&results)[RESULTS], Word (&wide)[WIDE_VECTORS]) const {
+  INLINE void reduce_elements(const Word (&words)[TILE_SLOTS], u32 first, Word (&results)[RESULTS]) const {
     Wide terms[RESULTS][LANES];
     u32 raw = opaque(reduction.raw);
 #pragma unroll
     for (u32 k = 0; k < RESULTS; k++) {
       Wide left[LANES], right[LANES];
-      widen(words[2 * k], 2 * k, first, raw, left), widen(words[2 * k + 1], 2 * k + 1, first, raw, right);
+      widen(words[k], k, first, raw, left), widen(words[RESULTS + k], RESULTS + k, first, raw, right);
 #pragma unroll
       for (u32 i = 0; i < LANES; i++) terms[k][i] = combine(left[i], right[i]);
     }
@@ -125,16 +97,22 @@ class Reducer {
       for (u32 k = 0; k < TILE_SLOTS / width; k++) {
 #pragma unroll
         for (u32 i = 0; i < LANES; i++) {
-          if (reduction.width >= width) terms[k][i] = combine(terms[2 * k][i], terms[2 * k + 1][i]);
+          if (reduction.width >= width) terms[k][i] = combine(terms[k][i], terms[TILE_SLOTS / width + k][i]);
         }
       }
     }
     if constexpr (OP == MAX || (OP == AVG && BITS < 64)) {
 #pragma unroll
       for (u32 k = 0; k < RESULTS; k++) {
-        if (OP == AVG && (!divides(how, reduction.final) || k * reduction.width >= TILE_SLOTS)) break;
+        if (OP == AVG && (!has_division || k * reduction.width >= TILE_SLOTS)) break;
 #pragma unroll
         for (Wide& term : terms[k]) term = OP == MAX ? in_order<T>(term, how) : Wide(average(term, how));
+      }
+    }
+    if constexpr (FLOATS && LANES == 2) {
+      if (reduction.stays_wide) {
+        results[first] = __float_as_uint(terms[0][0]), results[first + 1] = __float_as_uint(terms[0][1]);
+        return;
       }
     }
 #pragma unroll
@@ -142,27 +120,26 @@ class Reducer {
       if constexpr (LANES == 2) results[k] |= narrow_pair(T{}, terms[k][0], terms[k][1]) << first * BITS;
       else results[k] = T::narrow(terms[k][0]);
     }
-    if constexpr (FLOATS && LANES == 2) wide[first] = __float_as_uint(terms[0][0]), wide[first + 1] = __float_as_uint(terms[0][1]);
   }
 
   // Replaces the first word of each slot by its result, which goes to the slot's end.
   INLINE void reduce_first_words(Slots& slots) const {
-    Word words[TILE_SLOTS], results[RESULTS] = {}, wide[WIDE_VECTORS] = {};
+    Word words[TILE_SLOTS], results[RESULTS] = {};
 #pragma unroll
     for (u32 k = 0; k < TILE_SLOTS; k++) words[k] = Word(as_word(slots[k]));
 #pragma unroll
-    for (u32 first = 0; first < 8 * sizeof(Word) / BITS; first += LANES) reduce_elements(words, first, results, wide);
+    for (u32 first = 0; first < 8 * sizeof(Word) / BITS; first += LANES) reduce_elements(words, first, results);
 #pragma unroll
     for (u32 k = 0; k < TILE_SLOTS; k++) {
       Word result = k < RESULTS ? results[k] : words[k];
-      if (FLOATS && LANES == 2 && k < WIDE_VECTORS && reduction.stays_wide) result = wide[k];
       uint4 old = slots[k];
       slots[k] = sizeof(Word) == 8 ? uint4{old.z, old.w, u32(result), u32(u64(result) >> 32)} : uint4{old.y, old.z, old.w, u32(result)};
     }
   }
 
  public:
-  INLINE Reducer(const Arithmetic& how, Reduction reduction) : how(how), reduction(reduction) {}
+  INLINE Reducer(const Arithmetic& how, Reduction reduction)
+      : how(how), reduction(reduction), scale(scale_of(how)), has_division(divides(how, reduction.final)) {}
 
   INLINE void run(Slots& slots) const {
     constexpr u32 WORDS = sizeof(uint4) / sizeof(Word);
@@ -190,6 +167,17 @@ INLINE void divide_slots(const Arithmetic& how, u32 rows, Slots& slots) {
 #pragma unroll
   for (u32 k = 0; k < TILE_SLOTS / 2; k++) {
     if (k < rows) slots[k] = average(how, slots[k]);
+  }
+}
+
+// Multiplies the slots that have a bit in `marked`.
+template <u32 SLOTS>
+INLINE void premultiply_slots(const Arithmetic& how, u32 marked, uint4 (&slots)[SLOTS]) {
+  u64 factor = factor_of(how);
+  Type type = how.data_type;
+#pragma unroll
+  for (u32 k = 0; k < SLOTS; k++) {
+    if (marked >> k & 1) slots[k] = multiply(type, factor, slots[k]);
   }
 }
 

@@ -16,7 +16,7 @@ struct RemoteWorker {
 
   INLINE Fifo fifo() const { return {state, route.link, cursor, 0, 1}; }
 
-  INLINE bool is_link_thread() const { return team.thread == team.threads - 1; }
+  INLINE bool is_link_thread() const { return team.thread() == team.threads - 1; }
 
   INLINE bool transfer(const Message& message, u64 at, u32 sequence) const {
     constexpr Move COPY{1, 1, true};
@@ -40,7 +40,7 @@ struct RemoteWorker {
     if (is_ll) {
       auto mover = word_mover(state, header.signature, refs, bytes, [&](u32) { return route.link.peer; });
 #pragma unroll 1
-      for (u32 word = team.thread * WORD; ok && word < message.chunk_bytes; word += team.threads * WORD) ok = mover.move({}, COPY, word);
+      for (u32 word = team.thread() * WORD; ok && word < message.chunk_bytes; word += team.threads * WORD) ok = mover.move({}, COPY, word);
     } else {
       u32 tile = tile_bytes(COPY);
 #pragma unroll 1

@@ -1,7 +1,4 @@
-// One warp loads and stores rows of bytes at any alignment, with a vector of each row in each thread.
-//
-// Memory is always reached in aligned vectors, and shuffles move the bytes into place. Nothing past
-// a row's end is read, and nothing outside it is written.
+// One warp loads and stores aligned rows of bytes, with a vector of each row in each thread.
 #pragma once
 
 #include "memory.cuh"
@@ -13,7 +10,7 @@ struct alignas(16) BufferRef {
   bool streamed;
   bool own;
   bool raw;
-  // If it is LL lines, their flag.
+  // If it is LL lines, their flag. The Simple kernel keeps an offset here.
   u32 flag;
 };
 static_assert(sizeof(BufferRef) == BUFFER_REF_BYTES);
@@ -30,101 +27,57 @@ struct Tile {
   INLINE u32 row_bytes(u32 row) const { return row * ROW < bytes ? min(bytes - row * ROW, ROW) : 0; }
 };
 
-// The sixteen bytes from byte `first` on, where `high` follows `low`.
-INLINE uint4 shift_bytes(uint4 low, uint4 high, u32 first) {
-  u32 words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-  for (u32 i = 0; i < 6; i++) words[i] = first & 8 ? words[i + 2] : words[i];
-#pragma unroll
-  for (u32 i = 0; i < 5; i++) words[i] = first & 4 ? words[i + 1] : words[i];
-  auto word = [&](u32 i) { return __funnelshift_r(words[i], words[i + 1], first % 4 * 8); };
-  return {word(0), word(1), word(2), word(3)};
-}
+// The vectors that a thread has in flight. Half as many threads with twice as many each measured
+// a tenth faster than the reverse.
+constexpr u32 TILE_SLOTS = 16;
+constexpr u32 TILE_ROWS = TILE_SLOTS / 2;
 
-// The first `bytes`, fewer than all, of an aligned vector.
-INLINE uint4 load_prefix(const char* at, u32 bytes) {
-  u64 eight = bytes & 8 ? load<u64>(at) : 0;
-  u32 four = bytes & 4 ? load<u32>(at + (bytes & 8)) : 0;
-  u32 two = bytes & 2 ? load<u16>(at + (bytes & 12)) : 0;
-  u32 one = bytes & 1 ? load<u8>(at + (bytes & 14)) : 0;
-  u32 last = two | one << (bytes & 2) * 8, x = bytes & 4 ? four : last;
-  return bytes & 8 ? uint4{u32(eight), u32(eight >> 32), x, last} : uint4{x, last};
-}
+using Slots = uint4[TILE_SLOTS];
 
-// Loads the whole aligned vectors of `count` sources. Slot `row * WIDTH + source` gets each row,
-// and the slots of missing sources get `filler`. All loads are in flight before the first is used.
-template <u32 WIDTH, u32 SLOTS>
+// A source's rows are in consecutive slots. The first has the bits of the source's number in reverse,
+// so for any number of sources, a level of the pairwise tree combines two halves. It is its own inverse.
+INLINE constexpr u32 first_slot(u32 source) { return (source & 1) << 3 | (source & 2) << 1 | (source & 4) >> 1 | (source & 8) >> 3; }
+
+// `width` is the sources that the slots have room for: 2, 4, 8 or 16.
+INLINE u32 source_in(u32 slot, u32 width) { return first_slot(slot) & width - 1; }
+
+INLINE u32 start_of_column() { return opaque(threadIdx.x) % WARP * VECTOR; }
+
+// The slots of missing sources get `filler`. All loads are in flight before the first is used. A cache
+// policy that is not a constant would stall each of them. Unless the rows are ALIGNED, this loads the
+// whole vectors from the one in which each starts.
+template <u32 WIDTH, bool STREAMED, bool ALIGNED, u32 SLOTS>
 INLINE void load_rows(const BufferRef* sources, u32 count, Tile tile, uint4 filler, uint4 (&slots)[SLOTS]) {
-  u32 start = opaque(threadIdx.x) % WARP * VECTOR;
+  constexpr u32 ROWS = TILE_SLOTS / WIDTH, SOURCES = SLOTS / ROWS;
+  u32 start = start_of_column();
+  const char* columns[SOURCES];
 #pragma unroll
-  for (u32 k = 0; k < WIDTH; k++) {
-    BufferRef from = sources[k < count ? k : 0];
-    const char* at = from.data + tile.offset;
-    u32 shift = low_bits(at) % VECTOR;
-    int left = k < count ? shift + tile.bytes - start : 0;
+  for (u32 k = 0; k < SOURCES; k++) columns[k] = sources[min(k, count - 1)].data;
 #pragma unroll
-    for (u32 row = 0; row < SLOTS / WIDTH; row++) {
-      slots[row * WIDTH + k] = load_vector(at - shift + start + row * ROW, from.streamed, left >= int(row * ROW + VECTOR), filler);
+  for (u32 k = 0; k < SOURCES; k++) {
+    u32 shift = ALIGNED ? 0 : low_bits(columns[k]) % VECTOR;
+#pragma unroll
+    for (u32 row = 0; row < ROWS; row++) {
+      bool is_needed = k < count && start + row * ROW + VECTOR <= shift + tile.bytes;
+      slots[first_slot(k) + row] = load_vector(columns[k] - shift + (tile.offset + start) + row * ROW, STREAMED, is_needed, filler);
     }
   }
 }
 
-// Thread `slot` has what follows the row's whole vectors, and says where the row starts and ends.
-OUTLINED uint4 realign_row(uint4 loaded, uint4 rest, u32 shift_and_end, u32 slot) {
-  u32 lane = threadIdx.x % WARP;
-  rest = shuffle(rest, slot);
-  shift_and_end = __shfl_sync(~0u, shift_and_end, slot);
-  if (lane == shift_and_end / VECTOR / VECTOR) loaded = rest;
-  uint4 next = shuffle(loaded, (lane + 1) % WARP);
-  return shift_bytes(loaded, lane == WARP - 1 ? rest : next, shift_and_end % VECTOR);
+template <bool ALIGNED>
+INLINE void load_rows(const BufferRef* sources, u32 count, u32 width, Tile tile, uint4 filler, Slots& slots) {
+  if (width == 2) load_rows<2, true, ALIGNED>(sources, count, tile, filler, slots);
+  else if (width == 4) load_rows<4, true, ALIGNED>(sources, count, tile, filler, slots);
+  else if (width == 8) load_rows<8, true, ALIGNED>(sources, count, tile, filler, slots);
+  else load_rows<TILE_SLOTS, true, ALIGNED>(sources, count, tile, filler, slots);
 }
 
-// Completes the rows of `load_rows` that do not start and end with a vector. `width` is a power of two.
-template <u32 SLOTS>
-INLINE void realign_rows(const BufferRef* sources, u32 count, u32 width, Tile tile, uint4 (&slots)[SLOTS]) {
-  u32 slot = opaque(threadIdx.x) % WARP, source = slot & width - 1, row = slot >> __ffs(width) - 1;
-  u32 bytes = source < count && slot < SLOTS ? tile.row_bytes(row) : 0;
-  const char* at = sources[bytes ? source : 0].data + tile.offset + row * ROW;
-  u32 shift = bytes ? low_bits(at) % VECTOR : 0, end = shift + bytes;
-  u32 ragged = __ballot_sync(~0u, shift || end % VECTOR);
-  if (!ragged) return;
-  uint4 rest = load_prefix(at - shift + end / VECTOR * VECTOR, end % VECTOR);
+// Stores the tile, which is in the first slots.
+template <bool STREAMED, u32 SLOTS>
+INLINE void store_rows(char* at, u32 bytes, const uint4 (&slots)[SLOTS]) {
+  u32 start = start_of_column();
 #pragma unroll
-  for (u32 k = 0; k < SLOTS; k++) {
-    if (ragged >> k & 1) slots[k] = realign_row(slots[k], rest, end * VECTOR + shift, k);
-  }
-}
-
-// Half of the warp also stores a byte each before the aligned vectors, and half a byte after them.
-OUTLINED void store_ragged_row(char* at, uint4 value, u32 bytes, bool streamed) {
-  u32 lane = threadIdx.x % WARP, head = min(-low_bits(at) % VECTOR, bytes), whole = (bytes - head) / VECTOR;
-  uint4 aligned = shift_bytes(value, shuffle(value, (lane + 1) % WARP), head);
-  if (lane < whole) store_vector(at + head + lane * VECTOR, aligned, streamed);
-  u32 byte = lane < VECTOR ? lane : head + whole * VECTOR + lane - VECTOR;
-  uint4 holder = shuffle(value, byte / VECTOR % WARP);
-  if (byte < (lane < VECTOR ? head : bytes)) store(at + byte, u8(shift_bytes(holder, {}, byte % VECTOR).x));
-}
-
-// Stores the tile, which is in the first ROWS slots or fewer, in each destination.
-template <u32 ROWS, u32 SLOTS>
-INLINE void store_rows(const BufferRef* destinations, u32 count, Tile tile, const uint4 (&slots)[SLOTS]) {
-  u32 start = opaque(threadIdx.x) % WARP * VECTOR;
-#pragma unroll 1
-  for (u32 k = 0; k < count; k++) {
-    BufferRef to = destinations[k];
-    if (!to.data) continue;
-    char* at = to.data + tile.offset;
-    if ((low_bits(at) | tile.bytes) % VECTOR == 0) {
-#pragma unroll
-      for (u32 row = 0; row < ROWS; row++) {
-        if (start + row * ROW >= tile.bytes) break;
-        store_vector(at + start + row * ROW, slots[row], to.streamed);
-      }
-    } else {
-#pragma unroll
-      for (u32 row = 0; row < ROWS; row++) {
-        if (row * ROW < tile.bytes) store_ragged_row(at + row * ROW, slots[row], tile.row_bytes(row), to.streamed);
-      }
-    }
+  for (u32 row = 0; row < TILE_ROWS; row++) {
+    if (start + row * ROW < bytes) store_vector(at + start + row * ROW, slots[row], STREAMED);
   }
 }

@@ -11,6 +11,7 @@
 
 #include "launch.cuh"
 #include "move.cuh"
+#include "registers.cuh"
 #include "spans.cuh"
 #include "team.cuh"
 
@@ -31,12 +32,16 @@ enum Phase : u32 {
 struct Tasks {
   // The one task's operands, or two for each task.
   BufferRef refs[2 * FUSED_RANKS];
-  Arithmetic how;
+  Operator how;
   Move move;
   // The tiles of each task, and of all.
   u32 task_tiles;
   u32 tiles;
   u32 bytes[FUSED_RANKS];
+  // Where the chunk starts in the spans, where the longest ends, and where each task's does.
+  u64 at, longest;
+  u64 ends[FUSED_RANKS];
+  u32 count;
 };
 
 // The access that all ranks' handshakes allow, and the addresses of their buffers.
@@ -55,41 +60,42 @@ struct Pipeline {
   const Calls& calls;
   const Chunking& chunking;
   const NegotiatedAccess& negotiated;
-  const Launch& launch;
+  Launch& launch;
   Team team;
   // How many barriers it has ever passed.
   u32 epoch;
 
-  // Runs all rounds, and `after_first` after the first. Both say whether all is well.
-  template <class Step>
-  INLINE bool run(bool ok, Step after_first) {
-    __shared__ Tasks all_tasks[SIMPLE_TEAMS][PHASES];
-    Tasks* tasks = all_tasks[team.index];
+  // Runs all rounds, and `after_first` after the first. Both say whether all is well. `others` are the
+  // caller's variables, which would take registers from the data loop.
+  template <class Step, class... Others>
+  INLINE bool run(bool ok, Step after_first, Others&... others) {
+    __shared__ Tasks all_tasks[SIMPLE_TEAMS * PHASES];
 #pragma unroll 1
     for (u32 round = 0;; round++) {
       bool has_barrier = round > 0 && pipelined();
       epoch += has_barrier;
       // The first warps are at the barrier meanwhile.
       static_assert(FUSED_RANKS <= PHASES * WARP && 2 * PHASES * WARP <= MAX_THREADS / SIMPLE_TEAMS);
-      u32 phase = opaque(team.warp()) - PHASES;
-      if (phase < PHASES) list(Phase(phase), round, tasks[phase]);
+      u32 phase = team.warp() - PHASES;
+      Tasks* tasks = all_tasks + team.index * PHASES;
+      if (phase < PHASES && !(round > 0 && advance(tasks[phase]))) list(Phase(phase), round, tasks[phase]);
       if (has_barrier) ok = peer_barrier() && ok;
       if (!(ok = team.all(ok))) break;
-      execute(tasks);
+      with_packed([&]() INLINE_LAMBDA { execute(all_tasks); }, team, round, epoch, launch.sequence, launch.failed, others...);
       if (round == 0) ok = after_first();
       team.sync();
       u32 lag = chunking.pattern == ONE_SHOT ? lag_of(OWN) : lag_of(COLLECT);
       if (chunk_number(0) >= chunking.chunks || (round >= lag && chunk_number(round + 1 - lag) >= chunking.chunks)) break;
     }
     if (ok && !pipelined()) epoch++, ok = peer_barrier();
-    if (team.thread == 0) launch.state()->epoch[index()] = epoch;
+    if (team.thread() == 0) launch.state()->epoch[index()] = epoch;
     return ok;
   }
 
  private:
   INLINE bool pipelined() const { return is_pipelined(chunking.pattern, negotiated.access); }
-  INLINE u32 index() const { return opaque(team.index) * domain.max_blocks + blockIdx.x; }
-  INLINE u32 chunk_number(u32 turn) const { return (turn * chunking.teams + opaque(team.index)) * chunking.blocks + blockIdx.x; }
+  INLINE u32 index() const { return team.index * domain.max_blocks + blockIdx.x; }
+  INLINE u32 chunk_number(u32 turn) const { return (turn * chunking.teams + team.index) * chunking.blocks + blockIdx.x; }
 
   // How many rounds after its sending a chunk gets to `phase`.
   INLINE u32 lag_of(Phase phase) const {
@@ -100,10 +106,11 @@ struct Pipeline {
   // Each rank starts at a different peer.
   INLINE u32 peer_of(u32 distance) const { return domain.rank + distance - (domain.rank + distance >= domain.ranks ? domain.ranks : 0); }
 
-  // What is written in one epoch is read in the next.
+  // What is written in one epoch is read in the next. The flag is the way to the next epoch's slot.
   INLINE BufferRef slot(u32 owner, u32 slot, u32 written) const {
     u32 offset = ((index() * 2 + written % 2) * domain.ranks + slot) * domain.slot_bytes;
-    return {domain.staging + owner * domain.rank_stride + offset, false, false, true};
+    u32 set_bytes = domain.ranks * domain.slot_bytes;
+    return {domain.staging + owner * domain.rank_stride + offset, false, false, true, written % 2 ? -set_bytes : set_bytes};
   }
 
   // Calls `describe` with each distance to a rank, a thread each, and then `keep` with the place
@@ -121,12 +128,30 @@ struct Pipeline {
     return kept;
   }
 
+  // Moves the tasks on to the team's next chunk, unless that is not of the same call. Listing them afresh
+  // takes so much code that a round would not fit in the instruction cache.
+  INLINE bool advance(Tasks& tasks) const {
+    u32 lane = opaque(threadIdx.x) % WARP, stride = chunking.teams * chunking.blocks * chunking.chunk_bytes;
+    u64 at = tasks.at + stride;
+    if (at >= tasks.longest) return false;
+#pragma unroll 1
+    for (u32 k = lane; k < tasks.count * (tasks.move.sources + tasks.move.destinations); k += WARP) {
+      BufferRef& ref = tasks.refs[k];
+      ref.data += int(ref.flag ? ref.flag : stride), ref.flag = -ref.flag;
+      if (k < tasks.count) tasks.bytes[k] = remaining(tasks.ends[k], at, chunking.chunk_bytes);
+    }
+    __syncwarp();
+    if (lane == 0) tasks.at = at;
+    return true;
+  }
+
   // One warp lists the tasks of `phase`.
   INLINE void list(Phase phase, u32 round, Tasks& tasks) const {
     u32 lag = lag_of(phase), number = chunk_number(round - lag), count = 0;
     bool is_first_lane = threadIdx.x % WARP == 0;
+    __syncwarp();
     if (round < lag || number >= chunking.chunks) {
-      if (is_first_lane) tasks.tiles = 0;
+      if (is_first_lane) tasks.tiles = 0, tasks.at = tasks.longest = 0;
       return;
     }
     auto chunk = calls.template chunk<u64>(number);
@@ -136,7 +161,13 @@ struct Pipeline {
     if (phase == OWN) count = list_own(chunk, at, tasks, move);
     else if (has_phase(phase, work.routing.pattern)) count = list_copies(phase, chunk, at, tasks);
     u32 tile = tile_bytes(move), tiles = remaining(work.longest, at, chunking.chunk_bytes) + tile - 1 >> __ffs(tile) - 1;
-    if (is_first_lane) tasks.how = work.arithmetic, tasks.move = move, tasks.task_tiles = tiles, tasks.tiles = count * tiles;
+    if (!is_first_lane) return;
+    tasks.move = move, tasks.task_tiles = tiles, tasks.tiles = count * tiles, tasks.count = count, tasks.at = at, tasks.longest = work.longest;
+    if (!move.copies) tasks.how = Operator::of(work.arithmetic, move.sources < width_of(move.sources) || move.sources > TILE_SLOTS);
+  }
+
+  INLINE void set_end(Tasks& tasks, u32 task, u64 at, u64 end) const {
+    tasks.ends[task] = end, tasks.bytes[task] = remaining(end, at, chunking.chunk_bytes);
   }
 
   INLINE bool has_phase(Phase phase, Pattern pattern) const {
@@ -147,8 +178,8 @@ struct Pipeline {
 
   template <class Chunk>
   INLINE u32 list_copies(Phase phase, const Chunk& chunk, u64 at, Tasks& tasks) const {
-    BufferRef from, to;
-    u32 bytes;
+    BufferRef from{}, to{};
+    u64 end = 0;
     auto describe = [&](u32 distance) {
       u32 peer = peer_of(distance);
       Span span = phase == SEND ? chunk.sends().of(peer) : chunk.receives().of(peer);
@@ -156,10 +187,9 @@ struct Pipeline {
       if (phase == SEND) to = slot(peer, domain.rank, epoch);
       else if (pipelined()) from = slot(phase == RECEIVE ? domain.rank : peer, peer, epoch - 1);
       else from = {negotiated.offers[peer].source + at, phase == RECEIVE};
-      bytes = remaining(span.bytes, at, chunking.chunk_bytes);
-      return distance > 0 && bytes > 0;
+      return end = span.bytes, distance > 0 && at < end;
     };
-    return each_distance(describe, [&](u32 task) { tasks.refs[2 * task] = from, tasks.refs[2 * task + 1] = to, tasks.bytes[task] = bytes; });
+    return each_distance(describe, [&](u32 task) { tasks.refs[2 * task] = from, tasks.refs[2 * task + 1] = to, set_end(tasks, task, at, end); });
   }
 
   template <class Chunk>
@@ -178,7 +208,7 @@ struct Pipeline {
       else tasks.refs[k] = {negotiated.offers[rank].source + at, true, false, true};
     }
 
-    BufferRef to;
+    BufferRef to{};
     auto describe = [&](u32 distance) {
       u32 peer = peer_of(distance);
       if (distance == 0) return to = {output.data + at, true}, output.bytes && (reduces || !contributes || input.data != output.data);
@@ -188,29 +218,30 @@ struct Pipeline {
     };
     u32 destinations = each_distance(describe, [&](u32 k) { tasks.refs[sources + k] = to; });
     move = {u16(sources), u16(destinations), !reduces, true};
-    if (threadIdx.x % WARP == 0) tasks.bytes[0] = remaining(contributes ? input.bytes : output.bytes, at, chunking.chunk_bytes);
+    if (threadIdx.x % WARP == 0) set_end(tasks, 0, at, contributes ? input.bytes : output.bytes);
     return destinations > 0;
   }
 
-  // Distributes the tiles of all phases over the team's warps.
-  INLINE void execute(const Tasks* tasks) const {
+  // Distributes the tiles of all phases over the team's warps. `index` counts the phases of all teams.
+  INLINE void execute(const Tasks* all_tasks) const {
 #pragma unroll 1
-    for (u32 phase = 0, tile = team.warp(); phase < PHASES;) {
-      const Tasks& listed = tasks[phase];
+    for (u32 index = team.index * PHASES, tile = team.warp();;) {
+      const Tasks& listed = all_tasks[opaque(index)];
       if (tile >= listed.tiles) {
-        tile -= listed.tiles, phase++;
+        tile -= listed.tiles;
+        if (++index % PHASES == 0) break;
         continue;
       }
       u32 task = tile / listed.task_tiles, most = tile_bytes(listed.move);
       u32 offset = (tile - task * listed.task_tiles) * most, bytes = listed.bytes[task];
+      tile += MAX_THREADS / WARP >> chunking.teams - 1;
       if (offset < bytes) move_tile<FUSED_RANKS>(listed.how, listed.move, listed.refs + 2 * task, offset, min(most, bytes - offset));
-      tile += team.warps();
     }
   }
 
   // Tells each peer that the team has reached its epoch, and waits until the peer's team has too.
   INLINE bool peer_barrier() const {
-    u32 peer = opaque(team.thread), failed_rank = 0;
+    u32 peer = team.thread(), failed_rank = 0;
     bool is_peer = peer < domain.ranks && peer != domain.rank;
     char* epochs = domain.epochs + index() * BARRIER_BYTES;
     if (is_peer) {
@@ -238,8 +269,9 @@ struct Epochs {
 
   template <class Calls>
   INLINE Pipeline<Calls> pipeline(const Domain& domain, const Calls& calls, const Chunking& chunking, const NegotiatedAccess& negotiated,
-                                  const Launch& launch) const {
-    Team team(chunking.teams == 1 ? MAX_THREADS : MAX_THREADS / 2);
+                                  Launch& launch) const {
+    constexpr u32 WARPS = MAX_THREADS / WARP;
+    Team team = Team::between(1 | (chunking.teams - 1) << WARPS / 2 | 1 << WARPS);
     return {domain, calls, chunking, negotiated, launch, team, team.index ? second : first};
   }
 };

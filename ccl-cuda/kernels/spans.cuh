@@ -91,7 +91,7 @@ struct CallList {
   INLINE Chunk<Size> chunk(u32 number) const {
     u32 found = 0;
 #pragma unroll
-    for (u32 first = 0; first < GROUP_CALLS; first += WARP) found += __popc(__ballot_sync(~0u, starts[first + threadIdx.x % WARP] <= number));
+    for (u32 first = 0; first < GROUP_CALLS; first += WARP) found += __popc(__ballot_sync(~0u, starts[first + opaque(threadIdx.x) % WARP] <= number));
     return {works[found - 1], nullptr, number - starts[found - 1]};
   }
 };

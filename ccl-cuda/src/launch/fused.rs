@@ -11,8 +11,9 @@ use crate::kernel::{BufferLayout, Grid};
 use crate::launch::Links;
 use crate::p2p::{PeerWrites, Sharing, Usage};
 
-/// Direct access needs rounds only so that ranks read the same bytes at about the same time.
-const DIRECT_CHUNK_BYTES: usize = 256 << 10;
+/// Direct access needs rounds only so that ranks read the same bytes at about the same time. Each
+/// drains a block's loads and stores, so the fewer the blocks, the longer their chunks.
+const DIRECT_ROUND_BYTES: usize = 8 << 20;
 
 #[inline]
 pub fn domain(Links { symmetric, layout, domain, local_rank, .. }: &Links) -> abi::Domain {
@@ -88,20 +89,37 @@ pub fn arguments(
 
     let (is_ll, blocks) = (plan.protocol == Protocol::Ll, u32::from(plan.blocks));
     let chunk_bytes = if is_ll { abi::LL_ROW_BYTES } else { plan.chunk_bytes / blocks as usize };
-    let chunking = abi::Chunking {
+    let mut chunking = abi::Chunking {
         chunks: longest.div_ceil(chunk_bytes as u64) as u32,
         chunk_bytes: chunk_bytes as u32,
         blocks: plan.blocks,
         teams: plan.stripes,
         pattern: routing.pattern,
         is_ll: is_ll.into(),
-        unused: 0,
+        ll_shares: 1,
+        ll_share_ranks: 0,
     };
-    // With LL, the last warp only does the handshake.
-    let ll_threads = || (chunking.chunks.div_ceil(blocks).max(1) + 1) * WARP;
+    // A warp that serves many ranks takes long, and so does one that loads byte by byte for each.
+    let is_ragged = || routing.divided_sides != 0 && (input | output | longest) % 8 != 0;
+    if is_ll && (ranks > abi::LL_WIDTH || is_ragged()) {
+        share_ranks(&mut chunking, ranks);
+    }
+    // With LL, the handshake has a warp to itself if there is room.
+    let ll_tasks = chunking.chunks * u32::from(chunking.ll_shares);
+    let ll_threads = || (ll_tasks.div_ceil(blocks).max(1) + 1) * WARP;
     let threads = if is_ll { ll_threads().min(MAX_THREADS) } else { MAX_THREADS };
     let fused = abi::Fused { domain: domain(links), work, chunking, ..Zeroable::zeroed() };
     (fused, Grid::new(blocks, threads))
+}
+
+/// Has the LL warps that would be idle take some of each chunk's ranks.
+#[inline]
+pub fn share_ranks(chunking: &mut abi::Chunking, ranks: usize) {
+    let warps = u32::from(chunking.blocks) * (MAX_THREADS / WARP);
+    let each = ranks.div_ceil((warps / chunking.chunks.max(1)).max(1) as usize);
+    if ranks > 2 {
+        (chunking.ll_shares, chunking.ll_share_ranks) = (ranks.div_ceil(each) as u16, each as u16);
+    }
 }
 
 /// The LL kernel's arguments.
@@ -119,7 +137,7 @@ pub fn ll(call: &Call, fused: abi::Fused) -> abi::Ll {
 #[inline]
 pub fn simple(fused: abi::Fused) -> abi::Simple {
     let (longest, blocks) = (fused.work.longest as usize, usize::from(fused.chunking.blocks));
-    let chunk_bytes = even_chunk(longest.div_ceil(blocks).max(1), DIRECT_CHUNK_BYTES);
+    let chunk_bytes = even_chunk(longest.div_ceil(blocks).max(1), DIRECT_ROUND_BYTES / blocks.min(32));
     let (chunks, chunk_bytes) = (longest.div_ceil(chunk_bytes) as u32, chunk_bytes as u32);
     let direct = abi::Chunking { chunks, chunk_bytes, teams: 1, ..fused.chunking };
     let offers = abi::Offers { access: access::PRIVATE, ..Zeroable::zeroed() };

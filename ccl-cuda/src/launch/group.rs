@@ -117,8 +117,12 @@ impl GroupBuilder<'_> {
                 (false, _) => pattern::REPLICATE,
             },
             is_ll: (plan.protocol == Protocol::Ll).into(),
-            unused: 0,
+            ll_shares: 1,
+            ll_share_ranks: 0,
         };
+        if plan.protocol == Protocol::Ll {
+            fused::share_ranks(&mut arguments.chunking, ranks);
+        }
         launch
     }
 }

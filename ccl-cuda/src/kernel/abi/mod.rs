@@ -433,7 +433,9 @@ structs! {
         /// One that has the phases of every call.
         pattern: u8,
         is_ll: u8,
-        unused: u32,
+        /// With LL, the warps that divide a chunk's ranks among them, and the ranks that each gets.
+        ll_shares: u16,
+        ll_share_ranks: u16,
     }
 
     /// What both kernels for one call have.
@@ -618,7 +620,8 @@ structs! {
         teams: u32,
         stripes: u32,
         passes: u32,
-        team_threads: u32,
+        /// A bit for each team's first warp, and for the warp after the last team.
+        team_bounds: u32,
         /// Shared memory has so many cursors for each team, and then so many operands for each warp.
         most_links: u32,
         widest_step: u32,

@@ -2,8 +2,10 @@
 
 mod tables;
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::iter::repeat_n;
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
@@ -180,7 +182,7 @@ fn launch(
         (call.data_type.size(), tables.passes[0].len(), usize::from(plan.stripes));
     let most_links = tables.passes.iter().flatten().map(|lane| lane.links.len()).max().unwrap_or(0);
     let (teams, piece) = (lanes * stripes, piece_bytes(plan.chunk_bytes, plan.blocks.into()));
-    let (grid, team_threads) = grid(tables, plan, teams, most_links, links.domain.len() > 1)?;
+    let (grid, team_bounds) = grid(tables, plan, teams, most_links, links)?;
     let (lane_table, link_table) = connect(tables, plan, links)?;
 
     let mut program = Vec::new();
@@ -209,7 +211,7 @@ fn launch(
         teams: teams as u32,
         stripes: stripes as u32,
         passes: tables.passes.len() as u32,
-        team_threads,
+        team_bounds,
         widest_step: tables.widest_step as u32,
         most_links: most_links as u32,
         refs_at: (teams * most_links * CURSOR_BYTES) as u32,
@@ -240,15 +242,16 @@ fn launch(
     Ok(Launch { plan, arguments, program, grid })
 }
 
-/// The launch's size, and the threads in a team.
+/// The launch's size, and a bit for each team's first warp and for the warp after the last.
 fn grid(
     tables: &Tables,
     plan: Plan,
     teams: usize,
     most_links: usize,
-    has_handshake: bool,
+    links: &Links,
 ) -> Result<(Grid, u32)> {
     const WARPS: usize = (MAX_THREADS / WARP) as usize;
+    let has_handshake = links.domain.len() > 1;
     let piece = piece_bytes(plan.chunk_bytes, plan.blocks.into());
     // One more warp than tiles leaves the last to the links.
     let useful = tables.most_tiles(piece, plan.protocol == Protocol::Ll) + 1;
@@ -266,8 +269,27 @@ fn grid(
     let warps = warps.min(useful);
     let all = (teams * warps + usize::from(has_handshake)).clamp(1, WARPS);
     let shared_bytes = (cursors + teams * warps * per_warp) as u32;
-    Ok((
-        Grid { blocks: plan.blocks.into(), threads: all as u32 * WARP, shared_bytes },
-        warps as u32 * WARP,
-    ))
+    let mut sizes = vec![warps; teams];
+    if let ([lanes], None, Protocol::Simple) = (&tables.passes[..], &links.network, plan.protocol) {
+        let work = lanes.iter().map(|lane| tables.tiles_and_cost(lane, piece));
+        let work: Vec<_> = work.flat_map(|it| repeat_n(it, plan.stripes.into())).collect();
+        sizes = divide_warps(teams * warps, &work);
+    }
+    let bounds = sizes.iter().rev().fold(1, |bounds, size| bounds << size | 1);
+    Ok((Grid { blocks: plan.blocks.into(), threads: all as u32 * WARP, shared_bytes }, bounds))
+}
+
+/// Gives each warp to the team that would otherwise take longest, since a tree's inner nodes have
+/// more to do than its leaves. `work` has each team's tiles and the cost of one.
+fn divide_warps(warps: usize, work: &[(usize, usize)]) -> Vec<usize> {
+    let mut sizes = vec![1; work.len()];
+    for _ in work.len()..warps {
+        let time = |team: &usize| {
+            let ((tiles, cost), size) = (work[*team], sizes[*team]);
+            (tiles.div_ceil(size) * cost, Reverse(size))
+        };
+        let slowest = (0..work.len()).max_by_key(time).expect("there is a team");
+        sizes[slowest] += 1;
+    }
+    sizes
 }

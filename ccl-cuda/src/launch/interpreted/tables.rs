@@ -77,6 +77,19 @@ impl Tables {
         self.stages.iter().map(tiles).max().unwrap_or(1)
     }
 
+    /// The tiles in one of `lane`'s rounds with the Simple protocol, and the most that one costs.
+    pub fn tiles_and_cost(&self, lane: &Lane, piece_bytes: usize) -> (usize, usize) {
+        let (mut tiles, mut cost) = (0, 0);
+        for stage in &self.stages[lane.first_stage as usize..][..lane.stages as usize] {
+            for step in &self.steps[stage.first_step as usize..][..stage.steps.into()] {
+                tiles += usize::from(stage.span) * piece_bytes.div_ceil(1 << stage.tile_shift);
+                // The wait for the loads takes about as long as three stores of 4 KiB.
+                cost = cost.max((3 << 12) + (usize::from(step.destinations) << stage.tile_shift));
+            }
+        }
+        (tiles, cost)
+    }
+
     fn add_lane(&mut self, stages: &[Stage], is_copy: &impl Fn(&Step) -> bool) -> Result<Lane> {
         let mut last_writes = stages.last().into_iter().flatten().flat_map(|it| &it.destinations);
         let mut lane = Lane {
