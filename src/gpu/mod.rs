@@ -76,6 +76,8 @@ struct Shared {
     dropped: DroppedCalls,
     /// Numbers the calls that own their buffers.
     calls_started: AtomicU64,
+    /// Held while statistics are read and published, so that older ones never replace newer.
+    reading: std::sync::Mutex<()>,
 }
 
 impl Shared {
@@ -138,6 +140,7 @@ impl GpuCommunicator {
             poller: EventPoller::default(),
             dropped: DroppedCalls::default(),
             calls_started: AtomicU64::new(0),
+            reading: Default::default(),
         });
         monitor.watch(shared.clone());
         Self { shared, monitor }

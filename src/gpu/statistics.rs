@@ -1,11 +1,13 @@
 //! Gets the kernels' statistics to the program, and to `ccl status` and `ccl trace`.
 
+use std::sync::PoisonError;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::Duration;
 
 use ccl_core::{Result, Statistics};
+use ccl_cuda::Readout;
 
 use super::{GpuCommunicator, Shared};
 
@@ -15,10 +17,10 @@ impl GpuCommunicator {
     /// This rank's calls, bytes, time and waits so far, with those of graphs' replays. It copies
     /// them from the GPU, so a launch's time is there once it has ended.
     pub fn statistics(&self) -> Result<Statistics> {
-        let Shared { job, executor, .. } = &*self.shared;
-        let read = executor.readout().and_then(|readout| readout.statistics());
-        job.meter().publish(read.map_err(|it| it.in_call("statistics").on_rank(self.rank()))?);
-        Ok(job.meter().statistics())
+        let shared = &*self.shared;
+        let published = shared.executor.readout().and_then(|readout| publish(shared, &readout));
+        published.map_err(|it| it.in_call("statistics").on_rank(self.rank()))?;
+        Ok(shared.job.meter().statistics())
     }
 
     /// Sets the name that `ccl status` and `ccl trace` show. It is cut to 256 bytes.
@@ -49,11 +51,17 @@ impl<'scope> StatisticsReader<'scope> {
     }
 }
 
-fn read_while_wanted(Shared { job, executor, .. }: &Shared, is_closed: &AtomicBool) -> Result<()> {
-    let (meter, mut readout) = (job.meter(), executor.readout()?);
+fn publish(shared: &Shared, readout: &Readout<'_>) -> Result<()> {
+    let _one_reader = shared.reading.lock().unwrap_or_else(PoisonError::into_inner);
+    shared.job.meter().publish(readout.statistics()?);
+    Ok(())
+}
+
+fn read_while_wanted(shared: &Shared, is_closed: &AtomicBool) -> Result<()> {
+    let (meter, mut readout) = (shared.job.meter(), shared.executor.readout()?);
     while !is_closed.load(Relaxed) {
         let is_last = !meter.is_wanted();
-        meter.publish(readout.statistics()?);
+        publish(shared, &readout)?;
         readout.follow_trace(meter)?;
         if is_last {
             break;
