@@ -1,4 +1,4 @@
-// What the host and the kernels share. src/kernel/abi/mod.rs declares the same, with documentation.
+// What the host and the kernels share. src/kernel/abi declares the same, with documentation.
 // A test there compares every field and constant.
 #pragma once
 

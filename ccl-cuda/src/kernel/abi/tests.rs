@@ -89,9 +89,10 @@ fn conditions() -> Vec<String> {
         link_flag::CONSTANTS,
         record_kind::CONSTANTS,
     ];
+    let structs = [state::STRUCTS, fused::STRUCTS, schedules::STRUCTS, messages::STRUCTS, PROGRAMS];
     let constants = constants.concat().into_iter().map(|(name, value)| (name.into(), value));
     (constants.chain(core_constants()).map(|(name, value)| format!("{name} == {value}ull")))
-        .chain(STRUCTS.iter().chain(PROGRAMS).flat_map(struct_conditions))
+        .chain(structs.into_iter().flatten().flat_map(struct_conditions))
         .collect()
 }
 
