@@ -39,10 +39,13 @@ struct Kernel {
   template <class Visit>
   INLINE bool each_chunk(Visit visit) const {
     bool ok = true;
-    u32 chunks = chunking.chunks, shares = MANY ? chunking.ll_shares : 1;
+    u32 shares = MANY ? chunking.ll_shares : 1;
 #pragma unroll 1
-    for (u32 task = opaque(threadIdx.x) / WARP * gridDim.x + blockIdx.x; task < chunks * shares; task += blockDim.x / WARP * gridDim.x) {
-      u32 index = shares > 1 ? task / chunks : 0, number = task - index * chunks, within = opaque(threadIdx.x) % WARP * WORD;
+    for (u32 task = opaque(threadIdx.x) / WARP;; task += blockDim.x / WARP) {
+      // A chunk stays in one block, so a block waits only for the same block of its peers.
+      u32 turn = shares > 1 ? task / shares : task, index = task - turn * shares;
+      u32 number = turn * gridDim.x + blockIdx.x, within = opaque(threadIdx.x) % WARP * WORD;
+      if (number >= chunking.chunks) break;
       Share share = all_ranks();
       if (shares > 1) share = {index * chunking.ll_share_ranks, min((index + 1) * chunking.ll_share_ranks, share.end)};
       auto chunk = calls.template chunk<u32>(number);

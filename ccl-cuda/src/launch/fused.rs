@@ -105,8 +105,8 @@ pub fn arguments(
         share_ranks(&mut chunking, ranks);
     }
     // With LL, the handshake has a warp to itself if there is room.
-    let ll_tasks = chunking.chunks * u32::from(chunking.ll_shares);
-    let ll_threads = || (ll_tasks.div_ceil(blocks).max(1) + 1) * WARP;
+    let ll_threads =
+        || (chunking.chunks.div_ceil(blocks).max(1) * u32::from(chunking.ll_shares) + 1) * WARP;
     let threads = if is_ll { ll_threads().min(MAX_THREADS) } else { MAX_THREADS };
     let fused = abi::Fused { domain: domain(links), work, chunking, ..Zeroable::zeroed() };
     (fused, Grid::new(blocks, threads))
@@ -115,9 +115,9 @@ pub fn arguments(
 /// Has the LL warps that would be idle take some of each chunk's ranks.
 #[inline]
 pub fn share_ranks(chunking: &mut abi::Chunking, ranks: usize) {
-    let warps = u32::from(chunking.blocks) * (MAX_THREADS / WARP);
-    let each = ranks.div_ceil((warps / chunking.chunks.max(1)).max(1) as usize);
     if ranks > 2 {
+        let per_block = chunking.chunks.div_ceil(chunking.blocks.into()).max(1);
+        let each = ranks.div_ceil((MAX_THREADS / WARP / per_block).max(1) as usize);
         (chunking.ll_shares, chunking.ll_share_ranks) = (ranks.div_ceil(each) as u16, each as u16);
     }
 }
@@ -137,7 +137,8 @@ pub fn ll(call: &Call, fused: abi::Fused) -> abi::Ll {
 #[inline]
 pub fn simple(fused: abi::Fused) -> abi::Simple {
     let (longest, blocks) = (fused.work.longest as usize, usize::from(fused.chunking.blocks));
-    let chunk_bytes = even_chunk(longest.div_ceil(blocks).max(1), DIRECT_ROUND_BYTES / blocks.min(32));
+    let chunk_bytes =
+        even_chunk(longest.div_ceil(blocks).max(1), DIRECT_ROUND_BYTES / blocks.min(32));
     let (chunks, chunk_bytes) = (longest.div_ceil(chunk_bytes) as u32, chunk_bytes as u32);
     let direct = abi::Chunking { chunks, chunk_bytes, teams: 1, ..fused.chunking };
     let offers = abi::Offers { access: access::PRIVATE, ..Zeroable::zeroed() };

@@ -293,3 +293,14 @@ fn divide_warps(warps: usize, work: &[(usize, usize)]) -> Vec<usize> {
     }
     sizes
 }
+
+#[cfg(test)]
+mod tests {
+    use super::divide_warps;
+
+    #[test]
+    fn warps_follow_the_work() {
+        assert_eq!(divide_warps(16, &[(8, 1); 4]), [4; 4]);
+        assert_eq!(divide_warps(9, &[(16, 1), (8, 1), (8, 1), (0, 0)]), [4, 2, 2, 1]);
+    }
+}
