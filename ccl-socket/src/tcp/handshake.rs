@@ -112,6 +112,12 @@ impl Incoming {
         self.0.run(Stage::Welcome).is_ok()
     }
 
+    /// Whether the connection has ended. A connector sends nothing while it awaits the welcome.
+    pub(super) fn has_ended(&self) -> bool {
+        let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
+        recv(self.0.stream.as_raw_fd(), &mut [0], flags) != Err(Errno::EAGAIN)
+    }
+
     /// The connector's nonce, which starts with its label.
     pub(super) fn label(&self) -> [u8; 16] {
         self.0.nonces[0]

@@ -276,7 +276,11 @@ impl LinkManager {
         let link = (u32::from_le_bytes([a, b, c, d]) as usize, channel);
         // A peer that had to wait has tried several addresses by now, and its first is its best.
         let merit = |it: &Incoming| (generation_of(it), Reverse(it.label()[0]));
-        let is_best = self.waiting.get(&link).is_none_or(|other| merit(&incoming) > merit(other));
+        // Hellos of equal merit are from different rounds, and a round starts when the last is over.
+        let is_best = self.waiting.get(&link).is_none_or(|other| {
+            let is_replay = incoming.label() == other.label();
+            !is_replay && (merit(&incoming) >= merit(other) || other.has_ended())
+        });
         let is_fresh = (self.generation(link)..CLOSED).contains(&generation_of(&incoming));
         if is_best && is_fresh && link.0 < self.identity.size {
             self.waiting.insert(link, incoming);

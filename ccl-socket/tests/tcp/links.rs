@@ -115,3 +115,25 @@ fn a_hello_opens_its_link_once_and_cannot_be_relabelled() {
         });
     }
 }
+
+#[test]
+fn a_held_hello_gives_way_to_a_later_round_but_not_to_its_replay() {
+    let [stale, fresh] = [(); 2].map(|()| {
+        let (mut high, (address, recorder)) = (Rank::new(1), plain_listener());
+        high.manager.connect((0, 4), &[address]).unwrap();
+        let (recorded, _) = recorder.accept().unwrap();
+        recorded.set_nonblocking(true).unwrap();
+        until(|| (!high.poll()).then(|| try_read::<32>(&recorded))?)
+    });
+    let mut low = Rank::new(0);
+    low.manager.hold_new_links(true);
+    let stale = send_raw(low.addresses[0], &stale);
+    until(|| (!low.poll() && low.manager.has_waiting()).then_some(()));
+    let redialled = send_raw(low.addresses[0], &fresh);
+    until(|| (!low.poll() && is_closed(&stale)).then_some(()));
+    let replay = send_raw(low.addresses[0], &fresh);
+    until(|| (!low.poll() && is_closed(&replay)).then_some(()));
+    low.manager.hold_new_links(false);
+    until(|| low.poll().then_some(()));
+    assert_eq!(low.take((1, 4)).peer_addr().unwrap(), redialled.local_addr().unwrap());
+}
