@@ -241,10 +241,17 @@ impl Tracker {
             }
             probe = probe.one_down(overlay);
         }
-        let successor = || overlay.successors(probe.rank).next();
-        let to = Some(probe.rank).filter(|rank| overlay.is_present(*rank)).or_else(successor);
-        if let Some(to) = to.filter(|to| *to != overlay.rank && probe.rank != last.rank) {
-            overlay.send(to, &Message::Probe { probe });
+        // A rank that could not be reached may have left or not, so both get the probe.
+        let direct = Some(probe.rank).filter(|rank| overlay.is_present(*rank));
+        let is_reached = |rank: &usize| !overlay.unreached.contains(rank);
+        let successor = match direct.filter(is_reached) {
+            Some(_) => None,
+            None => overlay.successors(probe.rank).find(is_reached),
+        };
+        for to in direct.into_iter().chain(successor) {
+            if to != overlay.rank && probe.rank != last.rank {
+                overlay.send(to, &Message::Probe { probe: probe.clone() });
+            }
         }
         Ok(())
     }

@@ -4,7 +4,7 @@
 //! overlay in a logarithmic number of hops, and bypasses any rank that dies. Other links open
 //! when a rank has a question for a particular peer.
 
-use alloc::collections::{BTreeMap, VecDeque};
+use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::time::Duration;
@@ -40,6 +40,8 @@ pub(super) struct Link {
     pub knows_of_failure: bool,
     /// Whether it has been sent all facts of recovery, so that only new ones need follow.
     pub has_all_facts: bool,
+    /// Whether it has been sent more than the watchdog's messages, which may be lost.
+    pub is_needed: bool,
     pub sent: u64,
     pub received: u64,
     /// A goodbye that has overtaken other messages: their number, and what the peer had finished.
@@ -72,6 +74,8 @@ pub(super) struct Overlay {
     pub now: Duration,
     pub links: BTreeMap<usize, Link>,
     pub absent: BTreeMap<usize, Absence>,
+    /// Distant ranks that refused the watchdog's link. They may have left, or be behind a firewall.
+    pub unreached: BTreeSet<usize>,
     /// Absences that other ranks have not been told of.
     pub unannounced: Vec<usize>,
     pub outputs: VecDeque<Output>,
@@ -79,8 +83,8 @@ pub(super) struct Overlay {
 
 impl Overlay {
     pub fn new(rank: usize, size: usize, now: Duration) -> Self {
-        let (links, absent, unannounced, outputs) = Default::default();
-        Self { rank, size, now, links, absent, unannounced, outputs }
+        let (links, absent, unreached, unannounced, outputs) = Default::default();
+        Self { rank, size, now, links, absent, unreached, unannounced, outputs }
     }
 
     pub fn above(&self, rank: usize, distance: usize) -> usize {
@@ -120,7 +124,12 @@ impl Overlay {
 
     pub fn send(&mut self, peer: usize, message: &Message) {
         if self.is_present(peer) {
-            self.link(peer).sent += 1;
+            let link = self.link(peer);
+            link.sent += 1;
+            link.is_needed |= !matches!(
+                message,
+                Message::Probe { .. } | Message::Question { .. } | Message::Answer { .. }
+            );
             self.outputs.push_back(Output::Send { peer, bytes: message.to_bytes() });
         }
     }

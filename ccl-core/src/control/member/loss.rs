@@ -51,6 +51,19 @@ impl Member {
         self.break_link(peer, refused, error);
     }
 
+    /// Drops the link to a `peer` that was never reached, if only the watchdog wanted it, and returns
+    /// whether it has. No absence is recorded: the peer may live, and its neighbours watch it.
+    pub(in crate::control) fn forget(&mut self, peer: usize) -> bool {
+        let is_calm = self.formed && self.failure.is_none() && !self.agreement.is_open();
+        let is_spare = !self.overlay.is_neighbour(peer)
+            && self.overlay.links.get(&peer).is_some_and(|it| it.heard.is_none() && !it.is_needed);
+        if is_calm && is_spare {
+            self.overlay.links.remove(&peer);
+            self.overlay.unreached.insert(peer);
+        }
+        is_calm && is_spare
+    }
+
     /// Takes note that all linked peers have heard from this rank at `time` or later.
     pub(in crate::control) fn set_confirmed(&mut self, time: Option<Duration>, is_cut_off: bool) {
         (self.confirmed, self.is_cut_off) = (time, is_cut_off);

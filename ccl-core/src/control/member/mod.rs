@@ -183,6 +183,7 @@ impl Member {
         if !self.greet(peer) || self.expulsion.is_some() || !self.overlay.is_present(peer) {
             return;
         }
+        self.overlay.unreached.remove(&peer);
         let now = self.overlay.now;
         let link = self.overlay.link(peer);
         link.received += 1;

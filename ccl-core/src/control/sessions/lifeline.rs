@@ -2,7 +2,8 @@
 //!
 //! Such a firewall breaks connections and refuses new ones, as a dead rank's host does. But it never
 //! closes one in order. A dying process does, unless it has left input unread there. So ranks on
-//! different hosts keep a *lifeline*: a second connection, on which nothing is sent.
+//! different hosts keep a *lifeline*: a second connection, on which nothing is sent
+//! but the reason why a rank that lives on closes it.
 
 use alloc::vec::Vec;
 use core::time::Duration;
@@ -15,6 +16,8 @@ pub(super) struct Lifeline {
     /// The one that this end has dialled, and the one that it has accepted.
     pub ours: Option<u64>,
     pub theirs: Option<u64>,
+    /// Set until `ours` has opened.
+    pub is_dialling: bool,
     pub next_dial: Duration,
     first_opened: Option<Duration>,
     /// Whether the peer has closed its connections in order, and made none since.
@@ -24,6 +27,10 @@ pub(super) struct Lifeline {
 impl Lifeline {
     pub fn connections(&self) -> Vec<u64> {
         self.ours.into_iter().chain(self.theirs).collect()
+    }
+
+    pub fn open_connections(&self) -> Vec<u64> {
+        self.ours.filter(|_| !self.is_dialling).into_iter().chain(self.theirs).collect()
     }
 
     pub fn is_missing(&self) -> bool {

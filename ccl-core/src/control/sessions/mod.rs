@@ -15,6 +15,7 @@ use core::time::Duration;
 
 use self::session::{Frame, Session};
 use super::member::Member;
+use super::message::Message;
 use super::overlay::Output;
 use super::wire::Wire;
 
@@ -78,10 +79,20 @@ impl Sessions {
                     }
                 }
                 Output::Close { peer, bytes } => {
+                    let stops_peer = matches!(
+                        Message::from_bytes(&bytes),
+                        Some(Message::Expelled | Message::Disbanded)
+                    );
                     let last = Frame::Last { bytes }.to_bytes();
                     let Some(session) = self.sessions.get_mut(&peer) else { continue };
                     if session.last.is_none() {
                         session.open.iter().for_each(|connection| sockets.send(*connection, &last));
+                        // A reset may lose those copies, and a peer that saw only the lifeline's
+                        // end would take this rank for dead and go on without it.
+                        if stops_peer {
+                            let lifelines = session.lifeline.open_connections();
+                            lifelines.iter().for_each(|it| sockets.send(*it, &last));
+                        }
                         session.last = Some(last);
                     }
                     if !session.lingers {
@@ -121,7 +132,7 @@ impl Sessions {
             let is_remote = sockets.is_remote(peer);
             if session.next_lifeline(is_remote).is_some_and(|time| time <= member.now()) {
                 let connection = sockets.dial(peer, session.peer_info(peer, member));
-                session.lifeline.ours = Some(connection);
+                (session.lifeline.ours, session.lifeline.is_dialling) = (Some(connection), true);
                 session.lifeline.next_dial = member.now() + member.limits().dial_interval();
                 self.peers.insert(connection, peer);
             }
@@ -136,6 +147,7 @@ impl Sessions {
         let Some((peer, session)) = self.session_of(connection) else { return };
         let (rank, earlier_dials) = (member.rank(), session.earlier_dials - 1);
         if session.lifeline.ours == Some(connection) {
+            session.lifeline.is_dialling = false;
             session.lifeline.note_opened(member.now());
             return sockets.send(connection, &Frame::Lifeline { rank }.to_bytes());
         }
@@ -239,6 +251,14 @@ impl Sessions {
         // Without a lifeline there is no telling. The peer is then given up, but not as dead.
         let is_early = now < session.heard + EVIDENCE_WAIT;
         if has_left || has_ended || !(session.is_blocked || is_any_blocked || is_early) {
+            if !has_left && !has_ended {
+                if !session.has_opened && member.forget(peer) {
+                    return self.remove(peer, sockets);
+                }
+                // The peer may live, and must not take the end of its lifeline for a death.
+                let lifelines = session.lifeline.open_connections();
+                lifelines.iter().for_each(|it| sockets.send(*it, &Frame::Unused.to_bytes()));
+            }
             // A member that has left has no link to give up.
             self.report_confirmation(member);
             member.unreached(peer, has_ended, refusal.reason, refusal.remedy);
@@ -290,7 +310,7 @@ impl Sessions {
     fn attach(&mut self, peer: usize, connection: u64, sends: bool, sockets: &mut dyn Sockets) {
         let Some(session) = self.sessions.get_mut(&peer) else { return };
         (session.lifeline.has_ended, session.is_blocked) = (false, false);
-        session.cut_off_at = None;
+        (session.cut_off_at, session.has_opened) = (None, true);
         session.open.insert(usize::from(!sends), connection);
         if sends {
             session.transmit(0, sockets);

@@ -36,6 +36,8 @@ pub(super) struct Session {
     pub peer_info: Vec<u8>,
     /// The first is used for sending.
     pub open: Vec<u64>,
+    /// Whether a connection has ever opened, so that the peer may have counted messages.
+    pub has_opened: bool,
     /// The oldest dial, which may only be slow, and the newest, which is not backing off.
     pub dials: Vec<u64>,
     pub lifeline: Lifeline,
