@@ -64,14 +64,21 @@ fn calls_and_replays_are_counted_with_their_waits() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_rank_that_is_late_for_its_replays_is_named_and_traced() {
+    // Killing a rank whose kernel runs would fault the other tests' kernels under MPS, so a file stops them.
+    let stop_name = |process: u32| format!("ccl-stop-{process}");
     let body = |rank: Rank| {
+        let stop = std::env::temp_dir().join(stop_name(std::process::id()));
         let memory = Memory::new(Kind::Plain, 8);
         let graph = Graph::capture(rank.stream, || rank.enqueue(&sum(&memory, 8)).unwrap());
         println!("ready");
         loop {
             thread::sleep(Duration::from_millis(if rank.rank == 1 { 100 } else { 1 }));
+            memory.write(0, &[stop.exists().into()]);
             graph.replay(rank.stream);
             rank.finish().unwrap();
+            if memory.read(0, 1) != [0] {
+                break;
+            }
         }
     };
     GpuJob::new(2).supervise(body, |job| {
@@ -85,6 +92,10 @@ fn a_rank_that_is_late_for_its_replays_is_named_and_traced() {
         });
         let file = tempfile::NamedTempFile::new().unwrap();
         run(&["trace", "--seconds", "1.5", "--output", file.path().to_str().unwrap()]);
+        let stop =
+            tempfile::Builder::new().prefix(&stop_name(job[0].id())).rand_bytes(0).tempfile();
+        job.expect_success();
+        drop(stop.unwrap());
         let trace: Value = std::fs::read_to_string(file.path()).unwrap().parse().unwrap();
         let events = trace["traceEvents"].as_array().unwrap();
         assert!(events.iter().any(|it| it["name"] == "wait for rank 1"), "{trace}");
