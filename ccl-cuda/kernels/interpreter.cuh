@@ -227,7 +227,7 @@ struct Kernel {
           }
         };
         ok = __all_sync(~0u, ok);
-        with_packed(move_tiles, tables, team, lane_index, turn, stage_index, launch.sequence, stage, is_last, ok, tiles, end, tile, task.first_tile);
+        with_saved(move_tiles, tables, team, lane_index, turn, stage_index, launch.sequence, stage, is_last, ok, tiles, end, tile, task.first_tile);
       }
       while (tile < task.first_tile + tiles) tile += team.warps() - LL;
     }

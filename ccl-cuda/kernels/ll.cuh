@@ -109,7 +109,7 @@ struct Kernel {
     auto inputs = chunk.sends();
     char* start = inbox(0, domain.rank, place);
     EACH_SET(share) {
-      u64 words[WIDTH], own = 0;
+      u64 words[WIDTH] = {}, own = 0;
       u32 sent = 0;
       EACH_RANK_OF(share) {
         Span input = inputs.of(rank);

@@ -1,22 +1,8 @@
-// One warp copies or reduces one tile. Every type, operator and alignment has the same loads in flight.
+// One warp copies or reduces any tile. Every type, operator and alignment has the same loads in flight.
 #pragma once
 
-#include "reduce.cuh"
+#include "common_tiles.cuh"
 #include "unaligned.cuh"
-
-// Reduces or copies sources into destinations, which follow them in an array of BufferRef.
-struct Move {
-  u16 sources;
-  u16 destinations;
-  bool copies;
-  bool final;
-};
-
-// The slots that each row takes.
-INLINE u32 width_of(u32 sources) { return sources <= 2 ? 2 : sources <= 4 ? 4 : sources <= 8 ? 8 : TILE_SLOTS; }
-
-// Fewer sources leave slots for more rows of each.
-INLINE u32 tile_bytes(Move move) { return TILE_SLOTS * ROW >> __ffs(width_of(move.sources)) - 1; }
 
 // Stores the tile, which is in the first slots, in each destination.
 template <u32 SLOTS>
@@ -24,11 +10,8 @@ INLINE void store_tile(const BufferRef* destinations, u32 count, Tile tile, cons
 #pragma unroll 1
   for (u32 k = 0; k < count; k++) {
     BufferRef to = destinations[k];
-    if (!to.data) continue;
-    char* at = to.data + tile.offset;
-    if ((low_bits(at) | tile.bytes) % VECTOR) store_unaligned_rows(at, tile.bytes, slots);
-    else if (to.streamed) store_rows<true>(at, tile.bytes, slots);
-    else store_rows<false>(at, tile.bytes, slots);
+    if ((low_bits(to.data) | tile.bytes) % VECTOR) store_unaligned_rows(to.data + tile.offset, tile.bytes, slots);
+    else store_rows<TILE_ROWS>(to, tile, slots);
   }
 }
 
@@ -37,9 +20,8 @@ template <class Change>
 INLINE void pass_tile(const BufferRef* refs, u32 destinations, Tile tile, Change change) {
   uint4 rows[TILE_ROWS];
   BufferRef from = refs[0];
-  if ((low_bits(from.data) | tile.bytes) % VECTOR) load_rows<2, true, false>(&from, 1, tile, {}, rows), realign_rows(refs, 1, 2, tile, rows);
-  else if (from.streamed) load_rows<2, true, true>(&from, 1, tile, {}, rows);
-  else load_rows<2, false, true>(&from, 1, tile, {}, rows);
+  if ((low_bits(from.data) | tile.bytes) % VECTOR) load_rows<2, false>(&from, 1, tile, {}, rows), realign_rows(refs, 1, 2, tile, rows);
+  else load_rows<2, true>(&from, 1, tile, {}, rows, from.streamed);
   change(rows);
   store_tile(refs + 1, destinations, tile, rows);
 }
@@ -70,7 +52,7 @@ class PackedMove {
     return {rest.scalar, rest.ranks, Type(u8(flags)), Op(u8(flags >> 8)), rest.scalar_is_address};
   }
 
-  INLINE u64 identity() const { return shared.identity; }
+  INLINE uint4 filler() const { return shared.filler(); }
 
   // Whether sums of some sources stay wide, to be joined later.
   INLINE bool is_wide() const { return move().sources > TILE_SLOTS && is_narrow_float(how().data_type); }
@@ -81,8 +63,7 @@ INLINE u32 load_sources(const PackedMove& packed, const BufferRef* sources, u32 
   u32 source = source_in(opaque(threadIdx.x), width);
   BufferRef ref = sources[min(source, count - 1)];
   u32 marked = __ballot_sync(~0u, source < count && (packed.how().op == PREMULSUM ? ref.own : ref.raw));
-  u64 word = packed.identity();
-  uint4 filler{u32(word), u32(word >> 32), u32(word), u32(word >> 32)};
+  uint4 filler = packed.filler();
   if (__all_sync(~0u, (low_bits(ref.data) | tile.bytes) % VECTOR == 0)) load_rows<true>(sources, count, width, tile, filler, slots);
   else load_rows<false>(sources, count, width, tile, filler, slots), realign_rows(sources, count, width, tile, slots);
   if (packed.how().op == PREMULSUM) premultiply_slots(packed.how(), marked, slots);
@@ -133,6 +114,7 @@ INLINE void reduce_tile(const PackedMove& packed, const BufferRef* refs, Tile ti
 // A destination may equal a source. `offset` is a multiple of VECTOR, and `bytes` at most a tile.
 template <u32 MOST_SOURCES>
 INLINE void move_tile(const Operator& how, const Move& move, const BufferRef* refs, u64 offset, u32 bytes) {
+  if (move_common_tile(how, move, refs, {offset, bytes})) return;
   PackedMove packed(how, move);
   if (!packed.move().copies && (packed.move().sources > 1 || packed.how().op != PREMULSUM)) {
     return reduce_tile<MOST_SOURCES>(packed, refs, {offset, bytes});

@@ -48,6 +48,8 @@ struct Operator {
   u64 identity;
 
   INLINE static Operator of(const Arithmetic& how, bool needs_identity = true) { return {how, needs_identity ? identity_of(how) : 0}; }
+
+  INLINE uint4 filler() const { return {u32(identity), u32(identity >> 32), u32(identity), u32(identity >> 32)}; }
 };
 
 // OP is SUM, PROD, MAX for both MAX and MIN, or AVG for floats. Of those it divides all but f64.
@@ -141,10 +143,10 @@ class Reducer {
   INLINE Reducer(const Arithmetic& how, Reduction reduction)
       : how(how), reduction(reduction), scale(scale_of(how)), has_division(divides(how, reduction.final)) {}
 
+  // A loop has to rotate the slots, so it is kept for code that would be long and is less used.
+  template <bool UNROLLS = BITS >= 32 && OP != AVG>
   INLINE void run(Slots& slots) const {
     constexpr u32 WORDS = sizeof(uint4) / sizeof(Word);
-    // A loop has to rotate the slots, so it is kept for code that would be long and is less used.
-    constexpr bool UNROLLS = BITS >= 32 ? OP != AVG : FLOATS && BITS == 16 && OP == SUM;
 #pragma unroll(UNROLLS ? WORDS : 1)
     for (u32 word = 0; word < WORDS; word++) reduce_first_words(slots);
   }

@@ -8,26 +8,29 @@
 
 #include "memory.cuh"
 
-// Runs `work` with all `values` packed in one register, a word in each thread. The whole warp must
-// call this with the same values. What derives from them is worked out again afterwards.
+// Runs `work` while `values` are in shared memory. The whole warp must call this with the same values.
+// What derives from them is worked out again afterwards.
 template <class Work, class... Values>
-INLINE void with_packed(Work work, Values&... values) {
-  static_assert((((sizeof(Values) + 3) / 4) + ...) <= WARP);
-  u32 packed = 0, lane = opaque(threadIdx.x) % WARP, index = 0;
-  auto pack = [&](const auto& value) {
-    u32 words[(sizeof value + 3) / 4] = {};
-    memcpy(words, &value, sizeof value);
+INLINE void with_saved(Work work, Values&... values) {
+  constexpr u32 WORDS = (((sizeof(Values) + 3) / 4) + ...);
+  alignas(16) __shared__ u32 saved[MAX_THREADS / WARP][(WORDS + 3) / 4 * 4];
+  u32* words = saved[opaque(threadIdx.x) / WARP];
+  auto save = [&](const auto& value) {
+    u32 copy[(sizeof value + 3) / 4] = {};
+    memcpy(copy, &value, sizeof value);
 #pragma unroll
-    for (u32 word : words) packed = lane == index++ ? word : packed;
+    for (u32 word : copy) *words++ = word;
   };
-  (pack(values), ...);
-  packed = opaque(packed), index = 0;
+  if (opaque(threadIdx.x) % WARP == 0) (save(values), ...);
   work();
-  auto unpack = [&](auto& value) {
-    u32 words[(sizeof value + 3) / 4];
+  __syncwarp();
+  words = saved[opaque(threadIdx.x) / WARP];
+  auto restore = [&](auto& value) {
+    u32 copy[(sizeof value + 3) / 4];
 #pragma unroll
-    for (u32& word : words) word = __shfl_sync(~0u, packed, index++);
-    memcpy(&value, words, sizeof value);
+    for (u32& word : copy) word = *words++;
+    memcpy(&value, copy, sizeof value);
   };
-  (unpack(values), ...);
+  (restore(values), ...);
+  __syncwarp();
 }

@@ -81,7 +81,7 @@ struct Pipeline {
       if (phase < PHASES && !(round > 0 && advance(tasks[phase]))) list(Phase(phase), round, tasks[phase]);
       if (has_barrier) ok = peer_barrier() && ok;
       if (!(ok = team.all(ok))) break;
-      with_packed([&]() INLINE_LAMBDA { execute(all_tasks); }, team, round, epoch, launch.sequence, launch.failed, others...);
+      with_saved([&]() INLINE_LAMBDA { execute(all_tasks); }, team, round, epoch, launch.sequence, launch.failed, others...);
       if (round == 0) ok = after_first();
       team.sync();
       u32 lag = chunking.pattern == ONE_SHOT ? lag_of(OWN) : lag_of(COLLECT);

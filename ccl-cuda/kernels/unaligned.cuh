@@ -4,9 +4,18 @@
 // a tile's end is read, and nothing outside it is written.
 #pragma once
 
-#include <type_traits>
-
 #include "rows.cuh"
+
+// The sixteen bytes from byte `first` on, where `high` follows `low`.
+INLINE uint4 shift_bytes(uint4 low, uint4 high, u32 first) {
+  u32 words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+  for (u32 i = 0; i < 6; i++) words[i] = first & 8 ? words[i + 2] : words[i];
+#pragma unroll
+  for (u32 i = 0; i < 5; i++) words[i] = first & 4 ? words[i + 1] : words[i];
+  auto word = [&](u32 i) { return __funnelshift_r(words[i], words[i + 1], first % 4 * 8); };
+  return {word(0), word(1), word(2), word(3)};
+}
 
 // The first `bytes`, fewer than all, of an aligned vector.
 INLINE uint4 load_prefix(const char* at, u32 bytes) {
@@ -18,25 +27,10 @@ INLINE uint4 load_prefix(const char* at, u32 bytes) {
   return bytes & 8 ? uint4{u32(eight), u32(eight >> 32), x, last} : uint4{x, last};
 }
 
-// Calls `visit` with a function that takes a row and what follows it, of which only the first thread's
-// vector counts. That gives the row that starts at byte `first`. A branch on the whole words that are
-// skipped saves more than half of its instructions.
-template <class Visit>
-INLINE void with_shift(u32 first, Visit visit) {
-  auto skipping = [&](auto whole_words) {
-    constexpr u32 SKIPPED = decltype(whole_words)::value;
-    visit([&](uint4 row, uint4 after) {
-      u32 lane = threadIdx.x % WARP, words[] = {row.x, row.y, row.z, row.w, after.x, after.y, after.z, after.w};
-#pragma unroll
-      for (u32 i = 0; i <= SKIPPED; i++) words[4 + i] = __shfl_sync(~0u, lane ? words[i] : words[4 + i], (lane + 1) % WARP);
-      auto word = [&](u32 i) { return __funnelshift_r(words[SKIPPED + i], words[SKIPPED + i + 1], first % 4 * 8); };
-      return uint4{word(0), word(1), word(2), word(3)};
-    });
-  };
-  if (first < 4) skipping(std::integral_constant<u32, 0>{});
-  else if (first < 8) skipping(std::integral_constant<u32, 1>{});
-  else if (first < 12) skipping(std::integral_constant<u32, 2>{});
-  else skipping(std::integral_constant<u32, 3>{});
+// The row that starts at byte `first` of `row`. The first thread's `after` follows `row`.
+INLINE uint4 shift_row(uint4 row, uint4 after, u32 first) {
+  u32 lane = threadIdx.x % WARP;
+  return shift_bytes(row, shuffle(lane ? row : after, (lane + 1) % WARP), first);
 }
 
 // Completes what `load_rows` has loaded. Each of the first threads works out where one slot's row is.
@@ -49,11 +43,7 @@ INLINE void realign_rows(const BufferRef* sources, u32 count, u32 width, Tile ti
   // What follows the row's whole vectors, unless the next slot starts with that.
   u32 rest_bytes = row + 1 < rows && shift + tile.row_bytes(row + 1) >= VECTOR ? 0 : end % VECTOR;
   uint4 rest = load_prefix(at - shift + end / VECTOR * VECTOR, rest_bytes);
-  u32 with_rest = __ballot_sync(~0u, rest_bytes), shifts = shift << lane % 8 * 4;
-  // Each word gets the shifts of eight slots, so that no branch below waits for a shuffle.
-#pragma unroll
-  for (u32 distance = 1; distance < 8; distance *= 2) shifts |= __shfl_sync(~0u, shifts, lane ^ distance);
-  u32 low_shifts = __shfl_sync(~0u, shifts, 0), high_shifts = SLOTS > 8 ? __shfl_sync(~0u, shifts, 8) : 0;
+  u32 with_rest = __ballot_sync(~0u, rest_bytes), shifted = __ballot_sync(~0u, shift);
 #pragma unroll
   for (u32 k = 0; k < SLOTS; k++) {
     uint4 after = slots[(k + 1) % SLOTS];
@@ -61,8 +51,7 @@ INLINE void realign_rows(const BufferRef* sources, u32 count, u32 width, Tile ti
       after = shuffle(rest, k);
       if (lane == __shfl_sync(~0u, end / VECTOR, k)) slots[k] = after;
     }
-    u32 first = (k < 8 ? low_shifts : high_shifts) >> k % 8 * 4 & VECTOR - 1;
-    if (first) with_shift(first, [&](auto shifted) { slots[k] = shifted(slots[k], after); });
+    if (shifted >> k & 1) slots[k] = shift_row(slots[k], after, __shfl_sync(~0u, shift, k));
   }
 }
 
@@ -71,8 +60,7 @@ OUTLINED void store_edges(char* at, u32 bytes, u32 head_bytes, uint4 head, uint4
   u32 lane = threadIdx.x % WARP, whole = (bytes - head_bytes) / VECTOR;
   head = shuffle(head, 0), tail = shuffle(tail, whole % WARP);
   u32 byte = lane < VECTOR ? lane : head_bytes + whole * VECTOR + lane - VECTOR;
-  uint4 holder = lane < VECTOR ? head : tail;
-  u8 value = u8((lane & 8 ? (lane & 4 ? holder.w : holder.z) : lane & 4 ? holder.y : holder.x) >> lane % 4 * 8);
+  u8 value = u8(shift_bytes(lane < VECTOR ? head : tail, {}, lane % VECTOR).x);
   if (byte < (lane < VECTOR ? head_bytes : bytes)) store(at + byte, value);
 }
 
@@ -81,15 +69,13 @@ template <u32 SLOTS>
 INLINE void store_unaligned_rows(char* at, u32 bytes, const uint4 (&slots)[SLOTS]) {
   u32 start = start_of_column(), head_bytes = min(-low_bits(at) % VECTOR, bytes), left = bytes - head_bytes;
   uint4 last{};
-  with_shift(head_bytes, [&](auto shifted) {
 #pragma unroll
-    for (u32 row = 0; row < TILE_ROWS; row++) {
-      // Without a branch for each row, their shuffles overlap.
-      if (row == 2 && left <= 2 * ROW) break;
-      uint4 value = shifted(slots[row], slots[(row + 1) % TILE_ROWS]);
-      if (start + row * ROW + VECTOR <= left) store_vector(at + head_bytes + start + row * ROW, value, true);
-      if (row * ROW < left) last = value;
-    }
-  });
+  for (u32 row = 0; row < TILE_ROWS; row++) {
+    // Without a branch for each row, their shuffles overlap.
+    if (row == 2 && left <= 2 * ROW) break;
+    uint4 shifted = shift_row(slots[row], slots[(row + 1) % TILE_ROWS], head_bytes);
+    if (start + row * ROW + VECTOR <= left) store_vector(at + head_bytes + start + row * ROW, shifted, true);
+    if (row * ROW < left) last = shifted;
+  }
   store_edges(at, bytes, head_bytes, slots[0], last);
 }

@@ -26,7 +26,7 @@ use crate::launch::{Links, ll_schedule};
 /// With more entries than this, the caches are emptied.
 const MAX_CACHED: usize = 512;
 /// What every GPU gives a block without being asked, less the kernel's own needs.
-const MAX_SHARED_BYTES: usize = 42 << 10;
+const MAX_SHARED_BYTES: usize = 41 << 10;
 /// A block has 16 barriers, of which one is its own.
 const MAX_TEAMS: usize = 15;
 
