@@ -129,7 +129,7 @@ fn bad_flags_say_what_to_change() {
         ("all_reduces", "use all_reduce, reduce,"),
         ("-d f128", "use int8, uint8,"),
         ("-o xor", "use sum, prod,"),
-        ("-b 12Q", "with K, M or G"),
+        ("-b 12Q", "with K, M, G or T"),
         ("-b=-1", "a number of bytes"),
         ("-e 99999999999999999999", "smaller size"),
         ("-e 900000G", "lower -e"),
