@@ -67,7 +67,8 @@ ENTRY(ccl_group, Group, MAX_THREADS) {
     __syncthreads();
     simple::Epochs epochs(p.domain, launch.state());
     // Lines are sent before the peers have agreed, so they have a flag that no lone call has now.
-    ll::Kernel<LL_WIDTH, true, CallList> lines{p.domain, list, chunking, launch, launch.flag() ^ (turn ? 0 : SCRUB_PERIOD)};
+    Fold fold;
+    ll::Kernel<LL_WIDTH, true, CallList> lines{p.domain, list, chunking, launch, launch.flag() ^ (turn ? 0 : SCRUB_PERIOD), fold};
     bool ok = !launch.failed, differs = false;
     if (chunking.is_ll) lines.send();
     if (Launch::in_last_warp()) ok = launch.compare_groups(turn ? 0 : p.digest, differs);
@@ -77,7 +78,8 @@ ENTRY(ccl_group, Group, MAX_THREADS) {
       if (chunking.is_ll) {
         ok = lines.receive(chunking.pattern);
       } else if (blockIdx.x < chunking.blocks) {
-        ok = epochs.pipeline(p.domain, list, chunking, negotiated, launch).run(true, [] { return true; }, turn, count, calls, launch.shape, launch.count);
+        auto pipeline = epochs.pipeline(p.domain, list, chunking, negotiated, launch);
+        ok = pipeline.run(true, [] { return true; }, turn, count, calls, launch.shape, launch.count);
       }
       if (turn == 0) launch.sequence.calls += count - 1;
       if (turn == 0 || turn == count || __syncthreads_or(!ok)) break;

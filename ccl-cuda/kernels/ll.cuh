@@ -21,6 +21,8 @@ struct Kernel {
   const Chunking& chunking;
   const Launch& launch;
   u32 flag;
+  // One serves all widths, or the kernel's stack would have room for each.
+  Fold& fold;
 
   // Some of the ranks.
   struct Share {
@@ -138,7 +140,6 @@ struct Kernel {
   // Waits for the contributions to this rank's word, and combines them with `own`.
   INLINE bool combine(const Work& work, u64 own, u32 place, u64& result) const {
     const Arithmetic& how = work.arithmetic;
-    Fold fold;
     result = 0;
     EACH_SET(all_ranks()) {
       u64 words[WIDTH];
@@ -193,8 +194,8 @@ struct Kernel {
 };
 
 template <u32 WIDTH, bool MANY, class Call>
-INLINE void run(const Fused& p, const Call& call, const Launch& launch) {
-  Kernel<WIDTH, MANY, Call> kernel{p.domain, call, p.chunking, launch, launch.flag()};
+INLINE void run(const Fused& p, const Call& call, const Launch& launch, Fold& fold) {
+  Kernel<WIDTH, MANY, Call> kernel{p.domain, call, p.chunking, launch, launch.flag(), fold};
   // The handshake is checked before this warp waits for data, which would never come after a mismatch.
   if (kernel.send() && launch.check_handshakes()) kernel.receive(p.chunking.pattern);
 }
@@ -203,9 +204,10 @@ INLINE void run(const Fused& p, const Call& call, const Launch& launch) {
 
 ENTRY(ccl_ll, Ll, MAX_THREADS) {
   Launch launch(p.fused.call);
+  Fold fold;
   launch.send_handshake();
-  if (p.fused.domain.ranks <= 2) ll::run<2, false>(p.fused, TabledCall{p}, launch);
-  else if (p.fused.domain.ranks <= LL_WIDTH && p.fused.chunking.ll_shares == 1) ll::run<LL_WIDTH, false>(p.fused, TabledCall{p}, launch);
-  else ll::run<Fold::WIDTH, true>(p.fused, OneCall{p.fused}, launch);
+  if (p.fused.domain.ranks <= 2) ll::run<2, false>(p.fused, TabledCall{p}, launch, fold);
+  else if (p.fused.domain.ranks <= LL_WIDTH && p.fused.chunking.ll_shares == 1) ll::run<LL_WIDTH, false>(p.fused, TabledCall{p}, launch, fold);
+  else ll::run<Fold::WIDTH, true>(p.fused, OneCall{p.fused}, launch, fold);
   launch.finish();
 }
