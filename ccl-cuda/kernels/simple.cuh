@@ -235,7 +235,10 @@ struct Pipeline {
       u32 task = tile / listed.task_tiles, most = tile_bytes(listed.move);
       u32 offset = (tile - task * listed.task_tiles) * most, bytes = listed.bytes[task];
       tile += MAX_THREADS / WARP >> chunking.teams - 1;
-      if (offset < bytes) move_tile<FUSED_RANKS>(listed.how, listed.move, listed.refs + 2 * task, offset, min(most, bytes - offset));
+      auto move = [&]() INLINE_LAMBDA {
+        move_tile<FUSED_RANKS>(listed.how, listed.move, listed.refs + 2 * task, offset, min(most, bytes - offset));
+      };
+      if (offset < bytes) with_saved(move, index, tile);
     }
   }
 
