@@ -1,7 +1,7 @@
 // The tiles that training moves most: aligned copies, and aligned sums and averages of f32, bf16 and f16.
 //
 // Each has the same loads, arithmetic and stores as any other tile, but in one run of code. Jumps over
-// the rare cases miss the instruction cache, which measured up to a third of a large call's time.
+// the rare cases cost a large call up to a third of its time, probably in the instruction cache.
 #pragma once
 
 #include "reduce.cuh"

@@ -1,7 +1,7 @@
 // Frees registers for the data loop, which needs most of them.
 //
-// What does not fit goes to local memory. While data streams through the L1 cache, each access to that
-// takes as long as a load of data, and a few of them in a round measured a fifth of a large call's time.
+// What does not fit goes to local memory. That is slow while data streams through the L1 cache:
+// a few such registers measured a tenth of a large call's time.
 #pragma once
 
 #include <cstring>

@@ -129,7 +129,7 @@ struct Pipeline {
   }
 
   // Moves the tasks on to the team's next chunk, unless that is not of the same call. Listing them afresh
-  // takes so much code that a round would not fit in the instruction cache.
+  // would fill much of the instruction cache in every round.
   INLINE bool advance(Tasks& tasks) const {
     u32 lane = opaque(threadIdx.x) % WARP, stride = chunking.teams * chunking.blocks * chunking.chunk_bytes;
     u64 at = tasks.at + stride;
