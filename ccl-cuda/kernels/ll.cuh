@@ -197,7 +197,8 @@ template <u32 WIDTH, bool MANY, class Call>
 INLINE void run(const Fused& p, const Call& call, const Launch& launch, Fold& fold) {
   Kernel<WIDTH, MANY, Call> kernel{p.domain, call, p.chunking, launch, launch.flag(), fold};
   // The handshake is checked before this warp waits for data, which would never come after a mismatch.
-  if (kernel.send() && launch.check_handshakes()) kernel.receive(p.chunking.pattern);
+  // Another block may have failed just as this one started, which only some of a warp's threads saw.
+  if (kernel.send() && __all_sync(~0u, launch.check_handshakes())) kernel.receive(p.chunking.pattern);
 }
 
 }  // namespace ll
