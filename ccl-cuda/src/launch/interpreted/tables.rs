@@ -104,7 +104,7 @@ impl Tables {
             for step in stage {
                 self.add_step(step, is_copy(step), &mut lane.links, &mut known)?;
             }
-            // This mirrors `tile_bytes` in kernels/move.cuh.
+            // This mirrors `tile_bytes` in kernels/rows.cuh.
             let tile_shift = match stage.iter().map(|step| step.sources.len()).max() {
                 Some(..=2) | None => 12,
                 Some(3..=4) => 11,
