@@ -53,5 +53,7 @@ pub use settings::{CallFilter, IpFamily, NameFilter, Secret, Settings, Variable}
 /// [`Communicator::run_raw`].
 pub mod raw {
     pub use ccl_core::executor::MAX_GROUP_CALLS;
-    pub use ccl_core::{Call, Collective, Counts, CustomOp, MAX_RANKS, RawBuffers, Side};
+    pub use ccl_core::{
+        Call, Collective, Counts, CustomOp, MAX_RANKS, OneSidedCall, RawBuffers, Side,
+    };
 }

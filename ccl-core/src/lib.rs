@@ -46,8 +46,8 @@ pub use types::{
 };
 pub use types::{
     Call, CallRecord, CallTotals, Collective, Counts, CustomOp, DataType, Element, Error,
-    ErrorKind, Exchange, F8E4M3, F8E5M2, Health, Journal, MAX_RANKS, Op, RawBuffers, Reduction,
-    Result, Scalar, Side, Signature, Statistics, bf16, f16,
+    ErrorKind, Exchange, F8E4M3, F8E5M2, Health, Journal, MAX_RANKS, OneSidedCall, Op, RawBuffers,
+    Reduction, Result, Scalar, Side, Signature, Statistics, bf16, f16,
 };
 
 /// Transports behind the C table of `include/ccl_transport.h`.

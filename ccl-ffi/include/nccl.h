@@ -256,10 +256,30 @@ ncclResult_t ncclMemFree(void* ptr);
 /* A promise to keep a buffer until it is deregistered, so that peers may read it directly. */
 ncclResult_t ncclCommRegister(const ncclComm_t comm, void* buff, size_t size, void** handle);
 ncclResult_t ncclCommDeregister(const ncclComm_t comm, void* handle);
-/* The same promise. Buffers need not be symmetric. */
+/* The same promise, for memory that peers may also put into. The nth window that each rank registers
+ * on a communicator is the same window. Its length may differ between ranks. */
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t size, ncclWindow_t* win,
                                     int winFlags);
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win);
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t win, void** outUserPtr);
+
+/* ---- One-sided calls. In a group, puts and signals start first, and waits last ---- */
+
+/* Writes into a peer's part of a window, at an offset in bytes, and then signals. `flags` is 0. */
+ncclResult_t ncclPutSignal(const void* localbuff, size_t count, ncclDataType_t datatype, int peer,
+                           ncclWindow_t peerWin, size_t peerWinOffset, int sigIdx, int ctx,
+                           unsigned int flags, ncclComm_t comm, cudaStream_t stream);
+/* A signal arrives after all earlier puts to that peer. */
+ncclResult_t ncclSignal(int peer, int sigIdx, int ctx, unsigned int flags, ncclComm_t comm,
+                        cudaStream_t stream);
+typedef struct {
+    int opCnt; /* How many signals to consume. */
+    int peer;
+    int sigIdx;
+    int ctx;
+} ncclWaitSignalDesc_t;
+ncclResult_t ncclWaitSignal(int nDesc, ncclWaitSignalDesc_t* signalDescs, ncclComm_t comm,
+                            cudaStream_t stream);
 
 /* ---- Second names, through which a profiler that replaces ncclX reaches the original ---- */
 
@@ -307,6 +327,10 @@ NCCL_ALIAS_(ncclCommRegister);
 NCCL_ALIAS_(ncclCommDeregister);
 NCCL_ALIAS_(ncclCommWindowRegister);
 NCCL_ALIAS_(ncclCommWindowDeregister);
+NCCL_ALIAS_(ncclWinGetUserPtr);
+NCCL_ALIAS_(ncclPutSignal);
+NCCL_ALIAS_(ncclSignal);
+NCCL_ALIAS_(ncclWaitSignal);
 #undef NCCL_ALIAS_
 
 #ifdef __cplusplus

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use ccl::{Canceller, DataType};
 
-use crate::backend::{Backend, Factor, Resource};
+use crate::backend::{Backend, Factor, Resource, Window};
 use crate::config::Options;
 use crate::handles::Handle;
 use crate::logger;
@@ -23,6 +23,7 @@ pub struct Comm {
     pub options: Options,
     pub operators: Mutex<BTreeMap<i32, Operator>>,
     pub registrations: Mutex<BTreeMap<Handle, Resource>>,
+    pub windows: Mutex<BTreeMap<Handle, Arc<dyn Window>>>,
     /// Empty until bootstrap has finished.
     backend: OnceLock<Box<dyn Backend>>,
     canceller: Canceller,
@@ -43,6 +44,7 @@ impl Comm {
             options,
             operators: Mutex::default(),
             registrations: Mutex::default(),
+            windows: Mutex::default(),
             backend: OnceLock::new(),
             canceller,
             background: AtomicUsize::new(0),
@@ -84,6 +86,13 @@ impl Comm {
             return Err(Failure::usage("the communicator was finalized", "destroy it"));
         }
         Ok(backend)
+    }
+
+    pub fn window(&self, handle: Handle) -> Result<Arc<dyn Window>> {
+        lock(&self.windows).get(&handle).cloned().ok_or_else(|| {
+            let remedy = "pass one that this rank has registered on this communicator";
+            Failure::argument("the window is not registered", remedy)
+        })
     }
 
     /// What `ncclCommGetAsyncError` reports.

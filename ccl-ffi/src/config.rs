@@ -7,6 +7,7 @@ use ccl::Settings;
 
 use crate::backend::Overrides;
 use crate::pointers::{In, SelfSized, Versioned};
+use crate::signals::SignalLayout;
 use crate::status::{Failure, Result};
 
 const MAGIC: u32 = 0xcafe_beef;
@@ -59,6 +60,7 @@ pub struct Options {
     pub settings: Settings,
     pub is_blocking: bool,
     pub name: Option<String>,
+    pub signals: SignalLayout,
 }
 
 impl Options {
@@ -82,7 +84,8 @@ impl Options {
                 return Err(Failure::usage(problem, "set it to 0 or 1"));
             }
         };
-        Ok(Self { settings, is_blocking, name: config.comm_name.text() })
+        let signals = SignalLayout::new(UNDEFINED, UNDEFINED);
+        Ok(Self { settings, is_blocking, signals, name: config.comm_name.text() })
     }
 
     /// ccl's config overrides variables, as code does everywhere in ccl.

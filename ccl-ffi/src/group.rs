@@ -5,7 +5,9 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::backend::{Batch, Calls};
+use ccl::raw::OneSidedCall;
+
+use crate::backend::{Batch, Calls, Stream, Window};
 use crate::comm::Comm;
 use crate::status::{Failure, Result};
 use crate::task::{self, Task};
@@ -15,6 +17,8 @@ struct Group {
     /// Each communicator's calls.
     batches: Vec<(Arc<Comm>, Batch)>,
     tasks: Vec<Task>,
+    /// New windows, each of which must be dropped before its communicator.
+    windows: Vec<(Arc<dyn Window>, Arc<Comm>)>,
     /// The first error from a call in the group, which fails the whole group.
     error: Option<Failure>,
 }
@@ -23,7 +27,9 @@ struct Group {
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     static GROUP: ManuallyDrop<RefCell<Group>> = const {
-        ManuallyDrop::new(RefCell::new(Group { batches: Vec::new(), tasks: Vec::new(), error: None }))
+        ManuallyDrop::new(RefCell::new(Group {
+            batches: Vec::new(), tasks: Vec::new(), windows: Vec::new(), error: None,
+        }))
     };
 }
 
@@ -56,14 +62,55 @@ pub fn run_calls(comm: &Arc<Comm>, calls: Calls) -> Result<()> {
     if !is_open() {
         return run(comm, calls);
     }
-    with_group(|group| {
-        let known = group.batches.iter().rposition(|(other, _)| Arc::ptr_eq(other, comm));
-        let index = known.unwrap_or_else(|| {
-            group.batches.push((comm.clone(), Batch::default()));
-            group.batches.len() - 1
-        });
-        group.batches[index].1.extend(calls)
-    })
+    with_group(|group| group.batch(comm).extend(calls))
+}
+
+/// Starts one-sided calls, now or with the group.
+pub fn run_one_sided(comm: &Arc<Comm>, calls: &[OneSidedCall], stream: Stream) -> Result<()> {
+    match calls {
+        [] => Ok(()),
+        _ if is_open() => with_group(|group| group.batch(comm).extend_one_sided(calls, stream)),
+        _ => comm.joined()?.one_sided(calls, &[stream]),
+    }
+}
+
+/// Lets a new window wait for its peers, now or with the group, which may hold their registrations.
+pub fn await_peers(comm: &Arc<Comm>, window: &Arc<dyn Window>) -> Result<()> {
+    if !is_open() {
+        return window.await_peers();
+    }
+    with_group(|group| group.windows.push((window.clone(), comm.clone())));
+    Ok(())
+}
+
+#[inline]
+fn run_batch(comm: &Comm, batch: &Batch) -> Result<()> {
+    if batch.has_one_sided() { run_with_one_sided(comm, batch) } else { run(comm, batch.calls()) }
+}
+
+/// Nothing that waits for a peer comes before the puts, and the waits hold up nothing.
+fn run_with_one_sided(comm: &Comm, batch: &Batch) -> Result<()> {
+    let (backend, calls) = (comm.joined()?, batch.calls());
+    prepare(comm, batch)?;
+    if !batch.puts.is_empty() {
+        backend.one_sided(&batch.puts, calls.streams)?;
+    }
+    if !calls.entries.is_empty() {
+        backend.run(calls)?;
+    }
+    if !batch.waits.is_empty() {
+        backend.one_sided(&batch.waits, calls.streams)?;
+    }
+    Ok(())
+}
+
+fn prepare(comm: &Comm, batch: &Batch) -> Result<()> {
+    let (backend, calls) = (comm.joined()?, batch.calls());
+    calls.check_sends_to_self(backend.rank())?;
+    for part in [&batch.puts, &batch.waits].into_iter().filter(|part| !part.is_empty()) {
+        backend.prepare_one_sided(part, calls.streams)?;
+    }
+    if calls.entries.is_empty() { Ok(()) } else { backend.prepare(calls) }
 }
 
 #[inline]
@@ -135,6 +182,16 @@ pub fn simulate() -> Result<Option<Duration>> {
 }
 
 impl Group {
+    #[inline]
+    fn batch(&mut self, comm: &Arc<Comm>) -> &mut Batch {
+        let known = self.batches.iter().rposition(|(other, _)| Arc::ptr_eq(other, comm));
+        let index = known.unwrap_or_else(|| {
+            self.batches.push((comm.clone(), Batch::default()));
+            self.batches.len() - 1
+        });
+        &mut self.batches[index].1
+    }
+
     fn abandon(self, failure: Failure) -> Failure {
         self.tasks.into_iter().for_each(|task| task.abandon(&failure));
         failure
@@ -142,29 +199,27 @@ impl Group {
 
     #[inline]
     fn launch(self) -> Result<()> {
+        if let Err(error) = self.windows.iter().try_for_each(|(window, _)| window.await_peers()) {
+            return Err(self.abandon(error));
+        }
         match (&self.batches[..], &self.tasks[..]) {
             ([], []) => Ok(()),
-            ([(comm, batch)], []) => run(comm, batch.calls()),
+            ([(comm, batch)], []) => run_batch(comm, batch),
             _ => self.launch_several(),
         }
     }
 
     fn launch_several(mut self) -> Result<()> {
-        let prepare = |(comm, batch): &(Arc<Comm>, Batch)| {
-            let backend = comm.joined()?;
-            batch.calls().check_sends_to_self(backend.rank())?;
-            backend.prepare(batch.calls())
-        };
-        if let Err(error) = self.batches.iter().try_for_each(prepare) {
+        if let Err(error) = self.batches.iter().try_for_each(|(comm, batch)| prepare(comm, batch)) {
             return Err(self.abandon(error));
         }
         let (mut launched, mut tasks) = (Ok(()), Vec::new());
         for (comm, batch) in self.batches {
             if comm.joined()?.ordinal().is_some() {
-                launched = launched.and(run(&comm, batch.calls()));
+                launched = launched.and(run_batch(&comm, &batch));
             } else {
                 // A host call waits for its peers, which may be in this group.
-                tasks.push(Task::new(comm, move |comm| run(comm, batch.calls())).blocking());
+                tasks.push(Task::new(comm, move |comm| run_batch(comm, &batch)).blocking());
             }
         }
         tasks.append(&mut self.tasks);

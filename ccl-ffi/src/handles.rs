@@ -12,7 +12,7 @@ use crate::status::{Failure, Result};
 
 static COMMS: RwLock<BTreeMap<Handle, Arc<Comm>>> = RwLock::new(BTreeMap::new());
 
-/// Identifies a communicator or a registration.
+/// Identifies a communicator, a registration or a window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(transparent)]
 pub struct Handle(usize);
@@ -24,6 +24,11 @@ impl Handle {
     pub fn fresh() -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(0x0cc1_0000_0000);
         Self(NEXT.fetch_add(16, Ordering::Relaxed))
+    }
+
+    /// For a window that kernels read through its handle.
+    pub fn at(address: usize) -> Self {
+        Self(address)
     }
 
     pub fn open(comm: Arc<Comm>) -> Self {

@@ -12,5 +12,6 @@ mod group;
 mod handles;
 mod logger;
 mod pointers;
+mod signals;
 mod status;
 mod task;

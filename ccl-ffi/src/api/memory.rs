@@ -1,7 +1,6 @@
 //! Allocation and registration of buffers.
 
 use std::collections::BTreeMap;
-use std::ffi::c_int;
 use std::sync::Mutex;
 
 use ccl::Settings;
@@ -9,8 +8,8 @@ use ccl::Settings;
 use crate::backend::{Device, Resource};
 use crate::boundary::export;
 use crate::handles::Handle;
-use crate::pointers::{Out, Slot};
-use crate::status::{Failure, Result, lock};
+use crate::pointers::Out;
+use crate::status::{Failure, lock};
 
 /// By address.
 static ALLOCATIONS: Mutex<BTreeMap<usize, Resource>> = Mutex::new(BTreeMap::new());
@@ -39,49 +38,27 @@ export! {
         Ok(())
     }
 
+    /// A null or empty buffer gets a null handle.
     fn ncclCommRegister(comm: Handle, start: *mut u8, len: usize, handle: Out<Handle>) {
-        register(comm, start, len, &handle.slot("handle")?)
-    }
-
-    fn ncclCommDeregister(comm: Handle, handle: Handle) {
-        deregister(comm, handle)
-    }
-
-    fn ncclCommWindowRegister(
-        comm: Handle, start: *mut u8, len: usize, window: Out<Handle>, _flags: c_int,
-    ) {
-        let slot = window.slot("win")?;
-        register(comm, start, len, &slot)?;
-        if start.is_null() || len == 0 {
-            return Err(Failure::argument("the window is NULL or empty", "pass at least one byte"));
+        let slot = handle.slot("handle")?;
+        slot.set(Handle::NULL);
+        let comm = comm.comm()?;
+        let backend = comm.ready()?;
+        if !start.is_null() && len > 0 {
+            let (registration, handle) = (backend.register(start, len)?, Handle::fresh());
+            lock(&comm.registrations).insert(handle, registration);
+            slot.set(handle);
         }
         Ok(())
     }
 
-    fn ncclCommWindowDeregister(comm: Handle, window: Handle) {
-        deregister(comm, window)
+    /// Works in any state, since clients deregister before they abort.
+    fn ncclCommDeregister(comm: Handle, handle: Handle) {
+        let registration = lock(&comm.comm()?.registrations).remove(&handle);
+        if registration.is_none() && handle != Handle::NULL {
+            let remedy = "deregister each handle once, on the communicator that gave it";
+            return Err(Failure::usage("the handle is not registered", remedy));
+        }
+        Ok(())
     }
-}
-
-/// A null or empty buffer gets a null handle.
-fn register(comm: Handle, start: *mut u8, len: usize, slot: &Slot<Handle>) -> Result<()> {
-    slot.set(Handle::NULL);
-    let comm = comm.comm()?;
-    let backend = comm.ready()?;
-    if !start.is_null() && len > 0 {
-        let (registration, handle) = (backend.register(start, len)?, Handle::fresh());
-        lock(&comm.registrations).insert(handle, registration);
-        slot.set(handle);
-    }
-    Ok(())
-}
-
-/// Works in any state, since clients deregister before they abort.
-fn deregister(comm: Handle, handle: Handle) -> Result<()> {
-    let registration = lock(&comm.comm()?.registrations).remove(&handle);
-    if registration.is_none() && handle != Handle::NULL {
-        let remedy = "deregister each handle once, on the communicator that gave it";
-        return Err(Failure::usage("the handle is not registered", remedy));
-    }
-    Ok(())
 }

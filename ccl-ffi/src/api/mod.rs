@@ -9,9 +9,11 @@ mod init;
 mod library;
 mod lifecycle;
 mod memory;
+mod one_sided;
 mod operators;
 mod statistics;
 mod unsupported;
+mod windows;
 
 use std::ffi::c_int;
 

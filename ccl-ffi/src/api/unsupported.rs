@@ -40,7 +40,6 @@ unsupported! {
     ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo ncclGetPeerDeviceLeInfo
     ncclLsaBarrierCreateRequirement ncclGinBarrierCreateRequirement ncclLLA2ACreateRequirement
     ncclGinOutboxCreateRequirement ncclGinInboxA2ACreateRequirement
-    ncclPutSignal ncclSignal ncclWaitSignal ncclWinGetUserPtr
     ncclCommSuspend ncclCommResume ncclCommMemStats
     ncclAllReduceConfig ncclReduceConfig ncclBroadcastConfig ncclAllGatherConfig
     ncclReduceScatterConfig ncclAlltoAllConfig ncclGatherConfig ncclScatterConfig

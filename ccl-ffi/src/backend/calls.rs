@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use ccl::Scalar;
-use ccl::raw::{Call, Collective, MAX_GROUP_CALLS, RawBuffers};
+use ccl::raw::{Call, Collective, MAX_GROUP_CALLS, OneSidedCall, RawBuffers};
 
 use crate::pointers::Address;
 use crate::status::{Failure, Result};
@@ -54,6 +54,10 @@ pub struct Batch {
     entries: Vec<(Call, RawBuffers)>,
     scalars: Vec<*const u8>,
     streams: Vec<Stream>,
+    /// Puts and signals, which start before the entries.
+    pub puts: Vec<OneSidedCall>,
+    /// Waits for signals, which start after them.
+    pub waits: Vec<OneSidedCall>,
 }
 
 // SAFETY: buffers and streams belong to no thread.
@@ -62,22 +66,45 @@ unsafe impl Send for Batch {}
 impl Batch {
     #[inline]
     pub fn extend(&mut self, more: Calls) -> Result<()> {
-        if self.entries.len() + more.entries.len() > MAX_GROUP_CALLS {
-            let remedy = format_args!("split it into groups of at most {MAX_GROUP_CALLS}");
-            return Err(Failure::usage("the group has too many calls on one communicator", remedy));
-        }
+        self.check_room(more.entries.len())?;
         if !more.scalars.is_empty() || !self.scalars.is_empty() {
             self.scalars.resize(self.entries.len(), std::ptr::null());
             self.scalars.extend(more.scalars);
             self.scalars.resize(self.entries.len() + more.entries.len(), std::ptr::null());
         }
         self.entries.extend_from_slice(more.entries);
-        for stream in more.streams {
-            if !self.streams.contains(stream) {
-                self.streams.push(*stream);
-            }
+        more.streams.iter().for_each(|&stream| self.add_stream(stream));
+        Ok(())
+    }
+
+    pub fn extend_one_sided(&mut self, more: &[OneSidedCall], stream: Stream) -> Result<()> {
+        self.check_room(more.len())?;
+        for &call in more {
+            if call.is_wait() { &mut self.waits } else { &mut self.puts }.push(call);
+        }
+        self.add_stream(stream);
+        Ok(())
+    }
+
+    #[inline]
+    fn check_room(&self, more: usize) -> Result<()> {
+        if self.entries.len() + self.puts.len() + self.waits.len() + more > MAX_GROUP_CALLS {
+            let remedy = format_args!("split it into groups of at most {MAX_GROUP_CALLS}");
+            return Err(Failure::usage("the group has too many calls on one communicator", remedy));
         }
         Ok(())
+    }
+
+    #[inline]
+    fn add_stream(&mut self, stream: Stream) {
+        if !self.streams.contains(&stream) {
+            self.streams.push(stream);
+        }
+    }
+
+    #[inline]
+    pub fn has_one_sided(&self) -> bool {
+        !self.puts.is_empty() || !self.waits.is_empty()
     }
 
     #[inline]

@@ -4,13 +4,15 @@ mod calls;
 #[cfg_attr(not(feature = "cuda"), path = "no_gpu.rs")]
 mod gpu;
 mod host;
+mod window;
 
 use std::ffi::c_int;
 use std::time::Duration;
 
 pub use calls::{Batch, Calls, Factor, Stream};
-use ccl::raw::Call;
+use ccl::raw::{Call, OneSidedCall};
 use ccl::{Builder, CallRecord, Result, Settings, Statistics, UniqueId};
+pub use window::Window;
 
 use crate::status;
 
@@ -41,6 +43,27 @@ pub trait Backend: Send + Sync {
     /// Waits until every call that `run` has started is complete, or has failed.
     fn drain(&self) -> Result<()>;
     fn register(&self, start: *mut u8, len: usize) -> Result<Resource>;
+
+    /// Waits for no peer. `flags` are NCCL's.
+    fn register_window(
+        &self,
+        start: *mut u8,
+        len: usize,
+        flags: c_int,
+    ) -> status::Result<Box<dyn Window>> {
+        let _ = flags;
+        Ok(window::LocalWindow::boxed(start, self.register(start, len)?))
+    }
+    /// As [`prepare`](Self::prepare), for calls that have passed [`OneSidedCall::check`]. A group
+    /// calls it for its puts and signals, and for its waits.
+    fn prepare_one_sided(&self, _: &[OneSidedCall], _: &[Stream]) -> status::Result<()> {
+        Ok(())
+    }
+    /// As [`run`](Self::run), in order, for at least one call. If one is refused, none starts.
+    fn one_sided(&self, _: &[OneSidedCall], _: &[Stream]) -> status::Result<()> {
+        let problem = "this kind of communicator has no one-sided calls";
+        Err(status::Failure::usage(problem, "use sends and receives"))
+    }
 
     fn revoke(&self);
     fn abort(&self);
