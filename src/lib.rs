@@ -47,6 +47,8 @@ pub use ccl_core::{
 pub use host::{Buffers, Communicator, HostBuffer, HostElement, Pending, Request};
 #[doc(inline)]
 pub use logging::init_logger;
+#[doc(hidden)]
+pub use settings::Parameter;
 pub use settings::{CallFilter, IpFamily, NameFilter, Secret, Settings, Variable};
 
 /// Calls as plain values, for runtimes that manage their own buffers. See

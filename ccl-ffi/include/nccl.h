@@ -1,4 +1,4 @@
-/* ccl's declarations of the NCCL interface, as of NCCL 2.27.7 and with some later calls.
+/* ccl's declarations of the NCCL interface, as of NCCL 2.32.3.
  * ccl.h adds what NCCL lacks. SPDX-License-Identifier: MIT OR Apache-2.0 */
 
 #ifndef NCCL_H_
@@ -20,13 +20,14 @@
 #endif
 #else
 typedef struct CUstream_st* cudaStream_t;
+typedef struct CUevent_st* cudaEvent_t;
 #endif
 
 #define NCCL_MAJOR 2
-#define NCCL_MINOR 27
-#define NCCL_PATCH 7
+#define NCCL_MINOR 32
+#define NCCL_PATCH 3
 #define NCCL_SUFFIX ""
-#define NCCL_VERSION_CODE 22707
+#define NCCL_VERSION_CODE 23203
 #define NCCL_VERSION(X, Y, Z) ((X) * ((X) <= 2 && (Y) <= 8 ? 1000 : 10000) + (Y) * 100 + (Z))
 
 #ifdef __cplusplus
@@ -36,7 +37,7 @@ extern "C" {
 /* ---- Values ---- */
 
 typedef struct ncclComm* ncclComm_t;
-typedef struct ncclWindow* ncclWindow_t;
+typedef struct ncclWindow_vidmem* ncclWindow_t;
 #define NCCL_COMM_NULL NULL
 
 #define NCCL_UNIQUE_ID_BYTES 128
@@ -53,7 +54,8 @@ typedef enum {
     ncclInvalidUsage = 5,       /* a bad setting or order of calls, or ranks that disagree */
     ncclRemoteError = 6,        /* another rank died, left, aborted or came too late */
     ncclInProgress = 7,         /* poll ncclCommGetAsyncError until this changes */
-    ncclNumResults = 8
+    ncclTimeout = 8,            /* not used by ccl, where a late rank gives ncclRemoteError */
+    ncclNumResults = 9
 } ncclResult_t;
 
 typedef enum {
@@ -77,6 +79,8 @@ typedef enum {
     ncclNumTypes = 12
 } ncclDataType_t;
 
+typedef enum { ncclNumOps_dummy = 5 } ncclRedOp_dummy_t;
+
 /* Created operators have numbers from ncclNumOps to ncclMaxRedOp. */
 typedef enum {
     ncclSum = 0,
@@ -93,6 +97,7 @@ typedef enum {
     ncclScalarHostImmediate = 1 /* copied when the operator is made */
 } ncclScalarResidence_t;
 
+#define NCCL_API_MAGIC 0xcafebeef
 #define NCCL_CONFIG_UNDEF_INT INT_MIN
 #define NCCL_CONFIG_UNDEF_PTR NULL
 #define NCCL_UNDEF_FLOAT (-1.0f)
@@ -100,17 +105,42 @@ typedef enum {
 #define NCCL_SHRINK_DEFAULT 0
 #define NCCL_SHRINK_ABORT 1
 #define NCCL_REVOKE_DEFAULT 0
+#define NCCL_SUSPEND_MEM 1
 #define NCCL_WIN_DEFAULT 0
 #define NCCL_WIN_COLL_SYMMETRIC 1
 #define NCCL_WIN_STRICT_ORDERING 2
+#define NCCL_WIN_GIN_ONLY 4
+#define NCCL_WIN_CFT_COUNTED 8
 #define NCCL_WIN_REQUIRED_ALIGNMENT 4096
 #define NCCL_CTA_POLICY_DEFAULT 0
 #define NCCL_CTA_POLICY_EFFICIENCY 1
 #define NCCL_CTA_POLICY_ZERO 2
 
+typedef enum {
+    ncclHostCftDefault = NCCL_CONFIG_UNDEF_INT,
+    ncclHostCftEnable = 1,
+    ncclHostCftDisable = 2,
+    ncclHostCftFallback = 3
+} ncclHostCftMode_t;
+
+typedef enum {
+    ncclNvlsHostModeDefault = NCCL_CONFIG_UNDEF_INT,
+    ncclNvlsHostModeEnable = 0,
+    ncclNvlsHostModeDisableTransport = 1,
+    ncclNvlsHostModeDisableSymmetricMultimem = 2,
+    ncclNvlsHostModeDisable = INT_MAX
+} ncclNvlsHostMode_t;
+
+typedef enum {
+    ncclStatGpuMemSuspend = 0,   /* the bytes that ncclCommSuspend gives back */
+    ncclStatGpuMemSuspended = 1, /* 1 while the communicator is suspended, and otherwise 0 */
+    ncclStatGpuMemPersist = 2,   /* the bytes that it keeps */
+    ncclStatGpuMemTotal = 3      /* the sum of both kinds */
+} ncclCommMemStat_t;
+
 /* Start from NCCL_CONFIG_INITIALIZER. Variables override these fields, and those without a
  * comment have no effect in ccl. */
-typedef struct ncclConfig_v22700 {
+typedef struct ncclConfig_v23100 {
     size_t size;
     unsigned int magic;
     unsigned int version;
@@ -123,16 +153,82 @@ typedef struct ncclConfig_v22700 {
     int trafficClass;     /* as NCCL_IB_TC */
     const char* commName; /* shown in the log, by ccl status and in traces */
     int collnetEnable;
-    int CTAPolicy;
+    int CTAPolicy; /* as NCCL_CTA_POLICY */
     int shrinkShare;
     int nvlsCTAs;
+    int nChannelsPerNetPeer;
+    int nvlinkCentricSched;
+    int graphUsageMode;
+    int numRmaCtx; /* the contexts of one-sided calls */
+    int maxP2pPeers;
+    int graphStreamOrdering;
+    int launchOrderImplicit; /* as NCCL_LAUNCH_ORDER_IMPLICIT */
+    int numRmaSig;           /* the signals of each context */
+    int rmaEagerInit;
+    int hostCftMode;
+    int nvlsHostMode;
 } ncclConfig_t;
 
-#define NCCL_CONFIG_INITIALIZER                                                                \
-    {sizeof(ncclConfig_t),  0xcafebeef,            NCCL_VERSION_CODE,     NCCL_CONFIG_UNDEF_INT, \
+#define NCCL_CONFIG_INITIALIZER                                                                  \
+    {sizeof(ncclConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, NCCL_CONFIG_UNDEF_INT,             \
      NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, \
      NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, NCCL_CONFIG_UNDEF_INT, \
-     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT}
+     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT}
+
+/* One of a list of options for other makers' libraries. ccl reads none. */
+typedef struct ncclConfigExt {
+    struct ncclConfigExt* next;
+    struct {
+        int vendorId;
+        int optionId;
+    } key;
+    union {
+        int i;
+        const char* s;
+        void* raw;
+    } val;
+} ncclConfigExt_t;
+
+/* The options of one collective, which must be the same on all ranks. Start from
+ * NCCL_COLLCONFIG_INITIALIZER. Fields without a comment have no effect in ccl. */
+typedef struct ncclCollConfig_v23200 {
+    size_t size;
+    unsigned int magic;
+    unsigned int version;
+    ncclConfigExt_t* ext;
+    int minCTAs;
+    int maxCTAs;
+    int nvlsCTAs;
+    int cgaClusterSize;
+    const char* algSelection; /* NCCL's kernels by name. Only trees: a fixed order of summation */
+    int forceAlgSelection;    /* 1 refuses a selection that cannot be met, and 0 ignores it */
+    int CTAPolicy;            /* in place of the communicator's */
+    uint64_t userProfilerTag;
+    /* Recorded just before the launch. A group has at most one for each communicator. */
+    cudaEvent_t launchCompletionEvent;
+} ncclCollConfig_t;
+
+#define NCCL_COLLCONFIG_INITIALIZER                                                              \
+    {sizeof(ncclCollConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, NCCL_CONFIG_UNDEF_PTR,         \
+     NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+     NCCL_CONFIG_UNDEF_PTR, 1, NCCL_CONFIG_UNDEF_INT, 0, NCCL_CONFIG_UNDEF_PTR}
+
+typedef enum { NCCL_ENCRYPTION_MODE_NONE = 0, NCCL_ENCRYPTION_MODE_PSK = 1 } ncclEncryptionMode_t;
+
+typedef struct ncclEncryptionConfig_v23200 {
+    size_t size;
+    unsigned int magic;
+    unsigned int version;
+    int mode;
+    const char* psk;
+} ncclEncryptionConfig_t;
+
+#define NCCL_ENCRYPTION_CONFIG_INITIALIZER                              \
+    {sizeof(ncclEncryptionConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, \
+     NCCL_ENCRYPTION_MODE_NONE, NCCL_CONFIG_UNDEF_PTR}
 
 typedef struct ncclSimInfo_v22200 {
     size_t size;
@@ -153,6 +249,34 @@ const char* ncclGetErrorString(ncclResult_t result);
 const char* ncclGetLastError(ncclComm_t comm);
 /* Reads NCCL_DEBUG and NCCL_DEBUG_FILE again. */
 void ncclResetDebugInit(void);
+/* ccl encrypts nothing, so it refuses every mode but NCCL_ENCRYPTION_MODE_NONE. */
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t* config);
+
+/* ---- Settings ----
+ * A key is the name of a variable that ccl follows. Its value is the one that a new communicator
+ * would get, from the environment, a file or the default. Text lasts until this thread's next call
+ * of the same function. */
+
+typedef struct ncclParamHandle* ncclParamHandle_t;
+
+/* The handle lasts as long as the process. */
+ncclResult_t ncclParamBind(ncclParamHandle_t* out, const char* key);
+/* These refuse a value that is no whole number, or does not fit. */
+ncclResult_t ncclParamGetI8(ncclParamHandle_t h, int8_t* out);
+ncclResult_t ncclParamGetI16(ncclParamHandle_t h, int16_t* out);
+ncclResult_t ncclParamGetI32(ncclParamHandle_t h, int32_t* out);
+ncclResult_t ncclParamGetI64(ncclParamHandle_t h, int64_t* out);
+ncclResult_t ncclParamGetU8(ncclParamHandle_t h, uint8_t* out);
+ncclResult_t ncclParamGetU16(ncclParamHandle_t h, uint16_t* out);
+ncclResult_t ncclParamGetU32(ncclParamHandle_t h, uint32_t* out);
+ncclResult_t ncclParamGetU64(ncclParamHandle_t h, uint64_t* out);
+ncclResult_t ncclParamGetStr(ncclParamHandle_t h, const char** out);
+/* Copies a count or a switch as an int64_t, and any other value as text with its final zero. */
+ncclResult_t ncclParamGet(ncclParamHandle_t h, void* out, int maxLen, int* len);
+ncclResult_t ncclParamGetParameter(const char* key, const char** value, int* valueLen);
+ncclResult_t ncclParamGetAllParameterKeys(const char*** table, int* tableLen);
+/* Writes a line for each to standard output. */
+void ncclParamDumpAll(void);
 
 /* ---- Making communicators ----
  * Each is bound to the device that is current at the call. A thread that makes several ranks of
@@ -199,6 +323,11 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm);
 ncclResult_t ncclCommAbort(ncclComm_t comm);
 /* Stops all work, and leaves the communicator to be shrunk, split or destroyed. */
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
+/* All ranks call these, with no work in flight. NCCL_SUSPEND_MEM gives back device memory, and the
+ * communicator takes no calls until it is resumed. */
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+ncclResult_t ncclCommResume(ncclComm_t comm);
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value);
 
 /* ---- Communication ----
  * Counts are in elements, and N is the number of ranks. A call returns once it is on the stream.
@@ -229,6 +358,33 @@ ncclResult_t ncclGather(const void* sendbuff, void* recvbuff, size_t count, nccl
 /* The root's `sendbuff` holds N * count elements. */
 ncclResult_t ncclScatter(const void* sendbuff, void* recvbuff, size_t count,
                          ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream);
+
+/* The same collectives with options. A NULL config stands for none. */
+ncclResult_t ncclAllReduceConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                 ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                                 cudaStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclReduceConfig(const void* sendbuff, void* recvbuff, size_t count,
+                              ncclDataType_t datatype, ncclRedOp_t op, int root, ncclComm_t comm,
+                              cudaStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclBroadcastConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                 ncclDataType_t datatype, int root, ncclComm_t comm,
+                                 cudaStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclAllGatherConfig(const void* sendbuff, void* recvbuff, size_t sendcount,
+                                 ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t* config);
+ncclResult_t ncclReduceScatterConfig(const void* sendbuff, void* recvbuff, size_t recvcount,
+                                     ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                                     cudaStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclAlltoAllConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream,
+                                const ncclCollConfig_t* config);
+ncclResult_t ncclGatherConfig(const void* sendbuff, void* recvbuff, size_t count,
+                              ncclDataType_t datatype, int root, ncclComm_t comm,
+                              cudaStream_t stream, const ncclCollConfig_t* config);
+ncclResult_t ncclScatterConfig(const void* sendbuff, void* recvbuff, size_t count,
+                               ncclDataType_t datatype, int root, ncclComm_t comm,
+                               cudaStream_t stream, const ncclCollConfig_t* config);
+
 /* Sends and receives between two ranks match in order, and must agree on count and type. */
 ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer,
                       ncclComm_t comm, cudaStream_t stream);
@@ -288,6 +444,21 @@ NCCL_ALIAS_(ncclGetVersion);
 NCCL_ALIAS_(ncclGetErrorString);
 NCCL_ALIAS_(ncclGetLastError);
 NCCL_ALIAS_(ncclResetDebugInit);
+NCCL_ALIAS_(ncclSetEncryption);
+NCCL_ALIAS_(ncclParamBind);
+NCCL_ALIAS_(ncclParamGetI8);
+NCCL_ALIAS_(ncclParamGetI16);
+NCCL_ALIAS_(ncclParamGetI32);
+NCCL_ALIAS_(ncclParamGetI64);
+NCCL_ALIAS_(ncclParamGetU8);
+NCCL_ALIAS_(ncclParamGetU16);
+NCCL_ALIAS_(ncclParamGetU32);
+NCCL_ALIAS_(ncclParamGetU64);
+NCCL_ALIAS_(ncclParamGetStr);
+NCCL_ALIAS_(ncclParamGet);
+NCCL_ALIAS_(ncclParamGetParameter);
+NCCL_ALIAS_(ncclParamGetAllParameterKeys);
+NCCL_ALIAS_(ncclParamDumpAll);
 NCCL_ALIAS_(ncclGetUniqueId);
 NCCL_ALIAS_(ncclCommInitRank);
 NCCL_ALIAS_(ncclCommInitRankConfig);
@@ -305,6 +476,9 @@ NCCL_ALIAS_(ncclCommFinalize);
 NCCL_ALIAS_(ncclCommDestroy);
 NCCL_ALIAS_(ncclCommAbort);
 NCCL_ALIAS_(ncclCommRevoke);
+NCCL_ALIAS_(ncclCommSuspend);
+NCCL_ALIAS_(ncclCommResume);
+NCCL_ALIAS_(ncclCommMemStats);
 NCCL_ALIAS_(ncclAllReduce);
 NCCL_ALIAS_(ncclReduce);
 NCCL_ALIAS_(ncclBroadcast);
@@ -314,6 +488,14 @@ NCCL_ALIAS_(ncclReduceScatter);
 NCCL_ALIAS_(ncclAlltoAll);
 NCCL_ALIAS_(ncclGather);
 NCCL_ALIAS_(ncclScatter);
+NCCL_ALIAS_(ncclAllReduceConfig);
+NCCL_ALIAS_(ncclReduceConfig);
+NCCL_ALIAS_(ncclBroadcastConfig);
+NCCL_ALIAS_(ncclAllGatherConfig);
+NCCL_ALIAS_(ncclReduceScatterConfig);
+NCCL_ALIAS_(ncclAlltoAllConfig);
+NCCL_ALIAS_(ncclGatherConfig);
+NCCL_ALIAS_(ncclScatterConfig);
 NCCL_ALIAS_(ncclSend);
 NCCL_ALIAS_(ncclRecv);
 NCCL_ALIAS_(ncclGroupStart);

@@ -1,6 +1,7 @@
 //! `ncclConfig_t` and `cclConfig_t`, of any version.
 
 use std::ffi::{c_char, c_int};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use ccl::Settings;
@@ -11,7 +12,10 @@ use crate::signals::SignalLayout;
 use crate::status::{Failure, Result};
 
 const MAGIC: u32 = 0xcafe_beef;
-const UNDEFINED: c_int = c_int::MIN;
+pub const UNDEFINED: c_int = c_int::MIN;
+pub const LAUNCH_ORDER: &str = "NCCL_LAUNCH_ORDER_IMPLICIT";
+/// The bit of `CTAPolicy` that asks for collectives which hold no multiprocessor.
+const POLICY_ZERO: i64 = 2;
 /// Longer than any job runs, and too short to overflow an `Instant`.
 const LONGEST_WAIT_SECONDS: f64 = 1e9;
 
@@ -34,6 +38,14 @@ pub struct NcclConfig {
     cta_policy: c_int,
     shrink_share: c_int,
     nvls_ctas: c_int,
+    channels_per_net_peer: c_int,
+    nvlink_centric_sched: c_int,
+    graph_usage_mode: c_int,
+    rma_contexts: c_int,
+    max_p2p_peers: c_int,
+    graph_stream_ordering: c_int,
+    launch_order_implicit: c_int,
+    rma_signals: c_int,
 }
 
 // SAFETY: the size comes first, and the fields are integers and pointers.
@@ -61,6 +73,8 @@ pub struct Options {
     pub is_blocking: bool,
     pub name: Option<String>,
     pub signals: SignalLayout,
+    /// `CTAPolicy`, and whether the variable gave it.
+    cta_policy: (i64, bool),
 }
 
 impl Options {
@@ -73,6 +87,17 @@ impl Options {
         settings.max_ctas = settings.max_ctas.or(defined(config.max_ctas));
         settings.network = settings.network.or(config.net_name.text());
         settings.traffic_class = settings.traffic_class.or(defined(config.traffic_class));
+        if config.launch_order_implicit != UNDEFINED && settings.number(LAUNCH_ORDER).is_none() {
+            let switch = config.launch_order_implicit.to_string();
+            settings.transport_variables.insert(LAUNCH_ORDER.into(), switch);
+        }
+        let contexts = settings.number("NCCL_NUM_RMA_CTX").and_then(|it| it.try_into().ok());
+        let signals =
+            SignalLayout::new(contexts.unwrap_or(config.rma_contexts), config.rma_signals);
+        let cta_policy = match settings.number("NCCL_CTA_POLICY") {
+            Some(bits) => (bits, true),
+            None => (defined(config.cta_policy).unwrap_or(0).into(), false),
+        };
         let variables = &settings.transport_variables;
         let blocking = variables.get("NCCL_COMM_BLOCKING").map(|flag| flag.to_lowercase());
         let is_blocking = match blocking.as_deref() {
@@ -84,8 +109,16 @@ impl Options {
                 return Err(Failure::usage(problem, "set it to 0 or 1"));
             }
         };
-        let signals = SignalLayout::new(UNDEFINED, UNDEFINED);
-        Ok(Self { settings, is_blocking, signals, name: config.comm_name.text() })
+        let name = config.comm_name.text();
+        Ok(Self { settings, is_blocking, name, signals, cta_policy })
+    }
+
+    /// Whether a collective asks for `NCCL_CTA_POLICY_ZERO`, given the policy of its own config.
+    /// As in NCCL, the variable overrides that too.
+    #[inline]
+    pub fn wants_zero_ctas(&self, own_policy: Option<u32>) -> bool {
+        let (bits, is_from_variable) = self.cta_policy;
+        own_policy.filter(|_| !is_from_variable).map_or(bits, i64::from) & POLICY_ZERO != 0
     }
 
     /// ccl's config overrides variables, as code does everywhere in ccl.
@@ -144,15 +177,20 @@ impl NcclConfig {
             cta_policy: UNDEFINED,
             shrink_share: UNDEFINED,
             nvls_ctas: UNDEFINED,
+            channels_per_net_peer: UNDEFINED,
+            nvlink_centric_sched: UNDEFINED,
+            graph_usage_mode: UNDEFINED,
+            rma_contexts: UNDEFINED,
+            max_p2p_peers: UNDEFINED,
+            graph_stream_ordering: UNDEFINED,
+            launch_order_implicit: UNDEFINED,
+            rma_signals: UNDEFINED,
         }
     }
 
     fn read(config: Versioned<Self>) -> Result<Option<Self>> {
         let Some(mut config) = config.read_over(Self::undefined()) else { return Ok(None) };
-        if config.magic != MAGIC {
-            let remedy = "start from NCCL_CONFIG_INITIALIZER";
-            return Err(Failure::argument("the config has not been initialised", remedy));
-        }
+        check_magic(config.magic, "NCCL_CONFIG_INITIALIZER")?;
         config.reset_newer_fields();
         config.check().map(|()| Some(config))
     }
@@ -175,10 +213,16 @@ impl NcclConfig {
                 [UNDEFINED; 4].into();
             self.comm_name = In::default();
         }
+        if self.version < 22900 {
+            self.rma_contexts = UNDEFINED;
+        }
+        if self.version < 23100 {
+            (self.launch_order_implicit, self.rma_signals) = (UNDEFINED, UNDEFINED);
+        }
     }
 
     fn check(&self) -> Result<()> {
-        let fields = [
+        check_fields([
             ("blocking", self.blocking, 0..=1),
             ("cgaClusterSize", self.cga_cluster_size, 0..=c_int::MAX),
             ("minCTAs", self.min_ctas, 1..=c_int::MAX),
@@ -188,18 +232,35 @@ impl NcclConfig {
             ("CTAPolicy", self.cta_policy, 0..=3),
             ("shrinkShare", self.shrink_share, 0..=1),
             ("nvlsCTAs", self.nvls_ctas, 1..=c_int::MAX),
-        ];
-        for (name, value, allowed) in fields {
-            if value != UNDEFINED && !allowed.contains(&value) {
-                let expected = match allowed.into_inner() {
-                    (least, c_int::MAX) => format!("{least} or more"),
-                    (least, most) => format!("a value from {least} to {most}"),
-                };
-                return Err(bad_field(name, value, &expected));
-            }
-        }
-        Ok(())
+            ("numRmaCtx", self.rma_contexts, 0..=c_int::MAX),
+            ("launchOrderImplicit", self.launch_order_implicit, 0..=1),
+            ("numRmaSig", self.rma_signals, 0..=c_int::MAX),
+        ])
     }
+}
+
+pub fn check_magic(magic: u32, initializer: &str) -> Result<()> {
+    if magic != MAGIC {
+        let remedy = format_args!("start from {initializer}");
+        return Err(Failure::argument("the config has not been initialised", remedy));
+    }
+    Ok(())
+}
+
+/// Each field has a name, a value that may be undefined, and the values that it allows.
+pub fn check_fields<const N: usize>(
+    fields: [(&str, c_int, RangeInclusive<c_int>); N],
+) -> Result<()> {
+    for (name, value, allowed) in fields {
+        if value != UNDEFINED && !allowed.contains(&value) {
+            let expected = match allowed.into_inner() {
+                (least, c_int::MAX) => format!("{least} or more"),
+                (least, most) => format!("a value from {least} to {most}"),
+            };
+            return Err(bad_field(name, value, &expected));
+        }
+    }
+    Ok(())
 }
 
 fn seconds(name: &str, value: f64) -> Result<Option<Duration>> {
@@ -209,7 +270,7 @@ fn seconds(name: &str, value: f64) -> Result<Option<Duration>> {
     Ok((value > 0.0).then(|| Duration::from_secs_f64(value.min(LONGEST_WAIT_SECONDS))))
 }
 
-fn bad_field(name: &str, value: impl std::fmt::Display, expected: &str) -> Failure {
+pub fn bad_field(name: &str, value: impl std::fmt::Display, expected: &str) -> Failure {
     let problem = format_args!("the config's {name} is {value}");
     Failure::argument(problem, format_args!("set it to {expected}"))
 }

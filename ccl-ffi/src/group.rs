@@ -95,7 +95,7 @@ fn run_with_one_sided(comm: &Comm, batch: &Batch) -> Result<()> {
     if !batch.puts.is_empty() {
         backend.one_sided(&batch.puts, calls.streams)?;
     }
-    if !calls.entries.is_empty() {
+    if !calls.entries.is_empty() || calls.launch_event.is_some() {
         backend.run(calls)?;
     }
     if !batch.waits.is_empty() {

@@ -6,12 +6,14 @@
 mod api;
 mod backend;
 mod boundary;
+mod call_config;
 mod comm;
 mod config;
 mod group;
 mod handles;
 mod logger;
 mod pointers;
+mod selection;
 mod signals;
 mod status;
 mod task;

@@ -18,7 +18,7 @@ pub fn log_version(device: Option<i32>) {
     static ONCE: Once = Once::new();
     logging::set_device(device.unwrap_or(0));
     ONCE.call_once(|| {
-        logging::write_banner(concat!("NCCL version 2.27.7+ccl", env!("CARGO_PKG_VERSION")));
+        logging::write_banner(concat!("NCCL version 2.32.3+ccl", env!("CARGO_PKG_VERSION")));
         log::info!("this is ccl {}, in place of NCCL", env!("CARGO_PKG_VERSION"));
         for variable in Settings::variables().into_iter().flatten() {
             if !variable.is_known {

@@ -2,7 +2,6 @@
 
 #include "harness.h"
 
-#define REFUSED(call, text) FAILS(call, ncclInvalidArgument, text)
 #define MISUSED(call, text) FAILS(call, ncclInvalidUsage, text)
 
 TEST(null_corrupt_and_freed_handles_are_refused, 1) {

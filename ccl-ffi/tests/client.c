@@ -5,7 +5,7 @@
 
 #include <dlfcn.h>
 
-enum { CUDA_NOT_READY = 600, STREAM_NON_BLOCKING = 1, PINNED_FOR_ALL_DEVICES = 3 };
+enum { CUDA_NOT_READY = 600, STREAM_NON_BLOCKING = 1, PINNED_FOR_ALL_DEVICES = 3, CAPTURE_GLOBAL = 0 };
 
 cudaStream_t stream;
 
@@ -36,6 +36,18 @@ bool is_done(cudaStream_t which) {
     int state = on_gpu ? DRIVER(cuStreamQuery, cudaStream_t)(which) : 0;
     CHECK(state == 0 || state == CUDA_NOT_READY);
     return state == 0;
+}
+
+void begin_capture(cudaStream_t which) {
+    OK(DRIVER(cuStreamBeginCapture_v2, cudaStream_t, int)(which, CAPTURE_GLOBAL));
+}
+
+void* end_capture(cudaStream_t which) {
+    void *graph, *executable;
+    OK(DRIVER(cuStreamEndCapture, cudaStream_t, void**)(which, &graph));
+    OK(DRIVER(cuGraphInstantiateWithFlags, void**, void*, uint64_t)(&executable, graph, 0));
+    OK(DRIVER(cuGraphDestroy, void*)(graph));
+    return executable;
 }
 
 void* buffer(size_t bytes) {

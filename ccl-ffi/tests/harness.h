@@ -30,6 +30,7 @@ enum { ANYWHERE, HOST_ONLY, GPU_ONLY };
 #define OK(call) EQUAL(call, ncclSuccess)
 /* The call gives `code`, and ncclGetLastError says `text`. */
 #define FAILS(call, code, text) (EQUAL(call, code), CONTAINS(ncclGetLastError(NULL), text))
+#define REFUSED(call, text) FAILS(call, ncclInvalidArgument, text)
 #define CONTAINS(text, part) check_contains(__FILE__, __LINE__, text, part)
 
 /* This process's number, and how many the test has. */
@@ -63,6 +64,9 @@ void* driver_function(const char* name);
 void* buffer(size_t bytes);
 cudaStream_t new_stream(void);
 bool is_done(cudaStream_t stream);
+void begin_capture(cudaStream_t stream);
+/* The graph, ready to launch. */
+void* end_capture(cudaStream_t stream);
 /* The outcome of a call on `stream`, found as NCCL's clients do: by polling. */
 ncclResult_t finish(ncclResult_t started, ncclComm_t comm);
 /* The state of `comm`, once it is not ncclInProgress. */

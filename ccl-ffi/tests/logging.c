@@ -8,7 +8,7 @@ TEST_ON(HOST_ONLY, the_library_and_the_header_have_one_version, 1) {
     int version;
     OK(pncclGetVersion(&version));
     EQUAL(version, NCCL_VERSION_CODE);
-    EQUAL(version, NCCL_VERSION(2, 27, 7));
+    EQUAL(version, NCCL_VERSION(2, 32, 3));
     EQUAL(NCCL_VERSION(2, 8, 4), 2804);
     CONTAINS(cclGetVersion(), ".");
     CONTAINS(ncclGetErrorString(ncclInvalidUsage), "invalid usage");
@@ -30,7 +30,7 @@ TEST_ON(HOST_ONLY, a_late_rank_is_named_even_when_only_the_version_is_asked_for,
     setenv("CCL_LATE_WARNING", "0.1", true);
     capture_output();
     ncclComm_t comm = join();
-    CONTAINS(captured(), "NCCL version 2.27.7+ccl");
+    CONTAINS(captured(), "NCCL version 2.32.3+ccl");
     if (rank == 1) {
         while (!strstr(read_file(temporary("output.0")), "rank 1")) usleep(10000);
     }

@@ -85,7 +85,8 @@ TEST(configs_of_every_version_are_read_within_their_size, 1) {
         unsigned version;
         size_t used, size;
     } versions[] = {{21400, 20, 24}, {21700, 40, 40}, {21800, 44, 48},
-                    {22600, 48, 48}, {22700, 72, 72}, {23203, 72, 120}};
+                    {22600, 48, 48}, {22700, 72, 72}, {22800, 80, 80},
+                    {22900, 88, 88}, {23000, 92, 96}, {23203, 116, 120}, {24000, 116, 160}};
     size_t page = getpagesize();
     char* end = mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     end += page;

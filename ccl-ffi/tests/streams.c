@@ -2,20 +2,7 @@
 
 #include "harness.h"
 
-enum { COUNT = 70000, CAPTURE_GLOBAL = 0 };
-
-static void begin_capture(cudaStream_t which) {
-    OK(DRIVER(cuStreamBeginCapture_v2, cudaStream_t, int)(which, CAPTURE_GLOBAL));
-}
-
-/* The graph, ready to launch. */
-static void* end_capture(cudaStream_t which) {
-    void *graph, *executable;
-    OK(DRIVER(cuStreamEndCapture, cudaStream_t, void**)(which, &graph));
-    OK(DRIVER(cuGraphInstantiateWithFlags, void**, void*, uint64_t)(&executable, graph, 0));
-    OK(DRIVER(cuGraphDestroy, void*)(graph));
-    return executable;
-}
+enum { COUNT = 70000 };
 
 static void* current_context(void) {
     void* context;

@@ -54,7 +54,7 @@ impl Installation {
         &self.found.file
     }
 
-    /// As in `NCCL 2.27.7`.
+    /// As in `NCCL 2.32.3`.
     pub fn title(&self) -> String {
         match &self.loaded {
             Ok(Loaded { version, ccl_version: Some(ours), .. }) => {

@@ -14,7 +14,7 @@ const TIMEOUT_SECONDS: u32 = 30;
 /// The version that a library reports.
 pub struct Loaded {
     pub file: PathBuf,
-    /// As in `2.27.7`.
+    /// As in `2.32.3`.
     pub version: String,
     /// Our own version, if the library is ccl.
     pub ccl_version: Option<String>,

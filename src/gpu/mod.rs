@@ -28,6 +28,7 @@ mod statistics;
 mod variables;
 mod warning;
 
+use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -253,6 +254,18 @@ impl GpuCommunicator {
         let event = Event::new(self.device())?;
         // SAFETY: passed on from the caller.
         unsafe { event.record(first).and_then(|()| event.precede(then)) }
+    }
+
+    /// Records a `CUevent` where a call on `stream` could start. It is for ccl's C library, and may
+    /// change.
+    ///
+    /// # Safety
+    ///
+    /// `event` and `stream` are live.
+    #[doc(hidden)]
+    pub unsafe fn record_next_launch(&self, event: *mut c_void, stream: RawStream) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.shared.executor.record_next_launch(event, stream) }
     }
 
     /// Whether `stream` is being captured into a graph.

@@ -7,6 +7,7 @@ mod file;
 mod name_filter;
 mod names;
 mod nccl_values;
+mod parameters;
 mod provenance;
 mod sources;
 #[cfg(test)]
@@ -27,6 +28,7 @@ use ccl_core::plan::Tuning;
 use ccl_core::{Error, ErrorKind, Proximity, Result};
 use ccl_socket::tcp::Ports;
 pub use name_filter::NameFilter;
+pub use parameters::Parameter;
 use provenance::Provenance;
 use sources::Sources;
 #[cfg(feature = "nccl-net")]

@@ -28,6 +28,8 @@ const PASSED_THROUGH: &[&str] = &[
     "NCCL_P2P_LEVEL",
     "NCCL_TOPO_FILE",
     "NCCL_COMM_BLOCKING",
+    "NCCL_CTA_POLICY",
+    "NCCL_NUM_RMA_CTX",
     "NCCL_DEBUG",
     "NCCL_DEBUG_FILE",
 ];

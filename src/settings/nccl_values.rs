@@ -57,6 +57,8 @@ pub(super) fn read(name: &str, text: &str, is_valid: impl Fn(&str) -> bool) -> O
         }
         "NCCL_IB_ROCE_VERSION_NUM" => roce_version(text),
         "NCCL_COMM_BLOCKING" => blocking(text),
+        "NCCL_CTA_POLICY" => cta_policy(text),
+        "NCCL_NUM_RMA_CTX" => in_field(text, i32::MAX.into(), |_| Ignored("it is out of range")),
         "NCCL_IB_ADDR_FAMILY" | "NCCL_SOCKET_FAMILY" => {
             let is_known = ["AF_INET", "AF_INET6"].iter().any(|it| it.eq_ignore_ascii_case(text));
             (!is_known).then_some(Ignored("it must be AF_INET or AF_INET6"))
@@ -79,7 +81,7 @@ pub(super) fn read(name: &str, text: &str, is_valid: impl Fn(&str) -> bool) -> O
 }
 
 /// As C's `strtoll`, which gives 0 for text that starts with no number. `None` on overflow.
-fn leading_number(text: &str) -> Option<i64> {
+pub(super) fn leading_number(text: &str) -> Option<i64> {
     let text = text.trim_start().to_ascii_lowercase();
     let unsigned = text.strip_prefix(['-', '+']).unwrap_or(&text);
     let (digits, radix) = unsigned.strip_prefix("0x").map_or((unsigned, 10), |rest| (rest, 16));
@@ -111,6 +113,27 @@ fn blocking(text: &str) -> Option<Reading> {
         Some(number @ (0 | 1)) => Some(As(number.to_string(), NOT_A_NUMBER)),
         _ => Some(Ignored("it must be 0 or 1")),
     }
+}
+
+/// The bits of `NCCL_CTA_POLICY`: one digit, or names with `|` between them.
+pub(super) fn cta_policy_bits(text: &str) -> Option<i64> {
+    let bit = |word: &str| {
+        let names = ["DEFAULT", "EFFICIENCY", "ZERO"];
+        names.iter().position(|name| name.eq_ignore_ascii_case(word.trim())).map(|it| it as i64)
+    };
+    match text.chars().next()?.to_digit(10) {
+        Some(digit) => (digit <= 2).then_some(digit.into()),
+        None => text.split('|').filter_map(bit).reduce(|bits, bit| bits | bit),
+    }
+}
+
+fn cta_policy(text: &str) -> Option<Reading> {
+    const EXPECTED: &str = "it must be 0, 1, 2, or some of DEFAULT|EFFICIENCY|ZERO";
+    let Some(bits) = cta_policy_bits(text) else { return Some(Ignored(EXPECTED)) };
+    let is_name =
+        |word: &str| !word.trim().starts_with(char::is_numeric) && cta_policy_bits(word).is_some();
+    // ZERO overrules EFFICIENCY.
+    (text.len() > 1 && !text.split('|').all(is_name)).then(|| As(bits.min(2).to_string(), EXPECTED))
 }
 
 fn is_subnet(text: &str) -> bool {

@@ -3,6 +3,7 @@
 mod batch;
 mod bootstrap;
 mod fallback;
+mod launch_event;
 mod peers;
 mod readout;
 mod setup;

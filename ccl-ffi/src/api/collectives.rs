@@ -8,9 +8,10 @@ use ccl::raw::{Call, Collective, Counts, RawBuffers};
 use super::{data_type, non_negative, operators};
 use crate::backend::{Calls, Stream};
 use crate::boundary::export;
+use crate::call_config::{CallOptions, CollConfig};
 use crate::group;
 use crate::handles::Handle;
-use crate::pointers::In;
+use crate::pointers::{In, Versioned};
 use crate::status::{Failure, Result};
 
 type Input = *const u8;
@@ -23,71 +24,52 @@ struct Request {
     data_type: c_int,
     op: c_int,
     root: c_int,
+    config: Versioned<CollConfig>,
+}
+
+/// Exports each collective without and with a config. The names in brackets are its further
+/// arguments, and fields of a [`Request`].
+macro_rules! collectives {
+    ($($plain:ident, $configured:ident: $collective:ident[$($field:ident),*];)*) => {
+        export! {
+            twice
+            $(
+                fn $plain(
+                    input: Input, output: Output, count: usize, kind: c_int, $($field: c_int,)*
+                    comm: Handle, stream: Stream,
+                ) {
+                    let basic = request(Collective::$collective, input, output, kind);
+                    Request { $($field,)* ..basic }.even(count, comm, stream)
+                }
+
+                fn $configured(
+                    input: Input, output: Output, count: usize, kind: c_int, $($field: c_int,)*
+                    comm: Handle, stream: Stream, config: Versioned<CollConfig>,
+                ) {
+                    let basic = request(Collective::$collective, input, output, kind);
+                    Request { $($field,)* config, ..basic }.even(count, comm, stream)
+                }
+            )*
+        }
+    };
+}
+
+collectives! {
+    ncclAllReduce, ncclAllReduceConfig: AllReduce[op];
+    ncclReduce, ncclReduceConfig: Reduce[op, root];
+    ncclBroadcast, ncclBroadcastConfig: Broadcast[root];
+    ncclAllGather, ncclAllGatherConfig: AllGather[];
+    ncclReduceScatter, ncclReduceScatterConfig: ReduceScatter[op];
+    ncclAlltoAll, ncclAlltoAllConfig: AllToAll[];
+    ncclGather, ncclGatherConfig: Gather[root];
+    ncclScatter, ncclScatterConfig: Scatter[root];
 }
 
 export! {
     twice
 
-    fn ncclAllReduce(
-        input: Input, output: Output, count: usize, kind: c_int, op: c_int, comm: Handle,
-        stream: Stream,
-    ) {
-        Request { op, ..request(Collective::AllReduce, input, output, kind) }.even(count, comm, stream)
-    }
-
-    fn ncclReduce(
-        input: Input, output: Output, count: usize, kind: c_int, op: c_int, root: c_int,
-        comm: Handle, stream: Stream,
-    ) {
-        Request { op, root, ..request(Collective::Reduce, input, output, kind) }
-            .even(count, comm, stream)
-    }
-
-    fn ncclBroadcast(
-        input: Input, output: Output, count: usize, kind: c_int, root: c_int, comm: Handle,
-        stream: Stream,
-    ) {
-        Request { root, ..request(Collective::Broadcast, input, output, kind) }
-            .even(count, comm, stream)
-    }
-
     fn ncclBcast(data: Output, count: usize, kind: c_int, root: c_int, comm: Handle, stream: Stream) {
         Request { root, ..request(Collective::Broadcast, data, data, kind) }.even(count, comm, stream)
-    }
-
-    fn ncclAllGather(
-        input: Input, output: Output, count: usize, kind: c_int, comm: Handle, stream: Stream,
-    ) {
-        request(Collective::AllGather, input, output, kind).even(count, comm, stream)
-    }
-
-    fn ncclReduceScatter(
-        input: Input, output: Output, count: usize, kind: c_int, op: c_int, comm: Handle,
-        stream: Stream,
-    ) {
-        Request { op, ..request(Collective::ReduceScatter, input, output, kind) }
-            .even(count, comm, stream)
-    }
-
-    fn ncclAlltoAll(
-        input: Input, output: Output, count: usize, kind: c_int, comm: Handle, stream: Stream,
-    ) {
-        request(Collective::AllToAll, input, output, kind).even(count, comm, stream)
-    }
-
-    fn ncclGather(
-        input: Input, output: Output, count: usize, kind: c_int, root: c_int, comm: Handle,
-        stream: Stream,
-    ) {
-        Request { root, ..request(Collective::Gather, input, output, kind) }.even(count, comm, stream)
-    }
-
-    fn ncclScatter(
-        input: Input, output: Output, count: usize, kind: c_int, root: c_int, comm: Handle,
-        stream: Stream,
-    ) {
-        Request { root, ..request(Collective::Scatter, input, output, kind) }
-            .even(count, comm, stream)
     }
 
     fn ncclSend(input: Input, count: usize, kind: c_int, peer: c_int, comm: Handle, stream: Stream) {
@@ -136,7 +118,8 @@ export! {
 
 #[inline]
 fn request(collective: Collective, input: Input, output: Output, data_type: c_int) -> Request {
-    Request { collective, buffers: RawBuffers { input, output }, data_type, op: 0, root: 0 }
+    let (buffers, config) = (RawBuffers { input, output }, Versioned::default());
+    Request { collective, buffers, data_type, op: 0, root: 0, config }
 }
 
 impl Request {
@@ -156,12 +139,17 @@ impl Request {
             let Self { collective, buffers, .. } = self;
             let comm = comm.comm()?;
             let backend = comm.open()?;
+            let options = CallOptions::read(self.config, collective)?;
             let data_type = data_type(self.data_type)?;
             let (op, scalar) = operators::resolve(self.op, data_type, &comm)?;
             let root =
                 non_negative(if collective.is_rooted() { "root" } else { "peer" }, self.root)?;
             let call = Call::new(collective, data_type, counts(backend.size())?);
             let call = call.with_op(op).with_root(root);
+            if options.has_fixed_order && !comm.options.settings.reproducible {
+                let problem = "algSelection asks for a fixed order of summation";
+                return Err(Failure::usage(problem, "set CCL_REPRODUCIBLE=1 on all ranks"));
+            }
 
             // As in NCCL, ranks need not agree on an empty collective.
             let is_skipped = call.counts == Counts::Even(0)
@@ -173,11 +161,17 @@ impl Request {
                 let invalid = |error: ccl::Error| Failure::from(error.on_rank(rank));
                 buffers.check(&call, rank, backend.size()).map_err(invalid)?;
             }
-            if is_skipped {
+            let CallOptions { cta_policy, launch_event, .. } = options;
+            if is_skipped && launch_event.is_none() {
                 return Ok(());
             }
-            let (entries, streams) = (&[(call, buffers)], &[stream]);
-            group::run_calls(&comm, Calls { entries, scalars: scalar.as_slice(), streams })
+            let entries = [(call, buffers)];
+            let (entries, scalars) =
+                if is_skipped { (&[][..], &[][..]) } else { (&entries[..], scalar.as_slice()) };
+            let zero_ctas =
+                !collective.is_point_to_point() && comm.options.wants_zero_ctas(cta_policy);
+            let streams = &[stream];
+            group::run_calls(&comm, Calls { entries, scalars, streams, zero_ctas, launch_event })
         })
     }
 }

@@ -3,12 +3,14 @@
 use std::ffi::{CStr, c_char, c_int};
 
 use crate::boundary::{enter, export, export_twice};
+use crate::config::{bad_field, check_magic};
 use crate::handles::Handle;
-use crate::pointers::Out;
+use crate::pointers::{Out, SelfSized, Versioned};
+use crate::status::Failure;
 use crate::{logger, status};
 
-/// The last release of NCCL before its device API.
-const NCCL_VERSION: c_int = 22707;
+/// 2.32.3. Clients that were built for a later patch ask only for an equal minor version.
+const NCCL_VERSION: c_int = 23203;
 
 const RESULT_TEXTS: [&CStr; 9] = [
     c"no error",
@@ -22,12 +24,38 @@ const RESULT_TEXTS: [&CStr; 9] = [
     c"timeout",
 ];
 
+/// `ncclEncryptionConfig_t`, up to its mode.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct EncryptionConfig {
+    size: usize,
+    magic: u32,
+    version: u32,
+    mode: c_int,
+}
+
+// SAFETY: the size comes first, and the fields are integers.
+unsafe impl SelfSized for EncryptionConfig {}
+
 export! {
     twice
 
     fn ncclGetVersion(version: Out<c_int>) {
         version.slot("version")?.set(NCCL_VERSION);
         Ok(())
+    }
+
+    fn ncclSetEncryption(config: Versioned<EncryptionConfig>) {
+        let Some(config) = config.read_over(EncryptionConfig::default()) else { return Ok(()) };
+        check_magic(config.magic, "NCCL_ENCRYPTION_CONFIG_INITIALIZER")?;
+        match config.mode {
+            0 => Ok(()),
+            1 => Err(Failure::usage(
+                "ccl cannot encrypt its connections, so they would carry plain text",
+                "encrypt the network itself, as with WireGuard or IPsec, or use NVIDIA's NCCL",
+            )),
+            other => Err(bad_field("mode", other, "an ncclEncryptionMode_t")),
+        }
     }
 }
 

@@ -11,6 +11,7 @@ mod lifecycle;
 mod memory;
 mod one_sided;
 mod operators;
+mod parameters;
 mod statistics;
 mod unsupported;
 mod windows;

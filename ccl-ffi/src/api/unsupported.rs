@@ -41,12 +41,6 @@ unsupported! {
     ncclLsaBarrierCreateRequirement ncclGinBarrierCreateRequirement ncclLLA2ACreateRequirement
     ncclGinOutboxCreateRequirement ncclGinInboxA2ACreateRequirement
     ncclCommSuspend ncclCommResume ncclCommMemStats
-    ncclAllReduceConfig ncclReduceConfig ncclBroadcastConfig ncclAllGatherConfig
-    ncclReduceScatterConfig ncclAlltoAllConfig ncclGatherConfig ncclScatterConfig
-    ncclSetEncryption
-    ncclParamBind ncclParamGet ncclParamGetStr ncclParamGetParameter ncclParamGetAllParameterKeys
-    ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64
-    ncclParamGetU8 ncclParamGetU16 ncclParamGetU32 ncclParamGetU64 ncclParamDumpAll
 }
 
 unsupported! {

@@ -11,6 +11,9 @@ use crate::status::{Failure, Result};
 /// `cudaStream_t`.
 pub type Stream = *mut c_void;
 
+/// `cudaEvent_t`.
+pub type Event = *mut c_void;
+
 /// What a pre-multiplied sum multiplies by.
 #[derive(Clone, Copy)]
 pub enum Factor {
@@ -27,6 +30,10 @@ pub struct Calls<'a> {
     pub scalars: &'a [*const u8],
     /// The streams that the entries name, each once.
     pub streams: &'a [Stream],
+    /// Whether there are collectives, and all of them ask for `NCCL_CTA_POLICY_ZERO`.
+    pub zero_ctas: bool,
+    /// To be recorded when the calls are next to launch. There may be no entries.
+    pub launch_event: Option<Event>,
 }
 
 impl Calls<'_> {
@@ -58,6 +65,9 @@ pub struct Batch {
     pub puts: Vec<OneSidedCall>,
     /// Waits for signals, which start after them.
     pub waits: Vec<OneSidedCall>,
+    /// `None` until the first collective. Sends and receives differ among ranks, so have no say.
+    zero_ctas: Option<bool>,
+    launch_event: Option<Event>,
 }
 
 // SAFETY: buffers and streams belong to no thread.
@@ -67,10 +77,17 @@ impl Batch {
     #[inline]
     pub fn extend(&mut self, more: Calls) -> Result<()> {
         self.check_room(more.entries.len())?;
+        if more.launch_event.is_some_and(|event| self.launch_event.replace(event).is_some()) {
+            let problem = "the group has two launchCompletionEvents on one communicator";
+            return Err(Failure::usage(problem, "pass one with only one of its calls"));
+        }
         if !more.scalars.is_empty() || !self.scalars.is_empty() {
             self.scalars.resize(self.entries.len(), std::ptr::null());
             self.scalars.extend(more.scalars);
             self.scalars.resize(self.entries.len() + more.entries.len(), std::ptr::null());
+        }
+        if more.entries.iter().any(|(call, _)| !call.collective.is_point_to_point()) {
+            *self.zero_ctas.get_or_insert(true) &= more.zero_ctas;
         }
         self.entries.extend_from_slice(more.entries);
         more.streams.iter().for_each(|&stream| self.add_stream(stream));
@@ -109,6 +126,12 @@ impl Batch {
 
     #[inline]
     pub fn calls(&self) -> Calls<'_> {
-        Calls { entries: &self.entries, scalars: &self.scalars, streams: &self.streams }
+        Calls {
+            entries: &self.entries,
+            scalars: &self.scalars,
+            streams: &self.streams,
+            zero_ctas: self.zero_ctas == Some(true),
+            launch_event: self.launch_event,
+        }
     }
 }

@@ -74,6 +74,7 @@ impl Backend for GpuCommunicator {
         // SAFETY: C vouches for the buffers, scalars and streams of `Calls`.
         unsafe {
             others.iter().try_for_each(|&other| self.order_streams(other, first))?;
+            calls.launch_event.map_or(Ok(()), |event| self.record_next_launch(event, first))?;
             self.enqueue_raw_with_scalars(calls.entries, calls.scalars, first)?;
             others.iter().try_for_each(|&other| self.order_streams(first, other))?;
         }

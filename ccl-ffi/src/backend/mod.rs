@@ -9,11 +9,12 @@ mod window;
 use std::ffi::c_int;
 use std::time::Duration;
 
-pub use calls::{Batch, Calls, Factor, Stream};
+pub use calls::{Batch, Calls, Event, Factor, Stream};
 use ccl::raw::{Call, OneSidedCall};
 use ccl::{Builder, CallRecord, Result, Settings, Statistics, UniqueId};
 pub use window::Window;
 
+use crate::config::LAUNCH_ORDER;
 use crate::status;
 
 /// A registration or an allocation, which is released when dropped.
@@ -81,16 +82,21 @@ pub struct Overrides {
     min_ctas: Option<u32>,
     max_ctas: Option<u32>,
     traffic_class: Option<u32>,
+    launch_order: Option<i64>,
 }
 
 impl Overrides {
-    pub fn of(&Settings { min_ctas, max_ctas, traffic_class, .. }: &Settings) -> Self {
-        Self { min_ctas, max_ctas, traffic_class }
+    pub fn of(settings: &Settings) -> Self {
+        let &Settings { min_ctas, max_ctas, traffic_class, .. } = settings;
+        Self { min_ctas, max_ctas, traffic_class, launch_order: settings.number(LAUNCH_ORDER) }
     }
 
     pub fn apply(self, settings: &mut Settings) {
         (settings.min_ctas, settings.max_ctas) = (self.min_ctas, self.max_ctas);
         settings.traffic_class = self.traffic_class.or(settings.traffic_class);
+        if let Some(switch) = self.launch_order {
+            settings.transport_variables.insert(LAUNCH_ORDER.into(), switch.to_string());
+        }
     }
 }
 

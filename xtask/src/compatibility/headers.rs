@@ -9,7 +9,13 @@ use anyhow::{Result, ensure};
 use crate::shell::{Run, command, target};
 
 /// The version of NCCL's interface that the header follows may rise.
-const MAY_CHANGE: [&str; 3] = ["_NCCL_MINOR ", "_NCCL_PATCH ", "_NCCL_VERSION_CODE "];
+const MAY_CHANGE: [&str; 4] =
+    ["_NCCL_MINOR ", "_NCCL_PATCH ", "_NCCL_VERSION_CODE ", "_ncclNumResults "];
+
+/// Struct tags that NCCL has renamed since. Programs use the typedefs, and C++ names their symbols
+/// by the tags, so the tags follow NCCL's.
+const RENAMED: [(&str, &str); 2] =
+    [("_ncclConfig_v22700", "_ncclConfig_v23100"), ("_ncclWindow", "_ncclWindow_vidmem")];
 
 /// One line for each constant, macro, type and function of the headers in `folders`.
 pub fn declarations(folders: &[&str]) -> Result<BTreeSet<String>> {
@@ -42,8 +48,14 @@ fn declaration(line: &str) -> Option<String> {
     // An initializer grows with its struct, so only its name is kept.
     match line.strip_prefix("// unknowndefine ").and_then(|rest| rest.split_once(" {")) {
         Some((name, _)) => Some(format!("macro {name}")),
-        None => Some(line.into()),
+        None => Some(line.split_inclusive([' ', '*']).map(renamed).collect()),
     }
+}
+
+fn renamed(word: &str) -> String {
+    let name = word.trim_end();
+    let new = RENAMED.iter().find(|(old, _)| *old == name).map_or(name, |(_, new)| new);
+    word.replacen(name, new, 1)
 }
 
 /// The `released` declarations that `current` lacks. A struct that begins with its size may grow.
