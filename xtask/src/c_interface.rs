@@ -1,4 +1,4 @@
-//! The suites that test `libnccl.so.2` from C and from PyTorch.
+//! The suites that test `libnccl.so.2` from C and from its clients in Python.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -39,6 +39,21 @@ pub fn pytorch() -> Result<Outcome> {
     compare.arg("ccl-ffi/tests/pytorch/compare.py");
     compare.arg("--ccl").arg(release_library()?).arg("--nccl").arg(install_nccl()?);
     count_tests(Mps::start()?.serve(&mut compare))
+}
+
+pub fn jax() -> Result<Outcome> {
+    python_client("jax", "jax[cuda13]==0.11.*")
+}
+
+pub fn cupy() -> Result<Outcome> {
+    python_client("cupy", "cupy-cuda13x[ctk]==14.*")
+}
+
+fn python_client(name: &str, package: &str) -> Result<Outcome> {
+    let folder = install::pip(&format!("ccl-peers/{name}"), &[package])?;
+    let mut run = command(folder.join("bin/python"));
+    run.args(["ccl-ffi/tests/python/run.py", "--clients", name, "--ccl"]).arg(release_library()?);
+    count_tests(Mps::start()?.serve(&mut run))
 }
 
 /// Builds the library for timing.

@@ -35,6 +35,8 @@ pub const SUITES: &[Suite] = &[
     Suite::new("pytorch", "PyTorch on ccl and on NCCL", c_interface::pytorch)
         .needs_gpu()
         .optional(),
+    Suite::new("jax", "JAX's collectives on ccl", c_interface::jax).needs_gpu().optional(),
+    Suite::new("cupy", "CuPy's collectives on ccl", c_interface::cupy).needs_gpu().optional(),
     Suite::new("network", "jobs on hosts that are network namespaces", network::test),
     Suite::new("chaos", "60 random kills, with shrink and grow", crate::chaos::test),
     Suite::new(

@@ -22,6 +22,8 @@ TCP_BLOCKS = 4
 # By default PyTorch ends the process when a call has been aborted.
 SURVIVE_ABORTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
 TRAINED_STYLES = {"training": ("ddp", "fsdp", "fsdp2"), "wire": ("ddp", "fsdp2")}
+PARTS = ("tcp", "features", "symmetric", "training", "death", "wire")
+VERDICTS = {True: "ok", False: "FAILED", None: "ignored"}
 
 
 def sharing_settings(blocks):
@@ -127,6 +129,7 @@ def plan_jobs(arguments):
     yield "tcp", 2, both, [sharing_settings(TCP_BLOCKS)] * 2
     for ranks in arguments.ranks:
         yield "features", ranks, [arguments.ccl], [SURVIVE_ABORTS] * ranks
+        yield "symmetric", ranks, [arguments.ccl], [{}] * ranks
         yield "training", ranks, both, [sharing_settings(128 // ranks)] * ranks
     yield "death", 2, [arguments.ccl], [{"TORCH_NCCL_BLOCKING_WAIT": "1"}] * 2
 
@@ -134,31 +137,35 @@ def plan_jobs(arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ccl", type=Path, required=True, help="ccl's libnccl.so.2")
-    parser.add_argument("--nccl", type=Path, required=True, help="NVIDIA's, 2.30 or later")
+    parser.add_argument("--nccl", type=Path, help="NVIDIA's, 2.30 or later, for timed parts")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--wire", type=Path, help="the plugin that is built from wire.cu")
     parser.add_argument("--shapes", nargs="+", default=["2x1", "2x2"], help="hosts x ranks on it")
     parser.add_argument("--deadline", type=int, default=DEADLINE_SECONDS, help="seconds a job")
     arguments = parser.parse_args()
 
+    planned = [job for job in plan_jobs(arguments) if job[0] in arguments.parts]
+    if not planned or any(None in libraries for _, _, libraries, _ in planned):
+        parser.error("these parts need --nccl, or do not go with --wire as given")
+
     outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
         jobs = {
             (part, ranks): [Job(part, library, scratch, settings) for library in libraries]
-            for part, ranks, libraries, settings in plan_jobs(arguments)
+            for part, ranks, libraries, settings in planned
         }
         for job in sum(jobs.values(), []):
             job.await_start()
         for (part, ranks), pair in jobs.items():
             results = [job.run(arguments.deadline) for job in pair]
             for name, passed in compare_results(part, ranks, results):
-                print(
-                    f"test {part}_on_{ranks}::{name} ... {'ok' if passed else 'FAILED'}", flush=True
-                )
+                print(f"test {part}_on_{ranks}::{name} ... {VERDICTS[passed]}", flush=True)
                 outcomes.append(passed)
-    verdict = "ok" if all(outcomes) else "FAILED"
-    print(f"test result: {verdict}. {outcomes.count(True)} passed; {outcomes.count(False)} failed")
-    sys.exit(not all(outcomes))
+    passed, failed, ignored = map(outcomes.count, VERDICTS)
+    verdict = VERDICTS[not failed]
+    print(f"test result: {verdict}. {passed} passed; {failed} failed; {ignored} ignored")
+    sys.exit(failed > 0)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,10 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from unittest import SkipTest
 
 import features
+import symmetric
 import torch
 import torch.distributed as dist
 import training
@@ -27,16 +29,19 @@ def run_checks(checks, save, outcomes):
         try:
             check()
             outcomes[check.__name__] = True
+        except SkipTest as reason:
+            print(f"{check.__name__} is skipped: {reason}")
+            outcomes[check.__name__] = None
         except Exception:
             traceback.print_exc()
-    return all(outcomes.values())
+    return False not in outcomes.values()
 
 
 def main(part, folder, rank, ranks):
     # The wire works only on the first GPU.
     device = torch.device("cuda", 0 if part == "wire" else rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    if part in ("features", "death"):
+    if part in ("features", "symmetric", "death"):
         torch.set_default_device(device)
     else:
         training.warm_up()
@@ -59,6 +64,9 @@ def main(part, folder, rank, ranks):
     passed = True
     if part == "features":
         passed = run_checks(features.CHECKS, save, findings["checks"])
+    elif part == "symmetric":
+        symmetric.start()
+        passed = run_checks(symmetric.CHECKS, save, findings["checks"])
     elif part == "death":
         passed = run_checks([features.a_lost_rank_is_named], save, findings["checks"])
     elif part == "tcp":
