@@ -203,7 +203,7 @@ typedef struct ncclCollConfig_v23200 {
     int maxCTAs;
     int nvlsCTAs;
     int cgaClusterSize;
-    const char* algSelection; /* NCCL's kernels by name. Only trees: a fixed order of summation */
+    const char* algSelection; /* NCCL's kernels by name. Only trees: insist on one order of sums */
     int forceAlgSelection;    /* 1 refuses a selection that cannot be met, and 0 ignores it */
     int CTAPolicy;            /* in place of the communicator's */
     uint64_t userProfilerTag;

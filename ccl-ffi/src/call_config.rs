@@ -3,7 +3,9 @@
 use std::ffi::{c_char, c_int};
 use std::sync::Once;
 
-use ccl::raw::Collective;
+use ccl::Settings;
+use ccl::planning::Planner;
+use ccl::raw::{Call, Collective};
 
 use crate::backend::Event;
 use crate::config::{UNDEFINED, check_fields, check_magic};
@@ -35,8 +37,33 @@ unsafe impl SelfSized for CollConfig {}
 pub struct CallOptions {
     pub cta_policy: Option<u32>,
     pub launch_event: Option<Event>,
-    /// Whether NCCL would sum every element in one order.
-    pub has_fixed_order: bool,
+    pub one_order: Option<OneOrder>,
+}
+
+/// A selection under which NCCL sums every element in one order, at any size.
+#[derive(Clone, Copy)]
+pub struct OneOrder {
+    is_forced: bool,
+}
+
+impl OneOrder {
+    /// Plans follow the communicator alone, so a call cannot change its order, only insist on it.
+    pub fn check(self, call: &Call, planner: &Planner, settings: &Settings) -> Result<()> {
+        static WARNING: Once = Once::new();
+        let algorithm = planner.plan(call).algorithm;
+        if settings.reproducible || algorithm.reduces_in_rank_order() {
+            return Ok(());
+        }
+        let problem = format_args!(
+            "algSelection asks for one order of summation, which {algorithm} lacks here"
+        );
+        let remedy = "set NCCL_ALGO=allreduce:tree or CCL_REPRODUCIBLE=1 on all ranks";
+        if self.is_forced {
+            return Err(Failure::argument(problem, remedy));
+        }
+        WARNING.call_once(|| log::warn!("{problem}; {remedy}"));
+        Ok(())
+    }
 }
 
 impl CallOptions {
@@ -65,10 +92,11 @@ impl CollConfig {
             ("forceAlgSelection", self.forces_selection, 0..=1),
             ("CTAPolicy", self.cta_policy, 0..=3),
         ])?;
+        let has_one_order = self.selection(collective)?.is_some_and(Selection::has_one_order);
         Ok(CallOptions {
             cta_policy: self.cta_policy.try_into().ok(),
             launch_event: Some(self.launch_event).filter(|event| !event.is_null()),
-            has_fixed_order: self.selection(collective)?.is_some_and(Selection::has_fixed_order),
+            one_order: has_one_order.then_some(OneOrder { is_forced: self.forces_selection != 0 }),
         })
     }
 

@@ -169,9 +169,9 @@ pub fn simulate() -> Result<Option<Duration>> {
         let (mut collectives, mut transfers) = (Duration::ZERO, Duration::ZERO);
         for (call, _) in batch.calls().entries {
             if call.collective.is_point_to_point() {
-                transfers = transfers.max(backend.estimate(call));
+                transfers = transfers.max(backend.planner().predict(call));
             } else {
-                collectives += backend.estimate(call);
+                collectives += backend.planner().predict(call);
             }
         }
         Some(collectives.max(transfers))

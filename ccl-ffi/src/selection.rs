@@ -46,7 +46,7 @@ impl Selection {
         (usable != 0).then_some(Self(usable))
     }
 
-    pub fn has_fixed_order(self) -> bool {
+    pub fn has_one_order(self) -> bool {
         self.0 & kernels(|row, _| row > 0) == 0
     }
 }

@@ -227,6 +227,9 @@ TEST(vllm, 3) {
 
     /* Weights come from a trainer that never had the pins, so it lifts them for that. */
     for (int i = 0; i < 4; i++) unsetenv(pins[i][0]);
+    const char* protocols;
+    OK(ncclParamGetParameter("NCCL_PROTO", &protocols, &(int){0}));
+    CHECK(*protocols == 0);
     ncclComm_t weights = join();
     fill(own, rank);
     OK(ncclBroadcast(own, own, COUNT, ncclInt, 0, weights, stream));

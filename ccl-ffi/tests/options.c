@@ -74,6 +74,43 @@ TEST(a_bad_config_refuses_its_call_and_its_group, 1) {
     check_works(comm, 0, 1);
 }
 
+/* Sums rows whose result depends on the order, and checks that all have the first row's bits. */
+static void check_one_order(ncclComm_t comm, const ncclCollConfig_t* config) {
+    enum { ROW = 256, MOST_ROWS = 300 };
+    float *in = buffer(2 * MOST_ROWS * ROW * sizeof *in), *out = in + MOST_ROWS * ROW, first[ROW];
+    for (int i = 0; i < MOST_ROWS * ROW; i++) in[i] = 1.0f / (1 + (i % ROW * (rank + 3)) % 97);
+    for (int rows = 1; rows <= MOST_ROWS; rows = 12 * rows + 12) {
+        ncclResult_t result =
+            ncclAllReduceConfig(in, out, rows * ROW, ncclFloat, ncclSum, comm, stream, config);
+        OK(finish(result, comm));
+        if (rows == 1) memcpy(first, out, sizeof first);
+        for (int row = 0; row < rows; row++) CHECK(!memcmp(out + row * ROW, first, sizeof first));
+    }
+}
+
+TEST(a_selected_tree_sums_in_one_order_or_says_that_it_cannot, 3) {
+    ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;
+    config.algSelection = "tree, PAT";
+    setenv("CCL_ALGO", "one-shot,two-shot", true);
+    check_one_order(join(), &config);
+    unsetenv("CCL_ALGO");
+    setenv("CCL_REPRODUCIBLE", "1", true);
+    check_one_order(join(), &config);
+    unsetenv("CCL_REPRODUCIBLE");
+
+    setenv("NCCL_ALGO", "ring", true);
+    ncclComm_t comm = join();
+    int* data = buffer(sizeof *data);
+    REFUSED(ncclAllReduceConfig(data, data, 1, ncclInt, ncclSum, comm, stream, &config), "ring lacks");
+    unsetenv("NCCL_DEBUG");
+    capture_output();
+    ncclResetDebugInit();
+    *data = 1, config.forceAlgSelection = 0;
+    OK(finish(ncclAllReduceConfig(data, data, 1, ncclInt, ncclSum, comm, stream, &config), comm));
+    EQUAL(*data, ranks);
+    CONTAINS(captured(), "CCL_REPRODUCIBLE=1");
+}
+
 TEST(a_communicator_takes_every_option, 2) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     ncclComm_t comm, child;

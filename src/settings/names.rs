@@ -44,6 +44,7 @@ pub(super) const NOT_IN_FILE: &[&str] = &[
     "CCL_WORLD_SIZE",
     "NCCL_CONF_FILE",
     "NCCL_HOME",
+    "NCCL_NO_CACHE",
 ];
 
 /// The keys of the first release. Its files hold any other variable under `[variables]`, so that

@@ -25,6 +25,13 @@ pub(crate) fn pin_protocols() {
     PINNED_PROTOCOLS.get_or_init(|| process_variable(PROTOCOLS));
 }
 
+/// A program that changes the variable between communicators says so in `NCCL_NO_CACHE`.
+fn pinned_protocols() -> Option<&'static Option<String>> {
+    let is_listed = |name: &String| [PROTOCOLS, "ALL"].contains(&&*name.to_uppercase());
+    let uncached = process_variable("NCCL_NO_CACHE").and_then(|names| items(&names));
+    PINNED_PROTOCOLS.get().filter(|_| !uncached.iter().flatten().any(is_listed))
+}
+
 /// The merged variables of all sources.
 pub(super) struct Sources {
     variables: BTreeMap<String, Variable>,
@@ -38,7 +45,8 @@ impl Sources {
     /// This process's environment, and the files that apply to it.
     pub fn of_process() -> Result<Self> {
         let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        let lookup = |name: &str| match PINNED_PROTOCOLS.get().filter(|_| name == PROTOCOLS) {
+        let pinned = pinned_protocols();
+        let lookup = |name: &str| match pinned.filter(|_| name == PROTOCOLS) {
             Some(pinned) => pinned.clone(),
             None => process_variable(name),
         };

@@ -142,6 +142,17 @@ fn a_plugin_that_sets_nccl_proto_does_not_make_ranks_differ() {
     });
 }
 
+/// vLLM lifts the variable for a communicator that it shares with a trainer.
+#[test]
+fn a_later_nccl_proto_counts_where_it_is_not_to_be_cached() {
+    let ranks = Ranks::new(2).env("NCCL_NET_PLUGIN", working()).env("MOCK_NET", "sets-proto");
+    ranks.env("NCCL_NO_CACHE", "NCCL_ALGO,NCCL_PROTO").run(|_| {
+        drop(Communicator::from_env().unwrap());
+        let protocols = ccl::Settings::from_env().unwrap().protocols;
+        assert!(!protocols.allows(ccl::raw::Collective::AllReduce, "LL"));
+    });
+}
+
 #[test]
 fn a_killed_rank_is_named() {
     check_death(on_hosts(&[0, 1, 2]).env("NCCL_NET_PLUGIN", working()), "nccl-net");

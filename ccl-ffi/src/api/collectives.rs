@@ -146,22 +146,21 @@ impl Request {
                 non_negative(if collective.is_rooted() { "root" } else { "peer" }, self.root)?;
             let call = Call::new(collective, data_type, counts(backend.size())?);
             let call = call.with_op(op).with_root(root);
-            if options.has_fixed_order && !comm.options.settings.reproducible {
-                let problem = "algSelection asks for a fixed order of summation";
-                return Err(Failure::usage(problem, "set CCL_REPRODUCIBLE=1 on all ranks"));
-            }
 
             // As in NCCL, ranks need not agree on an empty collective.
             let is_skipped = call.counts == Counts::Even(0)
                 && collective != Collective::Barrier
                 && !collective.is_point_to_point();
             // A call that starts at once is checked by the back end.
-            if is_skipped || group::is_open() {
+            if is_skipped || group::is_open() || options.one_order.is_some() {
                 let rank = backend.rank();
                 let invalid = |error: ccl::Error| Failure::from(error.on_rank(rank));
                 buffers.check(&call, rank, backend.size()).map_err(invalid)?;
             }
-            let CallOptions { cta_policy, launch_event, .. } = options;
+            let CallOptions { cta_policy, launch_event, one_order } = options;
+            if let Some(demand) = one_order.filter(|_| !is_skipped) {
+                demand.check(&call, backend.planner(), &comm.options.settings)?;
+            }
             if is_skipped && launch_event.is_none() {
                 return Ok(());
             }

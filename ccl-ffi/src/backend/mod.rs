@@ -7,10 +7,10 @@ mod host;
 mod window;
 
 use std::ffi::c_int;
-use std::time::Duration;
 
 pub use calls::{Batch, Calls, Event, Factor, Stream};
-use ccl::raw::{Call, OneSidedCall};
+use ccl::planning::Planner;
+use ccl::raw::OneSidedCall;
 use ccl::{Builder, CallRecord, Result, Settings, Statistics, UniqueId};
 pub use window::Window;
 
@@ -27,7 +27,7 @@ pub trait Backend: Send + Sync {
     /// The GPU's number, or `None` on the host.
     fn ordinal(&self) -> Option<c_int>;
     fn transport_to(&self, peer: usize) -> Option<&str>;
-    fn estimate(&self, call: &Call) -> Duration;
+    fn planner(&self) -> &Planner;
     fn check(&self) -> Result<()>;
     fn recent_calls(&self) -> Vec<CallRecord>;
     fn parent_ranks(&self) -> &[usize];
@@ -115,8 +115,8 @@ macro_rules! forward_shared_methods {
             self.transport_to(peer)
         }
 
-        fn estimate(&self, call: &ccl::raw::Call) -> std::time::Duration {
-            self.planner().predict(call)
+        fn planner(&self) -> &ccl::planning::Planner {
+            self.planner()
         }
 
         fn check(&self) -> ccl::Result<()> {
