@@ -25,7 +25,7 @@ struct Connection {
 
 impl Connection {
     /// Gives `None` if there is nothing to read, for now or for good, and 0 if the peer has closed.
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, read: impl FnOnce(&TcpStream) -> io::Result<usize>) -> Option<usize> {
         let error = match read(&self.stream) {
             Ok(0) if self.has_received && self.error.is_none() => return Some(0),
@@ -146,7 +146,7 @@ impl Connections {
     }
 
     /// A broken connection reads as one that has nothing yet.
-    #[inline]
+    #[inline(always)]
     fn read_with(
         &mut self,
         mut read: impl FnMut(&TcpStream) -> io::Result<usize>,
@@ -191,7 +191,7 @@ impl Connections {
 }
 
 impl Read for Connections {
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.read_with(|mut stream| stream.read(buffer))
     }

@@ -28,7 +28,7 @@ pub(crate) struct Inbox {
 impl Inbox {
     /// The oldest message and where its payload is. It fails with `WouldBlock` until all is there,
     /// and with `InvalidData` on a length that no sender uses.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         mut stream: impl Read,
@@ -69,7 +69,7 @@ impl Inbox {
         self.released = self.released.wrapping_add(1);
     }
 
-    #[inline]
+    #[inline(always)]
     fn read_header(&mut self, stream: &mut impl Read, has_target: bool) -> io::Result<Header> {
         if self.unread.len() < HEADER {
             self.move_unread(0, 0);
@@ -107,7 +107,7 @@ impl Inbox {
     }
 
     /// Reads until at least `least` bytes are unread, and at most `most`.
-    #[inline]
+    #[inline(always)]
     fn fill(&mut self, stream: &mut impl Read, least: usize, most: usize) -> io::Result<()> {
         let end = self.buffer.len().min(self.unread.start + most);
         while self.unread.len() < least {

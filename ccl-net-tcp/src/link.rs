@@ -127,7 +127,20 @@ impl Link {
 
     #[inline]
     pub fn push(&mut self) {
-        if let Some(stream) = self.connections.working().filter(|_| self.outbox.waiting() > 0) {
+        if self.outbox.waiting() > 0 {
+            self.push_backlog();
+        }
+    }
+
+    #[inline(never)]
+    fn push_backlog(&mut self) {
+        self.write();
+    }
+
+    /// Inlined into a send, as the returns that follow a system call are mispredicted.
+    #[inline(always)]
+    fn write(&mut self) {
+        if let Some(stream) = self.connections.working() {
             let pushed = self.outbox.push(stream);
             self.connections.note(pushed);
         }
@@ -138,10 +151,17 @@ impl Link {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
+    /// How many messages the peer had not released when it sent its latest.
+    #[inline]
+    fn unreleased(&self) -> usize {
+        self.sent.wrapping_sub(self.inbox.released_by_peer) as usize
+    }
+
     #[inline]
     pub fn reserve(&mut self, len: usize) -> Result<Option<NonNull<u8>>> {
         self.check()?;
         self.push();
+        self.outbox.trim_released(self.unreleased());
         Ok(self.outbox.reserve(self.connections.last(), len))
     }
 
@@ -151,7 +171,7 @@ impl Link {
     }
 
     /// A `borrowed` payload is in use until [`flush`](Self::flush) says yes, or the link fails.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, signature: Signature, len: usize, borrowed: Option<Borrowed>) {
         if self.has_failed() {
             return;
@@ -161,10 +181,10 @@ impl Link {
             self.is_draining = false;
         }
         // This spares the usual small message a second system call in `flush`.
-        self.is_transmitted = self.sent == self.inbox.released_by_peer && len <= IMMEDIATE_PAYLOAD;
+        self.is_transmitted = self.unreleased() == 0 && len <= IMMEDIATE_PAYLOAD;
         self.sent = self.sent.wrapping_add(1);
         self.outbox.add(Header { signature, len: len as u32, seen: self.inbox.released }, borrowed);
-        self.push();
+        self.write();
     }
 
     /// Where the latest message ends.
@@ -174,6 +194,7 @@ impl Link {
 
     /// Stops using the payload of the message that ends at `end`.
     pub fn return_payload(&mut self, end: u64) {
+        self.outbox.trim_released(self.unreleased());
         self.outbox.trim(self.connections.last());
         self.outbox.return_one(end);
     }
@@ -186,7 +207,7 @@ impl Link {
 
     /// Having handed the bytes to the kernel is not enough. If this process exits with input
     /// unread, or more comes afterwards, the kernel resets the connection and drops them.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self, sleep: &Epoll) -> Result<bool> {
         self.check()?;
         self.push();
@@ -194,18 +215,18 @@ impl Link {
             return Ok(false);
         }
         let is_broken = self.connections.error().is_some();
+        self.outbox.trim_released(self.unreleased());
         if self.outbox.has_borrowed() || is_broken {
             self.outbox.trim(self.connections.last());
         }
-        let has_arrived = self.outbox.is_empty() || self.sent == self.inbox.released_by_peer;
-        let is_flushed = has_arrived || !is_broken && self.has_transmitted(sleep);
+        let is_flushed = self.outbox.is_empty() || !is_broken && self.has_transmitted(sleep);
         if is_flushed && self.outbox.has_borrowed() {
             self.outbox.return_all();
         }
         Ok(is_flushed)
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_transmitted(&mut self, sleep: &Epoll) -> bool {
         let Some(stream) = self.connections.last() else { return false };
         self.is_transmitted = self.is_transmitted || !socket::has_unsent(stream);
@@ -222,7 +243,7 @@ impl Link {
         false
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, target: Option<&mut [u8]>) -> Result<Option<Arrival>> {
         if let Some(error) = &self.receive_error {
             return Err(error.clone());

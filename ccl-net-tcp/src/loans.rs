@@ -41,7 +41,6 @@ impl Loans {
         self.0.iter().any(|loan| loan.overlaps(addresses))
     }
 
-    #[inline]
     pub fn reclaim(&mut self, addresses: &Range<usize>, links: &mut [Link]) {
         for loan in self.0.extract_if(.., |loan| loan.overlaps(addresses)) {
             links[loan.link].return_payload(loan.end);

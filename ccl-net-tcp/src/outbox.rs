@@ -14,10 +14,13 @@ use ccl_core::transport::MIN_LINK_DEPTH;
 use crate::frame::{FrameBuffer, HEADER, Header};
 use crate::socket;
 
-/// Copying a payload up to this long is cheaper than asking the kernel whether it is needed.
-pub(crate) const SHORT_PAYLOAD: usize = 4 << 10;
+/// A message with a payload up to this long may share a buffer with others.
+const SHORT_PAYLOAD: usize = 4 << 10;
 /// Short messages share a buffer until it holds this much.
 const SHARED_BYTES: usize = 16 << 10;
+/// A peer that answers each message leaves no more buffers than this in use. Up to here, short
+/// messages are not copied together, and the kernel is not asked about them.
+const FEW_SEGMENTS: usize = 2;
 /// Twice what a socket holds by default.
 const MAX_SPARE_BYTES: usize = 8 << 20;
 
@@ -128,7 +131,7 @@ impl Outbox {
     }
 
     /// Queues the reserved message, whose payload is `borrowed` or else in the slot.
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, header: Header, borrowed: Option<Borrowed>) {
         let (start, len) = (self.end(), HEADER + header.len as usize);
         self.slot[..HEADER].copy_from_slice(bytemuck::bytes_of(&header));
@@ -136,8 +139,9 @@ impl Outbox {
         (self.ends[MIN_LINK_DEPTH - 1], self.is_reserved) = (start + len as u64, false);
         self.has_borrowed |= borrowed.is_some();
         let is_short = borrowed.is_none() && len <= HEADER + SHORT_PAYLOAD;
+        let shares = is_short && self.segments.len() >= FEW_SEGMENTS;
         match self.segments.back_mut() {
-            Some(last) if is_short && last.borrowed.is_none() && last.len + len <= SHARED_BYTES => {
+            Some(last) if shares && last.borrowed.is_none() && last.len + len <= SHARED_BYTES => {
                 last.buffer[last.len..][..len].copy_from_slice(&self.slot[..len]);
                 last.len += len;
             }
@@ -149,7 +153,7 @@ impl Outbox {
     }
 
     /// Hands waiting bytes to the kernel for as long as it has room.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, stream: &TcpStream) -> io::Result<()> {
         let first = self.segments.partition_point(|segment| segment.end() <= self.written);
         for segment in self.segments.range(first..) {
@@ -171,7 +175,19 @@ impl Outbox {
     /// Frees what the peer's host has acknowledged on `stream`, which may have broken since.
     pub fn trim(&mut self, stream: Option<&TcpStream>) {
         let Some(stream) = stream.filter(|_| self.acknowledged < self.written) else { return };
-        let acknowledged = self.written.saturating_sub(socket::unacknowledged(stream));
+        self.acknowledge(self.written.saturating_sub(socket::unacknowledged(stream)));
+    }
+
+    /// Frees all but the latest `unreleased` messages, without a system call.
+    #[inline(always)]
+    pub fn trim_released(&mut self, unreleased: usize) {
+        if let Some(&end) = self.ends.iter().rev().nth(unreleased) {
+            self.acknowledge(end.min(self.written));
+        }
+    }
+
+    #[inline(always)]
+    fn acknowledge(&mut self, acknowledged: u64) {
         self.acknowledged = self.acknowledged.max(acknowledged);
         while self.segments.front().is_some_and(|segment| segment.end() <= self.acknowledged) {
             let has_room = self.spares.iter().map(|it| it.len()).sum::<usize>() < MAX_SPARE_BYTES;
@@ -206,7 +222,10 @@ impl Outbox {
 
     /// The buffer that was freed last is the likeliest to be in the cache.
     fn replace_slot(&mut self, stream: Option<&TcpStream>, len: usize) {
-        self.trim(stream);
+        let needs_long = len > SHORT_PAYLOAD && !self.spares.last().is_some_and(|it| it.fits(len));
+        if needs_long || self.segments.len() > FEW_SEGMENTS {
+            self.trim(stream);
+        }
         let fitting = std::iter::from_fn(|| self.spares.pop()).find(|buffer| buffer.fits(len));
         self.slot = fitting.unwrap_or_else(|| FrameBuffer::new(len.max(SHARED_BYTES)));
     }

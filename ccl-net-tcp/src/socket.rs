@@ -19,7 +19,7 @@ pub(crate) fn disable_pacing_within_host(stream: &TcpStream) {
 }
 
 /// Sends as much of `first` and then `second` as the kernel has room for, which may be nothing.
-#[inline]
+#[inline(always)]
 pub(crate) fn send(stream: &TcpStream, first: &[u8], second: &[u8]) -> io::Result<usize> {
     let (fd, flags) = (stream.as_raw_fd(), MsgFlags::MSG_NOSIGNAL);
     let sent = match second {

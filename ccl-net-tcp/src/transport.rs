@@ -22,13 +22,16 @@ use crate::address::{Address, Endpoint, Interface};
 use crate::frame::MAX_PAYLOAD;
 use crate::link::Link;
 use crate::loans::Loans;
-use crate::outbox::{Borrowed, SHORT_PAYLOAD};
+use crate::outbox::Borrowed;
 use crate::route::Route;
 use crate::watch::{self, Finding, Watch};
 use crate::{repair, socket};
 
 /// A rank that is not connecting accepts connections once in this many calls of `progress`.
 const ACCEPT_INTERVAL: u32 = 256;
+/// A shorter payload is seldom acknowledged before its call ends, so it has to be copied anyway. That
+/// is cheapest before it is sent, and saves asking the kernel.
+const BORROWED_PAYLOAD: usize = 64 << 10;
 
 /// One rank's TCP links to the other ranks of a communicator.
 #[doc(alias = "socket transport", alias = "NET/Socket")]
@@ -193,7 +196,7 @@ impl TcpTransport {
     /// # Safety
     ///
     /// The payload is the slot, or stays valid and unchanged until the link has returned it.
-    #[inline]
+    #[inline(always)]
     unsafe fn queue(&mut self, id: LinkId, signature: Signature, payload: *const [u8]) -> bool {
         let link = &mut self.links[id];
         // SAFETY: passed on from the caller.
@@ -202,7 +205,7 @@ impl TcpTransport {
         borrowed.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     fn after_send(&mut self, id: LinkId) -> Result<()> {
         self.list(id);
         self.repair_if_broken(id)?;
@@ -266,6 +269,9 @@ impl TcpTransport {
             }
         }
         self.polls_until_accept -= 1;
+        if self.backlog.is_empty() && !moved {
+            return Ok(false);
+        }
         let mut broken = None;
         self.backlog.retain(|&id| {
             let link = &mut self.links[id];
@@ -321,6 +327,7 @@ unsafe impl Transport for TcpTransport {
         started.map(|()| id).map_err(|error| system_failure(&self.identity, &error))
     }
 
+    #[inline]
     fn reserve(&mut self, link: LinkId, len: usize) -> Result<Option<NonNull<u8>>> {
         if len > MAX_PAYLOAD {
             let problem = format_args!("a message of {len} bytes is too long for TCP");
@@ -331,7 +338,7 @@ unsafe impl Transport for TcpTransport {
     }
 
     fn borrows(&self, _: LinkId, _: *const u8, len: usize) -> Borrow {
-        if len > SHORT_PAYLOAD { Borrow::Briefly } else { Borrow::No }
+        if len >= BORROWED_PAYLOAD { Borrow::Briefly } else { Borrow::No }
     }
 
     unsafe fn send(
@@ -367,7 +374,9 @@ unsafe impl Transport for TcpTransport {
 
     #[inline]
     fn reclaim(&mut self, addresses: Range<usize>) {
-        self.loans.reclaim(&addresses, &mut self.links);
+        if self.loans.overlap(&addresses) {
+            self.loans.reclaim(&addresses, &mut self.links);
+        }
     }
 
     unsafe fn receive(
@@ -401,6 +410,7 @@ unsafe impl Transport for TcpTransport {
         self.repair_if_broken(link).and(is_flushed)
     }
 
+    #[inline]
     fn progress(&mut self) -> Result<()> {
         self.poll().map(drop).map_err(|error| system_failure(&self.identity, &error))
     }

@@ -16,7 +16,7 @@ fn every_call_is_counted_with_its_longer_buffer() {
     threads(3, |comm| {
         let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
         // More than lie between two calls that are timed.
-        (0..300).for_each(|_| comm.all_reduce(&mut [1_u32, 2], Op::Sum).unwrap());
+        (0..1100).for_each(|_| comm.all_reduce(&mut [1_u32, 2], Op::Sum).unwrap());
         let queued = [0; 3].map(|_| comm.start_all_reduce(vec![1_u8; SEVERAL_CHUNKS], Op::Max));
         queued.into_iter().for_each(|pending| drop(pending.wait().unwrap()));
         comm.all_gather((&[0_u16; 5], &mut [0_u16; 15])).unwrap();
@@ -26,7 +26,7 @@ fn every_call_is_counted_with_its_longer_buffer() {
 
         let statistics = comm.statistics();
         let counts = statistics.collectives().map(|(kind, it)| (kind.name(), it.calls, it.bytes));
-        let sums = ("all_reduce", 303, 300 * 8 + 3 * SEVERAL_CHUNKS as u64);
+        let sums = ("all_reduce", 1103, 1100 * 8 + 3 * SEVERAL_CHUNKS as u64);
         let expected = [sums, ("all_gather", 1, 30), ("send", 1, 7), ("receive", 1, 7)];
         assert_eq!(counts.collect::<Vec<_>>(), expected);
         assert!(statistics.collectives().all(|(_, totals)| !totals.time.is_zero()));

@@ -220,10 +220,11 @@ impl Communicator {
             FastPathCursor { path, buffers, scratch, signature, actions_done: 0, awaited: 0 };
         // SAFETY: the caller vouches for the buffers, and nothing is ahead of this call.
         let mut resume = |polls| unsafe { self.router.run_fast_path(&mut cursor, polls) };
-        let started = plan.sampler.start(self.journal.meter());
+        let started = plan.sampler.read_clock_if_due(self.journal.meter());
         let mut outcome = resume(0);
         // Bookkeeping comes after the first messages, so that it hides behind their latency.
         let record = self.journal.post(call, signature);
+        let started = plan.sampler.count(self.journal.meter(), started);
         if polls > 0 && matches!(outcome, Ok(false)) {
             outcome = resume(polls);
         }

@@ -8,34 +8,55 @@ use crate::types::{Activity, Call, CallCounter, Meter, Signature, Span};
 /// Two reads of the clock would be more than half a percent of a shorter call, in nanoseconds.
 const SHORT_CALL: u64 = 8_000;
 /// A short call stands for this many. It is a prime, so as not to fall into step with the program.
-const SAMPLE_INTERVAL: u64 = 251;
+const SAMPLE_INTERVAL: u64 = 1021;
 /// The polls without progress after which a wait is timed. Shorter waits are part of any call.
 const IDLE_POLLS: u32 = 64;
 
 /// When a call started to be timed. 0 while it is not.
 pub(super) type Started = u64;
 
+#[cold]
+#[inline(never)]
+fn now(meter: &Meter) -> Started {
+    meter.now().max(1)
+}
+
 /// Counts the calls of one plan, and picks those that are timed.
 pub(super) struct Sampler {
     counter: Arc<CallCounter>,
+    /// Whether the next call was known to be picked when the latest was counted.
+    is_due: Cell<bool>,
     /// The number of the last call that was picked, and its nanoseconds.
     sample: Cell<(u64, u64)>,
 }
 
 impl Sampler {
     pub fn new(counter: Arc<CallCounter>) -> Self {
-        Self { counter, sample: Cell::new((0, 0)) }
+        Self { counter, is_due: Cell::new(true), sample: Cell::new((0, 0)) }
     }
 
     /// A call starts to run.
     #[inline(always)]
     pub fn start(&self, meter: &Meter) -> Started {
-        #[cold]
-        #[inline(never)]
-        fn now(meter: &Meter) -> Started {
-            meter.now().max(1)
+        self.count(meter, self.read_clock_if_due(meter))
+    }
+
+    /// The part of [`start`](Self::start) that must come before a call's first messages.
+    #[inline(always)]
+    pub fn read_clock_if_due(&self, meter: &Meter) -> Started {
+        if self.is_due.get() { now(meter) } else { 0 }
+    }
+
+    /// The rest, which can hide behind their latency.
+    #[inline(always)]
+    pub fn count(&self, meter: &Meter, started: Started) -> Started {
+        let number = self.counter.count();
+        if !self.counter.is_picked(number + 1) {
+            return started;
         }
-        if self.counter.count() { now(meter) } else { 0 }
+        self.is_due.set(true);
+        // A trace that has just begun picks a call without notice.
+        if started == 0 && self.counter.is_picked(number) { now(meter) } else { started }
     }
 
     /// The latest call, which was timed, has ended.
@@ -50,6 +71,7 @@ impl Sampler {
             untimed_nanoseconds = number.saturating_sub(last + 1) * estimate.min(SHORT_CALL);
             if nanoseconds < SHORT_CALL {
                 meter.pick_next(&self.counter, number + SAMPLE_INTERVAL);
+                self.is_due.set(self.counter.is_picked(number + 1));
             }
         }
         meter.add_time(collective, nanoseconds + untimed_nanoseconds);

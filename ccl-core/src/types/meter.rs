@@ -26,13 +26,13 @@ pub(crate) struct CallCounter {
 }
 
 impl CallCounter {
-    /// Counts a call, and returns whether to time it. With one writer, a load and a store do for
+    /// Counts a call, and returns its number. With one writer, a load and a store do for
     /// an atomic addition, which would cost more.
     #[inline(always)]
-    pub fn count(&self) -> bool {
+    pub fn count(&self) -> u64 {
         let number = self.calls() + 1;
         self.calls.store(number, Relaxed);
-        self.is_picked(number)
+        number
     }
 
     #[inline(always)]
