@@ -18,11 +18,12 @@ fn main() {
     println!("cargo:rustc-check-cfg=cfg(without_nvcc)");
     let output = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let fatbin = output.join("kernels.fatbin");
+    // Enough for `cargo check` and rustdoc, which `NVCC=true` spares the compilation.
+    fs::write(&fatbin, []).expect("OUT_DIR is writable");
     let architectures = match find_nvcc() {
         Some(nvcc) => compile(&nvcc, &fatbin),
         None => {
-            // Enough for `cargo check` and rustdoc. src/kernel/module.rs stops a real build.
-            fs::write(&fatbin, []).expect("OUT_DIR is writable");
+            // src/kernel/module.rs stops a real build.
             println!("cargo:rustc-cfg=without_nvcc");
             println!("cargo:rustc-env=CCL_NVCC_MISSING={NVCC_MISSING}");
             // A path that never exists makes cargo run this again, and so find a new nvcc.

@@ -230,3 +230,6 @@ impl Outbox {
         self.slot = fitting.unwrap_or_else(|| FrameBuffer::new(len.max(SHARED_BYTES)));
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -21,8 +21,12 @@ pub fn rustfmt() -> Result<Outcome> {
     Ok(Outcome::PASSED)
 }
 
+pub fn install_clippy() -> Result<()> {
+    install_component("clippy", "clippy")
+}
+
 pub fn clippy() -> Result<Outcome> {
-    install_component("clippy", "clippy")?;
+    install_clippy()?;
     workspace("clippy")?.args(["--all-targets", "--", "-D", "warnings"]).run()?;
     Ok(Outcome::PASSED)
 }

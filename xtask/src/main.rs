@@ -1,5 +1,6 @@
 //! Tasks for people who work on ccl. Run them as `cargo xtask TASK`.
 
+mod background;
 mod bare;
 mod c_interface;
 mod cargo;
@@ -19,6 +20,7 @@ mod lint;
 mod mps;
 mod network;
 mod outside;
+mod report;
 mod shell;
 mod simulator;
 mod suite;

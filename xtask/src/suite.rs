@@ -10,6 +10,7 @@ pub struct Suite {
     pub about: &'static str,
     run: fn() -> Result<Outcome>,
     pub optional: bool,
+    pub only_compiles: bool,
     needs_gpu: bool,
 }
 
@@ -20,12 +21,17 @@ impl Suite {
         about: &'static str,
         run: fn() -> Result<Outcome>,
     ) -> Self {
-        Self { name, about, run, optional: false, needs_gpu: false }
+        Self { name, about, run, optional: false, only_compiles: false, needs_gpu: false }
     }
 
     /// Runs only when it is named.
     pub const fn optional(self) -> Self {
         Self { optional: true, ..self }
+    }
+
+    /// Has no deadline and needs no GPU kernel, so it may run in the [background](crate::background).
+    pub const fn only_compiles(self) -> Self {
+        Self { only_compiles: true, ..self }
     }
 
     /// Is skipped where there is no GPU, which CI accepts.

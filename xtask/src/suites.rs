@@ -8,8 +8,9 @@ use crate::{
 pub const SUITES: &[Suite] = &[
     Suite::new("fmt", "rustfmt", lint::rustfmt),
     Suite::new("layers", "the order of crates and modules, and no import circles", layers::check),
-    Suite::new("clippy", "clippy on all code and tests, with warnings denied", lint::clippy),
-    Suite::new("doc", "rustdoc, with warnings denied", lint::rustdoc),
+    Suite::new("clippy", "clippy on all code and tests, with warnings denied", lint::clippy)
+        .only_compiles(),
+    Suite::new("doc", "rustdoc, with warnings denied", lint::rustdoc).only_compiles(),
     Suite::new("python", "ruff and mypy", lint::python),
     Suite::new("rust", "every Rust test that needs nothing special", || cargo::test(&[])),
     Suite::new(
@@ -67,11 +68,13 @@ pub const SUITES: &[Suite] = &[
     Suite::new("tokio", "a service on tokio", || outside::test("tokio-service")),
     Suite::new("candle", "data-parallel training with candle", outside::candle),
     Suite::new("cudarc", "GPU buffers of cudarc's", outside::cudarc).optional().needs_gpu(),
-    Suite::new("features", "builds with few features", features::few),
+    Suite::new("features", "builds with few features", features::few).only_compiles(),
     Suite::new("feature-sets", "every set of features", features::every_combination).optional(),
-    Suite::new("rust-api", "the released Rust API still compiles", compatibility::rust_api),
+    Suite::new("rust-api", "the released Rust API still compiles", compatibility::rust_api)
+        .only_compiles(),
     Suite::new("c-abi", "the released C headers and exports still hold", compatibility::c_abi),
-    Suite::new("dependents", "cargo package, and a user's crate on its output", dependents::test),
+    Suite::new("dependents", "cargo package, and a user's crate on its output", dependents::test)
+        .only_compiles(),
     Suite::new("packages", "an archive and a wheel of the test build", dist::check::quick),
     Suite::new("dist", "the real packages, and cargo install", dist::check::release).optional(),
 ];

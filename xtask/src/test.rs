@@ -1,12 +1,14 @@
 //! `cargo xtask test`: runs suites and sums them up.
 
-use std::env;
 use std::time::Instant;
+use std::{env, thread};
 
 use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
-use crate::suite::Outcome;
+use crate::background;
+use crate::report::Report;
+use crate::suite::Suite;
 use crate::suites::SUITES;
 
 #[derive(clap::Args)]
@@ -24,39 +26,39 @@ fn suite_names() -> PossibleValuesParser {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let in_ci = env::var("CI").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
-    let (mut all_passed, mut all_failed, mut skipped) = (0, 0, 0);
-    let (mut summary, began) = (String::new(), Instant::now());
-    for suite in SUITES.iter().filter(|suite| suite.is_chosen(&args.suites)) {
-        println!("\n=== {}: {}", suite.name, suite.about);
-        let start = Instant::now();
-        let (verdict, detail) = match suite.outcome(in_ci) {
-            Ok(Outcome::Ran { passed, failed }) => {
-                all_passed += passed;
-                all_failed += failed;
-                (
-                    if failed == 0 { "ok" } else { "FAILED" },
-                    format!("{passed} of {}", passed + failed),
-                )
-            }
-            Ok(Outcome::Skipped(why)) => {
-                skipped += 1;
-                ("skipped", why)
-            }
-            Err(error) => {
-                all_failed += 1;
-                ("FAILED", format!("{error:#}"))
-            }
-        };
-        let seconds = start.elapsed().as_secs();
-        summary += &format!("{:<12} {verdict:<8} {seconds:>4} s  {detail}\n", suite.name);
-    }
-    summary += &format!("{:<21} {:>4} s\n", "in all", began.elapsed().as_secs());
-    println!(
-        "\n=== summary\n{summary}\n{all_passed} passed, {all_failed} failed, {skipped} skipped"
-    );
-    if all_failed > 0 {
+    let began = Instant::now();
+    let chosen: Vec<_> = SUITES.iter().filter(|suite| suite.is_chosen(&args.suites)).collect();
+    let has = |only_compiles| chosen.iter().any(|suite| suite.only_compiles == only_compiles);
+    // If something cannot be installed, the suites that need it say so.
+    let overlaps = has(true) && has(false) && background::prepare().is_ok();
+    let (behind, in_front): (Vec<_>, Vec<_>) =
+        chosen.into_iter().partition(|suite| overlaps && suite.only_compiles);
+    let mut report = Report::default();
+    thread::scope(|scope| {
+        let behind = scope.spawn(|| behind.into_iter().map(run_behind).collect::<Vec<_>>());
+        in_front.into_iter().for_each(|suite| report.add(run_here(suite)));
+        for (output, more) in behind.join().expect("running a suite does not panic") {
+            print!("{output}");
+            report.add(more);
+        }
+    });
+    println!("{}", report.summary(began.elapsed()));
+    if report.failed > 0 {
         std::process::exit(1);
     }
     Ok(())
+}
+
+fn run_here(suite: &Suite) -> Report {
+    let in_ci = env::var("CI").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
+    println!("\n=== {}: {}", suite.name, suite.about);
+    let start = Instant::now();
+    Report::new(suite.name, suite.outcome(in_ci), start.elapsed())
+}
+
+fn run_behind(suite: &Suite) -> (String, Report) {
+    let start = Instant::now();
+    background::run(suite).unwrap_or_else(|error| {
+        (String::new(), Report::new(suite.name, Err(error), start.elapsed()))
+    })
 }
