@@ -22,7 +22,8 @@
 
 // The modules are layers, and each imports only from those before it:
 //
-//     sys < settings < logging, machine < bootstrap < transports < planning, shape < host, gpu
+//     sys < settings < logging, machine < bootstrap < transports < one_sided, planning, shape
+//         < host, gpu
 //
 // Modules that share a layer do not import each other. `cargo xtask test layers` checks this.
 
@@ -33,6 +34,7 @@ mod host;
 #[doc(hidden)]
 pub mod logging;
 pub mod machine;
+mod one_sided;
 pub mod planning;
 mod settings;
 mod shape;
@@ -44,7 +46,7 @@ pub use ccl_core::{
     CallRecord, CallTotals, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Op, Reduction,
     Result, Scalar, Statistics, bf16, f16,
 };
-pub use host::{Buffers, Communicator, HostBuffer, HostElement, Pending, Request};
+pub use host::{Buffers, Communicator, HostBuffer, HostElement, Pending, Request, Window};
 #[doc(inline)]
 pub use logging::init_logger;
 #[doc(hidden)]
@@ -58,4 +60,6 @@ pub mod raw {
     pub use ccl_core::{
         Call, Collective, Counts, CustomOp, MAX_RANKS, OneSidedCall, RawBuffers, Side,
     };
+
+    pub use crate::host::RawWindow;
 }

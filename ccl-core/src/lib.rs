@@ -5,7 +5,7 @@
 
 // The folders are layers, and each imports only from those before it:
 //
-//     types < reduce < planning < transport < control < executor < testing
+//     types < reduce < planning < transport < control < executor, one_sided < testing
 //
 // Of planning, `transport` uses only `topology`, in its router. `control` uses only `types`.
 // This file holds the public paths. Code in the crate names items by their folders instead.
@@ -20,6 +20,8 @@ extern crate std;
 #[doc(hidden)]
 pub mod control;
 pub mod executor;
+#[doc(hidden)]
+pub mod one_sided;
 mod planning;
 #[doc(hidden)]
 pub mod reduce;

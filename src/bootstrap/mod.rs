@@ -27,5 +27,6 @@ mod tests;
 pub use builder::{Builder, Canceller, Connecting};
 pub use child::Child;
 pub use control::RunningCommunicator;
-pub(crate) use job::Job;
+pub(crate) use job::{Job, Peers};
+pub(crate) use net::Addresses;
 pub use root::UniqueId;

@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use ccl_core::executor::{Communicator, Submission};
 use ccl_core::{Call, Error, ErrorKind, Health, RawBuffers, Result};
 use ccl_socket::system_error;
-use nix::libc;
 use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use crate::sys::sleep_on;
 
 /// Idle polls between two reads of the clock, when a rank has a core to itself.
 const SPINS: u32 = 128;
@@ -61,7 +62,7 @@ pub(super) struct Driver {
     /// Ends a sleep, on failure or when another thread enters.
     wake_up: Arc<EventFd>,
     health: Arc<Health>,
-    is_oversubscribed: bool,
+    pub is_oversubscribed: bool,
     timeout: Option<Duration>,
 }
 
@@ -233,7 +234,7 @@ impl Driver {
             return Ok((state, true));
         }
         let limit = if descriptors.is_some() { left } else { Some(POLL_INTERVAL) };
-        Ok((self.unlocked(state, || wait_for(&descriptors.unwrap_or_default(), limit)), false))
+        Ok((self.unlocked(state, || sleep_on(&descriptors.unwrap_or_default(), limit)), false))
     }
 
     /// The descriptors to sleep on, or `None` if the caller must poll. Poll once more before
@@ -271,14 +272,4 @@ fn time_out(core: &mut Communicator, submission: Submission, idle: Duration) -> 
         "check that all ranks make this call, or raise CCL_TIMEOUT",
     );
     core.stop(core.waiting_call(submission).into_iter().fold(error, Error::in_call))
-}
-
-/// Returns when a descriptor is readable, after `limit`, or on a signal.
-fn wait_for(descriptors: &[RawFd], limit: Option<Duration>) {
-    let watch = |fd: &RawFd| libc::pollfd { fd: *fd, events: libc::POLLIN, revents: 0 };
-    let mut watched: Vec<_> = descriptors.iter().map(watch).collect();
-    let millis =
-        limit.map_or(-1, |it| it.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX));
-    // SAFETY: `watched` holds that many entries, and `poll` copes with any descriptor number.
-    unsafe { libc::poll(watched.as_mut_ptr(), watched.len() as libc::nfds_t, millis) };
 }

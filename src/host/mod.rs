@@ -4,6 +4,7 @@ mod buffer;
 mod calls;
 mod driver;
 mod element;
+mod one_sided;
 mod pending;
 mod progress_thread;
 mod recovery;
@@ -18,6 +19,8 @@ use ccl_core::plan::Planner;
 use ccl_core::{Call, Element, Error, RawBuffers, Result, Statistics, executor};
 use driver::Driver;
 pub use element::HostElement;
+use one_sided::OneSided;
+pub use one_sided::{RawWindow, Window};
 pub use pending::Pending;
 use progress_thread::ProgressThread;
 pub use request::{Buffers, Request};
@@ -37,10 +40,11 @@ pub struct Communicator {
     // Dropped first, so that peers learn of a clean exit before they see links close.
     job: Job,
     progress_thread: OnceLock<Result<ProgressThread>>,
+    one_sided: OneSided,
     driver: Arc<Driver>,
     heap: Heap,
     planner: Planner,
-    transport_names: Vec<Option<Arc<str>>>,
+    transport_names: Arc<[Option<Arc<str>>]>,
 }
 
 /// The parts of a communicator that are built after bootstrap.
@@ -48,7 +52,7 @@ struct Parts {
     driver: Driver,
     heap: Heap,
     planner: Planner,
-    transport_names: Vec<Option<Arc<str>>>,
+    transport_names: Arc<[Option<Arc<str>>]>,
 }
 
 impl Builder {
@@ -83,7 +87,16 @@ impl Communicator {
         let driver = Arc::new(driver);
         let weak = Arc::downgrade(&driver);
         job.set_maintenance(move || weak.upgrade().is_some_and(|driver| driver.maintain()));
-        Self { job, progress_thread: OnceLock::new(), driver, heap, planner, transport_names }
+        let one_sided = OneSided::new(&job, transport_names.clone(), !driver.is_oversubscribed);
+        Self {
+            job,
+            progress_thread: OnceLock::new(),
+            one_sided,
+            driver,
+            heap,
+            planner,
+            transport_names,
+        }
     }
 
     fn connect(job: &Job) -> Result<Parts> {

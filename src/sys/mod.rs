@@ -7,6 +7,7 @@ mod heap;
 mod interfaces;
 mod library;
 mod mutex;
+mod sleep;
 mod thread;
 mod warning;
 
@@ -19,5 +20,6 @@ pub(crate) use heap::{Heap, Storage};
 pub(crate) use interfaces::{LocalAddress, default_interface, interface_names, source_address};
 pub(crate) use library::load_library;
 pub(crate) use mutex::lock;
+pub(crate) use sleep::sleep_on;
 pub(crate) use thread::this_thread;
 pub(crate) use warning::{is_first_mention, print, warn, warn_once};

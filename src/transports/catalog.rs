@@ -148,7 +148,11 @@ impl Catalog {
         let loopback = [LocalAddress { ip, prefix: 8, interface, is_isolated: false }];
         let (settings, heap, nics) = (&self.settings, &Heap::default(), &NearNics::default());
         let context = Context { identity, addresses: &loopback, settings, heap, gpu: None, nics };
-        (self.find(name)?.open)(&context)
+        self.open_in(name, &context)
+    }
+
+    pub(super) fn open_in(&self, name: &str, context: &Context) -> Opened {
+        (self.find(name)?.open)(context)
     }
 
     /// Fails if the settings ask for a transport that does not exist.

@@ -4,6 +4,7 @@ mod catalog;
 mod context;
 mod fallback;
 mod nccl_net;
+mod on_demand;
 mod packaged;
 mod plugin;
 
@@ -17,6 +18,7 @@ pub use ccl_core::transport::{
 use ccl_core::{Result, Router, Topology};
 use context::Context;
 pub(crate) use context::Gpu;
+pub(crate) use on_demand::OnDemand;
 
 use crate::Builder;
 use crate::bootstrap::Job;

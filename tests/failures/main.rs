@@ -7,6 +7,7 @@ mod children;
 mod late;
 mod loss;
 mod mismatch;
+mod one_sided;
 mod process;
 mod recovery;
 mod set_up;

@@ -8,6 +8,8 @@ mod confined;
 mod custom;
 mod groups;
 mod huge;
+mod one_sided;
+mod one_sided_target;
 mod pending;
 mod reproducible;
 mod rounding;

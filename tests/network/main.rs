@@ -10,6 +10,7 @@ mod doctor;
 mod hiccups;
 mod meeting;
 mod obstacles;
+mod one_sided;
 mod paths;
 mod scale;
 mod side_channel;

@@ -53,6 +53,7 @@ fn check_collectives(transport: impl Fn(usize) -> &'static str) {
         case.count += (140 << 10) / 8;
     }
     support::host::run(&comm, &cases);
+    support::one_sided::exchange(&comm, 40_000);
 }
 
 /// The same, with shared memory within hosts and `network` between them.

@@ -16,6 +16,7 @@
 pub mod host;
 mod hosts;
 mod library;
+pub mod one_sided;
 mod process;
 mod ranks;
 pub mod reference;

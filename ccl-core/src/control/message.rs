@@ -80,6 +80,18 @@ pub(super) enum Message {
         path: Vec<usize>,
         report: Box<Report>,
     },
+    /// The sender wants a link for one-sided calls, or agrees to one.
+    Link {
+        address: Vec<u8>,
+    },
+    WantWindow {
+        window: u32,
+    },
+    /// The length of the sender's window, or `None` once it has been deregistered.
+    Window {
+        window: u32,
+        len: Option<u64>,
+    },
 }
 
 wire_enum!(Message {
@@ -100,4 +112,7 @@ wire_enum!(Message {
     40 => Gathering { set, number },
     41 => GatherWaits { set, number, late },
     42 => GaveUp { attempt, error },
+    60 => Link { address },
+    61 => WantWindow { window },
+    62 => Window { window, len },
 });

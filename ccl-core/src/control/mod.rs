@@ -26,7 +26,7 @@ mod wire;
 
 pub use agreement::Ballots;
 pub use deadlock::Chase;
-pub use member::{Diagnosis, Limits, Member};
+pub use member::{Diagnosis, Limits, Member, PeerNews};
 pub use overlay::Output;
 pub use roster::{Answer, CheckIn, Intent, Roster};
 pub use sessions::{Refusal, Sessions, Sockets};
@@ -36,4 +36,4 @@ pub use survey::{Detail, Response, Survey, Topic};
 pub type Table = alloc::vec::Vec<alloc::vec::Vec<u8>>;
 
 /// Changes whenever ranks built from different sources could misread each other.
-pub const PROTOCOL_VERSION: u32 = 5;
+pub const PROTOCOL_VERSION: u32 = 6;

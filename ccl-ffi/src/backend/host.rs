@@ -3,9 +3,10 @@
 use std::ffi::c_int;
 
 use ccl::Communicator;
+use ccl::raw::{OneSidedCall, RawWindow};
 use memmap2::MmapMut;
 
-use super::{Backend, Calls, Resource};
+use super::{Backend, Calls, Resource, Stream, Window};
 use crate::status::{Code, Failure, Result};
 
 impl Backend for Communicator {
@@ -37,6 +38,30 @@ impl Backend for Communicator {
 
     fn register(&self, _: *mut u8, _: usize) -> ccl::Result<Resource> {
         Ok(Box::new(()))
+    }
+
+    fn register_window(&self, start: *mut u8, len: usize, _: c_int) -> Result<Box<dyn Window>> {
+        // SAFETY: C keeps a window's memory until it deregisters it or frees the communicator.
+        Ok(Box::new(unsafe { self.register_window_raw(start, len) }?))
+    }
+
+    fn prepare_one_sided(&self, calls: &[OneSidedCall], _: &[Stream]) -> Result<()> {
+        Ok(self.prepare_one_sided(calls)?)
+    }
+
+    fn one_sided(&self, calls: &[OneSidedCall], _: &[Stream]) -> Result<()> {
+        // SAFETY: C vouches for the sources of its puts.
+        Ok(unsafe { self.one_sided_raw(calls) }?)
+    }
+}
+
+impl Window for RawWindow {
+    fn number(&self) -> u32 {
+        self.number()
+    }
+
+    fn start(&self) -> *mut u8 {
+        self.as_ptr()
     }
 }
 

@@ -67,6 +67,11 @@ impl ControlChannel {
         result
     }
 
+    /// Reads the state, and polls nothing.
+    pub fn peek<T>(&self, read: impl FnOnce(&State) -> T) -> T {
+        read(&lock(&self.state))
+    }
+
     /// Waits until `ready` gives a value, or gives `None` at `deadline`.
     pub fn wait<T>(
         &self,
@@ -128,6 +133,8 @@ impl ControlChannel {
         state.advance();
         let (sooner, failure) = (state.next_poll < planned, state.member.failure().cloned());
         let deferred = mem::take(&mut state.deferred);
+        let listener = state.listener.clone();
+        let news = listener.map(|listener| (listener, state.member.take_peer_news()));
         drop(state);
         // Outside the lock, since these run other modules' code and lock other control channels.
         if let (Some(error), Ok(())) = (failure, self.health.check()) {
@@ -135,6 +142,9 @@ impl ControlChannel {
         }
         self.changed.notify_all();
         deferred.into_iter().for_each(|output| self.run(output));
+        if let Some((listener, news)) = news.filter(|(_, news)| !news.is_empty()) {
+            listener(news);
+        }
         (result, sooner)
     }
 

@@ -1,8 +1,9 @@
 //! Carries a [`Member`]'s messages over the connections of a [`ConnectionPool`].
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ccl_core::control::{Diagnosis, Limits, Member, Output, Refusal, Sessions};
+use ccl_core::control::{Diagnosis, Limits, Member, Output, PeerNews, Refusal, Sessions};
 use ccl_socket::tcp::{ConnectError, Key};
 
 use super::dialer::Dialer;
@@ -27,6 +28,8 @@ pub enum Reply {
     Unreachable(ConnectError),
 }
 
+pub type Listener = Arc<dyn Fn(Vec<PeerNews>) + Send + Sync>;
+
 pub struct State {
     pub member: Member,
     pub pool: ConnectionPool,
@@ -37,6 +40,8 @@ pub struct State {
     pub status: Option<StatusListener>,
     /// Outputs of the member that must be handled outside this state's lock.
     pub deferred: Vec<Output>,
+    /// Takes the news for one-sided calls, outside the lock too.
+    pub listener: Option<Listener>,
     pub next_poll: Instant,
     pub has_left: bool,
     pub key: Key,
@@ -61,6 +66,7 @@ impl State {
             setting_up: true,
             status: None,
             deferred: Vec::new(),
+            listener: None,
             next_poll: Instant::now(),
             has_left: false,
             key: listener.key,

@@ -3,6 +3,7 @@
 mod calls;
 mod children;
 mod gather;
+mod peers;
 mod report;
 mod setup;
 
@@ -16,6 +17,7 @@ use ccl_core::{Error, ErrorKind, Exchange, Health, Journal, Result};
 use ccl_socket::tcp::Key;
 
 use self::children::Children;
+pub(crate) use self::peers::Peers;
 pub use self::setup::{Setup, check_position};
 use crate::Settings;
 use crate::bootstrap::control::{ControlChannel, State, StatusListener};

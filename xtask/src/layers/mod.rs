@@ -39,7 +39,7 @@ const CORE: &[Layers] = &[
             &["planning"],
             &["transport"],
             &["control"],
-            &["executor"],
+            &["executor", "one_sided"],
             &["testing"],
         ],
     )
@@ -60,7 +60,7 @@ const LIBRARY: &[Layers] = &[
             &["logging", "machine"],
             &["bootstrap"],
             &["transports"],
-            &["planning", "shape"],
+            &["one_sided", "planning", "shape"],
             &["host", "gpu"],
         ],
     ),

@@ -3,6 +3,7 @@
 mod gathering;
 mod limits;
 mod loss;
+mod one_sided;
 mod recovery;
 mod stalled_gather;
 mod watchdog;
@@ -21,6 +22,8 @@ use crate::types::{Error, ErrorKind, Series};
 use gathering::Gathers;
 pub use limits::Limits;
 pub use loss::Diagnosis;
+use one_sided::OneSided;
+pub use one_sided::PeerNews;
 use watchdog::Watchdog;
 
 /// How long a suspected failure waits for another rank to report the root cause.
@@ -49,6 +52,7 @@ pub struct Member {
     gathers: Gathers,
     agreement: Agreement,
     watchdog: Option<Watchdog>,
+    one_sided: OneSided,
     suspicion: Option<(Error, Duration)>,
     failure: Option<Error>,
     /// The failure as worded for peers. It is sent once the directory is known.
@@ -77,6 +81,7 @@ impl Member {
             gathers: Gathers::default(),
             agreement: Agreement::default(),
             watchdog: None,
+            one_sided: OneSided::default(),
             suspicion: None,
             failure: None,
             announcement: None,
@@ -259,6 +264,9 @@ impl Member {
             Message::Withdrawn => self.closed(peer),
             Message::Disbanded => self.disband(),
             Message::Facts { facts } => self.learn(facts)?,
+            Message::Link { .. } | Message::WantWindow { .. } | Message::Window { .. } => {
+                self.handle_one_sided(peer, message)?
+            }
             Message::Recent { .. }
             | Message::Probe { .. }
             | Message::Question { .. }

@@ -26,13 +26,21 @@ fn member(rank: usize) -> Member {
     member
 }
 
-/// Every message of a job in which ranks gather, stall, are asked, fail, agree and leave.
+/// Every message of a job in which ranks gather, put, stall, are asked, fail, agree and leave.
 fn conversation() -> Vec<(usize, usize, Vec<u8>)> {
     let mut members: Vec<_> = (0..SIZE).map(member).collect();
     let steps: [fn(&mut Member); 7] = [
         |member| member.start_gather(vec![1, 2]),
-        |_| {},
-        |_| {},
+        |member| {
+            let peer = (member.rank() + 1) % SIZE;
+            member.offer_link(peer, vec![4]);
+            member.declare_window(0, 8);
+            (0..2).for_each(|window| member.ask_for_window(peer, window));
+        },
+        |member| {
+            member.declare_window(1, 8);
+            member.withdraw_window(0);
+        },
         |member| {
             let trace = Topic::StartTrace { id: 1, nanoseconds: 1, spans: 1 };
             let spans = Topic::Spans { id: 1, round: 1, is_last: true };

@@ -48,6 +48,37 @@ impl Router {
         Ok((Self { transports: used, routes, links: BTreeMap::new() }, topology))
     }
 
+    /// A router without transports, whose owner adds those and the routes one by one.
+    #[doc(hidden)]
+    pub fn empty() -> Self {
+        Self { transports: Vec::new(), routes: Vec::new(), links: BTreeMap::new() }
+    }
+
+    #[doc(hidden)]
+    pub fn add_transport(&mut self, transport: Box<dyn Transport>) {
+        self.transports.push(transport);
+    }
+
+    /// This rank's address on the transport `name`, if it has that.
+    #[doc(hidden)]
+    pub fn address(&self, name: &str) -> Option<Vec<u8>> {
+        self.transports.iter().find(|it| it.name() == name).map(|it| it.address())
+    }
+
+    /// Reaches `peer`, a rank of the job, at its `address` on the transport `name`.
+    #[doc(hidden)]
+    pub fn add_route(&mut self, peer: usize, name: &str, address: &[u8]) -> Result<()> {
+        let transport = self.transports.iter().position(|it| it.name() == name);
+        let route = transport.and_then(|transport| {
+            let cost = self.transports[transport].reach(address)?;
+            Some(Route { transport, address: address.into(), cost })
+        });
+        let route = route.ok_or_else(|| Error::garbled(peer, format_args!("a {name} address")))?;
+        self.routes.resize_with(self.routes.len().max(peer + 1), || None);
+        self.routes[peer] = Some(route);
+        Ok(())
+    }
+
     /// Link number `channel` to `peer`, which is opened if this is its first use.
     pub fn link(&mut self, peer: usize, channel: u8) -> Result<Link> {
         self.open(peer, channel, false)
