@@ -1,7 +1,8 @@
 //! Algorithm selection: the planner, and how settings configure it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
+use ccl_core::Collective;
 pub use ccl_core::Topology;
 pub use ccl_core::algorithm::{Across, Algorithm, Schedule, Within};
 pub use ccl_core::plan::{Candidate, LinkSpeed, Plan, Planner, Protocol, Rule, Tuning};
@@ -27,10 +28,26 @@ pub fn host_planner(topology: Topology, settings: &Settings) -> Planner {
 }
 
 fn restrict(planner: Planner, settings: &Settings) -> Planner {
+    let hosts = planner.topology().hosts();
+    let needs_one_order = |collective: &Collective| settings.needs_one_order(*collective, hosts);
     let planner = planner.restricted(|collective, algorithm| {
-        settings.algorithms.allows_any(collective, &[algorithm.name(), nccl_name(algorithm)])
+        settings.pins_tree() && needs_one_order(&collective)
+            || settings.algorithms.allows_any(collective, &[algorithm.name(), nccl_name(algorithm)])
     });
-    if settings.reproducible { planner.reproducible() } else { planner }
+    if settings.reproducible {
+        return planner.reproducible();
+    }
+    if settings.pins_tree() {
+        static SAID: Once = Once::new();
+        SAID.call_once(|| {
+            log::info!(
+                "NCCL_ALGO leaves only the tree, so ccl sums every element in one order, with its \
+                 quickest algorithms for that. Only NCCL_MAX_CTAS or maxCTAs keeps it to one block, \
+                 and CCL_ALGO=tree gives ccl's own tree"
+            );
+        });
+    }
+    Collective::ALL.iter().copied().filter(needs_one_order).fold(planner, Planner::in_one_order)
 }
 
 fn nccl_name(algorithm: Algorithm) -> &'static str {
@@ -39,8 +56,10 @@ fn nccl_name(algorithm: Algorithm) -> &'static str {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use ccl_core::transport::{LinkClass, LinkCost};
-    use ccl_core::{Call, Collective, Counts, DataType, Result};
+    use ccl_core::{Call, Counts, DataType, Result};
 
     use super::*;
 
@@ -67,6 +86,44 @@ mod tests {
         assert_eq!(chosen.map(|collective| choice(&planner, collective, 8)), expected);
         let planner = planned(&[("NCCL_ALGO", "^PAT,one-shot")], "").unwrap();
         assert_eq!(choice(&planner, Collective::AllGather, 8), Algorithm::Ring);
+    }
+
+    #[test]
+    fn only_nccl_algo_without_the_ring_asks_for_one_order() {
+        let algorithms = |name, value| {
+            let planner = planned(&[(name, value)], "").unwrap();
+            let call = Call::new(Collective::AllReduce, DataType::F32, Counts::Even(8));
+            let names = planner.candidates(&call).into_iter().map(|it| it.plan.algorithm.name());
+            Vec::from_iter(BTreeSet::from_iter(names)).join(",")
+        };
+        for value in ["Tree", "ring,tree;allreduce:tree", "^Ring", "tree,NVLS", "CollnetChain"] {
+            assert_eq!(algorithms("NCCL_ALGO", value), "one-shot,star,two-shot", "{value}");
+        }
+        for value in ["ring", "ring,tree", "halving"] {
+            assert_eq!(algorithms("NCCL_ALGO", value), value);
+        }
+        assert_eq!(algorithms("CCL_ALGO", "tree"), "tree");
+    }
+
+    #[test]
+    fn one_channel_limits_the_blocks_unless_it_comes_with_the_tree() {
+        for (variables, blocks) in [
+            ("NCCL_MAX_NCHANNELS=1", 1),
+            ("NCCL_MAX_NRINGS=1", 1),
+            ("NCCL_MAX_NCHANNELS=1 NCCL_MAX_CTAS=8", 8),
+            ("NCCL_MAX_NCHANNELS=1 CCL_ALGO=tree", 1),
+            ("NCCL_MAX_NCHANNELS=1 NCCL_ALGO=Tree", 32),
+            ("NCCL_MAX_NCHANNELS=8 NCCL_ALGO=Tree", 8),
+            ("NCCL_MAX_NCHANNELS=1 NCCL_ALGO=Tree NCCL_MAX_CTAS=1", 1),
+        ] {
+            let pairs = || variables.split(' ').filter_map(|it| it.split_once('='));
+            let lookup = |name: &str| pairs().find(|it| it.0 == name).map(|it| it.1.into());
+            let cost = LinkCost::typical(LinkClass::NvLink);
+            let topology = Topology::new(&[[0; 16]; 4], cost, cost);
+            let planner = gpu_planner(topology, &Settings::from_lookup(lookup).unwrap());
+            let call = Call::new(Collective::AllReduce, DataType::F32, Counts::Even(1 << 26));
+            assert_eq!(planner.plan(&call).blocks, blocks, "{variables}");
+        }
     }
 
     #[test]

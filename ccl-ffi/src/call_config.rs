@@ -51,7 +51,8 @@ impl OneOrder {
     pub fn check(self, call: &Call, planner: &Planner, settings: &Settings) -> Result<()> {
         static WARNING: Once = Once::new();
         let algorithm = planner.plan(call).algorithm;
-        if settings.reproducible || algorithm.reduces_in_rank_order() {
+        let is_always_met = settings.reproducible || planner.has_one_order(call.collective);
+        if is_always_met || algorithm.reduces_in_rank_order() {
             return Ok(());
         }
         let problem = format_args!(

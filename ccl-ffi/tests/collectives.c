@@ -208,3 +208,27 @@ TEST(reproducible_mode_rounds_once_at_any_size, 8) {
         EACH(count, data[i], TOTAL);
     }
 }
+
+TEST(the_tree_on_one_channel_gives_a_row_one_sum_in_any_batch, 4) {
+    enum { ROW = 67, MOST_ROWS = 729 };
+    setenv("NCCL_ALGO", "ring,tree;allreduce:tree", true);
+    setenv("NCCL_PROTO", "Simple", true);
+    setenv("NCCL_MIN_NCHANNELS", "1", true);
+    setenv("NCCL_MAX_NCHANNELS", "1", true);
+    ncclComm_t comms[2];
+    OK(ncclCommInitRank(&comms[0], ranks, new_id(), rank));
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.maxCTAs = 1;
+    OK(ncclCommSplit(comms[0], 0, rank, &comms[1], &config));
+    float *data = buffer(ROW * MOST_ROWS * sizeof *data), alone[ROW];
+    for (int child = 0; child < 2; child++) {
+        ncclComm_t comm = comms[child];
+        for (int rows = 1; rows <= MOST_ROWS; rows *= 9) {
+            int count = rows * ROW;
+            for (int i = 0; i < count; i++) data[i] = 1.0f / (float)(3 + i % ROW + 7 * rank);
+            OK(finish(ncclAllReduce(data, data, count, ncclFloat, ncclSum, comm, stream), comm));
+            for (int i = 0; rows == 1 && i < ROW; i++) alone[i] = data[i];
+            for (int i = 0; i < count; i++) CHECK(data[i] == alone[i % ROW]);
+        }
+    }
+}

@@ -17,7 +17,9 @@ fn harm(name: &str, settings: &Settings) -> Option<&'static str> {
         "NCCL_HOSTID" => "decides who shares a host, so each host needs a value of its own",
         "NCCL_COMM_ID" => "makes every communicator rendezvous at one address, one at a time",
         "CCL_ALGO" | "NCCL_ALGO" | "NCCL_PROTO" => "overrides the choice made for each size",
-        "NCCL_MAX_CTAS" | "NCCL_MAX_NCHANNELS" if settings.max_ctas.is_some_and(|it| it < 8) => {
+        "NCCL_MAX_CTAS" | "NCCL_MAX_NCHANNELS" | "NCCL_MAX_NRINGS"
+            if settings.max_ctas.is_some_and(|it| it < 8) =>
+        {
             "leaves too few blocks for full bandwidth"
         }
         "CCL_DEVICE" if settings.host_device => "makes NCCL programs take buffers for host memory",

@@ -108,8 +108,9 @@ impl Communicator {
             (0..job.size()).map(|peer| router.transport_name(peer).map(&mut shared)).collect();
 
         let ranks_per_core = cores::ranks_per_core(&mut job.exchange())?;
+        let settings = job.settings().with_common_blocks(&mut job.exchange())?;
         let planner =
-            planning::host_planner(topology.with_ranks_per_core(ranks_per_core), job.settings());
+            planning::host_planner(topology.with_ranks_per_core(ranks_per_core), &settings);
         let core =
             executor::Communicator::new(job.rank(), router, planner.clone(), job.health().clone());
         let core = core.with_journal(job.journal().clone());

@@ -6,6 +6,7 @@ use ccl_core::{Error, ErrorKind, Exchange, Result};
 use siphasher::sip::SipHasher13;
 
 use super::Settings;
+use super::order::Pin;
 
 /// A longer value is sent, and shown, as its digest.
 const MAX_QUOTED_BYTES: usize = 60;
@@ -13,15 +14,28 @@ const MAX_QUOTED_BYTES: usize = 60;
 impl Settings {
     /// The settings that all ranks must share. Equal values have equal text.
     fn shared(&self) -> Vec<(&'static str, String)> {
+        let order = match self.algorithms.pin {
+            Pin::None => "",
+            Pin::Tree => "the tree",
+            Pin::TreeOnOneChannel => "the tree on one channel",
+        };
         vec![
             ("CCL_DEVICE", if self.host_device { "cpu" } else { "cuda" }.into()),
             // A rank sends heartbeats often enough for its own limit only.
             ("CCL_PEER_TIMEOUT", self.peer_timeout.as_secs_f64().to_string()),
             ("CCL_REPRODUCIBLE", u8::from(self.reproducible).to_string()),
             ("CCL_ALGO", self.algorithms.to_string()),
+            ("the order that NCCL_ALGO and NCCL_MAX_NCHANNELS ask for", order.into()),
             ("the [tuning] of CCL_CONFIG", format!("{:?}", self.tuning)),
             ("NCCL_PROTO", self.protocols.to_string()),
         ]
+    }
+
+    /// These settings with the lowest `max_ctas` of any rank. All ranks call this together.
+    pub(crate) fn with_common_blocks(&self, exchange: &mut dyn Exchange) -> Result<Self> {
+        let mine = self.max_ctas.map(|blocks| u8::try_from(blocks).unwrap_or(u8::MAX));
+        let lowest = exchange.all_gather(mine.as_slice())?.into_iter().flatten().min();
+        Ok(Self { max_ctas: lowest.map(u32::from), ..self.clone() })
     }
 
     /// All ranks call this together, and all get the same error. Where they agree, it costs one

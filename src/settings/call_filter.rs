@@ -5,6 +5,7 @@ use std::fmt;
 
 use ccl_core::Collective;
 
+use super::order::Pin;
 use super::variables::items;
 
 /// The algorithms or protocols allowed for each collective, as in `LL,Simple;allreduce:^LL`: a list
@@ -12,7 +13,11 @@ use super::variables::items;
 /// everything.
 #[doc(alias("NCCL_ALGO", "NCCL_PROTO"))]
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct CallFilter(BTreeMap<Option<Collective>, Words>);
+pub struct CallFilter {
+    lists: BTreeMap<Option<Collective>, Words>,
+    /// Only `NCCL_ALGO` sets this, so `CCL_ALGO=tree` means ccl's own tree.
+    pub(super) pin: Pin,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Words {
@@ -29,9 +34,9 @@ impl CallFilter {
     /// The same, for something that goes by several `names`.
     pub(crate) fn allows_any(&self, collective: Collective, names: &[&str]) -> bool {
         let is_name = |listed: &&str| names.iter().any(|name| name.eq_ignore_ascii_case(listed));
-        self.0
+        self.lists
             .get(&Some(collective))
-            .or(self.0.get(&None))
+            .or(self.lists.get(&None))
             .is_none_or(|list| list.words.iter().any(is_name) != list.excludes)
     }
 
@@ -49,7 +54,7 @@ impl CallFilter {
             let words = Words { excludes: list.starts_with('^'), words };
             lists.extend(calls.into_iter().map(|call| (call, words.clone())));
         }
-        Some(Self(lists))
+        Some(Self { lists, pin: Pin::None })
     }
 }
 
@@ -67,6 +72,6 @@ impl fmt::Display for CallFilter {
             let excludes = if list.excludes { "^" } else { "" };
             format!("{call}{excludes}{}", Vec::from_iter(list.words.iter().copied()).join(","))
         };
-        f.write_str(&self.0.iter().map(part).collect::<Vec<_>>().join(";"))
+        f.write_str(&self.lists.iter().map(part).collect::<Vec<_>>().join(";"))
     }
 }

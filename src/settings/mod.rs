@@ -7,6 +7,7 @@ mod file;
 mod name_filter;
 mod names;
 mod nccl_values;
+mod order;
 mod parameters;
 mod provenance;
 mod sources;
@@ -152,6 +153,7 @@ pub struct Settings {
     /// `NCCL_PROTO`: the protocols that GPUs may use. `LL` has flags inside the data.
     pub protocols: CallFilter,
     /// `CCL_ALGO` or `NCCL_ALGO`: the algorithms to use, for the calls that any of them can run.
+    /// An `NCCL_ALGO` that leaves an all-reduce only the tree asks for one order of summation.
     pub algorithms: CallFilter,
     /// The `[tuning]` section of the file, which `ccl tune` writes.
     pub tuning: Tuning,
@@ -200,9 +202,8 @@ impl Settings {
     /// This looks up every variable, whatever the others hold, because `names` finds the known
     /// names by recording the lookups.
     fn parse(variables: Variables) -> Result<Self> {
-        let blocks = |name, older| -> Result<Option<u32>> {
-            Ok(variables.index(name)?.or(variables.index(older)?).filter(|&blocks| blocks > 0))
-        };
+        let algorithms = tuning::algorithms(variables)?;
+        let min_ctas = variables.index("NCCL_MIN_CTAS")?.or(variables.index("NCCL_MIN_NCHANNELS")?);
         let families = [("AF_INET", IpFamily::V4), ("AF_INET6", IpFamily::V6)];
         let devices = [("cpu", true), ("cuda", false)];
         let settings = Self {
@@ -231,15 +232,15 @@ impl Settings {
             ib_hca: variables.text("NCCL_IB_HCA"),
             ib_gid_index: variables.index("NCCL_IB_GID_INDEX")?,
             traffic_class: variables.index("CCL_TRAFFIC_CLASS")?,
-            min_ctas: blocks("NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS")?,
-            max_ctas: blocks("NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS")?,
+            min_ctas: min_ctas.filter(|&blocks| blocks > 0),
+            max_ctas: order::max_blocks(variables, algorithms.pin)?,
             socket_threads: variables.index("NCCL_SOCKET_NTHREADS")?,
             gpudirect_level: variables
                 .choice("NCCL_NET_GDR_LEVEL", &LEVELS)?
                 .unwrap_or(Proximity::PcieSwitch),
             sockets: variables.index("NCCL_NSOCKS_PERTHREAD")?,
             protocols: variables.call_filter("NCCL_PROTO", &["LL", "LL128", "Simple"])?,
-            algorithms: tuning::algorithms(variables)?,
+            algorithms,
             tuning: Tuning::default(),
             transport_variables: BTreeMap::new(),
             added_transports: Vec::new(),

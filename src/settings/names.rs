@@ -55,11 +55,11 @@ const FIRST_KEYS: &str = "algo comm_blocking comm_id debug debug_file device exi
     nsocks_perthread p2p_disable peer_timeout plugins proto reproducible secret \
     share_cuda_malloc shm_disable socket_family socket_ifname socket_nthreads timeout transport";
 
-/// Two names for one setting. A source that gives either overrides both.
-pub(super) const SYNONYMS: &[[&str; 2]] = &[
-    ["CCL_ALGO", "NCCL_ALGO"],
-    ["NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS"],
-    ["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"],
+/// Names for one setting. A source that gives any of them overrides all.
+pub(super) const SYNONYMS: &[&[&str]] = &[
+    &["CCL_ALGO", "NCCL_ALGO"],
+    &["NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS"],
+    &["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS", "NCCL_MAX_NRINGS"],
 ];
 
 pub(super) struct Names {
@@ -69,9 +69,11 @@ pub(super) struct Names {
 impl Names {
     /// Recording the lookups of [`Settings::parse`] avoids a second list of its variables.
     pub fn new() -> Self {
-        let asked = RefCell::new(Vec::new());
+        let asked = RefCell::new(Vec::<String>::new());
         _ = Settings::parse(Variables(&|name| {
-            asked.borrow_mut().push(name.into());
+            if !asked.borrow().iter().any(|known| known == name) {
+                asked.borrow_mut().push(name.into());
+            }
             None
         }));
         Self { fields: asked.into_inner() }

@@ -28,7 +28,7 @@ const SWITCHES: [(&str, bool); 10] = [
 ];
 
 /// Each count, with its default.
-const COUNTS: [(&str, i64); 20] = [
+const COUNTS: [(&str, i64); 21] = [
     ("CCL_TRAFFIC_CLASS", AUTOMATIC),
     ("NCCL_CROSS_NIC", 2),
     ("NCCL_CTA_POLICY", 0),
@@ -43,6 +43,7 @@ const COUNTS: [(&str, i64); 20] = [
     ("NCCL_IB_TIMEOUT", 20),
     ("NCCL_MAX_CTAS", AUTOMATIC),
     ("NCCL_MAX_NCHANNELS", AUTOMATIC),
+    ("NCCL_MAX_NRINGS", AUTOMATIC),
     ("NCCL_MIN_CTAS", AUTOMATIC),
     ("NCCL_MIN_NCHANNELS", AUTOMATIC),
     ("NCCL_MNNVL_ENABLE", 2),

@@ -86,7 +86,7 @@ impl Sources {
         layer.retain(|variable| !variable.value.is_empty() || variable.warning.is_some());
         for variable in &layer {
             let synonyms = SYNONYMS.iter().filter(|names| names.contains(&&*variable.name));
-            synonyms.flatten().for_each(|name| _ = self.variables.remove(*name));
+            synonyms.copied().flatten().for_each(|name| _ = self.variables.remove(*name));
         }
         for mut variable in layer {
             variable.is_known = self.names.is_known(&variable.name);

@@ -6,6 +6,7 @@ use ccl_core::{Collective, Error, ErrorKind, Result};
 
 use super::CallFilter;
 use super::file::Table;
+use super::order::{self, Pin};
 use super::variables::Variables;
 
 /// NCCL's names for Bruck's algorithm, and for those that need support in switches.
@@ -14,7 +15,8 @@ const NCCL_NAMES: [&str; 5] = ["PAT", "NVLS", "NVLSTree", "CollnetDirect", "Coll
 pub(super) fn algorithms(variables: Variables) -> Result<CallFilter> {
     let words: Vec<_> = Algorithm::all().map(Algorithm::name).chain(NCCL_NAMES).collect();
     let ours = variables.call_filter("CCL_ALGO", &words)?;
-    let nccl = variables.call_filter("NCCL_ALGO", &words)?;
+    let mut nccl = variables.call_filter("NCCL_ALGO", &words)?;
+    nccl.pin = Pin::of(&nccl, order::max_channels(variables)?);
     Ok(if ours == CallFilter::default() { nccl } else { ours })
 }
 

@@ -17,6 +17,7 @@ mod emulated_only;
 mod failures;
 mod gpudirect;
 mod groups;
+mod invariance;
 mod launch_order;
 mod many_peers;
 mod memory;

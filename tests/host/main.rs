@@ -8,6 +8,7 @@ mod confined;
 mod custom;
 mod groups;
 mod huge;
+mod invariance;
 mod one_sided;
 mod one_sided_target;
 mod pending;

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use crate::CCL;
 use crate::support::Hosts;
+use crate::support::batches::{FLOATS, REDUCTIONS, VLLM, assert_invariant};
 
 /// `ccl bench` checks every element, and its status says whether all were right.
 fn check_all(placement: &[usize], transports: &str, used: &str) {
@@ -42,4 +43,14 @@ fn three_one_two_over_tcp() {
 #[ignore = "needs root"]
 fn three_one_two_mixed_and_placed_in_turn() {
     check_all(&[0, 1, 2, 0, 2, 0], "shm,tcp", "shm+tcp");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn vllms_settings_give_a_row_one_result_in_any_batch() {
+    let hosts = Hosts::new(3);
+    let ranks = hosts.ranks(&[0, 0, 1, 1, 2, 2]);
+    VLLM.iter().fold(ranks, |ranks, (name, value)| ranks.env(name, value)).run(|_| {
+        assert_invariant(&ccl::Communicator::from_env().unwrap(), &REDUCTIONS, &FLOATS[..2]);
+    });
 }

@@ -13,6 +13,7 @@
 // Each test program uses a part of this.
 #![allow(dead_code, unused_imports)]
 
+pub mod batches;
 pub mod host;
 mod hosts;
 mod library;

@@ -6,6 +6,7 @@ mod footprint;
 #[doc(hidden)]
 pub mod gpu;
 mod method;
+mod order;
 mod phases;
 #[cfg(test)]
 mod tests;

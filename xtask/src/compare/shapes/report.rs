@@ -94,10 +94,13 @@ mod tests {
 
     #[test]
     fn each_row_takes_only_its_own_times() {
+        const VLLM: &str =
+            "all_reduce/bf16/plain/eager blocks=default NCCL_ALGO=allreduce:tree NCCL_PROTO=Simple";
         let csv = [
             (2, "all_reduce/f32/plain/eager", 128, 1, 8),
             (2, "all_reduce/f32/plain/eager", 256 << 20, 10, 5),
             (2, "all_reduce/f32/plain/eager NCCL_ALGO=Ring", 128, 2, 3),
+            (4, VLLM, 128, 2, 5),
             (2, "all_reduce/f32/plain/eager blocks=3", 256 << 20, 4, 9),
             (9, "all_gather/f32/plain/eager", 864, 1, 3),
             (4, "all_reduce/f32/plain/graph/mixed8", 4 << 20, 5, 6),
@@ -126,6 +129,8 @@ mod tests {
             "offset and skewed, 64 MiB 2 3.00 3.00 bf16/skewed; \
              our slowest, bf16/skewed, takes 1.20 times the aligned f32 sum; 7 of 8 not timed",
             "NCCL_ALGO=Ring 2 1.50 1.50 128 B; 7 of 8 not timed",
+            "vLLM's invariant mode 4 2.50 2.50 128 B; 7 of 8 not timed",
+            "the same in 1 block 4 not timed",
             "3 blocks, 256 MiB 2 2.25 2.25 256 MiB",
             "late peer, all_gather 2 products slow by 1.03 beside ccl, 1.50 beside NCCL",
         ] {

@@ -17,7 +17,14 @@ const TYPES: [&str; 12] =
 const OPERATORS: [&str; 6] = ["", "/avg", "/max", "/min", "/prod", "/premul"];
 /// One of each width.
 const UNALIGNED_TYPES: [&str; 4] = ["u8", "bf16", "f32", "f64"];
+/// With the tree, ccl sums in one order, by its usual algorithms.
 const FORCED: [&str; 3] = ["NCCL_ALGO=Ring", "NCCL_ALGO=Tree", "NCCL_PROTO=Simple"];
+/// What vLLM sets for batch invariance, with a list of algorithms that a CSV field can hold.
+const VLLM: &str = "NCCL_ALGO=allreduce:tree NCCL_PROTO=Simple NCCL_MIN_NCHANNELS=1 \
+    NCCL_MAX_NCHANNELS=1 NCCL_NTHREADS=1 NCCL_SOCKET_NTHREADS=1 NCCL_NVLS_ENABLE=0 \
+    NCCL_COLLNET_ENABLE=0 NCCL_P2P_NET_DISABLE=1";
+/// The timer adds these to the names of its series.
+const NAMED_VARIABLES: [&str; 2] = ["NCCL_ALGO", "NCCL_PROTO"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -36,24 +43,25 @@ pub struct Settings {
     first: u64,
     last: u64,
     blocks: Option<&'static str>,
-    /// As `NAME=value`.
-    variable: Option<&'static str>,
+    /// As `NAME=value`, with spaces between them.
+    variables: Option<&'static str>,
 }
 
 impl Settings {
     /// A shell command, up to the library's path.
     pub fn command(&self) -> String {
-        let Self { ranks, first, last, blocks, variable } = self;
-        let variable = variable.map(|it| format!("{it} ")).unwrap_or_default();
+        let Self { ranks, first, last, blocks, variables } = self;
+        let variables = variables.map(|it| format!("{it} ")).unwrap_or_default();
         let blocks = blocks.map(|it| format!(" -c {it}")).unwrap_or_default();
-        format!("{variable}\"$TIMER\" -r{ranks} -b{first} -e{last}{blocks}")
+        format!("{variables}\"$TIMER\" -r{ranks} -b{first} -e{last}{blocks}")
     }
 
     /// What the timer calls `series` in its output.
     pub fn name_of(&self, series: &str) -> String {
         let blocks = self.blocks.map(|it| format!(" blocks={it}")).unwrap_or_default();
-        let variable = self.variable.map(|it| format!(" {it}")).unwrap_or_default();
-        format!("{series}{blocks}{variable}")
+        let is_named = |it: &&str| NAMED_VARIABLES.iter().any(|name| it.starts_with(name));
+        let variables = self.variables.unwrap_or_default().split(' ').filter(is_named);
+        variables.fold(format!("{series}{blocks}"), |name, variable| format!("{name} {variable}"))
     }
 }
 
@@ -76,7 +84,7 @@ impl Row {
 
 /// No size is above `last`.
 pub fn all(last: u64) -> Vec<Row> {
-    let sweep = |ranks| Settings { ranks, first: FIRST_BYTES, last, blocks: None, variable: None };
+    let sweep = |ranks| Settings { ranks, first: FIRST_BYTES, last, blocks: None, variables: None };
     let only = |ranks, bytes| Settings { first: bytes, last: bytes, ..sweep(ranks) };
     let mut rows = Vec::new();
     let mut add = |name: &str, kind, settings, series: &[String]| {
@@ -111,8 +119,15 @@ pub fn all(last: u64) -> Vec<Row> {
     }
     for variable in FORCED {
         for ranks in [2, 4, 8] {
-            let settings = Settings { variable: Some(variable), ..sweep(ranks) };
+            let settings = Settings { variables: Some(variable), ..sweep(ranks) };
             add(variable, Kind::Calls, settings, &[F32_SUM.into()]);
+        }
+    }
+    // Any other count of blocks would make NCCL use that many channels.
+    for (name, blocks) in [("vLLM's invariant mode", "default"), ("the same in 1 block", "1")] {
+        for ranks in [2, 4, 8] {
+            let settings = Settings { variables: Some(VLLM), blocks: Some(blocks), ..sweep(ranks) };
+            add(name, Kind::Calls, settings, &["all_reduce/bf16/plain/eager".into()]);
         }
     }
     let large = |blocks| Settings { blocks: Some(blocks), ..only(2, last) };
