@@ -24,7 +24,7 @@ fn time(
 fn run(comm: &Communicator) -> Result<()> {
     let peer = 1 - comm.rank();
     for (bytes, rounds) in [(8, 2000), (4 << 10, 1000), (256 << 10, 100), (16 << 20, 2)] {
-        let (window, mut buffer) = (comm.window::<u8>(bytes)?, vec![0; bytes]);
+        let (window, mut buffer) = (comm.window::<u8>(bytes)?, vec![0u8; bytes]);
         let (data, mut times) = (vec![1u8; bytes], [Vec::new(), Vec::new()]);
         for _ in 0..BATCHES {
             times[0].push(time(comm, rounds, |is_mine| match is_mine {

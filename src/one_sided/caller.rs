@@ -97,16 +97,17 @@ impl<E: Endpoint + 'static> Driver<E> {
         let (shared, seconds) = (&self.shared, idle.as_secs_f64());
         let left = shared.timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(idle));
         if left.is_zero() {
-            let problem = format_args!("nothing has come from rank {peer} for {seconds:.1} s");
-            let remedy = "check that it sends as many signals, or raise CCL_TIMEOUT";
+            let problem =
+                format_args!("nothing has moved to or from rank {peer} for {seconds:.1} s");
+            let remedy = "check that it runs and sends as many signals, or raise CCL_TIMEOUT";
             return Err(Error::new(ErrorKind::Timeout, problem, remedy).with_peer(peer));
         }
         if idle < shared.late_warning {
             return Ok(left.min(shared.late_warning - idle));
         }
         if !std::mem::replace(has_warned, true) {
-            let rank = shared.rank;
-            warn(&format!("rank {rank}: {call} has waited for {seconds:.0} s for rank {peer}"));
+            let (rank, seconds) = (shared.rank, shared.late_warning.as_secs_f64());
+            warn(&format!("rank {rank}: {call} has waited for {seconds} s for rank {peer}"));
         }
         Ok(left)
     }

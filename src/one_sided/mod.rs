@@ -36,7 +36,6 @@ pub(crate) enum Routes {
 /// `peer` is always another rank of the job. An error from a method has failed the job already.
 pub(crate) struct Driver<E: Endpoint + 'static> {
     shared: Arc<Shared<E>>,
-    process: u32,
 }
 
 /// The part of a [`Driver`] that its windows need. It may outlive the driver.
@@ -56,7 +55,7 @@ impl<E: Endpoint + 'static> Driver<E> {
             // A failure to start the thread is recorded in the job's health.
             _ = weak.upgrade().map(|it| thread::request(&it, news.into_iter().map(Request::News)));
         });
-        Self { shared, process: std::process::id() }
+        Self { shared }
     }
 
     pub fn windows(&self) -> Windows<E> {
@@ -115,8 +114,7 @@ impl<E: Endpoint + 'static> Driver<E> {
 
 impl<E: Endpoint + 'static> Drop for Driver<E> {
     fn drop(&mut self) {
-        // A forked child has no thread, and must leave its parent's links alone.
-        if self.process != std::process::id() {
+        if self.windows().is_forked() {
             return std::mem::forget(self.shared.clone());
         }
         self.flush();
@@ -129,6 +127,12 @@ impl<E: Endpoint + 'static> Drop for Driver<E> {
 }
 
 impl<E: Endpoint> Windows<E> {
+    /// Whether this is a forked child's copy. It has no thread, may find the lock held for good, and
+    /// must leave its parent's links alone.
+    pub fn is_forked(&self) -> bool {
+        self.0.process != std::process::id()
+    }
+
     pub fn belongs_to(&self, driver: &Driver<E>) -> bool {
         Arc::ptr_eq(&self.0, &driver.shared)
     }
@@ -142,6 +146,9 @@ impl<E: Endpoint> Windows<E> {
 
     /// Once this returns, nothing is written into `window`.
     pub fn withdraw(&self, window: u32) {
+        if self.is_forked() {
+            return;
+        }
         self.0.lock().engine.withdraw(window);
         self.0.peers.tell(|member| member.withdraw_window(window));
     }

@@ -14,7 +14,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::state::{Shared, State};
 use crate::bootstrap::Peers;
-use crate::sys::{lock, sleep_on};
+use crate::sys::{ONE_SIDED_THREAD, lock, sleep_on};
 
 /// How long it polls after a message before it sleeps, and how long where a piece is expected.
 const POLL_TIME: Duration = Duration::from_micros(100);
@@ -74,7 +74,7 @@ fn start<E: Endpoint + 'static>(shared: &Arc<Shared<E>>) -> Result<JoinHandle<()
             shared.peers.fail(error);
         }
     };
-    let started = thread::Builder::new().name("ccl-one-sided".into()).spawn(body);
+    let started = thread::Builder::new().name(ONE_SIDED_THREAD.into()).spawn(body);
     started.map_err(|cause| system_error_with("start a thread", cause, "raise `ulimit -u`"))
 }
 

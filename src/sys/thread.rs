@@ -1,5 +1,8 @@
 //! Thread identity.
 
+/// The name of the thread that receives puts. It never makes a call of the program's.
+pub(crate) const ONE_SIDED_THREAD: &str = "ccl-one-sided";
+
 /// A number above 0 that no other running thread has.
 #[inline]
 pub(crate) fn this_thread() -> u64 {

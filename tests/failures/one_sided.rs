@@ -4,9 +4,11 @@ use std::thread::{scope, sleep};
 use std::time::Duration;
 
 use ccl::ErrorKind::{Aborted, PeerLost, Timeout};
+use nix::sys::wait::{WaitStatus, waitpid};
 
 use crate::support::Ranks;
-use crate::{await_failure, die, expect, freeze, jobs, join, succeed};
+use crate::support::one_sided::exchange;
+use crate::{await_failure, die, expect, forked, freeze, jobs, join, succeed};
 
 const MOMENT: Duration = Duration::from_millis(50);
 
@@ -75,13 +77,18 @@ fn a_call_names_a_peer_that_left_without_a_word() {
 
 #[test]
 fn a_put_to_a_window_that_never_comes_times_out() {
-    Ranks::new(2).rank_env(0, "CCL_TIMEOUT", "2").run(|rank| {
+    let body = |rank| {
         let comm = join();
         if rank == 0 {
             let put = comm.put(&[1u8], 1, &comm.window(1).unwrap(), 0);
             expect(put, Timeout, &["put(", "rank 1 did not register window 0"]);
         }
         assert_eq!(await_failure(&comm).kind(), Timeout);
+    };
+    let ranks = Ranks::new(2).rank_env(0, "CCL_TIMEOUT", "2").env("CCL_LATE_WARNING", "0.1");
+    ranks.supervise(body, |job| {
+        job.expect_success();
+        assert!(job[0].stderr().contains("for rank 1 to register window 0"), "{job}");
     });
 }
 
@@ -129,4 +136,22 @@ fn a_long_wait_warns_and_goes_on() {
         });
         job.expect_success();
     });
+}
+
+#[test]
+fn a_forked_child_that_drops_a_window_leaves_its_parents_alone() {
+    for ranks in jobs(2) {
+        ranks.run(|rank| {
+            let comm = join();
+            let window = comm.window(1).unwrap();
+            comm.put(&[1u8], 1 - rank, &window, 0).unwrap();
+            let mut both = Some((window, comm));
+            let child = forked(|| drop(both.take()));
+            assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+            let (window, comm) = both.unwrap();
+            comm.barrier().unwrap();
+            comm.put(&[2], 1 - rank, &window, 0).unwrap();
+            exchange(&comm, 10);
+        });
+    }
 }

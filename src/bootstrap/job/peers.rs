@@ -7,17 +7,25 @@ use ccl_core::control::{Member, PeerNews};
 use ccl_core::{Error, ErrorKind, Result};
 
 use super::Job;
-use crate::bootstrap::control::ControlChannel;
+use crate::bootstrap::control::{ControlChannel, State};
+use crate::sys::warn;
 
 /// A job's control channel, for threads that may outlive the job.
 pub(crate) struct Peers {
     control: Weak<ControlChannel>,
+    rank: usize,
     patience: Duration,
+    late_warning: Duration,
 }
 
 impl Job {
     pub fn peers(&self) -> Peers {
-        Peers { control: Arc::downgrade(&self.control), patience: self.settings().setup_timeout() }
+        Peers {
+            control: Arc::downgrade(&self.control),
+            rank: self.rank(),
+            patience: self.settings().setup_timeout(),
+            late_warning: self.settings().late_warning,
+        }
     }
 }
 
@@ -49,10 +57,18 @@ impl Peers {
         answer: impl Fn(&Member) -> Option<T>,
     ) -> Result<T> {
         let control = self.control.upgrade().ok_or_else(Self::closed)?;
-        let outcome = control.wait_healthy(Instant::now() + self.patience, |state| {
+        let ready = |state: &mut State| {
             let gone = state.member.check_present(peer).err();
             gone.map(Err).or_else(|| answer(&state.member).map(Ok))
-        })?;
+        };
+        let start = Instant::now();
+        let mut outcome =
+            control.wait_healthy(start + self.late_warning.min(self.patience), ready)?;
+        if outcome.is_none() && self.late_warning < self.patience {
+            let (rank, seconds) = (self.rank, self.late_warning.as_secs_f64());
+            warn(&format!("rank {rank} has waited for {seconds} s for rank {peer} to {what}"));
+            outcome = control.wait_healthy(start + self.patience, ready)?;
+        }
         let outcome = outcome.unwrap_or_else(|| {
             let seconds = self.patience.as_secs_f64();
             let problem = format_args!("rank {peer} did not {what} within {seconds} s");

@@ -85,8 +85,10 @@ impl RawWindow {
 
 impl Drop for RawWindow {
     fn drop(&mut self) {
-        self.windows.withdraw(self.number);
-        self.windows.with_endpoint(|endpoint| endpoint.windows.remove(&self.number));
+        if !self.windows.is_forked() {
+            self.windows.withdraw(self.number);
+            self.windows.with_endpoint(|endpoint| endpoint.windows.remove(&self.number));
+        }
     }
 }
 
