@@ -46,6 +46,12 @@ constexpr u32 TRACE_OFFSET = 1 << 18;
 constexpr u32 DOORBELL_GROUP = 64;
 constexpr u32 REQUEST_LENGTH_BITS = 21;
 constexpr u32 REQUEST_ADDRESS_BITS = 22;
+constexpr u32 ONE_SIDED_CALLS = 8;
+constexpr u32 ONE_SIDED_SHAPE = 15;
+constexpr u32 SIGNATURE_KIND_SHIFT = 4;
+constexpr u32 RELAY_DEPTH = 8;
+constexpr u32 RELAY_PIECE_BYTES = 256 << 10;
+constexpr u32 RELAY_SLOT_BYTES = RELAY_PIECE_BYTES + 128;
 
 struct Signature {
   u32 sequence;
@@ -53,9 +59,10 @@ struct Signature {
   u64 count;
 };
 
-enum Fault : u32 { NO_FAULT, STOPPED, MISMATCH, PEER_EXITED, PEER_FAILED, TIMED_OUT };
+enum Fault : u32 { NO_FAULT, STOPPED, MISMATCH, PEER_EXITED, PEER_FAILED, TIMED_OUT, PEER_COPIES };
+enum OneSidedKind : u32 { DIRECT_WAIT, RELAYED_WAIT, RELAYED_PUT };
 
-// One bit for each rank follows, which is set once that rank has left.
+// Two bits for each rank follow, which are set once that rank has left.
 struct Status {
   u32 stop;
   u32 hold;
@@ -69,6 +76,7 @@ struct Status {
   u64 waiting_blocks;
   u64 peer;
   Signature* replay_waits;
+  u64* ready_flags;
 };
 
 struct LocalPeer {
@@ -149,7 +157,7 @@ struct State {
   u32 direct_receives;
   u32 barrier_blocks;
   u32 barrier_passed;
-  u32 unused;
+  u32 put_blocks;
 };
 
 struct Completion {
@@ -462,6 +470,58 @@ struct MessagesUpTo {
 
 using Messages = MessagesUpTo<INLINE_PROGRAM_BYTES>;
 using FewMessages = MessagesUpTo<SHORT_PROGRAM_BYTES>;
+
+struct Put {
+  char* target;
+  const char* source;
+  u64 bytes;
+};
+
+struct Counter {
+  u32* arrived;
+  u32* own;
+  u32 count;
+  u32 peer;
+  u32 index;
+  u32 is_relayed;
+};
+
+struct OneSided {
+  Completion completion;
+  u32 puts;
+  u16 signals;
+  u16 waits;
+  Put put[ONE_SIDED_CALLS];
+  Counter signal[ONE_SIDED_CALLS];
+  Counter wait[ONE_SIDED_CALLS];
+};
+
+struct RelayPiece {
+  u64 offset;
+  u32 window;
+  u32 peer;
+  u32 start;
+  u32 bytes;
+  u32 signal;
+  u32 has_signal;
+};
+
+// The slots follow.
+struct RelayRing {
+  u32 posted;
+  u32 unused[15];
+  u32 taken;
+  u32 padding[15];
+  RelayPiece pieces[RELAY_DEPTH];
+};
+
+struct RelayPut {
+  Completion completion;
+  RelayRing* ring;
+  const char* source;
+  u64 bytes;
+  RelayPiece piece;
+};
 
 struct Upload {
   u64* target;

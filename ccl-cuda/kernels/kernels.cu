@@ -5,4 +5,5 @@
 #include "ll.cuh"
 #include "ll_schedule.cuh"
 #include "messages.cuh"
+#include "one_sided.cuh"
 #include "simple.cuh"

@@ -62,8 +62,20 @@ constexpr u32 NOBODY = ~0u;
 
 struct LongWait {
   u64 since;
-  u32 exited;
+  // A peer that was found unable to answer at the last look.
+  u32 absent;
 };
+
+// Why `peer` will never answer, if that is known.
+INLINE Fault absence_of(const Status* status, u32 peer, const Signature& mine) {
+  // What the relay carries may land after the peer's other links have closed.
+  bool is_relayed = mine.shape % (1 << SIGNATURE_KIND_SHIFT) == ONE_SIDED_SHAPE && mine.shape >> SIGNATURE_KIND_SHIFT != DIRECT_WAIT;
+  u32 bit = 2 * peer + is_relayed;
+  if (load_acquire(reinterpret_cast<const u32*>(status + 1) + bit / 32) >> bit % 32 & 1) return PEER_EXITED;
+  // Its stream waits for this rank's in a collective without a kernel.
+  const u64* ready_flags = reinterpret_cast<const u64*>(load_relaxed_64(&status->ready_flags));
+  return ready_flags && load_acquire(ready_flags + peer) ? PEER_COPIES : NO_FAULT;
+}
 
 OUTLINED bool should_keep_waiting(State* state, u64 polls, u32 peer, Signature mine, LongWait& wait) {
   if (load_relaxed(&state->failed)) return false;
@@ -83,8 +95,9 @@ OUTLINED bool should_keep_waiting(State* state, u64 polls, u32 peer, Signature m
   u32 limit = load_relaxed(&status->timeout_ticks);
   Fault fault = limit && u32((now - wait.since) >> 20) > limit ? TIMED_OUT : NO_FAULT;
   // What a peer wrote before it left may have arrived since the last poll, so look twice.
-  if (wait.exited == peer) fault = PEER_EXITED;
-  if (load_acquire(reinterpret_cast<u32*>(status + 1) + peer / 32) >> peer % 32 & 1) wait.exited = peer;
+  Fault absence = absence_of(status, peer, mine);
+  if (absence && wait.absent == peer) fault = absence;
+  wait.absent = absence ? peer : NOBODY;
   if (load_relaxed(&status->stop)) fault = STOPPED;
   if (fault) report(state, fault, peer, mine, {});
   return !fault;

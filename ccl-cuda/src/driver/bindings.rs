@@ -88,6 +88,34 @@ pub struct LaunchConfig {
     pub attribute_count: u32,
 }
 
+#[repr(C)]
+pub struct MemoryOperation {
+    pub kind: u64,
+    pub address: u64,
+    pub value: u64,
+    pub rest: [u64; 3],
+}
+
+#[repr(C)]
+pub struct CopyAttributes {
+    pub order: u32,
+    pub hints: [u32; 4],
+    pub flags: u32,
+}
+
+/// `cuMemcpyBatchAsync`, as it was in CUDA 12.8.
+type CopyBatch = unsafe extern "C" fn(
+    *const u64,
+    *const u64,
+    *const usize,
+    usize,
+    *const CopyAttributes,
+    *const usize,
+    usize,
+    *mut usize,
+    Handle,
+) -> Code;
+
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct IpcHandle(pub [u8; 64]);
@@ -101,11 +129,15 @@ macro_rules! functions {
         #[allow(non_snake_case)]
         pub struct Driver {
             $(pub $name: unsafe extern "C" fn($($parameter),*) -> Code,)*
+            pub copy_batch: Option<CopyBatch>,
         }
 
         impl Driver {
             fn resolve(lookup: GetProcAddress) -> Result<Self> {
-                Ok(Self {$(
+                let copy_batch = look_up(lookup, "cuMemcpyBatchAsync\0", 12080);
+                // SAFETY: it is null, or the function of this name as it was in that version.
+                let copy_batch = unsafe { std::mem::transmute::<Handle, Option<CopyBatch>>(copy_batch) };
+                Ok(Self {copy_batch, $(
                     // SAFETY: the driver gives the function of this name as it was in `VERSION`.
                     $name: unsafe {
                         std::mem::transmute::<Handle, unsafe extern "C" fn($($parameter),*) -> Code>(
@@ -133,6 +165,7 @@ functions! {
     cuDevicePrimaryCtxRelease(i32);
     cuCtxGetCurrent(*mut Handle);
     cuCtxGetDevice(*mut i32);
+    cuCtxSynchronize();
     cuCtxPushCurrent(Handle);
     cuCtxPopCurrent(*mut Handle);
     cuThreadExchangeStreamCaptureMode(*mut u32);
@@ -178,6 +211,7 @@ functions! {
     cuStreamGetCtx(Handle, *mut Handle);
     cuStreamWaitEvent(Handle, Handle, u32);
     cuStreamWaitValue32(Handle, u64, u32, u32);
+    cuStreamBatchMemOp(Handle, u32, *const MemoryOperation, u32);
     cuEventCreate(*mut Handle, u32);
     cuEventDestroy(Handle);
     cuEventRecord(Handle, Handle);
@@ -197,11 +231,17 @@ static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
 /// The symbol `cuGetProcAddress`, which keeps the signature of CUDA 11.3 in every driver.
 type GetProcAddress = unsafe extern "C" fn(*const u8, *mut Handle, i32, u64) -> Code;
 
-fn find(lookup: GetProcAddress, name: &str) -> Result<Handle> {
+/// Null if the driver lacks it.
+fn look_up(lookup: GetProcAddress, name: &str, version: i32) -> Handle {
     const LEGACY_STREAM: u64 = 1;
     let mut function = ptr::null_mut();
     // SAFETY: the name ends in a zero byte.
-    unsafe { lookup(name.as_ptr(), &mut function, VERSION, LEGACY_STREAM) };
+    unsafe { lookup(name.as_ptr(), &mut function, version, LEGACY_STREAM) };
+    function
+}
+
+fn find(lookup: GetProcAddress, name: &str) -> Result<Handle> {
+    let function = look_up(lookup, name, VERSION);
     if function.is_null() {
         let problem = format_args!("the CUDA driver lacks {}", name.trim_end_matches('\0'));
         return Err(Error::new(ErrorKind::Unavailable, problem, "install driver 525 or later"));

@@ -165,6 +165,19 @@ impl Device {
         self.attribute(HANDLE_TYPE_FABRIC) != 0
     }
 
+    /// Whether streams can write and wait for words of 64 bits.
+    pub(crate) fn has_wide_stream_ops(&self) -> bool {
+        const CAN_USE_64_BIT_STREAM_MEM_OPS: u32 = 122;
+        self.attribute(CAN_USE_64_BIT_STREAM_MEM_OPS) != 0
+    }
+
+    /// Waits for all work in the context.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        let _entered = self.enter_relaxed()?;
+        // SAFETY: it takes no pointer.
+        unsafe { (cuda().cuCtxSynchronize)() }.or("wait for the GPU")
+    }
+
     /// Whether this process's kernels run beside those of others. An old driver does not say.
     pub(crate) fn uses_mps(&self) -> bool {
         const MPS_ENABLED: u32 = 133;

@@ -1,14 +1,13 @@
 //! Owners of the kinds of memory that the driver hands out.
 
-use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
 
-use ccl_core::{Error, Result};
+use ccl_core::Result;
 
 use crate::driver::Device;
 use crate::driver::bindings::{
-    AccessDescription, AllocationProperties, FABRIC, FabricHandle, IpcHandle, ON_DEVICE,
+    AllocationProperties, FABRIC, FabricHandle, IpcHandle, ON_DEVICE,
     POSIX_DESCRIPTOR, cuda,
 };
 
@@ -47,6 +46,12 @@ impl PhysicalMemory {
         Self::create(device, bytes, &Self::properties(device))
     }
 
+    /// Memory that is never exported, which a driver without descriptors can make too.
+    pub fn private(device: &Device, bytes: usize) -> Result<Self> {
+        let properties = AllocationProperties { handle_types: 0, ..Self::properties(device) };
+        Self::create(device, bytes, &properties)
+    }
+
     /// Memory that NICs can register, where the GPU has that.
     pub fn for_rdma(device: &Device, bytes: usize) -> Result<Self> {
         // The second byte of the allocation flags.
@@ -71,6 +76,10 @@ impl PhysicalMemory {
         unsafe { (cuda().cuMemCreate)(&mut handle, bytes, properties, 0) }
             .or(&format!("allocate {bytes} bytes on the GPU"))?;
         Ok(Self { handle, device: device.clone() })
+    }
+
+    pub(super) fn handle(&self) -> u64 {
+        self.handle
     }
 
     /// The memory behind `address`, if it was mapped through the virtual-memory API.
@@ -131,89 +140,6 @@ impl Drop for PhysicalMemory {
         let _entered = self.device.enter_relaxed();
         // SAFETY: the reference is ours.
         unsafe { (cuda().cuMemRelease)(self.handle) };
-    }
-}
-
-/// A range of device addresses, with physical memory mapped into it from the start onwards.
-pub struct Mapping {
-    address: u64,
-    bytes: usize,
-    /// The offsets that are mapped, in order.
-    pieces: Vec<Range<usize>>,
-    device: Device,
-}
-
-impl Mapping {
-    pub fn reserve(device: &Device, bytes: usize) -> Result<Self> {
-        let _entered = device.enter_relaxed()?;
-        let mut address = 0;
-        // SAFETY: the driver only stores the address.
-        unsafe { (cuda().cuMemAddressReserve)(&mut address, bytes, 0, 0, 0) }
-            .or("reserve device addresses")?;
-        Ok(Self { address, bytes, pieces: Vec::new(), device: device.clone() })
-    }
-
-    pub fn address(&self) -> u64 {
-        self.address
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    /// The bytes after the last piece.
-    pub fn room(&self) -> usize {
-        self.bytes - self.pieces.last().map_or(0, |piece| piece.end)
-    }
-
-    /// Maps `bytes` of `memory` after the earlier pieces, for this device to read and write.
-    pub fn append(&mut self, memory: &PhysicalMemory, bytes: usize) -> Result<()> {
-        self.map(self.bytes - self.room(), memory, bytes.min(self.room()))
-    }
-
-    /// Like [`Mapping::append`], but may leave a gap.
-    pub fn map(&mut self, offset: usize, memory: &PhysicalMemory, bytes: usize) -> Result<()> {
-        if offset < self.bytes - self.room() || offset.saturating_add(bytes) > self.bytes {
-            return Err(Error::invalid("the addresses are not free", "map pieces in order"));
-        }
-        let _entered = self.device.enter_relaxed()?;
-        // SAFETY: the range is reserved for us, and unmapped.
-        unsafe { (cuda().cuMemMap)(self.address + offset as u64, bytes, 0, memory.handle, 0) }
-            .or("map device memory")?;
-        self.pieces.push(offset..offset + bytes);
-        self.grant_last_piece(self.device.ordinal())
-    }
-
-    /// Lets the kernels of GPU number `ordinal` read and write the piece that was mapped last.
-    pub fn grant_last_piece(&self, ordinal: usize) -> Result<()> {
-        const READ_AND_WRITE: u32 = 3;
-        let Some(piece) = self.pieces.last() else { return Ok(()) };
-        let _entered = self.device.enter_relaxed()?;
-        let access =
-            AccessDescription { location: [ON_DEVICE, ordinal as u32], flags: READ_AND_WRITE };
-        // SAFETY: the piece is mapped, and the driver checks the GPU's number.
-        unsafe {
-            (cuda().cuMemSetAccess)(self.address + piece.start as u64, piece.len(), &access, 1)
-        }
-        .or("reach mapped memory")
-    }
-
-    /// Unmaps all pieces, and keeps the addresses.
-    pub fn unmap(&mut self) {
-        let _entered = self.device.enter_relaxed();
-        for piece in self.pieces.drain(..) {
-            // SAFETY: the piece is ours.
-            unsafe { (cuda().cuMemUnmap)(self.address + piece.start as u64, piece.len()) };
-        }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        self.unmap();
-        let _entered = self.device.enter_relaxed();
-        // SAFETY: the range is ours.
-        unsafe { (cuda().cuMemAddressFree)(self.address, self.bytes) };
     }
 }
 

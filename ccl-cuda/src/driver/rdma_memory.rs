@@ -16,9 +16,18 @@ impl RdmaMemory {
     /// Allocates at least `bytes`, with unspecified contents.
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
         let bytes = bytes.next_multiple_of(PhysicalMemory::granularity(device)?);
-        let mut mapping = Mapping::reserve(device, bytes)?;
-        mapping.append(&PhysicalMemory::for_rdma(device, bytes)?, bytes)?;
-        Ok(Self { mapping, device: device.clone() })
+        let mut memory = Self { mapping: Mapping::reserve(device, bytes)?, device: device.clone() };
+        memory.allocate().map(|()| memory)
+    }
+
+    /// Frees the memory, and keeps its addresses.
+    pub fn release(&mut self) {
+        self.mapping.unmap();
+    }
+
+    /// Undoes [`RdmaMemory::release`].
+    pub fn allocate(&mut self) -> Result<()> {
+        self.mapping.append(&PhysicalMemory::for_rdma(&self.device, self.bytes())?, self.bytes())
     }
 
     pub fn address(&self) -> u64 {

@@ -5,7 +5,7 @@ use std::ptr;
 
 use ccl_core::Result;
 
-use crate::driver::Device;
+use crate::driver::{Device, enqueue_copy};
 use crate::driver::bindings::{Handle, NOT_READY, cuda};
 
 /// A `CUstream` or `cudaStream_t`. Null is the legacy default stream.
@@ -74,7 +74,7 @@ impl Stream {
         }
         let _entered = self.device.enter_relaxed()?;
         // SAFETY: passed on from the caller.
-        unsafe { (cuda().cuMemcpyAsync)(target, source, bytes, self.as_raw()) }.or("copy")?;
+        unsafe { enqueue_copy(target, source, bytes, self.as_raw())? };
         self.synchronize()
     }
 

@@ -98,6 +98,16 @@ constants! {
     /// [`HEADER_BYTES`], and one more than the message's number. The last two are cut short.
     REQUEST_LENGTH_BITS: u32 = 21;
     REQUEST_ADDRESS_BITS: u32 = 22;
+    /// The most puts in a launch, and as many signals and waits.
+    ONE_SIDED_CALLS: usize = 8;
+    /// In a [`Signature`], a one-sided call has this in place of a collective, and then its
+    /// [kind](one_sided_kind). Its sequence number is the signal's index.
+    ONE_SIDED_SHAPE: u32 = 15;
+    SIGNATURE_KIND_SHIFT: u32 = 4;
+    /// The slots of a [`RelayRing`].
+    RELAY_DEPTH: usize = 8;
+    RELAY_PIECE_BYTES: usize = 256 << 10;
+    RELAY_SLOT_BYTES: usize = RELAY_PIECE_BYTES + 128;
 }
 
 const _: () = {
@@ -144,6 +154,18 @@ pub mod fault {
         PEER_EXITED: u32 = 3;
         PEER_FAILED: u32 = 4;
         TIMED_OUT: u32 = 5;
+        PEER_COPIES: u32 = 6;
+    }
+}
+
+/// What a one-sided call waits for.
+pub mod one_sided_kind {
+    constants! {
+        #[allow(dead_code, reason = "the host matches the last kind")]
+        DIRECT_WAIT: u32 = 0;
+        #[allow(dead_code, reason = "the host matches the last kind")]
+        RELAYED_WAIT: u32 = 1;
+        RELAYED_PUT: u32 = 2;
     }
 }
 
@@ -212,11 +234,13 @@ pub struct Program<const INLINE: usize> {
 // These come after the macros, which they use.
 mod fused;
 mod messages;
+mod one_sided;
 mod schedules;
 mod state;
 
 pub use fused::*;
 pub use messages::*;
+pub use one_sided::*;
 pub use schedules::*;
 pub use state::*;
 

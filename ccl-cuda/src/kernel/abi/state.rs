@@ -3,7 +3,8 @@
 use super::*;
 
 structs! {
-    /// In pinned host memory. One bit for each rank follows, which is set once that rank has left.
+    /// In pinned host memory. Two bits for each rank follow, which are set once that rank has left.
+    /// The second is for one-sided calls that the relay carries.
     Status {
         /// Set by the host to end every wait.
         stop: u32,
@@ -28,6 +29,9 @@ structs! {
         /// Two signatures for each rank, the second for sends. A replay that waits long for that
         /// rank keeps writing its call there, and the host clears that.
         replay_waits: u64,
+        /// A word for each rank, whose low half is not 0 while that rank waits for this one to start
+        /// a collective without a kernel. It is 0 if there can be none.
+        ready_flags: u64,
     }
 
     /// Another rank of the P2P domain.
@@ -139,7 +143,8 @@ structs! {
         /// The blocks that are at a barrier of the whole launch, and the number of the last such barrier.
         barrier_blocks: u32,
         barrier_passed: u32,
-        unused: u32,
+        /// The blocks that have done their share of a launch's puts.
+        put_blocks: u32,
     }
 
     /// How a launch reports its end.

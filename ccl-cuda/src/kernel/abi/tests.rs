@@ -88,8 +88,9 @@ fn conditions() -> Vec<String> {
         direction::CONSTANTS,
         link_flag::CONSTANTS,
         record_kind::CONSTANTS,
+        one_sided_kind::CONSTANTS,
     ];
-    let structs = [state::STRUCTS, fused::STRUCTS, schedules::STRUCTS, messages::STRUCTS, PROGRAMS];
+    let structs = [state::STRUCTS, fused::STRUCTS, schedules::STRUCTS, messages::STRUCTS, one_sided::STRUCTS, PROGRAMS];
     let constants = constants.concat().into_iter().map(|(name, value)| (name.into(), value));
     (constants.chain(core_constants()).map(|(name, value)| format!("{name} == {value}ull")))
         .chain(structs.into_iter().flatten().flat_map(struct_conditions))
