@@ -10,11 +10,12 @@
 //! | `ccl_simple` | large ones, if their links are fast too | `launch::fused` |
 //! | `ccl_interpreter` | any schedule of the core | `launch::interpreted` |
 //! | `ccl_send_receive` | the sends and receives of a group | `launch::messages` |
+//! | `ccl_one_sided`, `ccl_relay_put` | puts, signals and waits | `launch::one_sided` |
 //!
 //! The interpreter has a second form, `ccl_interpreter_ll`, for the LL protocol. Ranks in different
 //! P2P domains talk through slots in device or pinned memory, which proxy threads post to transports.
 //!
-//! The modules are layers: `driver`, `kernel`, then `p2p` and `net`, `launch` and `executor`. Each
+//! The modules are layers: `driver`, `kernel`, then `p2p` and `net`, `window`, `launch` and `executor`. Each
 //! imports only from those before it.
 
 mod driver;
@@ -23,6 +24,7 @@ mod kernel;
 mod launch;
 mod net;
 mod p2p;
+mod window;
 
 #[cfg(feature = "cust")]
 pub use cust;
@@ -30,7 +32,8 @@ pub use driver::{
     AsStream, Device, DeviceMemory, Entered, Event, GpuBuffer, MallocMemory, PinnedMemory,
     RawStream, Stream, allocation, copy, device_count,
 };
-pub use executor::{Bootstrap, Config, Executor, Fabric, Inquiry, Readout, Recorder, Wiring};
+pub use executor::{Bootstrap, Config, DeviceApi, MemoryUsage, Policy, Executor, Fabric, Inquiry, Readout, Recorder, Wiring};
 pub use kernel::{ARCHITECTURES, DirectAccess, Residency, Status, SyncDomain};
 pub use net::{Network, Threads};
 pub use p2p::{Clique, PeerWrites, Registration};
+pub use window::{FlatLayout, Relay, RelayedPiece};

@@ -29,8 +29,8 @@ enum State {
 struct Backing {
     mapping: Mapping,
     state: State,
-    /// Whether a graph has peers' addresses for it, which would go stale if it were detached.
-    is_captured: bool,
+    /// Whether a graph or a window has peers' addresses for it, which would go stale if it were detached.
+    keeps_pages: bool,
 }
 
 pub(crate) struct Allocation {
@@ -57,7 +57,7 @@ impl Allocation {
         let start = mapping.address();
         // SAFETY: the mapping is new.
         unsafe { Stream::new(device)?.clear(start, mapped_bytes)? };
-        let backing = Mutex::new(Backing { mapping, state: State::Private, is_captured: false });
+        let backing = Mutex::new(Backing { mapping, state: State::Private, keeps_pages: false });
         let range = start..start + bytes as u64;
         let allocation = Arc::new(Self { range, device: device.clone(), backing });
         registry().insert(start, allocation.clone());
@@ -92,15 +92,15 @@ impl Allocation {
         }
     }
 
-    /// Notes that a graph is about to get peers' addresses for it.
-    pub fn mark_captured(&self) {
-        self.backing().is_captured = true;
+    /// Notes that a graph or a window is about to get peers' addresses for it.
+    pub fn keep_pages(&self) {
+        self.backing().keeps_pages = true;
     }
 
     /// Whether [`detach`] would work for a call whose output is `output`. It replaces all of the
     /// memory, so nothing but that call may be using any.
     pub fn can_detach(&self, output: &Range<u64>) -> bool {
-        *output == self.range && !self.backing().is_captured
+        *output == self.range && !self.backing().keeps_pages
     }
 
     /// Completes a [`detach`] that has failed. Every safe use of the memory starts with this.

@@ -24,6 +24,8 @@ pub struct HostMemory {
 }
 
 impl HostMemory {
+    pub const LARGEST_PAGE: usize = 64 << 10;
+
     /// Zeroed memory that can be passed to other processes.
     pub fn file(bytes: usize) -> Result<OwnedFd> {
         let create = || {
@@ -37,8 +39,7 @@ impl HostMemory {
     }
 
     pub fn zeroed(device: &Device, bytes: usize) -> Result<Self> {
-        const LARGEST_PAGE: usize = 64 << 10;
-        let bytes = bytes.next_multiple_of(LARGEST_PAGE);
+        let bytes = bytes.next_multiple_of(Self::LARGEST_PAGE);
         Self::side_by_side(device, &[Self::file(bytes)?], bytes)
     }
 

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 use ccl_core::plan::gpu::fused::buffer_bytes;
 use ccl_core::plan::{Plan, Protocol};
-use ccl_core::{Call, Counts, RawBuffers, Result};
+use ccl_core::{Call, Counts, OneSidedCall, RawBuffers, Result};
 use smallvec::SmallVec;
 
 use crate::driver::RawStream;
 use crate::executor::Executor;
 use crate::kernel::{Arguments, Grid, abi};
-use crate::launch::{Links, Order, fused, group, interpreted, ll_schedule, messages};
+use crate::launch::{Links, Order, copies, fused, group, interpreted, ll_schedule, messages};
 use crate::p2p::PeerWrites;
 
 /// Keeps the record of recent calls.
@@ -20,6 +20,9 @@ pub trait Recorder {
     /// Notes one launch on the stream with the given number. Returns the launch's number, which is
     /// above 0 and above all earlier ones.
     fn record<'a>(&self, calls: impl Iterator<Item = &'a Call>, stream: u64) -> u64;
+
+    /// The same for one-sided calls, of which there is at least one.
+    fn record_one_sided(&self, calls: &[OneSidedCall], stream: u64) -> u64;
 }
 
 /// From this size on, one warp waits for the local peers before a launch takes its blocks. That
@@ -32,6 +35,7 @@ pub enum Method {
     Interpreted(usize, Arc<interpreted::Launch>),
     LlSchedule(usize, Arc<ll_schedule::Launch>),
     Group(Box<group::Launch>),
+    Copies(usize, Box<copies::Launch>),
 }
 
 /// Its methods are unsafe for the reasons that [`Executor::enqueue`] is. They also need the context
@@ -76,6 +80,7 @@ impl<R: Recorder> Batch<'_, R> {
                     arguments.call = self.begin(once(call), grid, None, 0)?;
                     self.launch(&arguments, grid, &arguments.call.completion)
                 }
+                Method::Copies(index, launch) => self.copies(&calls[index].0, &launch),
                 Method::Group(mut launch) => {
                     let group::Launch { arguments, grid, calls: indices } = &mut *launch;
                     let calls = indices.iter().map(|index| &calls[*index].0);
@@ -137,6 +142,21 @@ impl<R: Recorder> Batch<'_, R> {
         }
     }
 
+    unsafe fn copies(&mut self, call: &Call, launch: &copies::Launch) -> Result<()> {
+        let flags = self.executor.status.copy_flags().expect("no such launch is prepared without them");
+        let [start, mut end] = flags.barriers(launch.call, self.id.is_none());
+        // SAFETY: the operations name the communicator's memory, windows and the caller's input.
+        unsafe {
+            if let Some(id) = self.id {
+                self.executor.tallies.count(once(call));
+                self.order.count_without_kernel(self.recorder.record(once(call), id), &mut end);
+            }
+            start.enqueue(self.stream)?;
+            launch.copies.enqueue_on_engines(self.stream, self.id.is_none())?;
+            end.enqueue(self.stream)
+        }
+    }
+
     pub unsafe fn messages(
         &mut self,
         launch: &messages::Launch,
@@ -192,17 +212,28 @@ impl<R: Recorder> Batch<'_, R> {
         calls: impl Iterator<Item = &'a Call> + Clone,
         grid: Grid,
     ) -> abi::Completion {
+        let number = self.id.map_or(0, |id| self.recorder.record(calls.clone(), id));
+        self.numbered(number, calls, grid)
+    }
+
+    /// Counts the calls of a launch that has been recorded as `number`.
+    #[inline]
+    pub fn numbered<'a>(
+        &self,
+        number: u64,
+        calls: impl Iterator<Item = &'a Call>,
+        grid: Grid,
+    ) -> abi::Completion {
         let tally = match self.id {
-            Some(_) => self.executor.tallies.count(calls.clone()),
-            None => self.executor.tallies.assign(calls.clone()),
+            Some(_) => self.executor.tallies.count(calls),
+            None => self.executor.tallies.assign(calls),
         };
-        let number = self.id.map_or(0, |id| self.recorder.record(calls, id));
         let state = self.executor.workspace.state();
         abi::Completion { tally, ..self.order.completion(state, number, grid.blocks) }
     }
 
     #[inline]
-    unsafe fn launch<A: Arguments>(
+    pub unsafe fn launch<A: Arguments>(
         &mut self,
         arguments: &A,
         grid: Grid,

@@ -32,6 +32,8 @@ pub struct Config {
     pub orders_communicators: bool,
     /// How long a kernel waits for a peer.
     pub timeout: Option<Duration>,
+    /// How long the host waits for a peer to share memory.
+    pub setup_timeout: Duration,
 }
 
 /// The use of NVLink between hosts.

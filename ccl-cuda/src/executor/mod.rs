@@ -4,10 +4,14 @@ mod batch;
 mod bootstrap;
 mod fallback;
 mod launch_event;
+mod neighbours;
+mod one_sided;
 mod peers;
 mod readout;
 mod setup;
+mod suspension;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use batch::Recorder;
@@ -18,7 +22,10 @@ use ccl_core::plan::Planner;
 use ccl_core::plan::gpu::ll_schedule;
 use ccl_core::transport::LinkClass;
 use ccl_core::{Call, Error, Op, RawBuffers, Result, Side};
+pub use one_sided::DeviceApi;
 pub use readout::Readout;
+pub use suspension::MemoryUsage;
+use suspension::Phase;
 use smallvec::SmallVec;
 
 use crate::driver::{Device, HostMemory, RawStream, Stream, pointer};
@@ -27,15 +34,17 @@ use crate::kernel::{DirectAccess, Kernels, Residency, Status, Workspace};
 use crate::launch::group::GroupBuilder;
 use crate::launch::interpreted::ProgramCache;
 use crate::launch::messages::{self, MessageBuilder};
-use crate::launch::{Capture, Links, Order, Tallies};
+use crate::launch::{Capture, Links, Order, Tallies, copies};
 use crate::net::NetworkQueues;
 use crate::p2p::{IpcMapper, PeerWrites, Registration, Sharing};
+use crate::window::Windows;
 
 /// What launches change.
 struct Launcher {
     links: Links,
     programs: ProgramCache,
     order: Order,
+    phase: Phase,
 }
 
 /// One rank of a communicator on a GPU. No call waits for a peer's call.
@@ -50,18 +59,35 @@ pub struct Executor {
     class: LinkClass,
     /// By peer, if there are other P2P domains.
     transport_names: Vec<Option<Box<str>>>,
+    /// Dropped first, since it may wait for the program's kernels.
+    windows: Windows,
     mapper: Option<IpcMapper>,
     launcher: Mutex<Launcher>,
     workspace: Workspace,
     tallies: Tallies,
     /// For [`Readout`].
-    window: Mutex<HostMemory>,
+    readout_buffer: Mutex<HostMemory>,
+    /// Changed under the lock on that buffer.
+    is_suspended: AtomicBool,
     status: Arc<Status>,
     residency: Residency,
     kernels: Arc<Kernels>,
     stream: Stream,
     device: Device,
 }
+
+/// How a group may run.
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    /// Which outputs the local peers may write.
+    pub peer_writes: PeerWrites,
+    /// Whether collectives on windows use copies in place of a kernel, where they can. Streams must
+    /// be [held on failure](Status::set_holding), since nothing else keeps those from running.
+    pub prefers_copies: bool,
+}
+
+/// By the index of their calls, in order.
+type CopyLaunches = Vec<(usize, Box<copies::Launch>)>;
 
 /// A group that has been accepted.
 struct Prepared {
@@ -140,10 +166,13 @@ impl Executor {
     }
 
     /// Checks a group and opens its links, but launches nothing.
-    pub fn prepare(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
+    pub fn prepare(&self, calls: &[(Call, RawBuffers)], prefers_copies: bool) -> Result<()> {
         let _entered = self.device.enter()?;
         self.check(calls, &[])?;
-        self.prepare_launches(&mut self.lock(), calls, &[], false).map(drop)
+        let copies = self.prepare_copies(calls, prefers_copies)?;
+        let launcher = &mut *self.lock();
+        launcher.check_active()?;
+        self.prepare_launches(launcher, (calls, &[]), copies, false).map(drop)
     }
 
     /// Launches a group: its collectives as if in order, then its sends and receives together. Unless it
@@ -162,7 +191,7 @@ impl Executor {
         calls: &[(Call, RawBuffers)],
         scalars: &[*const u8],
         stream: RawStream,
-        peer_writes: PeerWrites,
+        policy: Policy,
         recorder: &impl Recorder,
     ) -> Result<()> {
         if calls.is_empty() {
@@ -170,22 +199,46 @@ impl Executor {
         }
         let _entered = self.device.enter()?;
         self.check(calls, scalars)?;
-        let launcher = &mut *self.lock();
+        let copies = self.prepare_copies(calls, policy.prefers_copies)?;
         // SAFETY: the context is current, the calls are checked, and the caller vouches for the rest.
+        unsafe {
+            self.on_stream(
+                (stream, policy.peer_writes, recorder),
+                |launcher, is_captured| self.prepare_launches(launcher, (calls, scalars), copies, is_captured),
+                |Prepared { collectives, messages }, batch| {
+                    collectives.into_iter().try_for_each(|it| batch.collectives(it, calls, scalars))?;
+                    messages.iter().try_for_each(|launch| batch.messages(launch, calls))
+                },
+            )
+        }
+    }
+
+    /// Has `launch` put work on `stream`, after all earlier work of the communicator. `prepare`
+    /// comes first, learns whether the stream is being captured, and may still refuse.
+    ///
+    /// # Safety
+    ///
+    /// The context is current, and `stream` is live.
+    #[inline]
+    unsafe fn on_stream<P, R: Recorder>(
+        &self,
+        (stream, peer_writes, recorder): (RawStream, PeerWrites, &R),
+        prepare: impl FnOnce(&mut Launcher, bool) -> Result<P>,
+        launch: impl FnOnce(P, &mut Batch<'_, R>) -> Result<()>,
+    ) -> Result<()> {
+        let launcher = &mut *self.lock();
+        launcher.check_active()?;
+        // SAFETY: passed on from the caller.
         unsafe {
             let capture = Capture::of(stream)?;
             let id = capture.is_none().then(|| launcher.order.identify(stream)).transpose()?;
-            let Prepared { collectives, messages } =
-                self.prepare_launches(launcher, calls, scalars, id.is_none())?;
+            let prepared = prepare(launcher, id.is_none())?;
             match &capture {
                 Some(capture) => launcher.order.begin_captured(stream, capture, &self.stream)?,
                 None => launcher.order.begin(stream, id.unwrap_or_default())?,
             }
             let Launcher { links, order, .. } = launcher;
-            let mut batch =
-                Batch { executor: self, links, order, stream, id, peer_writes, recorder };
-            collectives.into_iter().try_for_each(|it| batch.collectives(it, calls, scalars))?;
-            messages.iter().try_for_each(|launch| batch.messages(launch, calls))?;
+            launch(prepared, &mut Batch { executor: self, links, order, stream, id, peer_writes, recorder })?;
             if id.is_some() {
                 launcher.order.end(stream)
             } else {
@@ -235,20 +288,38 @@ impl Executor {
         })
     }
 
+    /// It may wait for the peers' windows, so it runs outside the lock.
+    #[inline]
+    fn prepare_copies(&self, calls: &[(Call, RawBuffers)], are_wanted: bool) -> Result<CopyLaunches> {
+        let mut launches = Vec::new();
+        if are_wanted && self.status.copy_flags().is_some() {
+            for (index, entry) in calls.iter().enumerate() {
+                let launch = copies::prepare(entry, &self.windows, (self.rank, self.ranks));
+                let launch = launch.map_err(|error| error.in_call(entry.0.collective))?;
+                launches.extend(launch.map(|launch| (index, Box::new(launch))));
+            }
+        }
+        Ok(launches)
+    }
+
     #[inline]
     fn prepare_launches(
         &self,
         Launcher { links, programs, .. }: &mut Launcher,
-        calls: &[(Call, RawBuffers)],
-        scalars: &[*const u8],
+        (calls, scalars): (&[(Call, RawBuffers)], &[*const u8]),
+        copies: CopyLaunches,
         is_captured: bool,
     ) -> Result<Prepared> {
         let mut prepared = Prepared { collectives: SmallVec::new(), messages: SmallVec::new() };
-        let mut index = 0;
+        let (mut index, mut copies) = (0, copies.into_iter().peekable());
         while let Some((call, _)) = calls.get(index) {
             let first = index;
             index += 1;
             if call.collective.is_point_to_point() {
+                continue;
+            }
+            if let Some((_, launch)) = copies.next_if(|(next, _)| *next == first) {
+                prepared.collectives.push(Method::Copies(first, launch));
                 continue;
             }
             let Some(plan) = self.planner.fused(call) else {
@@ -263,6 +334,7 @@ impl Executor {
                 prepared.collectives.push(Method::LlSchedule(first, launch));
                 continue;
             }
+            let calls = &calls[..copies.peek().map_or(calls.len(), |(next, _)| *next)];
             let builder = GroupBuilder { calls, scalars, planner: &self.planner, links };
             let group = (index < calls.len()).then(|| builder.starting_at(first)).flatten();
             index = group.as_ref().and_then(|it| it.calls.last()).map_or(index, |last| last + 1);

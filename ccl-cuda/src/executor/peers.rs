@@ -35,6 +35,7 @@ pub mod flag {
     pub const REQUIRES_FABRIC: u32 = 8;
     pub const HAS_FABRIC_HANDLES: u32 = 16;
     pub const USES_MPS: u32 = 32;
+    pub const HAS_WIDE_STREAM_OPS: u32 = 64;
 }
 
 impl PeerInfo {
@@ -48,6 +49,7 @@ impl PeerInfo {
             (flag::REQUIRES_FABRIC, config.fabric == Fabric::Required),
             (flag::HAS_FABRIC_HANDLES, device.has_fabric_handles()),
             (flag::USES_MPS, device.uses_mps()),
+            (flag::HAS_WIDE_STREAM_OPS, device.has_wide_stream_ops()),
         ];
         Ok(Self {
             host: identity.host,

@@ -6,7 +6,7 @@ use std::sync::PoisonError;
 use std::time::Duration;
 
 use bytemuck::Pod;
-use ccl_core::{Activity, Meter, Result, Span, Statistics};
+use ccl_core::{Activity, Error, Meter, Result, Span, Statistics};
 
 use crate::driver::{AsStream, HostMemory, Stream};
 use crate::executor::Executor;
@@ -14,7 +14,7 @@ use crate::kernel::Grid;
 use crate::kernel::abi::{self, TRACE_RECORDS, record_kind};
 
 /// The pinned memory that copies go through, so that the driver need not stage them.
-pub(super) const WINDOW_BYTES: usize = 64 << 10;
+pub(super) const BUFFER_BYTES: usize = 64 << 10;
 /// The clocks of a GPU and its host drift apart by less than one part in this many.
 const DRIFT: u64 = 10_000;
 const FIRST_CLOCK_READINGS: usize = 8;
@@ -122,15 +122,15 @@ impl Readout<'_> {
 
     /// The host sees the GPU's time only after a delay, so the least offset is the best.
     fn read_clock(&self, meter: &Meter, known: Option<(u64, u64)>) -> Result<(u64, u64)> {
-        let (gpu, now) = self.with_window(|window| {
+        let (gpu, now) = self.with_buffer(|buffer| {
             let _entered = self.executor.device.enter_relaxed()?;
             let (arguments, grid) =
-                (abi::ReadClock { target: window.address() }, Grid::new(1, abi::WARP));
-            // SAFETY: the window is locked until the kernel has ended, and the stream is ours.
+                (abi::ReadClock { target: buffer.address() }, Grid::new(1, abi::WARP));
+            // SAFETY: the buffer is locked until the kernel has ended, and the stream is ours.
             unsafe { self.executor.kernels.launch(&arguments, grid, self.stream.as_raw())? };
             self.stream.synchronize()?;
-            // SAFETY: the window starts at a page, and the kernel has written it.
-            Ok((unsafe { window.as_ptr().cast::<u64>().read() }, meter.now()))
+            // SAFETY: the buffer starts at a page, and the kernel has written it.
+            Ok((unsafe { buffer.as_ptr().cast::<u64>().read() }, meter.now()))
         })?;
         let offset = now.wrapping_sub(gpu);
         let bound = known.map(|(known, then)| known.wrapping_add((now - then) / DRIFT));
@@ -144,30 +144,34 @@ impl Readout<'_> {
 
     fn set_tracing(&self, is_on: bool) -> Result<()> {
         let at = self.executor.workspace.state() + offset_of!(abi::State, is_traced) as u64;
-        // SAFETY: the window is locked and starts at a page, and kernels only read the target.
-        self.with_window(|window| unsafe {
-            window.as_ptr().cast::<u32>().write(is_on.into());
-            self.stream.copy(at, window.address(), size_of::<u32>())
+        // SAFETY: the buffer is locked and starts at a page, and kernels only read the target.
+        self.with_buffer(|buffer| unsafe {
+            buffer.as_ptr().cast::<u32>().write(is_on.into());
+            self.stream.copy(at, buffer.address(), size_of::<u32>())
         })
     }
 
     /// `count` items of the workspace.
     fn read<T: Pod>(&self, address: u64, count: usize) -> Result<Vec<T>> {
         let mut items = vec![T::zeroed(); count];
-        let parts = bytemuck::cast_slice_mut::<T, u8>(&mut items).chunks_mut(WINDOW_BYTES);
-        for (part, from) in parts.zip((address..).step_by(WINDOW_BYTES)) {
-            // SAFETY: the window is locked and no shorter than the part, and any bits are a `T`.
-            self.with_window(|window| unsafe {
-                self.stream.copy(window.address(), from, part.len())?;
-                window.as_ptr().copy_to_nonoverlapping(part.as_mut_ptr(), part.len());
+        let parts = bytemuck::cast_slice_mut::<T, u8>(&mut items).chunks_mut(BUFFER_BYTES);
+        for (part, from) in parts.zip((address..).step_by(BUFFER_BYTES)) {
+            // SAFETY: the buffer is locked and no shorter than the part, and any bits are a `T`.
+            self.with_buffer(|buffer| unsafe {
+                self.stream.copy(buffer.address(), from, part.len())?;
+                buffer.as_ptr().copy_to_nonoverlapping(part.as_mut_ptr(), part.len());
                 Ok(())
             })?;
         }
         Ok(items)
     }
 
-    fn with_window<T>(&self, work: impl FnOnce(&HostMemory) -> Result<T>) -> Result<T> {
-        work(&self.executor.window.lock().unwrap_or_else(PoisonError::into_inner))
+    fn with_buffer<T>(&self, work: impl FnOnce(&HostMemory) -> Result<T>) -> Result<T> {
+        let buffer = self.executor.readout_buffer.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.executor.is_suspended() {
+            return Err(Error::invalid("the communicator is suspended", "resume it first"));
+        }
+        work(&buffer)
     }
 }
 

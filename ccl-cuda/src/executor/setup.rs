@@ -1,5 +1,6 @@
 //! Sets one rank up: its paths to its peers, its memory and its threads.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use ccl_core::transport::{LinkClass, LinkCost};
@@ -7,12 +8,13 @@ use ccl_core::{Exchange, Result, Topology};
 
 use crate::driver::{Device, HostMemory, Stream, VisibleGpu};
 use crate::executor::peers::{PeerInfo, PeerTable, flag};
-use crate::executor::{Bootstrap, Config, Executor, Inquiry, Launcher, Wiring, fallback, readout};
+use crate::executor::{Bootstrap, Config, Executor, Inquiry, Launcher, Phase, Wiring, fallback, neighbours, readout};
 use crate::kernel::{Kernels, Residency, Share, Status, Workspace};
 use crate::launch::interpreted::ProgramCache;
 use crate::launch::{Links, Order, Tallies};
 use crate::net::NetworkQueues;
 use crate::p2p::{Hardware, IpcMapper, Listener, Paths, Sharing, SymmetricSetup};
+use crate::window::Windows;
 
 impl Executor {
     /// Sets up one rank on `device`. All ranks call this together.
@@ -63,10 +65,14 @@ impl Executor {
         };
         let (symmetric, layout) = fallback::share(setup, &mut paths, &table, blocks, bootstrap)?;
 
+        let neighbours = neighbours::find(rank, &paths, &table);
+        let flags = neighbours::copy_flags(device, (&neighbours, &table), &sockets, exchange)?;
+        flags.into_iter().for_each(|flags| status.set_copy_flags(flags));
+
         let domain = paths.domain(rank).to_vec();
         let local_rank = domain.partition_point(|peer| *peer < rank);
         let local_peers = [&domain[..local_rank], &domain[local_rank + 1..]].concat();
-        let name = |rank| (paths.domain(rank)[0] as u128).to_le_bytes();
+        let name = |rank| domain_name(paths.domain(rank)[0]);
         let network = (domain.len() < ranks).then(|| bootstrap.network(name(rank), device));
         let names = network.iter().flatten().map(|it| it.transport_names(ranks)).next();
         let open = |network| {
@@ -81,7 +87,7 @@ impl Executor {
         let planner = bootstrap.planner(topology, &wiring, &|a, b| paths.link(a, b), blocks);
         let (state, peer_addresses) = links.initial_state(&status);
         let workspace = Workspace::new(device, &stream, state, ranks, &peer_addresses)?;
-        let window = Mutex::new(HostMemory::zeroed(device, readout::WINDOW_BYTES)?);
+        let readout_buffer = Mutex::new(HostMemory::zeroed(device, readout::BUFFER_BYTES)?);
 
         let start_mapper = || {
             let shares_context =
@@ -95,6 +101,8 @@ impl Executor {
             IpcMapper::start(sharing, local_peers.iter().map(with_socket))
         };
         let mapper = (!local_peers.is_empty()).then(start_mapper).transpose()?;
+        let peers = (mapper.as_ref().map(|it| it.sharing.clone()), status.clone());
+        let windows = Windows::new(device, (rank, ranks), neighbours, peers, config.setup_timeout)?;
 
         let is_ordered = config.orders_communicators && can_order(&table, bootstrap);
         let order = Order::new(device, status.clone(), workspace.blocks_ended(), is_ordered)?;
@@ -110,11 +118,13 @@ impl Executor {
             planner,
             class: layout.params.class,
             transport_names: names.unwrap_or_default(),
+            windows,
             mapper,
-            launcher: Mutex::new(Launcher { links, programs: ProgramCache::new(rank), order }),
+            launcher: Mutex::new(Launcher { links, programs: ProgramCache::new(rank), order, phase: Phase::Active }),
             workspace,
             tallies: Tallies::new(rank, ranks),
-            window,
+            readout_buffer,
+            is_suspended: AtomicBool::new(false),
             status,
             residency,
             kernels,
@@ -122,6 +132,11 @@ impl Executor {
             device: device.clone(),
         })
     }
+}
+
+/// What the transports take for the host of a P2P domain, given its lowest rank.
+pub(super) fn domain_name(first: usize) -> [u8; 16] {
+    (first as u128).to_le_bytes()
 }
 
 /// Those of `peers` that are on another GPU which this process sees, each with that GPU.

@@ -102,6 +102,8 @@ impl BufferLayout {
     /// The word that [`State::failed_peer`](crate::kernel::abi::State::failed_peer) points to.
     pub const FAILED_PEER: usize = 0;
     pub const BARRIERS: usize = 128;
+    /// A counter for each of the signals of one pair of ranks.
+    pub const SIGNAL_BYTES: usize = (u8::MAX as usize + 1) * size_of::<u32>();
     const HANDSHAKES: usize = Self::BARRIERS + MAX_BLOCKS * SIMPLE_TEAMS * BARRIER_BYTES;
 
     pub fn new(params: LayoutParams) -> Self {
@@ -151,8 +153,15 @@ impl BufferLayout {
         start + local_rank * self.queues_per_peer() * CREDIT_BYTES
     }
 
+    /// The counters of the signals that have arrived from `local_rank`, were sent to it, and were
+    /// consumed.
+    pub fn signals(&self, local_rank: usize) -> usize {
+        let start = self.credits(self.params.local_ranks).next_multiple_of(KIB);
+        start + local_rank * 3 * Self::SIGNAL_BYTES
+    }
+
     pub fn ll(&self) -> usize {
-        self.credits(self.params.local_ranks).next_multiple_of(KIB)
+        self.signals(self.params.local_ranks)
     }
 
     /// Consecutive calls alternate between two halves, each with two shots from every rank.

@@ -2,6 +2,8 @@
 
 pub mod abi;
 mod attributes;
+mod copy_flags;
+pub mod faults;
 mod layout;
 mod link;
 mod module;
@@ -10,6 +12,7 @@ mod status;
 mod workspace;
 
 pub use attributes::SyncDomain;
+pub use copy_flags::{CopyCall, CopyFlags};
 pub use layout::{BufferLayout, LayoutParams, QueueSet};
 pub use link::Purpose;
 pub use module::{ARCHITECTURES, Arguments, Grid, Kernels};

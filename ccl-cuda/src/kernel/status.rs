@@ -11,6 +11,8 @@ use ccl_core::{Error, ErrorKind, ReplayWait, Result, Signature};
 
 use crate::driver::{Device, HostMemory};
 use crate::kernel::abi::{self, fault};
+use crate::kernel::faults::{HAS_LEFT, lost, one_sided_call};
+use crate::kernel::CopyFlags;
 
 /// What a communicator's kernels have reported, and the means to end them.
 pub struct Status {
@@ -19,7 +21,11 @@ pub struct Status {
     issued: AtomicU64,
     has_graphs: AtomicBool,
     waited_blocks: AtomicU64,
-    network_fault: OnceLock<Error>,
+    /// What the proxy has found, or the thread that watches the copy flags.
+    host_fault: OnceLock<Error>,
+    copy_flags: OnceLock<CopyFlags>,
+    /// What had ended when those were released. Later calls end without having run.
+    ended_at_release: OnceLock<u64>,
     /// A peer whose link broke while a kernel waited on it.
     unreachable: OnceLock<usize>,
     timeout: Option<Duration>,
@@ -28,7 +34,7 @@ pub struct Status {
 
 /// Where [`abi::Status::replay_waits`] points, after the bits of the ranks that have left.
 fn replay_waits_offset(ranks: usize) -> usize {
-    (size_of::<abi::Status>() + 4 * ranks.div_ceil(32)).next_multiple_of(size_of::<Signature>())
+    (size_of::<abi::Status>() + 4 * (2 * ranks).div_ceil(32)).next_multiple_of(size_of::<Signature>())
 }
 
 macro_rules! field {
@@ -48,7 +54,9 @@ impl Status {
             issued: AtomicU64::new(0),
             has_graphs: AtomicBool::new(false),
             waited_blocks: AtomicU64::new(0),
-            network_fault: OnceLock::new(),
+            host_fault: OnceLock::new(),
+            copy_flags: OnceLock::new(),
+            ended_at_release: OnceLock::new(),
             unreachable: OnceLock::new(),
             timeout,
             ranks,
@@ -67,8 +75,35 @@ impl Status {
         self.memory.address()
     }
 
+    /// Where kernels find the word that [`Status::stop`] sets.
+    pub(crate) fn stop_address(&self) -> u64 {
+        self.address() + offset_of!(abi::Status, stop) as u64
+    }
+
+    /// Before the first launch.
+    pub(crate) fn set_copy_flags(&self, flags: CopyFlags) {
+        let flags = self.copy_flags.get_or_init(|| flags);
+        field!(self, AtomicU64, ready_flags).store(flags.ready_flags(), Relaxed);
+    }
+
+    pub(crate) fn copy_flags(&self) -> Option<&CopyFlags> {
+        self.copy_flags.get()
+    }
+
+    /// Finds the faults of collectives that have no kernel. One thread calls it about every 20 ms.
+    pub fn poll_copies(&self) {
+        let has_left = |rank| self.exit_bits(rank).load(Acquire) >> (2 * rank % 32) & 1 != 0;
+        if let Some(Err(error)) = self.copy_flags().map(|flags| flags.poll(has_left)) {
+            self.host_fault.get_or_init(|| error);
+        }
+    }
+
     /// Says whether a failure keeps the stream busy until [`Status::stop`].
     pub fn set_holding(&self, holds: bool) {
+        // A failed kernel must not end before the peers distrust the calls behind it.
+        if !holds && self.has_fault() {
+            self.stop();
+        }
         field!(self, AtomicU32, hold).store(holds.into(), SeqCst);
         if !holds && self.has_failed.load(SeqCst) {
             self.stop();
@@ -90,6 +125,10 @@ impl Status {
 
     /// Ends every wait, now and later.
     pub fn stop(&self) {
+        if let Some(flags) = self.copy_flags() {
+            self.ended_at_release.get_or_init(|| self.ended());
+            flags.release();
+        }
         field!(self, AtomicU32, stop).store(1, Release);
     }
 
@@ -101,7 +140,7 @@ impl Status {
     /// Whether kernels will wait no more, or the proxy has given up.
     pub(crate) fn has_ended(&self) -> bool {
         self.is_failed()
-            || self.network_fault.get().is_some()
+            || self.host_fault.get().is_some()
             || field!(self, AtomicU32, stop).load(Acquire) != 0
     }
 
@@ -129,9 +168,19 @@ impl Status {
 
     /// Makes waits for `rank`, one of the communicator's, fail.
     pub(crate) fn mark_exited(&self, rank: usize) {
-        let word = self.at(size_of::<abi::Status>() + rank / 32 * 4);
-        // SAFETY: there is a bit for each rank, and the words are only used atomically.
-        unsafe { AtomicU32::from_ptr(word.cast()) }.fetch_or(1 << (rank % 32), Release);
+        self.exit_bits(rank).fetch_or(1 << (2 * rank % 32), Release);
+    }
+
+    /// Makes the waits for `rank` fail that depend on the relay. All that it sent has landed.
+    pub fn mark_relay_closed(&self, rank: usize) {
+        self.exit_bits(rank).fetch_or(2 << (2 * rank % 32), Release);
+    }
+
+    fn exit_bits(&self, rank: usize) -> &AtomicU32 {
+        assert!(rank < self.ranks);
+        let word = self.at(size_of::<abi::Status>() + 2 * rank / 32 * 4);
+        // SAFETY: there are two bits for each rank, and the words are only used atomically.
+        unsafe { AtomicU32::from_ptr(word.cast()) }
     }
 
     /// Says that the launches from `first` to `last` follow each other on one stream, so that only
@@ -143,13 +192,13 @@ impl Status {
     }
 
     /// The number of the last launch.
-    pub(crate) fn issued(&self) -> u64 {
+    pub fn issued(&self) -> u64 {
         self.issued.load(Relaxed)
     }
 
     /// The number of a launch that has ended, well or not. In time it is that of the last.
     #[inline]
-    pub(crate) fn ended(&self) -> u64 {
+    pub fn ended(&self) -> u64 {
         field!(self, AtomicU64, ended).load(Acquire)
     }
 
@@ -177,13 +226,17 @@ impl Status {
             head.store(0, Relaxed);
             Some(ReplayWait::new(bytemuck::cast(words), index / 2, index % 2 == 1))
         };
-        slots.iter().enumerate().filter_map(take).collect()
+        let copies = self.copy_flags().into_iter().flat_map(CopyFlags::replay_waits);
+        slots.iter().enumerate().filter_map(take).chain(copies).collect()
     }
 
     /// The number of the last launch that has succeeded.
     pub fn succeeded(&self) -> u64 {
         let ended = self.ended();
-        if self.has_fault() { field!(self, AtomicU64, succeeded).load(Relaxed) } else { ended }
+        let last =
+            if self.has_fault() { field!(self, AtomicU64, succeeded).load(Relaxed) } else { ended };
+        // A kernel that was running then may still have succeeded, but is not known to have.
+        self.ended_at_release.get().map_or(last, |ended| last.min(*ended))
     }
 
     /// Whether a kernel has given up.
@@ -194,12 +247,12 @@ impl Status {
 
     /// Records why the proxy has given up.
     pub(crate) fn fail_network(&self, error: Error) {
-        self.network_fault.get_or_init(|| error);
+        self.host_fault.get_or_init(|| error);
     }
 
-    /// Why the proxy, or else the first kernel that gave up, did so.
+    /// What the host has found, or else why the first kernel gave up.
     pub fn fault(&self) -> Option<Error> {
-        self.network_fault.get().cloned().or_else(|| self.kernel_fault())
+        self.host_fault.get().cloned().or_else(|| self.kernel_fault())
     }
 
     fn kernel_fault(&self) -> Option<Error> {
@@ -208,10 +261,7 @@ impl Status {
         let [mine, theirs] = [offset_of!(abi::Status, mine), offset_of!(abi::Status, theirs)]
             .map(|offset| unsafe { self.at(offset).cast::<Signature>().read() });
         let peer = field!(self, AtomicU64, peer).load(Relaxed) as usize;
-        let lost = |problem: &str| {
-            let remedy = "see what happened to that rank, then shrink or restart the job";
-            Error::new(ErrorKind::PeerLost, format_args!("rank {peer} {problem}"), remedy)
-        };
+        let call = one_sided_call(mine, peer).unwrap_or_else(|| mine.to_string());
         let error = match code {
             fault::STOPPED => {
                 Error::new(ErrorKind::Aborted, "the call was stopped", "make a new communicator")
@@ -229,12 +279,11 @@ impl Status {
                 ),
                 "check that all ranks make this call, or raise CCL_TIMEOUT",
             ),
-            fault::PEER_EXITED if self.unreachable.get() != Some(&peer) => {
-                lost("has left, but this call needs it")
-            }
-            fault::PEER_FAILED => lost("gave up while its buffer was being read"),
-            _ => lost("can no longer be reached"),
+            fault::PEER_EXITED if self.unreachable.get() != Some(&peer) => lost(peer, HAS_LEFT),
+            fault::PEER_COPIES => self.copy_flags()?.mismatch(&call, peer),
+            fault::PEER_FAILED => lost(peer, "gave up while its buffer was being read"),
+            _ => lost(peer, "can no longer be reached"),
         };
-        Some(error.with_peer(peer).in_call(mine))
+        Some(error.with_peer(peer).in_call(call))
     }
 }

@@ -1,11 +1,12 @@
 //! A rank's private device memory: its state, statistics, queue counters, uploaded program and scratch.
 
 use std::mem::offset_of;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Zeroable;
 use ccl_core::Result;
 
-use crate::driver::{Device, MallocMemory, Stream};
+use crate::driver::{Device, MallocMemory, Mapping, PhysicalMemory, Stream};
 use crate::kernel::abi;
 
 /// How often this rank's kernels have used a peer's buffer directly, and not staged its data.
@@ -19,8 +20,17 @@ pub struct DirectAccess {
     pub receives: u32,
 }
 
+enum Memory {
+    Mapped(Mapping),
+    /// Where the driver cannot map memory. A suspension keeps it.
+    Allocated(MallocMemory),
+}
+
 pub struct Workspace {
-    memory: MallocMemory,
+    memory: Mutex<Memory>,
+    address: u64,
+    bytes: usize,
+    device: Device,
     /// Where the waits are.
     waits: usize,
 }
@@ -48,8 +58,19 @@ impl Workspace {
         let waits_bytes = ranks * size_of::<u64>();
         // Room at the end would take another page of 2 MiB.
         let waits = if Self::GAP + waits_bytes <= Self::COUNTERS { Self::GAP } else { Self::BYTES };
-        let memory = MallocMemory::new(device, Self::BYTES.max(waits + waits_bytes))?;
-        let workspace = Self { memory, waits };
+        let bytes = Self::BYTES.max(waits + waits_bytes);
+        let map = || {
+            let bytes = bytes.next_multiple_of(PhysicalMemory::granularity(device)?);
+            let mut mapping = Mapping::reserve(device, bytes)?;
+            mapping.append(&PhysicalMemory::private(device, bytes)?, bytes).map(|()| mapping)
+        };
+        let allocate = |_| MallocMemory::new(device, bytes).map(Memory::Allocated);
+        let memory = map().map(Memory::Mapped).or_else(allocate)?;
+        let (address, bytes) = match &memory {
+            Memory::Mapped(mapping) => (mapping.address(), mapping.bytes()),
+            Memory::Allocated(memory) => (memory.address(), bytes),
+        };
+        let workspace = Self { memory: memory.into(), address, bytes, device: device.clone(), waits };
         let state = abi::State { waits: workspace.waits(), ..state };
         let bytes = [bytemuck::bytes_of(&state), bytemuck::cast_slice(local_peers)].concat();
         // SAFETY: the memory is new, and no P2P domain has so many ranks as to reach the tallies.
@@ -62,7 +83,46 @@ impl Workspace {
     }
 
     fn at(&self, offset: usize) -> u64 {
-        self.memory.address() + offset as u64
+        self.address + offset as u64
+    }
+
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn can_release(&self) -> bool {
+        matches!(*self.memory(), Memory::Mapped(_))
+    }
+
+    /// Its start and length, if [`Workspace::release`] frees it.
+    pub fn releasable_range(&self) -> Option<(u64, usize)> {
+        self.can_release().then_some((self.address, self.bytes))
+    }
+
+    /// Frees the memory, and keeps its addresses.
+    pub fn release(&self) {
+        if let Memory::Mapped(mapping) = &mut *self.memory() {
+            mapping.unmap();
+        }
+    }
+
+    /// Undoes [`Workspace::release`], except for the contents.
+    pub fn allocate(&self) -> Result<()> {
+        let Memory::Mapped(mapping) = &mut *self.memory() else { return Ok(()) };
+        mapping.append(&PhysicalMemory::private(&self.device, self.bytes)?, self.bytes)
+    }
+
+    /// The slots that have passed each of the first `queues` queues.
+    pub fn queue_positions(&self, stream: &Stream, queues: usize) -> Result<Vec<u32>> {
+        let mut states = vec![abi::QueueState::zeroed(); queues.min(abi::QUEUE_ENDS)];
+        let (target, bytes) = (states.as_mut_ptr() as u64, size_of_val(&states[..]));
+        // SAFETY: both hold that many, and any bits are one.
+        unsafe { stream.copy(target, self.at(Self::COUNTERS), bytes)? };
+        Ok(states.iter().map(|state| state.counters.slots).collect())
     }
 
     pub fn state(&self) -> u64 {

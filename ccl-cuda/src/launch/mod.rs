@@ -2,12 +2,14 @@
 
 mod chain;
 mod context_order;
+pub mod copies;
 pub mod fused;
 pub mod group;
 pub mod interpreted;
 mod links;
 pub mod ll_schedule;
 pub mod messages;
+pub mod one_sided;
 mod order;
 mod tallies;
 

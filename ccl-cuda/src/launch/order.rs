@@ -6,13 +6,14 @@
 //! the next change. The host cannot know when a graph is replayed, so while there is one, every
 //! graph and every launch waits for that event.
 
+use std::mem::offset_of;
 use std::ptr;
 use std::sync::Arc;
 
 use ccl_core::{Error, Result};
 
 use crate::driver::bindings::cuda;
-use crate::driver::{AsStream, Device, RawStream, Stream};
+use crate::driver::{AsStream, Device, RawStream, Stream, WordOps};
 use crate::kernel::{Status, abi};
 use crate::launch::chain::{Capture, Chain};
 use crate::launch::context_order::ContextOrder;
@@ -144,6 +145,15 @@ impl Order {
             self.status
                 .set_run(*self.run_start.get_or_insert(completion.number), completion.number);
         }
+    }
+
+    /// Counts a launch that has no kernel, and has `ops` report its end. It reports nothing
+    /// earlier, so it is in no run with the launch before it.
+    pub fn count_without_kernel(&mut self, number: u64, ops: &mut WordOps) {
+        (self.last_number, self.blocks, self.run_start) = (number, self.blocks.wrapping_add(1), None);
+        self.status.set_run(number, number);
+        ops.write_32(self.counter, self.blocks);
+        ops.write_64(self.status.address() + offset_of!(abi::Status, ended) as u64, number);
     }
 
     /// Follows the launches that came after [`Order::begin`].

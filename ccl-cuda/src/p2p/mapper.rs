@@ -16,6 +16,7 @@ use ccl_socket::unix::{Received, Socket};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use super::mailbox::Letter;
 use super::sharing::{Export, MAX_SHARED_BUFFERS, REFUSED, SharedBuffer, Sharing};
 use super::socket::Packet;
 use crate::driver::bindings::IpcHandle;
@@ -72,7 +73,7 @@ struct LocalPeer {
     rank: usize,
     /// `None` once it has left. Its buffers stay mapped, as a kernel may still be reading them.
     socket: Option<Socket>,
-    outbox: VecDeque<(Packet, Option<Arc<OwnedFd>>)>,
+    outbox: VecDeque<Letter>,
     imports: HashMap<u64, Import>,
 }
 
@@ -88,6 +89,8 @@ impl LocalPeer {
                         packet.kind != Packet::PIECE || packet.buffer != buffer
                     });
                 }
+                // A thread of the peer may wait for it, and learns that the memory did not come.
+                Some(Err(_)) if attached.is_some() => self.outbox[0].1 = None,
                 _ => drop(self.outbox.pop_front()),
             }
         }
@@ -148,7 +151,9 @@ impl MapperThread {
         loop {
             let _ = self.sharing.wakeup.read();
             if must_stop.load(Acquire) {
-                return;
+                // A peer may be waiting for a window that was registered just now.
+                self.take_letters();
+                return self.local_peers.iter_mut().for_each(LocalPeer::flush);
             }
             (0..self.local_peers.len()).for_each(|index| self.receive(index));
             let must_sweep = swept.elapsed() >= SWEEP_INTERVAL;
@@ -156,6 +161,7 @@ impl MapperThread {
                 swept = Instant::now();
             }
             self.withdraw(must_sweep);
+            self.take_letters();
             self.send_new();
             self.sleep();
         }
@@ -170,6 +176,7 @@ impl MapperThread {
                 Ok(Received::Closed) | Err(_) => {
                     local_peer.socket = None;
                     self.sent.values().for_each(|it| it.addresses[index].store(REFUSED, Release));
+                    self.sharing.mailbox.note_departure(local_peer.rank);
                     return self.sharing.status.mark_exited(local_peer.rank);
                 }
             };
@@ -181,10 +188,15 @@ impl MapperThread {
                     None
                 }
                 Packet::UNMAP => local_peer.imports.remove(&packet.buffer).map(|_| 0),
-                _ => local_peer.import(&self.sharing, &packet, attached).unwrap_or_else(|error| {
+                Packet::PIECE | Packet::HANDLE => local_peer.import(&self.sharing, &packet, attached).unwrap_or_else(|error| {
                     log::debug!("a buffer of rank {} stays staged: {error}", local_peer.rank);
                     Some(REFUSED)
                 }),
+                _ => {
+                    let Sharing { mailbox, device, .. } = &*self.sharing;
+                    mailbox.deliver(device, local_peer.rank, &packet, attached);
+                    None
+                }
             };
             let reply = |address| (Packet::new(Packet::MAPPED, packet.buffer, [address, 0]), None);
             local_peer.outbox.extend(address.map(reply));
@@ -223,6 +235,14 @@ impl MapperThread {
         self.sent.retain(|_, buffer| Arc::strong_count(buffer) > 1);
     }
 
+    fn take_letters(&mut self) {
+        for (rank, letter) in self.sharing.mailbox.outgoing().drain(..) {
+            if let Some(local_peer) = self.local_peers.iter_mut().find(|it| it.rank == rank) {
+                local_peer.outbox.push_back(letter);
+            }
+        }
+    }
+
     /// Takes one buffer at a time, which bounds the descriptors that are open.
     fn send_new(&mut self) {
         loop {
@@ -259,7 +279,7 @@ impl MapperThread {
     }
 }
 
-fn packets(buffer: &SharedBuffer, export: Export) -> Result<Vec<(Packet, Option<Arc<OwnedFd>>)>> {
+fn packets(buffer: &SharedBuffer, export: Export) -> Result<Vec<Letter>> {
     let range = buffer.range();
     match export {
         Export::Handle(IpcHandle(blob)) => {

@@ -43,7 +43,6 @@ struct Descriptors {
 struct Attempt<'a> {
     domain: &'a [usize],
     local_rank: usize,
-    uses_fabric: bool,
     uses_host: bool,
     layout: &'a BufferLayout,
     buffers: SymmetricBuffers,
@@ -105,10 +104,10 @@ impl SymmetricSetup<'_> {
         is_through_host[local_rank] |=
             uses_host && is_through_host.iter().filter(|it| !**it).count() == 1;
         let stride = layout.bytes().next_multiple_of(PAGE);
-        let buffers =
-            SymmetricBuffers { on_device: None, on_host: None, is_through_host, own: None, stride };
         let (uses_fabric, failure) = (paths.uses_fabric(self.rank), Failure::none(self.rank));
-        Attempt { domain, local_rank, uses_fabric, uses_host, layout, buffers, failure }
+        let (on_device, on_host, own) = (None, None, None);
+        let buffers = SymmetricBuffers { on_device, on_host, is_through_host, own, uses_fabric, stride };
+        Attempt { domain, local_rank, uses_host, layout, buffers, failure }
     }
 
     fn socket(&self, peer: usize) -> Option<&Socket> {
@@ -120,7 +119,7 @@ impl SymmetricSetup<'_> {
         let (mut own, mut handle, bytes) = (Descriptors::default(), None, attempt.buffers.stride);
         let mut allocate = || {
             let memory;
-            if attempt.uses_fabric {
+            if attempt.buffers.uses_fabric {
                 memory = PhysicalMemory::for_fabric(self.device, bytes)?;
                 handle = Some(memory.export_to_fabric()?);
             } else {

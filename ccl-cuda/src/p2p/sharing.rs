@@ -15,6 +15,7 @@ use ccl_core::Result;
 use ccl_socket::system_error;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use super::mailbox::{Letter, Mailbox};
 use crate::driver::allocation::Allocation;
 use crate::driver::bindings::{IpcHandle, cuda};
 use crate::driver::pointer::{self, Pieces};
@@ -69,6 +70,20 @@ pub enum Export {
     Handle(IpcHandle),
 }
 
+impl Export {
+    pub fn of(device: &Device, pieces: &Pieces) -> Option<Self> {
+        if !pieces.first()?.is_from_malloc() {
+            let behind = |piece: &pointer::Piece| PhysicalMemory::behind(device, piece.start);
+            return pieces.iter().map(behind).collect::<Option<_>>().map(Self::Pieces);
+        }
+        let _entered = device.enter_relaxed().ok()?;
+        let mut handle = IpcHandle([0; 64]);
+        // SAFETY: the driver only looks the address up, and stores the handle.
+        let made = unsafe { (cuda().cuIpcGetMemHandle)(&mut handle, pieces[0].start) };
+        (made.is_ok() && pieces.len() == 1).then_some(Self::Handle(handle))
+    }
+}
+
 #[derive(Default)]
 pub struct Table {
     pub buffers: HashMap<Pieces, Arc<SharedBuffer>>,
@@ -99,6 +114,7 @@ pub struct Usage {
 
 pub struct Sharing {
     table: Mutex<Table>,
+    pub mailbox: Mailbox,
     /// Wakes the IPC mapper.
     pub wakeup: EventFd,
     pub device: Device,
@@ -118,11 +134,17 @@ impl Sharing {
         let wakeup = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let wakeup = wakeup.map_err(|cause| system_error("make an event descriptor", cause))?;
         let (table, device) = (Mutex::default(), device.clone());
-        Ok(Self { table, wakeup, device, shares_context, shares_malloc, status })
+        Ok(Self { table, mailbox: Mailbox::default(), wakeup, device, shares_context, shares_malloc, status })
     }
 
     pub fn table(&self) -> MutexGuard<'_, Table> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Has the IPC mapper send `letters` to the mailbox of the rank `peer`.
+    pub(super) fn post(&self, peer: usize, letters: impl IntoIterator<Item = Letter>) {
+        self.mailbox.outgoing().extend(letters.into_iter().map(|letter| (peer, letter)));
+        let _ = self.wakeup.write(1);
     }
 
     /// The shared buffer that covers `bytes` at `start`, if there may be one. The context must be current.
@@ -140,7 +162,7 @@ impl Sharing {
                 allocation.mark_exposed();
             }
             if usage.is_captured {
-                allocation.mark_captured();
+                allocation.keep_pages();
             }
         }
         let mut table = self.table();
@@ -171,16 +193,7 @@ impl Sharing {
         if is_refused || table.buffers.len() >= MAX_SHARED_BUFFERS {
             return None;
         }
-        let export = if is_from_malloc {
-            let _entered = self.device.enter_relaxed().ok()?;
-            let mut handle = IpcHandle([0; 64]);
-            // SAFETY: the driver only looks the address up, and stores the handle.
-            let made = unsafe { (cuda().cuIpcGetMemHandle)(&mut handle, pieces[0].start) };
-            (made.is_ok() && pieces.len() == 1).then_some(Export::Handle(handle))?
-        } else {
-            let behind = |piece: &pointer::Piece| PhysicalMemory::behind(&self.device, piece.start);
-            Export::Pieces(pieces.iter().map(behind).collect::<Option<_>>()?)
-        };
+        let export = Export::of(&self.device, &pieces)?;
         table.issued += 1;
         let start = pieces[0].start;
         let address =

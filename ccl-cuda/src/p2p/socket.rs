@@ -1,11 +1,15 @@
 //! Connects the ranks of a host, and defines the packets with which they pass memory.
 
+use std::os::fd::OwnedFd;
+
 use bytemuck::{Pod, Zeroable};
 use ccl_core::transport::{Identity, Ticket};
 use ccl_core::{Exchange, Result};
 use ccl_socket::system_error;
 use ccl_socket::unix::{self, Received, Socket};
 use nix::errno::Errno;
+
+use crate::driver::HostMemory;
 
 /// The channel in our tickets. No transport has that many.
 const CHANNEL: u8 = u8::MAX;
@@ -34,6 +38,18 @@ impl Packet {
     pub const MAPPED: u64 = 5;
     /// Asks the receiver to unmap the buffer.
     pub const UNMAP: u64 = 6;
+    /// Comes with a file of host memory.
+    const FILE: u64 = 7;
+    /// Comes with the next piece of a window, whose size is the first value.
+    pub const WINDOW_PIECE: u64 = 8;
+    /// Follows a window's pieces. The values are its length, and its offset in them.
+    pub const WINDOW: u64 = 9;
+    /// The same for `cudaMalloc` memory, whose handle is in the blob.
+    pub const WINDOW_HANDLE: u64 = 10;
+    /// The same within a context. The values are its length and its address.
+    pub const WINDOW_ADDRESS: u64 = 11;
+    /// The sender has deregistered the window.
+    pub const WINDOW_END: u64 = 12;
 
     pub fn new(kind: u64, buffer: u64, values: [u64; 2]) -> Self {
         Self { kind, buffer, values, blob: [0; 64] }
@@ -81,6 +97,25 @@ impl Listener {
             }
         }
         Ok(sockets.into_iter().flatten().collect())
+    }
+}
+
+/// Gives all ranks of a job on one host the same file of `bytes` zeros. All call this together.
+pub fn share_file(
+    bytes: usize,
+    sockets: &[(usize, Socket)],
+    exchange: &mut dyn Exchange,
+) -> Result<Option<OwnedFd>> {
+    let failed = |cause| system_error("pass memory to a peer", cause);
+    let own = (exchange.rank() == 0).then(|| HostMemory::file(bytes)).transpose()?;
+    for (_, socket) in sockets.iter().filter(|_| own.is_some()) {
+        socket.send(&Packet::new(Packet::FILE, 0, [0; 2]), own.as_ref()).map_err(failed)?;
+    }
+    exchange.all_gather(&[])?;
+    let Some((_, first)) = sockets.iter().find(|(rank, _)| *rank == 0) else { return Ok(own) };
+    match first.receive::<Packet>().map_err(failed)? {
+        Received::Message(_, attached) => attached.map_err(failed),
+        Received::Nothing | Received::Closed => Ok(None),
     }
 }
 

@@ -16,6 +16,7 @@ pub struct SymmetricBuffers {
     pub(super) is_through_host: Vec<bool>,
     /// A fabric handle is valid only as long as this is held.
     pub(super) own: Option<PhysicalMemory>,
+    pub(super) uses_fabric: bool,
     pub stride: usize,
 }
 
@@ -33,6 +34,22 @@ impl SymmetricBuffers {
 
     pub fn is_through_host(&self, local_rank: usize) -> bool {
         self.is_through_host[local_rank]
+    }
+
+    /// The device memory that is this rank's.
+    pub fn device_bytes(&self) -> usize {
+        self.on_device.as_ref().map_or(0, |_| self.stride)
+    }
+
+    /// The start and length of that.
+    pub fn own_range(&self, local_rank: usize) -> Option<(u64, usize)> {
+        self.on_device.as_ref().map(|_| (self.address(false, local_rank, 0), self.stride))
+    }
+
+    /// Lets go of all device memory, and keeps its addresses.
+    pub fn release(&mut self) {
+        self.on_device.iter_mut().for_each(Mapping::unmap);
+        self.own = None;
     }
 
     #[inline]

@@ -94,8 +94,8 @@ impl Endpoints {
     pub fn add(&mut self, queue: Queue, link: Link) {
         let index = self.all.len();
         let role = match queue.sends() {
-            true => Role::Sender(Sender::default(), false),
-            false => Role::Receiver(Receiver::default()),
+            true => Role::Sender(Sender::starting_at(queue.first), false),
+            false => Role::Receiver(Receiver::starting_at(queue.first)),
         };
         if index >= UNANNOUNCED_QUEUES {
             self.doorbells.add(queue.number(), index);

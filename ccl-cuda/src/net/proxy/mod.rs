@@ -116,13 +116,27 @@ impl Proxy {
             let _ = wakeup.write(1);
         }
     }
+
+    /// Waits until the communicator's direct sends have completed.
+    pub fn await_sends(&self) {
+        self.pending.wait();
+    }
+
+    /// Ends the thread. The links stay open until the result is dropped.
+    pub fn stop(mut self) -> Option<Router> {
+        self.join()
+    }
+
+    fn join(&mut self) -> Option<Router> {
+        self.await_sends();
+        self.shared.must_stop.store(true, Ordering::SeqCst);
+        self.wake();
+        self.thread.take()?.join().ok()
+    }
 }
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        self.pending.wait();
-        self.shared.must_stop.store(true, Ordering::SeqCst);
-        self.wake();
-        self.thread.take().map(JoinHandle::join);
+        self.join();
     }
 }

@@ -15,6 +15,8 @@ pub struct Queue {
     link: abi::Link,
     pool: u64,
     pub on_device: bool,
+    /// The number of the first message on its present link.
+    pub first: u32,
 }
 
 impl Queue {
@@ -26,13 +28,25 @@ impl Queue {
     /// The link's control block is zeroed host memory that nothing but kernels uses besides. It
     /// and the pool outlive the result.
     pub unsafe fn new(link: &abi::Link, pool: u64, on_device: bool) -> Self {
-        let queue = Self { link: *link, pool, on_device };
+        let queue = Self { link: *link, pool, on_device, first: 0 };
         let stride = HEADER_BYTES * (1 + usize::from(link.slot_units));
         if link.flags & (SENDER | ON_DEMAND) == 0 {
             for number in 0..queue.depth() - 1 {
                 queue.post(number, link.ring + u64::from(number) * stride as u64, stride);
             }
         }
+        queue
+    }
+
+    /// The same queue on a new link, once `first` messages have been sent and received. Its offers
+    /// are still in the control block.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Queue::new`], with the control block as the old queue has left it.
+    pub unsafe fn resumed(link: &abi::Link, pool: u64, on_device: bool, first: u32) -> Self {
+        let queue = Self { link: *link, pool, on_device, first };
+        queue.publish(first, first);
         queue
     }
 

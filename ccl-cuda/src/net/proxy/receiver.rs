@@ -25,6 +25,10 @@ pub(super) struct Receiver {
 }
 
 impl Receiver {
+    pub fn starting_at(first: u32) -> Self {
+        Self { posted: first, arrived: first, ..Self::default() }
+    }
+
     pub fn is_busy(&self, queue: &Queue) -> bool {
         queue.is_wanted(self.arrived)
             || !self.is_broken && (self.read_ahead > 0 || self.can_post(queue).is_some())

@@ -6,7 +6,6 @@ use ccl_core::{Error, ErrorKind, Result, Signature};
 use super::Queue;
 
 /// The fields count messages, and wrap.
-#[derive(Default)]
 pub(super) struct Sender {
     posted: u32,
     completed: u32,
@@ -16,6 +15,10 @@ pub(super) struct Sender {
 }
 
 impl Sender {
+    pub fn starting_at(first: u32) -> Self {
+        Self { posted: first, completed: first, handed_over: first }
+    }
+
     pub fn is_busy(&self, queue: &Queue) -> bool {
         self.is_sending() || queue.request(self.posted).is_some()
     }

@@ -1,5 +1,7 @@
 //! The queues to ranks in other P2P domains, which are made on first use.
 
+mod suspension;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::thread;
@@ -49,6 +51,13 @@ struct ProxyThread {
     queues: usize,
     /// The number of its next queue. A thread takes a group of doorbells at a time.
     next_number: usize,
+}
+
+impl ProxyThread {
+    fn add(&mut self, queue: Queue, channel: usize) {
+        (self.queues, self.next_number) = (self.queues + 1, queue.number() + 1);
+        self.proxy.open(queue, channel as u8);
+    }
 }
 
 pub struct NetworkQueues {
@@ -122,16 +131,8 @@ impl NetworkQueues {
         let queues = (4 * QUEUES * peers.len()).min(QUEUE_ENDS);
         let control =
             PinnedMemory::new(device, Doorbells::BYTES + queues * size_of::<QueueControl>())?;
-        let pending = PendingSends::new(layout.params.ranks, status.timeout());
-        let start = |router| {
-            // SAFETY: the memory is zeroed, and outlives the proxy.
-            let doorbells = unsafe { Doorbells::new(control.as_ptr()) };
-            let (status, pending) = (Arc::clone(status), Arc::clone(&pending));
-            let proxy = Proxy::start(router, status, doorbells, pending, threads.clone())?;
-            Ok(ProxyThread { proxy, queues: 0, next_number: 0 })
-        };
-        Ok(Self {
-            threads: routers.into_iter().map(start).collect::<Result<_>>()?,
+        let mut queues = Self {
+            threads: Vec::new(),
             pools,
             control,
             paths,
@@ -143,7 +144,25 @@ impl NetworkQueues {
             next_group: layout.queue_ends().div_ceil(DOORBELL_GROUP),
             rank,
             status: Arc::clone(status),
-        })
+        };
+        queues.start_threads(routers, &threads).map(|()| queues)
+    }
+
+    fn start_threads(&mut self, routers: Vec<Router>, threads: &Threads) -> Result<()> {
+        let pending = PendingSends::new(self.paths.len(), self.status.timeout());
+        for router in routers {
+            // SAFETY: the memory is zeroed, and outlives the proxy.
+            let doorbells = unsafe { Doorbells::new(self.control.as_ptr()) };
+            let (status, pending) = (Arc::clone(&self.status), Arc::clone(&pending));
+            let proxy = Proxy::start(router, status, doorbells, pending, threads.clone())?;
+            self.threads.push(ProxyThread { proxy, queues: 0, next_number: 0 });
+        }
+        Ok(())
+    }
+
+    /// Both ends pick alike. Short messages to different peers get different threads.
+    fn thread_of(&self, queue: usize, peer: usize) -> usize {
+        (queue + self.rank + peer) % self.threads.len()
     }
 
     /// The slowest link of any rank.
@@ -177,8 +196,7 @@ impl NetworkQueues {
         if let Some(link) = self.open.get(&(peer, channel, sends)) {
             return Ok(*link);
         }
-        // Both ends pick alike. Short messages to different peers get different threads.
-        let index = (queue + self.rank + peer) % self.threads.len();
+        let index = self.thread_of(queue, peer);
         let (thread, path) = (&mut self.threads[index], self.paths[peer]);
         if thread.next_number % DOORBELL_GROUP == 0 {
             if (self.next_group + 1) * DOORBELL_GROUP > QUEUE_ENDS {
@@ -233,8 +251,7 @@ impl NetworkQueues {
         );
         // SAFETY: the control block is zeroed and new, and it and the pool outlive the proxy.
         let queue = unsafe { Queue::new(&link, pool.address, path.on_device) };
-        thread.proxy.open(queue, channel as u8);
-        (thread.queues, thread.next_number) = (thread.queues + 1, thread.next_number + 1);
+        thread.add(queue, channel);
         self.is_opening |= path.is_direct;
         self.open.insert((peer, channel, sends), link);
         Ok(link)

@@ -1,0 +1,147 @@
+//! What other threads send through the IPC mapper's sockets, and what arrives for them: windows,
+//! and the new symmetric buffers after a suspension.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::socket::Packet;
+use crate::driver::bindings::IpcHandle;
+use crate::driver::{Device, PhysicalMemory};
+use crate::kernel::Status;
+
+/// A failure wakes no waiter, so each looks this often.
+const FAILURE_POLL: Duration = Duration::from_millis(5);
+
+pub type Letter = (Packet, Option<Arc<OwnedFd>>);
+
+/// How a window's memory can be reached.
+pub enum WindowMemory {
+    /// Each with its size.
+    Pieces(Vec<(PhysicalMemory, usize)>),
+    Handle(IpcHandle),
+    /// The start of a `cudaMalloc` allocation in this context.
+    Address(u64),
+    Unshareable,
+}
+
+/// One rank's part of a window.
+pub struct Announcement {
+    pub memory: WindowMemory,
+    /// Where in that memory the window starts.
+    pub offset: usize,
+    pub len: usize,
+}
+
+/// What is known of a peer's part of a window.
+#[derive(Clone)]
+pub enum Standing {
+    Registered(Arc<Announcement>),
+    Deregistered,
+    /// The peer has left without registering it.
+    Never,
+}
+
+#[derive(Default)]
+pub struct FromPeer {
+    /// How many windows it has registered.
+    announced: u32,
+    windows: BTreeMap<u32, Arc<Announcement>>,
+    /// Those of the window that it is sending. `None` is one that could not be opened.
+    pieces: Vec<Option<(PhysicalMemory, usize)>>,
+    pub symmetric_buffer: Option<nix::Result<Option<OwnedFd>>>,
+    has_left: bool,
+}
+
+impl FromPeer {
+    /// `None` if the peer may still register it.
+    pub fn standing(&self, window: u32) -> Option<Standing> {
+        match self.windows.get(&window) {
+            Some(announcement) => Some(Standing::Registered(announcement.clone())),
+            None if window < self.announced => Some(Standing::Deregistered),
+            None => self.has_left.then_some(Standing::Never),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Mailbox {
+    /// By rank.
+    outgoing: Mutex<Vec<(usize, Letter)>>,
+    incoming: Mutex<HashMap<usize, FromPeer>>,
+    arrived: Condvar,
+}
+
+impl Mailbox {
+    fn incoming(&self) -> MutexGuard<'_, HashMap<usize, FromPeer>> {
+        self.incoming.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn outgoing(&self) -> MutexGuard<'_, Vec<(usize, Letter)>> {
+        self.outgoing.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The driver's calls are made outside the lock, which launches take.
+    pub(super) fn deliver(
+        &self,
+        device: &Device,
+        peer: usize,
+        packet: &Packet,
+        attached: nix::Result<Option<OwnedFd>>,
+    ) {
+        let (number, [first, second]) = (packet.buffer as u32, packet.values.map(|it| it as usize));
+        let announce = |memory, offset| {
+            let announcement = Arc::new(Announcement { memory, offset, len: first });
+            self.change(peer, |from| {
+                from.announced = number.saturating_add(1);
+                from.windows.insert(number, announcement)
+            });
+        };
+        match packet.kind {
+            Packet::SYMMETRIC_BUFFER => self.change(peer, |it| it.symmetric_buffer = Some(attached)),
+            Packet::WINDOW_PIECE => {
+                let import = |descriptor| PhysicalMemory::import(device, &descriptor).ok();
+                let piece = attached.ok().flatten().and_then(import).map(|it| (it, first));
+                self.change(peer, |from| from.pieces.push(piece));
+            }
+            Packet::WINDOW => {
+                let pieces = self.change(peer, |from| std::mem::take(&mut from.pieces));
+                let pieces = pieces.into_iter().collect::<Option<Vec<_>>>();
+                let memory = pieces.filter(|it| !it.is_empty()).map(WindowMemory::Pieces);
+                announce(memory.unwrap_or(WindowMemory::Unshareable), second);
+            }
+            Packet::WINDOW_HANDLE => announce(WindowMemory::Handle(IpcHandle(packet.blob)), second),
+            Packet::WINDOW_ADDRESS => announce(WindowMemory::Address(second as u64), 0),
+            _ => drop(self.change(peer, |from| from.windows.remove(&number))),
+        }
+    }
+
+    pub(super) fn note_departure(&self, peer: usize) {
+        self.change(peer, |from| from.has_left = true);
+    }
+
+    fn change<T>(&self, peer: usize, change: impl FnOnce(&mut FromPeer) -> T) -> T {
+        let result = change(self.incoming().entry(peer).or_default());
+        self.arrived.notify_all();
+        result
+    }
+
+    /// Waits until `take` finds something from `peer`. It gives up at `deadline`, and on a failure.
+    pub fn wait<T>(
+        &self,
+        peer: usize,
+        (deadline, status): (Instant, &Status),
+        mut take: impl FnMut(&mut FromPeer) -> Option<T>,
+    ) -> Option<T> {
+        let mut incoming = self.incoming();
+        loop {
+            let found = take(incoming.entry(peer).or_default());
+            if found.is_some() || status.has_ended() || Instant::now() >= deadline {
+                return found;
+            }
+            let woken = self.arrived.wait_timeout(incoming, FAILURE_POLL);
+            incoming = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! Windows: memory that all ranks register in the same order, and that peers then address.
+//!
+//! Registration waits for no peer's call, since programs may register windows on only some ranks. A
+//! rank announces its part, and maps those of its peers when it needs them.
+
+mod flat;
+mod part;
+mod records;
+mod relay;
+mod table;
+
+pub use flat::FlatLayout;
+pub use relay::{Relay, RelayedPiece};
+pub use table::{Neighbours, Window, Windows};
