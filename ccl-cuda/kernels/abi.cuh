@@ -47,8 +47,7 @@ constexpr u32 DOORBELL_GROUP = 64;
 constexpr u32 REQUEST_LENGTH_BITS = 21;
 constexpr u32 REQUEST_ADDRESS_BITS = 22;
 constexpr u32 ONE_SIDED_CALLS = 8;
-constexpr u32 ONE_SIDED_SHAPE = 15;
-constexpr u32 SIGNATURE_KIND_SHIFT = 4;
+constexpr u32 SIGNAL_SHIFT = 8;
 constexpr u32 RELAY_DEPTH = 8;
 constexpr u32 RELAY_PIECE_BYTES = 256 << 10;
 constexpr u32 RELAY_SLOT_BYTES = RELAY_PIECE_BYTES + 128;
@@ -60,7 +59,7 @@ struct Signature {
 };
 
 enum Fault : u32 { NO_FAULT, STOPPED, MISMATCH, PEER_EXITED, PEER_FAILED, TIMED_OUT, PEER_COPIES };
-enum OneSidedKind : u32 { DIRECT_WAIT, RELAYED_WAIT, RELAYED_PUT };
+enum OneSidedShape : u8 { DIRECT_WAIT = 0x0f, RELAYED_WAIT = 0x1f, RELAYED_PUT = 0x2f };
 
 // Two bits for each rank follow, which are set once that rank has left.
 struct Status {

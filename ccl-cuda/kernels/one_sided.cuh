@@ -38,7 +38,7 @@ INLINE void copy(const Put& put, u32 index, u32 threads) {
 }
 
 // Its waits are reported under this in place of a call's signature.
-INLINE Signature signature_of(u32 kind, u32 index, u64 count) { return {index, kind << SIGNATURE_KIND_SHIFT | ONE_SIDED_SHAPE, count}; }
+INLINE Signature signature_of(u32 sequence, OneSidedShape shape, u32 signal, u64 count) { return {sequence, signal << SIGNAL_SHIFT | shape, count}; }
 
 INLINE void finish(const Completion& completion) {
   __syncthreads();
@@ -57,7 +57,7 @@ INLINE void signal_and_wait(const OneSided& p, u32 sent) {
   if (threadIdx.x < p.waits) {
     const Counter& wait = p.wait[threadIdx.x];
     u32 consumed = load_relaxed(wait.own);
-    Signature signature = signature_of(wait.is_relayed ? RELAYED_WAIT : DIRECT_WAIT, wait.index, wait.count);
+    Signature signature = signature_of(consumed, wait.is_relayed ? RELAYED_WAIT : DIRECT_WAIT, wait.index, wait.count);
     auto awaited = [&] { return load_acquire(wait.arrived) - consumed >= wait.count ? NOBODY : wait.peer; };
     if (await(p.completion.state, signature, awaited)) store_relaxed(wait.own, consumed + wait.count);
   }
@@ -91,11 +91,11 @@ ENTRY(ccl_one_sided, OneSided, MAX_THREADS) {
 ENTRY(ccl_relay_put, RelayPut, MAX_THREADS) {
   State* state = p.completion.state;
   Reporter::begin(p.completion);
-  Signature signature = one_sided::signature_of(RELAYED_PUT, p.piece.signal, p.bytes);
   u32 number = load_relaxed(&p.ring->posted);
   bool ok = !__ldcg(&state->failed);
   u64 done = 0;
   do {
+    Signature signature = one_sided::signature_of(number, RELAYED_PUT, 0, p.bytes);
     auto awaited = [&] { return number - load_acquire(&p.ring->taken) < RELAY_DEPTH ? NOBODY : p.piece.peer; };
     if (__syncthreads_or(!ok || (threadIdx.x == 0 && !await(state, signature, awaited)))) break;
     RelayPiece piece = p.piece;

@@ -69,7 +69,7 @@ struct LongWait {
 // Why `peer` will never answer, if that is known.
 INLINE Fault absence_of(const Status* status, u32 peer, const Signature& mine) {
   // What the relay carries may land after the peer's other links have closed.
-  bool is_relayed = mine.shape % (1 << SIGNATURE_KIND_SHIFT) == ONE_SIDED_SHAPE && mine.shape >> SIGNATURE_KIND_SHIFT != DIRECT_WAIT;
+  bool is_relayed = u8(mine.shape) == RELAYED_WAIT || u8(mine.shape) == RELAYED_PUT;
   u32 bit = 2 * peer + is_relayed;
   if (load_acquire(reinterpret_cast<const u32*>(status + 1) + bit / 32) >> bit % 32 & 1) return PEER_EXITED;
   // Its stream waits for this rank's in a collective without a kernel.

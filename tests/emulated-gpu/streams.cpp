@@ -263,6 +263,20 @@ API cuStreamWaitValue32_v2(CUstream stream, CUdeviceptr address, cuuint32_t valu
   });
 }
 
+API cuStreamBatchMemOp_v2(CUstream stream, unsigned count, CUstreamBatchMemOpParams* first, unsigned) {
+  REQUIRE(count < 256, INVALID_VALUE);
+  return enqueue(stream, [operations = std::vector(first, first + count)] {
+    for (auto& it : operations) {
+      auto word = reinterpret_cast<uint64_t*>(it.waitValue.address);
+      uint64_t value = it.waitValue.value64;
+      if (it.operation == CU_STREAM_MEM_OP_WRITE_VALUE_32) __atomic_store_n(reinterpret_cast<uint32_t*>(word), value, __ATOMIC_SEQ_CST);
+      else if (it.operation == CU_STREAM_MEM_OP_WRITE_VALUE_64) __atomic_store_n(word, value, __ATOMIC_SEQ_CST);
+      else if (it.operation != CU_STREAM_MEM_OP_WAIT_VALUE_64 || it.waitValue.flags != CU_STREAM_WAIT_VALUE_GEQ) abort();
+      else while (int64_t(__atomic_load_n(word, __ATOMIC_SEQ_CST) - value) < 0) usleep(50);
+    }
+  });
+}
+
 // For tests: the thread's waits for a value, and its records of an event, since it last asked.
 API emulatedTakeOrdering(unsigned* counts) {
   counts[0] = std::exchange(value_waits, 0), counts[1] = std::exchange(event_records, 0);

@@ -86,6 +86,10 @@ impl Tracker {
         journal: &Journal,
         overlay: &mut Overlay,
     ) -> Result<()> {
+        // Nothing shows which of the peer's calls would end such a wait.
+        if matches!(call.series, Series::OneSided { .. }) {
+            return Ok(());
+        }
         let doublings = self.scans.wrapping_add(overlay.rank).trailing_zeros().min(MAX_DOUBLINGS);
         let (mut chain, mut omitted, budget) = match chase {
             Some((Chase { probe, .. }, _)) => (probe.chain.clone(), probe.omitted, probe.budget),

@@ -70,6 +70,7 @@ impl Report {
                 && has_reached(theirs.signature.sequence(), sequence)
         };
         match call.series {
+            Series::OneSided { .. } => true,
             _ if call.is_replay() => !self.current.iter().any(|it| it.0.matches_replay(rank, call)),
             Series::Collectives => !has_reached(self.collectives, sequence),
             Series::Children { .. } => {

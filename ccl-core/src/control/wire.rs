@@ -193,7 +193,7 @@ impl Wire for Signature {
     }
 }
 
-wire_enum!(Series { 0 => Collectives {}, 1 => Sends { peer }, 2 => Receives { peer }, 3 => Children { set } });
+wire_enum!(Series { 0 => Collectives {}, 1 => Sends { peer }, 2 => Receives { peer }, 3 => Children { set }, 4 => OneSided { peer } });
 wire_struct!(CallRecord { number, signature, series, is_finished, caller, launch });
 
 wire_enum!(ErrorKind {

@@ -6,7 +6,7 @@ use core::hash::Hasher;
 use bytemuck::{Pod, Zeroable};
 use siphasher::sip::SipHasher13;
 
-use crate::types::{AcceptedCounts, Call, Collective, Counts, DataType, Op, Side};
+use crate::types::{AcceptedCounts, Call, Collective, Counts, DataType, OneSidedCall, Op, Side};
 
 /// The header of a message, which identifies its call. Transports carry it as 16 opaque bytes.
 ///
@@ -22,13 +22,23 @@ pub struct Signature {
     count: u64,
 }
 
-const _: () = assert!(Collective::ALL.len() <= 1 << 4, "`shape` has 4 bits for the collective");
+const _: () = assert!(Collective::ALL.len() < 1 << 4, "`shape` has 4 bits, and the last is taken");
 
 const UNEVEN: u32 = 1 << 11;
 /// With a custom operator, the count has a hash of its name from this bit on.
 const CUSTOM_SHIFT: u32 = 44;
 
 impl Signature {
+    /// The low byte of the shape of a one-sided call, which is only recorded and never sent. Its
+    /// bit 4 is free.
+    #[doc(hidden)]
+    pub const WAIT_SHAPE: u8 = 0x0f;
+    #[doc(hidden)]
+    pub const PUT_SHAPE: u8 = 0x2f;
+    /// Where a wait has the signal's index.
+    #[doc(hidden)]
+    pub const SIGNAL_SHIFT: u32 = 8;
+
     /// The signature of `call`, the `sequence`th collective or the `sequence`th message of its
     /// pair. An uneven all-to-all also needs [`Signature::for_segment`].
     #[inline]
@@ -60,6 +70,21 @@ impl Signature {
             | uneven
             | root << 12;
         Self { sequence, shape, count }
+    }
+
+    pub(crate) fn of_one_sided(call: &OneSidedCall) -> Self {
+        let (shape, count) = match *call {
+            OneSidedCall::Put { len, .. } => (Self::PUT_SHAPE.into(), len as u64),
+            OneSidedCall::Signal { .. } => (Self::PUT_SHAPE.into(), 0),
+            OneSidedCall::Wait { signal, count, .. } => {
+                (u32::from(signal) << Self::SIGNAL_SHIFT | u32::from(Self::WAIT_SHAPE), count)
+            }
+        };
+        Self { sequence: 0, shape, count }
+    }
+
+    pub(crate) fn is_one_sided(&self) -> bool {
+        self.shape % 16 == Self::WAIT_SHAPE.into()
     }
 
     /// The signature on a message that carries `segment` of the buffer on `side`. Only an uneven
@@ -127,6 +152,14 @@ impl fmt::Display for Signature {
         use Collective::*;
         let Self { sequence, shape, count } = *self;
         let field = |shift: u32, bits: u32| (shape >> shift & ((1 << bits) - 1)) as usize;
+        match (shape as u8 & !0x10, count) {
+            (Self::WAIT_SHAPE, _) => {
+                return write!(f, "wait_signal({count} of signal {})", field(Self::SIGNAL_SHIFT, 8));
+            }
+            (Self::PUT_SHAPE, 0) => return f.write_str("signal"),
+            (Self::PUT_SHAPE, _) => return write!(f, "put({count} bytes)"),
+            _ => {}
+        }
         let known = (
             Collective::ALL.get(field(0, 4)),
             DataType::ALL.get(field(4, 4)),

@@ -11,7 +11,7 @@ use ccl_core::{Error, ErrorKind, ReplayWait, Result, Signature};
 
 use crate::driver::{Device, HostMemory};
 use crate::kernel::abi::{self, fault};
-use crate::kernel::faults::{HAS_LEFT, lost, one_sided_call};
+use crate::kernel::faults::{HAS_LEFT, lost};
 use crate::kernel::CopyFlags;
 
 /// What a communicator's kernels have reported, and the means to end them.
@@ -261,7 +261,6 @@ impl Status {
         let [mine, theirs] = [offset_of!(abi::Status, mine), offset_of!(abi::Status, theirs)]
             .map(|offset| unsafe { self.at(offset).cast::<Signature>().read() });
         let peer = field!(self, AtomicU64, peer).load(Relaxed) as usize;
-        let call = one_sided_call(mine, peer).unwrap_or_else(|| mine.to_string());
         let error = match code {
             fault::STOPPED => {
                 Error::new(ErrorKind::Aborted, "the call was stopped", "make a new communicator")
@@ -280,10 +279,10 @@ impl Status {
                 "check that all ranks make this call, or raise CCL_TIMEOUT",
             ),
             fault::PEER_EXITED if self.unreachable.get() != Some(&peer) => lost(peer, HAS_LEFT),
-            fault::PEER_COPIES => self.copy_flags()?.mismatch(&call, peer),
+            fault::PEER_COPIES => self.copy_flags()?.mismatch(mine, peer),
             fault::PEER_FAILED => lost(peer, "gave up while its buffer was being read"),
             _ => lost(peer, "can no longer be reached"),
         };
-        Some(error.with_peer(peer).in_call(call))
+        Some(error.with_peer(peer).in_call(mine))
     }
 }

@@ -75,12 +75,14 @@ impl Job {
         }
     }
 
-    /// The all-gather of `call`, a split or a grow. It fails if some rank has made the other.
-    fn gather_for(&self, call: &str, mine: &[u8], health: &Health) -> Result<Table> {
-        let tag = call.as_bytes()[0];
+    /// The all-gather of `call`, one of those below. It fails if some rank has made another.
+    pub fn gather_for(&self, call: &str, mine: &[u8], health: &Health) -> Result<Table> {
+        const CALLS: [&str; 4] = ["split", "grow", "suspend", "resume"];
+        let tag = CALLS.iter().position(|it| *it == call).expect("it is listed") as u8;
         let mut all = self.gather(&[], [&[tag], mine].concat(), health)?;
         if let Some(peer) = all.iter().position(|entry| entry.first() != Some(&tag)) {
-            let other = if call == "split" { "grow" } else { "split" };
+            let other = all[peer].first().and_then(|tag| CALLS.get(usize::from(*tag)));
+            let other = other.unwrap_or(&"make another call");
             let problem = format_args!("rank {peer} asked to {other}, but this rank to {call}");
             let remedy = "make the same calls on all ranks, in the same order";
             let error = Error::new(ErrorKind::Mismatch, problem, remedy).with_peer(peer);

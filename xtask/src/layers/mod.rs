@@ -49,7 +49,7 @@ const CORE: &[Layers] = &[
 ];
 
 const CUDA: &[Layers] =
-    &[Layers::new("", &[&["driver"], &["kernel"], &["p2p", "net"], &["launch"], &["executor"]])];
+    &[Layers::new("", &[&["driver"], &["kernel"], &["p2p", "net"], &["window"], &["launch"], &["executor"]])];
 
 const LIBRARY: &[Layers] = &[
     Layers::new(

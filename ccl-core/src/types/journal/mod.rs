@@ -23,7 +23,7 @@ pub use self::record::CallRecord;
 pub(crate) use self::record::{Series, has_reached};
 use self::rooted::RootedHistory;
 use self::slot::Slot;
-use crate::types::{Call, Meter, Occupancy, Signature};
+use crate::types::{Call, Meter, Occupancy, OneSidedCall, Signature};
 
 /// Few enough to stay in the first-level cache.
 const HOST_SLOTS: usize = 64;
@@ -62,7 +62,7 @@ impl Journal {
             slots: Once::new(),
             posted: AtomicU64::new(0),
             known_finished: AtomicU64::new(0),
-            sequences: (0..=2 * ranks).map(|_| AtomicU32::new(0)).collect(),
+            sequences: (0..=3 * ranks).map(|_| AtomicU32::new(0)).collect(),
             caller: AtomicU64::new(0),
             has_several_callers: AtomicBool::new(false),
             has_graphs: AtomicBool::new(false),
@@ -132,6 +132,13 @@ impl Journal {
         let series = Series::of(call);
         let signature = Signature::new(call, self.sequence(series).wrapping_add(1));
         self.write(series, signature, stream, launch)
+    }
+
+    /// The same for a one-sided call.
+    #[doc(hidden)]
+    pub fn post_one_sided(&self, call: &OneSidedCall, stream: u64, launch: u64) -> u64 {
+        let series = Series::OneSided { peer: call.peer() };
+        self.write(series, Signature::of_one_sided(call), stream, launch)
     }
 
     /// Records that thread `caller` blocks in `call`, until [`end_child`](Self::end_child). Any

@@ -23,6 +23,10 @@ pub enum ChildCall<'a> {
     Shrink,
     /// By the ranks that are not in this list.
     ShrinkExcluding(&'a [usize]),
+    /// By all ranks. It makes no communicator, but gathers as those calls do.
+    Suspend,
+    /// Likewise.
+    Resume,
 }
 
 /// A graph's replay that has waited long for one peer.
@@ -37,6 +41,7 @@ impl ReplayWait {
     /// `sends` counts only if `signature` is that of a message.
     pub fn new(signature: Signature, peer: usize, sends: bool) -> Self {
         let series = match (signature.is_message(), sends) {
+            _ if signature.is_one_sided() => Series::OneSided { peer },
             (false, _) => Series::Collectives,
             (true, true) => Series::Sends { peer },
             (true, false) => Series::Receives { peer },
@@ -64,6 +69,8 @@ impl RareCalls {
         let (kind, count, set) = match call {
             ChildCall::Split => (ChildKind::Split, 0, 0),
             ChildCall::Grow(size) => (ChildKind::Grow, size, 0),
+            ChildCall::Suspend => (ChildKind::Suspend, 0, 0),
+            ChildCall::Resume => (ChildKind::Resume, 0, 0),
             ChildCall::Shrink => (ChildKind::Shrink, 0, 1),
             ChildCall::ShrinkExcluding(excluded) => {
                 self.excluded.extend(excluded);

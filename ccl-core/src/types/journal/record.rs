@@ -14,6 +14,10 @@ pub(crate) enum Series {
     Receives {
         peer: usize,
     },
+    /// A GPU's puts, signals and waits. They match no call of the peer's, so they have no numbers.
+    OneSided {
+        peer: usize,
+    },
     /// The splits, shrinks and grows of one set of ranks. `set` is a hash of that.
     Children {
         set: u32,
@@ -33,7 +37,7 @@ impl Series {
     pub(crate) fn peer(self) -> Option<usize> {
         match self {
             Self::Collectives | Self::Children { .. } => None,
-            Self::Sends { peer } | Self::Receives { peer } => Some(peer),
+            Self::Sends { peer } | Self::Receives { peer } | Self::OneSided { peer } => Some(peer),
         }
     }
 
@@ -43,6 +47,7 @@ impl Series {
             Self::Collectives | Self::Children { .. } => self,
             Self::Sends { .. } => Self::Receives { peer: rank },
             Self::Receives { .. } => Self::Sends { peer: rank },
+            Self::OneSided { .. } => Self::OneSided { peer: rank },
         }
     }
 
@@ -51,8 +56,9 @@ impl Series {
     pub(super) fn index(self) -> usize {
         match self {
             Self::Collectives => 0,
-            Self::Sends { peer } => 2 * peer + 1,
-            Self::Receives { peer } => 2 * peer + 2,
+            Self::Sends { peer } => 3 * peer + 1,
+            Self::Receives { peer } => 3 * peer + 2,
+            Self::OneSided { peer } => 3 * peer + 3,
             Self::Children { .. } => usize::MAX,
         }
     }
@@ -60,8 +66,9 @@ impl Series {
     pub(super) fn at(index: usize) -> Self {
         match index {
             0 => Self::Collectives,
-            _ if index % 2 == 1 => Self::Sends { peer: index / 2 },
-            _ => Self::Receives { peer: index / 2 - 1 },
+            _ if index % 3 == 1 => Self::Sends { peer: index / 3 },
+            _ if index % 3 == 2 => Self::Receives { peer: index / 3 },
+            _ => Self::OneSided { peer: index / 3 - 1 },
         }
     }
 }
@@ -71,12 +78,14 @@ pub(crate) fn has_reached(latest: u32, sequence: u32) -> bool {
     latest.wrapping_sub(sequence).cast_signed() >= 0
 }
 
-/// The calls that make a communicator. A record has one in place of a signature's shape.
+/// The calls that make a communicator, or remake its memory. A record has one in place of a signature's shape.
 #[derive(Clone, Copy)]
 pub(super) enum ChildKind {
     Split,
     Grow,
     Shrink,
+    Suspend,
+    Resume,
 }
 
 /// One call that a rank has made. It prints as `all_reduce #7 (1024 x float, sum)`.
@@ -139,6 +148,7 @@ impl fmt::Display for CallRecord {
             Series::Receives { peer } => {
                 write!(f, "receive of {} from rank {peer}", self.signature)
             }
+            Series::OneSided { peer } => write!(f, "{} with rank {peer}", self.signature),
             Series::Children { .. } => match self.signature.parts() {
                 (number, kind, _) if kind == ChildKind::Split as u32 => {
                     write!(f, "split #{number}")
@@ -146,6 +156,8 @@ impl fmt::Display for CallRecord {
                 (number, kind, size) if kind == ChildKind::Grow as u32 => {
                     write!(f, "grow #{number} (to {size} ranks)")
                 }
+                (_, kind, _) if kind == ChildKind::Suspend as u32 => f.write_str("suspend"),
+                (_, kind, _) if kind == ChildKind::Resume as u32 => f.write_str("resume"),
                 (number, _, 0) => write!(f, "shrink #{number}"),
                 (number, _, count) => write!(f, "shrink #{number} ({count} excluded)"),
             },

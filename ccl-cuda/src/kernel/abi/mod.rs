@@ -100,10 +100,9 @@ constants! {
     REQUEST_ADDRESS_BITS: u32 = 22;
     /// The most puts in a launch, and as many signals and waits.
     ONE_SIDED_CALLS: usize = 8;
-    /// In a [`Signature`], a one-sided call has this in place of a collective, and then its
-    /// [kind](one_sided_kind). Its sequence number is the signal's index.
-    ONE_SIDED_SHAPE: u32 = 15;
-    SIGNATURE_KIND_SHIFT: u32 = 4;
+    /// Where the index of a signal is in the [shape](one_sided_shape) of a wait for it.
+    #[allow(dead_code, reason = "only kernels use it")]
+    SIGNAL_SHIFT: u32 = Signature::SIGNAL_SHIFT;
     /// The slots of a [`RelayRing`].
     RELAY_DEPTH: usize = 8;
     RELAY_PIECE_BYTES: usize = 256 << 10;
@@ -158,14 +157,15 @@ pub mod fault {
     }
 }
 
-/// What a one-sided call waits for.
-pub mod one_sided_kind {
+/// The shape in the signature of a one-sided call that waits.
+#[allow(dead_code, reason = "only kernels use them")]
+pub mod one_sided_shape {
+    use super::Signature;
+
     constants! {
-        #[allow(dead_code, reason = "the host matches the last kind")]
-        DIRECT_WAIT: u32 = 0;
-        #[allow(dead_code, reason = "the host matches the last kind")]
-        RELAYED_WAIT: u32 = 1;
-        RELAYED_PUT: u32 = 2;
+        DIRECT_WAIT: u8 = Signature::WAIT_SHAPE;
+        RELAYED_WAIT: u8 = Signature::WAIT_SHAPE | 0x10;
+        RELAYED_PUT: u8 = Signature::PUT_SHAPE;
     }
 }
 

@@ -88,7 +88,7 @@ fn conditions() -> Vec<String> {
         direction::CONSTANTS,
         link_flag::CONSTANTS,
         record_kind::CONSTANTS,
-        one_sided_kind::CONSTANTS,
+        one_sided_shape::CONSTANTS,
     ];
     let structs = [state::STRUCTS, fused::STRUCTS, schedules::STRUCTS, messages::STRUCTS, one_sided::STRUCTS, PROGRAMS];
     let constants = constants.concat().into_iter().map(|(name, value)| (name.into(), value));
