@@ -1,10 +1,11 @@
 //! The typed calls of a GPU communicator.
 
 use std::any::TypeId;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ccl_core::{Call, Collective, Counts, Element, Error, Op, RawBuffers, Result, Side};
-use ccl_cuda::{AsStream, DeviceMemory, Event, GpuBuffer, PeerWrites, allocation};
+use ccl_cuda::{AsStream, DeviceMemory, Event, GpuBuffer, PeerWrites, Policy, allocation};
 use smallvec::SmallVec;
 
 use super::call_end::CallEnd;
@@ -47,7 +48,7 @@ fn extent<T>(memory: &impl DeviceMemory<T>) -> Extent {
     Extent { start: start.cast(), len }
 }
 
-type Started<B> = Result<Pending<B>, Refused<B>>;
+pub(super) type Started<B> = Result<Pending<B>, Refused<B>>;
 
 /// Each is the call of the same name on a host [`Communicator`](crate::Communicator), ordered on
 /// `stream`. For groups and graphs, see [`enqueue_raw`](Self::enqueue_raw).
@@ -242,7 +243,7 @@ impl GpuCommunicator {
         drop_frees_output: bool,
         stream: &impl AsStream,
     ) -> Started<B> {
-        let (rank, stream) = (self.rank(), stream.as_raw());
+        let rank = self.rank();
         let resolve = |(mut call, extents): (Call, Extents)| {
             let fitted = extents.fit(&mut call, rank, self.size()).and_then(check_settled);
             let buffers = fitted.map_err(|error| error.in_call(call.collective).on_rank(rank))?;
@@ -256,24 +257,36 @@ impl GpuCommunicator {
                 let bytes = call.len(Side::Output, rank, self.size()) * call.data_type.size();
                 buffers.output as u64..buffers.output as u64 + bytes as u64
             });
+            let policy = Policy { peer_writes: PeerWrites::Detachable, prefers_copies: false };
+            // SAFETY: the stream is borrowed, and the buffers are kept until the call has ended.
+            unsafe { self.enqueue(&calls, &[], stream.as_raw(), policy) }.map(|()| output)
+        };
+        self.start_owning(buffers, drop_frees_output, stream, enqueue)
+    }
+
+    /// Keeps `buffers` until the work that `enqueue` puts on `stream` has ended. That gives the
+    /// addresses that peers may write.
+    pub(super) fn start_owning<B: Send + 'static>(
+        &self,
+        buffers: B,
+        drop_frees_output: bool,
+        stream: &impl AsStream,
+        enqueue: impl FnOnce() -> Result<Range<u64>>,
+    ) -> Started<B> {
+        let start = || {
             let event = Event::new(self.device())?;
-            // SAFETY: the stream is borrowed, and the buffers are kept until the event is reached.
-            unsafe {
-                if self.is_capturing(stream)? {
-                    let problem =
-                        "the stream is being captured, and a graph would outlive the buffers";
-                    return Err(
-                        Error::invalid(problem, "capture calls with enqueue_raw").on_rank(rank)
-                    );
-                }
-                self.enqueue(&calls, &[], stream, PeerWrites::Detachable)?;
-                // Only a context in which nothing runs any more refuses this.
-                event.record(stream).map_err(|error| self.shared.fail(error))?;
+            // SAFETY: the stream is borrowed.
+            if unsafe { self.is_capturing(stream.as_raw())? } {
+                let problem = "the stream is being captured, and a graph would outlive the buffers";
+                return Err(Error::invalid(problem, "capture calls with enqueue_raw").on_rank(self.rank()));
             }
+            let output = enqueue()?;
+            // SAFETY: the stream is borrowed. Only a context in which nothing runs any more refuses this.
+            unsafe { event.record(stream.as_raw()) }.map_err(|error| self.shared.fail(error))?;
             let number = self.shared.calls_started.fetch_add(1, Relaxed);
             Ok(CallEnd { event, shared: self.shared.clone(), number, output, drop_frees_output })
         };
-        match enqueue() {
+        match start() {
             Ok(end) => Ok(Pending::new(buffers, end)),
             Err(error) => Err(Refused { error, buffers }),
         }

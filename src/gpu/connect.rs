@@ -15,7 +15,7 @@ use crate::machine::{GpuReport, Layout, PeerLevel};
 use crate::planning;
 use crate::transports::Catalog;
 
-struct GpuBootstrap<'a> {
+pub(super) struct GpuBootstrap<'a> {
     job: &'a Job,
     peer_level: Option<PeerLevel>,
 }
@@ -76,7 +76,12 @@ impl Bootstrap for GpuBootstrap<'_> {
     }
 }
 
-impl GpuBootstrap<'_> {
+impl<'a> GpuBootstrap<'a> {
+    /// For a communicator whose paths have been chosen.
+    pub fn of(job: &'a Job) -> Self {
+        Self { job, peer_level: None }
+    }
+
     /// Ranks tend to share their settings, so only the first with a bad one warns.
     fn warn_of(&self, ignored: &[(&'static str, String)]) -> Result<()> {
         let all = self.exchange().all_gather(&[u8::from(!ignored.is_empty())])?;
@@ -106,6 +111,7 @@ pub(super) fn connect(job: &Job, device: &Device, holds: bool) -> Result<(Execut
         sync_domain: variables.sync_domain,
         orders_communicators: variables.orders_communicators,
         timeout: settings.timeout,
+        setup_timeout: settings.setup_timeout(),
     };
     // Peer access at any distance beats the network.
     let without_host_memory = (!config.allows_host_memory).then_some(PeerLevel::Any);

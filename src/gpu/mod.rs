@@ -17,36 +17,45 @@ mod call_end;
 mod calls;
 mod connect;
 mod crowding;
+mod device_api;
 mod dropped;
 mod monitor;
 mod network;
+mod one_sided;
 mod pending;
 mod poller;
 mod recovery;
+mod relay;
 mod replays;
 mod statistics;
+mod suspension;
 mod variables;
 mod warning;
+mod window;
 
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::sync::atomic::AtomicU64;
 
 pub use calls::GpuBuffers;
 use ccl_core::plan::Planner;
-use ccl_core::{Call, ErrorKind, RawBuffers, Result};
+use ccl_core::{Call, ErrorKind, OneSidedCall, RawBuffers, Result};
 #[cfg(feature = "cuda")]
 pub use ccl_cuda::cust;
 pub use ccl_cuda::{
-    ARCHITECTURES, AsStream, Device, DeviceMemory, Entered, GpuBuffer, RawStream, Registration,
+    ARCHITECTURES, AsStream, Device, DeviceMemory, Entered, GpuBuffer, MemoryUsage, RawStream, Registration,
     Stream, device_count,
 };
-use ccl_cuda::{DirectAccess, Event, Executor, PeerWrites, Recorder};
+#[doc(hidden)]
+pub use ccl_cuda::DeviceApi;
+use ccl_cuda::{DirectAccess, Event, Executor, PeerWrites, Policy, Recorder};
 use dropped::DroppedCalls;
 use monitor::FaultMonitor;
 pub use pending::{Pending, Refused};
 use poller::{Backoff, EventPoller};
+use relay::RelayDriver;
+pub use window::{RawWindow, Window};
 
 use crate::bootstrap::Job;
 use crate::{Builder, Connecting, Error};
@@ -70,7 +79,9 @@ pub struct GpuCommunicator {
 }
 
 struct Shared {
-    // Dropped first, so that peers hear of a clean exit before they see links close.
+    // Dropped first, which sends the last puts.
+    relay: Option<RelayDriver>,
+    // Dropped next, so that peers hear of a clean exit before they see links close.
     job: Job,
     executor: Executor,
     poller: EventPoller,
@@ -78,7 +89,12 @@ struct Shared {
     /// Numbers the calls that own their buffers.
     calls_started: AtomicU64,
     /// Held while statistics are read and published, so that older ones never replace newer.
-    reading: std::sync::Mutex<()>,
+    reading: Mutex<()>,
+    /// Held while a window is registered, so that peers hear of windows in order.
+    registering: Mutex<()>,
+    /// Held during a suspension or a resumption.
+    suspending: Mutex<()>,
+    process: u32,
 }
 
 impl Shared {
@@ -101,6 +117,14 @@ impl Shared {
         self.job.health().check().map_err(|error| error.on_rank(self.job.rank()))
     }
 
+    #[inline]
+    fn after_launch(&self, launched: Result<()>) -> Result<()> {
+        if self.executor.status().has_graphs() {
+            self.job.journal().note_graph();
+        }
+        launched.map_err(|error| self.refuse_or_fail(error))
+    }
+
     #[cold]
     fn refuse_or_fail(&self, error: Error) -> Error {
         match error.kind() {
@@ -114,6 +138,10 @@ impl Recorder for Job {
     #[inline]
     fn record<'a>(&self, calls: impl Iterator<Item = &'a Call>, stream: u64) -> u64 {
         self.record_launch(calls, stream)
+    }
+
+    fn record_one_sided(&self, calls: &[OneSidedCall], stream: u64) -> u64 {
+        self.record_one_sided(calls, stream)
     }
 }
 
@@ -136,12 +164,16 @@ impl Builder {
 impl GpuCommunicator {
     fn assemble(job: Job, (executor, monitor): (Executor, FaultMonitor)) -> Self {
         let shared = Arc::new(Shared {
+            relay: RelayDriver::new(&job, &executor),
             job,
             executor,
             poller: EventPoller::default(),
             dropped: DroppedCalls::default(),
             calls_started: AtomicU64::new(0),
-            reading: Default::default(),
+            reading: Mutex::default(),
+            registering: Mutex::default(),
+            suspending: Mutex::default(),
+            process: std::process::id(),
         });
         monitor.watch(shared.clone());
         Self { shared, monitor }
@@ -214,7 +246,27 @@ impl GpuCommunicator {
         stream: RawStream,
     ) -> Result<()> {
         // SAFETY: passed on from the caller.
-        unsafe { self.enqueue(calls, scalars, stream, PeerWrites::Shared) }
+        unsafe { self.enqueue_raw_by(calls, scalars, stream, false) }
+    }
+
+    /// With `prefers_copies`, collectives on windows hold no multiprocessor, as under
+    /// `NCCL_CTA_POLICY_ZERO`. That is for the C library, whose streams are held on failure.
+    ///
+    /// # Safety
+    ///
+    /// As for [`enqueue_raw_with_scalars`](Self::enqueue_raw_with_scalars).
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn enqueue_raw_by(
+        &self,
+        calls: &[(Call, RawBuffers)],
+        scalars: &[*const u8],
+        stream: RawStream,
+        prefers_copies: bool,
+    ) -> Result<()> {
+        let policy = Policy { peer_writes: PeerWrites::Shared, prefers_copies };
+        // SAFETY: passed on from the caller.
+        unsafe { self.enqueue(calls, scalars, stream, policy) }
     }
 
     /// # Safety
@@ -226,23 +278,26 @@ impl GpuCommunicator {
         calls: &[(Call, RawBuffers)],
         scalars: &[*const u8],
         stream: RawStream,
-        peer_writes: PeerWrites,
+        policy: Policy,
     ) -> Result<()> {
         let Shared { job, executor, .. } = &*self.shared;
         self.shared.check()?;
         // SAFETY: passed on from the caller. The fault monitor keeps the executor until it is unused.
-        let launched = unsafe { executor.enqueue(calls, scalars, stream, peer_writes, job) };
-        if executor.status().has_graphs() {
-            job.journal().note_graph();
-        }
-        launched.map_err(|error| self.shared.refuse_or_fail(error))
+        self.shared.after_launch(unsafe { executor.enqueue(calls, scalars, stream, policy, job) })
     }
 
     /// Checks a group and opens its links, but launches nothing. A thread that drives several ranks
     /// does this for all of them before it enqueues for the first.
     pub fn prepare_raw(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
+        self.prepare_raw_by(calls, false)
+    }
+
+    /// The same for [`enqueue_raw_by`](Self::enqueue_raw_by).
+    #[doc(hidden)]
+    pub fn prepare_raw_by(&self, calls: &[(Call, RawBuffers)], prefers_copies: bool) -> Result<()> {
         self.shared.check()?;
-        self.shared.executor.prepare(calls).map_err(|error| self.shared.refuse_or_fail(error))
+        let prepared = self.shared.executor.prepare(calls, prefers_copies);
+        prepared.map_err(|error| self.shared.refuse_or_fail(error))
     }
 
     /// Makes later work on `then` wait for what is on `first` now, also in a graph.
@@ -311,6 +366,7 @@ impl GpuCommunicator {
             }
             backoff.pause();
         }
+        self.shared.relay.iter().for_each(|relay| relay.driver.flush());
         self.check()
     }
 

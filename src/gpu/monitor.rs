@@ -76,6 +76,7 @@ fn monitor(shared: Arc<Shared>, inbox: &Receiver<Arc<Shared>>) {
     let (mut crowding, mut replays) = (Crowding::new(), ReplayWatch::new());
     let mut report = || {
         if shared.job.health().check().is_ok() {
+            shared.executor.status().poll_copies();
             crowding.watch(shared.executor.residency(), &shared.job);
             replays.watch(shared.executor.status(), shared.job.journal());
             let _ = shared.report_fault();

@@ -36,7 +36,7 @@ pub(super) fn connect(job: &Job, domain: [u8; 16], device: &Device) -> Result<Ne
 
 /// Threads that drive a NIC run near it, and so near the GPU. Plugins need a current context, and
 /// their CUDA calls must not break a graph that the program is capturing.
-fn thread_setup(device: &Device) -> Arc<dyn Fn() + Send + Sync> {
+pub(super) fn thread_setup(device: &Device) -> Arc<dyn Fn() + Send + Sync> {
     let (cores, device) = (cores_near(&device.bus_id()), device.clone());
     Arc::new(move || {
         bind_to_cores(&cores);

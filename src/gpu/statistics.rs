@@ -1,6 +1,6 @@
 //! Gets the kernels' statistics to the program, and to `ccl status` and `ccl trace`.
 
-use std::sync::PoisonError;
+use std::sync::MutexGuard;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, Scope, ScopedJoinHandle};
@@ -10,6 +10,7 @@ use ccl_core::{Result, Statistics};
 use ccl_cuda::Readout;
 
 use super::{GpuCommunicator, Shared};
+use crate::sys::lock;
 
 const READ_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -18,7 +19,7 @@ impl GpuCommunicator {
     /// them from the GPU, so a launch's time is there once it has ended.
     pub fn statistics(&self) -> Result<Statistics> {
         let shared = &*self.shared;
-        let published = shared.executor.readout().and_then(|readout| publish(shared, &readout));
+        let published = shared.executor.readout().and_then(|readout| publish(shared, &readout).map(drop));
         published.map_err(|it| it.in_call("statistics").on_rank(self.rank()))?;
         Ok(shared.job.meter().statistics())
     }
@@ -51,17 +52,19 @@ impl<'scope> StatisticsReader<'scope> {
     }
 }
 
-fn publish(shared: &Shared, readout: &Readout<'_>) -> Result<()> {
-    let _one_reader = shared.reading.lock().unwrap_or_else(PoisonError::into_inner);
-    shared.job.meter().publish(readout.statistics()?);
-    Ok(())
+/// No other thread publishes until the result is dropped.
+pub(super) fn publish<'a>(shared: &'a Shared, readout: &Readout<'_>) -> Result<MutexGuard<'a, ()>> {
+    let (one_reader, meter) = (lock(&shared.reading), shared.job.meter());
+    let is_suspended = shared.executor.is_suspended();
+    meter.publish(if is_suspended { meter.statistics() } else { readout.statistics()? });
+    Ok(one_reader)
 }
 
 fn read_while_wanted(shared: &Shared, is_closed: &AtomicBool) -> Result<()> {
     let (meter, mut readout) = (shared.job.meter(), shared.executor.readout()?);
     while !is_closed.load(Relaxed) {
         let is_last = !meter.is_wanted();
-        publish(shared, &readout)?;
+        drop(publish(shared, &readout)?);
         readout.follow_trace(meter)?;
         if is_last {
             break;

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::batch::Batch;
 use super::{Executor, Recorder};
 use crate::driver::{RawStream, enqueue_copy, pointer};
-use crate::kernel::{Arguments, Grid, abi};
+use crate::kernel::{Grid, abi};
 use crate::launch::one_sided::{Route, Step, StepBuilder, grid};
 use crate::p2p::PeerWrites;
 use crate::window::{FlatLayout, Relay};
@@ -177,30 +177,25 @@ impl<R: Recorder> Batch<'_, R> {
         unsafe {
             match step {
                 Step::Copy(put) => enqueue_copy(put.target, put.source, put.bytes as usize, self.stream),
-                Step::Kernel(kernel, calls) => {
+                Step::Kernel(mut kernel, calls) => {
                     let longest = kernel.put.iter().map(|put| put.bytes).max().unwrap_or(0);
                     let grid = grid(longest, self.links.layout.params.blocks);
-                    self.launch_for(&calls, grid, |completion| abi::OneSided { completion, ..kernel })
+                    kernel.completion = self.record(&calls, grid);
+                    self.launch(&kernel, grid, &kernel.completion)
                 }
-                Step::Relay(put, call) => {
+                Step::Relay(mut put, call) => {
                     let grid = grid(put.bytes, 1);
-                    self.launch_for(&[call], grid, |completion| abi::RelayPut { completion, ..put })
+                    put.completion = self.record(&[call], grid);
+                    self.launch(&put, grid, &put.completion)
                 }
             }
         }
     }
 
-    unsafe fn launch_for<A: Arguments>(
-        &mut self,
-        calls: &[OneSidedCall],
-        grid: Grid,
-        arguments: impl FnOnce(abi::Completion) -> A,
-    ) -> Result<()> {
+    fn record(&self, calls: &[OneSidedCall], grid: Grid) -> abi::Completion {
         let counted: SmallVec<[_; 2]> = calls.iter().map(counted_as).collect();
         let number = self.id.map_or(0, |id| self.recorder.record_one_sided(calls, id));
-        let completion = self.numbered(number, counted.iter(), grid);
-        // SAFETY: passed on from the caller.
-        unsafe { self.launch(&arguments(completion), grid, &completion) }
+        self.numbered(number, counted.iter(), grid)
     }
 }
 

@@ -11,4 +11,4 @@ mod table;
 
 pub use flat::FlatLayout;
 pub use relay::{Relay, RelayedPiece};
-pub use table::{Neighbours, Window, Windows};
+pub use table::{Neighbours, Windows};

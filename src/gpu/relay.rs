@@ -1,0 +1,109 @@
+//! Connects the GPU's relay to the thread that carries puts and signals over the transports.
+
+use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+
+use ccl_core::{Error, OneSidedCall, Result};
+use ccl_cuda::{Executor, Relay, RelayedPiece, Status};
+
+use crate::bootstrap::Job;
+use crate::one_sided::{Driver, Endpoint, Piece};
+use crate::sys::lock;
+use crate::transports::OnDemand;
+
+/// A kernel cannot wake the thread, so that polls while these say that a put may come.
+#[derive(Default)]
+struct Expected {
+    /// The number of the last launch with a relayed put.
+    launch: AtomicU64,
+    is_in_graph: AtomicBool,
+}
+
+pub(super) struct GpuEndpoint {
+    relay: Arc<Relay>,
+    status: Arc<Status>,
+    expected: Arc<Expected>,
+}
+
+impl Endpoint for GpuEndpoint {
+    fn next_piece(&mut self) -> Option<Piece<'_>> {
+        // SAFETY: only this endpoint pops pieces, and the data borrows it.
+        let RelayedPiece { peer, window, offset, data, signal } = unsafe { self.relay.next_piece()? };
+        Some(Piece { peer, window, offset, data, signal })
+    }
+
+    fn pop_piece(&mut self) {
+        self.relay.pop_piece();
+    }
+
+    fn is_expecting(&mut self) -> bool {
+        self.expected.launch.load(Relaxed) > self.status.ended()
+            || self.expected.is_in_graph.load(Relaxed) && self.status.has_graphs()
+    }
+
+    fn write(&mut self, window: u32, offset: usize, data: &[u8]) -> Result<()> {
+        self.relay.write(window, offset, data)
+    }
+
+    fn signal(&mut self, origin: usize, index: u8) -> Result<()> {
+        self.relay.signal(origin, index);
+        Ok(())
+    }
+
+    fn peer_left(&mut self, peer: usize, _: Error) -> Result<()> {
+        self.status.mark_relay_closed(peer);
+        Ok(())
+    }
+}
+
+pub(super) struct RelayDriver {
+    pub driver: Driver<GpuEndpoint>,
+    expected: Arc<Expected>,
+    /// The peers that have been waited for.
+    watched: Mutex<HashSet<usize>>,
+}
+
+impl RelayDriver {
+    /// `None` if all ranks can map each other's windows.
+    pub fn new(job: &Job, executor: &Executor) -> Option<Self> {
+        let (relay, status) = (executor.relay()?.clone(), executor.status().clone());
+        let (shm, tcp) = (Arc::<str>::from("shm"), Arc::<str>::from("tcp"));
+        let transport = |peer| match executor.path_to(peer)? {
+            "shm" => Some(shm.clone()),
+            // The hosts of an NVLink fabric have chosen no transport.
+            "p2p" => Some(tcp.clone()),
+            name => Some(name.into()),
+        };
+        let routes = OnDemand::new(job, (0..job.size()).map(transport).collect());
+        let expected = Arc::<Expected>::default();
+        let endpoint = GpuEndpoint { relay, status, expected: expected.clone() };
+        let init_thread = super::network::thread_setup(executor.device());
+        let driver = Driver::new(job, crate::one_sided::Routes::OnDemand(Box::new(routes)), init_thread, endpoint);
+        Some(Self { driver, expected, watched: Mutex::default() })
+    }
+
+    /// Opens the link for a call with a relayed peer, and checks a put against its window.
+    pub fn prepare(&self, call: &OneSidedCall) -> Result<()> {
+        match *call {
+            OneSidedCall::Put { peer, window, .. } => {
+                call.check_window(self.driver.window_len(peer, window)?)
+            }
+            OneSidedCall::Wait { peer, .. } => {
+                if lock(&self.watched).insert(peer) {
+                    self.driver.watch(peer);
+                }
+                Ok(())
+            }
+            _ => self.driver.open(call.peer()),
+        }
+    }
+
+    /// Follows a launch or a capture that has puts or signals for it.
+    pub fn expect_pieces(&self, status: &Status, is_captured: bool) -> Result<()> {
+        self.expected.launch.fetch_max(status.issued(), Relaxed);
+        self.expected.is_in_graph.fetch_or(is_captured, Relaxed);
+        self.driver.wake()
+    }
+}
