@@ -24,6 +24,8 @@ pub struct Comm {
     pub operators: Mutex<BTreeMap<i32, Operator>>,
     pub registrations: Mutex<BTreeMap<Handle, Resource>>,
     pub windows: Mutex<BTreeMap<Handle, Arc<dyn Window>>>,
+    /// The resource window of each device communicator.
+    pub device_comms: Mutex<BTreeMap<Handle, Arc<dyn Window>>>,
     /// Empty until bootstrap has finished.
     backend: OnceLock<Box<dyn Backend>>,
     canceller: Canceller,
@@ -33,6 +35,7 @@ pub struct Comm {
     task_failure: Mutex<Option<Failure>>,
     is_finalized: AtomicBool,
     is_revoked: AtomicBool,
+    is_suspended: AtomicBool,
     /// Locked while a task stores its result.
     is_aborted: Mutex<bool>,
 }
@@ -45,12 +48,14 @@ impl Comm {
             operators: Mutex::default(),
             registrations: Mutex::default(),
             windows: Mutex::default(),
+            device_comms: Mutex::default(),
             backend: OnceLock::new(),
             canceller,
             background: AtomicUsize::new(0),
             task_failure: Mutex::default(),
             is_finalized: AtomicBool::new(false),
             is_revoked: AtomicBool::new(false),
+            is_suspended: AtomicBool::new(false),
             is_aborted: Mutex::new(false),
         })
     }
@@ -85,7 +90,27 @@ impl Comm {
         if self.is_finalized.load(Ordering::Relaxed) {
             return Err(Failure::usage("the communicator was finalized", "destroy it"));
         }
+        if self.is_suspended() {
+            return Err(Failure::usage("the communicator is suspended", "call ncclCommResume"));
+        }
         Ok(backend)
+    }
+
+    #[inline]
+    pub fn is_suspended(&self) -> bool {
+        self.is_suspended.load(Ordering::Relaxed)
+    }
+
+    /// Suspends or resumes it, together with all other ranks.
+    pub fn set_suspended(&self, is_suspended: bool) -> Result<()> {
+        if self.is_suspended() == is_suspended {
+            let state = if is_suspended { "suspended already" } else { "not suspended" };
+            let remedy = "call ncclCommSuspend and ncclCommResume in turn";
+            return Err(Failure::usage(format_args!("the communicator is {state}"), remedy));
+        }
+        self.joined()?.set_suspended(is_suspended)?;
+        self.is_suspended.store(is_suspended, Ordering::Relaxed);
+        Ok(())
     }
 
     pub fn window(&self, handle: Handle) -> Result<Arc<dyn Window>> {

@@ -11,7 +11,9 @@ use crate::pointers::{In, SelfSized, Versioned};
 use crate::signals::SignalLayout;
 use crate::status::{Failure, Result};
 
-const MAGIC: u32 = 0xcafe_beef;
+/// 2.32.3. Clients that were built for a later patch ask only for an equal minor version.
+pub const NCCL_VERSION: c_int = 23203;
+pub const MAGIC: u32 = 0xcafe_beef;
 pub const UNDEFINED: c_int = c_int::MIN;
 pub const LAUNCH_ORDER: &str = "NCCL_LAUNCH_ORDER_IMPLICIT";
 /// The bit of `CTAPolicy` that asks for collectives which hold no multiprocessor.

@@ -43,6 +43,11 @@ impl Handle {
         comms.get(&self).cloned().ok_or_else(|| self.unknown())
     }
 
+    /// Every communicator that has a handle.
+    pub fn all() -> Vec<Arc<Comm>> {
+        COMMS.read().unwrap_or_else(PoisonError::into_inner).values().cloned().collect()
+    }
+
     /// Invalidates the handle. Calls that are under way keep the communicator until they return.
     pub fn close(self) -> Result<Arc<Comm>> {
         let mut comms = COMMS.write().unwrap_or_else(PoisonError::into_inner);

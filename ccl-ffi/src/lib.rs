@@ -9,6 +9,7 @@ mod boundary;
 mod call_config;
 mod comm;
 mod config;
+mod device_api;
 mod group;
 mod handles;
 mod logger;

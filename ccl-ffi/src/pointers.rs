@@ -11,6 +11,7 @@ fn null(name: &str) -> Failure {
 }
 
 /// An output argument.
+#[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Out<T>(*mut T);
 
@@ -57,6 +58,11 @@ pub struct In<T>(*const T);
 impl<T: Copy> In<T> {
     pub fn is_null(self) -> bool {
         self.0.is_null()
+    }
+
+    /// The same argument, where the caller's version of NCCL makes it a `U`.
+    pub fn cast<U>(self) -> In<U> {
+        In(self.0.cast())
     }
 
     /// An array that the caller says has `len` values.
@@ -131,6 +137,19 @@ impl<T: SelfSized> Versioned<T> {
     fn common_len(self) -> Option<usize> {
         // SAFETY: a pointer that is not null is to a struct that starts with its size.
         unsafe { self.0.cast::<usize>().as_ref() }.map(|size| size_of::<T>().min(*size))
+    }
+}
+
+/// For a struct that has shown that it starts with its size.
+impl<T: SelfSized> From<In<u64>> for Versioned<T> {
+    fn from(words: In<u64>) -> Self {
+        Self(words.0.cast_mut().cast())
+    }
+}
+
+impl<T> Default for Out<T> {
+    fn default() -> Self {
+        Self(std::ptr::null_mut())
     }
 }
 

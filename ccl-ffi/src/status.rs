@@ -108,3 +108,10 @@ pub fn latest_text() -> *const c_char {
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// An argument that C passes as `int`, and that must not be negative.
+#[inline]
+pub fn non_negative(name: &str, value: std::ffi::c_int) -> Result<usize> {
+    let invalid = |_| Failure::argument(format_args!("`{name}` is {value}"), "pass 0 or more");
+    usize::try_from(value).map_err(invalid)
+}

@@ -143,8 +143,8 @@ TEST(a_refused_call_drops_its_whole_group, 2) {
     check_works(comm, rank, ranks);
 }
 
-ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void* requirements, void* made);
+ncclResult_t ncclGetPeerDeviceLeInfo(ncclWindow_t window, size_t offset, int peer, void* id, size_t* at);
 
 TEST_ON(HOST_ONLY, a_later_call_says_that_it_is_missing, 1) {
-    MISUSED(ncclDevCommCreate(NULL, NULL, NULL), "ncclDevCommCreate: ccl does not have");
+    MISUSED(ncclGetPeerDeviceLeInfo(NULL, 0, 0, NULL, NULL), "ncclGetPeerDeviceLeInfo: ccl does not have");
 }

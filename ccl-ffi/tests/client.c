@@ -58,6 +58,21 @@ void* buffer(size_t bytes) {
     return memset(start, 0, bytes);
 }
 
+void* shareable(size_t bytes) {
+    open_device();
+    void* start;
+    OK(ncclMemAlloc(&start, bytes));
+    return start;
+}
+
+void copy(void* target, const void* source, size_t bytes) {
+    static cudaStream_t own;
+    if (!on_gpu) return (void)memcpy(target, source, bytes);
+    if (!own) own = new_stream();
+    OK(DRIVER(cuMemcpyAsync, void*, const void*, size_t, cudaStream_t)(target, source, bytes, own));
+    OK(DRIVER(cuStreamSynchronize, cudaStream_t)(own));
+}
+
 ncclUniqueId new_id(void) {
     open_device();
     ncclUniqueId id = {0};

@@ -62,6 +62,9 @@ void* driver_function(const char* name);
 
 /* Zeroed memory that communicators can reach. It lasts as long as the process. */
 void* buffer(size_t bytes);
+/* Zeroed memory from ncclMemAlloc, which only copy() reaches. */
+void* shareable(size_t bytes);
+void copy(void* target, const void* source, size_t bytes);
 cudaStream_t new_stream(void);
 bool is_done(cudaStream_t stream);
 void begin_capture(cudaStream_t stream);

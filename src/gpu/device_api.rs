@@ -5,7 +5,7 @@ use std::ops::Range;
 use ccl_core::Result;
 use ccl_cuda::DeviceApi;
 
-use super::{GpuCommunicator, RawWindow};
+use super::GpuCommunicator;
 
 #[doc(hidden)]
 impl GpuCommunicator {
@@ -16,8 +16,12 @@ impl GpuCommunicator {
 
     /// A number that all ranks share, and that no other communicator has.
     pub fn hash(&self) -> u64 {
-        let derived = ccl_socket::tcp::Key(self.shared.job.identity().secret).derive::<&[u8]>("hash", &[]);
-        bytemuck::pod_read_unaligned(&derived.0[..size_of::<u64>()])
+        self.shared.job.hash()
+    }
+
+    /// The GPU's number in NVML, which counts all GPUs of the host.
+    pub fn nvml_index(&self) -> Option<u32> {
+        crate::machine::nvml_index(&self.device().bus_id())
     }
 
     /// From now on, a new window waits for its team, since kernels may use it at once.
@@ -25,9 +29,9 @@ impl GpuCommunicator {
         self.shared.executor.expect_device_api();
     }
 
-    /// Waits until the team has registered `resources`, and maps it and all earlier windows.
-    pub fn open_device_api(&self, resources: &RawWindow) -> Result<DeviceApi> {
-        let opened = self.shared.executor.open_device_api(resources.number());
+    /// Waits until the team has registered the window `resources`, and maps it and all earlier windows.
+    pub fn open_device_api(&self, resources: u32) -> Result<DeviceApi> {
+        let opened = self.shared.executor.open_device_api(resources);
         opened.map_err(|error| self.shared.refuse_or_fail(error))
     }
 

@@ -148,6 +148,12 @@ impl Communicator {
         self.job.meter().statistics()
     }
 
+    /// A number that all ranks share, and that no other communicator has.
+    #[doc(hidden)]
+    pub fn hash(&self) -> u64 {
+        self.job.hash()
+    }
+
     /// Sets the name that `ccl status` and `ccl trace` show. It is cut to 256 bytes.
     pub fn set_name(&self, name: &str) {
         self.job.meter().set_name(name);

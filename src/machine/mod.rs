@@ -22,6 +22,8 @@ pub(crate) use cores::cores_near;
 #[cfg(feature = "gpu")]
 pub(crate) use layout::Layout;
 pub(crate) use nics::NearNics;
+#[cfg(feature = "gpu")]
+pub(crate) use nvlink::nvml_index;
 use pci::{PciLocation, read};
 #[cfg(feature = "gpu")]
 pub(crate) use report::{GpuReport, PeerLevel};

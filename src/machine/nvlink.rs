@@ -71,6 +71,30 @@ pub(super) fn ends(bus_id: &str) -> Vec<String> {
 
 /// The error says why the links are unknown.
 pub(super) fn query(nvml: &Path, bus_id: &str) -> Result<NvLinks, String> {
+    with_gpu(nvml, bus_id, |gpu| gpu.links())
+}
+
+/// NVML's number for the GPU at `bus_id`.
+#[cfg(feature = "gpu")]
+pub(crate) fn nvml_index(bus_id: &str) -> Option<u32> {
+    type GetIndex = unsafe extern "C" fn(*mut c_void, *mut c_uint) -> c_int;
+    let ask = |gpu: Gpu<'_>| {
+        let mut index = 0;
+        // SAFETY: the type is that of nvml.h.
+        let code = unsafe {
+            let function = gpu.nvml.get::<GetIndex>(b"nvmlDeviceGetIndex");
+            function.map_or(NO_SUCH_FUNCTION, |it| it(gpu.handle, &mut index))
+        };
+        check("number the GPU", code).map(|()| index)
+    };
+    with_gpu(Path::new(NVML), bus_id, ask).ok()
+}
+
+fn with_gpu<T>(
+    nvml: &Path,
+    bus_id: &str,
+    ask: impl FnOnce(Gpu<'_>) -> Result<T, String>,
+) -> Result<T, String> {
     type NoArguments = unsafe extern "C" fn() -> c_int;
     type GetHandle = unsafe extern "C" fn(*const c_char, *mut *mut c_void) -> c_int;
     let bus_id = CString::new(bus_id).map_err(|cause| cause.to_string())?;
@@ -82,9 +106,9 @@ pub(super) fn query(nvml: &Path, bus_id: &str) -> Result<NvLinks, String> {
         let (mut handle, find) = (ptr::null_mut(), b"nvmlDeviceGetHandleByPciBusId_v2");
         let found = nvml.get::<GetHandle>(find);
         let found = found.map_or(NO_SUCH_FUNCTION, |it| it(bus_id.as_ptr(), &mut handle));
-        let links = check("find the GPU", found).and_then(|()| Gpu { nvml: &nvml, handle }.links());
+        let answer = check("find the GPU", found).and_then(|()| ask(Gpu { nvml: &nvml, handle }));
         call(b"nvmlShutdown");
-        links
+        answer
     }
 }
 

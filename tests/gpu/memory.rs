@@ -9,7 +9,7 @@ use crate::support::reference;
 const MIB: usize = 1 << 20;
 
 /// By all processes on a real GPU, and by this one on the emulated one.
-fn device_bytes(rank: &Rank) -> usize {
+pub fn device_bytes(rank: &Rank) -> usize {
     let (free, total) = rank.comm.device().memory().unwrap();
     total - free
 }

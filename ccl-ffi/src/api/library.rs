@@ -3,14 +3,11 @@
 use std::ffi::{CStr, c_char, c_int};
 
 use crate::boundary::{enter, export, export_twice};
-use crate::config::{bad_field, check_magic};
+use crate::config::{NCCL_VERSION, bad_field, check_magic};
 use crate::handles::Handle;
 use crate::pointers::{Out, SelfSized, Versioned};
 use crate::status::Failure;
 use crate::{logger, status};
-
-/// 2.32.3. Clients that were built for a later patch ask only for an equal minor version.
-const NCCL_VERSION: c_int = 23203;
 
 const RESULT_TEXTS: [&CStr; 9] = [
     c"no error",

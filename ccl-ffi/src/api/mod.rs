@@ -4,6 +4,7 @@
 
 mod children;
 mod collectives;
+mod device_comm;
 mod groups;
 mod init;
 mod library;
@@ -13,6 +14,8 @@ mod one_sided;
 mod operators;
 mod parameters;
 mod statistics;
+mod suspension;
+mod teams;
 mod unsupported;
 mod windows;
 
@@ -20,7 +23,7 @@ use std::ffi::c_int;
 
 use ccl::DataType;
 
-use crate::status::{Failure, Result};
+use crate::status::{Failure, Result, non_negative};
 
 /// `ncclNumTypes`. ccl's first types have NCCL's numbers.
 const DATA_TYPES: usize = 12;
@@ -30,11 +33,4 @@ fn data_type(number: c_int) -> Result<DataType> {
     DataType::ALL[..DATA_TYPES].get(number as usize).copied().ok_or_else(|| {
         Failure::argument(format_args!("{number} is no data type"), "pass an ncclDataType_t")
     })
-}
-
-/// An argument that C passes as `int`, and that must not be negative.
-#[inline]
-fn non_negative(name: &str, value: c_int) -> Result<usize> {
-    let invalid = |_| Failure::argument(format_args!("`{name}` is {value}"), "pass 0 or more");
-    usize::try_from(value).map_err(invalid)
 }

@@ -1,6 +1,7 @@
 //! Communicators and allocations in host memory.
 
 use std::ffi::c_int;
+use std::ops::Range;
 
 use ccl::Communicator;
 use ccl::raw::{OneSidedCall, RawWindow};
@@ -42,7 +43,8 @@ impl Backend for Communicator {
 
     fn register_window(&self, start: *mut u8, len: usize, _: c_int) -> Result<Box<dyn Window>> {
         // SAFETY: C keeps a window's memory until it deregisters it or frees the communicator.
-        Ok(Box::new(unsafe { self.register_window_raw(start, len) }?))
+        let raw = unsafe { self.register_window_raw(start, len) }?;
+        Ok(Box::new(HostWindow { raw, len, rank: self.rank(), ranks: self.size() }))
     }
 
     fn prepare_one_sided(&self, calls: &[OneSidedCall], _: &[Stream]) -> Result<()> {
@@ -55,13 +57,29 @@ impl Backend for Communicator {
     }
 }
 
-impl Window for RawWindow {
+struct HostWindow {
+    raw: RawWindow,
+    len: usize,
+    rank: usize,
+    ranks: usize,
+}
+
+impl Window for HostWindow {
     fn number(&self) -> u32 {
-        self.number()
+        self.raw.number()
     }
 
     fn start(&self) -> *mut u8 {
-        self.as_ptr()
+        self.raw.as_ptr()
+    }
+
+    fn peer_memory(&self, peer: usize) -> Result<Option<Range<usize>>> {
+        if peer >= self.ranks {
+            let remedy = format_args!("name a peer below {}", self.ranks);
+            return Err(Failure::argument(format_args!("there is no rank {peer}"), remedy));
+        }
+        let start = self.start().expose_provenance();
+        Ok((peer == self.rank).then(|| start..start + self.len))
     }
 }
 

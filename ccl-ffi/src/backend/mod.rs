@@ -3,16 +3,20 @@
 mod calls;
 #[cfg_attr(not(feature = "cuda"), path = "no_gpu.rs")]
 mod gpu;
+#[cfg(feature = "cuda")]
+mod gpu_window;
 mod host;
 mod window;
 
 use std::ffi::c_int;
+use std::ops::Range;
+use std::sync::Arc;
 
 pub use calls::{Batch, Calls, Event, Factor, Stream};
 use ccl::planning::Planner;
 use ccl::raw::OneSidedCall;
 use ccl::{Builder, CallRecord, Result, Settings, Statistics, UniqueId};
-pub use window::Window;
+pub use window::{DeviceAddresses, Window};
 
 use crate::config::LAUNCH_ORDER;
 use crate::status;
@@ -33,6 +37,7 @@ pub trait Backend: Send + Sync {
     fn parent_ranks(&self) -> &[usize];
     fn statistics(&self) -> Result<Statistics>;
     fn set_name(&self, name: &str);
+    fn hash(&self) -> u64;
 
     /// Does the checks and set-up for `calls`: everything that could fail, or wait for a rank that
     /// this thread drives too.
@@ -51,19 +56,35 @@ pub trait Backend: Send + Sync {
         start: *mut u8,
         len: usize,
         flags: c_int,
-    ) -> status::Result<Box<dyn Window>> {
-        let _ = flags;
-        Ok(window::LocalWindow::boxed(start, self.register(start, len)?))
-    }
+    ) -> status::Result<Box<dyn Window>>;
     /// As [`prepare`](Self::prepare), for calls that have passed [`OneSidedCall::check`]. A group
     /// calls it for its puts and signals, and for its waits.
-    fn prepare_one_sided(&self, _: &[OneSidedCall], _: &[Stream]) -> status::Result<()> {
-        Ok(())
-    }
+    fn prepare_one_sided(&self, calls: &[OneSidedCall], streams: &[Stream]) -> status::Result<()>;
     /// As [`run`](Self::run), in order, for at least one call. If one is refused, none starts.
-    fn one_sided(&self, _: &[OneSidedCall], _: &[Stream]) -> status::Result<()> {
-        let problem = "this kind of communicator has no one-sided calls";
-        Err(status::Failure::usage(problem, "use sends and receives"))
+    fn one_sided(&self, calls: &[OneSidedCall], streams: &[Stream]) -> status::Result<()>;
+
+    /// The GPU's number in NVML.
+    fn nvml_index(&self) -> Option<c_int> {
+        None
+    }
+    /// The ranks whose windows the program can address.
+    fn lsa_team(&self) -> Range<usize> {
+        self.rank()..self.rank() + 1
+    }
+    /// Registers a new window of zeros for a device communicator. It waits for no peer.
+    fn device_resources(&self, _len: usize) -> status::Result<Arc<dyn Window>> {
+        Err(no_device_api())
+    }
+    /// Waits until the team has registered `resources`, which makes all windows so far usable.
+    fn open_device_api(&self, _resources: &dyn Window) -> status::Result<DeviceAddresses> {
+        Err(no_device_api())
+    }
+    /// The GPU memory that a suspension frees, and what it keeps.
+    fn device_bytes(&self) -> [usize; 2] {
+        [0; 2]
+    }
+    fn set_suspended(&self, _is_suspended: bool) -> Result<()> {
+        self.check()
     }
 
     fn revoke(&self);
@@ -133,6 +154,10 @@ macro_rules! forward_shared_methods {
 
         fn set_name(&self, name: &str) {
             self.set_name(name);
+        }
+
+        fn hash(&self) -> u64 {
+            self.hash()
         }
 
         fn revoke(&self) {
@@ -216,6 +241,10 @@ impl Device {
             Self::Gpu(device) => device.allocate(len),
         }
     }
+}
+
+fn no_device_api() -> status::Failure {
+    status::Failure::usage("a communicator on host memory has no device API", "make one on a GPU")
 }
 
 /// The error for a process that asks for a GPU and has none.

@@ -1,8 +1,7 @@
 //! What the C layer keeps of a window.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::ops::Range;
 
-use super::Resource;
 use crate::status::Result;
 
 /// This rank's part of a window, which is deregistered when dropped.
@@ -22,29 +21,17 @@ pub trait Window: Send + Sync {
     fn await_peers(&self) -> Result<()> {
         Ok(())
     }
+
+    /// The addresses of the part of `peer`, if this rank can reach that memory.
+    fn peer_memory(&self, peer: usize) -> Result<Option<Range<usize>>>;
 }
 
-/// A window that takes no puts.
-pub struct LocalWindow {
-    number: u32,
-    start: usize,
-    _registration: std::sync::Mutex<Resource>,
-}
-
-impl LocalWindow {
-    pub fn boxed(start: *mut u8, registration: Resource) -> Box<dyn Window> {
-        static NEXT: AtomicU32 = AtomicU32::new(0);
-        let (number, start) = (NEXT.fetch_add(1, Ordering::Relaxed), start.expose_provenance());
-        Box::new(Self { number, start, _registration: registration.into() })
-    }
-}
-
-impl Window for LocalWindow {
-    fn number(&self) -> u32 {
-        self.number
-    }
-
-    fn start(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.start)
-    }
+/// What the program's own kernels need of a communicator, in device addresses.
+#[derive(Clone, Copy)]
+pub struct DeviceAddresses {
+    pub window_table: u64,
+    pub resource_base: u64,
+    /// In units of 4 GiB.
+    pub resource_stride: u32,
+    pub abort_flag: u64,
 }

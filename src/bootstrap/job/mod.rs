@@ -84,6 +84,12 @@ impl Job {
         &self.identity
     }
 
+    /// A number that all ranks share, and that no other communicator has.
+    pub fn hash(&self) -> u64 {
+        let derived = Key(self.identity.secret).derive::<&[u8]>("hash", &[]);
+        bytemuck::pod_read_unaligned(&derived.0[..size_of::<u64>()])
+    }
+
     pub fn settings(&self) -> &Settings {
         &self.setup.settings
     }

@@ -90,3 +90,5 @@ API nvmlDeviceGetGpuFabricInfoV(uintptr_t, FabricInfo* info) {
   *info = {info->version, {char(clique() != 0)}, SUCCESS, unsigned(clique()), static_cast<unsigned char>(has_nvswitch() ? 3 : 0)};
   return SUCCESS;
 }
+
+API nvmlDeviceGetIndex(uintptr_t handle, unsigned* index) { return *index = handle, SUCCESS; }

@@ -70,3 +70,12 @@ fn a_host_that_leaves_the_clique_ends_the_calls_that_need_it() {
         }
     });
 }
+
+#[test]
+#[ignore = "needs the emulated GPU"]
+fn a_clique_takes_puts_and_suspends() {
+    rack(2).run(&[], |rank| {
+        crate::one_sided::exchange(&rank, Kind::Shareable, &[(5000, 0, 4)]);
+        crate::suspension::suspend_and_resume(&rank, true);
+    });
+}

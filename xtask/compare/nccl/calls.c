@@ -16,6 +16,7 @@ static size_t pool_bytes, element_bytes, nominal_bytes, member_bytes, slot_bytes
 // How far the buffers start after an aligned address.
 static size_t input_shift, output_shift;
 static char *input, *output, *read_back;
+static void *output_window;
 static int op;
 
 // Large enough that the calls of one batch do not find their buffers in the cache.
@@ -38,10 +39,9 @@ static void choose_pools(void) {
     static char *pools[MEMORY_COUNT][2];
     char **pool = pools[s.memory];
     for (int i = 0; i < 2 && !pool[1]; i++) {
-        void *window;
         if (s.memory == PLAIN) CUDA(cuMemAlloc_v2, &pool[i], pool_bytes);
         else NCCL(ncclMemAlloc, &pool[i], pool_bytes);
-        if (s.memory == WINDOW) NCCL(ncclCommWindowRegister, comm, pool[i], pool_bytes, &window, 1);
+        if (s.memory == WINDOW) NCCL(ncclCommWindowRegister, comm, pool[i], pool_bytes, &output_window, 1);
     }
     input = pool[0], output = pool[1];
 }
@@ -94,6 +94,13 @@ size_t choose_size(size_t size) {
 
 size_t slot_at(size_t slot) { return slot % (pool_bytes / slot_bytes) * slot_bytes; }
 
+static void pass_on(char *from, size_t offset, size_t count) {
+    struct { int count, peer, signal, context; } awaited = {1, (me + ranks - 1) % ranks, 0, 0};
+    if (me != 0) NCCL(ncclWaitSignal, 1, &awaited, comm, stream);
+    NCCL(ncclPutSignal, from, count, s.type, (me + 1) % ranks, output_window, offset, 0, 0, 0, comm, stream);
+    if (me == 0) NCCL(ncclWaitSignal, 1, &awaited, comm, stream);
+}
+
 static void call_member(size_t at, int collective, size_t count) {
     char *from = input + at + input_shift, *to = output + at + output_shift;
     if (collective == ALL_REDUCE) NCCL(ncclAllReduce, from, to, count, s.type, op, comm, stream);
@@ -101,6 +108,7 @@ static void call_member(size_t at, int collective, size_t count) {
     if (collective == REDUCE_SCATTER) NCCL(ncclReduceScatter, from, to, count, s.type, op, comm, stream);
     if (collective == BROADCAST) NCCL(ncclBroadcast, from, to, count, s.type, 0, comm, stream);
     if (collective == ALLTOALL) NCCL(ncclAlltoAll, from, to, count, s.type, comm, stream);
+    if (collective == PUT) pass_on(from, to - output, count);
     if (collective == SENDRECV) {
         NCCL(ncclGroupStart);
         NCCL(ncclSend, from, count, s.type, (me + 1) % ranks, comm, stream);
@@ -140,7 +148,7 @@ static int is_right(size_t at, int collective, size_t block) {
     if (collective == ALL_REDUCE) return holds(at, block, ranks, at);
     if (collective == REDUCE_SCATTER) return holds(at, block, ranks, at + me * block);
     if (collective == BROADCAST) return holds(at, block, 0, at);
-    if (collective == SENDRECV) return holds(at, block, (me + ranks - 1) % ranks, at);
+    if (collective == SENDRECV || collective == PUT) return holds(at, block, (me + ranks - 1) % ranks, at);
     for (int rank = 0; rank < ranks; rank++) {
         if (!holds(at + rank * block, block, rank, collective == ALLTOALL ? at + me * block : at)) return 0;
     }

@@ -1,4 +1,4 @@
-// Times matrix products on rank 0, alone and beside a call that waits for late peers.
+// Times matrix products on rank 0, alone and beside calls: one that waits for late peers, or many that run.
 #include "timer.h"
 
 #define SIDE 8192
@@ -8,6 +8,7 @@
 #define WARM_ROUNDS 2
 // Long enough for the call's kernel to take its multiprocessors before the products start.
 #define PAUSE_MICROSECONDS 1000
+#define MAX_QUEUED_CALLS 4096
 #define PATIENCE_SECONDS 10
 #define CUBLAS(...) CALL(cublas, __VA_ARGS__)
 enum { AS_IS = 0, TRANSPOSED = 1, REAL_BF16 = 14, COMPUTE_F32 = 68, ANY_ALGORITHM = -1, NOT_READY = 600 };
@@ -79,6 +80,30 @@ void late_seconds(double *alone, double *beside) {
         // The clock drifts under load, so the products are timed alone both before and after.
         if (me == 0) times[0][round] = (times[0][round] + product_seconds()) / 2;
         barrier();
+    }
+    check(next_slot - 1);
+    *alone = median(times[0] + WARM_ROUNDS, ROUNDS), *beside = median(times[1] + WARM_ROUNDS, ROUNDS);
+}
+
+// The same beside calls that follow each other until the products have ended.
+void busy_seconds(double *alone, double *beside) {
+    int (*query)(void *) = symbol(driver, "cuStreamQuery");
+    double times[2][WARM_ROUNDS + ROUNDS] = {0};
+    batch(2, NULL);
+    int calls = 1 + largest(me == 0 ? PRODUCTS * product_seconds() : 0) / batch(4, NULL);
+    for (int round = 0; round < WARM_ROUNDS + ROUNDS;) {
+        clear(next_slot + calls - 1);
+        if (me == 0) times[0][round] = product_seconds();
+        CUDA(cuStreamSynchronize, stream);
+        barrier();
+        for (int i = 0; i < calls; i++) call();
+        if (me == 0) times[1][round] = product_seconds();
+        int has_run_out = largest(me == 0 && query(stream) != NOT_READY);
+        CUDA(cuStreamSynchronize, stream);
+        barrier();
+        if (me == 0) times[0][round] = (times[0][round] + product_seconds()) / 2;
+        if (!has_run_out) round++;
+        else if ((calls *= 2) > MAX_QUEUED_CALLS) FAIL("%s ends before the products do: raise -e", s.name);
     }
     check(next_slot - 1);
     *alone = median(times[0] + WARM_ROUNDS, ROUNDS), *beside = median(times[1] + WARM_ROUNDS, ROUNDS);

@@ -16,11 +16,13 @@ const char USAGE[] =
     "Hosts talk over loopback TCP, or with -w over the stand-in wire, whose PLUGIN is built from wire.cu.\n"
     "BLOCKS is a count, or `default` for the library's own. Without it, ranks on one GPU get equal shares.\n"
     "A series is COLLECTIVE/TYPE/MEMORY/LAUNCH, such as all_reduce/f32/plain/eager:\n"
-    "  all_reduce, all_gather, reduce_scatter, broadcast, alltoall, sendrecv\n"
+    "  all_reduce, all_gather, reduce_scatter, broadcast, alltoall, sendrecv,\n"
+    "    put (each rank puts to the next once it has a signal, so two ranks time a put and its answer)\n"
     "  i8, u8, i32, u32, i64, u64, f16, f32, f64, bf16, e4m3, e5m2\n"
     "  plain (cudaMalloc), shareable (ncclMemAlloc), window (the same, registered)\n"
     "  eager, graph, single (one call of the first size), delayed (the same, after 50 ms of another kernel),\n"
-    "    late (matrix products, alone and beside a call of the last size that waits for its peers)\n"
+    "    late (matrix products, alone and beside a call of the last size that waits for its peers),\n"
+    "    busy (the same, beside such calls that run all the time)\n"
     "One word from each of these lines may follow, in any order, as in all_reduce/u8/plain/graph/max/group8:\n"
     "  sum, prod, max, min, avg, premul\n"
     "  aligned, offset (both buffers start one element late), skewed (the output starts three late)\n"
@@ -43,8 +45,9 @@ static int has_launch(char **arguments, int launch) {
 }
 
 static void run_rank(const char *path, char **arguments) {
+    int has_products = has_launch(arguments, LATE) || has_launch(arguments, BUSY);
     // Under MPS streams share few work queues, so the products could queue behind the waiting call.
-    if (has_launch(arguments, LATE)) set_default("CUDA_DEVICE_MAX_CONNECTIONS", WORK_QUEUES);
+    if (has_products) set_default("CUDA_DEVICE_MAX_CONNECTIONS", WORK_QUEUES);
     if (!(driver = dlopen("libcuda.so.1", RTLD_NOW))) FAIL("%s", dlerror());
     int devices;
     void *context;
@@ -57,7 +60,7 @@ static void run_rank(const char *path, char **arguments) {
     CUDA(cuStreamCreate, &stream, 1);
     set_environment(devices);
     if (has_launch(arguments, SINGLE) || has_launch(arguments, DELAYED)) prepare_delays();
-    if (has_launch(arguments, LATE)) prepare_products();
+    if (has_products) prepare_products();
 
     if (!(library = dlopen(path, RTLD_NOW))) FAIL("%s", dlerror());
     if (me == 0) NCCL(ncclGetUniqueId, &shared->id);

@@ -3,9 +3,9 @@
 
 #define MAX_MEMBERS 1024
 
-static const char *COLLECTIVES[] = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "alltoall", "sendrecv"};
+static const char *COLLECTIVES[] = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "alltoall", "sendrecv", "put"};
 static const char *MEMORIES[] = {"plain", "shareable", "window"};
-static const char *LAUNCHES[] = {"eager", "graph", "single", "delayed", "late"};
+static const char *LAUNCHES[] = {"eager", "graph", "single", "delayed", "late", "busy"};
 static const char *OPS[] = {"sum", "prod", "max", "min", "avg", "premul"};
 static const char *ALIGNMENTS[] = {"aligned", "offset", "skewed"};
 static const char *GROUPS[] = {"group", "mixed"};
@@ -77,6 +77,7 @@ series parse_series(const char *argument) {
     const char *collective = COLLECTIVES[parsed.collective];
     if (parsed.op != OP_SUM && !reduces(&parsed)) FAIL("%s has no operator", collective);
     if (parsed.is_mixed && parsed.collective >= MIXED_COLLECTIVES) FAIL("a mixed group has no %s", collective);
+    if (parsed.collective == PUT && (parsed.memory != WINDOW || parsed.members > 1)) FAIL("a put needs a window, and no group");
     if (parsed.members > 1 && parsed.launch > GRAPH) FAIL("the launch of a group is eager or graph");
     if (parsed.members > 1 && first_size > MAX_GROUP_SIZE) FAIL("a group's sizes stop at %zu bytes: lower -b", MAX_GROUP_SIZE);
     return parsed;

@@ -25,6 +25,7 @@ void report(const char *name, const char *ending, size_t bytes, double seconds) 
     if (chosen_blocks > 0) printf(" blocks=%d", chosen_blocks);
     print_variable("NCCL_ALGO");
     print_variable("NCCL_PROTO");
+    print_variable("NCCL_CTA_POLICY");
     printf(",%zu,%.3f%s\n", bytes, seconds * 1e6, wire ? ",wire" : "");
     fflush(stdout);
 }
@@ -36,11 +37,12 @@ static void time_size(size_t size) {
     int wrong_before = shared->wrong_results;
     double seconds, beside = 0;
     if (s.launch == LATE) late_seconds(&seconds, &beside);
+    else if (s.launch == BUSY) busy_seconds(&seconds, &beside);
     else seconds = s.launch <= GRAPH ? batched_seconds(bytes) : single_seconds();
     barrier();
     if (shared->wrong_results != wrong_before) return;
-    report(s.name, s.launch == LATE ? "/alone" : "", bytes, seconds);
-    if (s.launch == LATE) report(s.name, "/beside", bytes, beside);
+    report(s.name, s.launch >= LATE ? "/alone" : "", bytes, seconds);
+    if (s.launch >= LATE) report(s.name, "/beside", bytes, beside);
 }
 
 void time_series(void) {
@@ -52,7 +54,7 @@ void time_series(void) {
         batch(2, NULL);
         usleep(30000);
     }
-    for (size_t size = s.launch == LATE ? last_size : first_size; size <= last_size_of(&s); size *= factor) {
+    for (size_t size = s.launch >= LATE ? last_size : first_size; size <= last_size_of(&s); size *= factor) {
         time_size(size);
         if (s.launch > GRAPH && choose_size(size)) break;
     }

@@ -61,9 +61,9 @@ void set_default(const char *name, int value);
 void set_environment(int devices);
 
 // series.c
-enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALLTOALL, SENDRECV, COLLECTIVE_COUNT };
+enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALLTOALL, SENDRECV, PUT, COLLECTIVE_COUNT };
 enum { PLAIN, SHAREABLE, WINDOW, MEMORY_COUNT };
-enum { EAGER, GRAPH, SINGLE, DELAYED, LATE };
+enum { EAGER, GRAPH, SINGLE, DELAYED, LATE, BUSY };
 // All but the last have NCCL's numbers.
 enum { OP_SUM, OP_PROD, OP_MAX, OP_MIN, OP_AVG, OP_PREMUL };
 enum { ALIGNED, OFFSET, SKEWED };
@@ -129,6 +129,7 @@ double single_seconds(void);
 // late.c
 void prepare_products(void);
 void late_seconds(double *alone, double *beside);
+void busy_seconds(double *alone, double *beside);
 
 // sweep.c
 void report(const char *name, const char *ending, size_t bytes, double seconds);
