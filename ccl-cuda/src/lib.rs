@@ -32,7 +32,10 @@ pub use driver::{
     AsStream, Device, DeviceMemory, Entered, Event, GpuBuffer, MallocMemory, PinnedMemory,
     RawStream, Stream, allocation, copy, device_count,
 };
-pub use executor::{Bootstrap, Config, DeviceApi, MemoryUsage, Policy, Executor, Fabric, Inquiry, Readout, Recorder, Wiring};
+pub use executor::{
+    Bootstrap, Config, DeviceApi, Executor, Fabric, Inquiry, MemoryUsage, Policy, Readout,
+    Recorder, Wiring,
+};
 pub use kernel::{ARCHITECTURES, DirectAccess, Residency, Status, SyncDomain};
 pub use net::{Network, Threads};
 pub use p2p::{Clique, PeerWrites, Registration};

@@ -278,7 +278,9 @@ impl GpuCommunicator {
             // SAFETY: the stream is borrowed.
             if unsafe { self.is_capturing(stream.as_raw())? } {
                 let problem = "the stream is being captured, and a graph would outlive the buffers";
-                return Err(Error::invalid(problem, "capture calls with enqueue_raw").on_rank(self.rank()));
+                return Err(
+                    Error::invalid(problem, "capture calls with enqueue_raw").on_rank(self.rank())
+                );
             }
             let output = enqueue()?;
             // SAFETY: the stream is borrowed. Only a context in which nothing runs any more refuses this.

@@ -35,20 +35,20 @@ mod window;
 
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::{Arc, Mutex};
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
 
 pub use calls::GpuBuffers;
 use ccl_core::plan::Planner;
 use ccl_core::{Call, ErrorKind, OneSidedCall, RawBuffers, Result};
+#[doc(hidden)]
+pub use ccl_cuda::DeviceApi;
 #[cfg(feature = "cuda")]
 pub use ccl_cuda::cust;
 pub use ccl_cuda::{
-    ARCHITECTURES, AsStream, Device, DeviceMemory, Entered, GpuBuffer, MemoryUsage, RawStream, Registration,
-    Stream, device_count,
+    ARCHITECTURES, AsStream, Device, DeviceMemory, Entered, GpuBuffer, MemoryUsage, RawStream,
+    Registration, Stream, device_count,
 };
-#[doc(hidden)]
-pub use ccl_cuda::DeviceApi;
 use ccl_cuda::{DirectAccess, Event, Executor, PeerWrites, Policy, Recorder};
 use dropped::DroppedCalls;
 use monitor::FaultMonitor;

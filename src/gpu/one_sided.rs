@@ -46,7 +46,13 @@ impl GpuCommunicator {
     /// Holds up `stream` until `peer` has sent `signal` `count` times, and consumes those. It fails
     /// if the peer dies or leaves before that.
     #[doc(alias = "ncclWaitSignal")]
-    pub fn wait_signal(&self, peer: usize, signal: u8, count: u64, stream: &impl AsStream) -> Started<()> {
+    pub fn wait_signal(
+        &self,
+        peer: usize,
+        signal: u8,
+        count: u64,
+        stream: &impl AsStream,
+    ) -> Started<()> {
         self.start_one_sided((), || Ok(OneSidedCall::Wait { peer, signal, count }), stream)
     }
 
@@ -87,7 +93,11 @@ impl GpuCommunicator {
     ///
     /// `stream` is live. Until the calls have ended, and in every replay, each source stays
     /// allocated and nothing writes to it. A graph is not replayed after its windows are dropped.
-    pub unsafe fn enqueue_one_sided_raw(&self, calls: &[OneSidedCall], stream: RawStream) -> Result<()> {
+    pub unsafe fn enqueue_one_sided_raw(
+        &self,
+        calls: &[OneSidedCall],
+        stream: RawStream,
+    ) -> Result<()> {
         let Shared { job, executor, relay, .. } = &*self.shared;
         self.shared.check()?;
         // SAFETY: passed on from the caller. The fault monitor keeps the executor until it is unused.

@@ -30,7 +30,8 @@ pub(super) struct GpuEndpoint {
 impl Endpoint for GpuEndpoint {
     fn next_piece(&mut self) -> Option<Piece<'_>> {
         // SAFETY: only this endpoint pops pieces, and the data borrows it.
-        let RelayedPiece { peer, window, offset, data, signal } = unsafe { self.relay.next_piece()? };
+        let RelayedPiece { peer, window, offset, data, signal } =
+            unsafe { self.relay.next_piece()? };
         Some(Piece { peer, window, offset, data, signal })
     }
 
@@ -80,7 +81,12 @@ impl RelayDriver {
         let expected = Arc::<Expected>::default();
         let endpoint = GpuEndpoint { relay, status, expected: expected.clone() };
         let init_thread = super::network::thread_setup(executor.device());
-        let driver = Driver::new(job, crate::one_sided::Routes::OnDemand(Box::new(routes)), init_thread, endpoint);
+        let driver = Driver::new(
+            job,
+            crate::one_sided::Routes::OnDemand(Box::new(routes)),
+            init_thread,
+            endpoint,
+        );
         Some(Self { driver, expected, watched: Mutex::default() })
     }
 

@@ -19,7 +19,8 @@ impl GpuCommunicator {
     /// them from the GPU, so a launch's time is there once it has ended.
     pub fn statistics(&self) -> Result<Statistics> {
         let shared = &*self.shared;
-        let published = shared.executor.readout().and_then(|readout| publish(shared, &readout).map(drop));
+        let published =
+            shared.executor.readout().and_then(|readout| publish(shared, &readout).map(drop));
         published.map_err(|it| it.in_call("statistics").on_rank(self.rank()))?;
         Ok(shared.job.meter().statistics())
     }

@@ -25,7 +25,8 @@ impl GpuCommunicator {
             // SAFETY: each rank has refused calls, and waited for its own, before that gather.
             unsafe { executor.suspend(&GpuBootstrap::of(job)) }
         };
-        job.record_child(ChildCall::Suspend, suspend).map_err(|it| shared.fail(it.in_call("suspend")))
+        job.record_child(ChildCall::Suspend, suspend)
+            .map_err(|it| shared.fail(it.in_call("suspend")))
     }
 
     /// Undoes [`suspend`](Self::suspend). All ranks call this.
@@ -34,16 +35,22 @@ impl GpuCommunicator {
     #[doc(alias = "ncclCommResume")]
     pub fn resume(&self) -> Result<()> {
         let shared @ Shared { job, executor, .. } = &*self.shared;
-        let (_alone, name) = (lock(&shared.suspending), |error: Error| error.in_call("resume").on_rank(self.rank()));
+        let (_alone, name) =
+            (lock(&shared.suspending), |error: Error| error.in_call("resume").on_rank(self.rank()));
         shared.check()?;
         if !executor.is_suspended() {
-            return Err(name(Error::invalid("the communicator is not suspended", "resume it only once")));
+            return Err(name(Error::invalid(
+                "the communicator is not suspended",
+                "resume it only once",
+            )));
         }
         let resume = || {
             job.gather_for("resume", &[], job.health())?;
             executor.resume(&GpuBootstrap::of(job))
         };
-        job.record_child(ChildCall::Resume, resume).map_err(|it| shared.fail(name(it)))?.map_err(name)
+        job.record_child(ChildCall::Resume, resume)
+            .map_err(|it| shared.fail(name(it)))?
+            .map_err(name)
     }
 
     /// The device memory that this rank holds for the communicator.

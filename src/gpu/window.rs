@@ -41,7 +41,8 @@ impl GpuCommunicator {
         let buffer = GpuBuffer::<T>::zeroed(self.device(), len).map_err(name)?;
         let stream = Stream::new(self.device()).map_err(name)?;
         // SAFETY: the registration keeps a `GpuBuffer`'s memory for as long as anything may use it.
-        let raw = unsafe { self.register_window_raw(buffer.as_ptr().cast(), len * size_of::<T>())? };
+        let raw =
+            unsafe { self.register_window_raw(buffer.as_ptr().cast(), len * size_of::<T>())? };
         Ok(Window { raw, buffer, stream })
     }
 
@@ -64,11 +65,17 @@ impl GpuCommunicator {
     ///
     /// As for [`register_window_raw`](Self::register_window_raw).
     #[doc(hidden)]
-    pub unsafe fn register_window_with_flags(&self, start: *mut u8, len: usize, flags: u32) -> Result<RawWindow> {
+    pub unsafe fn register_window_with_flags(
+        &self,
+        start: *mut u8,
+        len: usize,
+        flags: u32,
+    ) -> Result<RawWindow> {
         let Shared { executor, relay, registering, .. } = &*self.shared;
         let (start, _in_order) = (start as u64, lock(registering));
         let registered = executor.register_window(start, len, flags);
-        let (number, record) = registered.map_err(|it| it.in_call("window").on_rank(self.rank()))?;
+        let (number, record) =
+            registered.map_err(|it| it.in_call("window").on_rank(self.rank()))?;
         relay.iter().for_each(|relay| relay.driver.windows().declare(number, len));
         Ok(RawWindow { shared: Arc::downgrade(&self.shared), number, start, record })
     }
@@ -114,7 +121,8 @@ impl RawWindow {
 
     fn with<T>(&self, work: impl FnOnce(&Shared) -> Result<T>) -> Result<T> {
         let shared = self.shared.upgrade();
-        let shared = shared.ok_or_else(|| Error::invalid("the window's communicator is gone", "drop it"))?;
+        let shared =
+            shared.ok_or_else(|| Error::invalid("the window's communicator is gone", "drop it"))?;
         work(&shared).map_err(|error| shared.refuse_or_fail(error.in_call("window")))
     }
 }
@@ -144,7 +152,9 @@ impl<T: Element> Window<T> {
     pub fn read(&self, offset: usize, output: &mut [T]) -> Result<()> {
         let source = self.address(offset, output.len())?;
         // SAFETY: both hold that many bytes. A racing put leaves some value, and any bits are an element.
-        unsafe { ccl_cuda::copy(&self.stream, output.as_mut_ptr() as u64, source, size_of_val(output)) }
+        unsafe {
+            ccl_cuda::copy(&self.stream, output.as_mut_ptr() as u64, source, size_of_val(output))
+        }
     }
 
     /// Overwrites this rank's elements from `offset` on. It does not wait for work on any stream.

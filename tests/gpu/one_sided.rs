@@ -34,7 +34,13 @@ impl Rank {
     }
 }
 
-pub fn put(source: *const u8, len: usize, peer: usize, window: &RawWindow, offset: usize) -> OneSidedCall {
+pub fn put(
+    source: *const u8,
+    len: usize,
+    peer: usize,
+    window: &RawWindow,
+    offset: usize,
+) -> OneSidedCall {
     Put { source, len, peer, window: window.number(), offset, signal: Some(0) }
 }
 
@@ -51,7 +57,8 @@ pub fn exchange(rank: &Rank, kind: Kind, shapes: &[(usize, usize, usize)]) {
         source.write(from, &pattern(rank.rank, len));
         target.write(0, &vec![0; target.bytes]);
         rank.barrier();
-        let put = |peer| put(source.start.wrapping_add(from), len, peer, &window, rank.rank * most + to);
+        let put =
+            |peer| put(source.start.wrapping_add(from), len, peer, &window, rank.rank * most + to);
         rank.one_sided(&(0..rank.size).map(put).collect::<Vec<_>>()).unwrap();
         rank.barrier();
         rank.one_sided(&(0..rank.size).map(|peer| wait(peer, 1)).collect::<Vec<_>>()).unwrap();
@@ -59,7 +66,10 @@ pub fn exchange(rank: &Rank, kind: Kind, shapes: &[(usize, usize, usize)]) {
         for peer in 0..rank.size {
             let mut expected = vec![0; most];
             expected[to..to + len].copy_from_slice(&pattern(peer, len));
-            assert!(target.read(peer * most, most) == expected, "{len} bytes, {from} to {to}, from {peer}");
+            assert!(
+                target.read(peer * most, most) == expected,
+                "{len} bytes, {from} to {to}, from {peer}"
+            );
         }
     }
     rank.barrier();
@@ -73,7 +83,8 @@ fn puts_of_any_length_and_alignment_land_along_every_path() {
     for job in jobs(3) {
         job.run(|rank| {
             let long = sized(9 << 20, 2_200_000) + 5;
-            let shapes = [(0, 0, 0), (1, 3, 9), (29, 5, 21), (4099, 4, 8), (70_001, 1, 2), (long, 16, 32)];
+            let shapes =
+                [(0, 0, 0), (1, 3, 9), (29, 5, 21), (4099, 4, 8), (70_001, 1, 2), (long, 16, 32)];
             exchange(&rank, Kind::Shareable, &shapes);
         });
     }
@@ -88,7 +99,8 @@ fn other_kinds_of_memory_take_puts_or_refuse_them_clearly() {
         for kind in [Kind::Pinned, Kind::Unshareable] {
             let memory = Memory::new(kind, 64);
             let window = rank.window(&memory);
-            let error = rank.one_sided(&[put(memory.start, 8, 1 - rank.rank, &window, 8)]).unwrap_err();
+            let error =
+                rank.one_sided(&[put(memory.start, 8, 1 - rank.rank, &window, 8)]).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::InvalidArgument, "{error}");
             assert!(error.to_string().contains("ncclMemAlloc"), "{error}");
             rank.barrier();
@@ -105,7 +117,8 @@ fn many_calls_keep_their_order_and_their_counts() {
         let window = rank.window(&target);
         source.write(0, &pattern(0, 4096));
         // Each put overwrites all but the first byte of the one before.
-        let overlapping = |at: usize| put(source.start.wrapping_add(100 * at), 50, peer, &window, at);
+        let overlapping =
+            |at: usize| put(source.start.wrapping_add(100 * at), 50, peer, &window, at);
         let mut calls: Vec<_> = (0..count).map(overlapping).collect();
         calls.extend((1..=255).map(|signal| Signal { peer, signal }));
         calls.extend((1..=255).map(|signal| Wait { peer, signal, count: 1 }));
@@ -125,7 +138,8 @@ fn a_graph_replays_a_put_and_its_answer_with_a_peer_that_does_not() {
     for job in jobs(2) {
         job.run(|rank| {
             let (peer, len) = (1 - rank.rank, 300_000);
-            let (source, target) = (Memory::new(Kind::Plain, len), Memory::new(Kind::Shareable, len));
+            let (source, target) =
+                (Memory::new(Kind::Plain, len), Memory::new(Kind::Shareable, len));
             let window = rank.window(&target);
             // Rank 1 answers with what it has got.
             let calls = match rank.rank {
@@ -136,7 +150,11 @@ fn a_graph_replays_a_put_and_its_answer_with_a_peer_that_does_not() {
             let graph = Graph::capture(rank.stream, enqueue);
             for round in 0..6 {
                 source.write(0, &pattern(round, len));
-                if round >> rank.rank & 1 == 0 { graph.replay(rank.stream) } else { enqueue() }
+                if round >> rank.rank & 1 == 0 {
+                    graph.replay(rank.stream)
+                } else {
+                    enqueue()
+                }
                 rank.finish().unwrap();
                 assert!(target.read(0, len) == pattern(round, len), "round {round}");
                 rank.barrier();
@@ -165,7 +183,9 @@ fn safe_calls_own_their_sources_and_refuse_a_put_outside_the_window() {
             window.read(0, &mut all).unwrap();
             assert_eq!(all.split_off(2 + rank), [7 + peer as u32; 2]);
             assert!(all.iter().all(|it| *it == 0));
-            assert!(window.read(4, &mut [0; 2]).is_err() && window.write(usize::MAX, &[0]).is_err());
+            assert!(
+                window.read(4, &mut [0; 2]).is_err() && window.write(usize::MAX, &[0]).is_err()
+            );
 
             comm.barrier(&stream).unwrap().wait().unwrap();
             let window = Some(window).filter(|_| rank == 0);

@@ -1,8 +1,8 @@
 //! A suspended communicator frees its device memory, and goes on afterwards as if it had not.
 
+use ccl::DataType;
 use ccl::ErrorKind;
 use ccl::raw::{Call, Collective, Counts, RawBuffers};
-use ccl::DataType;
 
 use crate::driver::{self, Graph, Kind, Memory};
 use crate::fixture::{Batch, GpuJob, Rank, sized};
@@ -63,7 +63,8 @@ fn one_rank_and_ranks_without_peer_access_suspend_too() {
 #[test]
 #[ignore = "needs a GPU"]
 fn messages_and_signals_that_were_not_received_outlast_a_suspension() {
-    let jobs: [fn() -> GpuJob; 2] = [|| GpuJob::new(2), || GpuJob::on_hosts(&[1, 1]).over_plugin("")];
+    let jobs: [fn() -> GpuJob; 2] =
+        [|| GpuJob::new(2), || GpuJob::on_hosts(&[1, 1]).over_plugin("")];
     for job in jobs {
         job().run(|rank| {
             let (peer, memory) = (1 - rank.rank, Memory::new(Kind::Shareable, 4096));
@@ -73,7 +74,8 @@ fn messages_and_signals_that_were_not_received_outlast_a_suspension() {
                 let buffers = RawBuffers::in_place(memory.start.wrapping_add(at), &call, rank.rank);
                 (call, buffers)
             };
-            let [send, receive] = [message(Collective::Send, 0), message(Collective::Receive, 1024)];
+            let [send, receive] =
+                [message(Collective::Send, 0), message(Collective::Receive, 1024)];
             // Only after a first receive can a send end before its own.
             rank.run(&[send.clone(), receive.clone()]).unwrap();
             memory.write(0, &pattern(rank.rank, 100));
@@ -83,7 +85,11 @@ fn messages_and_signals_that_were_not_received_outlast_a_suspension() {
             rank.comm.suspend().unwrap();
 
             assert!(rank.comm.statistics().unwrap().of(Collective::Send).calls >= calls);
-            let refusals = [rank.enqueue(std::slice::from_ref(&receive)), rank.one_sided(&[wait(peer, 1)]), rank.comm.suspend()];
+            let refusals = [
+                rank.enqueue(std::slice::from_ref(&receive)),
+                rank.one_sided(&[wait(peer, 1)]),
+                rank.comm.suspend(),
+            ];
             for error in refusals.map(Result::unwrap_err) {
                 assert_eq!(error.kind(), ErrorKind::InvalidArgument, "{error}");
                 assert!(error.to_string().contains("is suspended"), "{error}");
@@ -92,7 +98,9 @@ fn messages_and_signals_that_were_not_received_outlast_a_suspension() {
             assert_eq!(rank.comm.resume().unwrap_err().kind(), ErrorKind::InvalidArgument);
             rank.one_sided(&[wait(peer, 1)]).unwrap();
             rank.run(&[receive]).unwrap();
-            [1024, 2048].into_iter().for_each(|at| assert_eq!(memory.read(at, 100), pattern(peer, 100)));
+            [1024, 2048]
+                .into_iter()
+                .for_each(|at| assert_eq!(memory.read(at, 100), pattern(peer, 100)));
             rank.barrier();
         });
     }

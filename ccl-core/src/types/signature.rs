@@ -154,7 +154,11 @@ impl fmt::Display for Signature {
         let field = |shift: u32, bits: u32| (shape >> shift & ((1 << bits) - 1)) as usize;
         match (shape as u8 & !0x10, count) {
             (Self::WAIT_SHAPE, _) => {
-                return write!(f, "wait_signal({count} of signal {})", field(Self::SIGNAL_SHIFT, 8));
+                return write!(
+                    f,
+                    "wait_signal({count} of signal {})",
+                    field(Self::SIGNAL_SHIFT, 8)
+                );
             }
             (Self::PUT_SHAPE, 0) => return f.write_str("signal"),
             (Self::PUT_SHAPE, _) => return write!(f, "put({count} bytes)"),

@@ -7,8 +7,7 @@ use ccl_core::Result;
 
 use crate::driver::Device;
 use crate::driver::bindings::{
-    AllocationProperties, FABRIC, FabricHandle, IpcHandle, ON_DEVICE,
-    POSIX_DESCRIPTOR, cuda,
+    AllocationProperties, FABRIC, FabricHandle, IpcHandle, ON_DEVICE, POSIX_DESCRIPTOR, cuda,
 };
 
 /// Makes pinned memory reachable from every context's kernels.

@@ -23,6 +23,6 @@ pub use mapping::{Mapping, Reservation, View};
 pub use memory::{MallocMemory, PhysicalMemory, PinnedMemory};
 pub use rdma_memory::RdmaMemory;
 pub use saved::SavedMemory;
-pub use stream_ops::{Copies, WordOps, enqueue_copy};
 pub use stream::{AsStream, Event, RawStream, Stream, copy};
+pub use stream_ops::{Copies, WordOps, enqueue_copy};
 pub use visible::VisibleGpu;

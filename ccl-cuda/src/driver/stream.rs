@@ -5,8 +5,8 @@ use std::ptr;
 
 use ccl_core::Result;
 
-use crate::driver::{Device, enqueue_copy};
 use crate::driver::bindings::{Handle, NOT_READY, cuda};
+use crate::driver::{Device, enqueue_copy};
 
 /// A `CUstream` or `cudaStream_t`. Null is the legacy default stream.
 pub type RawStream = *mut c_void;

@@ -143,7 +143,8 @@ impl<R: Recorder> Batch<'_, R> {
     }
 
     unsafe fn copies(&mut self, call: &Call, launch: &copies::Launch) -> Result<()> {
-        let flags = self.executor.status.copy_flags().expect("no such launch is prepared without them");
+        let flags =
+            self.executor.status.copy_flags().expect("no such launch is prepared without them");
         let [start, mut end] = flags.barriers(launch.call, self.id.is_none());
         // SAFETY: the operations name the communicator's memory, windows and the caller's input.
         unsafe {

@@ -24,9 +24,9 @@ use ccl_core::transport::LinkClass;
 use ccl_core::{Call, Error, Op, RawBuffers, Result, Side};
 pub use one_sided::DeviceApi;
 pub use readout::Readout;
+use smallvec::SmallVec;
 pub use suspension::MemoryUsage;
 use suspension::Phase;
-use smallvec::SmallVec;
 
 use crate::driver::{Device, HostMemory, RawStream, Stream, pointer};
 use crate::kernel::{DirectAccess, Kernels, Residency, Status, Workspace};
@@ -204,9 +204,13 @@ impl Executor {
         unsafe {
             self.on_stream(
                 (stream, policy.peer_writes, recorder),
-                |launcher, is_captured| self.prepare_launches(launcher, (calls, scalars), copies, is_captured),
+                |launcher, is_captured| {
+                    self.prepare_launches(launcher, (calls, scalars), copies, is_captured)
+                },
                 |Prepared { collectives, messages }, batch| {
-                    collectives.into_iter().try_for_each(|it| batch.collectives(it, calls, scalars))?;
+                    collectives
+                        .into_iter()
+                        .try_for_each(|it| batch.collectives(it, calls, scalars))?;
                     messages.iter().try_for_each(|launch| batch.messages(launch, calls))
                 },
             )
@@ -238,7 +242,10 @@ impl Executor {
                 None => launcher.order.begin(stream, id.unwrap_or_default())?,
             }
             let Launcher { links, order, .. } = launcher;
-            launch(prepared, &mut Batch { executor: self, links, order, stream, id, peer_writes, recorder })?;
+            launch(
+                prepared,
+                &mut Batch { executor: self, links, order, stream, id, peer_writes, recorder },
+            )?;
             if id.is_some() {
                 launcher.order.end(stream)
             } else {
@@ -290,7 +297,11 @@ impl Executor {
 
     /// It may wait for the peers' windows, so it runs outside the lock.
     #[inline]
-    fn prepare_copies(&self, calls: &[(Call, RawBuffers)], are_wanted: bool) -> Result<CopyLaunches> {
+    fn prepare_copies(
+        &self,
+        calls: &[(Call, RawBuffers)],
+        are_wanted: bool,
+    ) -> Result<CopyLaunches> {
         let mut launches = Vec::new();
         if are_wanted && self.status.copy_flags().is_some() {
             for (index, entry) in calls.iter().enumerate() {

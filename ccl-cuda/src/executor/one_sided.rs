@@ -125,7 +125,8 @@ impl Executor {
             return Ok(());
         }
         let _entered = self.device.enter()?;
-        let routes: SmallVec<[_; 4]> = calls.iter().map(|it| self.route(it)).collect::<Result<_>>()?;
+        let routes: SmallVec<[_; 4]> =
+            calls.iter().map(|it| self.route(it)).collect::<Result<_>>()?;
         // SAFETY: the context is current, the calls are checked, and the caller vouches for the rest.
         unsafe {
             self.on_stream(
@@ -149,11 +150,13 @@ impl Executor {
             OneSidedCall::Put { source, len, peer, window, offset, .. } => {
                 (source as u64, len, peer, window, offset as u64)
             }
-            OneSidedCall::Signal { .. } | OneSidedCall::Wait { count: ..=MAX_SIGNALS_IN_A_WAIT, .. } => {
+            OneSidedCall::Signal { .. }
+            | OneSidedCall::Wait { count: ..=MAX_SIGNALS_IN_A_WAIT, .. } => {
                 return Ok(0);
             }
             _ => {
-                let remedy = format_args!("wait for at most {MAX_SIGNALS_IN_A_WAIT} signals at a time");
+                let remedy =
+                    format_args!("wait for at most {MAX_SIGNALS_IN_A_WAIT} signals at a time");
                 return Err(Error::invalid("a GPU cannot make this call", remedy));
             }
         };
@@ -176,7 +179,9 @@ impl<R: Recorder> Batch<'_, R> {
         // SAFETY: the arguments point to the communicator's memory, to windows and to the sources.
         unsafe {
             match step {
-                Step::Copy(put) => enqueue_copy(put.target, put.source, put.bytes as usize, self.stream),
+                Step::Copy(put) => {
+                    enqueue_copy(put.target, put.source, put.bytes as usize, self.stream)
+                }
                 Step::Kernel(mut kernel, calls) => {
                     let longest = kernel.put.iter().map(|put| put.bytes).max().unwrap_or(0);
                     let grid = grid(longest, self.links.layout.params.blocks);

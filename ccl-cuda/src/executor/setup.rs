@@ -8,7 +8,9 @@ use ccl_core::{Exchange, Result, Topology};
 
 use crate::driver::{Device, HostMemory, Stream, VisibleGpu};
 use crate::executor::peers::{PeerInfo, PeerTable, flag};
-use crate::executor::{Bootstrap, Config, Executor, Inquiry, Launcher, Phase, Wiring, fallback, neighbours, readout};
+use crate::executor::{
+    Bootstrap, Config, Executor, Inquiry, Launcher, Phase, Wiring, fallback, neighbours, readout,
+};
 use crate::kernel::{Kernels, Residency, Share, Status, Workspace};
 use crate::launch::interpreted::ProgramCache;
 use crate::launch::{Links, Order, Tallies};
@@ -120,7 +122,12 @@ impl Executor {
             transport_names: names.unwrap_or_default(),
             windows,
             mapper,
-            launcher: Mutex::new(Launcher { links, programs: ProgramCache::new(rank), order, phase: Phase::Active }),
+            launcher: Mutex::new(Launcher {
+                links,
+                programs: ProgramCache::new(rank),
+                order,
+                phase: Phase::Active,
+            }),
             workspace,
             tallies: Tallies::new(rank, ranks),
             readout_buffer,

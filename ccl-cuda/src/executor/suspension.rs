@@ -52,10 +52,13 @@ impl Executor {
     /// What this rank holds on its GPU.
     pub fn memory_usage(&self) -> MemoryUsage {
         let Launcher { links, phase, .. } = &*self.lock();
-        let (mut suspendable, mut persistent) = (links.symmetric.device_bytes(), self.windows.device_bytes());
+        let (mut suspendable, mut persistent) =
+            (links.symmetric.device_bytes(), self.windows.device_bytes());
         let keeps_links = matches!(phase, Phase::Suspended(Saved { positions: None, .. }));
         let pool = links.network.as_ref().map_or(0, NetworkQueues::device_bytes);
-        for (bytes, is_kept) in [(self.workspace.bytes(), !self.workspace.can_release()), (pool, keeps_links)] {
+        for (bytes, is_kept) in
+            [(self.workspace.bytes(), !self.workspace.can_release()), (pool, keeps_links)]
+        {
             *(if is_kept { &mut persistent } else { &mut suspendable }) += bytes;
         }
         MemoryUsage { suspendable, persistent, is_suspended: matches!(phase, Phase::Suspended(_)) }
@@ -89,7 +92,8 @@ impl Executor {
         let ranges = links.symmetric.own_range(links.local_rank).into_iter();
         // SAFETY: the ranges are mapped, and no rank's kernel runs.
         let save = |(start, bytes)| unsafe { SavedMemory::new(&stream, start, bytes) };
-        let memory = ranges.chain(self.workspace.releasable_range()).map(save).collect::<Result<_>>()?;
+        let memory =
+            ranges.chain(self.workspace.releasable_range()).map(save).collect::<Result<_>>()?;
         let mut positions = None;
         if let Some(network) = &mut links.network {
             let reached = self.workspace.queue_positions(&stream, network.queue_numbers())?;
@@ -119,7 +123,8 @@ impl Executor {
             NewBuffer::new(&self.device, &links.symmetric, links.local_rank)
         };
         let own = allocate();
-        let problems = exchange.all_gather(own.as_ref().err().map_or("", Error::problem).as_bytes())?;
+        let problems =
+            exchange.all_gather(own.as_ref().err().map_or("", Error::problem).as_bytes())?;
         if let Some(rank) = problems.iter().position(|problem| !problem.is_empty()) {
             self.workspace.release();
             network.into_iter().for_each(|it| it.0.release());

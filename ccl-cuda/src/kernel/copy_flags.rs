@@ -94,7 +94,8 @@ impl CopyFlags {
 
     /// Where the GPU sees `word`.
     fn address(&self, word: &Word) -> u64 {
-        self.memory.address() + (std::ptr::from_ref(word).addr() - self.memory.as_ptr().addr()) as u64
+        self.memory.address()
+            + (std::ptr::from_ref(word).addr() - self.memory.as_ptr().addr()) as u64
     }
 
     /// See [`Status::ready_flags`](super::abi::Status::ready_flags).
@@ -121,7 +122,8 @@ impl CopyFlags {
 
         let mut barriers = [WordOps::default(), WordOps::default()];
         let own = self.address(self.words(rank, rank)[0]);
-        barriers[0].write_64(own, u64::from(IS_REPLAY * u32::from(is_replay)) << 32 | u64::from(token));
+        barriers[0]
+            .write_64(own, u64::from(IS_REPLAY * u32::from(is_replay)) << 32 | u64::from(token));
         for (barrier, ops) in barriers.iter_mut().enumerate() {
             let at = |owner, writer| self.address(self.words(owner, writer)[barrier]);
             self.peers().for_each(|peer| ops.write_32(at(peer, rank), token));
@@ -154,7 +156,10 @@ impl CopyFlags {
             return "a collective by copies".into();
         };
         let call = signature.to_string().replace(" #0", "");
-        let (offset, how) = (offset & !CopyCall::IN_PLACE, if offset < CopyCall::IN_PLACE { "" } else { ", in place" });
+        let (offset, how) = (
+            offset & !CopyCall::IN_PLACE,
+            if offset < CopyCall::IN_PLACE { "" } else { ", in place" },
+        );
         format!("{call} by copies to offset {offset} of window {window}{how}")
     }
 
@@ -172,7 +177,8 @@ impl CopyFlags {
     pub fn poll(&self, has_left: impl Fn(usize) -> bool) -> Result<()> {
         // A rank that leaves has cleared the words of all its calls.
         let is_missed = |peer: &usize| {
-            has_left(*peer) && self.words(*peer, self.rank).iter().any(|it| it.token.load(SeqCst) != 0)
+            has_left(*peer)
+                && self.words(*peer, self.rank).iter().any(|it| it.token.load(SeqCst) != 0)
         };
         if let Some(peer) = self.peers().find(is_missed) {
             return Err(lost(peer, HAS_LEFT));

@@ -10,9 +10,9 @@ use std::time::Duration;
 use ccl_core::{Error, ErrorKind, ReplayWait, Result, Signature};
 
 use crate::driver::{Device, HostMemory};
+use crate::kernel::CopyFlags;
 use crate::kernel::abi::{self, fault};
 use crate::kernel::faults::{HAS_LEFT, lost};
-use crate::kernel::CopyFlags;
 
 /// What a communicator's kernels have reported, and the means to end them.
 pub struct Status {
@@ -34,7 +34,8 @@ pub struct Status {
 
 /// Where [`abi::Status::replay_waits`] points, after the bits of the ranks that have left.
 fn replay_waits_offset(ranks: usize) -> usize {
-    (size_of::<abi::Status>() + 4 * (2 * ranks).div_ceil(32)).next_multiple_of(size_of::<Signature>())
+    (size_of::<abi::Status>() + 4 * (2 * ranks).div_ceil(32))
+        .next_multiple_of(size_of::<Signature>())
 }
 
 macro_rules! field {

@@ -70,7 +70,8 @@ impl Workspace {
             Memory::Mapped(mapping) => (mapping.address(), mapping.bytes()),
             Memory::Allocated(memory) => (memory.address(), bytes),
         };
-        let workspace = Self { memory: memory.into(), address, bytes, device: device.clone(), waits };
+        let workspace =
+            Self { memory: memory.into(), address, bytes, device: device.clone(), waits };
         let state = abi::State { waits: workspace.waits(), ..state };
         let bytes = [bytemuck::bytes_of(&state), bytemuck::cast_slice(local_peers)].concat();
         // SAFETY: the memory is new, and no P2P domain has so many ranks as to reach the tallies.

@@ -39,9 +39,9 @@ pub fn prepare(
     for peer in (1..=ranks).map(|distance| (rank + distance) % ranks) {
         let mut target = start;
         if peer != rank {
-            let usable = windows.part_of(&window, peer)?.filter(|part| {
-                offset + bytes <= part.len as u64 && part.is_shareable()
-            });
+            let usable = windows
+                .part_of(&window, peer)?
+                .filter(|part| offset + bytes <= part.len as u64 && part.is_shareable());
             let Some(part) = usable else { return Ok(None) };
             target = windows.address_of(&window, peer, &part)? + offset;
         }

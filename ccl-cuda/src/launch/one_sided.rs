@@ -38,7 +38,11 @@ pub struct StepBuilder<'a> {
 
 impl<'a> StepBuilder<'a> {
     /// The steps that have the effect of `calls` in their order.
-    pub fn build(links: &'a Links, calls: &[OneSidedCall], routes: &[Route<'_>]) -> SmallVec<[Step; 1]> {
+    pub fn build(
+        links: &'a Links,
+        calls: &[OneSidedCall],
+        routes: &[Route<'_>],
+    ) -> SmallVec<[Step; 1]> {
         let mut builder = Self { links, steps: SmallVec::new() };
         calls.iter().zip(routes).for_each(|(call, route)| builder.add(*call, *route));
         builder.steps
@@ -107,7 +111,11 @@ impl<'a> StepBuilder<'a> {
     }
 
     /// The launch that takes `call`: the last if it `fits` there, or else a new one.
-    fn kernel(&mut self, call: OneSidedCall, fits: impl Fn(&abi::OneSided) -> bool) -> &mut abi::OneSided {
+    fn kernel(
+        &mut self,
+        call: OneSidedCall,
+        fits: impl Fn(&abi::OneSided) -> bool,
+    ) -> &mut abi::OneSided {
         if !matches!(self.steps.last(), Some(Step::Kernel(kernel, _)) if fits(kernel)) {
             self.steps.push(Step::Kernel(Zeroable::zeroed(), SmallVec::new()));
         }
@@ -141,7 +149,9 @@ impl<'a> StepBuilder<'a> {
 
     fn wait(&self, peer: usize, signal: u8, count: u32, route: Route<'_>) -> abi::Counter {
         let [arrived, own] = match route {
-            Route::Direct(_) => [ARRIVED, CONSUMED].map(|it| self.counter(self.pair(peer), it, signal)),
+            Route::Direct(_) => {
+                [ARRIVED, CONSUMED].map(|it| self.counter(self.pair(peer), it, signal))
+            }
             Route::Relayed(relay) => relay.counters(peer, signal),
         };
         let is_relayed = matches!(route, Route::Relayed(_)).into();

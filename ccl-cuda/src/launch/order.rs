@@ -150,7 +150,8 @@ impl Order {
     /// Counts a launch that has no kernel, and has `ops` report its end. It reports nothing
     /// earlier, so it is in no run with the launch before it.
     pub fn count_without_kernel(&mut self, number: u64, ops: &mut WordOps) {
-        (self.last_number, self.blocks, self.run_start) = (number, self.blocks.wrapping_add(1), None);
+        (self.last_number, self.blocks, self.run_start) =
+            (number, self.blocks.wrapping_add(1), None);
         self.status.set_run(number, number);
         ops.write_32(self.counter, self.blocks);
         ops.write_64(self.status.address() + offset_of!(abi::Status, ended) as u64, number);

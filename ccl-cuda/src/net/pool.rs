@@ -38,7 +38,13 @@ impl Pool {
         let memory = RdmaMemory::new(device, budget.bytes())?;
         clear(&memory, stream)?;
         let address = memory.address();
-        Self::new(Memory::Device(memory, device.needs_rdma_flush()), address, budget, routers, peers)
+        Self::new(
+            Memory::Device(memory, device.needs_rdma_flush()),
+            address,
+            budget,
+            routers,
+            peers,
+        )
     }
 
     pub fn pinned(
@@ -98,9 +104,12 @@ impl Pool {
 
     /// With new transports, which must accept it as the old ones did.
     pub fn register_again(&mut self, routers: &mut [Router]) -> Result<()> {
-        let peers: Vec<_> = (0..self.is_accepted.len()).filter(|it| self.is_accepted[*it]).collect();
+        let peers: Vec<_> =
+            (0..self.is_accepted.len()).filter(|it| self.is_accepted[*it]).collect();
         self.register(routers, &peers)?;
-        let Some(&peer) = peers.iter().find(|peer| !self.is_accepted[**peer]) else { return Ok(()) };
+        let Some(&peer) = peers.iter().find(|peer| !self.is_accepted[**peer]) else {
+            return Ok(());
+        };
         let problem = format_args!("the transport to rank {peer} no longer accepts its buffers");
         Err(Error::new(ErrorKind::Unavailable, problem, "make a new communicator"))
     }

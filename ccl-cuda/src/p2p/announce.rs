@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::Sharing;
 use super::mailbox::{Announcement, Letter, WindowMemory};
 use super::sharing::Export;
 use super::socket::Packet;
-use super::Sharing;
 use crate::driver::{Device, pointer};
 
 impl Announcement {
@@ -37,7 +37,9 @@ impl Sharing {
         let sizes = [own.len as u64, own.offset as u64];
         let mut letters: Vec<Letter> = Vec::new();
         let last = match &own.memory {
-            WindowMemory::Handle(it) => Packet { blob: it.0, ..packet(Packet::WINDOW_HANDLE, sizes) },
+            WindowMemory::Handle(it) => {
+                Packet { blob: it.0, ..packet(Packet::WINDOW_HANDLE, sizes) }
+            }
             WindowMemory::Pieces(pieces) => {
                 // A piece without a descriptor tells the peers that they cannot map the window.
                 letters.extend(pieces.iter().map(|(memory, bytes)| {

@@ -99,7 +99,9 @@ impl Mailbox {
             });
         };
         match packet.kind {
-            Packet::SYMMETRIC_BUFFER => self.change(peer, |it| it.symmetric_buffer = Some(attached)),
+            Packet::SYMMETRIC_BUFFER => {
+                self.change(peer, |it| it.symmetric_buffer = Some(attached))
+            }
             Packet::WINDOW_PIECE => {
                 let import = |descriptor| PhysicalMemory::import(device, &descriptor).ok();
                 let piece = attached.ok().flatten().and_then(import).map(|it| (it, first));

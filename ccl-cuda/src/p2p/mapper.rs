@@ -188,10 +188,12 @@ impl MapperThread {
                     None
                 }
                 Packet::UNMAP => local_peer.imports.remove(&packet.buffer).map(|_| 0),
-                Packet::PIECE | Packet::HANDLE => local_peer.import(&self.sharing, &packet, attached).unwrap_or_else(|error| {
-                    log::debug!("a buffer of rank {} stays staged: {error}", local_peer.rank);
-                    Some(REFUSED)
-                }),
+                Packet::PIECE | Packet::HANDLE => {
+                    local_peer.import(&self.sharing, &packet, attached).unwrap_or_else(|error| {
+                        log::debug!("a buffer of rank {} stays staged: {error}", local_peer.rank);
+                        Some(REFUSED)
+                    })
+                }
                 _ => {
                     let Sharing { mailbox, device, .. } = &*self.sharing;
                     mailbox.deliver(device, local_peer.rank, &packet, attached);

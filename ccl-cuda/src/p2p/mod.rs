@@ -13,9 +13,9 @@ mod symmetric;
 
 pub use failure::Failure;
 pub use mailbox::{Announcement, Standing, WindowMemory};
-pub use renewal::NewBuffer;
 pub use mapper::IpcMapper;
 pub use paths::{Clique, Hardware, Loss, Paths};
+pub use renewal::NewBuffer;
 pub use setup::SymmetricSetup;
 pub use sharing::{PeerWrites, Registration, Sharing, Usage};
 pub use socket::{Listener, share_file};

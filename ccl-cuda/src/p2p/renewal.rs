@@ -19,7 +19,8 @@ pub struct NewBuffer {
 
 impl NewBuffer {
     pub fn new(device: &Device, buffers: &SymmetricBuffers, local_rank: usize) -> Result<Self> {
-        let allocate = if buffers.uses_fabric { PhysicalMemory::for_fabric } else { PhysicalMemory::new };
+        let allocate =
+            if buffers.uses_fabric { PhysicalMemory::for_fabric } else { PhysicalMemory::new };
         let memory = buffers.on_device.as_ref().map(|_| allocate(device, buffers.stride));
         Ok(Self { memory: memory.transpose()?, local_rank, device: device.clone() })
     }
@@ -34,11 +35,14 @@ impl NewBuffer {
         let on_fabric = self.memory.as_ref().filter(|_| buffers.uses_fabric);
         let handle = on_fabric.map(PhysicalMemory::export_to_fabric).transpose()?;
         let handles = exchange.all_gather(handle.as_ref().map_or(&[], |it| &it.0))?;
-        let (Some(own), Some(mapping)) = (self.memory, &mut buffers.on_device) else { return Ok(()) };
+        let (Some(own), Some(mapping)) = (self.memory, &mut buffers.on_device) else {
+            return Ok(());
+        };
         let on_device = || domain.iter().enumerate().filter(|it| !buffers.is_through_host[it.0]);
         let by_descriptor = sharing.filter(|_| !buffers.uses_fabric);
         if let Some(sharing) = by_descriptor {
-            let letter = (Packet::new(Packet::SYMMETRIC_BUFFER, 0, [0; 2]), Some(Arc::new(own.export()?)));
+            let letter =
+                (Packet::new(Packet::SYMMETRIC_BUFFER, 0, [0; 2]), Some(Arc::new(own.export()?)));
             let peers = on_device().filter(|it| it.0 != self.local_rank);
             peers.for_each(|(_, peer)| sharing.post(*peer, [letter.clone()]));
         }

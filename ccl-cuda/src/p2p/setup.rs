@@ -106,7 +106,8 @@ impl SymmetricSetup<'_> {
         let stride = layout.bytes().next_multiple_of(PAGE);
         let (uses_fabric, failure) = (paths.uses_fabric(self.rank), Failure::none(self.rank));
         let (on_device, on_host, own) = (None, None, None);
-        let buffers = SymmetricBuffers { on_device, on_host, is_through_host, own, uses_fabric, stride };
+        let buffers =
+            SymmetricBuffers { on_device, on_host, is_through_host, own, uses_fabric, stride };
         Attempt { domain, local_rank, uses_host, layout, buffers, failure }
     }
 

@@ -134,7 +134,15 @@ impl Sharing {
         let wakeup = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let wakeup = wakeup.map_err(|cause| system_error("make an event descriptor", cause))?;
         let (table, device) = (Mutex::default(), device.clone());
-        Ok(Self { table, mailbox: Mailbox::default(), wakeup, device, shares_context, shares_malloc, status })
+        Ok(Self {
+            table,
+            mailbox: Mailbox::default(),
+            wakeup,
+            device,
+            shares_context,
+            shares_malloc,
+            status,
+        })
     }
 
     pub fn table(&self) -> MutexGuard<'_, Table> {

@@ -100,7 +100,13 @@ impl Records {
         Ok(first)
     }
 
-    pub fn fill(&mut self, index: usize, own: &Range<u64>, flags: u32, at: FlatLayout) -> Result<()> {
+    pub fn fill(
+        &mut self,
+        index: usize,
+        own: &Range<u64>,
+        flags: u32,
+        at: FlatLayout,
+    ) -> Result<()> {
         let record = Record {
             base: at.base,
             team_rank: (self.rank - self.team.start) as u32,

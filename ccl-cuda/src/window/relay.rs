@@ -117,7 +117,10 @@ impl Relay {
         data.chunks(RELAY_PIECE_BYTES).zip(starts).try_for_each(|(part, start)| {
             // SAFETY: the lock guards the staging area, and keeps the window registered.
             unsafe {
-                self.memory.as_ptr().add(STAGING).copy_from_nonoverlapping(part.as_ptr(), part.len());
+                self.memory
+                    .as_ptr()
+                    .add(STAGING)
+                    .copy_from_nonoverlapping(part.as_ptr(), part.len());
                 self.stream.copy(start, self.memory.address() + STAGING as u64, part.len())
             }
         })

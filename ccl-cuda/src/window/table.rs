@@ -115,7 +115,12 @@ impl Windows {
     }
 
     /// The range has been checked, and the context is current.
-    pub fn register(&self, own: Range<u64>, flags: u32, shared: Registration) -> Result<Arc<Window>> {
+    pub fn register(
+        &self,
+        own: Range<u64>,
+        flags: u32,
+        shared: Registration,
+    ) -> Result<Arc<Window>> {
         self.free_retired();
         let announcement = Announcement::of(&self.device, &own);
         let allocation = Allocation::starting_at(own.start - announcement.offset as u64);
@@ -216,19 +221,24 @@ impl Windows {
             return Ok(known.address);
         }
         let (slot, team) = (self.slot(window, slot)?, &self.neighbours.team);
-        let place = slot.filter(|_| team.contains(&rank)).and_then(|slot| {
-            Some((&slot.reservation, slot.place(rank - team.start, part)?))
-        });
+        let place = slot
+            .filter(|_| team.contains(&rank))
+            .and_then(|slot| Some((&slot.reservation, slot.place(rank - team.start, part)?)));
         let mapped = MappedPart::new(&self.device, (rank, part), place)?;
         Ok(parts.entry(rank).or_insert(mapped).address)
     }
 
     /// The window's slot, which is chosen to fit the parts that are known by the first call.
-    fn slot<'a>(&self, window: &Window, slot: &'a mut Option<Option<Slot>>) -> Result<Option<&'a Slot>> {
+    fn slot<'a>(
+        &self,
+        window: &Window,
+        slot: &'a mut Option<Option<Slot>>,
+    ) -> Result<Option<&'a Slot>> {
         if slot.is_none() {
             let (team, parts) = (&self.neighbours.team, self.team_parts(window, Instant::now()));
             let others = parts.iter().map(|it| &*it.1);
-            let new = lock(&self.arena).slot(&self.device, team.len(), &window.announcement, others)?;
+            let new =
+                lock(&self.arena).slot(&self.device, team.len(), &window.announcement, others)?;
             let layout = new.as_ref().map(Slot::layout).unwrap_or_default();
             lock(&self.records).fill(window.record_index, &window.own, window.flags, layout)?;
             *slot = Some(new);
@@ -287,7 +297,8 @@ impl Windows {
         self.map_pieces(window, &parts)?;
         let mapped = lock(&window.mapped);
         let is_flat = |rank: &usize| mapped.parts.get(rank).is_some_and(|part| part.is_flat);
-        let Some(rank) = parts.iter().map(|it| it.0).chain([self.rank]).find(|it| !is_flat(it)) else {
+        let Some(rank) = parts.iter().map(|it| it.0).chain([self.rank]).find(|it| !is_flat(it))
+        else {
             return Ok(mapped.slot.iter().flatten().next().map(Slot::layout));
         };
         WARNING.call_once(|| {

@@ -131,9 +131,11 @@ fn create(comm: Arc<Comm>, requirements: In<u64>, made: Out<u8>) -> Result<()> {
     let finish = move |comm: &Comm| {
         let addresses = comm.joined()?.open_device_api(&*resources)?;
         let resource_window = resources.address().unwrap_or_default();
-        let contents = Contents { version, world, lsa, resource_window, addresses, barriers, hybrid_barriers };
+        let contents =
+            Contents { version, world, lsa, resource_window, addresses, barriers, hybrid_barriers };
         lock(&comm.device_comms).insert(Handle::at(resource_window), resources);
-        let store = || made.iter().zip(layout.encode(&contents)).for_each(|(slot, byte)| slot.set(byte));
+        let store =
+            || made.iter().zip(layout.encode(&contents)).for_each(|(slot, byte)| slot.set(byte));
         comm.unless_aborted(store)
     };
     group::run_tasks(vec![Task::new(comm, finish)])
@@ -142,7 +144,9 @@ fn create(comm: Arc<Comm>, requirements: In<u64>, made: Out<u8>) -> Result<()> {
 /// These calls name no communicator.
 fn find(window: Handle) -> Result<(Arc<Comm>, Arc<dyn Window>)> {
     let with_window = |comm: Arc<Comm>| {
-        let known = [&comm.windows, &comm.device_comms].iter().find_map(|it| lock(it).get(&window).cloned());
+        let known = [&comm.windows, &comm.device_comms]
+            .iter()
+            .find_map(|it| lock(it).get(&window).cloned());
         Some((comm, known?))
     };
     Handle::all().into_iter().find_map(with_window).ok_or_else(|| {

@@ -101,7 +101,12 @@ export! {
 }
 
 /// Such a handle is that of its buffer, and then a count.
-fn require(mut resource: Resource, count: c_int, handle: Out<u32>, out: Out<Resource>) -> Result<()> {
+fn require(
+    mut resource: Resource,
+    count: c_int,
+    handle: Out<u32>,
+    out: Out<Resource>,
+) -> Result<()> {
     let (fields, out) = (handle.slots("outHandle", 2)?, out.slot("outReq")?);
     resource.handle = handle;
     fields[1].set(count as u32);

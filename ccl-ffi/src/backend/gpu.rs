@@ -139,7 +139,8 @@ impl Backend for GpuCommunicator {
     }
 
     fn open_device_api(&self, resources: &dyn Window) -> Result<DeviceAddresses> {
-        let gpu::DeviceApi { resources, window_table, abort_flag } = self.open_device_api(resources.number())?;
+        let gpu::DeviceApi { resources, window_table, abort_flag } =
+            self.open_device_api(resources.number())?;
         let (resource_base, resource_stride) = (resources.base, resources.stride);
         Ok(DeviceAddresses { window_table, resource_base, resource_stride, abort_flag })
     }

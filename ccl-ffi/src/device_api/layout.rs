@@ -95,8 +95,10 @@ impl Layout {
             23000..23100 => Ok(V2_30),
             23100..=Self::NEWEST_VERSION => Ok(V2_31),
             _ => {
-                let name = |code: u32| format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
-                let problem = format_args!("the device API's layout in NCCL {} is unknown", name(version));
+                let name =
+                    |code: u32| format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
+                let problem =
+                    format_args!("the device API's layout in NCCL {} is unknown", name(version));
                 let newest = name(Self::NEWEST_VERSION);
                 Err(Failure::usage(problem, format_args!("compile against NCCL 2.28 to {newest}")))
             }
@@ -111,7 +113,8 @@ impl Layout {
         let Contents { version, world, lsa, resource_window, addresses, .. } = *contents;
         let mut bytes = vec![0; self.bytes];
         let mut put = |at: usize, value: &[u8]| bytes[at..at + value.len()].copy_from_slice(value);
-        let words = |values: &[u32]| values.iter().flat_map(|it| it.to_ne_bytes()).collect::<Vec<_>>();
+        let words =
+            |values: &[u32]| values.iter().flat_map(|it| it.to_ne_bytes()).collect::<Vec<_>>();
         if self.ranks > 0 {
             put(0, &words(&[MAGIC, version]));
         }
@@ -122,7 +125,10 @@ impl Layout {
         put(self.resource_base, &addresses.resource_base.to_ne_bytes());
         put(self.resource_stride, &words(&[addresses.resource_stride]));
         self.abort_flag.into_iter().for_each(|at| put(at, &addresses.abort_flag.to_ne_bytes()));
-        let both = [(Some(self.barriers), contents.barriers), (self.hybrid_barriers, contents.hybrid_barriers)];
+        let both = [
+            (Some(self.barriers), contents.barriers),
+            (self.hybrid_barriers, contents.hybrid_barriers),
+        ];
         for (at, Barriers { resource, count }) in both {
             at.into_iter().for_each(|at| put(at, &words(&[resource, count])));
         }

@@ -121,14 +121,23 @@ impl Requirements {
         };
         let (layout, common) = (Layout::of(version)?, request.common);
         let resources = list(common.resources, |it| it.next)?;
-        let wants_gin = [common.forces_gin.into(), request.gin_connection, common.gin_signals, common.gin_counters]
-            .into_iter()
-            .chain([common.rail_gin_barriers, request.world_gin_barriers])
-            .chain(resources.iter().flat_map(|it| [it.gin_signals, it.gin_counters]))
-            .any(|count| count > 0);
-        let wants_multimem =
-            common.multimem != 0 || list(common.teams, |it| it.next)?.iter().any(|it| it.multimem != 0);
-        let missing = [("GIN", wants_gin), ("multimem", wants_multimem), ("CFT", request.fabric_transfers != 0)];
+        let wants_gin = [
+            common.forces_gin.into(),
+            request.gin_connection,
+            common.gin_signals,
+            common.gin_counters,
+        ]
+        .into_iter()
+        .chain([common.rail_gin_barriers, request.world_gin_barriers])
+        .chain(resources.iter().flat_map(|it| [it.gin_signals, it.gin_counters]))
+        .any(|count| count > 0);
+        let wants_multimem = common.multimem != 0
+            || list(common.teams, |it| it.next)?.iter().any(|it| it.multimem != 0);
+        let missing = [
+            ("GIN", wants_gin),
+            ("multimem", wants_multimem),
+            ("CFT", request.fabric_transfers != 0),
+        ];
         if let Some((name, _)) = missing.iter().find(|it| it.1) {
             let remedy = "ask only for what ncclCommQueryProperties reports";
             return Err(Failure::argument(format_args!("ccl has no {name}"), remedy));
@@ -142,10 +151,18 @@ impl Requirements {
         };
         // Before 2.30, both kinds of session used the same barriers.
         let shared = if layout.has_hybrid_barriers() { 0 } else { common.hybrid_barriers };
-        let (own, hybrid) = (barriers(common.barriers.saturating_add(shared))?, barriers(common.hybrid_barriers)?);
+        let (own, hybrid) =
+            (barriers(common.barriers.saturating_add(shared))?, barriers(common.hybrid_barriers)?);
         let handle = |resource: &Resource| Ok((resource.handle, place(&mut bytes, resource)?));
         let handles = resources.iter().map(handle).collect::<Result<_>>()?;
-        Ok(Self { version, layout, bytes: bytes.max(1), barriers: own, hybrid_barriers: hybrid, handles })
+        Ok(Self {
+            version,
+            layout,
+            bytes: bytes.max(1),
+            barriers: own,
+            hybrid_barriers: hybrid,
+            handles,
+        })
     }
 }
 
@@ -156,7 +173,8 @@ fn place(end: &mut usize, resource: &Resource) -> Result<u32> {
     let placed = start.and_then(|start| {
         Some((u32::try_from(start / HANDLE_UNIT).ok()?, start.checked_add(resource.bytes)?))
     });
-    let too_large = || Failure::argument("the resource buffers are too large", "ask for under 512 GiB");
+    let too_large =
+        || Failure::argument("the resource buffers are too large", "ask for under 512 GiB");
     let handle;
     (handle, *end) = placed.ok_or_else(too_large)?;
     Ok(handle)
@@ -166,7 +184,10 @@ fn list<T: Copy>(mut node: In<T>, next: impl Fn(&T) -> In<T>) -> Result<Vec<T>> 
     let mut items = Vec::new();
     while !node.is_null() {
         if items.len() == MAX_LIST {
-            return Err(Failure::argument("a list of requirements does not end", "end it with NULL"));
+            return Err(Failure::argument(
+                "a list of requirements does not end",
+                "end it with NULL",
+            ));
         }
         items.push(node.slice("next", 1)?[0]);
         node = next(&items[items.len() - 1]);

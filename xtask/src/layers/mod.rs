@@ -48,8 +48,10 @@ const CORE: &[Layers] = &[
     Layers::new("planning", &[&["topology"], &["schedule"], &["algorithm"], &["plan", "verify"]]),
 ];
 
-const CUDA: &[Layers] =
-    &[Layers::new("", &[&["driver"], &["kernel"], &["p2p", "net"], &["window"], &["launch"], &["executor"]])];
+const CUDA: &[Layers] = &[Layers::new(
+    "",
+    &[&["driver"], &["kernel"], &["p2p", "net"], &["window"], &["launch"], &["executor"]],
+)];
 
 const LIBRARY: &[Layers] = &[
     Layers::new(

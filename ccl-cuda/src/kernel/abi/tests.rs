@@ -90,7 +90,14 @@ fn conditions() -> Vec<String> {
         record_kind::CONSTANTS,
         one_sided_shape::CONSTANTS,
     ];
-    let structs = [state::STRUCTS, fused::STRUCTS, schedules::STRUCTS, messages::STRUCTS, one_sided::STRUCTS, PROGRAMS];
+    let structs = [
+        state::STRUCTS,
+        fused::STRUCTS,
+        schedules::STRUCTS,
+        messages::STRUCTS,
+        one_sided::STRUCTS,
+        PROGRAMS,
+    ];
     let constants = constants.concat().into_iter().map(|(name, value)| (name.into(), value));
     (constants.chain(core_constants()).map(|(name, value)| format!("{name} == {value}ull")))
         .chain(structs.into_iter().flatten().flat_map(struct_conditions))

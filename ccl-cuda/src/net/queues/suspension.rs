@@ -24,14 +24,19 @@ impl NetworkQueues {
     pub fn close(&mut self, positions: &[u32], exchange: &mut dyn Exchange) -> Result<bool> {
         let unreceived = self.open.values().fold(0_u32, |sum, link| {
             let position = positions[link.counters as usize];
-            if link.flags & SENDER != 0 { sum.wrapping_add(position) } else { sum.wrapping_sub(position) }
+            if link.flags & SENDER != 0 {
+                sum.wrapping_add(position)
+            } else {
+                sum.wrapping_sub(position)
+            }
         });
         let own = [unreceived, (self.device_bytes() > 0).into()];
         let (mut unreceived, mut has_pool) = (0_u32, false);
         for (rank, bytes) in exchange.all_gather(bytemuck::bytes_of(&own))?.iter().enumerate() {
             let theirs: [u32; 2] = bytemuck::try_pod_read_unaligned(bytes)
                 .map_err(|_| Error::garbled(rank, "a count of its messages"))?;
-            (unreceived, has_pool) = (unreceived.wrapping_add(theirs[0]), has_pool || theirs[1] != 0);
+            (unreceived, has_pool) =
+                (unreceived.wrapping_add(theirs[0]), has_pool || theirs[1] != 0);
         }
         if has_pool && unreceived != 0 && self.rank == 0 {
             log::warn!(
@@ -71,7 +76,8 @@ impl NetworkQueues {
         for (channel, link) in open {
             let peer = link.peer as usize;
             let (index, path) = (self.thread_of(channel % QUEUES, peer), self.paths[peer]);
-            let pool = self.pools[usize::from(path.on_device)].as_ref().expect("each peer has a pool");
+            let pool =
+                self.pools[usize::from(path.on_device)].as_ref().expect("each peer has a pool");
             let position = positions[link.counters as usize];
             // SAFETY: no kernel runs, and the control block and the pool outlive the proxy.
             let queue = unsafe { Queue::resumed(&link, pool.address, path.on_device, position) };
