@@ -10,17 +10,7 @@ static int after(void) { return (rank + 1) % ranks; }
 static int before(void) { return (rank + ranks - 1) % ranks; }
 
 /* Room for `parts` times COUNT numbers, which only copy() may touch. */
-static int* allocate(int parts) {
-    void* start;
-    OK(ncclMemAlloc(&start, parts * BYTES));
-    return start;
-}
-
-static void copy(void* to, const void* from) {
-    if (!on_gpu) return (void)memcpy(to, from, BYTES);
-    OK(DRIVER(cuMemcpyAsync, void*, const void*, size_t, cudaStream_t)(to, from, BYTES, stream));
-    OK(DRIVER(cuStreamSynchronize, cudaStream_t)(stream));
-}
+static int* allocate(int parts) { return shareable(parts * BYTES); }
 
 static int* staging(void) {
     static int* numbers;
@@ -30,13 +20,13 @@ static int* staging(void) {
 /* Counts up from `first`. */
 static void fill(int* part, int first) {
     for (int i = 0; i < COUNT; i++) staging()[i] = first + i;
-    copy(part, staging());
+    copy(part, staging(), BYTES);
 }
 
 /* Whether `part` counts up from `first` by `step`, once the stream has finished. */
 static bool holds(const int* part, int first, int step, ncclComm_t comm) {
     OK(finish(ncclSuccess, comm));
-    copy(staging(), part);
+    copy(staging(), part, BYTES);
     for (int i = 0; i < COUNT; i++) {
         if (staging()[i] != first + step * i) return false;
     }

@@ -137,7 +137,7 @@ TEST_ON(GPU_ONLY, a_replay_of_copies_names_a_peer_that_has_left, 2) {
     process_barrier();
     if (rank == 1) return OK(ncclCommDestroy(comm));
     OK(DRIVER(cuGraphLaunch, void*, cudaStream_t)(graph, stream));
-    FAILS(await_error(comm), ncclRemoteError, "rank 1 has left");
+    FAILS(await_error(comm), ncclRemoteError, "rank 1 exited");
     OK(ncclCommAbort(comm));
     await_stream();
 }

@@ -6,7 +6,7 @@
 typedef struct {
     char *host, *base;
     int member, rank;
-    uint32_t stride, others[15];
+    uint32_t stride, others[17];
     const int* distances;
 } window_record;
 

@@ -136,6 +136,14 @@ impl Tracker {
             (it.series, it.signature.sequence()) == (series, sequence) && !it.is_replay()
         };
         let obstacle = if !has_reached(journal.sequence(series), sequence) {
+            // A rank that is suspending makes no call, and the other cannot follow it before its
+            // launch has ended. With graphs, the numbers prove nothing.
+            let own = journal.unfinished().into_iter().find(CallRecord::is_suspension);
+            if let Some(own) = own.filter(|_| last.call.launch != 0)
+                && !(probe.wait.has_graphs || journal.has_graphs())
+            {
+                return Err(differing_calls((last.rank, last.call), (overlay.rank, own)));
+            }
             // Where one thread receives and another sends, the last caller predicts nothing.
             let (thread, is_sole) = journal.caller();
             Obstacle::Thread((is_sole || series.peer().is_none()).then_some(thread))

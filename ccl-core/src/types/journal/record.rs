@@ -121,6 +121,10 @@ impl CallRecord {
         matches!(self.series, Series::Children { .. })
     }
 
+    pub(crate) fn is_suspension(&self) -> bool {
+        self.is_child() && self.signature.parts().1 == ChildKind::Suspend as u32
+    }
+
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         (self.series, self.signature) == (other.series, other.signature)
     }
