@@ -14,6 +14,7 @@ use crate::suite::Outcome;
 use crate::{gpu, install};
 
 const NCCL_WHEEL: &str = "nvidia-nccl-cu12==2.32.7";
+const DEVICE_API_RELEASES: [&str; 5] = ["2.28.9", "2.29.7", "2.30.7", "2.31.2", "2.32.7"];
 const WARNINGS: [&str; 4] = ["-Wall", "-Wextra", "-Werror", "-Iccl-ffi/include"];
 
 pub fn on_host() -> Result<Outcome> {
@@ -54,6 +55,23 @@ fn python_client(name: &str, package: &str) -> Result<Outcome> {
     let mut run = command(folder.join("bin/python"));
     run.args(["ccl-ffi/tests/python/run.py", "--clients", name, "--ccl"]).arg(release_library()?);
     count_tests(Mps::start()?.serve(&mut run))
+}
+
+/// Compiles a program's own kernels against each release's headers, and runs them on ccl.
+pub fn device_api() -> Result<Outcome> {
+    let folder = target("device-api")?;
+    fs::copy(release_library()?, folder.join("libnccl.so.2"))?;
+    for release in DEVICE_API_RELEASES {
+        let wheel = format!("nvidia-nccl-cu12=={release}");
+        let installed = install::pip(&format!("ccl-peers/nccl-{release}"), &["--no-deps", &wheel])?;
+        let mut nvcc = command(install::nvcc()?);
+        nvcc.args(["-std=c++17", "-arch=native", "ccl-ffi/tests/device/kernels.cu", "-I"]);
+        nvcc.arg(install::site_packages(&installed)?.join("nvidia/nccl/include"));
+        nvcc.arg("-L").arg(&folder).args(["-l:libnccl.so.2", "-o"]).arg(folder.join(release));
+        nvcc.run()?;
+        command(folder.join(release)).env("LD_LIBRARY_PATH", &folder).run()?;
+    }
+    Ok(Outcome::Ran { passed: DEVICE_API_RELEASES.len(), failed: 0 })
 }
 
 /// Builds the library for timing.

@@ -33,6 +33,13 @@ pub const SUITES: &[Suite] = &[
         c_interface::on_emulated_gpu,
     ),
     Suite::new("c-gpu", "libnccl.so.2 from C, on a real GPU", c_interface::on_gpu).needs_gpu(),
+    Suite::new(
+        "device-api",
+        "kernels built with NVIDIA's headers, on ccl",
+        c_interface::device_api,
+    )
+    .needs_gpu()
+    .optional(),
     Suite::new("pytorch", "PyTorch on ccl and on NCCL", c_interface::pytorch)
         .needs_gpu()
         .optional(),
