@@ -86,7 +86,7 @@ impl Request {
         }
         // 2.28 had no header, and starts with two pointers. A later struct that was only zeroed
         // asks for nothing in that reading.
-        let is_pointer = |word: u64| word == 0 || word % 8 == 0 && word >= 1 << 16;
+        let is_pointer = |word: u64| word == 0 || word.is_multiple_of(8) && word >= 1 << 16;
         let common = (is_pointer(first) && is_pointer(second)).then(|| words.cast::<Common>());
         match common.map(|it| it.slice("reqs", 1).map(|it| it[0])).transpose()? {
             Some(common) if first != 0 || common.barriers > 0 => {
