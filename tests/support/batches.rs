@@ -78,7 +78,12 @@ impl Batches {
             bytes.resize(bytes.len().max(output + rows * row.len()).next_multiple_of(16), 0);
             calls.push((call, input, output));
         }
-        Self { words: bytemuck::pod_collect_to_vec(&bytes), calls, rank, ranks }
+        Self {
+            words: bytes.chunks_exact(8).map(bytemuck::pod_read_unaligned).collect(),
+            calls,
+            rank,
+            ranks,
+        }
     }
 
     /// The calls, for a copy of `words` at `base`.
