@@ -97,6 +97,8 @@ TEST(a_selected_tree_sums_in_one_order_or_says_that_it_cannot, 3) {
     setenv("CCL_REPRODUCIBLE", "1", true);
     check_one_order(join(), &config);
     unsetenv("CCL_REPRODUCIBLE");
+    setenv("NCCL_ALGO", "allreduce:tree", true);
+    check_one_order(join(), &config);
 
     setenv("NCCL_ALGO", "ring", true);
     ncclComm_t comm = join();

@@ -45,6 +45,10 @@ TEST_ON(HOST_ONLY, parameters_have_the_values_in_force, 1) {
     CHECK(has_text("NCCL_IB_SL", "5") && has_text("NCCL_COMM_ID", ""));
     CHECK(has_text("CCL_SECRET", "(hidden)"));
 
+    /* Beside the tree, one channel asks for an order of summation and limits nothing. */
+    setenv("NCCL_ALGO", "Tree", true), setenv("NCCL_MAX_NCHANNELS", "1", true);
+    EQUAL(number("NCCL_MAX_CTAS"), -1);
+
     const char** keys;
     int count;
     OK(ncclParamGetAllParameterKeys(&keys, &count));

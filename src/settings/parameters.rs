@@ -94,12 +94,16 @@ impl Settings {
 }
 
 fn parameters(sources: &Sources) -> Result<BTreeMap<String, Parameter>> {
-    sources.settings()?;
+    let settings = sources.settings()?;
     let value = |name: &str| {
         let synonyms = SYNONYMS.iter().find(|names| names.contains(&name));
         let text =
             synonyms.map_or(&[name][..], |names| names).iter().find_map(|it| sources.get(it));
-        let number = text.as_ref().and_then(|text| number(name, text));
+        let number = match name.starts_with("NCCL_MAX_") {
+            // Several variables make up this one limit.
+            true => settings.max_ctas.map(i64::from),
+            false => text.as_ref().and_then(|text| number(name, text)),
+        };
         if let Some(default) = find(&SWITCHES, name) {
             Parameter::Number(number.map_or(default, |number| number != 0).into())
         } else if let Some(default) = find(&COUNTS, name) {
