@@ -1,10 +1,22 @@
 /* The calls that PyTorch, XLA and vLLM make of NCCL 2.32, in their order. */
 
-#include "harness.h"
+#include "device_api.h"
 
 #include <pthread.h>
 
 enum { COUNT = 20000, BYTES = COUNT * sizeof(int), SIGNAL_PAD_BYTES = 9216 };
+
+static void check_properties(ncclComm_t comm, unsigned release) {
+    properties found = STARTING_AS(properties, release);
+    OK(ncclCommQueryProperties(comm, &found));
+    CHECK(found.rank == rank && found.ranks == ranks && found.has_one_sided_calls);
+    CHECK(!found.has_multimem && found.gin == 0 && found.railed_gin == 0);
+    if (on_gpu) CHECK(found.has_device_api && found.lsa_teams == 1);
+}
+
+static void wait_for(int peer, int signals, ncclComm_t comm) {
+    OK(ncclWaitSignal(1, &(ncclWaitSignalDesc_t){.opCnt = signals, .peer = peer}, comm, stream));
+}
 
 static int after(void) { return (rank + 1) % ranks; }
 static int before(void) { return (rank + ranks - 1) % ranks; }
@@ -64,6 +76,14 @@ TEST(pytorch_2_11, 2) {
     symmetric(comm, sent, 2 * ranks * BYTES);
     OK(ncclMemAlloc(&signal_pad, SIGNAL_PAD_BYTES));
     symmetric(comm, signal_pad, SIGNAL_PAD_BYTES);
+    /* It asks for barriers across hosts even within one. */
+    requirements wanted = {.barriers = 32, .rail_barriers = 32};
+    device_comm device;
+    if (on_gpu) {
+        OK(ncclDevCommCreate(comm, &wanted.resources, &device));
+        /* The rank and the size, in the job and then in the LSA team. */
+        for (int at = 0; at <= 3; at += 3) EQUAL(device.words[at], rank), EQUAL(device.words[at + 1], ranks);
+    }
 
     for (int peer = 0; peer < ranks; peer++) fill(sent + peer * COUNT, 10 * peer + rank);
     OK(ncclAllGather(sent, received, COUNT, ncclInt, comm, stream));
@@ -78,6 +98,8 @@ TEST(pytorch_2_11, 2) {
     check_works(comm, rank, ranks);
     for (int i = 0; i < 2; i++) OK(ncclCommFinalize(i ? world : comm));
     for (int i = 0; i < 2; i++) OK(ncclCommDestroy(i ? world : comm));
+    /* A static destructor does this, and ignores the result. */
+    if (on_gpu) REFUSED(ncclDevCommDestroy(comm, &device), "is no communicator");
 }
 
 typedef struct {
@@ -112,6 +134,30 @@ TEST(pytorch_2_16, 3) {
     OK(ncclAllGatherConfig(sent, received, COUNT, ncclInt, comm, stream, &options));
     CHECK(holds(received + before() * COUNT, before(), 1, comm));
 
+    /* Symmetric memory asks for every peer's address, and does without multimem. */
+    for (int peer = 0; on_gpu && peer < ranks; peer++) {
+        void *theirs, *multimem = NULL;
+        OK(ncclGetPeerDevicePointer(windows[0], 0, peer, &theirs));
+        CHECK(holds(theirs, peer, 1, comm));
+        CHECK(ncclGetLsaMultimemDevicePointer(windows[0], 0, &multimem) || !multimem);
+    }
+
+    /* Its windows put, signal and wait one by one. */
+    check_works(comm, rank, ranks);
+    fill(sent, 100 + rank);
+    OK(ncclPutSignal(sent, COUNT, ncclInt, after(), windows[1], BYTES, 0, 0, 0, comm, stream));
+    OK(ncclSignal(after(), 0, 0, 0, comm, stream));
+    for (int i = 0; i < 2; i++) wait_for(before(), 1, comm);
+    CHECK(holds(received + COUNT, 100 + before(), 1, comm));
+
+    uint64_t stats[4];
+    for (int is_suspended = 1; is_suspended >= 0; is_suspended--) {
+        OK(finish(is_suspended ? ncclCommSuspend(comm, NCCL_SUSPEND_MEM) : ncclCommResume(comm), comm));
+        for (int stat = 0; stat < 4; stat++) OK(ncclCommMemStats(comm, stat, stats + stat));
+        EQUAL(stats[ncclStatGpuMemSuspended], is_suspended);
+        EQUAL(stats[ncclStatGpuMemTotal], stats[ncclStatGpuMemSuspend] + stats[ncclStatGpuMemPersist]);
+    }
+
     int color = rank == 1 ? NCCL_SPLIT_NOCOLOR : 0;
     OK(finish(ncclCommSplit(comm, color, rank, &pair, &config), comm));
     if (pair) check_works(pair, rank / 2, 2);
@@ -143,6 +189,7 @@ TEST(xla, 3) {
     ncclComm_t clique, comm;
     OK(ncclCommInitRankScalable(&clique, ranks, rank, 2, ids, &config));
     OK(ncclCommSplit(clique, 0, rank, &comm, &config));
+    check_properties(comm, NCCL_VERSION(2, 29, 7));
 
     /* One allocation is the window of several cliques. */
     int *sent = allocate(4), *received = sent + 2 * COUNT;
@@ -161,6 +208,21 @@ TEST(xla, 3) {
     if (rank > 0) OK(ncclRecv(received, COUNT, ncclInt, rank - 1, comm, stream));
     OK(ncclGroupEnd());
     CHECK(rank == 0 || holds(received, rank - 1, 1, comm));
+
+    /* The one-sided permutation: a rank tells its source that it is ready, and gets two puts. */
+    for (int turn = 0; turn < 2; turn++) {
+        for (int i = 0; i < 2; i++) fill(sent + i * COUNT, 100 * turn + 10 * i + rank);
+        OK(ncclSignal(before(), 0, 0, 0, comm, stream));
+        wait_for(after(), 1, comm);
+        OK(ncclGroupStart());
+        for (int i = 0; i < 2; i++) {
+            size_t at = (2 + i) * BYTES;
+            OK(ncclPutSignal(sent + i * COUNT, BYTES, ncclInt8, after(), window, at, 0, 0, 0, comm, stream));
+        }
+        OK(ncclGroupEnd());
+        wait_for(before(), 2, comm);
+        for (int i = 0; i < 2; i++) CHECK(holds(received + i * COUNT, 100 * turn + 10 * i + before(), 1, comm));
+    }
 
     OK(ncclCommWindowDeregister(clique, outer));
     OK(ncclCommWindowDeregister(comm, window));
@@ -183,6 +245,7 @@ TEST(vllm, 3) {
     for (int i = 0; i < 4; i++) setenv(pins[i][0], pins[i][1], true);
     ncclComm_t comm = join();
     check_works(comm, rank, ranks);
+    check_properties(comm, NCCL_VERSION(2, 31, 2));
 
     /* Its uneven gather and scatter are groups of rooted calls, in which one part is empty. */
     int *own = allocate(1), *all = allocate(ranks);
@@ -213,6 +276,8 @@ TEST(vllm, 3) {
         if (on_gpu) OK(DRIVER(cuGraphLaunch, void*, cudaStream_t)(graph, stream));
         if (!on_gpu) OK(ncclAllReduce(own, sum, COUNT, ncclInt, ncclSum, comm, stream));
         CHECK(holds_sum(sum, turn, comm));
+        OK(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
+        OK(ncclCommResume(comm));
     }
 
     /* Weights come from a trainer that never had the pins, so it lifts them for that. */

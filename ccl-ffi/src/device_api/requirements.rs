@@ -121,6 +121,8 @@ impl Requirements {
         };
         let (layout, common) = (Layout::of(version)?, request.common);
         let resources = list(common.resources, |it| it.next)?;
+        // Before 2.29.4 these needed no GIN within a host, and PyTorch 2.11 always asks for them.
+        let rail_barriers = if version < 22904 { 0 } else { common.rail_gin_barriers };
         let wants_gin = [
             common.forces_gin.into(),
             request.gin_connection,
@@ -128,7 +130,7 @@ impl Requirements {
             common.gin_counters,
         ]
         .into_iter()
-        .chain([common.rail_gin_barriers, request.world_gin_barriers])
+        .chain([rail_barriers, request.world_gin_barriers])
         .chain(resources.iter().flat_map(|it| [it.gin_signals, it.gin_counters]))
         .any(|count| count > 0);
         let wants_multimem = common.multimem != 0
