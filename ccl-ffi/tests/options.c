@@ -211,3 +211,33 @@ TEST_ON(GPU_ONLY, the_config_asks_for_launch_order_unless_the_variable_says_othe
         EQUAL(!strstr(captured(), "NCCL_LAUNCH_ORDER_IMPLICIT does not apply"), is_overridden);
     }
 }
+
+/* Ranks that differ in the zero policy get an error, so rank 0 simply has what rank 1 should get. */
+TEST_ON(GPU_ONLY, the_policy_is_the_variables_then_the_calls_then_the_parents, 2) {
+    enum { UNSET = NCCL_CONFIG_UNDEF_INT, ZERO = NCCL_CTA_POLICY_ZERO, PART = 1 << 16 };
+    const struct {
+        const char* variable;
+        int of_parent, of_call, outcome;
+    } cases[] = {{"", ZERO, UNSET, ZERO},
+                 {"", UNSET, ZERO, ZERO},
+                 {"", ZERO, 0, 0},
+                 {"default|zero", 0, 0, ZERO},
+                 {"1", ZERO, ZERO, 0}};
+    char* data = shareable(2 * PART);
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+        ncclCollConfig_t options = NCCL_COLLCONFIG_INITIALIZER;
+        config.CTAPolicy = rank == 0 ? cases[i].outcome : cases[i].of_parent;
+        if (rank == 1) options.CTAPolicy = cases[i].of_call;
+        if (rank == 1) setenv("NCCL_CTA_POLICY", cases[i].variable, true);
+        ncclComm_t parent, comm;
+        ncclWindow_t window;
+        OK(ncclCommInitRankConfig(&parent, ranks, new_id(), rank, &config));
+        OK(ncclCommSplit(parent, 0, 0, &comm, rank == 0 ? &config : NULL));
+        OK(ncclCommWindowRegister(comm, data, 2 * PART, &window, NCCL_WIN_COLL_SYMMETRIC));
+        const char* own = data + rank * PART;
+        OK(finish(ncclAllGatherConfig(own, data, PART, ncclChar, comm, stream, &options), comm));
+        OK(ncclCommDestroy(comm));
+        OK(ncclCommDestroy(parent));
+    }
+}
