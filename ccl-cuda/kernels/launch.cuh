@@ -40,7 +40,7 @@ class Reporter {
     await_fetch();
     if (is_last_block()) store_relaxed_64(&completion.state->run, u64(run().y) << 32 | run().x);
     if (is_followed(completion)) {
-      atomicAdd(blocks_ended, 1);
+      increment_relaxed(blocks_ended);
       return;
     }
     if (is_last_block()) {

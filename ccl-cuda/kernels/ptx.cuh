@@ -106,6 +106,10 @@ INLINE u32 increment_wrapping(u32* at, u32 last) {
 // Adds one after all earlier stores have reached the GPU's memory.
 INLINE void increment_release(u32* at) { asm volatile(REDUCE_RELEASE ".global.add.u32 [%0], 1;" ::"l"(at) : "memory"); }
 
+// Unlike after an atomicAdd, the kernel may end without waiting for an answer.
+INLINE void add_relaxed(u64* at, u64 value) { asm volatile("red.global.add.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory"); }
+INLINE void increment_relaxed(u32* at) { asm volatile("red.global.add.u32 [%0], 1;" ::"l"(at) : "memory"); }
+
 // Starts to copy sixteen bytes into shared memory. Nothing waits for them before `await_fetch`.
 INLINE void start_fetch(uint4* to, const void* from) {
 #if __CUDA_ARCH__ >= 800

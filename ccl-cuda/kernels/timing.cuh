@@ -63,8 +63,8 @@ class Timer {
     if (length >= LONG_NANOSECONDS) length = claim(&state->timed_until, start(), now);
     else if (blockIdx.x != 0) return;
     Tally* tally = after<Tally>(state, TALLIES_OFFSET) + completion.tally;
-    atomicAdd(&tally->nanoseconds, length);
-    if (blockIdx.x == 0 && kind != PRELUDE) atomicAdd(&tally->launches, 1ull);
+    add_relaxed(&tally->nanoseconds, length);
+    if (blockIdx.x == 0 && kind != PRELUDE) add_relaxed(&tally->launches, 1);
     if (fetched().x && (blockIdx.x == 0 || length >= STEP_NANOSECONDS)) {
       record(state, {start(), now, {fetched().z + 1, shape, count}, kind, completion.tally});
     }
