@@ -47,7 +47,7 @@ pub fn copy_flags(
     if !is_possible || !(2..=CopyFlags::MAX_RANKS).contains(&ranks) {
         return Ok(None);
     }
-    let file = share_file(CopyFlags::bytes(ranks), sockets, exchange)?.ok_or_else(|| {
+    let file = share_file(CopyFlags::BYTES, sockets, exchange)?.ok_or_else(|| {
         let remedy = "see that rank's error, and check `ulimit -n`";
         Error::new(ErrorKind::Unavailable, "the host memory of rank 0 did not arrive", remedy)
     })?;

@@ -29,7 +29,7 @@ structs! {
         /// Two signatures for each rank, the second for sends. A replay that waits long for that
         /// rank keeps writing its call there, and the host clears that.
         replay_waits: u64,
-        /// A word for each rank, whose low half is not 0 while that rank waits for this one to start
+        /// A word for each rank, whose low half is not 0 while that rank waits for the others to start
         /// a collective without a kernel. It is 0 if there can be none.
         ready_flags: u64,
     }
