@@ -64,7 +64,8 @@ impl<E: Endpoint + 'static> Driver<E> {
             if is_done(&mut state)? || shared.poll(&mut state)? && is_done(&mut state)? {
                 return Ok(());
             }
-            if std::mem::replace(&mut moves, state.moves) != state.moves {
+            let latest = state.engine.moves_with(waiter.peer);
+            if std::mem::replace(&mut moves, latest) != latest {
                 (spins, idle_since) = (0, None);
                 continue;
             }

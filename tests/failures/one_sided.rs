@@ -93,6 +93,20 @@ fn a_put_to_a_window_that_never_comes_times_out() {
 }
 
 #[test]
+fn a_wait_times_out_while_another_peer_keeps_signalling() {
+    Ranks::new(3).rank_env(0, "CCL_TIMEOUT", "2").run(|rank| {
+        let comm = join();
+        if rank == 0 {
+            expect(comm.wait_signal(1, 0, 1), Timeout, &["rank 1"]);
+        }
+        while rank == 2 && comm.signal(0, 0).is_ok() {
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+        assert_eq!(await_failure(&comm).kind(), Timeout);
+    });
+}
+
+#[test]
 fn abort_ends_a_wait_a_first_put_and_a_put_that_is_stuck() {
     for ranks in jobs(2) {
         let body = |rank| {

@@ -101,6 +101,11 @@ impl Engine {
         Ok(())
     }
 
+    /// A count that rises whenever anything moves to or from `peer`.
+    pub fn moves_with(&self, peer: usize) -> u64 {
+        self.routes.get(&peer).map_or(0, |route| route.moves)
+    }
+
     /// Whether all that was sent to `peer` arrives even if this process exits.
     pub fn is_flushed_to(&self, peer: usize) -> bool {
         self.routes.get(&peer).is_none_or(Route::is_flushed)
@@ -139,7 +144,9 @@ impl Engine {
                 header.signal.map_or(Ok(()), |index| endpoint.signal(peer, index))
             };
             let had_ended = route.end().is_some();
-            moved |= route.advance(router, land)?;
+            let has_advanced = route.advance(router, land)?;
+            route.moves += u64::from(has_advanced);
+            moved |= has_advanced;
             if let Some(error) = route.end().filter(|_| !had_ended) {
                 endpoint.peer_left(peer, error.clone())?;
             }
@@ -162,6 +169,7 @@ impl Engine {
         if !route.send(&mut self.router, header, data)? {
             return Ok(false);
         }
+        route.moves += 1;
         self.sent += data.len();
         if is_last {
             self.sent = 0;

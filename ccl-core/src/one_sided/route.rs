@@ -25,6 +25,8 @@ enum Sending {
 pub(super) struct Route {
     link: Link,
     pub max_message: usize,
+    /// How often anything has moved on it.
+    pub moves: u64,
     sending: Sending,
     is_flushed: bool,
     end: Option<Error>,
@@ -34,7 +36,7 @@ impl Route {
     /// `limit` is the longest message of the link's transport.
     pub fn new(link: Link, limit: usize) -> Self {
         let max_message = limit.clamp(1, MAX_MESSAGE);
-        Self { link, max_message, sending: Sending::Open, is_flushed: true, end: None }
+        Self { link, max_message, moves: 0, sending: Sending::Open, is_flushed: true, end: None }
     }
 
     /// Why nothing more can arrive.
