@@ -482,7 +482,7 @@ struct Counter {
   u32 count;
   u32 peer;
   u32 index;
-  u32 is_relayed;
+  u32 unused;
 };
 
 struct OneSided {
@@ -514,9 +514,29 @@ struct RelayRing {
   RelayPiece pieces[RELAY_DEPTH];
 };
 
+// The slots follow.
+struct InboundRing {
+  u64 counts;
+  u32 unused[30];
+  u32 lock;
+  u32 padding[31];
+  Put pieces[RELAY_DEPTH];
+};
+
+struct RelayWait {
+  Completion completion;
+  InboundRing* inbound;
+  Counter wait;
+};
+
+struct LandPuts {
+  InboundRing* inbound;
+};
+
 struct RelayPut {
   Completion completion;
   RelayRing* ring;
+  InboundRing* inbound;
   const char* source;
   u64 bytes;
   RelayPiece piece;

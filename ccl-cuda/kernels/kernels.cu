@@ -6,4 +6,5 @@
 #include "ll_schedule.cuh"
 #include "messages.cuh"
 #include "one_sided.cuh"
+#include "relay.cuh"
 #include "simple.cuh"

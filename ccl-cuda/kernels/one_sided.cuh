@@ -57,7 +57,7 @@ INLINE void signal_and_wait(const OneSided& p, u32 sent) {
   if (threadIdx.x < p.waits) {
     const Counter& wait = p.wait[threadIdx.x];
     u32 consumed = load_relaxed(wait.own);
-    Signature signature = signature_of(consumed, wait.is_relayed ? RELAYED_WAIT : DIRECT_WAIT, wait.index, wait.count);
+    Signature signature = signature_of(consumed, DIRECT_WAIT, wait.index, wait.count);
     auto awaited = [&] { return load_acquire(wait.arrived) - consumed >= wait.count ? NOBODY : wait.peer; };
     if (await(p.completion.state, signature, awaited)) store_relaxed(wait.own, consumed + wait.count);
   }
@@ -65,7 +65,7 @@ INLINE void signal_and_wait(const OneSided& p, u32 sent) {
 
 }  // namespace one_sided
 
-// Puts to the peers whose windows are mapped, then signals to them, then waits for any peer.
+// Puts to the peers whose windows are mapped, then signals to them, then waits for them.
 ENTRY(ccl_one_sided, OneSided, MAX_THREADS) {
   State* state = p.completion.state;
   Reporter::begin(p.completion);
@@ -84,31 +84,5 @@ ENTRY(ccl_one_sided, OneSided, MAX_THREADS) {
     }
     if (is_last && threadIdx.x < WARP) one_sided::signal_and_wait(p, sent);
   }
-  one_sided::finish(p.completion);
-}
-
-// One block passes a put, in pieces, to the thread that sends it.
-ENTRY(ccl_relay_put, RelayPut, MAX_THREADS) {
-  State* state = p.completion.state;
-  Reporter::begin(p.completion);
-  u32 number = load_relaxed(&p.ring->posted);
-  bool ok = !__ldcg(&state->failed);
-  u64 done = 0;
-  do {
-    Signature signature = one_sided::signature_of(number, RELAYED_PUT, 0, p.bytes);
-    auto awaited = [&] { return number - load_acquire(&p.ring->taken) < RELAY_DEPTH ? NOBODY : p.piece.peer; };
-    if (__syncthreads_or(!ok || (threadIdx.x == 0 && !await(state, signature, awaited)))) break;
-    RelayPiece piece = p.piece;
-    piece.offset += done;
-    piece.bytes = remaining(p.bytes, done, RELAY_PIECE_BYTES);
-    // The data starts as far into its slot as lets it move in whole vectors.
-    piece.start = number % RELAY_DEPTH * RELAY_SLOT_BYTES + low_bits(p.source) % sizeof(uint4);
-    one_sided::copy({reinterpret_cast<char*>(p.ring + 1) + piece.start, p.source + done, piece.bytes}, threadIdx.x, blockDim.x);
-    done += piece.bytes;
-    piece.has_signal &= done == p.bytes;
-    __syncthreads();
-    if (threadIdx.x == 0) p.ring->pieces[number % RELAY_DEPTH] = piece, store_release(&p.ring->posted, number + 1);
-    number++;
-  } while (done < p.bytes);
   one_sided::finish(p.completion);
 }

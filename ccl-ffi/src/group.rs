@@ -90,18 +90,30 @@ fn run_batch(comm: &Comm, batch: &Batch) -> Result<()> {
 
 /// Nothing that waits for a peer comes before the puts, and the waits hold up nothing.
 fn run_with_one_sided(comm: &Comm, batch: &Batch) -> Result<()> {
-    let (backend, calls) = (comm.joined()?, batch.calls());
     prepare(comm, batch)?;
-    if !batch.puts.is_empty() {
-        backend.one_sided(&batch.puts, calls.streams)?;
+    PHASES.iter().try_for_each(|phase| run_phase(comm, batch, *phase))
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Puts,
+    Calls,
+    Waits,
+}
+
+const PHASES: [Phase; 3] = [Phase::Puts, Phase::Calls, Phase::Waits];
+
+/// The batch has been prepared.
+fn run_phase(comm: &Comm, batch: &Batch, phase: Phase) -> Result<()> {
+    let (backend, calls) = (comm.joined()?, batch.calls());
+    match phase {
+        Phase::Puts if !batch.puts.is_empty() => backend.one_sided(&batch.puts, calls.streams),
+        Phase::Calls if !calls.entries.is_empty() || calls.launch_event.is_some() => {
+            backend.run(calls)
+        }
+        Phase::Waits if !batch.waits.is_empty() => backend.one_sided(&batch.waits, calls.streams),
+        _ => Ok(()),
     }
-    if !calls.entries.is_empty() || calls.launch_event.is_some() {
-        backend.run(calls)?;
-    }
-    if !batch.waits.is_empty() {
-        backend.one_sided(&batch.waits, calls.streams)?;
-    }
-    Ok(())
 }
 
 fn prepare(comm: &Comm, batch: &Batch) -> Result<()> {
@@ -214,10 +226,15 @@ impl Group {
             return Err(self.abandon(error));
         }
         let (mut launched, mut tasks) = (Ok(()), Vec::new());
+        let is_on_gpu = |comm: &Comm| comm.joined().is_ok_and(|it| it.ordinal().is_some());
+        // Communicators may share a stream, so all of their puts come before any of their waits.
+        for phase in PHASES {
+            for (comm, batch) in self.batches.iter().filter(|it| is_on_gpu(&it.0)) {
+                launched = launched.and(run_phase(comm, batch, phase));
+            }
+        }
         for (comm, batch) in self.batches {
-            if comm.joined()?.ordinal().is_some() {
-                launched = launched.and(run_batch(&comm, &batch));
-            } else {
+            if !is_on_gpu(&comm) {
                 // A host call waits for its peers, which may be in this group.
                 tasks.push(Task::new(comm, move |comm| run_batch(comm, &batch)).blocking());
             }

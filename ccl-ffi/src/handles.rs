@@ -43,9 +43,9 @@ impl Handle {
         comms.get(&self).cloned().ok_or_else(|| self.unknown())
     }
 
-    /// Every communicator that has a handle.
-    pub fn all() -> Vec<Arc<Comm>> {
-        COMMS.read().unwrap_or_else(PoisonError::into_inner).values().cloned().collect()
+    /// Searches the communicators. It holds on to no other, since an abort takes that for a call.
+    pub fn find_map<T>(find: impl FnMut(&Arc<Comm>) -> Option<T>) -> Option<T> {
+        COMMS.read().unwrap_or_else(PoisonError::into_inner).values().find_map(find)
     }
 
     /// Invalidates the handle. Calls that are under way keep the communicator until they return.

@@ -62,7 +62,7 @@ static void await_stream(void) {
     while (!is_done(stream)) usleep(100);
 }
 
-TEST_ON(GPU_ONLY, four_collectives_on_windows_need_no_kernel, 3) {
+TEST_ON(GPU_ONLY, four_collectives_on_windows_need_no_kernel, 5) {
     join_with_window();
     for (int turn = 0; turn < 2 * KINDS; turn++) {
         int kind = turn / 2, in_place = turn % 2;
@@ -165,4 +165,17 @@ TEST_ON(GPU_ONLY, a_replay_of_copies_ends_at_the_timeout, 2) {
     FAILS(await_error(comm), ncclRemoteError, "rank 1 has not arrived");
     OK(ncclCommAbort(comm));
     await_stream();
+}
+
+TEST_ON(GPU_ONLY, a_local_window_keeps_to_kernels, 2) {
+    setenv("NCCL_CTA_POLICY", "2", true);
+    comm = join();
+    int *data = shareable(2 * sizeof *data), got[2];
+    ncclWindow_t window;
+    if (rank == 0) OK(ncclCommWindowRegister(comm, data, sizeof got, &window, 0));
+    copy(data + rank, &(int){7 + rank}, sizeof *data);
+    OK(finish(ncclAllGather(data + rank, data, 1, ncclInt, comm, stream), comm));
+    copy(got, data, sizeof got);
+    CHECK(got[0] == 7 && got[1] == 8);
+    OK(ncclCommDestroy(comm));
 }

@@ -82,7 +82,6 @@ TEST(a_window_on_one_rank_alone_is_a_local_registration, 2) {
 }
 
 TEST_ON(HOST_ONLY, bad_one_sided_calls_are_refused_and_write_nothing, 2) {
-#define REFUSED(call, text) FAILS(call, ncclInvalidArgument, text)
 #define PUT(source, count, target, offset) \
     ncclPutSignal(source, count, ncclInt, peer, target, offset, 0, 0, 0, comm, stream)
     ncclComm_t comm = join();
@@ -112,11 +111,20 @@ TEST_ON(HOST_ONLY, bad_one_sided_calls_are_refused_and_write_nothing, 2) {
     check_works(comm, rank, 2);
 }
 
-TEST_ON(HOST_ONLY, a_wait_names_a_dead_peer, 2) {
+TEST(a_wait_names_a_dead_peer, 2) {
     ncclComm_t comm = join();
     check_works(comm, rank, 2);
     process_barrier();
     if (rank == 1) usleep(50000), die();
     FAILS(finish(wait_for(comm, 1, 1), comm), ncclRemoteError, "rank 1 died");
     OK(ncclCommAbort(comm));
+}
+
+TEST(a_group_signals_on_all_communicators_before_it_waits_on_any, 2) {
+    ncclComm_t comms[] = {join(), join()};
+    OK(ncclGroupStart());
+    OK(wait_for(comms[rank], 1 - rank, 1));
+    OK(ncclSignal(1 - rank, 0, 0, 0, comms[1 - rank], stream));
+    OK(finish(ncclGroupEnd(), comms[rank]));
+    for (int i = 0; i < 2; i++) check_works(comms[i], rank, 2);
 }

@@ -367,6 +367,7 @@ impl GpuCommunicator {
             backoff.pause();
         }
         self.shared.relay.iter().for_each(|relay| relay.driver.flush());
+        self.shared.executor.free_retired_windows();
         self.check()
     }
 

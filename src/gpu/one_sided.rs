@@ -92,7 +92,7 @@ impl GpuCommunicator {
     /// # Safety
     ///
     /// `stream` is live. Until the calls have ended, and in every replay, each source stays
-    /// allocated and nothing writes to it. A graph is not replayed after its windows are dropped.
+    /// allocated and nothing writes to it. Every replay has ended before its windows are dropped.
     pub unsafe fn enqueue_one_sided_raw(
         &self,
         calls: &[OneSidedCall],
@@ -103,9 +103,9 @@ impl GpuCommunicator {
         // SAFETY: passed on from the caller. The fault monitor keeps the executor until it is unused.
         let launch = || unsafe {
             let has_pieces = self.prepare_relayed(calls)?;
-            executor.enqueue_one_sided(calls, stream, job)?;
-            let Some(relay) = relay.as_ref().filter(|_| has_pieces) else { return Ok(()) };
-            relay.expect_pieces(executor.status(), executor.is_capturing(stream)?)
+            let enqueue = || executor.enqueue_one_sided(calls, stream, job);
+            let Some(relay) = relay.as_ref().filter(|_| has_pieces) else { return enqueue() };
+            relay.expect_pieces(executor.status(), executor.is_capturing(stream)?, enqueue)
         };
         self.shared.after_launch(launch())
     }

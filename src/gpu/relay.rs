@@ -1,8 +1,8 @@
 //! Connects the GPU's relay to the thread that carries puts and signals over the transports.
 
 use std::collections::HashSet;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use ccl_core::{Error, OneSidedCall, Result};
@@ -16,6 +16,8 @@ use crate::transports::OnDemand;
 /// A kernel cannot wake the thread, so that polls while these say that a put may come.
 #[derive(Default)]
 struct Expected {
+    /// The calls that are launching now. A launch blocks if the driver's queue is full.
+    callers: AtomicUsize,
     /// The number of the last launch with a relayed put.
     launch: AtomicU64,
     is_in_graph: AtomicBool,
@@ -40,7 +42,8 @@ impl Endpoint for GpuEndpoint {
     }
 
     fn is_expecting(&mut self) -> bool {
-        self.expected.launch.load(Relaxed) > self.status.ended()
+        self.expected.callers.load(Acquire) > 0
+            || self.expected.launch.load(Relaxed) > self.status.ended()
             || self.expected.is_in_graph.load(Relaxed) && self.status.has_graphs()
     }
 
@@ -81,12 +84,7 @@ impl RelayDriver {
         let expected = Arc::<Expected>::default();
         let endpoint = GpuEndpoint { relay, status, expected: expected.clone() };
         let init_thread = super::network::thread_setup(executor.device());
-        let driver = Driver::new(
-            job,
-            crate::one_sided::Routes::OnDemand(Box::new(routes)),
-            init_thread,
-            endpoint,
-        );
+        let driver = Driver::new(job, routes, init_thread, endpoint);
         Some(Self { driver, expected, watched: Mutex::default() })
     }
 
@@ -106,10 +104,18 @@ impl RelayDriver {
         }
     }
 
-    /// Follows a launch or a capture that has puts or signals for it.
-    pub fn expect_pieces(&self, status: &Status, is_captured: bool) -> Result<()> {
+    /// Runs `enqueue`, which launches or captures puts or signals for it.
+    pub fn expect_pieces(
+        &self,
+        status: &Status,
+        is_captured: bool,
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.expected.callers.fetch_add(1, Relaxed);
+        let enqueued = self.driver.wake().and_then(|()| enqueue());
         self.expected.launch.fetch_max(status.issued(), Relaxed);
         self.expected.is_in_graph.fetch_or(is_captured, Relaxed);
-        self.driver.wake()
+        self.expected.callers.fetch_sub(1, Release);
+        enqueued
     }
 }

@@ -59,7 +59,7 @@ impl GpuCommunicator {
         unsafe { self.register_window_with_flags(start, len, 0) }
     }
 
-    /// The same with NCCL's flags, which only the program's kernels look at.
+    /// The same with NCCL's flags.
     ///
     /// # Safety
     ///

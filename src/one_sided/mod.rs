@@ -11,8 +11,8 @@ mod thread;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ccl_core::Result;
 pub(crate) use ccl_core::one_sided::{Endpoint, Piece};
-use ccl_core::{Result, Router};
 
 pub(crate) use self::caller::Waiter;
 use self::state::{Shared, State};
@@ -22,14 +22,6 @@ use crate::transports::OnDemand;
 
 /// How long a rank that leaves waits for a peer that does not close its end of their link.
 const CLOSING_TIME: Duration = Duration::from_millis(500);
-
-/// Where a driver's links come from.
-pub(crate) enum Routes {
-    /// A router that nothing else uses.
-    #[allow(dead_code, reason = "only GPU communicators have one")]
-    Connected(Router),
-    OnDemand(Box<OnDemand>),
-}
 
 /// One rank's end of all one-sided links. Dropping it flushes and closes them, and ends the thread.
 ///
@@ -45,7 +37,7 @@ impl<E: Endpoint + 'static> Driver<E> {
     /// `init_thread` runs first on the driver's thread.
     pub fn new(
         job: &Job,
-        routes: Routes,
+        routes: OnDemand,
         init_thread: Arc<dyn Fn() + Send + Sync>,
         endpoint: E,
     ) -> Self {
@@ -98,7 +90,7 @@ impl<E: Endpoint + 'static> Driver<E> {
     }
 
     /// Has the thread look at the endpoint again, and starts it if need be.
-    #[allow(dead_code, reason = "only GPU communicators leave their pieces to the thread")]
+    #[cfg(feature = "gpu")]
     pub fn wake(&self) -> Result<()> {
         thread::request(&self.shared, [])
     }

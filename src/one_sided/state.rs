@@ -10,7 +10,6 @@ use ccl_core::one_sided::{Endpoint, Engine};
 use ccl_core::{Error, ErrorKind, Health, Result, Router};
 use nix::sys::eventfd::EventFd;
 
-use super::Routes;
 use super::thread::Inbox;
 use crate::bootstrap::{Job, Peers};
 use crate::sys::lock;
@@ -19,7 +18,7 @@ use crate::transports::OnDemand;
 pub(super) struct State<E> {
     pub engine: Engine,
     pub endpoint: E,
-    pub on_demand: Option<Box<OnDemand>>,
+    pub on_demand: OnDemand,
     /// Once it is set, the engine no longer touches the endpoint.
     pub failure: Option<Error>,
     /// Whether the thread sleeps on the links. A caller's poll may take the event that it needs.
@@ -50,12 +49,8 @@ pub(super) struct Shared<E> {
 }
 
 impl<E: Endpoint> State<E> {
-    pub fn new(routes: Routes, endpoint: E) -> Self {
-        let (router, on_demand) = match routes {
-            Routes::Connected(router) => (router, None),
-            Routes::OnDemand(on_demand) => (Router::empty(), Some(on_demand)),
-        };
-        let engine = Engine::new(router);
+    pub fn new(on_demand: OnDemand, endpoint: E) -> Self {
+        let engine = Engine::new(Router::empty());
         Self { engine, endpoint, on_demand, failure: None, is_armed: false, sleepers: 0, moves: 0 }
     }
 }

@@ -174,10 +174,9 @@ fn handle<E: Endpoint>(shared: &Shared<E>, request: Request) -> Result<()> {
             Request::News(PeerNews::Link { peer, address }) => (peer, Some(address)),
             Request::Offer(peer) => (peer, None),
         };
-        let ours = on_demand.as_ref().map(|it| it.address_for(peer, engine.router()));
-        offer = Some((peer, ours.transpose()?.unwrap_or_default()));
+        offer = Some((peer, on_demand.address_for(peer, engine.router())?));
         if let Some(theirs) = theirs {
-            on_demand.iter().try_for_each(|it| it.add_route(peer, &theirs, engine.router()))?;
+            on_demand.add_route(peer, &theirs, engine.router())?;
             engine.connect(peer)?;
         }
         Ok(true)

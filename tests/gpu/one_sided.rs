@@ -264,3 +264,42 @@ fn a_wait_and_a_put_to_a_missing_window_end_at_the_timeout() {
         }
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn relayed_puts_land_when_all_streams_share_one_hardware_queue() {
+    GpuJob::on_hosts(&[1, 1]).env("CUDA_DEVICE_MAX_CONNECTIONS", "1").run(|rank| {
+        let (peer, len) = (1 - rank.rank, sized(20 << 20, 5 << 20));
+        let (source, target) = (Memory::new(Kind::Plain, len), Memory::new(Kind::Shareable, len));
+        let window = rank.window(&target);
+        source.write(0, &pattern(rank.rank, len));
+        rank.barrier();
+        // Both puts overfill the rings, and the signals overfill the driver's queue.
+        let mut calls = vec![put(source.start, len, peer, &window, 0), wait(peer, 1)];
+        let signals = sized(3000, 20);
+        calls.extend(vec![Signal { peer, signal: 0 }; signals]);
+        calls.push(wait(peer, signals as u64));
+        rank.one_sided(&calls).unwrap();
+        rank.finish().unwrap();
+        assert!(target.read(0, len) == pattern(peer, len));
+        rank.barrier();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_long_put_behind_a_failed_wait_writes_nothing() {
+    GpuJob::new(2).run(|parent| {
+        let memory = Memory::new(Kind::Shareable, 8 << 20);
+        memory.write(0, &[1 + parent.rank as u8]);
+        let rank = parent.with(|_| ());
+        let window = rank.window(&memory);
+        if rank.rank == 0 {
+            rank.one_sided(&[wait(1, 1), put(memory.start, memory.bytes, 1, &window, 0)]).unwrap();
+            rank.comm.abort();
+            rank.finish().unwrap_err();
+        }
+        parent.barrier();
+        assert_eq!(memory.read(0, 1), [1 + parent.rank as u8]);
+    });
+}

@@ -15,7 +15,7 @@ const MEMORY_BLOCK_ID: u32 = 20;
 const IS_FROM_MALLOC: u32 = 10;
 
 /// A buffer of more pieces is never shared.
-const MAX_PIECES: usize = 256;
+pub const MAX_PIECES: usize = 256;
 
 /// Each is zero for an address that the driver does not know.
 #[inline]

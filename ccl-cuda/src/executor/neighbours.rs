@@ -28,7 +28,10 @@ pub fn find(rank: usize, paths: &Paths<'_>, table: &PeerTable) -> Neighbours {
     let peers = paths.domain(rank).iter().filter(|peer| **peer != rank && is_direct(rank, **peer));
     let with_context = |&peer: &usize| (peer, table.peers[peer].shares_context(&table.peers[rank]));
     let start = rank / size * size;
-    Neighbours { peers: peers.map(with_context).collect(), team: start..start + size }
+    let peers: Vec<_> = peers.map(with_context).collect();
+    let is_in_process = |peer: usize| table.peers[peer].shares_process(&table.peers[rank]);
+    let can_open_handles = peers.iter().all(|it| it.1 || !is_in_process(it.0));
+    Neighbours { peers, team: start..start + size, can_open_handles }
 }
 
 fn greatest_common_divisor(a: usize, b: usize) -> usize {

@@ -31,7 +31,7 @@ pub struct DeviceApi {
 
 impl Executor {
     /// Registers this rank's part of the next window, and gives its number and the address of its
-    /// record. It waits for no peer's call. `flags` are only shown to the program's kernels.
+    /// record. It waits for no peer's call. `flags` are NCCL's.
     pub fn register_window(&self, start: u64, bytes: usize, flags: u32) -> Result<(u32, u64)> {
         let _entered = self.device.enter_relaxed()?;
         let shared = self.register(start, bytes)?;
@@ -47,6 +47,11 @@ impl Executor {
     /// Peers' puts to it are refused from now on. Its mappings last until earlier launches have ended.
     pub fn deregister_window(&self, number: u32) {
         self.windows.deregister(number);
+    }
+
+    /// Gives back the memory of deregistered windows that no launch uses any more.
+    pub fn free_retired_windows(&self) {
+        self.windows.free_retired();
     }
 
     /// The addresses of a window's part on `peer`, once that has registered it. `None` if this
@@ -127,11 +132,13 @@ impl Executor {
         let _entered = self.device.enter()?;
         let routes: SmallVec<[_; 4]> =
             calls.iter().map(|it| self.route(it)).collect::<Result<_>>()?;
+        // Nothing passes a failed wait on a stream that is held.
+        let may_copy = self.status.is_holding();
         // SAFETY: the context is current, the calls are checked, and the caller vouches for the rest.
         unsafe {
             self.on_stream(
                 (stream, PeerWrites::Shared, recorder),
-                |launcher, _| Ok(StepBuilder::build(&launcher.links, calls, &routes)),
+                |launcher, _| Ok(StepBuilder::build(&launcher.links, may_copy, calls, &routes)),
                 |steps, batch| steps.into_iter().try_for_each(|step| batch.one_sided(step)),
             )
         }
@@ -188,7 +195,12 @@ impl<R: Recorder> Batch<'_, R> {
                     kernel.completion = self.record(&calls, grid);
                     self.launch(&kernel, grid, &kernel.completion)
                 }
-                Step::Relay(mut put, call) => {
+                Step::RelayWait(mut wait, call) => {
+                    let grid = Grid::new(1, abi::MAX_THREADS);
+                    wait.completion = self.record(&[call], grid);
+                    self.launch(&wait, grid, &wait.completion)
+                }
+                Step::RelayPut(mut put, call) => {
                     let grid = grid(put.bytes, 1);
                     put.completion = self.record(&[call], grid);
                     self.launch(&put, grid, &put.completion)

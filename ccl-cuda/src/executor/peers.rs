@@ -67,6 +67,10 @@ impl PeerInfo {
         self.flags & flag != 0
     }
 
+    pub fn shares_process(&self, other: &Self) -> bool {
+        self.host == other.host && self.context[..2] == other.context[..2]
+    }
+
     pub fn shares_context(&self, other: &Self) -> bool {
         (self.uuid, self.context) == (other.uuid, other.context)
     }

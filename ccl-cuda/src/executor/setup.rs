@@ -103,7 +103,7 @@ impl Executor {
             IpcMapper::start(sharing, local_peers.iter().map(with_socket))
         };
         let mapper = (!local_peers.is_empty()).then(start_mapper).transpose()?;
-        let peers = (mapper.as_ref().map(|it| it.sharing.clone()), status.clone());
+        let peers = (mapper.as_ref().map(|it| it.sharing.clone()), status.clone(), &kernels);
         let windows = Windows::new(device, (rank, ranks), neighbours, peers, config.setup_timeout)?;
 
         let is_ordered = config.orders_communicators && can_order(&table, bootstrap);

@@ -21,7 +21,7 @@ struct Aligned<T: ?Sized>(T);
 static FATBIN: &Aligned<[u8]> =
     &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
 
-const NAMES: [&CStr; 13] = [
+const NAMES: [&CStr; 15] = [
     c"ccl_ll",
     c"ccl_simple",
     c"ccl_interpreter",
@@ -35,6 +35,8 @@ const NAMES: [&CStr; 13] = [
     c"ccl_read_clock",
     c"ccl_one_sided",
     c"ccl_relay_put",
+    c"ccl_relay_wait",
+    c"ccl_land_puts",
 ];
 
 // Without nvcc the crate can be checked and documented. The assembler runs only in a real build.
@@ -57,7 +59,7 @@ macro_rules! arguments {
 arguments!(
     0 => Ll, 1 => Simple, 2 => Interpreted, 3 => Messages, 4 => FewMessages, 5 => Upload,
     6 => InterpretedLl, 7 => Group, 8 => AwaitPeers, 9 => LlSchedule, 10 => ReadClock,
-    11 => OneSided, 12 => RelayPut
+    11 => OneSided, 12 => RelayPut, 13 => RelayWait, 14 => LandPuts
 );
 
 /// The size of a launch.

@@ -28,22 +28,26 @@ pub enum Route<'a> {
 pub enum Step {
     Copy(abi::Put),
     Kernel(abi::OneSided, SmallVec<[OneSidedCall; 2]>),
-    Relay(abi::RelayPut, OneSidedCall),
+    RelayPut(abi::RelayPut, OneSidedCall),
+    RelayWait(abi::RelayWait, OneSidedCall),
 }
 
 pub struct StepBuilder<'a> {
     links: &'a Links,
+    may_copy: bool,
     steps: SmallVec<[Step; 1]>,
 }
 
 impl<'a> StepBuilder<'a> {
-    /// The steps that have the effect of `calls` in their order.
+    /// The steps that have the effect of `calls` in their order. The driver's copies run even after
+    /// a failure, so they need `may_copy`.
     pub fn build(
         links: &'a Links,
+        may_copy: bool,
         calls: &[OneSidedCall],
         routes: &[Route<'_>],
     ) -> SmallVec<[Step; 1]> {
-        let mut builder = Self { links, steps: SmallVec::new() };
+        let mut builder = Self { links, may_copy, steps: SmallVec::new() };
         calls.iter().zip(routes).for_each(|(call, route)| builder.add(*call, *route));
         builder.steps
     }
@@ -56,7 +60,11 @@ impl<'a> StepBuilder<'a> {
             }
             OneSidedCall::Signal { signal, .. } => (0, 0, 0, 0, Some(signal)),
             OneSidedCall::Wait { signal, count, .. } => {
-                return self.add_wait(call, self.wait(peer, signal, count as u32, route));
+                let wait = self.wait(peer, signal, count as u32, route);
+                let Route::Relayed(relay) = route else { return self.add_wait(call, wait) };
+                let (completion, inbound) = (Zeroable::zeroed(), relay.inbound.address());
+                let wait = abi::RelayWait { completion, inbound, wait };
+                return self.steps.push(Step::RelayWait(wait, call));
             }
             _ => unreachable!("the executor has refused other calls"),
         };
@@ -72,12 +80,19 @@ impl<'a> StepBuilder<'a> {
                     ..Zeroable::zeroed()
                 };
                 let (ring, bytes, completion) = (relay.ring(), len as u64, Zeroable::zeroed());
-                let put = abi::RelayPut { completion, ring, source, bytes, piece };
-                return self.steps.push(Step::Relay(put, call));
+                let put = abi::RelayPut {
+                    completion,
+                    ring,
+                    inbound: relay.inbound.address(),
+                    source,
+                    bytes,
+                    piece,
+                };
+                return self.steps.push(Step::RelayPut(put, call));
             }
         };
         let mut put = Some(abi::Put { target, source, bytes: len as u64 }).filter(|_| len > 0);
-        self.steps.extend(put.take_if(|_| len >= COPY_BYTES).map(Step::Copy));
+        self.steps.extend(put.take_if(|_| self.may_copy && len >= COPY_BYTES).map(Step::Copy));
         let signal = signal.map(|signal| self.signal(peer, signal));
         let kernel = self.kernel(call, |kernel| {
             let earlier = &kernel.put[..kernel.puts as usize];
@@ -154,8 +169,7 @@ impl<'a> StepBuilder<'a> {
             }
             Route::Relayed(relay) => relay.counters(peer, signal),
         };
-        let is_relayed = matches!(route, Route::Relayed(_)).into();
-        abi::Counter { arrived, own, count, peer: peer as u32, index: signal.into(), is_relayed }
+        abi::Counter { arrived, own, count, peer: peer as u32, index: signal.into(), unused: 0 }
     }
 }
 

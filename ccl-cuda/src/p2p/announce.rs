@@ -15,15 +15,15 @@ impl Announcement {
     }
 
     /// This rank's own part of a window. The context must be current.
-    pub fn of(device: &Device, range: &Range<u64>) -> Self {
+    pub fn of(device: &Device, range: &Range<u64>, allows_handle: bool) -> Self {
         let len = (range.end - range.start) as usize;
         let pieces = pointer::pieces(range.start, len).unwrap_or_default();
         let memory = match Export::of(device, &pieces) {
-            Some(Export::Handle(handle)) => WindowMemory::Handle(handle),
+            Some(Export::Handle(handle)) if allows_handle => WindowMemory::Handle(handle),
             Some(Export::Pieces(memories)) => WindowMemory::Pieces(
                 memories.into_iter().zip(pieces.iter().map(|piece| piece.bytes)).collect(),
             ),
-            None => WindowMemory::Unshareable,
+            _ => WindowMemory::Unshareable,
         };
         let offset = pieces.first().map_or(0, |first| (range.start - first.start) as usize);
         Self { memory, offset, len }

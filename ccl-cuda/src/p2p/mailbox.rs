@@ -8,11 +8,17 @@ use std::time::{Duration, Instant};
 
 use super::socket::Packet;
 use crate::driver::bindings::IpcHandle;
+use crate::driver::pointer::MAX_PIECES;
 use crate::driver::{Device, PhysicalMemory};
 use crate::kernel::Status;
 
 /// A failure wakes no waiter, so each looks this often.
 const FAILURE_POLL: Duration = Duration::from_millis(5);
+
+/// The windows that a communicator has at a time.
+pub const MAX_WINDOWS: usize = 1 << 16;
+/// No size from a peer is believed beyond this, so sums of them do not overflow.
+const MAX_BYTES: usize = 1 << 46;
 
 pub type Letter = (Packet, Option<Arc<OwnedFd>>);
 
@@ -32,6 +38,20 @@ pub struct Announcement {
     /// Where in that memory the window starts.
     pub offset: usize,
     pub len: usize,
+}
+
+impl Announcement {
+    /// What a peer has said. A window that its memory does not cover is never mapped.
+    fn checked(memory: WindowMemory, offset: usize, len: usize) -> Self {
+        let room = match &memory {
+            WindowMemory::Pieces(pieces) => pieces.iter().map(|it| it.1).sum(),
+            _ => MAX_BYTES,
+        };
+        match offset.saturating_add(len) <= room && room <= MAX_BYTES {
+            true => Self { memory, offset, len },
+            false => Self { memory: WindowMemory::Unshareable, offset: 0, len },
+        }
+    }
 }
 
 /// What is known of a peer's part of a window.
@@ -86,16 +106,17 @@ impl Mailbox {
     pub(super) fn deliver(
         &self,
         device: &Device,
-        peer: usize,
+        (peer, shares_context): (usize, bool),
         packet: &Packet,
         attached: nix::Result<Option<OwnedFd>>,
     ) {
         let (number, [first, second]) = (packet.buffer as u32, packet.values.map(|it| it as usize));
         let announce = |memory, offset| {
-            let announcement = Arc::new(Announcement { memory, offset, len: first });
+            let announcement = Arc::new(Announcement::checked(memory, offset, first));
             self.change(peer, |from| {
                 from.announced = number.saturating_add(1);
-                from.windows.insert(number, announcement)
+                (from.windows.len() < MAX_WINDOWS)
+                    .then(|| from.windows.insert(number, announcement))
             });
         };
         match packet.kind {
@@ -105,7 +126,9 @@ impl Mailbox {
             Packet::WINDOW_PIECE => {
                 let import = |descriptor| PhysicalMemory::import(device, &descriptor).ok();
                 let piece = attached.ok().flatten().and_then(import).map(|it| (it, first));
-                self.change(peer, |from| from.pieces.push(piece));
+                let piece = piece.filter(|it| it.1 <= MAX_BYTES);
+                let has_room = self.change(peer, |from| from.pieces.len() < MAX_PIECES);
+                self.change(peer, |from| from.pieces.extend(has_room.then_some(piece)));
             }
             Packet::WINDOW => {
                 let pieces = self.change(peer, |from| std::mem::take(&mut from.pieces));
@@ -114,7 +137,9 @@ impl Mailbox {
                 announce(memory.unwrap_or(WindowMemory::Unshareable), second);
             }
             Packet::WINDOW_HANDLE => announce(WindowMemory::Handle(IpcHandle(packet.blob)), second),
-            Packet::WINDOW_ADDRESS => announce(WindowMemory::Address(second as u64), 0),
+            Packet::WINDOW_ADDRESS if shares_context => {
+                announce(WindowMemory::Address(second as u64), 0)
+            }
             _ => drop(self.change(peer, |from| from.windows.remove(&number))),
         }
     }

@@ -195,8 +195,13 @@ impl MapperThread {
                     })
                 }
                 _ => {
-                    let Sharing { mailbox, device, .. } = &*self.sharing;
-                    mailbox.deliver(device, local_peer.rank, &packet, attached);
+                    let Sharing { mailbox, device, shares_context, .. } = &*self.sharing;
+                    mailbox.deliver(
+                        device,
+                        (local_peer.rank, shares_context[index]),
+                        &packet,
+                        attached,
+                    );
                     None
                 }
             };

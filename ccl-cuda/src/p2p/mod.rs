@@ -12,7 +12,7 @@ mod socket;
 mod symmetric;
 
 pub use failure::Failure;
-pub use mailbox::{Announcement, Standing, WindowMemory};
+pub use mailbox::{Announcement, MAX_WINDOWS, Standing, WindowMemory};
 pub use mapper::IpcMapper;
 pub use paths::{Clique, Hardware, Loss, Paths};
 pub use renewal::NewBuffer;

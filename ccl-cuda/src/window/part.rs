@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ccl_core::{Error, Result};
 
+use crate::driver::pointer::Piece;
 use crate::driver::{Device, MallocMemory, Reservation, View};
 use crate::p2p::{Announcement, WindowMemory};
 
@@ -26,7 +27,15 @@ impl MappedPart {
         let (mut views, mut opened) = (Vec::new(), None);
         let start = match &part.memory {
             WindowMemory::Address(address) => *address,
-            WindowMemory::Handle(it) => opened.insert(MallocMemory::open(device, *it)?).address(),
+            WindowMemory::Handle(it) => {
+                let start = opened.insert(MallocMemory::open(device, *it)?).address();
+                let _entered = device.enter_relaxed()?;
+                let end = start + (part.offset + part.len) as u64;
+                if Piece::at(start).is_none_or(|it| it.start + (it.bytes as u64) < end) {
+                    return Err(Error::garbled(rank, "a window within its memory"));
+                }
+                start
+            }
             WindowMemory::Pieces(pieces) => {
                 let (reservation, first) = match place {
                     Some((reservation, first)) => (reservation.clone(), first),

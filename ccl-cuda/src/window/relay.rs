@@ -1,26 +1,22 @@
 //! The GPU's end of one-sided calls with peers whose windows cannot be mapped.
 //!
 //! A kernel copies each put into a ring in pinned memory, and a thread sends it on. The target's
-//! thread copies it into the window, so that the target's program takes no part.
+//! thread passes it to [`Inbound`], so that the target's program takes no part.
 
-use std::collections::BTreeMap;
 use std::mem::offset_of;
-use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use ccl_core::{Error, Result};
+use ccl_core::Result;
 
-use crate::driver::{Device, HostMemory, Stream};
+use super::inbound::Inbound;
+use crate::driver::{Device, HostMemory};
 use crate::kernel::BufferLayout;
-use crate::kernel::abi::{RELAY_DEPTH, RELAY_PIECE_BYTES, RELAY_SLOT_BYTES, RelayPiece, RelayRing};
+use crate::kernel::abi::{RELAY_DEPTH, RELAY_SLOT_BYTES, RelayPiece, RelayRing};
 
 const SLOTS: usize = size_of::<RelayRing>();
-/// Copies start from pinned memory. The driver may queue others behind a kernel that waits for them.
-const STAGING: usize = SLOTS + RELAY_DEPTH * RELAY_SLOT_BYTES;
 /// For each rank, the signals that have arrived and then those that were consumed.
-const COUNTERS: usize = STAGING + RELAY_PIECE_BYTES;
+const COUNTERS: usize = SLOTS + RELAY_DEPTH * RELAY_SLOT_BYTES;
 
 /// A part of a put, or a signal alone.
 pub struct RelayedPiece<'a> {
@@ -39,20 +35,14 @@ pub struct RelayedPiece<'a> {
 /// One thread takes the pieces, and passes on what arrives.
 pub struct Relay {
     memory: HostMemory,
-    stream: Stream,
+    pub(crate) inbound: Inbound,
     ranks: usize,
-    /// This rank's windows. The lock is held while one is written.
-    targets: Mutex<BTreeMap<u32, Range<u64>>>,
 }
 
 impl Relay {
-    pub(crate) fn new(device: &Device, ranks: usize) -> Result<Self> {
+    pub(crate) fn new(device: &Device, ranks: usize, inbound: Inbound) -> Result<Self> {
         let memory = HostMemory::zeroed(device, COUNTERS + ranks * 2 * BufferLayout::SIGNAL_BYTES)?;
-        Ok(Self { memory, stream: Stream::new(device)?, ranks, targets: Mutex::default() })
-    }
-
-    pub(crate) fn targets(&self) -> MutexGuard<'_, BTreeMap<u32, Range<u64>>> {
-        self.targets.lock().unwrap_or_else(PoisonError::into_inner)
+        Ok(Self { memory, inbound, ranks })
     }
 
     pub(crate) fn ring(&self) -> u64 {
@@ -105,25 +95,9 @@ impl Relay {
         self.word(offset_of!(RelayRing, taken)).fetch_add(1, Release);
     }
 
-    /// Copies a peer's data into a window of this rank, and waits for that. Data for a window that
-    /// has just been deregistered is dropped.
+    /// Queues a peer's data for a window of this rank. A wait for a later signal sees it there.
     pub fn write(&self, window: u32, offset: usize, data: &[u8]) -> Result<()> {
-        let targets = self.targets();
-        let Some(target) = targets.get(&window) else { return Ok(()) };
-        if offset.saturating_add(data.len()) as u64 > target.end - target.start {
-            return Err(Error::invalid("a put is outside its window", "report this"));
-        }
-        let starts = (target.start + offset as u64..).step_by(RELAY_PIECE_BYTES);
-        data.chunks(RELAY_PIECE_BYTES).zip(starts).try_for_each(|(part, start)| {
-            // SAFETY: the lock guards the staging area, and keeps the window registered.
-            unsafe {
-                self.memory
-                    .as_ptr()
-                    .add(STAGING)
-                    .copy_from_nonoverlapping(part.as_ptr(), part.len());
-                self.stream.copy(start, self.memory.address() + STAGING as u64, part.len())
-            }
-        })
+        self.inbound.write(window, offset, data)
     }
 
     /// Adds one to a signal from `origin`.

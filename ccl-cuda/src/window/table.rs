@@ -4,20 +4,23 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
 
 use ccl_core::{Error, ErrorKind, Result};
 
 use super::flat::{Arena, Slot};
+use super::inbound::Inbound;
 use super::part::MappedPart;
 use super::records::Records;
-use super::{FlatLayout, Relay};
+use super::{FlatLayout, Relay, lock};
 use crate::driver::Device;
 use crate::driver::allocation::Allocation;
-use crate::kernel::{Status, faults};
-use crate::p2p::{Announcement, Registration, Sharing, Standing, WindowMemory};
+use crate::kernel::{Kernels, Status, faults};
+use crate::p2p::{Announcement, MAX_WINDOWS, Registration, Sharing, Standing, WindowMemory};
 
+/// `NCCL_WIN_COLL_SYMMETRIC`: all ranks register the window, and use it alike in collectives.
+const SYMMETRIC: u32 = 1;
 /// How long a registration waits for its peers, where nothing shows that they will register too.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// Set once that has run out. The program may have local windows, and pays for that only once.
@@ -29,6 +32,8 @@ pub struct Neighbours {
     pub peers: Vec<(usize, bool)>,
     /// NCCL's LSA team: consecutive ranks that all map each other. It is equally long on all ranks.
     pub team: Range<usize>,
+    /// False if one is in this process with another context, where CUDA opens no IPC handle of ours.
+    pub can_open_handles: bool,
 }
 
 pub struct Window {
@@ -77,21 +82,20 @@ pub struct Windows {
     device: Device,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Windows {
     pub fn new(
         device: &Device,
         (rank, ranks): (usize, usize),
         neighbours: Neighbours,
-        (sharing, status): (Option<Arc<Sharing>>, Arc<Status>),
+        (sharing, status, kernels): (Option<Arc<Sharing>>, Arc<Status>, &Arc<Kernels>),
         timeout: Duration,
     ) -> Result<Self> {
-        let needs_relay = neighbours.team.len() < ranks;
+        let start_relay = || {
+            let inbound = Inbound::new(device, kernels.clone(), status.clone(), timeout)?;
+            Relay::new(device, ranks, inbound).map(Arc::new)
+        };
         Ok(Self {
-            relay: needs_relay.then(|| Relay::new(device, ranks).map(Arc::new)).transpose()?,
+            relay: (neighbours.team.len() < ranks).then(start_relay).transpose()?,
             records: Mutex::new(Records::new(device, rank, ranks, neighbours.team.clone())),
             neighbours,
             table: Mutex::default(),
@@ -121,8 +125,11 @@ impl Windows {
         flags: u32,
         shared: Registration,
     ) -> Result<Arc<Window>> {
-        self.free_retired();
-        let announcement = Announcement::of(&self.device, &own);
+        if lock(&self.table).live.len() >= MAX_WINDOWS {
+            let problem = format_args!("the communicator has {MAX_WINDOWS} windows already");
+            return Err(Error::invalid(problem, "deregister some, or use fewer and longer ones"));
+        }
+        let announcement = Announcement::of(&self.device, &own, self.neighbours.can_open_handles);
         let allocation = Allocation::starting_at(own.start - announcement.offset as u64);
         if let Some(allocation) = &allocation {
             allocation.settle()?;
@@ -147,16 +154,19 @@ impl Windows {
         table.live.insert(window.number, window.clone());
         drop(table);
         let Window { number, own, announcement, .. } = &*window;
-        self.relay.as_ref().map(|relay| relay.targets().insert(*number, own.clone()));
+        self.relay.iter().for_each(|relay| relay.inbound.add_window(*number, own.clone()));
         if let Some(sharing) = &self.sharing {
             sharing.announce(*number, announcement, own.start, &self.neighbours.peers);
         }
+        drop(records);
+        // This may block behind a kernel that waits for a put into the new window, so it comes last.
+        self.free_retired();
         Ok(window)
     }
 
     pub fn deregister(&self, number: u32) {
         let Some(window) = lock(&self.table).live.remove(&number) else { return };
-        self.relay.as_ref().map(|relay| relay.targets().remove(&number));
+        self.relay.iter().for_each(|relay| relay.inbound.remove_window(number));
         if let Some(sharing) = &self.sharing {
             self.neighbours.peers.iter().for_each(|it| sharing.withdraw_window(number, it.0));
         }
@@ -186,9 +196,11 @@ impl Windows {
         })
     }
 
-    /// The oldest window that holds all of `range`.
+    /// The oldest symmetric window that holds all of `range`.
     pub fn holding(&self, range: &Range<u64>) -> Option<Arc<Window>> {
-        let holds = |it: &&Arc<Window>| it.own.start <= range.start && range.end <= it.own.end;
+        let holds = |it: &&Arc<Window>| {
+            it.flags & SYMMETRIC != 0 && it.own.start <= range.start && range.end <= it.own.end
+        };
         lock(&self.table).live.values().find(holds).cloned()
     }
 
@@ -267,7 +279,15 @@ impl Windows {
         let patience = if HAS_WAITED_IN_VAIN.load(Relaxed) { Duration::ZERO } else { PATIENCE };
         let deadline = Instant::now() + patience;
         self.map_if_registered(window, deadline);
-        HAS_WAITED_IN_VAIN.fetch_or(Instant::now() >= deadline, Relaxed);
+        let is_first = Instant::now() >= deadline && !HAS_WAITED_IN_VAIN.swap(true, Relaxed);
+        if is_first && window.flags & SYMMETRIC != 0 {
+            log::warn!(
+                "rank {}: some local rank has not registered window {} yet; call ncclDevCommCreate \
+                 before a kernel of the program's own uses this or a later window",
+                self.rank,
+                window.number
+            );
+        }
         Ok(())
     }
 
@@ -330,6 +350,7 @@ impl Windows {
 
 impl Drop for Windows {
     fn drop(&mut self) {
+        self.relay.iter().for_each(|relay| relay.inbound.close());
         if self.has_device_api() {
             // Nothing else knows when the program's kernels have ended.
             let _ = self.device.synchronize();

@@ -13,7 +13,7 @@ use crate::device_api::{Contents, Layout, Requirements};
 use crate::group;
 use crate::handles::Handle;
 use crate::pointers::{In, Out, SelfSized, Versioned};
-use crate::status::{Failure, Result, lock};
+use crate::status::{Code, Failure, Result, lock};
 use crate::task::Task;
 
 /// `ncclCommProperties_t`. The fields that ccl leaves zero are named for what it lacks.
@@ -123,7 +123,7 @@ fn create(comm: Arc<Comm>, requirements: In<u64>, made: Out<u8>) -> Result<()> {
     let backend = comm.open()?;
     let (world, lsa) = (world_team(backend), lsa_team(backend));
     let Requirements { version, layout, bytes, barriers, hybrid_barriers, handles } =
-        Requirements::read(requirements, lsa)?;
+        Requirements::read(requirements, world, lsa)?;
     let made = made.slots("outDevComm", layout.bytes)?;
     group::check_blocking(comm.options.is_blocking)?;
     let resources = backend.device_resources(bytes)?;
@@ -138,18 +138,22 @@ fn create(comm: Arc<Comm>, requirements: In<u64>, made: Out<u8>) -> Result<()> {
             || made.iter().zip(layout.encode(&contents)).for_each(|(slot, byte)| slot.set(byte));
         comm.unless_aborted(store)
     };
-    group::run_tasks(vec![Task::new(comm, finish)])
+    // As in NCCL, this call reports success while it is in progress.
+    match group::run_tasks(vec![Task::new(comm, finish)]) {
+        Err(failure) if failure.code == Code::InProgress => Ok(()),
+        outcome => outcome,
+    }
 }
 
 /// These calls name no communicator.
 fn find(window: Handle) -> Result<(Arc<Comm>, Arc<dyn Window>)> {
-    let with_window = |comm: Arc<Comm>| {
+    let with_window = |comm: &Arc<Comm>| {
         let known = [&comm.windows, &comm.device_comms]
             .iter()
             .find_map(|it| lock(it).get(&window).cloned());
-        Some((comm, known?))
+        known.map(|known| (comm.clone(), known))
     };
-    Handle::all().into_iter().find_map(with_window).ok_or_else(|| {
+    Handle::find_map(with_window).ok_or_else(|| {
         Failure::argument("the window is not registered", "pass one from ncclCommWindowRegister")
     })
 }

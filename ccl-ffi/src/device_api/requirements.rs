@@ -113,7 +113,7 @@ pub struct Requirements {
 }
 
 impl Requirements {
-    pub fn read(words: In<u64>, lsa: Team) -> Result<Self> {
+    pub fn read(words: In<u64>, world: Team, lsa: Team) -> Result<Self> {
         let request = Request::read(words)?;
         let version = match request.uses_runtime_version {
             0 => request.version,
@@ -123,6 +123,8 @@ impl Requirements {
         let resources = list(common.resources, |it| it.next)?;
         // Before 2.29.4 these needed no GIN within a host, and PyTorch 2.11 always asks for them.
         let rail_barriers = if version < 22904 { 0 } else { common.rail_gin_barriers };
+        let barriers_across_teams =
+            if lsa.ranks < world.ranks { common.hybrid_barriers } else { 0 };
         let wants_gin = [
             common.forces_gin.into(),
             request.gin_connection,
@@ -130,7 +132,7 @@ impl Requirements {
             common.gin_counters,
         ]
         .into_iter()
-        .chain([rail_barriers, request.world_gin_barriers])
+        .chain([rail_barriers, barriers_across_teams, request.world_gin_barriers])
         .chain(resources.iter().flat_map(|it| [it.gin_signals, it.gin_counters]))
         .any(|count| count > 0);
         let wants_multimem = common.multimem != 0

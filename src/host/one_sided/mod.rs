@@ -11,7 +11,7 @@ use self::memory::HostEndpoint;
 pub use self::window::{RawWindow, Window};
 use super::{Communicator, HostElement};
 use crate::bootstrap::Job;
-use crate::one_sided::{Driver, Routes, Waiter, Windows};
+use crate::one_sided::{Driver, Waiter, Windows};
 use crate::transports::OnDemand;
 
 /// Its links are on transports of their own, so that its thread never contends with a collective.
@@ -26,7 +26,7 @@ pub(super) struct OneSided {
 impl OneSided {
     /// `transports` names the one to each rank.
     pub fn new(job: &Job, transports: Arc<[Option<Arc<str>>]>, may_spin: bool) -> Self {
-        let routes = Routes::OnDemand(Box::new(OnDemand::new(job, transports)));
+        let routes = OnDemand::new(job, transports);
         let driver = Driver::new(job, routes, Arc::new(|| ()), HostEndpoint::default());
         Self { windows: driver.windows(), driver, registered: Mutex::new(0), may_spin }
     }

@@ -18,7 +18,7 @@ structs! {
         count: u32,
         peer: u32,
         index: u32,
-        is_relayed: u32,
+        unused: u32,
     }
 
     /// No two of its signals have the same counter, nor any two of its waits.
@@ -52,9 +52,31 @@ structs! {
         pieces: [RelayPiece; RELAY_DEPTH],
     }
 
+    /// The same for the puts that arrive.
+    InboundRing {
+        /// The pieces that the host has posted, and in the high half those that have landed.
+        counts: u64,
+        unused: [u32; 30],
+        /// Held by the block that lands pieces. The host writes nothing in its cache line.
+        lock: u32,
+        padding: [u32; 31],
+        pieces: [Put; RELAY_DEPTH],
+    }
+
+    RelayWait {
+        completion: Completion,
+        inbound: u64,
+        wait: Counter,
+    }
+
+    LandPuts {
+        inbound: u64,
+    }
+
     RelayPut {
         completion: Completion,
         ring: u64,
+        inbound: u64,
         source: u64,
         bytes: u64,
         /// What all its pieces have in common.
