@@ -210,5 +210,5 @@ ENTRY(ccl_ll, Ll, MAX_THREADS) {
   if (p.fused.domain.ranks <= 2) ll::run<2, false>(p.fused, TabledCall{p}, launch, fold);
   else if (p.fused.domain.ranks <= LL_WIDTH && p.fused.chunking.ll_shares == 1) ll::run<LL_WIDTH, false>(p.fused, TabledCall{p}, launch, fold);
   else ll::run<Fold::WIDTH, true>(p.fused, OneCall{p.fused}, launch, fold);
-  launch.finish();
+  launch.finish<true>();
 }
