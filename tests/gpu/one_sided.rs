@@ -303,3 +303,20 @@ fn a_long_put_behind_a_failed_wait_writes_nothing() {
         assert_eq!(memory.read(0, 1), [1 + parent.rank as u8]);
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn ranks_drop_their_windows_at_the_same_time() {
+    GpuJob::new(4).run(|rank| {
+        let (memory, next) = (Memory::new(Kind::Shareable, 2 << 20), (rank.rank + 1) % 4);
+        for round in 0..sized(200, 2) {
+            let windows = [rank.window(&memory), rank.window(&memory)];
+            memory.write(0, &[round as u8]);
+            let puts = windows.each_ref().map(|window| put(memory.start, 1, next, window, 1));
+            rank.one_sided(&[puts[0], puts[1], wait((rank.rank + 3) % 4, 2)]).unwrap();
+            rank.finish().unwrap();
+            assert_eq!(memory.read(1, 1), [round as u8]);
+            rank.barrier();
+        }
+    });
+}

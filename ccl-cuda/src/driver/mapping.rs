@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ccl_core::{Error, Result};
 
 use crate::driver::bindings::{AccessDescription, ON_DEVICE, cuda};
+use crate::driver::memory::lock_releases;
 use crate::driver::{Device, PhysicalMemory};
 
 pub struct Reservation {
@@ -80,7 +81,7 @@ impl View {
 
 impl Drop for View {
     fn drop(&mut self) {
-        let _entered = self.reservation.device.enter_relaxed();
+        let (_entered, _alone) = (self.reservation.device.enter_relaxed(), lock_releases());
         // SAFETY: the piece is ours.
         unsafe { (cuda().cuMemUnmap)(self.address(), self.bytes) };
     }

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use ccl_core::Result;
 
@@ -12,6 +13,13 @@ use crate::driver::bindings::{
 
 /// Makes pinned memory reachable from every context's kernels.
 pub(super) const PORTABLE_AND_MAPPED: u32 = 3;
+
+/// Held while memory is released or unmapped. Driver 580 corrupts its heap if two threads do that
+/// to one allocation at once.
+pub(super) fn lock_releases() -> MutexGuard<'static, ()> {
+    static LOCK: Mutex<()> = Mutex::new(());
+    LOCK.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// A reference to physical device memory, which lives until no process has a reference or mapping.
 pub struct PhysicalMemory {
@@ -136,7 +144,7 @@ impl PhysicalMemory {
 
 impl Drop for PhysicalMemory {
     fn drop(&mut self) {
-        let _entered = self.device.enter_relaxed();
+        let (_entered, _alone) = (self.device.enter_relaxed(), lock_releases());
         // SAFETY: the reference is ours.
         unsafe { (cuda().cuMemRelease)(self.handle) };
     }
