@@ -39,7 +39,7 @@ impl GpuCommunicator {
     /// that has no call in flight, and is about to be dropped.
     pub fn release_device_api(&self) {
         if self.shared.executor.has_device_api() {
-            self.shared.executor.status().stop();
+            self.shared.executor.status().stop_kernels();
         }
     }
 }

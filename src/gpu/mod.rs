@@ -319,8 +319,10 @@ impl GpuCommunicator {
     /// `event` and `stream` are live.
     #[doc(hidden)]
     pub unsafe fn record_next_launch(&self, event: *mut c_void, stream: RawStream) -> Result<()> {
+        self.shared.check()?;
         // SAFETY: passed on from the caller.
-        unsafe { self.shared.executor.record_next_launch(event, stream) }
+        let recorded = unsafe { self.shared.executor.record_next_launch(event, stream) };
+        recorded.map_err(|error| self.shared.refuse_or_fail(error))
     }
 
     /// Whether `stream` is being captured into a graph.
@@ -373,7 +375,8 @@ impl GpuCommunicator {
 
     /// From now on, a call that fails keeps its stream busy until [`abort`](Self::abort),
     /// [`revoke`](Self::revoke), [`shrink`](Self::shrink) or drop. That is for programs that take a
-    /// finished stream for success. Children inherit it.
+    /// finished stream for success. Children inherit it. Long puts to local peers then use the driver's
+    /// copies, which land even after an abort.
     pub fn hold_streams_on_failure(&self) {
         self.shared.executor.status().set_holding(true);
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use ccl_core::{Element, Error, Result};
-use ccl_cuda::{GpuBuffer, Stream};
+use ccl_cuda::{GpuBuffer, Relay, Stream};
 
 use super::{GpuCommunicator, Shared};
 use crate::sys::lock;
@@ -15,6 +15,9 @@ use crate::sys::lock;
 pub struct RawWindow {
     /// A window does not keep its rank in the job.
     shared: Weak<Shared>,
+    /// It still lands puts while the communicator is being dropped.
+    relay: Weak<Relay>,
+    process: u32,
     number: u32,
     start: u64,
     record: u64,
@@ -77,7 +80,9 @@ impl GpuCommunicator {
         let (number, record) =
             registered.map_err(|it| it.in_call("window").on_rank(self.rank()))?;
         relay.iter().for_each(|relay| relay.driver.windows().declare(number, len));
-        Ok(RawWindow { shared: Arc::downgrade(&self.shared), number, start, record })
+        let (shared, process) = (Arc::downgrade(&self.shared), self.shared.process);
+        let relay = executor.relay().map(Arc::downgrade).unwrap_or_default();
+        Ok(RawWindow { shared, relay, process, number, start, record })
     }
 }
 
@@ -129,9 +134,14 @@ impl RawWindow {
 
 impl Drop for RawWindow {
     fn drop(&mut self) {
-        if let Some(shared) = self.shared.upgrade().filter(|it| it.process == std::process::id()) {
+        if self.process != std::process::id() {
+            return;
+        }
+        if let Some(shared) = self.shared.upgrade() {
             shared.relay.iter().for_each(|relay| relay.driver.windows().withdraw(self.number));
             shared.executor.deregister_window(self.number);
+        } else if let Some(relay) = self.relay.upgrade() {
+            relay.remove_window(self.number);
         }
     }
 }

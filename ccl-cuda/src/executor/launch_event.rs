@@ -18,14 +18,16 @@ impl Executor {
     /// `event` and `stream` are live.
     pub unsafe fn record_next_launch(&self, event: *mut c_void, stream: RawStream) -> Result<()> {
         let _entered = self.device.enter()?;
-        let order = &mut self.lock().order;
+        let mut launcher = self.lock();
+        launcher.check_active()?;
+        let order = &mut launcher.order;
         // SAFETY: the context is current, and the caller vouches for the rest.
         unsafe {
             if let Some(capture) = Capture::of(stream)? {
                 order.begin_captured(stream, &capture, &self.stream)?;
                 order.end_captured(stream)?;
             } else {
-                order.begin(stream, order.identify(stream)?)?;
+                order.begin_without_launch(stream, &self.stream)?;
                 order.end(stream)?;
             }
             (cuda().cuEventRecord)(event, stream).or("record the launch's event")

@@ -130,6 +130,11 @@ impl Status {
             self.ended_at_release.get_or_init(|| self.ended());
             flags.release();
         }
+        self.stop_kernels();
+    }
+
+    /// Like [`Status::stop`], but a peer can still end a collective by copies that this rank has ended.
+    pub fn stop_kernels(&self) {
         field!(self, AtomicU32, stop).store(1, Release);
     }
 

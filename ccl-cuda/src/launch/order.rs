@@ -105,6 +105,22 @@ impl Order {
         }
     }
 
+    /// Like [`Order::begin`], where no launch may follow. Nothing would then keep the counter alive
+    /// for `stream`, so `spare`, a stream of our own, waits for it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Order::identify`].
+    pub unsafe fn begin_without_launch(&mut self, stream: RawStream, spare: &Stream) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        let id = unsafe { self.identify(stream)? };
+        if self.chain.is_none() && self.last_stream.is_some_and(|last| last != id) {
+            self.chain = Some(self.chain_after_launches(spare)?);
+        }
+        // SAFETY: as above.
+        unsafe { self.begin(stream, id) }
+    }
+
     /// # Safety
     ///
     /// As for [`Order::identify`].

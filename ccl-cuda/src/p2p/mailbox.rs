@@ -114,8 +114,10 @@ impl Mailbox {
         let announce = |memory, offset| {
             let announcement = Arc::new(Announcement::checked(memory, offset, first));
             self.change(peer, |from| {
-                from.announced = number.saturating_add(1);
-                (from.windows.len() < MAX_WINDOWS)
+                // A part that may be mapped already is never replaced.
+                let is_new = from.announced <= number && number < u32::MAX;
+                from.announced = from.announced.max(number.saturating_add(1));
+                (is_new && from.windows.len() < MAX_WINDOWS)
                     .then(|| from.windows.insert(number, announcement))
             });
         };

@@ -25,7 +25,7 @@ use crate::kernel::{Grid, Kernels, Status};
 
 /// How long a piece is left to a kernel that may be waiting.
 const GRACE: Duration = Duration::from_micros(50);
-/// A kernel copies a full ring much sooner, unless its context has crashed.
+/// A kernel copies a full ring much sooner, unless its context has been preempted or has crashed.
 const LONGEST_LANDING: Duration = Duration::from_secs(1);
 
 struct Ring {
@@ -128,7 +128,9 @@ impl Inbound {
             bytes.store(0, SeqCst);
         }
         let (is_landing, start) = (self.ring.word(offset_of!(InboundRing, lock)), Instant::now());
-        while is_landing.load(SeqCst) != 0 && start.elapsed() < LONGEST_LANDING {
+        let has_crashed = || Stream::new(&self.device).and_then(|it| it.check()).is_err();
+        while is_landing.load(SeqCst) != 0 && (start.elapsed() < LONGEST_LANDING || !has_crashed())
+        {
             thread::yield_now();
         }
     }
@@ -197,7 +199,10 @@ impl Inbound {
     /// Forgets all windows, and waits until no kernel of its own is left.
     pub fn close(&self) {
         self.ring.is_closed.store(true, Release);
-        let Writer { thread, .. } = std::mem::take(&mut *lock(&self.writer));
+        let mut writer = lock(&self.writer);
+        writer.windows.clear();
+        let thread = writer.thread.take();
+        drop(writer);
         let _ = thread.inspect(|it| it.thread().unpark()).map(JoinHandle::join);
     }
 }

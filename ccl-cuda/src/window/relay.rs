@@ -100,6 +100,11 @@ impl Relay {
         self.inbound.write(window, offset, data)
     }
 
+    /// Once this returns, nothing is written into the window.
+    pub fn remove_window(&self, number: u32) {
+        self.inbound.remove_window(number);
+    }
+
     /// Adds one to a signal from `origin`.
     pub fn signal(&self, origin: usize, signal: u8) {
         self.word(self.arrived_offset(origin, signal)).fetch_add(1, Release);
