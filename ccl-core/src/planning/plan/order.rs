@@ -120,7 +120,9 @@ mod tests {
             let on_gpus = Planner::for_gpus(topology.clone(), 8, |_| true);
             for planner in [Planner::new(topology), on_gpus] {
                 for collective in collectives().filter(|it| it.reduces()) {
-                    assert!(!planner.has_one_order(collective));
+                    // A reduce-scatter among very many GPUs has only the ring.
+                    let has_no_choice = planner.methods[collective as usize].len() == 1;
+                    assert_eq!(planner.has_one_order(collective), has_no_choice);
                     let planner = planner.clone().in_one_order(collective);
                     assert!(planner.has_one_order(collective));
                     let order_at = |shift: u32| {
