@@ -10,7 +10,7 @@
 //! | `ccl_simple` | large ones, if their links are fast too | `launch::fused` |
 //! | `ccl_interpreter` | any schedule of the core | `launch::interpreted` |
 //! | `ccl_send_receive` | the sends and receives of a group | `launch::messages` |
-//! | `ccl_one_sided`, `ccl_relay_put` | puts, signals and waits | `launch::one_sided` |
+//! | `ccl_one_sided`, `ccl_relay_put`, `ccl_relay_wait` | puts, signals and waits | `launch::one_sided` |
 //!
 //! The interpreter has a second form, `ccl_interpreter_ll`, for the LL protocol. Ranks in different
 //! P2P domains talk through slots in device or pinned memory, which proxy threads post to transports.
@@ -39,4 +39,4 @@ pub use executor::{
 pub use kernel::{ARCHITECTURES, DirectAccess, Residency, Status, SyncDomain};
 pub use net::{Network, Threads};
 pub use p2p::{Clique, PeerWrites, Registration};
-pub use window::{FlatLayout, Relay, RelayedPiece};
+pub use window::{FlatLayout, Relay};

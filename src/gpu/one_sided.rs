@@ -125,7 +125,7 @@ impl GpuCommunicator {
         let mut relayed = calls.iter().filter(|call| executor.is_relayed(call.peer()));
         relayed.try_fold(false, |has_pieces, call| {
             call.check(self.size())?;
-            relay.prepare(call).map_err(|error| error.in_call(call))?;
+            relay.driver.prepare(call).map_err(|error| error.in_call(call))?;
             Ok(has_pieces || !call.is_wait())
         })
     }

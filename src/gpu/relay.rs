@@ -1,16 +1,14 @@
 //! Connects the GPU's relay to the thread that carries puts and signals over the transports.
 
-use std::collections::HashSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
 
-use ccl_core::{Error, OneSidedCall, Result};
-use ccl_cuda::{Executor, Relay, RelayedPiece, Status};
+use ccl_core::{Error, Result};
+use ccl_cuda::{Executor, Relay, Status};
 
 use crate::bootstrap::Job;
 use crate::one_sided::{Driver, Endpoint, Piece};
-use crate::sys::lock;
 use crate::transports::OnDemand;
 
 /// A kernel cannot wake the thread, so that polls while these say that a put may come.
@@ -32,9 +30,7 @@ pub(super) struct GpuEndpoint {
 impl Endpoint for GpuEndpoint {
     fn next_piece(&mut self) -> Option<Piece<'_>> {
         // SAFETY: only this endpoint pops pieces, and the data borrows it.
-        let RelayedPiece { peer, window, offset, data, signal } =
-            unsafe { self.relay.next_piece()? };
-        Some(Piece { peer, window, offset, data, signal })
+        unsafe { self.relay.next_piece() }
     }
 
     fn pop_piece(&mut self) {
@@ -65,8 +61,6 @@ impl Endpoint for GpuEndpoint {
 pub(super) struct RelayDriver {
     pub driver: Driver<GpuEndpoint>,
     expected: Arc<Expected>,
-    /// The peers that have been waited for.
-    watched: Mutex<HashSet<usize>>,
 }
 
 impl RelayDriver {
@@ -85,23 +79,7 @@ impl RelayDriver {
         let endpoint = GpuEndpoint { relay, status, expected: expected.clone() };
         let init_thread = super::network::thread_setup(executor.device());
         let driver = Driver::new(job, routes, init_thread, endpoint);
-        Some(Self { driver, expected, watched: Mutex::default() })
-    }
-
-    /// Opens the link for a call with a relayed peer, and checks a put against its window.
-    pub fn prepare(&self, call: &OneSidedCall) -> Result<()> {
-        match *call {
-            OneSidedCall::Put { peer, window, .. } => {
-                call.check_window(self.driver.window_len(peer, window)?)
-            }
-            OneSidedCall::Wait { peer, .. } => {
-                if lock(&self.watched).insert(peer) {
-                    self.driver.watch(peer);
-                }
-                Ok(())
-            }
-            _ => self.driver.open(call.peer()),
-        }
+        Some(Self { driver, expected })
     }
 
     /// Runs `enqueue`, which launches or captures puts or signals for it.

@@ -8,16 +8,18 @@ mod caller;
 mod state;
 mod thread;
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ccl_core::Result;
 pub(crate) use ccl_core::one_sided::{Endpoint, Piece};
+use ccl_core::{OneSidedCall, Result};
 
 pub(crate) use self::caller::Waiter;
 use self::state::{Shared, State};
 use self::thread::Request;
 use crate::bootstrap::Job;
+use crate::sys::lock;
 use crate::transports::OnDemand;
 
 /// How long a rank that leaves waits for a peer that does not close its end of their link.
@@ -28,6 +30,8 @@ const CLOSING_TIME: Duration = Duration::from_millis(500);
 /// `peer` is always another rank of the job. An error from a method has failed the job already.
 pub(crate) struct Driver<E: Endpoint + 'static> {
     shared: Arc<Shared<E>>,
+    /// The peers that have been waited for. Telling the member of one makes system calls.
+    watched: Mutex<BTreeSet<usize>>,
 }
 
 /// The part of a [`Driver`] that its windows need. It may outlive the driver.
@@ -47,15 +51,32 @@ impl<E: Endpoint + 'static> Driver<E> {
             // A failure to start the thread is recorded in the job's health.
             _ = weak.upgrade().map(|it| thread::request(&it, news.into_iter().map(Request::News)));
         });
-        Self { shared }
+        Self { shared, watched: Mutex::default() }
     }
 
     pub fn windows(&self) -> Windows<E> {
         Windows(self.shared.clone())
     }
 
+    /// Waits for what a call with another rank needs, and checks a put against the peer's window.
+    /// For a wait, it makes sure that [`Endpoint::peer_left`] is called even if there is no link.
+    pub fn prepare(&self, call: &OneSidedCall) -> Result<()> {
+        match *call {
+            OneSidedCall::Put { peer, window, .. } => {
+                call.check_window(self.window_len(peer, window)?)
+            }
+            OneSidedCall::Wait { peer, .. } => {
+                if lock(&self.watched).insert(peer) {
+                    self.shared.peers.tell(|member| member.watch_peer(peer));
+                }
+                Ok(())
+            }
+            _ => self.open(call.peer()),
+        }
+    }
+
     /// Waits until there is a link to `peer`, which its pieces need. Later calls are cheap.
-    pub fn open(&self, peer: usize) -> Result<()> {
+    fn open(&self, peer: usize) -> Result<()> {
         let peers = &self.shared.peers;
         if peers.peek(|it| (it.has_link(peer) && it.check_present(peer).is_ok()).then_some(()))
             == Some(())
@@ -68,7 +89,7 @@ impl<E: Endpoint + 'static> Driver<E> {
 
     /// The length of `peer`'s `window`, or `None` if it has been deregistered. It waits until the
     /// peer has registered it, and for [`open`](Self::open). Later calls are cheap.
-    pub fn window_len(&self, peer: usize, window: u32) -> Result<Option<usize>> {
+    fn window_len(&self, peer: usize, window: u32) -> Result<Option<usize>> {
         let peers = &self.shared.peers;
         let known = peers.peek(|member| {
             let is_open = member.has_link(peer) && member.check_present(peer).is_ok();
@@ -81,12 +102,6 @@ impl<E: Endpoint + 'static> Driver<E> {
         peers.tell(|member| member.ask_for_window(peer, window));
         let what = format_args!("register window {window}");
         peers.wait_for(peer, &what, |member| member.settled_window_len(peer, window))
-    }
-
-    /// Makes sure that [`Endpoint::peer_left`] is called if `peer` leaves, even if it has no link.
-    /// It makes system calls, so call it once for each peer that is waited for.
-    pub fn watch(&self, peer: usize) {
-        self.shared.peers.tell(|member| member.watch_peer(peer));
     }
 
     /// Has the thread look at the endpoint again, and starts it if need be.

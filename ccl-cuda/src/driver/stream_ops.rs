@@ -7,7 +7,7 @@ use ccl_core::Result;
 use crate::driver::RawStream;
 use crate::driver::bindings::{CopyAttributes, MemoryOperation, cuda};
 
-/// Writes and waits, which a stream does in order. Each write follows a fence.
+/// Writes and waits, which a stream does in order. Each write follows a fence. The driver takes up to 255.
 #[derive(Default)]
 pub struct WordOps(Vec<MemoryOperation>);
 
@@ -33,12 +33,9 @@ impl WordOps {
     ///
     /// The context is current, `stream` is live, and the words stay valid until it has passed them.
     pub unsafe fn enqueue(&self, stream: RawStream) -> Result<()> {
-        const MOST_IN_A_BATCH: usize = 255;
-        self.0.chunks(MOST_IN_A_BATCH).try_for_each(|batch| {
-            // SAFETY: passed on from the caller.
-            unsafe { (cuda().cuStreamBatchMemOp)(stream, batch.len() as u32, batch.as_ptr(), 0) }
-                .or("enqueue stream memory operations")
-        })
+        // SAFETY: passed on from the caller.
+        unsafe { (cuda().cuStreamBatchMemOp)(stream, self.0.len() as u32, self.0.as_ptr(), 0) }
+            .or("enqueue stream memory operations")
     }
 }
 

@@ -177,7 +177,7 @@ impl Status {
         self.exit_bits(rank).fetch_or(1 << (2 * rank % 32), Release);
     }
 
-    /// Makes the waits for `rank` fail that depend on the relay. All that it sent has landed.
+    /// Makes the waits for `rank` fail that depend on the relay. All that it sent has reached the relay.
     pub fn mark_relay_closed(&self, rank: usize) {
         self.exit_bits(rank).fetch_or(2 << (2 * rank % 32), Release);
     }
@@ -251,7 +251,7 @@ impl Status {
         field!(self, AtomicU32, fault).load(Acquire) != 0
     }
 
-    /// Records why the proxy has given up.
+    /// Records why the proxy or the relay has given up.
     pub(crate) fn fail_network(&self, error: Error) {
         self.host_fault.get_or_init(|| error);
     }

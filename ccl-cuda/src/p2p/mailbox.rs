@@ -27,7 +27,7 @@ pub enum WindowMemory {
     /// Each with its size.
     Pieces(Vec<(PhysicalMemory, usize)>),
     Handle(IpcHandle),
-    /// The start of a `cudaMalloc` allocation in this context.
+    /// The start of a window in `cudaMalloc` memory of this context.
     Address(u64),
     Unshareable,
 }

@@ -13,7 +13,7 @@ mod table;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use flat::FlatLayout;
-pub use relay::{Relay, RelayedPiece};
+pub use relay::Relay;
 pub use table::{Neighbours, Windows};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

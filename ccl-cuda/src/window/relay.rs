@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use ccl_core::Result;
+use ccl_core::one_sided::Piece;
 
 use super::inbound::Inbound;
 use crate::driver::{Device, HostMemory};
@@ -17,20 +18,6 @@ use crate::kernel::abi::{RELAY_DEPTH, RELAY_SLOT_BYTES, RelayPiece, RelayRing};
 const SLOTS: usize = size_of::<RelayRing>();
 /// For each rank, the signals that have arrived and then those that were consumed.
 const COUNTERS: usize = SLOTS + RELAY_DEPTH * RELAY_SLOT_BYTES;
-
-/// A part of a put, or a signal alone.
-pub struct RelayedPiece<'a> {
-    /// The target.
-    pub peer: usize,
-    /// The window's number.
-    pub window: u32,
-    /// Where in the window the data lands.
-    pub offset: usize,
-    /// It is empty for a signal alone.
-    pub data: &'a [u8],
-    /// The signal that follows the data.
-    pub signal: Option<u8>,
-}
 
 /// One thread takes the pieces, and passes on what arrives.
 pub struct Relay {
@@ -70,7 +57,7 @@ impl Relay {
     /// # Safety
     ///
     /// Its data is not used after [`Relay::pop_piece`].
-    pub unsafe fn next_piece(&self) -> Option<RelayedPiece<'_>> {
+    pub unsafe fn next_piece(&self) -> Option<Piece<'_>> {
         let taken = self.word(offset_of!(RelayRing, taken)).load(Relaxed);
         if self.word(offset_of!(RelayRing, posted)).load(Acquire) == taken {
             return None;
@@ -80,7 +67,7 @@ impl Relay {
             let pieces = self.memory.as_ptr().add(offset_of!(RelayRing, pieces));
             let piece = pieces.cast::<RelayPiece>().add(taken as usize % RELAY_DEPTH).read();
             let data = self.memory.as_ptr().add(SLOTS + piece.start as usize);
-            Some(RelayedPiece {
+            Some(Piece {
                 peer: piece.peer as usize,
                 window: piece.window,
                 offset: piece.offset as usize,

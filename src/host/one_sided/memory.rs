@@ -3,7 +3,7 @@
 //! The driver's lock guards all of it. Windows are only ever copied to and from under that lock, so
 //! no put can race with a safe read, whatever a peer sends.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::{ptr, slice};
 
 use ccl_core::{Error, OneSidedCall, Result};
@@ -42,8 +42,6 @@ impl Region {
 #[derive(Default)]
 pub(super) struct HostEndpoint {
     pub windows: BTreeMap<u32, Region>,
-    /// The peers that have been waited for.
-    pub watched: BTreeSet<usize>,
     queue: VecDeque<OneSidedCall>,
     /// How many calls have left the queue.
     sent: u64,

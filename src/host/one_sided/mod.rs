@@ -132,14 +132,7 @@ impl Communicator {
                 call.check_window(windows.with_endpoint(|it| Some(it.windows.get(&window)?.len())))
             }
             _ if peer == self.rank() => Ok(()),
-            OneSidedCall::Put { window, .. } => call.check_window(driver.window_len(peer, window)?),
-            OneSidedCall::Wait { .. } => {
-                if windows.with_endpoint(|endpoint| endpoint.watched.insert(peer)) {
-                    driver.watch(peer);
-                }
-                Ok(())
-            }
-            _ => driver.open(peer),
+            _ => driver.prepare(call),
         }
     }
 
