@@ -56,7 +56,10 @@ impl Watch {
         let Some(stream) = link.stream() else { return self.look_at_opening(link, manager) };
         self.connected = Instant::now();
         self.stall.take_if(|stall| stall.acknowledged != acknowledged);
-        let Delivery::Stalled(stall) = Delivery::of(stream) else {
+        // An end with no data has only a new connection's start under way. If that goes unanswered,
+        // the stall is the sender's, whose error names the cause.
+        let delivery = if link.is_sending() { Delivery::of(stream) } else { Delivery::Complete };
+        let Delivery::Stalled(stall) = delivery else {
             self.stall.take_if(|stall| std::mem::replace(&mut stall.was_calm, true));
             return if is_busy { Finding::Busy } else { Finding::Quiet };
         };
