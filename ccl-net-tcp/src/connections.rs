@@ -42,6 +42,14 @@ impl Connection {
         None
     }
 
+    /// Drops what has come of the bytes before `end`. The outcome is that of [`read`](Self::read).
+    fn skip_to(&mut self, end: u64) -> Option<usize> {
+        let position = self.position.filter(|position| *position < end)?;
+        let len = self.read(|stream| socket::discard(stream, end - position))?;
+        self.position = Some(position + len as u64);
+        Some(len)
+    }
+
     fn read_start(&mut self) {
         let mut start = [0; 8];
         if self.position.is_none() && self.read(|it| it.peek(&mut start)) == Some(start.len()) {
@@ -85,6 +93,25 @@ impl Connections {
     /// Whether an old socket may yet be closed without a read.
     pub fn is_changing(&self) -> bool {
         self.list.last().is_some_and(|connection| connection.position.is_none())
+    }
+
+    /// Whether the present connection may bring bytes that have been read from an earlier one.
+    #[inline]
+    pub fn may_repeat(&self) -> bool {
+        match &self.list[..] {
+            [] => false,
+            [.., last] if last.error.is_some() => false,
+            [only] => only.position.is_none_or(|position| position < self.position),
+            _ => true,
+        }
+    }
+
+    /// Drops the bytes that have come twice, and returns whether there were any. That cannot wait
+    /// for a read: this end may expect nothing more, while the peer waits for room to send them.
+    #[cold]
+    pub fn skip_repeated(&mut self) -> bool {
+        self.prune();
+        self.list.last_mut().and_then(|last| last.skip_to(self.position)).is_some_and(|len| len > 0)
     }
 
     /// Whether a read is sure to find nothing.
@@ -177,10 +204,10 @@ impl Connections {
             })?;
             let len = match repeated {
                 0 => first.read(&mut *read),
-                _ => first.read(|stream| socket::discard(stream, repeated)),
+                _ => first.skip_to(self.position),
             };
             match len {
-                Some(len @ 1..) if repeated > 0 => first.position = Some(position + len as u64),
+                Some(1..) if repeated > 0 => {}
                 Some(1..) => return Ok(len),
                 _ if later.iter().any(|it| it.position.is_some()) => drop(self.list.remove(0)),
                 _ => return Ok(len.filter(|_| later.is_empty())),

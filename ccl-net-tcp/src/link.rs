@@ -94,10 +94,19 @@ impl Link {
         self.receive_error.as_ref()
     }
 
-    /// How many bytes wait for room in the kernel.
+    /// Whether it needs [`advance`](Self::advance), even if no call uses it.
     #[inline]
-    pub fn waiting(&self) -> u64 {
-        self.outbox.waiting()
+    pub fn has_backlog(&self) -> bool {
+        self.outbox.waiting() > 0 || self.connections.may_repeat() && !self.has_failed()
+    }
+
+    /// Sends what waits for room in the kernel, and skips what has come twice. Returns whether
+    /// anything has moved.
+    pub fn advance(&mut self) -> bool {
+        let before = self.outbox.waiting();
+        self.push();
+        let has_skipped = self.connections.may_repeat() && self.connections.skip_repeated();
+        has_skipped || self.outbox.waiting() < before
     }
 
     /// How many bytes are known to have reached the peer's host.
@@ -126,7 +135,7 @@ impl Link {
     }
 
     #[inline]
-    pub fn push(&mut self) {
+    fn push(&mut self) {
         if self.outbox.waiting() > 0 {
             self.push_backlog();
         }

@@ -43,7 +43,7 @@ pub struct TcpTransport {
     links: Vec<Link>,
     ids: HashMap<LinkKey, LinkId>,
     loans: Loans,
-    /// The links that may have messages waiting for the kernel.
+    /// The links that may have bytes to send or to skip.
     backlog: Vec<LinkId>,
     watched: Vec<(LinkId, Watch)>,
     /// When to look at the watched links, if there are any.
@@ -159,7 +159,7 @@ impl TcpTransport {
     #[inline]
     fn list(&mut self, id: LinkId) {
         let link = &mut self.links[id];
-        if link.waiting() > 0 && !std::mem::replace(&mut link.is_listed, true) {
+        if link.has_backlog() && !std::mem::replace(&mut link.is_listed, true) {
             self.backlog.push(id);
         }
     }
@@ -275,11 +275,9 @@ impl TcpTransport {
         let mut broken = None;
         self.backlog.retain(|&id| {
             let link = &mut self.links[id];
-            let before = link.waiting();
-            link.push();
-            moved |= link.waiting() < before;
+            moved |= link.advance();
             broken = broken.or(link.needs_repair().then_some(id));
-            link.is_listed = link.waiting() > 0;
+            link.is_listed = link.has_backlog();
             link.is_listed
         });
         match broken {

@@ -148,6 +148,44 @@ fn a_rank_that_makes_no_call_sends_again_what_a_reset_has_lost() {
     });
 }
 
+/// Rank 1 gets rank 0's part, but its acknowledgements are lost. So the part comes again after rank
+/// 1 has ended the call, on a connection with too small a window for it.
+#[test]
+#[ignore = "needs root"]
+fn bytes_that_come_twice_do_not_wait_for_a_call_on_their_link() {
+    let body = |rank| {
+        let comm = Communicator::from_env().unwrap();
+        let gather = || {
+            let mut all = vec![0; 2 * 12_000];
+            comm.all_gather((&[rank as u8; 12_000], &mut all)).unwrap();
+            assert!(all.into_iter().eq([0, 1].into_iter().flat_map(|rank| [rank; 12_000])));
+        };
+        gather();
+        println!("ready");
+        Cues::wait("gather");
+        gather();
+        println!("gathered");
+        Cues::wait("send");
+        if rank == 1 { comm.receive(&mut [0_u8], 0) } else { comm.send(&[0_u8], 1) }.unwrap();
+    };
+    for is_in_another_call in [false, true] {
+        let hosts = Hosts::new(2);
+        run(hosts.ranks(&[0, 1]), 2, body, |job, cues| {
+            hosts.drop_input(0);
+            if is_in_another_call {
+                cues.give("send");
+            }
+            cues.give("gather");
+            job[1].wait_for("gathered");
+            hosts.shell(1, "echo 4096 4096 4096 >/proc/sys/net/ipv4/tcp_rmem");
+            (0..2).for_each(|host| hosts.reset(host, ""));
+            hosts.admit(0);
+            job[0].wait_for("gathered");
+            cues.give("send");
+        });
+    }
+}
+
 #[test]
 #[ignore = "needs root"]
 fn a_rank_that_leaves_during_an_outage_has_not_died() {

@@ -149,7 +149,13 @@ impl Hosts {
         self.shell(host, &format!("nft 'table inet wall {{ {input}; {output}; }}'"));
     }
 
-    /// Undoes [`Hosts::reject`].
+    /// Makes a firewall on `host` drop the TCP that other hosts send, while its own still goes out.
+    pub fn drop_input(&self, host: usize) {
+        let chain = "type filter hook input priority 0; iif lo accept; meta l4proto tcp drop;";
+        self.shell(host, &format!("nft 'table inet wall {{ chain input {{ {chain} }}; }}'"));
+    }
+
+    /// Undoes [`Hosts::reject`] and [`Hosts::drop_input`].
     pub fn admit(&self, host: usize) {
         self.shell(host, "nft flush ruleset");
     }

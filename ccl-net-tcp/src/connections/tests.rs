@@ -41,6 +41,25 @@ fn every_byte_is_read_once_wherever_later_connections_start() {
 }
 
 #[test]
+fn bytes_that_come_twice_are_skipped_without_a_read_and_no_others() {
+    let text = b"abcdefgh";
+    for (read, start) in (0..6 * 6).map(|it| (it % 6, it / 6)) {
+        let mut connections = Connections::default();
+        let _first = add(&mut connections, None, &text[..5]);
+        assert!(!connections.may_repeat());
+        connections.read_exact(&mut vec![0; read]).unwrap();
+        let _second = add(&mut connections, Some(start as u64), &text[start..]);
+        assert_eq!(connections.skip_repeated(), start < read);
+        let unread = connections.last().unwrap().peek(&mut [0; 8]).unwrap();
+        assert_eq!(unread, text.len() - start.max(read));
+        // A read from the old socket may yet go past the new one's start.
+        assert_eq!(connections.may_repeat(), read < start);
+        assert_eq!(read_all(&mut connections).0.as_bytes(), &text[read..]);
+        assert!(!connections.may_repeat());
+    }
+}
+
+#[test]
 fn a_gap_is_an_error() {
     let mut connections = Connections::default();
     let _first = add(&mut connections, None, b"abc");
