@@ -47,6 +47,15 @@ fn a_frame_arrives_once_whichever_addresses_work() {
 }
 
 #[test]
+fn a_peer_that_dials_again_is_refused_and_not_given_a_gap_in_its_frames() {
+    let (mut first, mut second, mut server) = (side(0, 1, 1), side(0, 1, 1), side(1, 1, 1));
+    first.call(1, &server.listeners().unwrap()).and(first.say(1, FRAME)).unwrap();
+    assert_eq!(next_events(&mut [&mut server, &mut first]), [Event::Said(0, FRAME)]);
+    second.call(1, &server.listeners().unwrap()).and(second.say(1, FRAME)).unwrap();
+    assert!(matches!(next_events(&mut [&mut second, &mut server])[..], [Event::Gone(1, _)]));
+}
+
+#[test]
 fn another_job_is_refused_and_told_the_address() {
     let (mut client, mut server) = (side(0, 1, 1), side(1, 2, 1));
     let address = server.listeners().unwrap().0[0];

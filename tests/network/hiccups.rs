@@ -118,6 +118,37 @@ fn links_open_across_an_outage() {
     });
 }
 
+/// The late rank answers a hello that came over the interface that has since been lost. It has
+/// nothing to send, so only the other end can notice.
+#[test]
+#[ignore = "needs root"]
+fn a_link_opens_though_its_interface_is_lost_during_the_handshake() {
+    let body = |rank| {
+        let comm = join_and_sum();
+        println!("ready");
+        let mut word = [rank as u8];
+        if rank == 0 {
+            comm.send(&word, 1).unwrap();
+        } else {
+            Cues::wait("receive");
+            comm.receive(&mut word, 0).unwrap();
+        }
+        assert_eq!(word, [0]);
+        println!("passed");
+        Cues::wait("end");
+    };
+    for lost in ["eth0", "eth1"] {
+        let hosts = Hosts::new(2).network("eth1", |host| format!("10.1.0.{}/24", host + 1));
+        run(hosts.ranks(&[0, 1]), 2, body, |job, cues| {
+            sleep(SETTLING_TIME);
+            hosts.cut(lost, 1);
+            cues.give("receive");
+            job[1].wait_for("passed");
+            cues.give("end");
+        });
+    }
+}
+
 #[test]
 #[ignore = "needs root"]
 fn a_rank_that_makes_no_call_sends_again_what_a_reset_has_lost() {
@@ -177,7 +208,7 @@ fn bytes_that_come_twice_do_not_wait_for_a_call_on_their_link() {
             }
             cues.give("gather");
             job[1].wait_for("gathered");
-            hosts.shell(1, "echo 4096 4096 4096 >/proc/sys/net/ipv4/tcp_rmem");
+            hosts.start_with_small_windows(1);
             (0..2).for_each(|host| hosts.reset(host, ""));
             hosts.admit(0);
             job[0].wait_for("gathered");

@@ -100,6 +100,11 @@ impl Hosts {
         self
     }
 
+    /// Makes new connections to `host` start with a window of a few KiB, which grows as it reads.
+    pub fn start_with_small_windows(&self, host: usize) {
+        self.shell(host, "echo 4096 4096 6291456 >/proc/sys/net/ipv4/tcp_rmem");
+    }
+
     /// Makes the switch `name` silently drop packets of more than `bytes` from and to `host`. That
     /// host's kernel sees its own packets being dropped, and the others' kernels do not.
     pub fn limit_packets(&self, name: &str, host: usize, bytes: usize) {

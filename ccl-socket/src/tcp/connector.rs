@@ -165,6 +165,10 @@ impl Connector {
         token: u64,
     ) -> nix::Result<Handshake> {
         let stream = socket::connect(address, context.peer_timeout)?;
+        // A link's listener may leave a hello unanswered for as long as it makes no call.
+        if context.goal == Stage::Welcome {
+            socket::probe_handshake(&stream);
+        }
         epoll.add(&stream, edge_triggered(token))?;
         let handshake = Handshake::connector(stream, self.key, &self.label);
         self.label[0] = self.label[0].saturating_add(1);

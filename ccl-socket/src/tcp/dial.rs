@@ -12,7 +12,7 @@ pub(super) struct Dial {
     pub addresses: Vec<SocketAddr>,
     /// Where the peer has been reached before.
     pub known: Option<IpAddr>,
-    /// 0 for a link's first connection. Each round for a later one has a higher number.
+    /// 0 in the first round for a link's first connection. Each later round has a higher number.
     pub generation: u32,
     /// When the present round or pause ends.
     pub due: Instant,
@@ -61,7 +61,7 @@ impl Dial {
             return Some(error);
         }
         // The peer may have accepted a hello whose connection then broke.
-        self.generation = self.generation.saturating_add((self.generation > 0).into());
+        self.generation = self.generation.saturating_add(1);
         (self.due, self.error) = (now + self.pause, Some(error));
         self.pause = (2 * self.pause).min(LONGEST_DIAL_PAUSE);
         None

@@ -39,6 +39,10 @@ pub const DIAL_ROUND: Duration = Duration::from_secs(2);
 /// The longest pause between two such rounds, where they fail sooner.
 pub const LONGEST_DIAL_PAUSE: Duration = Duration::from_millis(250);
 
+/// How long a peer's host may be silent on a connection that awaits a link's welcome. The peer
+/// itself may take any time. After that a new round starts, which may find another interface.
+pub const SILENT_HANDSHAKE: Duration = Duration::from_secs(3);
+
 /// How many rounds in a row may be answered by a listener that does not take the link.
 pub const MAX_REJECTED_ROUNDS: u32 = 8;
 

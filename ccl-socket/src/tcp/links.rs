@@ -38,7 +38,7 @@ pub type LinkKey = (usize, u8);
 pub struct Opened {
     /// It is past the handshake.
     pub stream: Stream,
-    /// `false` if it replaces another at either end. Both ends agree on that.
+    /// `false` if it may replace another at either end. Both ends agree on that.
     pub is_first: bool,
 }
 

@@ -13,7 +13,7 @@ use nix::sys::socket::{
     self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt,
 };
 
-use super::limits::{HANDSHAKE_TIMEOUT, KEEPALIVE_PROBES, SYN_RETRIES};
+use super::limits::{HANDSHAKE_TIMEOUT, KEEPALIVE_PROBES, SILENT_HANDSHAKE, SYN_RETRIES};
 use crate::CloseOnFork;
 
 /// A non-blocking connection with `TCP_NODELAY`.
@@ -93,12 +93,23 @@ pub(super) fn was_rejected_by_icmp(stream: &Stream) -> bool {
     socket::recv(stream.as_raw_fd(), &mut [], socket::MsgFlags::MSG_ERRQUEUE).is_ok()
 }
 
+/// Makes a socket that awaits a welcome fail soon after the peer's host goes silent on it.
+pub(super) fn probe_handshake(stream: &Stream) {
+    probe(stream, 1, SILENT_HANDSHAKE);
+}
+
 /// Makes an idle socket fail once the peer's host has been silent for longer than `peer_timeout`.
 pub(super) fn keep_alive(stream: &Stream, peer_timeout: Duration) {
     const LONGEST_INTERVAL: u64 = 32_767;
     let interval = (peer_timeout.as_secs() / (KEEPALIVE_PROBES - 1) + 1).min(LONGEST_INTERVAL);
-    set_tcp_option(stream, libc::TCP_KEEPIDLE, &(interval as c_int));
-    set_tcp_option(stream, libc::TCP_KEEPINTVL, &(interval as c_int));
+    probe(stream, interval as c_int, Duration::ZERO);
+}
+
+/// A `timeout` other than zero replaces the count of probes, and bounds retransmissions too.
+fn probe(stream: &Stream, interval_seconds: c_int, timeout: Duration) {
+    set_tcp_option(stream, libc::TCP_KEEPIDLE, &interval_seconds);
+    set_tcp_option(stream, libc::TCP_KEEPINTVL, &interval_seconds);
     set_tcp_option(stream, libc::TCP_KEEPCNT, &(KEEPALIVE_PROBES as c_int));
+    set_tcp_option(stream, libc::TCP_USER_TIMEOUT, &(timeout.as_millis() as c_int));
     _ = socket::setsockopt(stream, sockopt::KeepAlive, &true);
 }

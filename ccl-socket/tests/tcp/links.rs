@@ -42,6 +42,15 @@ impl Rank {
     }
 }
 
+/// A hello with which rank 1 starts to open channel 4 to rank 0.
+fn first_hello() -> [u8; 32] {
+    let (mut high, (address, recorder)) = (Rank::new(1), plain_listener());
+    high.manager.connect((0, 4), &[address]).unwrap();
+    let (recorded, _) = recorder.accept().unwrap();
+    recorded.set_nonblocking(true).unwrap();
+    until(|| (!high.poll()).then(|| try_read(&recorded))?)
+}
+
 #[test]
 fn both_ends_take_the_same_connection_in_any_order_of_steps() {
     let mut ranks = [Rank::new(0), Rank::new(1)];
@@ -98,11 +107,7 @@ fn another_rank_job_or_transport_is_not_taken_for_the_peer() {
 
 #[test]
 fn a_hello_opens_its_link_once_and_cannot_be_relabelled() {
-    let (mut low, mut high, (address, recorder)) = (Rank::new(0), Rank::new(1), plain_listener());
-    high.manager.connect((0, 4), &[address]).unwrap();
-    let (recorded, _) = recorder.accept().unwrap();
-    recorded.set_nonblocking(true).unwrap();
-    let hello: [u8; 32] = until(|| (!high.poll()).then(|| try_read(&recorded))?);
+    let (mut low, hello) = (Rank::new(0), first_hello());
     let _first = send_raw(low.addresses[0], &hello);
     until(|| low.poll().then_some(()));
     let _link = low.take((1, 4));
@@ -117,14 +122,25 @@ fn a_hello_opens_its_link_once_and_cannot_be_relabelled() {
 }
 
 #[test]
-fn a_held_hello_gives_way_to_a_later_round_but_not_to_its_replay() {
-    let [stale, fresh] = [(); 2].map(|()| {
-        let (mut high, (address, recorder)) = (Rank::new(1), plain_listener());
-        high.manager.connect((0, 4), &[address]).unwrap();
-        let (recorded, _) = recorder.accept().unwrap();
-        recorded.set_nonblocking(true).unwrap();
-        until(|| (!high.poll()).then(|| try_read::<32>(&recorded))?)
+fn a_link_opens_though_the_welcome_to_its_first_hello_was_lost() {
+    let (mut low, mut high) = (Rank::new(0), Rank::new(1));
+    let _lost = send_raw(low.addresses[0], &first_hello());
+    until(|| low.poll().then_some(()));
+    let _first = low.take((1, 4));
+    high.manager.connect((0, 4), &low.addresses).unwrap();
+    until(|| {
+        low.poll();
+        high.poll().then_some(())
     });
+    for rank in [&low, &high] {
+        assert!(matches!(rank.outcomes[..], [(_, Ok(Opened { is_first: false, .. }))]));
+    }
+    assert_joined(&low.take((1, 4)), &high.take((0, 4)));
+}
+
+#[test]
+fn a_held_hello_gives_way_to_a_later_round_but_not_to_its_replay() {
+    let (stale, fresh) = (first_hello(), first_hello());
     let mut low = Rank::new(0);
     low.manager.hold_new_links(true);
     let stale = send_raw(low.addresses[0], &stale);
