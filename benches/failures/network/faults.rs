@@ -11,6 +11,7 @@ use crate::workers::mix;
 
 const HOSTS: usize = 3;
 const MEGABITS_PER_SECOND: u32 = 2;
+const MOST_MILLISECONDS_TO_RESET: usize = 200;
 /// Two outages count as one unless the ranks have had time to hear from each other in between.
 const CALM: Duration = Duration::from_millis(1200);
 
@@ -26,6 +27,8 @@ pub enum Fault {
     LongOutage,
     LongFreeze,
     Cut,
+    /// The host that hears nothing gives the others up and tells them so, which may end the job.
+    OneWayCut,
     Freeze,
     Kill,
 }
@@ -47,10 +50,21 @@ impl Fault {
             Self::LongOutage => "outages of a host, for 1 to 2 peer timeouts",
             Self::LongFreeze => "freezes of a rank, for as long",
             Self::Cut => "cuts that last",
+            Self::OneWayCut => "cuts in one direction that last",
             Self::Freeze => "freezes that last until the others have gone on",
             Self::Kill => "kills",
         }
     }
+}
+
+/// How a host is disconnected.
+#[derive(Clone, Copy, PartialEq)]
+enum Outage {
+    Drop,
+    DropInput,
+    InterfaceDown,
+    Reject,
+    RejectWithReset,
 }
 
 pub struct Cluster {
@@ -62,7 +76,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Every other cluster has two networks.
+    /// Every other cluster has two networks. In every other pair, what is sent again after a reset
+    /// does not fit the new connection's window, as on a fast network.
     pub fn new(seed: u64, index: u8) -> Self {
         let interfaces = &["eth0", "eth1"][..1 + usize::from(index % 2)];
         let add = |hosts: Hosts, (network, name): (usize, &&str)| {
@@ -70,6 +85,9 @@ impl Cluster {
             hosts.slow(name, MEGABITS_PER_SECOND)
         };
         let hosts = interfaces.iter().enumerate().fold(Hosts::unconnected(HOSTS), add);
+        if index % 4 >= 2 {
+            (0..HOSTS).for_each(|host| hosts.start_with_small_windows(host));
+        }
         Self { hosts, interfaces, disconnected: None, draws: mix(mix(seed) ^ u64::from(index)) }
     }
 
@@ -85,8 +103,9 @@ impl Cluster {
         use Fault::*;
         let other = if self.interfaces.len() > 1 { InterfaceLoss } else { ShortOutage };
         let harmless = [Reset, Reset, ResetAll, ResetAll, ShortOutage, ShortFreeze, other];
-        let severe = [ShortFirewall, LongOutage, LongFreeze, Cut, Cut, Freeze, Kill];
-        (if self.draw(3) == 0 { severe } else { harmless })[self.draw(7)]
+        let severe = [ShortFirewall, LongOutage, LongFreeze, Cut, Cut, OneWayCut, Freeze, Kill];
+        let faults: &[_] = if self.draw(3) == 0 { &severe } else { &harmless };
+        faults[self.draw(faults.len())]
     }
 
     /// Injects `fault`, waits for the job to settle, and checks it. On a loaded machine a short
@@ -125,7 +144,7 @@ impl Cluster {
                 self.disconnect(*fault, host, &[lost]);
                 sleep(2 * PEER_TIMEOUT);
             }
-            Fault::Cut => {
+            Fault::Cut | Fault::OneWayCut => {
                 self.disconnect(*fault, host, self.interfaces);
                 sleep(PEER_TIMEOUT);
             }
@@ -156,23 +175,28 @@ impl Cluster {
         }
     }
 
-    /// Packets vanish, or the host itself reports errors, or a firewall answers for it. Connections
-    /// may be reset too, as when a kernel gives up on them.
+    /// Connections may be reset too, as when a kernel gives up on them.
     fn disconnect(&mut self, fault: Fault, host: usize, interfaces: &[&str]) {
+        use Outage::*;
         self.disconnected = Some(host);
-        let kind = match fault {
-            Fault::InterfaceLoss => self.draw(2),
-            Fault::ShortOutage => self.draw(3),
-            Fault::ShortFirewall => 3,
-            _ => self.draw(4),
+        let outages: &[_] = match fault {
+            Fault::InterfaceLoss => &[Drop, InterfaceDown],
+            Fault::ShortOutage => &[Drop, DropInput, InterfaceDown, Reject],
+            Fault::ShortFirewall => &[RejectWithReset],
+            Fault::Cut => &[Drop, InterfaceDown, Reject, RejectWithReset],
+            Fault::OneWayCut => &[DropInput],
+            _ => &[Drop, DropInput, InterfaceDown, Reject, RejectWithReset],
         };
-        match kind {
-            0 => interfaces.iter().for_each(|name| self.hosts.cut(name, host)),
-            1 => interfaces.iter().for_each(|name| {
+        match outages[self.draw(outages.len())] {
+            Drop => interfaces.iter().for_each(|name| self.hosts.cut(name, host)),
+            DropInput => self.hosts.drop_input(host),
+            InterfaceDown => interfaces.iter().for_each(|name| {
                 self.hosts.shell(host, &format!("ip link set dev {name} down"));
             }),
-            _ => self.hosts.reject(host, kind == 3),
+            outage => self.hosts.reject(host, outage == RejectWithReset),
         }
+        // Meanwhile data may arrive whose acknowledgements are lost.
+        sleep(Duration::from_millis(self.draw(MOST_MILLISECONDS_TO_RESET) as u64));
         let reset = self.draw(2 * HOSTS);
         if reset < HOSTS {
             self.hosts.reset(reset, "");
