@@ -66,6 +66,7 @@ impl<Frame: Pod> SideChannel<Frame> {
         let timeout = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let timeout = timeout.unwrap_or(Duration::MAX);
         manager.set_peer_timeout(timeout);
+        manager.refuse_reconnects();
         manager.set_ports(Ports::from_settings(|name| setup.setting(name)));
         let results = setup.listen().iter().take(MAX_ADDRESSES).map(|&ip| manager.listen(ip));
         let (working, failed): (Vec<_>, _) = results.partition(Result::is_ok);
@@ -130,11 +131,7 @@ impl<Frame: Pod> SideChannel<Frame> {
     fn adopt_connections(&mut self) -> io::Result<()> {
         let mut result = Ok(());
         for ((peer, _), outcome) in self.manager.take_outcomes() {
-            // Frames are not sent again, so a second connection would hide their loss.
-            self.manager.close((peer, 0));
-            let is_open = matches!(self.peers.get(&peer), Some(Some(it)) if it.stream().is_some());
             match outcome {
-                Ok(_) if is_open => {}
                 Ok(Opened { stream, .. }) => {
                     set_tcp_option(&stream, TCP_USER_TIMEOUT, &self.ack_timeout_ms);
                     result = result.and(self.manager.watch(&stream, peer as u64));

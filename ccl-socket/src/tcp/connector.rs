@@ -53,6 +53,7 @@ pub struct Connector {
     known: Option<SocketAddr>,
     /// Set once the peer has gone from there, so that addresses that drop packets cost little time.
     give_up_at: Option<Instant>,
+    is_probed: bool,
     error: ConnectError,
 }
 
@@ -60,9 +61,20 @@ impl Connector {
     /// Connects to a listener that has `key`, at `addresses` in order of preference.
     pub fn new(key: Key, addresses: &[SocketAddr]) -> Self {
         let untried = addresses.iter().map(|&address| (address, 0)).collect();
-        let (attempts, known, give_up_at, error) = Default::default();
+        let (attempts, known, give_up_at, is_probed, error) = Default::default();
         let (label, not_before, addresses) = (vec![0], Instant::now(), addresses.to_vec());
-        Self { key, label, untried, attempts, not_before, addresses, known, give_up_at, error }
+        Self {
+            key,
+            label,
+            untried,
+            attempts,
+            not_before,
+            addresses,
+            known,
+            give_up_at,
+            is_probed,
+            error,
+        }
     }
 
     /// Says that the peer has been reached at `ip` before, so that a refusal there is its host's.
@@ -75,6 +87,12 @@ impl Connector {
 
     pub(super) fn with_label(mut self, label: &[u8]) -> Self {
         self.label.extend(label);
+        self
+    }
+
+    /// Makes an attempt fail soon if the peer's host goes silent on it.
+    pub(super) fn probed(mut self, is_probed: bool) -> Self {
+        self.is_probed = is_probed;
         self
     }
 
@@ -165,8 +183,7 @@ impl Connector {
         token: u64,
     ) -> nix::Result<Handshake> {
         let stream = socket::connect(address, context.peer_timeout)?;
-        // A link's listener may leave a hello unanswered for as long as it makes no call.
-        if context.goal == Stage::Welcome {
+        if self.is_probed {
             socket::probe_handshake(&stream);
         }
         epoll.add(&stream, edge_triggered(token))?;

@@ -64,7 +64,10 @@ pub struct LinkManager {
     waiting: HashMap<LinkKey, Incoming>,
     /// Whether peers' first connections are left unanswered for now.
     is_holding: bool,
+    allows_reconnects: bool,
     dials: HashMap<LinkKey, Dial>,
+    /// For links whose last dial was stopped, its generation. The peer may have accepted that.
+    stopped_dials: HashMap<LinkKey, u32>,
     /// No dial is due before this.
     next_dial: Option<Instant>,
     /// The lowest generation that may still open each link that has opened or failed.
@@ -88,7 +91,9 @@ impl LinkManager {
             alarm: None,
             waiting: HashMap::new(),
             is_holding: false,
+            allows_reconnects: true,
             dials: HashMap::new(),
+            stopped_dials: HashMap::new(),
             next_dial: None,
             generations: HashMap::new(),
             outcomes: Vec::new(),
@@ -104,6 +109,11 @@ impl LinkManager {
     /// How long a peer's host may be silent.
     pub fn peer_timeout(&self) -> Duration {
         self.manager.peer_timeout()
+    }
+
+    /// Gives each link one connection only, for an owner that cannot send again what was lost.
+    pub fn refuse_reconnects(&mut self) {
+        self.allows_reconnects = false;
     }
 
     /// Bounds the ports of later listeners.
@@ -148,7 +158,9 @@ impl LinkManager {
         known: Option<IpAddr>,
         pause: Duration,
     ) -> io::Result<()> {
-        let mut dial = Dial::new(addresses, self.generation(link), Instant::now() + pause);
+        let unused = self.stopped_dials.remove(&link).map_or(0, |it| it.saturating_add(1));
+        let mut dial =
+            Dial::new(addresses, self.generation(link).max(unused), Instant::now() + pause);
         dial.known = known;
         self.start(link, dial)
     }
@@ -219,7 +231,9 @@ impl LinkManager {
                 let label = [&[channel][..], &rank, &dial.generation.to_le_bytes()].concat();
                 let key = listener_key(&self.identity, self.purpose, peer);
                 let connector = Connector::new(key, &dial.addresses).known_at(dial.known);
-                self.manager.connect(id_of(link), connector.with_label(&label));
+                // Dropping a connection that the peer has accepted is safe if another may follow.
+                let connector = connector.probed(self.allows_reconnects).with_label(&label);
+                self.manager.connect(id_of(link), connector);
                 dial.due = Instant::now() + DIAL_ROUND;
             }
         }
@@ -323,9 +337,12 @@ impl LinkManager {
 
     /// Closes the link's connections that are opening, but for those of generation `next` or later.
     fn stop(&mut self, link: LinkKey, next: u32) {
+        let next = if self.allows_reconnects { next } else { CLOSED };
         self.generations.insert(link, next);
         self.manager.cancel(id_of(link));
-        self.dials.remove(&link);
+        if let Some(dial) = self.dials.remove(&link).filter(|dial| dial.generation >= next) {
+            self.stopped_dials.insert(link, dial.generation);
+        }
         self.next_dial = self.next_dial.filter(|_| !self.dials.is_empty());
         if self.waiting.get(&link).is_some_and(|incoming| generation_of(incoming) < next) {
             self.waiting.remove(&link);

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use ccl_core::transport::Identity;
 use ccl_socket::tcp::{LinkError, LinkKey, LinkManager, Opened, Stream};
@@ -136,6 +137,27 @@ fn a_link_opens_though_the_welcome_to_its_first_hello_was_lost() {
         assert!(matches!(rank.outcomes[..], [(_, Ok(Opened { is_first: false, .. }))]));
     }
     assert_joined(&low.take((1, 4)), &high.take((0, 4)));
+}
+
+/// The peer may have accepted any of them, and would take a lower generation for a replay.
+#[test]
+fn a_dial_goes_on_from_the_generation_of_the_one_before() {
+    let (mut rank, (address, recorder)) = (Rank::new(1), plain_listener());
+    let mut generations = Vec::new();
+    recorder.set_nonblocking(true).unwrap();
+    for _ in 0..2 {
+        rank.manager.reconnect((0, 4), &[address], None, Duration::ZERO).unwrap();
+        until(|| {
+            if let Ok((refused, _)) = recorder.accept() {
+                refused.set_nonblocking(true).unwrap();
+                let hello: [u8; 32] = until(|| (!rank.poll()).then(|| try_read(&refused))?);
+                generations.push(u32::from_le_bytes(hello[6..10].try_into().unwrap()));
+            }
+            rank.poll().then(|| rank.outcomes.clear())
+        });
+    }
+    generations.dedup();
+    assert!(generations.len() > 2 && generations.is_sorted(), "{generations:?}");
 }
 
 #[test]
