@@ -190,7 +190,7 @@ impl Link {
             self.is_draining = false;
         }
         // This spares the usual small message a second system call in `flush`.
-        self.is_transmitted = self.unreleased() == 0 && len <= IMMEDIATE_PAYLOAD;
+        self.is_transmitted &= self.unreleased() == 0 && len <= IMMEDIATE_PAYLOAD;
         self.sent = self.sent.wrapping_add(1);
         self.outbox.add(Header { signature, len: len as u32, seen: self.inbox.released }, borrowed);
         self.write();

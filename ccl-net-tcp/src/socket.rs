@@ -18,6 +18,14 @@ pub(crate) fn disable_pacing_within_host(stream: &TcpStream) {
     }
 }
 
+/// The kernel doubles its wait between the probes of a full window, up to two minutes. A call would
+/// wait that long if an outage lost the news that the window has opened. Linux 6.15 has a limit.
+pub(crate) fn limit_backoff(stream: &TcpStream) {
+    const TCP_RTO_MAX_MS: c_int = 44;
+    const LONGEST_WAIT_MS: c_int = 4000;
+    set_tcp_option(stream, TCP_RTO_MAX_MS, &LONGEST_WAIT_MS);
+}
+
 /// Sends as much of `first` and then `second` as the kernel has room for, which may be nothing.
 #[inline(always)]
 pub(crate) fn send(stream: &TcpStream, first: &[u8], second: &[u8]) -> io::Result<usize> {

@@ -140,6 +140,7 @@ impl TcpTransport {
                 Ok(Opened { stream, is_first }) => {
                     self.sleep.add(&stream, edge_triggered(0))?;
                     socket::disable_pacing_within_host(&stream);
+                    socket::limit_backoff(&stream);
                     link.open(stream.into_inner(), is_first);
                     self.list(id);
                     self.watch(id)?;

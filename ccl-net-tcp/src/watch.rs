@@ -66,7 +66,8 @@ impl Watch {
         let since = self.stall.as_ref().map_or_else(Instant::now, |stall| stall.since);
         self.stall = Some(Stall { since, acknowledged, was_calm: false });
         if stall.retransmissions < RETRANSMISSIONS {
-            return Finding::Busy;
+            // A window that has long been full is probed too seldom to wait for more.
+            return if since.elapsed() < LASTING_STALL { Finding::Busy } else { Finding::Stalled };
         }
         if since.elapsed() >= LASTING_STALL {
             let peer = link.key().0;

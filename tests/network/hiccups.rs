@@ -149,6 +149,47 @@ fn a_link_opens_though_its_interface_is_lost_during_the_handshake() {
     }
 }
 
+/// The kernel probes a full window ever more seldom, so few probes go unanswered.
+#[test]
+#[ignore = "needs root"]
+fn a_send_to_a_late_rank_moves_to_another_interface() {
+    let hosts = Hosts::new(2).network("eth1", |host| format!("10.1.0.{}/24", host + 1));
+    let body = |rank| {
+        let comm = join_and_sum();
+        let pass = |len| {
+            let mut data = vec![rank as u8 + 1; len];
+            if rank == 0 { comm.send(&data, 1) } else { comm.receive(&mut data, 0) }.unwrap();
+            assert!(data == vec![1; len]);
+        };
+        pass(1);
+        println!("ready");
+        if rank == 1 {
+            Cues::wait("receive");
+        }
+        pass(32 << 20);
+        println!("passed");
+        Cues::wait("end");
+    };
+    let is_full = |network| {
+        !hosts.shell(0, &format!("ss -Htno src {network} | sed -n /persist/p")).is_empty()
+    };
+    run(hosts.ranks(&[0, 1]).env("CCL_PEER_TIMEOUT", "4"), 2, body, |job, cues| {
+        sleep(Duration::from_secs(4));
+        let (lost, other) = match is_full("10.0.0.1") {
+            true => ("eth0", "10.1.0.1"),
+            false => ("eth1", "10.0.0.1"),
+        };
+        hosts.cut(lost, 1);
+        while !is_full(other) {
+            assert!(job[0].status().is_none() && !job[0].is_overdue(), "it never moved\n{job}");
+            sleep(Duration::from_millis(100));
+        }
+        cues.give("receive");
+        job[1].wait_for("passed");
+        cues.give("end");
+    });
+}
+
 #[test]
 #[ignore = "needs root"]
 fn a_rank_that_makes_no_call_sends_again_what_a_reset_has_lost() {
