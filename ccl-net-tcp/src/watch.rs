@@ -65,11 +65,12 @@ impl Watch {
         };
         let since = self.stall.as_ref().map_or_else(Instant::now, |stall| stall.since);
         self.stall = Some(Stall { since, acknowledged, was_calm: false });
-        if stall.retransmissions < RETRANSMISSIONS {
-            // A window that has long been full is probed too seldom to wait for more.
-            return if since.elapsed() < LASTING_STALL { Finding::Busy } else { Finding::Stalled };
+        // Time counts too, since the kernel seldom probes a window that has long been full.
+        let is_lasting = since.elapsed() >= LASTING_STALL;
+        if stall.retransmissions < RETRANSMISSIONS && !is_lasting {
+            return Finding::Busy;
         }
-        if since.elapsed() >= LASTING_STALL {
+        if is_lasting {
             let peer = link.key().0;
             let problem =
                 format_args!("data from this rank does not reach rank {peer} over TCP ({stall})");
