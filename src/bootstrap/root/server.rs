@@ -33,6 +33,7 @@ struct State {
     pool: ConnectionPool,
     roster: Roster,
     expiry: Instant,
+    is_closed: bool,
 }
 
 impl Root {
@@ -56,7 +57,8 @@ impl Root {
             Err(cause) => return Ok(Err(cause)),
         };
         let (epoll, roster) = (pool.epoll(), Roster::new(u128::from_ne_bytes(random()?)));
-        let state = Mutex::new(State { pool, roster, expiry: Instant::now() + idle_timeout });
+        let expiry = Instant::now() + idle_timeout;
+        let state = Mutex::new(State { pool, roster, expiry, is_closed: false });
         let root = Arc::new(Self { epoll, key, idle_timeout, state, changed: Condvar::new() });
         control_thread::start(root.clone())?;
         Ok(Ok((root, bound)))
@@ -72,7 +74,7 @@ impl Root {
     pub fn close(&self) {
         let mut state = lock(&self.state);
         state.pool.close_all();
-        state.expiry = Instant::now();
+        state.is_closed = true;
         drop(state);
         control_thread::wake();
     }
@@ -104,7 +106,11 @@ impl Task for Root {
                     .for_each(|task| task.root_is_out_of_files(self.key, error));
             }
         }
-        let State { pool, roster, expiry } = &mut *lock(&self.state);
+        let State { pool, roster, expiry, is_closed } = &mut *lock(&self.state);
+        // A check-in that was read just before the close must not keep the root alive.
+        if *is_closed {
+            return None;
+        }
         for event in events {
             if let Event::Frame(id, request) = event {
                 let answer = roster.answer(&request);
