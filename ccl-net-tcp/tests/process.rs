@@ -49,7 +49,10 @@ fn a_closed_peer_raises_no_signal() {
     let (mut low, mut high) = (open(0, 1).unwrap(), open(1, 1).unwrap());
     let [link, _] = join(&mut low, &mut high, 0);
     drop(high);
-    until(|| send(&mut low, link).is_err());
+    until(|| {
+        low.progress().unwrap();
+        send(&mut low, link).is_err()
+    });
 }
 
 fn a_low_file_limit_is_named_with_one_that_works() {
