@@ -1,6 +1,7 @@
 use std::thread;
+use std::time::{Duration, Instant};
 
-use ccl_core::Exchange;
+use ccl_core::{ErrorKind, Exchange};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -42,6 +43,19 @@ fn split_orders_by_key_and_gives_each_child_its_own_secret() {
     });
     let (even, odd) = (Some(vec![2, 0]), Some(vec![3, 1]));
     assert_eq!(children, [even.clone(), odd.clone(), even, odd, None]);
+}
+
+#[test]
+fn a_revoke_ends_an_exchange_only_after_set_up() {
+    on_each(Builder::local(2).unwrap(), |job| {
+        let exchange = |job: &Job| job.exchange().all_gather(&[]);
+        if job.rank() == 0 {
+            job.revoke();
+        }
+        job.connect(exchange).unwrap();
+        job.control.wait(Instant::now() + Duration::from_secs(60), |_| job.health().check().err());
+        assert_eq!(exchange(&job).unwrap_err().kind(), ErrorKind::Aborted);
+    });
 }
 
 proptest! {

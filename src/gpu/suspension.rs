@@ -20,7 +20,7 @@ impl GpuCommunicator {
         executor.refuse_calls().map_err(|error| error.in_call("suspend").on_rank(self.rank()))?;
         self.synchronize()?;
         let suspend = || {
-            job.gather_for("suspend", &[], job.health())?;
+            job.gather_for("suspend", &[])?;
             let _no_reader = statistics::publish(shared, &executor.readout()?)?;
             // SAFETY: each rank has refused calls, and waited for its own, before that gather.
             unsafe { executor.suspend(&GpuBootstrap::of(job)) }
@@ -45,7 +45,7 @@ impl GpuCommunicator {
             )));
         }
         let resume = || {
-            job.gather_for("resume", &[], job.health())?;
+            job.gather_for("resume", &[])?;
             executor.resume(&GpuBootstrap::of(job))
         };
         job.record_child(ChildCall::Resume, resume)

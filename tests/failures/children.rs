@@ -3,8 +3,8 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use ccl::ErrorKind::{InvalidSetting, Mismatch, PeerLost, Timeout};
-use ccl::{Communicator, Result};
+use ccl::ErrorKind::{Aborted, InvalidSetting, Mismatch, PeerLost, Timeout};
+use ccl::{Communicator, Op, Result};
 
 use crate::support::Ranks;
 use crate::{await_failure, die, expect, hang, join, on_one_thread, succeed, sum};
@@ -39,6 +39,88 @@ fn a_split_against_a_grow_names_both() {
         let result =
             if rank == 0 { comm.split(None, 0).map(drop) } else { comm.grow(3, None).map(drop) };
         expect(result, Mismatch, &["asked to", "split", "grow"]);
+    });
+}
+
+#[test]
+fn a_split_that_a_revoke_ended_leaves_nothing_for_the_next() {
+    Ranks::new(4).run(|rank| {
+        let world = join();
+        // The others are still in the split that rank 0 has finished, or wait in the next.
+        for pause in [0, 0, 0, 0, 0, 200] {
+            let comm = world.split(Some(0), 0).unwrap().unwrap();
+            let mut outcome = comm.split(None, 0);
+            if rank == 0 {
+                outcome.unwrap();
+                sleep(Duration::from_millis(pause));
+            } else {
+                while outcome.is_ok() {
+                    outcome = comm.split(None, 0);
+                }
+                expect(outcome, Aborted, &["rank 0 revoked"]);
+            }
+            comm.revoke();
+            let child = comm.split(Some(0), 0).unwrap().unwrap();
+            assert_eq!(child.parent_ranks(), [0, 1, 2, 3]);
+            sum(&child, 1).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_revoke_may_come_at_any_moment_of_a_split() {
+    let split_until_revoked = |comm: &Communicator| {
+        let mut has_failed = [0u8];
+        loop {
+            match comm.split(Some(0), 0) {
+                Ok(child) => {
+                    child.unwrap().all_reduce(&mut has_failed, Op::Max).unwrap();
+                    if has_failed == [1] {
+                        return;
+                    }
+                }
+                failed => {
+                    expect(failed, Aborted, &["rank 0 revoked"]);
+                    assert_eq!(std::mem::replace(&mut has_failed, [1]), [0]);
+                    comm.revoke();
+                }
+            }
+        }
+    };
+    Ranks::new(4).run(|rank| {
+        let world = join();
+        for round in 0..12 {
+            let comm = world.split(Some(0), 0).unwrap().unwrap();
+            std::thread::scope(|scope| {
+                scope.spawn(|| split_until_revoked(&comm));
+                if rank == 0 {
+                    sleep(Duration::from_micros(200 * round));
+                    comm.revoke();
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_revoked_communicator_whose_split_timed_out_can_only_shrink() {
+    Ranks::new(3).run(|rank| {
+        let world = join();
+        let limit = Some(Duration::from_secs(2));
+        let child = world.child().configure(|it| it.timeout = limit);
+        let comm = child.split(Some(0), 0).unwrap().unwrap();
+        comm.revoke();
+        if rank != 2 {
+            expect(comm.split(None, 0), Timeout, &["rank 2 did not"]);
+        }
+        world.barrier().unwrap();
+        // This completes the split that the others gave up, which must not pass for their next.
+        let outcome = comm.split(None, 0);
+        world.barrier().unwrap();
+        if rank != 2 {
+            expect(outcome, Timeout, &["rank 2 did not"]);
+        }
+        sum(&comm.shrink().unwrap(), 1).unwrap();
     });
 }
 

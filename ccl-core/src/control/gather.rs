@@ -11,12 +11,13 @@ use super::Table;
 use super::message::Message;
 use super::overlay::Overlay;
 use super::wire::wire_struct;
+use crate::types::Error;
 
 /// The ranks of an all-gather.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Set {
-    /// Counts the shrinks that were given up, so that a new one takes none of their blocks. It is 0
-    /// where no rank is excluded.
+    /// Keeps an all-gather from taking the blocks of one that was given up. Where ranks are
+    /// excluded it counts such shrinks, and elsewhere it is 1 once the communicator is revoked.
     pub attempt: u32,
     /// The ranks that take no part, in order.
     pub excluded: Vec<usize>,
@@ -25,6 +26,8 @@ pub(super) struct Set {
 wire_struct!(Set { attempt, excluded });
 
 impl Set {
+    pub const AFTER_REVOKE: Self = Self { attempt: 1, excluded: Vec::new() };
+
     pub fn includes(&self, rank: usize) -> bool {
         self.excluded.binary_search(&rank).is_err()
     }
@@ -47,6 +50,9 @@ pub(super) struct Gather {
     held: Table,
     /// Blocks by all-gather and sender. A peer is at most one all-gather ahead.
     arrived: BTreeMap<(u64, usize), Table>,
+    /// Why the caller left an all-gather unfinished. Peers may hold its blocks or have finished it,
+    /// so no other can follow in this set.
+    pub abandoned: Option<Error>,
 }
 
 impl Gather {
@@ -57,7 +63,7 @@ impl Gather {
         let rank =
             overlay.rank - excluded.binary_search(&overlay.rank).err().filter(|_| is_valid)?;
         let (size, (held, arrived)) = (overlay.size - excluded.len(), Default::default());
-        Some(Self { set: set.clone(), rank, size, number: 0, held, arrived })
+        Some(Self { set: set.clone(), rank, size, number: 0, held, arrived, abandoned: None })
     }
 
     /// The rank that gets this one's block first.

@@ -11,19 +11,21 @@ use crate::bootstrap::job::Job;
 const NEWS_TIME: Duration = Duration::from_millis(400);
 
 impl<C> Child<'_, C> {
-    /// A rank that hears of a loss in the parent gives its child up, and looks lost itself there.
-    /// So the parent's loss counts, if that is of a rank that `takes_part`.
-    pub(super) fn lost_member(&self, error: Error, takes_part: impl Fn(usize) -> bool) -> Error {
+    /// A rank that hears of the parent's failure gives its child up, and looks lost itself there.
+    /// So that failure counts, if it can be the cause.
+    pub(super) fn lost_member(&self, error: Error, is_cause: impl Fn(&Error) -> bool) -> Error {
         if error.kind() != ErrorKind::PeerLost {
             return error;
         }
         let (parent, deadline) = (self.parent, Instant::now() + NEWS_TIME);
         let failure = parent.control.wait(deadline, |state| state.member.failure().cloned());
-        let is_cause = |it: &Error| {
-            it.kind() == ErrorKind::PeerLost
-                && it.peer().is_some_and(|peer| peer < parent.size() && takes_part(peer))
-        };
         failure.filter(is_cause).unwrap_or(error)
+    }
+
+    /// The rank of the parent whose loss `failure` reports.
+    pub(super) fn lost_rank(&self, failure: &Error) -> Option<usize> {
+        let is_loss = failure.kind() == ErrorKind::PeerLost;
+        failure.peer().filter(|peer| is_loss && *peer < self.parent.size())
     }
 
     /// Rewords an error of `job`, a child that never came to be.

@@ -49,7 +49,7 @@ impl<C> Child<'_, C> {
     fn join_new_ranks(&self, size: usize, id: Option<UniqueId>) -> Result<Job> {
         let parent = self.parent;
         let mine = id.map(|id| id.to_bytes().to_vec()).unwrap_or_default();
-        let offers = parent.gather_for("grow", &mine, parent.health())?;
+        let offers = parent.gather_for("grow", &mine)?;
         let id = offers.iter().find_map(|offer| offer[..].try_into().ok());
         let location = id.map(|id| RootLocation::Ids(vec![UniqueId::from_bytes(id)]));
         let location =

@@ -76,10 +76,10 @@ impl Job {
     }
 
     /// The all-gather of `call`, one of those below. It fails if some rank has made another.
-    pub fn gather_for(&self, call: &str, mine: &[u8], health: &Health) -> Result<Table> {
+    pub fn gather_for(&self, call: &str, mine: &[u8]) -> Result<Table> {
         const CALLS: [&str; 4] = ["split", "grow", "suspend", "resume"];
         let tag = CALLS.iter().position(|it| *it == call).expect("it is listed") as u8;
-        let mut all = self.gather(&[], [&[tag], mine].concat(), health)?;
+        let mut all = self.gather([&[tag], mine].concat())?;
         if let Some(peer) = all.iter().position(|entry| entry.first() != Some(&tag)) {
             let other = all[peer].first().and_then(|tag| CALLS.get(usize::from(*tag)));
             let other = other.unwrap_or(&"make another call");
@@ -116,8 +116,12 @@ impl<C> Child<'_, C> {
 
     fn split_by(&self, color: Option<u32>, key: i64) -> Result<Option<C>> {
         let parent = self.parent;
-        let health = if parent.is_revoked() { &self.attempt } else { parent.health() };
-        let gather = |mine: &[u8]| parent.gather_for("split", mine, health);
+        let was_revoked = parent.is_revoked();
+        let gather = |mine: &[u8]| match was_revoked {
+            true => parent
+                .gather_in_recovery(&self.attempt, |it| it.start_gather_after_revoke(mine.into())),
+            false => parent.gather_for("split", mine),
+        };
         let Some(color) = color.map(u32::to_be_bytes) else {
             return gather(&[]).map(|_| None);
         };
@@ -132,7 +136,11 @@ impl<C> Child<'_, C> {
         let mut members: Vec<_> = all.iter().enumerate().filter_map(member).collect();
         members.sort();
         let members = members.into_iter().map(|(_, rank, peer_info)| (rank, peer_info));
-        self.make(listener, members).map(Some).map_err(|error| self.lost_member(error, |_| true))
+        let is_cause = |failure: &Error| match failure.kind() {
+            ErrorKind::Aborted => !was_revoked,
+            _ => self.lost_rank(failure).is_some(),
+        };
+        self.make(listener, members).map(Some).map_err(|error| self.lost_member(error, is_cause))
     }
 
     /// Makes a communicator of the ranks that are not `excluded`, in their order. Those ranks call
@@ -157,10 +165,12 @@ impl<C> Child<'_, C> {
             }
             self.parent.record_child(ChildCall::ShrinkExcluding(excluded), || {
                 let listener = self.listen()?;
-                let peer_infos =
-                    self.parent.gather(excluded, listener.peer_info.clone(), &self.attempt)?;
+                let peer_infos = self.parent.gather_in_recovery(&self.attempt, |member| {
+                    member.start_gather_without(excluded.into(), listener.peer_info.clone())
+                })?;
                 let made = self.make(listener, (0..size).filter(|it| is_kept[*it]).zip(peer_infos));
-                made.map_err(|error| self.lost_member(error, |rank| is_kept[rank]))
+                let is_cause = |it: &Error| self.lost_rank(it).is_some_and(|rank| is_kept[rank]);
+                made.map_err(|error| self.lost_member(error, is_cause))
             })
         })
     }

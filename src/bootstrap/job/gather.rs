@@ -1,5 +1,6 @@
 //! All-gathers over the control channel, for set-up.
 
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use ccl_core::control::{Member, Table};
@@ -9,26 +10,34 @@ use super::Job;
 use crate::bootstrap::control::State;
 
 impl Job {
-    /// An all-gather among the ranks that are not `excluded`. A failure of `health` ends it.
-    pub(in crate::bootstrap) fn gather(
+    /// An all-gather among all ranks, which the communicator's failure ends.
+    pub(in crate::bootstrap) fn gather(&self, mine: Vec<u8>) -> Result<Table> {
+        // A rank that revokes has finished its set-up, so the others can finish theirs.
+        let is_set_up = self.is_set_up.load(Ordering::Relaxed);
+        self.gather_until(
+            |member| member.start_gather_without(Vec::new(), mine),
+            |member| self.health().check().err().filter(|_| is_set_up || !member.is_revoked()),
+        )
+    }
+
+    /// An all-gather that outlasts the communicator's failure, and ends with that of `attempt`.
+    pub(in crate::bootstrap) fn gather_in_recovery(
         &self,
-        excluded: &[usize],
-        mine: Vec<u8>,
-        health: &Health,
+        attempt: &Health,
+        start: impl FnOnce(&mut Member) -> Result<()>,
     ) -> Result<Table> {
-        self.gather_until(excluded, mine, |_| health.check().err())
+        self.gather_until(start, |_| attempt.check().err())
     }
 
     fn gather_until(
         &self,
-        excluded: &[usize],
-        mine: Vec<u8>,
+        start: impl FnOnce(&mut Member) -> Result<()>,
         failure: impl Fn(&Member) -> Option<Error>,
     ) -> Result<Table> {
         let limit = self.settings().setup_timeout();
         self.control.act(|State { member, .. }| match failure(member) {
             Some(error) => Err(error),
-            None => member.start_gather_without(excluded.into(), mine),
+            None => start(member),
         })?;
         let first_failure =
             |error| self.control.act(|state| failure(&state.member)).unwrap_or(error);
@@ -71,9 +80,6 @@ impl Exchange for &Job {
     }
 
     fn all_gather(&mut self, mine: &[u8]) -> Result<Table> {
-        // A rank that revokes has finished its set-up, so the others can finish theirs.
-        let failure =
-            |member: &Member| self.health().check().err().filter(|_| !member.is_revoked());
-        self.gather_until(&[], mine.to_vec(), failure)
+        self.gather(mine.to_vec())
     }
 }

@@ -38,6 +38,7 @@ pub(crate) struct Job {
     journal: Arc<Journal>,
     pub(super) parent_ranks: Vec<usize>,
     pub(super) children: Children,
+    is_set_up: AtomicBool,
     is_revoked: AtomicBool,
     process: u32,
 }
@@ -65,6 +66,7 @@ impl Job {
             journal: Arc::new(Journal::new(size)),
             parent_ranks: Vec::new(),
             children: Children::default(),
+            is_set_up: AtomicBool::new(false),
             is_revoked: AtomicBool::new(false),
             process: std::process::id(),
         })
@@ -157,6 +159,7 @@ impl Job {
     /// Runs the rest of a communicator's set-up, and tells the other ranks if that fails.
     pub fn connect<T>(&self, connect: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         let parts = connect(self).map_err(|error| self.fail(error).on_rank(self.rank()))?;
+        self.is_set_up.store(true, Ordering::Relaxed);
         report::install(self);
         Ok(parts)
     }

@@ -66,7 +66,19 @@ impl Member {
         excluded.sort_unstable();
         excluded.dedup();
         let attempt = if excluded.is_empty() { 0 } else { self.gathers.attempt };
-        let set = Set { attempt, excluded };
+        self.start_gather_in(Set { attempt, excluded }, mine)
+    }
+
+    /// Starts an all-gather among ranks that have all revoked the communicator. It takes nothing
+    /// from an earlier one, which some of them may have started or finished.
+    pub fn start_gather_after_revoke(&mut self, mine: Vec<u8>) -> Result<()> {
+        self.start_gather_in(Set::AFTER_REVOKE, mine)
+    }
+
+    fn start_gather_in(&mut self, set: Set, mine: Vec<u8>) -> Result<()> {
+        if let Some(error) = self.gathers.all.get(&set).and_then(|it| it.abandoned.clone()) {
+            return Err(error);
+        }
         self.open_gather(&set).ok_or_else(|| {
             Error::invalid(
                 "the list of excluded ranks names this rank or one that does not exist",

@@ -47,6 +47,9 @@ impl Member {
             self.give_up(self.gathers.attempt.saturating_add(1), error.clone());
         }
         self.gathers.progress.abandoned = Some(self.overlay.now);
+        if let Some(gather) = self.gathers.all.get_mut(&self.gathers.latest) {
+            gather.abandoned = Some(error.clone());
+        }
     }
 
     fn waits_in_gather(&self) -> bool {
