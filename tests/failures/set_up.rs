@@ -15,7 +15,7 @@ use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use crate::support::Ranks;
+use crate::support::{Process, Ranks};
 use crate::{die, eventually, expect, freeze, join, side_by_side, succeed, sum};
 
 fn on_loopback() -> Settings {
@@ -95,22 +95,26 @@ fn a_rank_that_dies_in_set_up_is_named() {
 #[test]
 fn a_frozen_root_is_named_before_and_after_a_rank_has_checked_in() {
     let body = |rank| {
-        if rank == 2 {
+        if rank != 0 {
             freeze();
         }
         let words = ["rank 0", "silent for 2 s", "CCL_PEER_TIMEOUT"];
         assert_eq!(expect(Builder::new().build(), PeerLost, &words).peer(), Some(0));
     };
     let ranks = Ranks::new(3).env("CCL_PEER_TIMEOUT", "2").env("CCL_LATE_WARNING", "0.1");
+    let await_stop = |rank: &Process| {
+        let status = waitpid(Pid::from_raw(rank.id() as i32), Some(WaitPidFlag::WUNTRACED));
+        assert!(matches!(status, Ok(WaitStatus::Stopped(..))), "{rank}");
+    };
     ranks.supervise(body, |job| {
+        (1..3).for_each(|rank| await_stop(&job[rank]));
+        // A rank warns only once, of what is missing then. So rank 0 must check in first.
+        job[0].wait_for("did not join");
+        job[1].signal(Signal::SIGCONT);
         job[1].wait_for("rank 2 of 3 did not join");
         job[0].signal(Signal::SIGSTOP);
-        let root = Pid::from_raw(job[0].id() as i32);
-        assert!(matches!(waitpid(root, Some(WaitPidFlag::WUNTRACED)), Ok(WaitStatus::Stopped(..))));
-        eventually(|| {
-            job[2].signal(Signal::SIGCONT);
-            job[2].status()
-        });
+        await_stop(&job[0]);
+        job[2].signal(Signal::SIGCONT);
         succeed(job, [1, 2]);
     });
 }
