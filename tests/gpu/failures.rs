@@ -194,6 +194,8 @@ fn abort_from_another_thread_frees_the_stream_with_no_help() {
                 let case = Case { collective, root: 1, ..rank.all_reduce(1, bytes) };
                 let batch = Batch::new(&[case], rank.rank, Kind::Plain);
                 batch.run(&rank);
+                // The abort would also fail a peer that is still in that call.
+                parent.barrier();
                 if rank.rank == 0 {
                     let _graphs = [(); 2].map(|()| start.enqueue(&rank, &batch.groups()).unwrap());
                     thread::scope(|scope| {

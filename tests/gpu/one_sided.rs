@@ -294,6 +294,7 @@ fn a_long_put_behind_a_failed_wait_writes_nothing() {
         memory.write(0, &[1 + parent.rank as u8]);
         let rank = parent.with(|_| ());
         let window = rank.window(&memory);
+        parent.barrier();
         if rank.rank == 0 {
             rank.one_sided(&[wait(1, 1), put(memory.start, memory.bytes, 1, &window, 0)]).unwrap();
             rank.comm.abort();

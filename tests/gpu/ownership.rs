@@ -155,6 +155,7 @@ fn a_shared_buffer_is_moved_when_a_failed_call_drops_its_handle() {
     const BUFFER_ID: u32 = 7;
     GpuJob::new(2).on_one_gpu().run(|parent| {
         let rank = parent.with(|_| {});
+        parent.barrier();
         if rank.rank == 0 {
             let stream = Stream::new(rank.comm.device()).unwrap();
             let whole = Arc::new(filled(&rank, sized(16 * MIB, 2 * MIB), 1));
