@@ -90,7 +90,7 @@ inline unsigned increment_wrapping(unsigned* at, unsigned last) {
 
 inline void add_relaxed(emulated::Wide* at, emulated::Wide value) { atomicAdd(at, value); }
 inline void increment_relaxed(unsigned* at) { atomicAdd(at, 1); }
-inline void increment_release(unsigned* at) { atomicAdd(at, 1), emulated::progressed(); }
+inline void increment_release(unsigned* at) { emulated::delay_exit(), atomicAdd(at, 1), emulated::progressed(); }
 inline void start_fetch(uint4* to, const void* from) { *to = *emulated::aligned<uint4>(from); }
 inline void await_fetch() {}
 inline void prefetch(const char*) {}

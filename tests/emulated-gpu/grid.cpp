@@ -15,6 +15,8 @@
 #include <thread>
 #include <vector>
 
+#include "machine.h"
+
 namespace emulated {
 
 __thread Position position;
@@ -220,6 +222,11 @@ void polled() {
 void progressed() {
   processor->idle_turns = 0;
   processor->nap_us = 16;
+}
+
+void delay_exit() {
+  static const int milliseconds = setting("EMULATED_EXIT_DELAY_MS", 0);
+  std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
 }
 
 void fault(const char* what) {

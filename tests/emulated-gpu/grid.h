@@ -40,6 +40,8 @@ const uint64_t* exchange(unsigned mask, uint64_t value);
 void polled();
 // Called by stores that others may be waiting for.
 void progressed();
+// Called before a block counts itself as ended, which is after the host has been told.
+void delay_exit();
 // What a real GPU reports as an error of the context ends the process here.
 [[noreturn]] void fault(const char* what);
 

@@ -63,12 +63,13 @@ pub struct Executor {
     windows: Windows,
     mapper: Option<IpcMapper>,
     launcher: Mutex<Launcher>,
-    workspace: Workspace,
-    tallies: Tallies,
-    /// For [`Readout`].
+    /// For [`Readout`]. Dropped before the workspace, which a kernel still writes just after it has
+    /// reported its end: unpinning waits for kernels, and unmapping does not.
     readout_buffer: Mutex<HostMemory>,
     /// Changed under the lock on that buffer.
     is_suspended: AtomicBool,
+    workspace: Workspace,
+    tallies: Tallies,
     status: Arc<Status>,
     residency: Residency,
     kernels: Arc<Kernels>,

@@ -77,3 +77,18 @@ fn events_order_streams_after_the_first_switch_and_one_stream_needs_none() {
         rank.finish().unwrap();
     });
 }
+
+#[test]
+#[ignore = "needs the emulated GPU"]
+fn memory_outlives_a_kernel_that_has_reported_its_end() {
+    let machine = Machine::new(2).env("EMULATED_GPUS", "1").env("EMULATED_EXIT_DELAY_MS", "300");
+    machine.run(&[], |parent| {
+        let Rank { comm, stream, rank, .. } = parent.with(|_| {});
+        let batch = Batch::new(&[parent.all_reduce(1, 256)], rank, Kind::Plain);
+        unsafe { comm.enqueue_raw(&batch.groups()[0], stream) }.unwrap();
+        comm.synchronize().unwrap();
+        drop(comm);
+        driver::synchronize(stream);
+        batch.check();
+    });
+}
