@@ -12,6 +12,8 @@ use ccl_core::{Call, Error, ErrorKind, Health, RawBuffers, Result};
 use ccl_socket::system_error;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use super::background::Background;
+use super::probe::Probes;
 use crate::sys::sleep_on;
 
 /// Idle polls between two reads of the clock, when a rank has a core to itself.
@@ -20,7 +22,7 @@ const SPINS: u32 = 128;
 const SPIN_TIME: Duration = Duration::from_micros(50);
 /// How long a caller polls before it sleeps. A wake-up costs tens of microseconds, which is small
 /// by comparison.
-pub(super) const POLL_TIME: Duration = Duration::from_millis(2);
+const POLL_TIME: Duration = Duration::from_millis(2);
 /// A yield that takes this long lost the core to other work for a whole time slice. A sleeping
 /// thread would have been rescheduled as soon as it was woken.
 const SLOW_YIELD: Duration = Duration::from_micros(1500);
@@ -37,6 +39,12 @@ pub(super) struct State {
     pub core: Communicator,
     /// Threads that are in a call, but have released the lock.
     waiters: usize,
+    /// Whether one of them sleeps on the descriptors, and has not been woken.
+    has_sleeper: bool,
+    /// Since when nothing has moved or been started. It outlasts a wait, so that the timeout
+    /// also ends a call that is waited for in slices.
+    pub idle_since: Option<Instant>,
+    pub probes: Probes,
     no_yield_until: Instant,
     /// Waits that have yielded since the last slow yield.
     waits_since_slow: u32,
@@ -61,7 +69,8 @@ pub(super) struct Driver {
     contenders: AtomicUsize,
     /// Ends a sleep, on failure or when another thread enters.
     wake_up: Arc<EventFd>,
-    health: Arc<Health>,
+    pub health: Arc<Health>,
+    pub background: Background,
     pub is_oversubscribed: bool,
     timeout: Option<Duration>,
 }
@@ -80,6 +89,9 @@ impl Driver {
         let state = Mutex::new(State {
             core,
             waiters: 0,
+            has_sleeper: false,
+            idle_since: None,
+            probes: Probes::default(),
             no_yield_until: Instant::now(),
             waits_since_slow: u32::MAX,
         });
@@ -89,28 +101,74 @@ impl Driver {
             contenders: AtomicUsize::new(0),
             wake_up,
             health,
+            background: Background::default(),
             is_oversubscribed,
             timeout,
         })
     }
 
-    /// Runs a group of calls to its end. However this returns, no buffer is in use afterwards.
+    /// Runs a group of calls for a caller that blocks. Returns their submission if they are still
+    /// running after `limit`. Otherwise no buffer is in use, however this returns.
     ///
     /// # Safety
     ///
-    /// As for [`Communicator::submit`], until this returns.
-    #[inline]
-    pub unsafe fn run(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
+    /// As for [`Communicator::submit`].
+    #[inline(always)]
+    pub unsafe fn run(
+        &self,
+        calls: &[(Call, RawBuffers)],
+        limit: Option<Duration>,
+    ) -> Result<Option<Submission>> {
         self.enter(|mut state| {
             state.core.journal().set_caller(crate::sys::this_thread());
+            state.idle_since = None;
             let polls = if self.is_oversubscribed { 0 } else { SPINS };
             // SAFETY: passed on from the caller; every error below cancels the communicator.
             let submission = unsafe { state.core.submit_and_poll(calls, polls)? };
             if state.core.is_done(submission) {
-                return Ok(());
+                return Ok(None);
             }
-            self.wait(state, POLL_TIME, |core| (!core.is_done(submission)).then_some(submission))
+            let _pause = self.background.pause();
+            let is_done = self.wait(state, submission, limit.and_then(deadline_after))?;
+            Ok((!is_done).then_some(submission))
         })
+    }
+
+    /// Drives all calls until `submission` is done or `deadline` has passed, and returns whether it
+    /// is done. After an error no buffer is in use.
+    pub fn wait_for(&self, submission: Submission, deadline: Option<Instant>) -> Result<bool> {
+        // This comes first, so that the progress thread gives up the lock for good.
+        let _pause = self.background.pause();
+        self.enter(|mut state| {
+            // A poll that panicked may have left this undone.
+            self.background.collect(&mut state.core);
+            self.wait(state, submission, deadline)
+        })
+    }
+
+    fn wait(
+        &self,
+        state: Guard<'_>,
+        submission: Submission,
+        deadline: Option<Instant>,
+    ) -> Result<bool> {
+        let awaited = |core: &mut Communicator| (!core.is_done(submission)).then_some(submission);
+        self.drive(state, POLL_TIME, deadline, awaited)
+    }
+
+    /// Does a bounded amount of work, and returns whether there was any.
+    #[inline]
+    pub fn poll(&self, state: &mut State) -> Result<bool> {
+        let polled = state.core.poll();
+        if !matches!(polled, Ok(false)) {
+            state.idle_since = None;
+            self.background.collect(&mut state.core);
+            // This thread may have consumed the event that the sleeper waits for.
+            if std::mem::take(&mut state.has_sleeper) {
+                self.wake();
+            }
+        }
+        polled
     }
 
     /// Runs `work` under the lock. Transports and reductions may be user code, so if it panics, the
@@ -162,15 +220,16 @@ impl Driver {
     }
 
     /// Polls for as long as `awaited` names a submission, and sleeps after `poll_time` without
-    /// progress.
-    pub fn wait<'a>(
+    /// progress. Returns `false` if `deadline` came first.
+    pub fn drive<'a>(
         &'a self,
         mut state: Guard<'a>,
         poll_time: Duration,
+        deadline: Option<Instant>,
         mut awaited: impl FnMut(&mut Communicator) -> Option<Submission>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let mut spins = 0;
-        let (mut idle_since, mut has_yielded) = (None, false);
+        let (mut idle_since, mut has_yielded) = (state.idle_since, false);
         while let Some(submission) = awaited(&mut state.core) {
             if self.contenders.load(Relaxed) > 0 {
                 state = self.unlocked(state, || self.let_contender_in());
@@ -178,20 +237,30 @@ impl Driver {
                     break;
                 }
             }
-            if state.core.poll()? {
+            let moved = self.poll(&mut state)?;
+            if let Some(deadline) = deadline
+                && (moved || spins == 0)
+                && awaited(&mut state.core).is_some()
+                && Instant::now() >= deadline
+            {
+                let idle = state.idle_since.get_or_insert_with(Instant::now).elapsed();
+                return self.time_left(&mut state.core, submission, idle).map(|_| false);
+            }
+            if moved {
                 (spins, idle_since) = (0, None);
             } else if spins < SPINS && !self.is_oversubscribed {
                 spins += 1;
             } else {
                 spins = 0;
                 let now = Instant::now();
+                state.idle_since.get_or_insert(now);
                 let idle = now - *idle_since.get_or_insert(now);
                 if idle < SPIN_TIME && !self.is_oversubscribed {
                     continue;
                 }
                 if idle >= poll_time || now < state.no_yield_until {
                     let moved;
-                    (state, moved) = self.sleep(state, submission, idle, &mut awaited)?;
+                    (state, moved) = self.sleep(state, idle, deadline, &mut awaited)?;
                     idle_since = idle_since.filter(|_| !moved);
                 } else {
                     state = self.unlocked(state, std::thread::yield_now);
@@ -203,7 +272,7 @@ impl Driver {
                 }
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// The lock is not fair, so without a pause this thread would only take it again.
@@ -220,21 +289,39 @@ impl Driver {
     fn sleep<'a>(
         &'a self,
         mut state: Guard<'a>,
-        submission: Submission,
         idle: Duration,
+        deadline: Option<Instant>,
         awaited: &mut dyn FnMut(&mut Communicator) -> Option<Submission>,
     ) -> Result<(Guard<'a>, bool)> {
-        let left = self.timeout.map(|timeout| timeout.saturating_sub(idle));
-        if left == Some(Duration::ZERO) {
-            return Err(time_out(&mut state.core, submission, idle));
-        }
         let descriptors = self.arm(&mut state)?;
         // The eventfd has just been cleared, so check every condition that it may have signalled.
-        if state.core.poll()? || awaited(&mut state.core).is_none() {
+        let moved = self.poll(&mut state)?;
+        let Some(submission) = awaited(&mut state.core).filter(|_| !moved) else {
             return Ok((state, true));
+        };
+        let limits = [
+            self.time_left(&mut state.core, submission, idle)?,
+            deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
+            descriptors.is_none().then_some(POLL_INTERVAL),
+        ];
+        let (limit, is_sleeper) = (limits.into_iter().flatten().min(), descriptors.is_some());
+        state.has_sleeper |= is_sleeper;
+        state = self.unlocked(state, || sleep_on(&descriptors.unwrap_or_default(), limit));
+        state.has_sleeper &= !is_sleeper;
+        Ok((state, false))
+    }
+
+    /// How much longer nothing may move. Fails the communicator if that time is up.
+    fn time_left(
+        &self,
+        core: &mut Communicator,
+        submission: Submission,
+        idle: Duration,
+    ) -> Result<Option<Duration>> {
+        match self.timeout.map(|timeout| timeout.saturating_sub(idle)) {
+            Some(Duration::ZERO) => Err(time_out(core, submission, idle)),
+            left => Ok(left),
         }
-        let limit = if descriptors.is_some() { left } else { Some(POLL_INTERVAL) };
-        Ok((self.unlocked(state, || sleep_on(&descriptors.unwrap_or_default(), limit)), false))
     }
 
     /// The descriptors to sleep on, or `None` if the caller must poll. Poll once more before
@@ -258,6 +345,11 @@ impl Driver {
         state.waiters -= 1;
         state
     }
+}
+
+/// `None` if that is too far off for the clock.
+pub(super) fn deadline_after(timeout: Duration) -> Option<Instant> {
+    Instant::now().checked_add(timeout)
 }
 
 pub(super) fn panicked() -> Error {

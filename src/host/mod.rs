@@ -1,11 +1,17 @@
 //! Communicators over host memory.
 
+mod background;
 mod buffer;
 mod calls;
+mod completion;
 mod driver;
 mod element;
+mod handle;
+mod interruptible;
 mod one_sided;
+mod owned;
 mod pending;
+mod probe;
 mod progress_thread;
 mod recovery;
 mod request;
@@ -19,6 +25,7 @@ use ccl_core::plan::Planner;
 use ccl_core::{Call, Element, Error, RawBuffers, Result, Statistics, executor};
 use driver::Driver;
 pub use element::HostElement;
+pub use handle::Handle;
 use one_sided::OneSided;
 pub use one_sided::{RawWindow, Window};
 pub use pending::Pending;
@@ -184,7 +191,7 @@ impl Communicator {
     /// group's sends and receives.
     pub unsafe fn run_raw(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
         // SAFETY: passed on from the caller.
-        unsafe { self.driver.run(calls) }.map_err(|error| self.report(error))
+        unsafe { self.driver.run(calls, None) }.map(drop).map_err(|error| self.report(error))
     }
 
     #[cold]
@@ -198,6 +205,12 @@ impl Communicator {
     #[doc(alias("ncclCommAbort", "MPI_Abort"))]
     pub fn abort(&self) {
         self.job.abort();
+    }
+
+    /// Like [`abort`](Self::abort), and on return no buffer is in use.
+    fn abort_and_release(&self) {
+        self.abort();
+        self.driver.enter(|mut state| state.core.cancel());
     }
 
     /// Returns the asynchronous error that has ended this communicator, on this or any other rank.

@@ -1,24 +1,25 @@
 //! Non-blocking calls, which own their buffers until they complete.
 
 use std::fmt;
-use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
 use std::pin::Pin;
-use std::ptr::NonNull;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use ccl_core::executor::Submission;
 use ccl_core::{Call, Op, RawBuffers, Result};
 
-use super::driver::POLL_TIME;
-use super::progress_thread::{ProgressThread, Watch};
-use super::{Communicator, HostElement, Request};
+use super::driver::deadline_after;
+use super::owned::Owned;
+use super::progress_thread::{Detached, ProgressThread};
+use super::{Communicator, Handle, HostElement, Request};
 
 /// Calls that do not block. Any number may be in flight, in the order that they were started.
 ///
 /// They advance while any thread is in a call of this communicator, or in
-/// [`progress`](Self::progress). Once one has been awaited or dropped unfinished, a progress thread
-/// drives it. That thread is started only then, and sleeps on descriptors.
+/// [`progress`](Self::progress). Once one has been [detached](Pending::detach), awaited or dropped
+/// unfinished, a progress thread drives it. That thread is started only then, and sleeps on
+/// descriptors.
 impl Communicator {
     /// Starts an [`all_reduce`](Self::all_reduce) in place.
     #[doc(alias = "MPI_Iallreduce")]
@@ -57,12 +58,12 @@ impl Communicator {
     ) -> Pending<'_, B> {
         let buffers = Owned::new(buffers);
         // SAFETY: nothing else touches the buffers until the calls have ended.
-        let requests = requests(unsafe { &mut *buffers.0.as_ptr() }).into_iter();
+        let requests = requests(unsafe { &mut *buffers.as_ptr() }).into_iter();
         let calls: Result<Vec<_>> =
             requests.map(|it| it.resolve(self.rank(), self.size())).collect();
         // SAFETY: the requests borrow only from `buffers`, which outlive the calls, or for ever.
         let started = calls.and_then(|calls| unsafe { self.submit(&calls) });
-        Pending { comm: self, started, buffers: Some(buffers) }
+        Pending { comm: self, started, detached: None, buffers: Some(buffers) }
     }
 
     /// Starts a group of calls on raw pointers. `owner` is kept until
@@ -78,12 +79,13 @@ impl Communicator {
     ) -> Pending<'_, B> {
         let buffers = Some(Owned::new(owner));
         // SAFETY: passed on from the caller.
-        Pending { comm: self, started: unsafe { self.submit(calls) }, buffers }
+        Pending { comm: self, started: unsafe { self.submit(calls) }, detached: None, buffers }
     }
 
     /// Does a bounded amount of work for the calls in flight, and returns whether there was any.
     pub fn progress(&self) -> Result<bool> {
-        self.driver.enter(|mut state| state.core.poll()).map_err(|error| self.report(error))
+        let polled = self.driver.enter(|mut state| self.driver.poll(&mut state));
+        polled.map_err(|error| self.report(error))
     }
 
     /// For an event loop that is about to sleep: descriptors, one of which becomes readable when
@@ -92,11 +94,11 @@ impl Communicator {
     pub fn descriptors(&self) -> Result<Option<Vec<RawFd>>> {
         let armed = self.driver.enter(|mut state| {
             // The progress thread would consume the events that the caller waits for.
-            if matches!(self.progress_thread.get(), Some(Ok(thread)) if thread.is_busy()) {
+            if self.driver.background.has_calls() {
                 return Ok(None);
             }
             let descriptors = self.driver.arm(&mut state)?;
-            if state.core.poll()? {
+            if self.driver.poll(&mut state)? {
                 self.driver.wake();
             }
             Ok(descriptors)
@@ -107,46 +109,44 @@ impl Communicator {
     /// # Safety
     ///
     /// As for [`start_raw`](Self::start_raw).
-    unsafe fn submit(&self, calls: &[(Call, RawBuffers)]) -> Result<Submission> {
+    pub(super) unsafe fn submit(&self, calls: &[(Call, RawBuffers)]) -> Result<Submission> {
         let submitted = self.driver.enter(|mut state| {
             state.core.journal().set_caller(0);
+            state.idle_since = None;
             // SAFETY: passed on from the caller.
             unsafe { state.core.submit(calls) }
         });
         submitted.map_err(|error| self.report(error))
     }
 
-    fn progress_thread(&self) -> Result<&ProgressThread> {
-        let start = || ProgressThread::start(self.driver.clone(), self.job.reporter());
-        self.progress_thread.get_or_init(start).as_ref().map_err(Clone::clone)
+    /// Hands a call to the progress thread, unless it has ended. It `polls` once first.
+    pub(super) fn detach(&self, started: Result<Submission>, polls: bool) -> Detached {
+        let submission = match started {
+            Ok(submission) => submission,
+            Err(error) => return Detached::Ended(Err(error)),
+        };
+        let detached = self.driver.enter(|mut state| {
+            if (polls || state.core.is_cancelled()) && !state.core.is_done(submission) {
+                self.driver.poll(&mut state)?;
+            }
+            if state.core.is_done(submission) {
+                return Ok(Detached::Ended(Ok(())));
+            }
+            let start = || ProgressThread::start(self.driver.clone(), &self.job);
+            match self.progress_thread.get_or_init(start) {
+                Ok(thread) => Ok(thread.adopt(&mut state.core, submission)),
+                Err(error) => Err(state.core.stop(error.clone())),
+            }
+        });
+        if let Ok(Detached::Running { .. }) = detached {
+            self.driver.background.resume();
+        }
+        detached.unwrap_or_else(|error| Detached::Ended(Err(self.report(error))))
     }
 }
 
-/// A `Box` without its `noalias` guarantee, so that moving it leaves pointers into it valid.
-struct Owned<B>(NonNull<B>);
-
-// SAFETY: it owns its `B`.
-unsafe impl<B: Send> Send for Owned<B> {}
-
-impl<B> Owned<B> {
-    fn new(buffers: B) -> Self {
-        Self(NonNull::from(Box::leak(Box::new(buffers))))
-    }
-
-    fn into_inner(self) -> B {
-        // SAFETY: the pointer came from a box, and `self` is not dropped.
-        *unsafe { Box::from_raw(ManuallyDrop::new(self).0.as_ptr()) }
-    }
-}
-
-impl<B> Drop for Owned<B> {
-    fn drop(&mut self) {
-        // SAFETY: the pointer came from a box.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
-    }
-}
-
-/// A call in flight. Waiting for it, or awaiting it on any executor, gives its buffers back.
+/// A call in flight. Waiting for it, or awaiting it on any executor, gives its buffers back. To
+/// overlap it with work on this thread, or to store it, [`detach`](Self::detach) it.
 ///
 /// If this is dropped, the call goes on and peers notice nothing; the buffers are dropped once it
 /// has ended. If it is leaked, so are they, and the call advances only along with others. Dropping
@@ -156,6 +156,8 @@ impl<B> Drop for Owned<B> {
 pub struct Pending<'a, B: Send + 'static> {
     comm: &'a Communicator,
     started: Result<Submission>,
+    /// Set once this has been polled as a future.
+    detached: Option<Detached>,
     buffers: Option<Owned<B>>,
 }
 
@@ -168,6 +170,25 @@ impl<B: Send + 'static> Pending<'_, B> {
         core.is_done(submission) || core.is_cancelled()
     }
 
+    /// Lets the call run in the background, with no async runtime. The handle does not borrow the
+    /// communicator, so one struct can hold both.
+    ///
+    /// ```
+    /// # use ccl::{Builder, Op};
+    /// # let comm = Builder::local(1)?.remove(0).build()?;
+    /// let sums = comm.start_all_reduce(vec![1.0_f32; 1 << 20], Op::Sum).detach();
+    /// // Compute here.
+    /// let sums = sums.wait()?;
+    /// # assert_eq!(sums[0], 1.0);
+    /// # Ok::<(), ccl::Error>(())
+    /// ```
+    #[doc(alias("background", "overlap"))]
+    pub fn detach(mut self) -> Handle<B> {
+        let call = self.detached.take();
+        let call = call.unwrap_or_else(|| self.comm.detach(self.started.clone(), false));
+        Handle::new(call, self.buffers.take())
+    }
+
     /// Drives the call to its end on this thread.
     #[doc(alias = "MPI_Wait")]
     pub fn wait(self) -> Result<B> {
@@ -175,41 +196,25 @@ impl<B: Send + 'static> Pending<'_, B> {
         outcome.map(|()| buffers)
     }
 
+    /// Drives the call on this thread for up to `timeout`, and returns whether it has succeeded.
+    /// After `false` it is still in flight. After an error no buffer is in use.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
+        let waited = self.comm.driver.wait_for(self.started.clone()?, deadline_after(timeout));
+        waited.map_err(|error| self.comm.report(error))
+    }
+
     /// Like [`wait`](Self::wait), but also returns the buffers of a call that failed. It may follow
     /// an error from `(&mut pending).await`.
     pub fn finish(mut self) -> (B, Result<()>) {
         let outcome = self.started.clone().and_then(|submission| {
-            let driver = &self.comm.driver;
-            let waited = driver.enter(|state| {
-                driver.wait(state, POLL_TIME, |core| {
-                    (!core.is_done(submission)).then_some(submission)
-                })
-            });
-            waited.map_err(|error| self.comm.report(error))
+            let waited = self.comm.driver.wait_for(submission, None);
+            waited.map(drop).map_err(|error| self.comm.report(error))
         });
-        (self.take_buffers(), outcome)
+        (Owned::take(&mut self.buffers), outcome)
     }
 
-    /// Call this only after the call has ended.
-    fn take_buffers(&mut self) -> B {
-        self.buffers.take().expect("a call gives its buffers back only once").into_inner()
-    }
-
-    /// Returns whether the call has succeeded. If it is still running, sets the watch that
-    /// `watch` makes. After an error no buffer is in use.
-    fn poll_or_watch(&mut self, watch: impl FnOnce(&mut Self) -> Watch) -> Result<bool> {
-        let (comm, submission) = (self.comm, self.started.clone()?);
-        let polled = comm.driver.enter(|mut state| {
-            if !state.core.is_done(submission) {
-                state.core.poll()?;
-            }
-            if state.core.is_done(submission) {
-                return Ok((true, None));
-            }
-            let progress_thread = comm.progress_thread().map_err(|error| state.core.stop(error))?;
-            Ok((false, progress_thread.watch(&mut state, submission, watch(self))))
-        });
-        polled.map(|(is_done, _replaced)| is_done).map_err(|error| comm.report(error))
+    fn detached(&mut self) -> &mut Detached {
+        self.detached.get_or_insert_with(|| self.comm.detach(self.started.clone(), true))
     }
 }
 
@@ -219,21 +224,16 @@ impl<B: Send + 'static> Future for Pending<'_, B> {
     type Output = Result<B>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
-        let waker = context.waker().clone();
-        match self.poll_or_watch(|_| Watch::Wake(waker))? {
-            true => Poll::Ready(Ok(self.take_buffers())),
-            false => Poll::Pending,
-        }
+        ready!(self.detached().poll_alone(context.waker()))?;
+        Poll::Ready(Ok(Owned::take(&mut self.buffers)))
     }
 }
 
 impl<B: Send + 'static> Drop for Pending<'_, B> {
     fn drop(&mut self) {
-        if self.buffers.is_some() {
-            let hand_over =
-                |it: &mut Self| Watch::Free(ManuallyDrop::new(Box::new(it.buffers.take())));
+        if let Some(buffers) = self.buffers.take() {
             // The communicator keeps a failure, and later calls return it.
-            let _ = self.poll_or_watch(hand_over);
+            self.detached().free(buffers);
         }
     }
 }

@@ -7,17 +7,22 @@ mod bad_input;
 mod confined;
 mod custom;
 mod groups;
+mod handles;
 mod huge;
+mod interruptible;
 mod invariance;
 mod one_sided;
 mod one_sided_target;
 mod pending;
+mod probe;
 mod reproducible;
 mod rounding;
 mod split;
 mod statistics;
 mod sweeps;
 mod typed;
+
+use std::time::{Duration, Instant};
 
 use ccl::Communicator;
 
@@ -29,4 +34,13 @@ fn assert_usable(comm: &Communicator) {
     let mut total = [comm.rank() as u64 + 1];
     comm.all_reduce(&mut total[..], ccl::Op::Sum).unwrap();
     assert_eq!(total[0] as usize, (1..=comm.size()).sum::<usize>());
+}
+
+/// Sleeps until `is_true` says so.
+fn eventually(mut is_true: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_true() {
+        assert!(start.elapsed() < support::DEADLINE, "it never came true");
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }

@@ -13,7 +13,7 @@ use crate::support::DEADLINE;
 use crate::support::host::{placed, threads, threads_with};
 use crate::{SEVERAL_CHUNKS, assert_usable};
 
-struct Signal(Sender<()>);
+pub struct Signal(pub Sender<()>);
 
 impl Wake for Signal {
     fn wake(self: Arc<Self>) {
@@ -22,7 +22,7 @@ impl Wake for Signal {
 }
 
 /// Polls only when woken. `when_pending` runs after the first poll that is not ready.
-fn block_on<F: Future>(future: F, when_pending: impl FnOnce()) -> (F::Output, usize) {
+pub fn block_on<F: Future>(future: F, when_pending: impl FnOnce()) -> (F::Output, usize) {
     let (sender, woken) = channel();
     let waker = Waker::from(Arc::new(Signal(sender)));
     let (mut future, mut when_pending) = (pin!(future), Some(when_pending));
@@ -36,7 +36,7 @@ fn block_on<F: Future>(future: F, when_pending: impl FnOnce()) -> (F::Output, us
     unreachable!()
 }
 
-fn on_both_transports(body: impl Fn(&Communicator) + Sync) {
+pub fn on_both_transports(body: impl Fn(&Communicator) + Sync) {
     for hosts in ["00", "01"] {
         threads_with(2, placed(hosts, None), &body);
     }

@@ -4,6 +4,7 @@ mod cached_plan;
 mod fast_path;
 mod group;
 mod plan_cache;
+mod probe;
 mod program;
 mod step;
 mod task;
@@ -15,6 +16,8 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 pub use group::{MAX_GROUP_CALLS, check_group};
+#[doc(hidden)]
+pub use probe::Probe;
 
 use self::plan_cache::PlanCache;
 use self::step::Workspace;
@@ -34,6 +37,8 @@ const PREFETCHED_OUTPUT: usize = 4 << 10;
 struct Queue {
     tasks: VecDeque<Task>,
     submitted: u32,
+    /// Whether a probe has asked the transport for the next message.
+    is_probed: bool,
 }
 
 /// The handle of a submitted group of calls.
@@ -211,7 +216,8 @@ impl Communicator {
         let queue = &mut self.queues[plan.queue];
         queue.submitted = queue.submitted.wrapping_add(1);
         let signature = plan.signature.renumbered(queue.submitted);
-        let Some(path) = plan.fast_path.as_ref().filter(|_| queue.tasks.is_empty()) else {
+        let is_ready = queue.tasks.is_empty() && !queue.is_probed;
+        let Some(path) = plan.fast_path.as_ref().filter(|_| is_ready) else {
             // SAFETY: passed on from the caller.
             return unsafe { self.start_task(call, buffers, signature) };
         };
@@ -253,6 +259,9 @@ impl Communicator {
         let plan = self.plan_cache.found(call);
         let index = plan.queue;
         let mut task = Task::new(plan.clone(), buffers, self.submissions, signature);
+        if core::mem::take(&mut self.queues[index].is_probed) {
+            task.follow_probe();
+        }
         let tasks = &mut self.queues[index].tasks;
         let is_first = tasks.is_empty();
         let meter = self.journal.meter();
@@ -373,6 +382,7 @@ impl Communicator {
     }
 
     /// A watched submission that is done. Each is reported once.
+    #[inline]
     pub fn take_done(&mut self) -> Option<Submission> {
         self.watched_and_done.pop()
     }

@@ -60,8 +60,7 @@ impl PlanCache {
         let ranks = topology.ranks();
         let (method, chunk_bytes, queue) = if collective.is_point_to_point() {
             let chunk_bytes = topology.cost(self.rank, root).max_message as usize;
-            let unused = self.pair_queues.len() + 1;
-            (None, chunk_bytes, *self.pair_queues.entry((root, collective)).or_insert(unused))
+            (None, chunk_bytes, self.pair_queue(root, collective))
         } else {
             let plan = self.planner.plan(call);
             (Some((plan.algorithm, plan.stripes)), plan.chunk_bytes, 0)
@@ -74,6 +73,12 @@ impl PlanCache {
         let plan = CachedPlan::new(call, buffer_spec, reducer, program, queue, chunk_bytes, meter);
         self.plans[slot(call)] = Some(Rc::new(plan));
         Ok(())
+    }
+
+    /// The queue of the sends to `peer`, or of the receives from it.
+    pub fn pair_queue(&mut self, peer: usize, direction: Collective) -> usize {
+        let unused = self.pair_queues.len() + 1;
+        *self.pair_queues.entry((peer, direction)).or_insert(unused)
     }
 
     fn program(&mut self, key: ProgramKey, router: &mut Router) -> Result<Rc<Program>> {

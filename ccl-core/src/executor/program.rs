@@ -13,7 +13,7 @@ use crate::transport::router::Router;
 use crate::types::{Form, LinkClass, Result, Side};
 
 /// Sends and receives have this channel to themselves, so they never queue behind a collective.
-const POINT_TO_POINT_CHANNEL: u8 = 0;
+pub(super) const POINT_TO_POINT_CHANNEL: u8 = 0;
 
 /// An [`Operand`] with its link opened, and its scratch slot counted across all lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

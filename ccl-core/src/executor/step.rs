@@ -52,6 +52,8 @@ pub(super) struct Frame {
     pub input_is_stable: bool,
     /// Whether final results bypass the cache.
     pub streaming: bool,
+    /// Whether the first message was asked for without a target, which then must stay so.
+    pub is_probed: bool,
 }
 
 impl Frame {
@@ -158,8 +160,8 @@ impl Frame {
         for &(location, form) in &instruction.sources {
             let mut term = Term { data: ptr::null(), form, own: location == Location::Input };
             if let Location::Link(link) = location {
-                let target = self
-                    .is_plain_copy(instruction, &term)
+                let was_probed = self.is_probed && chunk.round == 0;
+                let target = (self.is_plain_copy(instruction, &term) && !was_probed)
                     .then(|| self.local(instruction.destinations[0], chunk.first, 0))
                     .flatten()
                     .and_then(NonNull::new)

@@ -54,9 +54,15 @@ impl Task {
             signature,
             input_is_stable: !overwrites_input,
             streaming: plan.has_long_output() && !overwrites_input,
+            is_probed: false,
             plan,
         };
         Self { group, record: 0, actions_done: 0, started: 0, frame, cursors, flushed: 0 }
+    }
+
+    /// Marks a receive whose first message a probe has asked for.
+    pub fn follow_probe(&mut self) {
+        self.frame.is_probed = true;
     }
 
     #[inline]
@@ -93,7 +99,7 @@ impl Task {
     ) -> Result<bool> {
         self.frame.scratch = workspace.scratch(self.frame.plan.scratch_bytes());
         let (frame, plan) = (&self.frame, &*self.frame.plan);
-        if let Some(path) = &plan.fast_path {
+        if let Some(path) = plan.fast_path.as_ref().filter(|_| !frame.is_probed) {
             let (&Frame { buffers, scratch, signature, .. }, actions_done) =
                 (frame, self.actions_done);
             let mut cursor =

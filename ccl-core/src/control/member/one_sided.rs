@@ -108,8 +108,13 @@ impl Member {
     /// Asks for [`PeerNews::Gone`], once.
     pub fn watch_peer(&mut self, peer: usize) {
         if self.one_sided.watched.insert(peer) {
-            self.overlay.send(peer, &Message::Heartbeat);
+            self.contact(peer);
         }
+    }
+
+    /// Links to `peer`, so that [`check_present`](Self::check_present) learns if it is gone.
+    pub fn contact(&mut self, peer: usize) {
+        self.overlay.send(peer, &Message::Heartbeat);
     }
 
     /// Fails if `peer` is no longer in the job.
