@@ -62,4 +62,6 @@ pub mod raw {
     };
 
     pub use crate::host::RawWindow;
+    #[doc(hidden)]
+    pub use crate::shape::fit;
 }

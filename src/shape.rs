@@ -20,6 +20,20 @@ pub enum Extents {
     },
 }
 
+/// Works out the counts of `call` from buffers that are each a start and a number of elements.
+/// Without `output` the call is in place. It is for ccl's Python package, and may change.
+pub fn fit(
+    call: &mut Call,
+    data: (*mut u8, usize),
+    output: Option<(*mut u8, usize)>,
+    rank: usize,
+    ranks: usize,
+) -> Result<RawBuffers> {
+    let extent = |(start, len)| Extent { start, len };
+    let apart = |output| Extents::Apart { input: extent(data), output: extent(output) };
+    output.map_or(Extents::InPlace(extent(data)), apart).fit(call, rank, ranks)
+}
+
 impl Extents {
     /// Replaces even counts in `call` by those that the lengths imply, and checks that the lengths
     /// are what the call needs. A buffer that the rank does not use may have any length.

@@ -233,6 +233,23 @@ impl GpuCommunicator {
         unsafe { self.enqueue_raw_with_scalars(calls, &[], stream) }
     }
 
+    /// Like [`enqueue_raw`](Self::enqueue_raw), and keeps `owner` until the calls have ended.
+    ///
+    /// # Safety
+    ///
+    /// As for [`enqueue_raw`](Self::enqueue_raw).
+    #[doc(hidden)]
+    pub unsafe fn start_raw<B: Send + 'static>(
+        &self,
+        calls: &[(Call, RawBuffers)],
+        owner: B,
+        stream: &impl AsStream,
+    ) -> Result<Pending<B>, Refused<B>> {
+        // SAFETY: passed on from the caller.
+        let enqueue = || unsafe { self.enqueue_raw(calls, stream.as_raw()) }.map(|()| 0..0);
+        self.start_owning(owner, false, stream, enqueue)
+    }
+
     /// Like [`enqueue_raw`](Self::enqueue_raw). Unless it is null or missing, `scalars[i]` is the
     /// device address of the scalar of call `i`, a pre-multiplied sum. It is read when the call runs.
     ///

@@ -161,6 +161,12 @@ impl Communicator {
         self.job.hash()
     }
 
+    /// The settings that this was made with.
+    #[doc(hidden)]
+    pub fn settings(&self) -> &crate::Settings {
+        self.job.settings()
+    }
+
     /// Sets the name that `ccl status` and `ccl trace` show. It is cut to 256 bytes.
     pub fn set_name(&self, name: &str) {
         self.job.meter().set_name(name);

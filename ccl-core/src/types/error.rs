@@ -114,6 +114,11 @@ impl Error {
         &self.0.remedy
     }
 
+    /// The rank that reports the error, if that is known.
+    pub fn rank(&self) -> Option<usize> {
+        self.0.rank
+    }
+
     /// The peer at fault, if one is known.
     pub fn peer(&self) -> Option<usize> {
         self.0.peer
