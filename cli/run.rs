@@ -18,12 +18,15 @@ pub struct Args {
     /// Let the other ranks go on when one fails
     #[arg(long)]
     keep_going: bool,
+    /// Start a rank again when it fails, at most N times in all
+    #[arg(long, value_name = "N")]
+    restart: Option<usize>,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let Args { ranks, pin, keep_going, ref command } = *args;
-    Launch { ranks, pin, keep_going, command, ranks_report_errors: false }.run()
+    let Args { ranks, pin, keep_going, restart, ref command } = *args;
+    Launch { ranks, pin, keep_going, restart, command, is_own: false }.run()
 }

@@ -1,20 +1,20 @@
-//! A training loop that loses a rank, goes on, and takes a replacement.
+//! A training loop that loses a rank, goes on, and admits its replacement.
 //!
 //!     cargo build --release --example elastic
-//!     ccl run -n 4 --keep-going -- target/release/examples/elastic
+//!     ccl run -n 4 --restart 1 -- target/release/examples/elastic
 //!
-//! The last rank crashes at step 20. Rank 0 starts the replacement here, where a cluster's
-//! scheduler normally would.
+//! Rank 0 crashes at step 20, and `ccl run` starts it again, as a cluster's scheduler would.
 
-use std::process::{Child, Command};
+use std::time::Duration;
 
-use ccl::{Communicator, Op, Result};
+use ccl::{Builder, Communicator, Op, Result};
 use nix::sys::signal::{Signal, raise};
 
-const STEPS: u32 = 60;
+const STEPS: u32 = 100;
 const CRASH_AT: u32 = 20;
-const REPLACE_AT: u32 = 40;
 const SAMPLES: usize = 120;
+/// Stands for the work of a real model.
+const STEP_TIME: Duration = Duration::from_millis(20);
 
 /// Fits a line to points on `y = 3x + 1`.
 #[derive(Default)]
@@ -24,18 +24,22 @@ struct Model {
 }
 
 impl Model {
+    /// Takes one step, and returns whether some rank knows of a process that waits to join.
+    ///
     /// A failed call leaves its buffers in any state, so the weights change only after it.
-    fn train(&mut self, comm: &Communicator) -> Result<()> {
-        let mut gradient = [0.0; 2];
+    fn train(&mut self, comm: &Communicator) -> Result<bool> {
+        std::thread::sleep(STEP_TIME);
+        let mut sums = [0.0, 0.0, comm.waiting_ranks() as f64];
         for sample in (comm.rank()..SAMPLES).step_by(comm.size()) {
             let x = 2.0 * sample as f64 / SAMPLES as f64 - 1.0;
             let error = self.weights[0] * x + self.weights[1] - (3.0 * x + 1.0);
-            gradient = [gradient[0] + error * x, gradient[1] + error];
+            sums[0] += error * x;
+            sums[1] += error;
         }
-        comm.all_reduce(&mut gradient, Op::Sum)?;
-        self.weights = [0, 1].map(|at| self.weights[at] - gradient[at] / SAMPLES as f64);
+        comm.all_reduce(&mut sums, Op::Sum)?;
+        self.weights = [0, 1].map(|at| self.weights[at] - sums[at] / SAMPLES as f64);
         self.step += 1;
-        Ok(())
+        Ok(sums[2] > 0.0)
     }
 
     /// The call that failed may have succeeded on some ranks, and a newcomer knows nothing. So all
@@ -52,46 +56,38 @@ impl Model {
 }
 
 fn main() -> Result<()> {
-    let mut comm = Communicator::from_env()?;
-    let (mut model, full_size, mut replacements) = (Model::default(), comm.size(), Vec::new());
+    // The first ranks and a replacement do the same.
+    let mut comm = Builder::new().elastic().build()?;
+    let (mut model, is_doomed) = (Model::default(), comm.rank() == 0);
     loop {
-        match train(&comm, &mut model, full_size) {
-            Ok(()) if model.step == STEPS => break,
-            Ok(()) => {
-                // The replacement joins at the job's original rendezvous, as the last rank.
-                replacements.extend((comm.rank() == 0).then(|| start_newcomer(comm.size())));
-                comm = comm.grow(comm.size() + 1, None).or_else(|_| comm.shrink())?;
-            }
+        comm = match train(&comm, &mut model, is_doomed) {
+            Ok(Some(larger)) => larger,
+            Ok(None) => break,
             Err(error) => {
                 eprintln!("{error}");
-                comm = comm.shrink()?;
+                comm.shrink()?
             }
-        }
+        };
     }
     if comm.rank() == 0 {
         println!("y = {:.3} x + {:.3}", model.weights[0], model.weights[1]);
     }
-    replacements.iter_mut().for_each(|replacement| _ = replacement.wait());
     Ok(())
 }
 
-/// Trains to the end, or until it is time to grow.
-fn train(comm: &Communicator, model: &mut Model, full_size: usize) -> Result<()> {
+/// Trains to the end, or until it has admitted a replacement to a new communicator.
+fn train(comm: &Communicator, model: &mut Model, is_doomed: bool) -> Result<Option<Communicator>> {
     model.catch_up(comm)?;
     if comm.rank() == 0 {
         println!("{} ranks from step {}", comm.size(), model.step);
     }
-    while model.step < if comm.size() < full_size { REPLACE_AT } else { STEPS } {
-        if model.step == CRASH_AT && comm.rank() + 1 == full_size {
+    while model.step < STEPS {
+        if is_doomed && model.step == CRASH_AT {
             _ = raise(Signal::SIGKILL);
         }
-        model.train(comm)?;
+        if model.train(comm)? {
+            return comm.admit().map(Some);
+        }
     }
-    Ok(())
-}
-
-fn start_newcomer(rank: usize) -> Child {
-    let mut command = Command::new(std::env::current_exe().expect("this program has a path"));
-    command.env("CCL_RANK", rank.to_string()).env("CCL_WORLD_SIZE", (rank + 1).to_string());
-    command.spawn().expect("the replacement starts")
+    Ok(None)
 }

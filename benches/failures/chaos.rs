@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use crate::restarts;
 use crate::workers::{Report, WorkerPool, mix, now, quantile};
 
 /// The longest pause before a kill. It is about as long as a shrink and a grow together.
@@ -17,6 +18,9 @@ pub struct Args {
     /// Chooses the faults, the victims and the pauses
     #[arg(long, default_value_t = 1)]
     pub seed: u64,
+    /// Make the job elastic, at this kind of root, and start each victim again as it was
+    #[arg(long, value_name = "ROOT")]
+    restart: Option<restarts::Root>,
 }
 
 struct Chaos {
@@ -37,6 +41,9 @@ struct Chaos {
 }
 
 pub fn run(mut pool: WorkerPool, args: &Args) {
+    if let Some(root) = args.restart {
+        return restarts::run(pool, root, (args.kills, args.seed));
+    }
     let members = (0..pool.ranks).map(|rank| pool.start(&["survivor"], Some(rank))).collect();
     let spare = pool.start(&["survivor"], None);
     let (good, killed, open, recoveries, newcomer) = Default::default();
@@ -106,7 +113,7 @@ impl Chaos {
 
     fn pause(&mut self) {
         let end = now() + Duration::from_micros(self.draw(LONGEST_PAUSE_MICROS));
-        while let Some(report) = end.checked_sub(now()).and_then(|it| self.pool.next_within(it)) {
+        while let Some(report) = self.pool.next_before(end) {
             self.handle(report);
         }
     }

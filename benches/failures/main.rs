@@ -3,6 +3,7 @@
 mod chaos;
 mod figures;
 mod network;
+mod restarts;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod survivor;
@@ -41,6 +42,8 @@ enum Role {
     #[command(hide = true)]
     Survivor,
     #[command(hide = true)]
+    ElasticRank,
+    #[command(hide = true)]
     ScenarioRank { scenario: usize },
 }
 
@@ -54,6 +57,7 @@ fn main() {
             None => chaos::run(pool(), &kills),
         },
         Some(Role::NetworkRank) => network::run_rank(),
+        Some(Role::ElasticRank) => restarts::run_rank(),
         Some(Role::Survivor) => survivor::run(ranks.into()),
         Some(Role::ScenarioRank { scenario }) => figures::run_rank(scenario),
     }

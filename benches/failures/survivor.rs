@@ -35,10 +35,7 @@ fn join_as_replacement() -> Option<Communicator> {
 
 /// Runs all-reduces until one fails. If a rank is missing, runs one and then grows the job.
 fn work(comm: &Communicator, ranks: usize, generation: &mut u64) -> Result<Communicator> {
-    let mut all = vec![0; 2 * comm.size()];
-    comm.all_gather((&[process::id().into(), *generation], &mut all))?;
-    let members: Vec<u64> = all.iter().copied().step_by(2).collect();
-    *generation = 1 + all[1..].iter().step_by(2).max().unwrap();
+    let members = introduce(comm, generation)?;
     for step in 0.. {
         sum(comm, &members, *generation << 32 | step, 16)?;
         if step == 0 {
@@ -54,6 +51,15 @@ fn work(comm: &Communicator, ranks: usize, generation: &mut u64) -> Result<Commu
         report("vacancy", [comm.size() as u64].into_iter().chain(words));
     }
     comm.grow(comm.size() + 1, id)
+}
+
+/// Returns the workers of a new communicator, and advances `generation` beyond that of all.
+pub fn introduce(comm: &Communicator, generation: &mut u64) -> Result<Vec<u64>> {
+    let mut all = vec![0; 2 * comm.size()];
+    comm.all_gather((&[process::id().into(), *generation], &mut all))?;
+    let members: Vec<u64> = all.iter().copied().step_by(2).collect();
+    *generation = 1 + all[1..].iter().step_by(2).max().unwrap();
+    Ok(members)
 }
 
 /// The values depend on the worker and the step, so that a stale or missing message shows. There

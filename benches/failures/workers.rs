@@ -47,6 +47,8 @@ impl Report {
 pub struct WorkerPool {
     pub ranks: usize,
     pub transport: String,
+    /// They override the usual ones.
+    pub variables: Vec<(&'static str, String)>,
     workers: BTreeMap<u32, Child>,
     pipe: PipeWriter,
     reports: Receiver<Report>,
@@ -59,7 +61,15 @@ impl WorkerPool {
         let mut lines = BufReader::new(reader).lines().map_while(Result::ok);
         thread::spawn(move || lines.try_for_each(|line| sender.send(Report::parse(&line))));
         let (transport, folder) = (transport.into(), tempfile::tempdir().unwrap());
-        Self { ranks, transport, workers: BTreeMap::new(), pipe, reports, folder }
+        Self {
+            ranks,
+            transport,
+            variables: Vec::new(),
+            workers: BTreeMap::new(),
+            pipe,
+            reports,
+            folder,
+        }
     }
 
     /// Starts a worker. With a `rank` it joins the initial job, and without one it is a spare.
@@ -67,9 +77,12 @@ impl WorkerPool {
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(role).args(["--ranks", &self.ranks.to_string()]);
         command.env("CCL_TRANSPORT", &self.transport).env("NCCL_SOCKET_IFNAME", "=lo");
-        command.env("CCL_RANK", rank.map(|rank| rank.to_string()).unwrap_or_default());
-        command.env("CCL_WORLD_SIZE", self.ranks.to_string());
+        let (rank, size) =
+            (rank.map(|it| it.to_string()).unwrap_or_default(), self.ranks.to_string());
+        command.envs([("CCL_RANK", &rank), ("CCL_WORLD_SIZE", &size)]);
+        command.envs([("RANK", &rank), ("WORLD_SIZE", &size)]);
         command.env("CCL_ROOT", format!("file:{}", self.folder.path().join("root").display()));
+        command.envs(self.variables.iter().cloned());
         command.stdin(Stdio::piped()).stdout(self.pipe.try_clone().unwrap());
         // SAFETY: the closure makes one system call, which is safe between fork and exec.
         unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
@@ -99,6 +112,10 @@ impl WorkerPool {
 
     pub fn next_within(&self, limit: Duration) -> Option<Report> {
         self.reports.recv_timeout(limit).ok()
+    }
+
+    pub fn next_before(&self, end: Duration) -> Option<Report> {
+        self.next_within(end.checked_sub(now())?)
     }
 
     pub fn next(&mut self) -> Report {

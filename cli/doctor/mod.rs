@@ -84,7 +84,7 @@ fn on_this_host(Host { mut findings, gpus, .. }: Host) -> Vec<Finding> {
             (&file).into(),
         ];
         let (ranks, command) = (gpus.max(2), &command);
-        Launch { ranks, pin: false, keep_going: false, command, ranks_report_errors: true }
+        Launch { ranks, pin: false, keep_going: false, restart: None, command, is_own: true }
             .run()?;
         fs::read(file).ok().and_then(|bytes| finding::decode(&bytes)).ok_or_else(|| {
             let remedy = "see the messages above, and run `ccl bench`";

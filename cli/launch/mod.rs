@@ -1,6 +1,8 @@
 //! Starts the ranks of a job on this host.
 
 mod cores;
+mod environment;
+mod restarts;
 mod supervisor;
 
 use std::ffi::OsString;
@@ -13,10 +15,12 @@ use std::{env, io};
 use ccl::Result;
 use ccl_socket::{system_error, system_error_with};
 use clap::builder::RangedU64ValueParser;
+use environment::Environment;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, getpid, getppid};
+use restarts::Restarts;
 use supervisor::Supervisor;
 
 use crate::output::print_error;
@@ -33,7 +37,7 @@ pub fn rank_count() -> RangedU64ValueParser<usize> {
 pub fn respawn(ranks: usize, pin: bool) -> Result<ExitCode> {
     let program = env::current_exe().map_err(|error| system_error("find this program", error))?;
     let command: Vec<_> = [program.into()].into_iter().chain(env::args_os().skip(1)).collect();
-    Launch { ranks, pin, keep_going: false, command: &command, ranks_report_errors: true }.run()
+    Launch { ranks, pin, keep_going: false, restart: None, command: &command, is_own: true }.run()
 }
 
 /// A job on this host.
@@ -42,38 +46,55 @@ pub struct Launch<'a> {
     pub pin: bool,
     /// Whether the other ranks go on when one fails.
     pub keep_going: bool,
+    /// How many times in all a rank that fails is started again.
+    pub restart: Option<usize>,
     /// The program and its arguments.
     pub command: &'a [OsString],
-    /// Whether ranks print their own errors, so that the launcher need not report their exit
-    /// status.
-    pub ranks_report_errors: bool,
+    /// Whether the ranks are this program. They then print their own errors, so that the launcher
+    /// need not report their exit status.
+    pub is_own: bool,
 }
 
 impl Launch<'_> {
-    /// Runs the job to its end, and gives the status of the first rank that failed.
+    /// Runs the job to its end, and gives the status of the first rank that failed and was not
+    /// started again.
     pub fn run(&self) -> Result<ExitCode> {
         let mut supervisor =
             Supervisor::new().map_err(|error| system_error("watch for signals", error))?;
         let cores = self.pin.then(cores::in_order).transpose();
         let cores = cores.map_err(|error| system_error("list the cores", error))?;
         let folder = private_folder()?;
-        let mut root = OsString::from("file:");
-        root.push(folder.path().join("root"));
-        for rank in 0..self.ranks {
+        let environment = match self.is_own {
+            true => Environment::private(self.ranks, folder.path()),
+            false => Environment::for_user(self.ranks, folder.path()),
+        };
+        let restarts = self.restart.map(|limit| Restarts::new(limit, self.ranks, folder.path()));
+        if restarts.is_some() {
+            let variables = environment.describe();
+            print_error(format_args!(
+                "to replace a rank by hand, set its CCL_RANK and {variables}"
+            ));
+        }
+        let start = |rank: usize, restarts: Option<&Restarts>| {
             let mut command = Command::new(&self.command[0]);
-            command.args(&self.command[1..]).env("CCL_ROOT", &root).env("CCL_RUN_ROOT", &root);
-            command.env("CCL_RANK", rank.to_string()).env("CCL_WORLD_SIZE", self.ranks.to_string());
-            command.env("CCL_LOCAL_RANK", rank.to_string()).env("NCCL_SOCKET_IFNAME", "=lo");
+            environment.apply(command.args(&self.command[1..]), rank);
+            if let Some(restarts) = restarts {
+                command.env("CCL_RUN_PROGRESS", restarts.new_progress_file(rank)?);
+            }
             if rank > 0 {
                 command.stdin(Stdio::null());
             }
             configure_child(&mut command, cores.as_ref().map(|cores| cores[rank % cores.len()]));
-            match command.spawn() {
-                Ok(child) => supervisor.add(child.id()),
+            command.spawn().map(|child| child.id())
+        };
+        for rank in 0..self.ranks {
+            match start(rank, restarts.as_ref()) {
+                Ok(id) => supervisor.add(id, rank),
                 Err(error) => return Ok(cannot_start(&self.command[0], &error)),
             }
         }
-        supervisor.wait_all(self).map_err(|error| system_error("wait for the ranks", error))
+        let status = supervisor.wait_all(self, restarts, &start);
+        status.map_err(|error| system_error("wait for the ranks", error))
     }
 }
 

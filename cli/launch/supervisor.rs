@@ -1,10 +1,10 @@
-//! Waits for a job's processes, passes signals on, and ends the job when a rank fails.
+//! Waits for a job's processes, passes signals on, and restarts a rank that fails or ends the job.
 
 use std::collections::HashMap;
-use std::fs;
 use std::os::fd::AsFd;
 use std::process::{self, ExitCode};
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use nix::libc::{self, SI_KERNEL};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -14,7 +14,8 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
-use super::Launch;
+use super::restarts::{Restarts, Verdict};
+use super::{Launch, cannot_start};
 use crate::output::print_error;
 
 const FORWARDED: [Signal; 6] = {
@@ -27,6 +28,17 @@ const FORWARDED: [Signal; 6] = {
 const ESCALATION: [(Duration, Signal); 2] =
     [(Duration::from_secs(1), Signal::SIGTERM), (Duration::from_secs(4), Signal::SIGKILL)];
 
+/// Starts a process as this rank, and gives its id.
+type Start<'a> = &'a dyn Fn(usize, Option<&Restarts>) -> io::Result<u32>;
+
+/// A process that did not exit with status 0.
+struct Failure {
+    rank: usize,
+    status: u8,
+    /// What to say of it, if anything.
+    report: Option<String>,
+}
+
 pub struct Supervisor {
     signals: SignalFd,
     /// The ranks that we have not reaped, so their ids cannot be another process's.
@@ -37,6 +49,10 @@ pub struct Supervisor {
     escalated: SigSet,
     /// Whether we have had SIGINT, and so need not say that the ranks have.
     is_interrupted: bool,
+    /// Whether we have had a signal that asks the job to end.
+    is_ending: bool,
+    /// The failures that have yet to be dealt with.
+    failures: Vec<Failure>,
 }
 
 impl Supervisor {
@@ -57,15 +73,21 @@ impl Supervisor {
             failure: None,
             escalated: SigSet::empty(),
             is_interrupted: false,
+            is_ending: false,
+            failures: Vec::new(),
         })
     }
 
-    /// Adds the next rank.
-    pub fn add(&mut self, id: u32) {
-        self.running.insert(Pid::from_raw(id.cast_signed()), self.running.len());
+    pub fn add(&mut self, id: u32, rank: usize) {
+        self.running.insert(Pid::from_raw(id.cast_signed()), rank);
     }
 
-    pub fn wait_all(&mut self, launch: &Launch) -> nix::Result<ExitCode> {
+    pub fn wait_all(
+        &mut self,
+        launch: &Launch,
+        mut restarts: Option<Restarts>,
+        start: Start,
+    ) -> nix::Result<ExitCode> {
         let mut escalation = if launch.keep_going { &[] } else { &ESCALATION[..] };
         while !self.running.is_empty() {
             let next = self.failure.zip(escalation.first());
@@ -82,7 +104,17 @@ impl Supervisor {
             };
             poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], timeout)?;
             self.forward_signals()?;
-            self.reap(launch);
+            let successes = self.reap(launch);
+            self.handle_failures(launch, (restarts.as_mut(), &successes), start);
+            let Some(restarts) = &mut restarts else { continue };
+            successes.into_iter().for_each(|rank| restarts.note_success(rank));
+            let running = self.running_ranks();
+            if restarts.are_all_late(&running) {
+                for rank in self.failures.iter().map(|it| it.rank).chain(running) {
+                    print_error(format_args!("the job has finished without the new rank {rank}"));
+                }
+                break;
+            }
         }
         Ok(ExitCode::from(self.failure.map_or(0, |(_, status)| status)))
     }
@@ -93,6 +125,8 @@ impl Supervisor {
             // Signals from the terminal's keys already reach the whole process group.
             let from_keys = info.ssi_code == SI_KERNEL && signal != Signal::SIGHUP;
             self.is_interrupted |= signal == Signal::SIGINT;
+            self.is_ending |=
+                !matches!(signal, Signal::SIGCHLD | Signal::SIGUSR1 | Signal::SIGUSR2);
             if signal != Signal::SIGCHLD && !from_keys {
                 self.signal_all(signal);
             }
@@ -100,7 +134,9 @@ impl Supervisor {
         Ok(())
     }
 
-    fn reap(&mut self, launch: &Launch) {
+    /// Returns the ranks that have exited with status 0.
+    fn reap(&mut self, launch: &Launch) -> Vec<usize> {
+        let mut successes = Vec::new();
         while let Some((id, status)) = next_ended() {
             let Some(rank) = self.running.remove(&id) else { continue };
             let (code, what, should_report) = if libc::WIFSIGNALED(status) {
@@ -119,16 +155,54 @@ impl Supervisor {
                 )
             } else {
                 let code = libc::WEXITSTATUS(status);
-                (code, format!("exited with status {code}"), !launch.ranks_report_errors)
+                (code, format!("exited with status {code}"), !launch.is_own)
             };
-            if code == 0 {
-                continue;
+            let report = should_report.then(|| format!("rank {rank} {what}"));
+            match code {
+                0 => successes.push(rank),
+                _ => self.failures.push(Failure { rank, status: code as u8, report }),
             }
-            if should_report {
-                print_error(format_args!("rank {rank} {what}"));
-            }
-            self.failure.get_or_insert((Instant::now(), code as u8));
         }
+        successes
+    }
+
+    /// The `successes` that were reaped together with a failure may have come after it.
+    fn handle_failures(
+        &mut self,
+        launch: &Launch,
+        (mut restarts, successes): (Option<&mut Restarts>, &[usize]),
+        start: Start,
+    ) {
+        for failure in std::mem::take(&mut self.failures) {
+            let goes_on = !self.is_ending && (self.failure.is_none() || launch.keep_going);
+            if let Some(restarts) = restarts.as_deref_mut().filter(|_| goes_on) {
+                match restarts.judge(failure.rank, &[&self.running_ranks(), successes].concat()) {
+                    Verdict::Restart(number) => {
+                        let (report, limit) = (failure.report.unwrap_or_default(), restarts.limit);
+                        print_error(format_args!("{report}; restarting it ({number} of {limit})"));
+                        match start(failure.rank, Some(restarts)) {
+                            Ok(id) => self.add(id, failure.rank),
+                            Err(error) => {
+                                cannot_start(&launch.command[0], &error);
+                                self.failure.get_or_insert((Instant::now(), failure.status));
+                            }
+                        }
+                        continue;
+                    }
+                    Verdict::Postpone => {
+                        self.failures.push(failure);
+                        continue;
+                    }
+                    Verdict::Fail => {}
+                }
+            }
+            failure.report.into_iter().for_each(print_error);
+            self.failure.get_or_insert((Instant::now(), failure.status));
+        }
+    }
+
+    fn running_ranks(&self) -> Vec<usize> {
+        self.running.values().copied().collect()
     }
 
     fn signal_all(&self, signal: Signal) {
@@ -153,7 +227,7 @@ fn children() -> Vec<Pid> {
 }
 
 impl Drop for Supervisor {
-    /// Kills every remaining process of a job that failed.
+    /// Kills every remaining process of a job that failed, or that replacements have missed.
     fn drop(&mut self) {
         if self.failure.is_none() && self.running.is_empty() {
             return;

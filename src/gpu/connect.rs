@@ -111,7 +111,7 @@ pub(super) fn connect(job: &Job, device: &Device, holds: bool) -> Result<(Execut
         sync_domain: variables.sync_domain,
         orders_communicators: variables.orders_communicators,
         timeout: settings.timeout,
-        setup_timeout: settings.setup_timeout(),
+        setup_timeout: settings.window_timeout(),
     };
     // Peer access at any distance beats the network.
     let without_host_memory = (!config.allows_host_memory).then_some(PeerLevel::Any);

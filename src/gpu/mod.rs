@@ -149,8 +149,7 @@ impl Builder {
     /// Waits for all ranks, and makes a communicator on `device`.
     #[doc(alias = "ncclCommInitRank")]
     pub fn build_gpu(self, device: &Device) -> Result<GpuCommunicator> {
-        let job = self.join()?;
-        let parts = job.connect(|job| connect::connect(job, device, false))?;
+        let (job, parts) = self.join(|job| connect::connect(job, device, false))?;
         Ok(GpuCommunicator::assemble(job, parts))
     }
 

@@ -66,8 +66,7 @@ impl Builder {
     /// Waits for all ranks, and makes a communicator over host memory.
     #[doc(alias("ncclCommInitRank", "ncclCommInitRankConfig"))]
     pub fn build(self) -> Result<Communicator> {
-        let job = self.join()?;
-        let parts = job.connect(Communicator::connect)?;
+        let (job, parts) = self.join(Communicator::connect)?;
         Ok(Communicator::assemble(job, parts))
     }
 

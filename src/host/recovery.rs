@@ -32,7 +32,22 @@ impl Communicator {
         self.child().grow(size, id)
     }
 
-    /// Starts a split, shrink or grow whose communicator has settings of its own.
+    /// How many processes wait to join this [elastic](crate::Builder::elastic) job. It is one
+    /// atomic load.
+    ///
+    /// Ranks learn it at different times, and those from 8 on may never. So combine their answers,
+    /// as by an all-reduce, before all of them [`admit`](Self::admit).
+    #[inline]
+    pub fn waiting_ranks(&self) -> usize {
+        self.job.waiting_ranks()
+    }
+
+    /// Makes a communicator of these ranks, and then those that wait. See [`Child::admit`].
+    pub fn admit(&self) -> Result<Self> {
+        self.child().admit()
+    }
+
+    /// Starts a split, shrink, grow or admit whose communicator has settings of its own.
     pub fn child(&self) -> Child<'_, Self> {
         self.job.child(Self::connect, Self::assemble)
     }

@@ -131,7 +131,7 @@ fn laid_out(
     let cost = LinkCost::typical(slowest);
     let (plain, bus_ids) = (Topology::new(&[[0; 16]; 8], cost, cost), bus_ids(sysfs));
     let rank = |builder: Builder| {
-        let job = builder.join().unwrap();
+        let (job, ()) = builder.join(|_| Ok(())).unwrap();
         let as_cuda_spells_it = bus_ids[GPUS[job.rank()]].to_uppercase();
         let mut report = GpuReport::read(&tree(sysfs), &as_cuda_spells_it, Some(PeerLevel::Any));
         report.gpu.nvlinks = nvlinks(report.gpu.bus_id());

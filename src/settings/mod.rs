@@ -96,8 +96,11 @@ pub struct Settings {
     pub transports: Option<Vec<String>>,
     /// `CCL_PLUGINS`: transport plugins to load.
     pub plugins: Vec<PathBuf>,
-    /// `CCL_TIMEOUT`: how long any wait may last. Without it, set-up has 600 s and calls no limit.
+    /// `CCL_TIMEOUT`: how long any wait may last. Without it, calls have no limit.
     pub timeout: Option<Duration>,
+    /// `CCL_SETUP_TIMEOUT`: how long each wait may last in a rendezvous, split, shrink, grow or
+    /// admit. Without it, that is [`timeout`](Self::timeout), or else 600 s.
+    pub setup_timeout: Option<Duration>,
     /// `CCL_PEER_TIMEOUT`: the silence after which a peer counts as lost.
     pub peer_timeout: Duration,
     /// `CCL_LATE_WARNING`: how long a call waits before it warns of the ranks that are late.
@@ -212,6 +215,7 @@ impl Settings {
                 .map(|names| names.iter().map(|name| name.to_lowercase()).collect()),
             plugins: variables.list("CCL_PLUGINS")?.into_iter().flatten().map(Into::into).collect(),
             timeout: variables.seconds("CCL_TIMEOUT")?,
+            setup_timeout: variables.seconds("CCL_SETUP_TIMEOUT")?,
             peer_timeout: variables.seconds("CCL_PEER_TIMEOUT")?.unwrap_or(Duration::from_secs(30)),
             late_warning: variables.seconds("CCL_LATE_WARNING")?.unwrap_or(Duration::from_secs(60)),
             exit_on_failure: variables.flag("CCL_EXIT_ON_FAILURE")?,
@@ -266,6 +270,11 @@ impl Settings {
 
     /// How long one step of set-up may last.
     pub(crate) fn setup_timeout(&self) -> Duration {
+        self.setup_timeout.unwrap_or(self.window_timeout())
+    }
+
+    /// How long a call may wait for a peer to register or map memory.
+    pub(crate) fn window_timeout(&self) -> Duration {
         self.timeout.unwrap_or(DEFAULT_SETUP_TIMEOUT)
     }
 
@@ -277,8 +286,10 @@ impl Settings {
 
     /// Rejects invalid values that only code can set.
     pub(crate) fn check(&self) -> Result<()> {
-        if self.peer_timeout.is_zero() || self.timeout.is_some_and(|limit| limit.is_zero()) {
-            let remedy = "set timeout and peer_timeout above zero";
+        if [Some(self.peer_timeout), self.timeout, self.setup_timeout]
+            .contains(&Some(Duration::ZERO))
+        {
+            let remedy = "set timeout, setup_timeout and peer_timeout above zero";
             return Err(Error::new(ErrorKind::InvalidSetting, "a timeout is zero", remedy));
         }
         if let Some(range) = self.port_range.as_ref().filter(|it| it.is_empty() || it.contains(&0))

@@ -40,6 +40,7 @@ pub(super) const NOT_IN_FILE: &[&str] = &[
     "CCL_LOCAL_RANK",
     "CCL_RANK",
     "CCL_ROOT",
+    "CCL_RUN_PROGRESS",
     "CCL_RUN_ROOT",
     "CCL_WORLD_SIZE",
     "NCCL_CONF_FILE",

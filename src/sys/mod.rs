@@ -21,5 +21,5 @@ pub(crate) use interfaces::{LocalAddress, default_interface, interface_names, so
 pub(crate) use library::load_library;
 pub(crate) use mutex::lock;
 pub(crate) use sleep::sleep_on;
-pub(crate) use thread::{ONE_SIDED_THREAD, this_thread};
+pub(crate) use thread::{LOBBY_THREAD, ONE_SIDED_THREAD, this_thread};
 pub(crate) use warning::{is_first_mention, print, warn, warn_once};

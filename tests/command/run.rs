@@ -137,3 +137,58 @@ fn bad_input_is_explained() {
     refused(&mut ccl("run -n 2"), "<PROGRAM>");
     refused(ccl("run -n 1 true").env("TMPDIR", file.path()), "set TMPDIR");
 }
+
+#[test]
+fn ranks_get_the_variables_of_pytorch() {
+    let script = "echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $MASTER_ADDR:$MASTER_PORT";
+    let output = Process::run(&mut shell("-n 2", script)).success();
+    let port: u16 = output.trim().rsplit(':').next().unwrap().parse().unwrap();
+    assert_eq!(sorted_lines(&output), [0, 1].map(|it| format!("{it} {it} 2 2 127.0.0.1:{port}")));
+}
+
+#[test]
+fn a_root_that_the_user_chose_is_kept() {
+    let root_with = |variables: &[(&str, &str)]| {
+        Process::run(shell("-n 1", "echo $CCL_ROOT").envs(variables.iter().copied())).success()
+    };
+    assert_eq!(root_with(&[("CCL_ROOT", "file:mine")]), "file:mine\n");
+    assert!(root_with(&[("CCL_ROOT", "/opt/intel/oneapi")]).starts_with("file:/"));
+    assert!(root_with(&[("CCL_ROOT", "file:outer"), ("CCL_RANK", "0")]).starts_with("file:/"));
+}
+
+#[test]
+fn a_rank_restarts_with_the_same_environment_up_to_the_limit() {
+    let script = r#"
+        [ $CCL_RANK = 0 ] && exit
+        env | cksum; echo >> "${CCL_ROOT#file:}"; [ $(wc -l < "${CCL_ROOT#file:}") = 3 ]"#;
+    let exit = Process::run(&mut shell("-n 2 --restart 2", script));
+    assert!(exit.stderr.contains("rank 1 exited with status 1; restarting it (2 of 2)"), "{exit}");
+    assert!(exit.stderr.contains("CCL_ROOT=file:"), "{exit}");
+    let output = exit.success();
+    assert_eq!(sorted_lines(&output), [output.lines().next().unwrap(); 3]);
+    let exit = refused(&mut shell("-n 2 --restart 1", script), "rank 1 exited with status 1\n");
+    assert_eq!(exit.status.code(), Some(1));
+}
+
+#[test]
+fn a_job_may_finish_before_its_replacement() {
+    let script = r#"
+        mark="${CCL_ROOT#file:}.mark"
+        if [ -e "$mark" ]; then echo id $$; touch "$mark.2"; exec sleep 1000; fi
+        "$0" bench -e 8 -n 1 > /dev/null || exit
+        if [ $CCL_RANK = 0 ]; then touch "$mark"; kill -KILL $$; fi
+        until [ -e "$mark.2" ]; do sleep 0.01; done"#;
+    let exit = Process::run(shell("-n 2 --restart 1", script).arg(crate::CCL));
+    assert!(exit.stderr.contains("the job has finished without the new rank 0"), "{exit}");
+    assert_all_end(&exit.success(), 1);
+}
+
+#[test]
+fn no_rank_restarts_after_a_request_to_end() {
+    let mut launcher =
+        Process::start(&mut shell("-n 1 --restart 9", "echo ready; exec sleep 1000"));
+    launcher.wait_for("ready");
+    launcher.signal(Signal::SIGTERM);
+    let exit = launcher.wait();
+    assert_eq!((exit.status.code(), &*exit.stdout), (Some(143), "ready\n"));
+}

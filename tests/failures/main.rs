@@ -4,6 +4,7 @@
 
 mod abort;
 mod children;
+mod elastic;
 mod late;
 mod loss;
 mod mismatch;

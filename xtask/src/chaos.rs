@@ -40,10 +40,11 @@ pub fn test() -> Result<Outcome> {
     cargo::workspace("build")?.args(["--bins", "--tests", "--example", "elastic"]).run()?;
     let built = target("debug")?;
     let mut job = command(built.join("ccl"));
-    job.args(["run", "-n", "4", "--keep-going", "--"]).arg(built.join("examples/elastic"));
-    // The status is that of the rank that crashed.
-    let output = String::from_utf8(job.stderr(Stdio::inherit()).output()?.stdout)?;
-    let end = "4 ranks from step 40\ny = 3.000 x + 1.000\n";
-    ensure!(output.contains("3 ranks") && output.ends_with(end), "the example printed {output}");
+    job.args(["run", "-n", "4", "--restart", "1", "--"]).arg(built.join("examples/elastic"));
+    let ended = job.stderr(Stdio::inherit()).output()?;
+    let output = String::from_utf8(ended.stdout)?;
+    let has_recovered = output.contains("3 ranks") && output.matches("4 ranks").count() == 2;
+    let is_right = ended.status.success() && output.ends_with("y = 3.000 x + 1.000\n");
+    ensure!(has_recovered && is_right, "the example printed {output}");
     Ok(Outcome::Ran { passed: 3, failed: 0 })
 }

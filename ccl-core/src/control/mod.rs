@@ -9,6 +9,7 @@ mod agreement;
 mod deadlock;
 mod errors;
 mod gather;
+mod lobby;
 mod member;
 mod message;
 mod obstacle;
@@ -26,6 +27,7 @@ mod wire;
 
 pub use agreement::Ballots;
 pub use deadlock::Chase;
+pub use lobby::{Lobby, LobbyMessage};
 pub use member::{Diagnosis, Limits, Member, PeerNews};
 pub use overlay::Output;
 pub use roster::{Answer, CheckIn, Intent, Roster};
@@ -36,4 +38,4 @@ pub use survey::{Detail, Response, Survey, Topic};
 pub type Table = alloc::vec::Vec<alloc::vec::Vec<u8>>;
 
 /// Changes whenever ranks built from different sources could misread each other.
-pub const PROTOCOL_VERSION: u32 = 6;
+pub const PROTOCOL_VERSION: u32 = 7;

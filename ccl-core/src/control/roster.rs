@@ -105,6 +105,8 @@ pub enum Answer {
     },
     /// The roster that listed the rank no longer exists.
     Gone,
+    /// An elastic job is running, so the rank can only wait in its lobby.
+    Running,
 }
 
 wire_enum!(Answer {
@@ -113,6 +115,7 @@ wire_enum!(Answer {
     2 => Taken { peer_info },
     3 => Complete { peer_infos },
     4 => Gone {},
+    5 => Running {},
 });
 
 impl Answer {
@@ -223,6 +226,19 @@ impl Roster {
         answer.to_bytes()
     }
 
+    /// Like [`answer`](Self::answer) while an elastic job runs. It lists nobody.
+    pub fn turn_away(&mut self, request: &[u8]) -> Vec<u8> {
+        match u32::take(&mut &*request) {
+            Some(PROTOCOL_VERSION) => Answer::Running.to_bytes(),
+            _ => self.answer(request),
+        }
+    }
+
+    /// Forgets all ranks, and becomes another roster.
+    pub fn clear(&mut self) {
+        *self = Self::new(self.id.wrapping_add(1));
+    }
+
     fn handle(&mut self, check_in: CheckIn) -> Answer {
         let CheckIn { rank, ref peer_infos, .. } = check_in;
         if let Some((error, unannounced)) = &mut self.failure
@@ -315,7 +331,7 @@ impl Roster {
                 name_ranks(named.iter().copied(), count),
                 self.size
             ),
-            "check that every rank was started and can reach the root, or raise CCL_TIMEOUT",
+            "check that every rank was started and can reach the root, or raise CCL_SETUP_TIMEOUT",
         );
         Answer::Waiting { roster: self.id, missing: missing.with_peer(self.first_of(&named)) }
     }

@@ -10,7 +10,7 @@ use ccl_core::{Error, ErrorKind, Health, Result};
 
 pub use self::connecting::Connecting;
 use crate::bootstrap::job::{Job, Setup, check_position};
-use crate::bootstrap::launcher::{self, Launcher};
+use crate::bootstrap::launcher::{self, Launcher, Progress};
 use crate::bootstrap::rendezvous::Rendezvous;
 use crate::bootstrap::root::{
     FixedRoot, HostedRoot, RootLocation, RootOwner, UniqueId, UserExchange,
@@ -45,6 +45,7 @@ pub struct Builder {
     position: Option<(usize, usize)>,
     location: Option<RootLocation>,
     canceller: Canceller,
+    is_elastic: bool,
 }
 
 impl Default for Builder {
@@ -57,7 +58,7 @@ impl Builder {
     /// Leaves everything to the environment.
     pub fn new() -> Self {
         let (settings, canceller) = (Settings::from_env(), Canceller::default());
-        Self { settings, position: None, location: None, canceller }
+        Self { settings, position: None, location: None, canceller, is_elastic: false }
     }
 
     /// Like [`Builder::new`], but reports a bad setting at once.
@@ -108,6 +109,7 @@ impl Builder {
             position: Some((rank * count + index, size * count)),
             location: Some(location.for_thread(index)),
             canceller: Canceller::default(),
+            is_elastic: self.is_elastic,
         };
         Ok((0..count).map(part).collect())
     }
@@ -163,6 +165,21 @@ impl Builder {
         self.rank(rank, size).location(RootLocation::Exchange(UserExchange::new(all_gather)))
     }
 
+    /// Makes the job elastic: a process that is started in place of a dead rank, with the same
+    /// rank, size and root, can join it while it runs. Every process of the job calls this.
+    ///
+    /// Building returns at the job's first rendezvous or, if the job is running, once its members
+    /// [admit](crate::Child::admit) this process. The communicator then has another rank, and
+    /// perhaps another size, than were asked for.
+    ///
+    /// The root must be a file or an address, which the job holds until it ends.
+    #[must_use]
+    #[doc(alias = "rejoin", alias = "restart")]
+    pub fn elastic(mut self) -> Self {
+        self.is_elastic = true;
+        self
+    }
+
     /// Uses `settings` in place of the environment's.
     #[must_use]
     pub fn settings(mut self, settings: Settings) -> Self {
@@ -196,8 +213,19 @@ impl Builder {
         settings.reserved_ports.extend(launcher::store_port(variables));
         let location = match &self.location {
             Some(location) => location.clone(),
-            None => launcher::location(variables, (rank, size), &settings, &self.canceller.0)?,
+            None => launcher::location(
+                variables,
+                (rank, size),
+                (&settings, self.is_elastic),
+                &self.canceller.0,
+            )?,
         };
+        // A launcher gives no root to a job of one rank, which has nobody to admit a replacement.
+        let is_alone = size == 1 && matches!(location, RootLocation::Own(_));
+        if self.is_elastic && !location.is_reusable() && !is_alone {
+            let problem = "a replacement could not find this elastic job";
+            return Err(Error::invalid(problem, "have its ranks meet at a file or an address"));
+        }
         let fixed = match &location {
             RootLocation::Ids(ids) if !(1..=size).contains(&ids.len()) => {
                 let problem = format_args!("there are {} unique ids for {size} ranks", ids.len());
@@ -216,11 +244,23 @@ impl Builder {
         Ok((settings, (rank, size), location))
     }
 
-    /// Waits for all ranks.
-    pub(crate) fn join(self) -> Result<Job> {
+    /// Waits for all ranks. `connect` does the rest of the set-up, and may be run on several jobs
+    /// in turn.
+    pub(crate) fn join<T>(self, connect: impl Fn(&Job) -> Result<T>) -> Result<(Job, T)> {
         let (settings, (rank, size), location) = self.resolve()?;
-        let join = |setup| Rendezvous::new(setup, (rank, size)).join(&location);
-        Setup::new(settings, self.canceller.0).and_then(join).map_err(|error| error.on_rank(rank))
+        let join = |setup| {
+            let rendezvous = Rendezvous::new(setup, (rank, size));
+            if self.is_elastic {
+                return rendezvous.join_elastic(&location, connect);
+            }
+            let job = rendezvous.join(&location)?;
+            job.connect(connect).map(|parts| (job, parts))
+        };
+        let joined = Setup::new(settings, self.canceller.0).and_then(join);
+        if joined.is_ok() && location.is_reusable() {
+            launcher::report(Progress::Joined);
+        }
+        joined.map_err(|error| error.on_rank(rank))
     }
 }
 

@@ -1,5 +1,6 @@
-//! Communicators that are made from another: by split, shrink or grow.
+//! Communicators that are made from another: by split, shrink, grow or admit.
 
+mod admit;
 mod blame;
 mod grow;
 mod shrink;
@@ -12,7 +13,8 @@ use ccl_core::control::{Ballots, Table};
 use ccl_core::{ChildCall, Error, ErrorKind, Health, Result};
 
 use crate::Settings;
-use crate::bootstrap::job::{Job, Setup};
+use crate::bootstrap::job::{Job, Setup, forward_failure};
+use crate::bootstrap::lobby::Attendance;
 use crate::bootstrap::net::BootstrapListener;
 use crate::sys::lock;
 
@@ -34,7 +36,7 @@ type Connect<'a, C> = Box<dyn Fn(&Job) -> Result<Assemble<'a, C>> + 'a>;
 
 /// A communicator that is about to be made from another, whose settings it inherits.
 ///
-/// Aborting the parent cancels the split, shrink or grow.
+/// Aborting the parent cancels the split, shrink, grow or admit.
 #[doc(alias = "sub-communicator", alias = "subgroup")]
 #[must_use = "it does nothing until it is split, shrunk or grown"]
 pub struct Child<'a, C> {
@@ -43,6 +45,8 @@ pub struct Child<'a, C> {
     connect: Connect<'a, C>,
     /// Fails if the parent is aborted.
     attempt: Arc<Health>,
+    /// Set if the child is to be elastic.
+    attendance: Option<Arc<Attendance>>,
 }
 
 impl Job {
@@ -57,7 +61,8 @@ impl Job {
             let parts = job.connect(&connect)?;
             Ok(Box::new(move |job| assemble(job, parts)))
         });
-        Child { parent: self, settings: self.settings().clone(), connect, attempt }
+        let attendance = self.setup.attendance.clone();
+        Child { parent: self, settings: self.settings().clone(), connect, attempt, attendance }
     }
 
     /// An all-gather with the same result on all survivors. Ranks that are too late are left out.
@@ -77,7 +82,7 @@ impl Job {
 
     /// The all-gather of `call`, one of those below. It fails if some rank has made another.
     pub fn gather_for(&self, call: &str, mine: &[u8]) -> Result<Table> {
-        const CALLS: [&str; 4] = ["split", "grow", "suspend", "resume"];
+        const CALLS: [&str; 5] = ["split", "grow", "suspend", "resume", "admit"];
         let tag = CALLS.iter().position(|it| *it == call).expect("it is listed") as u8;
         let mut all = self.gather([&[tag], mine].concat())?;
         if let Some(peer) = all.iter().position(|entry| entry.first() != Some(&tag)) {
@@ -108,7 +113,8 @@ impl<C> Child<'_, C> {
     /// Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by
     /// their rank in the parent. All ranks call this; those that pass `None` get none.
     #[doc(alias = "ncclCommSplit", alias = "MPI_Comm_split")]
-    pub fn split(self, color: Option<u32>, key: i64) -> Result<Option<C>> {
+    pub fn split(mut self, color: Option<u32>, key: i64) -> Result<Option<C>> {
+        self.attendance = None;
         self.run("split", |_| {
             self.parent.record_child(ChildCall::Split, || self.split_by(color, key))
         })
@@ -185,7 +191,8 @@ impl<C> Child<'_, C> {
     fn setup(&self) -> Setup {
         let health = Arc::default();
         forward_failure(&self.attempt, &health);
-        Setup { settings: self.settings.clone(), health, ..self.parent.setup.clone() }
+        let (settings, attendance) = (self.settings.clone(), self.attendance.clone());
+        Setup { settings, health, attendance, ..self.parent.setup.clone() }
     }
 
     /// The others would wait for this rank, so they are told if it cannot listen.
@@ -216,12 +223,6 @@ impl<C> Child<'_, C> {
         job.parent_ranks = parent_ranks;
         Ok((job, peer_infos))
     }
-}
-
-/// Makes a failure of `from` fail `to` too, for as long as both exist.
-fn forward_failure(from: &Health, to: &Arc<Health>) {
-    let to = Arc::downgrade(to);
-    from.on_failure(move |error| _ = to.upgrade().map(|to| to.fail(error.clone())));
 }
 
 impl<C> fmt::Debug for Child<'_, C> {

@@ -59,6 +59,7 @@ impl State {
         listener.pool.set_peer_timeout(settings.peer_timeout);
         let mut limits = Limits::new(settings.peer_timeout);
         (limits.late_warning, limits.timeout) = (settings.late_warning, settings.timeout);
+        limits.setup_timeout = settings.setup_timeout;
         Self {
             member: Member::new(rank, size, limits, listener.advertised_at),
             pool: listener.pool,

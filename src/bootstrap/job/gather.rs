@@ -20,6 +20,12 @@ impl Job {
         )
     }
 
+    /// The last step of an admission. Members take it only once they have agreed to use this job,
+    /// so a newcomer that finishes it is a member.
+    pub(in crate::bootstrap) fn confirm_admission(&self) -> Result<()> {
+        self.gather(Vec::new()).map(drop)
+    }
+
     /// An all-gather that outlasts the communicator's failure, and ends with that of `attempt`.
     pub(in crate::bootstrap) fn gather_in_recovery(
         &self,
@@ -60,7 +66,7 @@ impl Job {
         let peer = self.control.act(|state| state.member.late_for_gather()).unwrap_or(self.rank());
         let seconds = limit.as_secs_f64();
         let problem = format_args!("rank {peer} did not take part in set-up within {seconds} s");
-        let remedy = "make the same calls on every rank, or raise CCL_TIMEOUT";
+        let remedy = "make the same calls on every rank, or raise CCL_SETUP_TIMEOUT";
         let error = Error::new(ErrorKind::Timeout, problem, remedy).with_peer(peer);
         let obstacle = self.control.act(|state| state.obstacle());
         let error = obstacle.map(|obstacle| obstacle.explain(&error)).unwrap_or(error);

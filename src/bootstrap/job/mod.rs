@@ -18,7 +18,7 @@ use ccl_socket::tcp::Key;
 
 use self::children::Children;
 pub(crate) use self::peers::Peers;
-pub use self::setup::{Setup, check_position};
+pub use self::setup::{Setup, check_position, forward_failure};
 use crate::Settings;
 use crate::bootstrap::control::{ControlChannel, State, StatusListener};
 use crate::bootstrap::net::{Addresses, BootstrapListener};
@@ -156,11 +156,18 @@ impl Job {
         &self.parent_ranks
     }
 
+    /// How many processes wait to be admitted, as far as this rank knows.
+    #[inline]
+    pub fn waiting_ranks(&self) -> usize {
+        self.setup.attendance.as_ref().map_or(0, |attendance| attendance.waiting())
+    }
+
     /// Runs the rest of a communicator's set-up, and tells the other ranks if that fails.
     pub fn connect<T>(&self, connect: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         let parts = connect(self).map_err(|error| self.fail(error).on_rank(self.rank()))?;
         self.is_set_up.store(true, Ordering::Relaxed);
         report::install(self);
+        self.setup.attendance.iter().for_each(|attendance| attendance.set_rank(self.rank()));
         Ok(parts)
     }
 

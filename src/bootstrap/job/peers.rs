@@ -23,7 +23,7 @@ impl Job {
         Peers {
             control: Arc::downgrade(&self.control),
             rank: self.rank(),
-            patience: self.settings().setup_timeout(),
+            patience: self.settings().window_timeout(),
             late_warning: self.settings().late_warning,
         }
     }

@@ -6,6 +6,7 @@ use ccl_core::{Error, Health, MAX_RANKS, Result};
 use ccl_socket::tcp::Key;
 
 use crate::Settings;
+use crate::bootstrap::lobby::Attendance;
 use crate::bootstrap::net::{Addresses, BootstrapListener};
 use crate::bootstrap::root::RootLocation;
 use crate::bootstrap::runtime::system;
@@ -19,6 +20,8 @@ pub struct Setup {
     pub health: Arc<Health>,
     /// The file or address of the job's first rendezvous, which `grow` can use again.
     pub reusable_root: Option<RootLocation>,
+    /// Set in an elastic job.
+    pub attendance: Option<Arc<Attendance>>,
 }
 
 impl Setup {
@@ -27,12 +30,18 @@ impl Setup {
         settings.check()?;
         let addresses = Addresses::new(&settings)?;
         let host = system::host_identity(&settings)?;
-        Ok(Self { settings, addresses, host, health, reusable_root: None })
+        Ok(Self { settings, addresses, host, health, reusable_root: None, attendance: None })
     }
 
     pub fn listen(&self, key: Key) -> Result<BootstrapListener> {
         BootstrapListener::open(key, &self.addresses.for_control(), self.settings.ports())
     }
+}
+
+/// Makes a failure of `from` fail `to` too, for as long as both exist.
+pub fn forward_failure(from: &Health, to: &Arc<Health>) {
+    let to = Arc::downgrade(to);
+    from.on_failure(move |error| _ = to.upgrade().map(|to| to.fail(error.clone())));
 }
 
 pub fn check_position(rank: usize, size: usize) -> Result<()> {

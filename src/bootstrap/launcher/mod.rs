@@ -2,6 +2,7 @@
 
 mod pmi;
 mod pmix;
+mod progress;
 mod slurm;
 mod tcp_store;
 #[cfg(test)]
@@ -20,6 +21,7 @@ use ccl_core::{Error, ErrorKind, Health, Result};
 use ccl_socket::system_error;
 use ccl_socket::tcp::Key;
 
+pub use self::progress::{Progress, report};
 use crate::Settings;
 use crate::bootstrap::net::Contact;
 use crate::bootstrap::root::{FixedRoot, HostedRoot, RootLocation};
@@ -131,7 +133,7 @@ pub fn position(variables: Variables) -> Result<(usize, usize)> {
 pub fn location(
     variables: Variables,
     (rank, size): (usize, usize),
-    settings: &Settings,
+    (settings, is_elastic): (&Settings, bool),
     health: &Health,
 ) -> Result<RootLocation> {
     let launcher = Launcher::detect(variables);
@@ -163,6 +165,13 @@ pub fn location(
         Kind::Slurm if has_pmix() => Box::new(pmix::Pmix),
         Kind::Slurm => return slurm::root(variables, &tag, settings).map(RootLocation::Address),
     };
+    if is_elastic {
+        let problem =
+            format_args!("a replacement cannot find an elastic job through {}", store.name());
+        let remedy = "set CCL_ROOT to rank 0's host:port or to file:PATH, and use a launcher that \
+                      keeps the other ranks running, such as `ccl run --restart`";
+        return Err(Error::new(ErrorKind::InvalidSetting, problem, remedy));
+    }
     let hosted = (rank == 0).then(own).transpose()?;
     let (name, offer) = (store.name(), hosted.as_ref().map(|root| root.contact.to_text()));
     let text = with_timeout(deadline, health, name, move || {
@@ -247,7 +256,7 @@ fn with_timeout(
     Err(Error::new(
         ErrorKind::Timeout,
         format_args!("some ranks did not join, and {name} does not say which"),
-        "raise CCL_TIMEOUT, or set CCL_ROOT to have them named",
+        "raise CCL_SETUP_TIMEOUT, or set CCL_ROOT to have them named",
     ))
 }
 

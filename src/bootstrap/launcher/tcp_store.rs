@@ -30,7 +30,7 @@ impl TcpStore {
             let (cause, remedy) = match (&**host, *port).to_socket_addrs() {
                 Err(cause) => (
                     format!("MASTER_ADDR is {host:?}, which does not resolve: {cause}"),
-                    "check the name and this host's name service, or raise CCL_TIMEOUT",
+                    "check the name and this host's name service, or raise CCL_SETUP_TIMEOUT",
                 ),
                 Ok(addresses) => match connect_to_any(addresses.collect(), left()) {
                     Ok(stream) => return Self::start(stream),

@@ -5,7 +5,7 @@ fn resolve(pairs: &[(&str, &str)]) -> Result<((usize, usize), String)> {
     let lookup = |name: &str| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into());
     let position = position(Variables(&lookup))?;
     let settings = Settings::from_lookup(lookup)?;
-    Ok(match location(Variables(&lookup), position, &settings, &Health::default())? {
+    Ok(match location(Variables(&lookup), position, (&settings, false), &Health::default())? {
         RootLocation::Address(FixedRoot { address, tag, .. }) => {
             (position, format!("{address} {tag}"))
         }

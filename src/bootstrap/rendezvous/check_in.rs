@@ -32,7 +32,10 @@ impl Rendezvous {
             let request = CheckIn { intent, ..check_in.clone() }.encode();
             let deadline = self.deadline.max(Instant::now() + GRACE);
             // Until the root has answered, a host that drops packets may only be starting.
-            let is_silent = |diagnosis: &Diagnosis| has_answered || diagnosis.remedy.is_none();
+            let is_silent = |diagnosis: &Diagnosis| {
+                has_answered || self.is_elastic || diagnosis.remedy.is_none()
+            };
+            let timeout = if has_answered { timeout } else { self.first_answer_timeout() };
             ask(control, (deadline, timeout), is_silent, &request, |state| {
                 state.pool.connect(Key(root.token), &root.addresses)
             })
@@ -62,6 +65,7 @@ impl Rendezvous {
                     return Ok(Outcome::Done(Some(peer_infos)));
                 }
                 (Ok(Answer::Failed { error }), _) => return Err(error),
+                (Ok(Answer::Running), _) => return Ok(Outcome::Running(root.clone())),
                 _ if control.act(|state| state.member.directory().is_some()) => {
                     return Ok(Outcome::Done(None));
                 }
@@ -82,6 +86,9 @@ impl Rendezvous {
                     if arrived.is_err() || Instant::now() >= self.deadline {
                         let latest = withdraw(control, root, check_in);
                         return Err(arrived.err().or(latest).unwrap_or(error));
+                    }
+                    if self.is_elastic && self.hosted.as_ref().is_some_and(|it| !it.is_current()) {
+                        return Ok(Outcome::NoRoot(at_root("its file has been replaced")));
                     }
                     self.warn_if_late(|| self.explain_at_root(&error));
                     (missing, heard) = (Some(error), Instant::now());
@@ -117,7 +124,9 @@ impl Rendezvous {
         missing: &Error,
         is_secondary: bool,
     ) -> Result<Outcome<Option<Table>>> {
-        let soon = self.deadline.min(Instant::now() + self.setup.settings.peer_timeout);
+        // The root of an elastic job stays open, so it has died.
+        let patience = if self.is_elastic { GRACE } else { self.setup.settings.peer_timeout };
+        let soon = self.deadline.min(Instant::now() + patience);
         if await_directory(control, if is_secondary { self.deadline } else { soon })? {
             return Ok(Outcome::Done(None));
         }

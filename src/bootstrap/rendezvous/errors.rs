@@ -50,7 +50,7 @@ impl NoRoot {
         let mut problem = format!("{host} did not join ({})", self.reason);
         let mut remedy = self.remedy.map(String::from).unwrap_or(
             "check that it was started with the same root and secret, that no other process has \
-             taken this rank and that no firewall rejects that port, or raise CCL_TIMEOUT"
+             taken this rank and that no firewall rejects that port, or raise CCL_SETUP_TIMEOUT"
                 .into(),
         );
         if let Some(Named { fixed, .. }) = named.filter(|it| are_loopback(&it.contact.addresses)) {
@@ -118,6 +118,14 @@ pub(super) fn with_listeners(error: &Error, root: &Contact, named: Option<&Named
 
 fn are_loopback(addresses: &[SocketAddr]) -> bool {
     addresses.iter().all(|address| address.ip().is_loopback())
+}
+
+pub(super) fn job_is_running() -> Error {
+    Error::new(
+        ErrorKind::InvalidSetting,
+        "an elastic job is running at this root",
+        "join it with Builder::elastic, or give this job a root of its own",
+    )
 }
 
 pub(super) fn root_lost(problem: impl Display) -> Error {

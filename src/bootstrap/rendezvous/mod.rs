@@ -2,6 +2,7 @@
 //! peer info of all ranks.
 
 mod check_in;
+mod elastic;
 mod errors;
 mod exchange;
 
@@ -16,6 +17,7 @@ use ccl_socket::tcp::Key;
 
 use self::errors::{Named, NoRoot, root_lost, with_listeners};
 use crate::bootstrap::job::{Job, Setup};
+use crate::bootstrap::lobby::SILENCE;
 use crate::bootstrap::net::{Contact, probe};
 use crate::bootstrap::root::{FixedRoot, HostedRoot, RootLocation, RootOwner, file};
 use crate::bootstrap::runtime::control_thread;
@@ -33,6 +35,13 @@ const GRACE: Duration = Duration::from_millis(500);
 enum Outcome<T> {
     Done(T),
     NoRoot(NoRoot),
+    /// An elastic job is running at this root.
+    Running(Contact),
+}
+
+enum Found {
+    Job(Box<Job>),
+    Running(Contact),
 }
 
 pub struct Rendezvous {
@@ -44,38 +53,63 @@ pub struct Rendezvous {
     warning_due: Cell<Option<Instant>>,
     hosted: Option<Arc<HostedRoot>>,
     named: Option<Named>,
+    is_elastic: bool,
 }
 
 impl Rendezvous {
     pub fn new(setup: Setup, (rank, size): (usize, usize)) -> Self {
         let deadline = Instant::now() + setup.settings.setup_timeout();
         let warning_due = Instant::now().checked_add(setup.settings.late_warning).into();
-        Self { setup, rank, size, deadline, warning_due, hosted: None, named: None }
+        Self {
+            setup,
+            rank,
+            size,
+            deadline,
+            warning_due,
+            hosted: None,
+            named: None,
+            is_elastic: false,
+        }
     }
 
     pub fn join(mut self, location: &RootLocation) -> Result<Job> {
-        if matches!(location, RootLocation::File(_) | RootLocation::Address(_)) {
+        if location.is_reusable() {
             self.setup.reusable_root = Some(location.clone());
         }
-        let joined = self.find(location);
-        let joined = joined.map_err(|error| self.explain_at_root(&error));
-        if let (Err(error), Some(hosted)) = (&joined, &self.hosted) {
+        match self.find(location).map_err(|error| self.give_up(&error))? {
+            Found::Job(job) => Ok(*job),
+            Found::Running(_) => Err(errors::job_is_running()),
+        }
+    }
+
+    /// Tells the ranks that wait at this one's root, and returns the error to report here.
+    fn give_up(&self, error: &Error) -> Error {
+        let error = self.explain_at_root(error);
+        if let Some(hosted) = &self.hosted {
             let reported = match error.kind() {
                 ErrorKind::Aborted => root_lost("rank 0 cancelled set-up"),
                 _ => error.clone(),
             };
             let asked_within = Roster::asking_interval(self.size) + GRACE;
-            hosted.root.fail(&reported, if reported == *error { asked_within } else { GRACE });
+            hosted.root.fail(&reported, if reported == error { asked_within } else { GRACE });
         }
-        joined
+        error
     }
 
-    fn find(&mut self, location: &RootLocation) -> Result<Job> {
+    fn host(&mut self, root: Option<HostedRoot>) {
+        if let Some(hosted) = root.as_ref().filter(|_| self.is_elastic) {
+            hosted.root.open_lobby(&self.setup.settings);
+        }
+        self.hosted = root.map(Arc::new);
+    }
+
+    fn find(&mut self, location: &RootLocation) -> Result<Found> {
         let mut pause = FIRST_PAUSE;
         let mut earlier = None;
         loop {
             let reason = match self.try_location(location)? {
-                Outcome::Done(job) => return Ok(job),
+                Outcome::Done(job) => return Ok(Found::Job(Box::new(job))),
+                Outcome::Running(root) => return Ok(Found::Running(root)),
                 Outcome::NoRoot(reason) => reason,
             };
             if Instant::now() >= self.deadline {
@@ -88,6 +122,11 @@ impl Rendezvous {
             self.setup.health.check()?;
             pause = LONGEST_PAUSE.min(pause * 2);
         }
+    }
+
+    /// The root of an elastic job may have moved, so one that does not answer is soon given up.
+    fn first_answer_timeout(&self) -> Duration {
+        self.setup.settings.peer_timeout.min(if self.is_elastic { SILENCE } else { Duration::MAX })
     }
 
     /// The timeout is ten minutes, and a mistake in an address should be seen sooner.
@@ -165,16 +204,17 @@ impl Rendezvous {
             return self.try_roots(&[contact]);
         }
         // A process that is being spawned may hold the previous root's socket until its exec.
-        for _ in 0..2 {
+        // In an elastic job, members that take the address over may be dying too.
+        for _ in 0..if self.is_elastic { 20 } else { 2 } {
             if self.hosted.is_none() {
                 let Setup { addresses, settings, .. } = &self.setup;
-                self.hosted = HostedRoot::at(&contact, addresses, settings)?.map(Arc::new);
+                self.host(HostedRoot::at(&contact, addresses, settings)?);
             }
             let roots = [self.hosted.as_ref().map_or(&contact, |it| &it.contact).clone()];
-            if let done @ Outcome::Done(_) = self.try_roots(&roots)? {
-                return Ok(done);
+            match self.try_roots(&roots)? {
+                Outcome::NoRoot(_) => std::thread::sleep(LONGEST_PAUSE),
+                found => return Ok(found),
             }
-            std::thread::sleep(LONGEST_PAUSE);
         }
         Err(Error::new(
             ErrorKind::InvalidSetting,
@@ -184,8 +224,9 @@ impl Rendezvous {
     }
 
     fn try_file(&mut self, path: &Path) -> Result<Outcome<Job>> {
+        self.hosted.take_if(|hosted| self.is_elastic && !hosted.is_current());
         if self.rank == 0 && self.hosted.is_none() {
-            self.hosted = HostedRoot::in_file(path, &self.setup.settings)?.map(Arc::new);
+            self.host(HostedRoot::in_file(path, &self.setup.settings)?);
         }
         let Some(contact) = file::read(path)? else {
             let reason = format!("it has not written {}", path.display());
@@ -205,7 +246,7 @@ impl Rendezvous {
         let index = self.rank * roots.len() / self.size;
         // The peer info must hold an address on the network that leads to the root.
         if self.setup.addresses.are_many() {
-            let (now, timeout) = (Instant::now(), self.setup.settings.peer_timeout);
+            let (now, timeout) = (Instant::now(), self.first_answer_timeout());
             let deadline = self.deadline.min(now + timeout).max(now + GRACE);
             match probe(&roots[index], deadline, &self.setup.health)? {
                 Ok((local, remote)) => self.setup.addresses.meet(&roots[index], local, remote),
@@ -237,6 +278,7 @@ impl Rendezvous {
         }
         match outcome {
             Outcome::NoRoot(reason) => Ok(Outcome::NoRoot(reason)),
+            Outcome::Running(root) => Ok(Outcome::Running(root)),
             Outcome::Done(peer_infos) => {
                 job.form(peer_infos)?;
                 control_thread::tasks().iter().for_each(|task| task.job_formed(job.key));

@@ -46,6 +46,11 @@ pub fn read(path: &Path) -> Result<Option<Contact>> {
     }
 }
 
+/// Whether the file is known not to hold `contact`.
+pub(super) fn has_lost(path: &Path, contact: &Contact) -> bool {
+    read(path).is_ok_and(|found| found.as_ref() != Some(contact))
+}
+
 /// Removes the file if it still holds `contact`.
 pub fn remove(path: &Path, contact: &Contact) {
     if read(path).is_ok_and(|found| found.as_ref() == Some(contact)) {

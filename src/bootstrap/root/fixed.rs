@@ -82,7 +82,8 @@ impl FixedRoot {
             Err(cause) => {
                 let problem =
                     format_args!("{source} is {address:?}, which does not resolve: {cause}");
-                let remedy = "check the name and this host's name service, or raise CCL_TIMEOUT";
+                let remedy =
+                    "check the name and this host's name service, or raise CCL_SETUP_TIMEOUT";
                 return Ok(Err(Error::new(ErrorKind::Timeout, problem, remedy)));
             }
         };

@@ -1,4 +1,4 @@
-//! A root that this process runs for as long as it is setting up.
+//! A root that this process runs for as long as it is setting up, or is in an elastic job.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -54,6 +54,12 @@ impl HostedRoot {
         let mut hosted = Self::open(settings, MAX_LISTED)?;
         hosted.file = file::create(path, &hosted.contact)?.then(|| path.into());
         Ok(hosted.file.is_some().then_some(hosted))
+    }
+
+    /// False once its file no longer leads to it. Two processes that replace a stale file at the
+    /// same time can cause that.
+    pub fn is_current(&self) -> bool {
+        !self.file.as_ref().is_some_and(|path| file::has_lost(path, &self.contact))
     }
 }
 

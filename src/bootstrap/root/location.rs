@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use ccl_core::control::Table;
 use ccl_core::{Error, Result};
 
+use super::file;
 use super::fixed::FixedRoot;
 use super::hosted::HostedRoot;
 use super::unique_id::UniqueId;
@@ -28,6 +29,24 @@ pub enum RootLocation {
 }
 
 impl RootLocation {
+    /// Whether a process that starts later can find a root here.
+    pub fn is_reusable(&self) -> bool {
+        matches!(self, Self::File(_) | Self::Address(_))
+    }
+
+    /// Whether any rank could open a root here, whichever host it is on.
+    pub fn suits_every_rank(&self) -> bool {
+        match self {
+            Self::Address(fixed) => fixed.is_loopback(),
+            other => other.is_reusable(),
+        }
+    }
+
+    /// False once the file of `root` has been removed, or has been taken by another root.
+    pub fn leads_to(&self, root: &Contact) -> bool {
+        !matches!(self, Self::File(path) if file::has_lost(path, root))
+    }
+
     /// For number `index` of a process's ranks. Only the first may host a root.
     pub fn for_thread(&self, index: usize) -> Self {
         let mut location = self.clone();

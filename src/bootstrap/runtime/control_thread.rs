@@ -4,8 +4,8 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, Once};
-use std::thread;
 use std::time::Instant;
+use std::{io, thread};
 
 use ccl_core::control::Chase;
 use ccl_core::{Error, Result};
@@ -85,13 +85,17 @@ pub fn start(task: Arc<dyn Task>) -> Result<()> {
     let failed = |cause| system_error("start the control thread", cause);
     let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
     let wakeup = Arc::new(EventFd::from_flags(flags).map_err(|e| failed(e.into()))?);
-    // The thread inherits a full mask, so that the application's signals go to its own threads.
-    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
-    let spawned = thread::Builder::new().name(THREAD_NAME.into()).spawn(|| instance.run());
-    _ = mask.and_then(|mask| mask.thread_set_mask());
-    spawned.map_err(failed)?;
+    spawn_without_signals(THREAD_NAME, || instance.run()).map_err(failed)?;
     *running = Some(Running { tasks: vec![task], wakeup });
     Ok(())
+}
+
+/// The thread inherits a full mask, so that the application's signals go to its own threads.
+pub fn spawn_without_signals(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
+    let spawned = thread::Builder::new().name(name.into()).spawn(run);
+    _ = mask.and_then(|mask| mask.thread_set_mask());
+    spawned.map(drop)
 }
 
 /// Has every task polled soon.

@@ -8,7 +8,7 @@ use ccl_socket::tcp::Key;
 
 use super::control_thread::THREAD_NAME;
 use crate::Settings;
-use crate::sys::ONE_SIDED_THREAD;
+use crate::sys::{LOBBY_THREAD, ONE_SIDED_THREAD};
 
 /// Equal for processes that share a kernel and a network namespace, and so can pass descriptors
 /// over abstract Unix sockets. Host names prove neither.
@@ -23,11 +23,11 @@ pub fn host_identity(settings: &Settings) -> Result<[u8; 16]> {
     Ok(Key::PUBLIC.derive("host", &parts).0)
 }
 
-/// Whether the process has just one thread beside the control thread and those that receive puts.
+/// Whether the process has just one thread beside those of ccl's that make no calls.
 pub fn has_one_thread() -> bool {
     let is_ours = |thread: &fs::DirEntry| {
         fs::read_to_string(thread.path().join("comm"))
-            .is_ok_and(|name| [THREAD_NAME, ONE_SIDED_THREAD].contains(&name.trim()))
+            .is_ok_and(|name| [THREAD_NAME, LOBBY_THREAD, ONE_SIDED_THREAD].contains(&name.trim()))
     };
     let threads = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
     threads.filter(|thread| !is_ours(thread)).take(2).count() == 1

@@ -17,12 +17,15 @@ pub struct Limits {
     pub late_warning: Duration,
     /// How long any wait may last. The member itself times only calls on streams.
     pub timeout: Option<Duration>,
+    /// How long a step of set-up may last, where that is not `timeout`.
+    pub setup_timeout: Option<Duration>,
 }
 
 impl Limits {
     /// Gives up on a peer after `peer_timeout` of silence, and warns of a late one after a minute.
     pub fn new(peer_timeout: Duration) -> Self {
-        Self { peer_timeout, late_warning: Duration::from_secs(60), timeout: None }
+        let late_warning = Duration::from_secs(60);
+        Self { peer_timeout, late_warning, timeout: None, setup_timeout: None }
     }
 
     pub(super) fn heartbeat_interval(&self) -> Duration {

@@ -126,7 +126,8 @@ impl Member {
     /// If so, a `peer` that has ended its part here may have gone on without this rank, not died.
     fn may_have_been_expelled(&self, peer: usize) -> bool {
         let (now, peer_timeout) = (self.overlay.now, self.limits.peer_timeout);
-        let limit = self.limits.timeout.map_or(peer_timeout, |timeout| timeout.min(peer_timeout));
+        let setup_timeout = self.limits.setup_timeout.or(self.limits.timeout);
+        let limit = setup_timeout.map_or(peer_timeout, |timeout| timeout.min(peer_timeout));
         let is_late = !self.formed && now >= self.expected_since + limit;
         self.confirmed.is_some_and(|time| now >= time + peer_timeout)
             || self.is_cut_off

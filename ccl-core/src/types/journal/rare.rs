@@ -27,6 +27,8 @@ pub enum ChildCall<'a> {
     Suspend,
     /// Likewise.
     Resume,
+    /// By all ranks, for the processes that wait to join.
+    Admit,
 }
 
 /// A graph's replay that has waited long for one peer.
@@ -69,6 +71,7 @@ impl RareCalls {
         let (kind, count, set) = match call {
             ChildCall::Split => (ChildKind::Split, 0, 0),
             ChildCall::Grow(size) => (ChildKind::Grow, size, 0),
+            ChildCall::Admit => (ChildKind::Admit, 0, 0),
             ChildCall::Suspend => (ChildKind::Suspend, 0, 0),
             ChildCall::Resume => (ChildKind::Resume, 0, 0),
             ChildCall::Shrink => (ChildKind::Shrink, 0, 1),

@@ -86,6 +86,7 @@ pub(super) enum ChildKind {
     Shrink,
     Suspend,
     Resume,
+    Admit,
 }
 
 /// One call that a rank has made. It prints as `all_reduce #7 (1024 x float, sum)`.
@@ -159,6 +160,9 @@ impl fmt::Display for CallRecord {
                 }
                 (number, kind, size) if kind == ChildKind::Grow as u32 => {
                     write!(f, "grow #{number} (to {size} ranks)")
+                }
+                (number, kind, _) if kind == ChildKind::Admit as u32 => {
+                    write!(f, "admit #{number}")
                 }
                 (_, kind, _) if kind == ChildKind::Suspend as u32 => f.write_str("suspend"),
                 (_, kind, _) if kind == ChildKind::Resume as u32 => f.write_str("resume"),
