@@ -46,7 +46,10 @@ pub use ccl_core::{
     CallRecord, CallTotals, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Op, Reduction,
     Result, Scalar, Statistics, bf16, f16,
 };
-pub use host::{Buffers, Communicator, Handle, HostBuffer, HostElement, Pending, Request, Window};
+pub use host::{
+    Buffers, Communicator, Handle, HostBuffer, HostElement, Pending, Request, Scope, ScopedHandle,
+    Window,
+};
 #[doc(inline)]
 pub use logging::init_logger;
 #[doc(hidden)]

@@ -15,6 +15,8 @@ mod probe;
 mod progress_thread;
 mod recovery;
 mod request;
+mod scope;
+mod vectors;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -31,6 +33,7 @@ pub use one_sided::{RawWindow, Window};
 pub use pending::Pending;
 use progress_thread::ProgressThread;
 pub use request::{Buffers, Request};
+pub use scope::{Scope, ScopedHandle};
 
 use crate::bootstrap::Job;
 use crate::machine::cores;
@@ -197,6 +200,21 @@ impl Communicator {
     pub unsafe fn run_raw(&self, calls: &[(Call, RawBuffers)]) -> Result<()> {
         // SAFETY: passed on from the caller.
         unsafe { self.driver.run(calls, None) }.map(drop).map_err(|error| self.report(error))
+    }
+
+    fn check_rank(&self, rank: usize, call: &str) -> Result<()> {
+        if rank < self.size() {
+            return Ok(());
+        }
+        let remedy = format_args!("name a rank below {}", self.size());
+        let error = Error::invalid(format_args!("there is no rank {rank}"), remedy);
+        Err(error.in_call(call).on_rank(self.rank()))
+    }
+
+    /// Ends all calls, on all ranks, for an error that the executor has not seen.
+    #[cold]
+    fn fail(&self, error: Error) -> Error {
+        self.report(self.driver.enter(|mut state| state.core.stop(error)))
     }
 
     #[cold]

@@ -57,12 +57,8 @@ impl Communicator {
         requests: impl for<'b> FnOnce(&'b mut B) -> Vec<Request<'b>>,
     ) -> Pending<'_, B> {
         let buffers = Owned::new(buffers);
-        // SAFETY: nothing else touches the buffers until the calls have ended.
-        let requests = requests(unsafe { &mut *buffers.as_ptr() }).into_iter();
-        let calls: Result<Vec<_>> =
-            requests.map(|it| it.resolve(self.rank(), self.size())).collect();
-        // SAFETY: the requests borrow only from `buffers`, which outlive the calls, or for ever.
-        let started = calls.and_then(|calls| unsafe { self.submit(&calls) });
+        // SAFETY: the buffers are kept until the calls have ended.
+        let started = unsafe { self.submit_requests(&buffers, requests) };
         Pending { comm: self, started, detached: None, buffers: Some(buffers) }
     }
 
@@ -108,8 +104,24 @@ impl Communicator {
 
     /// # Safety
     ///
+    /// Until the calls have ended, `buffers` and all that they borrow stay valid and untouched.
+    pub(super) unsafe fn submit_requests<B>(
+        &self,
+        buffers: &Owned<B>,
+        requests: impl for<'b> FnOnce(&'b mut B) -> Vec<Request<'b>>,
+    ) -> Result<Submission> {
+        // SAFETY: passed on from the caller.
+        let requests = requests(unsafe { &mut *buffers.as_ptr() }).into_iter();
+        let calls: Result<Vec<_>> =
+            requests.map(|it| it.resolve(self.rank(), self.size())).collect();
+        // SAFETY: the requests borrow only from `buffers`, or for ever.
+        calls.and_then(|calls| unsafe { self.submit(&calls) })
+    }
+
+    /// # Safety
+    ///
     /// As for [`start_raw`](Self::start_raw).
-    pub(super) unsafe fn submit(&self, calls: &[(Call, RawBuffers)]) -> Result<Submission> {
+    unsafe fn submit(&self, calls: &[(Call, RawBuffers)]) -> Result<Submission> {
         let submitted = self.driver.enter(|mut state| {
             state.core.journal().set_caller(0);
             state.idle_since = None;
@@ -119,7 +131,7 @@ impl Communicator {
         submitted.map_err(|error| self.report(error))
     }
 
-    /// Hands a call to the progress thread, unless it has ended. It `polls` once first.
+    /// Hands a call to the progress thread, unless it has ended. With `polls`, it polls once first.
     pub(super) fn detach(&self, started: Result<Submission>, polls: bool) -> Detached {
         let submission = match started {
             Ok(submission) => submission,

@@ -25,11 +25,7 @@ impl Communicator {
     /// from a rank that has left can still be received. After that the answer is `false`.
     #[doc(alias = "MPI_Iprobe")]
     pub fn probe(&self, peer: usize) -> Result<bool> {
-        if peer >= self.size() {
-            let remedy = format_args!("name a rank below {}", self.size());
-            let error = Error::invalid(format_args!("there is no rank {peer}"), remedy);
-            return Err(error.in_call("probe").on_rank(self.rank()));
-        }
+        self.check_rank(peer, "probe")?;
         if peer == self.rank() {
             // A send to itself is in one group with its receive.
             return self.check().map(|()| false);
@@ -46,12 +42,11 @@ impl Communicator {
             self.driver.poll(&mut state)?;
             state.core.probe(peer)
         });
-        let found = found.and_then(|found| match found {
+        match found.map_err(|error| self.report(error))? {
             Probe::Message => Ok(true),
             Probe::Nothing => Ok(false),
             Probe::Lost(error) => self.check_lost_link(peer, error).map(|()| false),
-        });
-        found.map_err(|error| self.report(error))
+        }
     }
 
     /// The control channel reports a death, and a clean exit is no failure. What is left is a link
@@ -69,6 +64,6 @@ impl Communicator {
         if now - since < self.job.settings().peer_timeout {
             return Ok(());
         }
-        Err(self.driver.enter(|mut state| state.core.stop(error.in_call("probe"))))
+        Err(self.fail(error.in_call("probe")))
     }
 }

@@ -17,10 +17,12 @@ mod pending;
 mod probe;
 mod reproducible;
 mod rounding;
+mod scope;
 mod split;
 mod statistics;
 mod sweeps;
 mod typed;
+mod vectors;
 
 use std::time::{Duration, Instant};
 
