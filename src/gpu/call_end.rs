@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ccl_core::Result;
 use ccl_cuda::{Event, allocation};
+use smallvec::SmallVec;
 
 use super::Shared;
 
@@ -14,8 +15,9 @@ pub(super) struct CallEnd {
     pub shared: Arc<Shared>,
     /// Unique in the communicator, and higher for later calls.
     pub number: u64,
-    /// The device addresses that peers may have been allowed to write.
-    pub output: Range<u64>,
+    /// The device addresses that peers may have been allowed to write, in this call or in those
+    /// that it is chained to.
+    pub outputs: SmallVec<[Range<u64>; 1]>,
     /// False for a type of the caller's, whose drop may hand the memory on, to a pool for example.
     pub drop_frees_output: bool,
 }
@@ -44,9 +46,9 @@ impl CallEnd {
     ///
     /// The end has been reached, and the call's buffers have not been given back or dropped.
     pub unsafe fn detach_output(&self) {
-        if self.shared.executor.status().has_fault() && !self.output.is_empty() {
-            // SAFETY: the call still owns its output, and its kernel has ended.
-            unsafe { allocation::detach(&self.output) };
+        if self.shared.executor.status().has_fault() {
+            // SAFETY: the call still owns its outputs, and its kernel and all earlier ones have ended.
+            self.outputs.iter().for_each(|output| unsafe { allocation::detach(output) });
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::any::TypeId;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ccl_core::{Call, Collective, Counts, Element, Error, Op, RawBuffers, Result, Side};
@@ -15,17 +16,29 @@ use crate::shape::{Extent, Extents};
 /// The buffers of a call, by value: one [`DeviceMemory`] to work in place, or `(input, output)`.
 ///
 /// In place, the buffer is the longer of the two, and the shorter is this rank's segment of it.
+///
+/// The [`Pending`] of an earlier call stands for that call's buffers. See [`Pending::then`].
 pub trait GpuBuffers<T: Element, Arrangement>:
     sealed::Sealed<T, Arrangement> + Send + 'static
 {
 }
 
 mod sealed {
+    use std::marker::PhantomData;
+
     pub struct InPlace;
     pub struct Apart;
+    pub struct Chained<Arrangement>(PhantomData<Arrangement>);
+
+    /// The call that still uses the buffers, if there is one.
+    pub struct Earlier(pub(super) Option<std::sync::Arc<super::CallEnd>>);
 
     pub trait Sealed<T, Arrangement> {
         fn extents(&self) -> crate::shape::Extents;
+
+        fn earlier(&self) -> Earlier {
+            Earlier(None)
+        }
     }
 }
 
@@ -43,12 +56,35 @@ impl<T, I: DeviceMemory<T>, O: DeviceMemory<T>> sealed::Sealed<T, sealed::Apart>
     }
 }
 
+// This is not a `DeviceMemory`, whose elements anyone who holds it may use at once.
+impl<T, A, B> sealed::Sealed<T, sealed::Chained<A>> for Pending<B>
+where
+    B: sealed::Sealed<T, A> + Send + 'static,
+{
+    fn extents(&self) -> Extents {
+        self.buffers().extents()
+    }
+
+    fn earlier(&self) -> sealed::Earlier {
+        sealed::Earlier(Some(self.end().clone()))
+    }
+}
+
 fn extent<T>(memory: &impl DeviceMemory<T>) -> Extent {
     let (start, len) = memory.as_raw();
     Extent { start: start.cast(), len }
 }
 
 pub(super) type Started<B> = Result<Pending<B>, Refused<B>>;
+
+/// What is known of a call's buffers besides their extents.
+#[derive(Default)]
+pub(super) struct Ownership {
+    /// See [`CallEnd::drop_frees_output`].
+    drop_frees_output: bool,
+    /// The call that still uses them.
+    earlier: Option<Arc<CallEnd>>,
+}
 
 /// Each is the call of the same name on a host [`Communicator`](crate::Communicator), ordered on
 /// `stream`. For groups and graphs, see [`enqueue_raw`](Self::enqueue_raw).
@@ -189,7 +225,7 @@ impl GpuCommunicator {
         stream: &impl AsStream,
     ) -> Started<D> {
         let call = message(Collective::Send, &data, peer);
-        self.start([call], data, false, stream)
+        self.start([call], data, Ownership::default(), stream)
     }
 
     /// Fills `data` with the next message from `peer`, which must have the same length and type.
@@ -201,7 +237,7 @@ impl GpuCommunicator {
         stream: &impl AsStream,
     ) -> Started<D> {
         let call = message(Collective::Receive, &data, peer);
-        self.start([call], data, false, stream)
+        self.start([call], data, Ownership::default(), stream)
     }
 
     /// A send and a receive that run side by side.
@@ -215,13 +251,13 @@ impl GpuCommunicator {
     ) -> Started<(S, R)> {
         let calls =
             [message(Collective::Send, &send, to), message(Collective::Receive, &receive, from)];
-        self.start(calls, (send, receive), false, stream)
+        self.start(calls, (send, receive), Ownership::default(), stream)
     }
 
     /// Holds up `stream` until every rank's has reached the barrier.
     pub fn barrier(&self, stream: &impl AsStream) -> Started<()> {
         let nothing = Extents::InPlace(Extent { start: std::ptr::null_mut(), len: 0 });
-        self.start([(Call::barrier(), nothing)], (), false, stream)
+        self.start([(Call::barrier(), nothing)], (), Ownership::default(), stream)
     }
 
     fn start_one<T: Element, A, B: GpuBuffers<T, A>>(
@@ -231,8 +267,13 @@ impl GpuCommunicator {
         stream: &impl AsStream,
     ) -> Started<B> {
         let plain = [TypeId::of::<GpuBuffer<T>>(), TypeId::of::<(GpuBuffer<T>, GpuBuffer<T>)>()];
-        let drop_frees_output = plain.contains(&TypeId::of::<B>());
-        self.start([(call, buffers.extents())], buffers, drop_frees_output, stream)
+        let earlier = buffers.earlier().0;
+        let drop_frees_output = match &earlier {
+            Some(earlier) => earlier.drop_frees_output,
+            None => plain.contains(&TypeId::of::<B>()),
+        };
+        let ownership = Ownership { drop_frees_output, earlier };
+        self.start([(call, buffers.extents())], buffers, ownership, stream)
     }
 
     /// The extents are those of `buffers`.
@@ -240,7 +281,7 @@ impl GpuCommunicator {
         &self,
         calls: impl IntoIterator<Item = (Call, Extents)>,
         buffers: B,
-        drop_frees_output: bool,
+        ownership: Ownership,
         stream: &impl AsStream,
     ) -> Started<B> {
         let rank = self.rank();
@@ -261,7 +302,7 @@ impl GpuCommunicator {
             // SAFETY: the stream is borrowed, and the buffers are kept until the call has ended.
             unsafe { self.enqueue(&calls, &[], stream.as_raw(), policy) }.map(|()| output)
         };
-        self.start_owning(buffers, drop_frees_output, stream, enqueue)
+        self.start_owning(buffers, ownership, stream, enqueue)
     }
 
     /// Keeps `buffers` until the work that `enqueue` puts on `stream` has ended. That gives the
@@ -269,10 +310,11 @@ impl GpuCommunicator {
     pub(super) fn start_owning<B: Send + 'static>(
         &self,
         buffers: B,
-        drop_frees_output: bool,
+        ownership: Ownership,
         stream: &impl AsStream,
         enqueue: impl FnOnce() -> Result<Range<u64>>,
     ) -> Started<B> {
+        let Ownership { drop_frees_output, earlier } = ownership;
         let start = || {
             let event = Event::new(self.device())?;
             // SAFETY: the stream is borrowed.
@@ -282,16 +324,37 @@ impl GpuCommunicator {
                     Error::invalid(problem, "capture calls with enqueue_raw").on_rank(self.rank())
                 );
             }
+            let mut outputs = SmallVec::new();
+            if let Some(earlier) = earlier {
+                self.follow(&earlier, stream)?;
+                outputs.clone_from(&earlier.outputs);
+            }
             let output = enqueue()?;
+            if !output.is_empty() && !outputs.contains(&output) {
+                outputs.push(output);
+            }
             // SAFETY: the stream is borrowed. Only a context in which nothing runs any more refuses this.
             unsafe { event.record(stream.as_raw()) }.map_err(|error| self.shared.fail(error))?;
             let number = self.shared.calls_started.fetch_add(1, Relaxed);
-            Ok(CallEnd { event, shared: self.shared.clone(), number, output, drop_frees_output })
+            Ok(CallEnd { event, shared: self.shared.clone(), number, outputs, drop_frees_output })
         };
         match start() {
             Ok(end) => Ok(Pending::new(buffers, end)),
             Err(error) => Err(Refused { error, buffers }),
         }
+    }
+
+    /// Makes `stream` wait for `earlier`, so that the end of a chain is the end of all its calls.
+    fn follow(&self, earlier: &CallEnd, stream: &impl AsStream) -> Result<()> {
+        // A failure skips only its own communicator's later calls. Those of another would send the
+        // unspecified output to their peers, and succeed.
+        if !Arc::ptr_eq(&earlier.shared, &self.shared) {
+            let problem = "the buffers are in use by a call of another communicator";
+            return Err(Error::invalid(problem, "wait for that call first").on_rank(self.rank()));
+        }
+        // SAFETY: the stream is borrowed.
+        let ordered = unsafe { earlier.event.precede(stream.as_raw()) };
+        ordered.map_err(|error| self.shared.refuse_or_fail(error))
     }
 }
 

@@ -83,7 +83,7 @@ impl GpuCommunicator {
         let raw = stream.as_raw();
         // SAFETY: the stream is borrowed, and the buffers are kept until the call has ended.
         let enqueue = || unsafe { self.enqueue_one_sided_raw(&[call()?], raw) }.map(|()| 0..0);
-        self.start_owning(buffers, false, stream, enqueue)
+        self.start_owning(buffers, Default::default(), stream, enqueue)
     }
 
     /// Puts one-sided calls on `stream`, which may be being captured into a graph. They run in

@@ -3,12 +3,15 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use ccl_core::{Error, Result};
 
 use super::call_end::CallEnd;
 use super::poller::Backoff;
+
+const GIVEN_BACK: &str = "a call that has given its buffers back is not used again";
 
 /// A call that did not start, and its buffers. Either its arguments were wrong, or the communicator
 /// had already failed. `?` turns it into an [`Error`].
@@ -68,6 +71,46 @@ impl<B: Send + 'static> Pending<B> {
         self.outcome()
     }
 
+    /// Waits for up to `timeout`, and returns whether the call has succeeded. After `false` it goes
+    /// on. The buffers stay here in any case, and a timeout of zero only tests.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
+        let start = Instant::now();
+        wait_until(|| self.end.has_outcome() || start.elapsed() >= timeout);
+        if self.is_done() {
+            return self.end.outcome().map(|()| true);
+        }
+        if self.end.shared.executor.status().is_holding() {
+            self.end.shared.check()?;
+        }
+        Ok(false)
+    }
+
+    /// Chains a collective to this call, on the same buffers and with no wait on the host. `next`
+    /// passes its argument to that collective as the buffers. The result ends when both have, and
+    /// fails if either does.
+    ///
+    /// The stream may differ, but a call of another communicator is refused. A refusal gives this
+    /// call back.
+    ///
+    /// ```no_run
+    /// # use ccl::gpu::{GpuBuffer, GpuCommunicator, Stream};
+    /// # fn sum(comm: &GpuCommunicator, data: GpuBuffer<f32>, stream: &Stream) -> ccl::Result<()> {
+    /// let scattered = comm.reduce_scatter(data, ccl::Op::Sum, stream)?;
+    /// let data = scattered.then(|data| comm.all_gather(data, stream))?.wait()?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    #[doc(alias = "chain")]
+    pub fn then(
+        self,
+        next: impl FnOnce(Self) -> Result<Pending<Self>, Refused<Self>>,
+    ) -> Result<Self, Refused<Self>> {
+        let mut later = next(self)?;
+        // The later call's end comes after this one's, and covers its outputs.
+        let buffers = Some(later.take_buffers().take_buffers());
+        Ok(Self { buffers, end: later.end.clone() })
+    }
+
     /// Waits for the call, and gives the buffers back even if it failed. If its stream is
     /// [held](super::GpuCommunicator::hold_streams_on_failure), that is only once it is released.
     ///
@@ -86,7 +129,8 @@ impl<B: Send + 'static> Pending<B> {
         (buffers, outcome)
     }
 
-    /// Gives the buffers back at once, for more work on the same stream.
+    /// Gives the buffers back at once, for your own work on the same stream. For another collective,
+    /// use [`then`](Self::then).
     ///
     /// # Safety
     ///
@@ -97,8 +141,16 @@ impl<B: Send + 'static> Pending<B> {
         self.take_buffers()
     }
 
+    pub(super) fn buffers(&self) -> &B {
+        self.buffers.as_ref().expect(GIVEN_BACK)
+    }
+
+    pub(super) fn end(&self) -> &Arc<CallEnd> {
+        &self.end
+    }
+
     fn take_buffers(&mut self) -> B {
-        self.buffers.take().expect("a call that has given its buffers back is not polled again")
+        self.buffers.take().expect(GIVEN_BACK)
     }
 
     /// Once [`CallEnd::has_outcome`]. A call that has not ended keeps its buffers.

@@ -10,6 +10,7 @@ mod driver;
 mod fixture;
 
 mod bad_input;
+mod chains;
 mod collectives;
 mod command;
 mod direct_access;

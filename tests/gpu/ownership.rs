@@ -13,7 +13,7 @@ use crate::fixture::{GpuJob, Rank, eventually, sized};
 
 const MIB: usize = 1 << 20;
 
-fn filled(rank: &Rank, bytes: usize, value: u8) -> GpuBuffer<u8> {
+pub fn filled(rank: &Rank, bytes: usize, value: u8) -> GpuBuffer<u8> {
     let buffer = GpuBuffer::zeroed(rank.comm.device(), bytes).unwrap();
     fill(&buffer, value);
     buffer
@@ -25,7 +25,7 @@ fn fill(buffer: &GpuBuffer<u8>, value: u8) {
 }
 
 /// Waits until the peers have mapped `buffer`, and leaves it unregistered.
-fn map_on_peers(comm: &GpuCommunicator, buffer: &GpuBuffer<u8>) {
+pub fn map_on_peers(comm: &GpuCommunicator, buffer: &GpuBuffer<u8>) {
     drop(unsafe { comm.register(buffer.as_ptr(), buffer.len()) }.unwrap());
 }
 
