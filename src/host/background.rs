@@ -19,6 +19,9 @@ use crate::sys::lock;
 const STANDBY_INTERVAL: Duration = Duration::from_millis(1);
 /// A shorter turn was not worth a wake-up.
 const USEFUL_TURN: Duration = Duration::from_micros(50);
+/// The same for a turn that a caller ends. It is well above the time that the thread spins, since
+/// the thread may have taken that caller's core meanwhile.
+const USEFUL_INTERRUPTED_TURN: Duration = Duration::from_micros(250);
 
 #[derive(Default)]
 pub(super) struct Background {
@@ -27,6 +30,8 @@ pub(super) struct Background {
     changed: Condvar,
     /// Lets a program that has only blocking calls skip the lock.
     is_used: AtomicBool,
+    /// Follows `State::calls`.
+    has_calls: AtomicBool,
     is_closed: AtomicBool,
 }
 
@@ -79,7 +84,9 @@ impl Background {
     pub fn add(&self, core: &mut Communicator, submission: Submission) -> Arc<Completion> {
         self.is_used.store(true, Relaxed);
         core.watch(submission);
-        lock(&self.state).calls.entry(submission).or_default().clone()
+        let mut state = lock(&self.state);
+        self.has_calls.store(true, Relaxed);
+        state.calls.entry(submission).or_default().clone()
     }
 
     /// Follows [`add`](Self::add), once the driver is unlocked.
@@ -104,8 +111,9 @@ impl Background {
         })
     }
 
+    #[inline]
     pub fn has_calls(&self) -> bool {
-        !lock(&self.state).calls.is_empty()
+        self.has_calls.load(Relaxed)
     }
 
     /// Completes the calls that have succeeded.
@@ -128,6 +136,7 @@ impl Background {
     fn complete(&self, submission: Submission, outcome: Result<()>) {
         let mut state = lock(&self.state);
         let Some(completion) = state.calls.remove(&submission) else { return };
+        self.has_calls.store(!state.calls.is_empty(), Relaxed);
         state.due.extend(completion.complete(outcome));
         self.wake_if_needed(state);
     }
@@ -190,7 +199,10 @@ impl Background {
 
     pub fn end_turn(&self, turn: Turn, time: Duration) {
         let mut state = lock(&self.state);
-        let was_needless = state.waits != turn.waits || state.calls.is_empty();
-        state.stands_by = time < USEFUL_TURN && was_needless && state.due.is_empty();
+        let was_needless = match state.waits == turn.waits {
+            true => state.calls.is_empty() && time < USEFUL_TURN,
+            false => time < USEFUL_INTERRUPTED_TURN,
+        };
+        state.stands_by = was_needless && state.due.is_empty();
     }
 }

@@ -51,6 +51,21 @@ pub(super) struct State {
 }
 
 impl State {
+    /// # Safety
+    ///
+    /// As for [`Communicator::submit`].
+    #[inline(always)]
+    unsafe fn submit_blocking(
+        &mut self,
+        calls: &[(Call, RawBuffers)],
+        polls: u32,
+    ) -> Result<Submission> {
+        self.core.journal().set_caller(crate::sys::this_thread());
+        self.idle_since = None;
+        // SAFETY: passed on from the caller.
+        unsafe { self.core.submit_and_poll(calls, polls) }
+    }
+
     fn count_yield(&mut self, time: Duration, is_first_of_wait: bool) {
         self.waits_since_slow = self.waits_since_slow.saturating_add(is_first_of_wait.into());
         if time >= SLOW_YIELD
@@ -119,16 +134,40 @@ impl Driver {
         calls: &[(Call, RawBuffers)],
         limit: Option<Duration>,
     ) -> Result<Option<Submission>> {
+        if self.background.has_calls() {
+            // SAFETY: passed on from the caller.
+            return unsafe { self.run_beside_others(calls, limit) };
+        }
         self.enter(|mut state| {
-            state.core.journal().set_caller(crate::sys::this_thread());
-            state.idle_since = None;
             let polls = if self.is_oversubscribed { 0 } else { SPINS };
             // SAFETY: passed on from the caller; every error below cancels the communicator.
-            let submission = unsafe { state.core.submit_and_poll(calls, polls)? };
+            let submission = unsafe { state.submit_blocking(calls, polls)? };
             if state.core.is_done(submission) {
                 return Ok(None);
             }
             let _pause = self.background.pause();
+            let is_done = self.wait(state, submission, limit.and_then(deadline_after))?;
+            Ok((!is_done).then_some(submission))
+        })
+    }
+
+    /// [`run`](Self::run) while there are calls in the background. Even a call that need not wait
+    /// pauses the progress thread, which its messages would otherwise keep waking.
+    #[inline(never)]
+    unsafe fn run_beside_others(
+        &self,
+        calls: &[(Call, RawBuffers)],
+        limit: Option<Duration>,
+    ) -> Result<Option<Submission>> {
+        let _pause = self.background.pause();
+        self.enter(|mut state| {
+            // SAFETY: passed on from the caller; every error below cancels the communicator.
+            let submission = unsafe { state.submit_blocking(calls, 0)? };
+            if state.core.is_done(submission) {
+                // A stream of such calls must not starve the others. The executor keeps an error.
+                let _ = self.poll(&mut state);
+                return Ok(None);
+            }
             let is_done = self.wait(state, submission, limit.and_then(deadline_after))?;
             Ok((!is_done).then_some(submission))
         })
