@@ -246,7 +246,7 @@ impl GpuCommunicator {
     ) -> Result<Pending<B>, Refused<B>> {
         // SAFETY: passed on from the caller.
         let enqueue = || unsafe { self.enqueue_raw(calls, stream.as_raw()) }.map(|()| 0..0);
-        self.start_owning(owner, false, stream, enqueue)
+        self.start_owning(owner, Default::default(), stream, enqueue)
     }
 
     /// Like [`enqueue_raw`](Self::enqueue_raw). Unless it is null or missing, `scalars[i]` is the
