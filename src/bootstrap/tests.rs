@@ -11,7 +11,7 @@ use super::*;
 
 fn on_each<T: Send>(builders: Vec<Builder>, rank: impl Fn(Job) -> T + Sync) -> Vec<T> {
     thread::scope(|scope| {
-        let spawn = |builder: Builder| scope.spawn(|| rank(builder.join(|_| Ok(())).unwrap().0));
+        let spawn = |builder: Builder| scope.spawn(|| rank(builder.form().unwrap()));
         let threads: Vec<_> = builders.into_iter().map(spawn).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })

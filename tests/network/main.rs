@@ -12,6 +12,7 @@ mod meeting;
 mod obstacles;
 mod one_sided;
 mod paths;
+mod replacements;
 mod scale;
 mod side_channel;
 #[cfg(feature = "nccl-net")]

@@ -37,6 +37,10 @@ pub fn test() -> Result<Outcome> {
         let words = ["--bench", "failures", "--", "chaos", "--kills=30", "--transport", transport];
         cargo::workspace("test")?.args(words).run()?;
     }
+    for root in ["file", "address"] {
+        let words = ["--bench", "failures", "--", "chaos", "--kills=20", "--restart", root];
+        cargo::workspace("test")?.args(words).run()?;
+    }
     cargo::workspace("build")?.args(["--bins", "--tests", "--example", "elastic"]).run()?;
     let built = target("debug")?;
     let mut job = command(built.join("ccl"));
@@ -46,5 +50,5 @@ pub fn test() -> Result<Outcome> {
     let has_recovered = output.contains("3 ranks") && output.matches("4 ranks").count() == 2;
     let is_right = ended.status.success() && output.ends_with("y = 3.000 x + 1.000\n");
     ensure!(has_recovered && is_right, "the example printed {output}");
-    Ok(Outcome::Ran { passed: 3, failed: 0 })
+    Ok(Outcome::Ran { passed: 5, failed: 0 })
 }

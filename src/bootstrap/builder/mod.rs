@@ -262,6 +262,13 @@ impl Builder {
         }
         joined.map_err(|error| error.on_rank(rank))
     }
+
+    /// Stops where the rest of the set-up would start.
+    #[cfg(test)]
+    pub(super) fn form(self) -> Result<Job> {
+        let (settings, position, location) = self.resolve()?;
+        Rendezvous::new(Setup::new(settings, self.canceller.0)?, position).join(&location)
+    }
 }
 
 impl fmt::Debug for Builder {

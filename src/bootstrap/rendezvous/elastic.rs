@@ -84,7 +84,7 @@ impl Rendezvous {
                     if !may_pass || Instant::now() >= deadline {
                         return Err(error);
                     }
-                    log::info!("rank {} tries to join again: {error}", self.rank);
+                    log::warn!("rank {} tries to join again: {error}", self.rank);
                 }
             }
             std::thread::sleep(RETRY_PAUSE);

@@ -1,3 +1,4 @@
+mod lobby;
 mod messages;
 mod sessions;
 mod streams;
