@@ -2,7 +2,8 @@
 //!
 //! A request cannot be cancelled, and closing a connection that has one makes some plugins fail
 //! all others too. So a receive is posted only for a message that is sure to come: one that the
-//! caller asks for, or that the header of an earlier one has announced.
+//! caller asks for, or that the header of an earlier one has announced. Only a probe cannot
+//! know that, so a connection with a probe's receive in flight is leaked instead of closed.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
@@ -43,6 +44,8 @@ struct Direction {
     failure: Option<Error>,
     /// Whether it was closed with requests in flight, for which the plugin may still use the ring.
     has_lost_requests: bool,
+    /// Whether only a probe has asked for the next message.
+    is_probed: bool,
     finished: u64,
     /// The lengths of messages that wait to be posted, or that have arrived.
     waiting: VecDeque<usize>,
@@ -56,6 +59,7 @@ impl Direction {
             ring,
             failure: None,
             has_lost_requests: false,
+            is_probed: false,
             finished: 0,
             waiting,
         })
@@ -79,7 +83,11 @@ impl Direction {
     }
 
     fn close(&mut self) {
-        self.has_lost_requests |= self.connection.take().is_some_and(|it| it.in_flight() > 0);
+        let busy = self.connection.take().filter(|it| it.in_flight() > 0);
+        self.has_lost_requests |= busy.is_some();
+        if self.is_probed {
+            std::mem::forget(busy);
+        }
     }
 
     fn fail(&mut self, failure: Error) {
@@ -291,7 +299,14 @@ impl Link {
         direction.health().map(|()| false)
     }
 
+    pub fn probe(&mut self) -> Result<bool> {
+        let arrival = self.receive();
+        self.incoming.is_probed = !matches!(arrival, Ok(Some(_)));
+        arrival.map(|arrival| arrival.is_some())
+    }
+
     pub fn receive(&mut self) -> Result<Option<Arrival>> {
+        self.incoming.is_probed = false;
         let direction = &self.incoming;
         let Some(&len) = direction.waiting.front() else {
             self.announced = self.announced.max(direction.finished + 1);

@@ -237,6 +237,10 @@ unsafe impl Transport for NetTransport {
         self.busy_link(link).receive()
     }
 
+    fn probe(&mut self, link: LinkId) -> Result<bool> {
+        self.busy_link(link).probe()
+    }
+
     fn release(&mut self, link: LinkId) -> Result<()> {
         self.busy_link(link).release();
         Ok(())

@@ -10,8 +10,10 @@ mod support;
 #[cfg(feature = "ib")]
 mod verbs;
 
+use std::time::Duration;
+
 use ccl::transports::Catalog;
-use ccl::{Builder, Communicator, Error, ErrorKind, Op, Settings};
+use ccl::{Builder, Communicator, Error, ErrorKind, Op, Request, Settings};
 use ccl_core::conformance::{Outcome, Suite};
 use nix::sys::signal::Signal;
 use support::reference::{KINDS, sweep};
@@ -54,6 +56,26 @@ fn check_collectives(transport: impl Fn(usize) -> &'static str) {
     }
     support::host::run(&comm, &cases);
     support::one_sided::exchange(&comm, 40_000);
+    check_probes(&comm);
+}
+
+/// Passes probed messages round a ring. Rank 0 then goes on probing while the others leave.
+fn check_probes(comm: &Communicator) {
+    let (rank, size) = (comm.rank(), comm.size());
+    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    let probe = || {
+        std::thread::sleep(Duration::from_millis(1));
+        comm.probe(previous).unwrap()
+    };
+    for len in [16, 300_000] {
+        let sent = comm.start(vec![rank as u8; len], |data| Request::send(data, next));
+        while !probe() {}
+        let mut received = vec![u8::MAX; len];
+        comm.receive(&mut received, previous).unwrap();
+        assert!(received == vec![previous as u8; len]);
+        sent.wait().unwrap();
+    }
+    assert!(rank > 0 || (0..50).all(|_| !probe()));
 }
 
 /// The same, with shared memory within hosts and `network` between them.

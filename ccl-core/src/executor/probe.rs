@@ -27,13 +27,10 @@ impl Communicator {
             return Ok(Probe::Nothing);
         }
         queue.is_probed = true;
-        let arrival = self.router.link(peer, POINT_TO_POINT_CHANNEL).and_then(|link| {
-            // SAFETY: there is no target, and `is_probed` keeps the receive from naming one.
-            unsafe { self.router.transport(link).receive(link.id, None) }
-        });
-        let found = match arrival {
-            Ok(Some(_)) => Ok(Probe::Message),
-            Ok(None) => Ok(Probe::Nothing),
+        let link = self.router.link(peer, POINT_TO_POINT_CHANNEL);
+        let found = match link.and_then(|link| self.router.transport(link).probe(link.id)) {
+            Ok(true) => Ok(Probe::Message),
+            Ok(false) => Ok(Probe::Nothing),
             Err(error) if error.kind() == ErrorKind::PeerLost => Ok(Probe::Lost(error)),
             Err(error) => Err(error),
         };

@@ -260,6 +260,14 @@ pub unsafe trait Transport: Send {
         let _ = addresses;
     }
 
+    /// Whether [`receive`](Self::receive) without a target has a message, where none may ever come.
+    /// Later calls for that message name no target either.
+    #[doc(hidden)]
+    fn probe(&mut self, link: LinkId) -> Result<bool> {
+        // SAFETY: there is no target.
+        unsafe { self.receive(link, None) }.map(|arrival| arrival.is_some())
+    }
+
     /// Repairs links while no call runs, since a peer may wait for that. It is called from another
     /// thread a few times a second, and soon again if it returns `true`.
     #[doc(hidden)]
