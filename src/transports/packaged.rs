@@ -8,6 +8,7 @@ use super::catalog::{Entry, Priority};
 use super::{Context, plugin};
 
 const VERBS_FILE: &str = "libccl-ib.so";
+const PYTHON_EXTENSION: &str = "_native.abi3.so";
 
 /// The transport `ib`, if this installation has its plugin. That is loaded on first use.
 pub(super) fn verbs() -> Option<Entry> {
@@ -22,7 +23,8 @@ pub(super) fn verbs() -> Option<Entry> {
     Some(Entry::new("ib", Priority::Hardware, Some(file.into()), open))
 }
 
-/// `PREFIX/lib`, if this code was loaded from a file in `PREFIX/bin` or `PREFIX/lib`.
+/// `PREFIX/lib`, if this code was loaded from a file in `PREFIX/bin` or `PREFIX/lib`, or is the
+/// extension module in `PREFIX`.
 fn library_folder() -> Option<PathBuf> {
     // Unlike `dladdr`, this gives an absolute path without symbolic links, also for an executable.
     let mappings = std::fs::read("/proc/self/maps").ok()?;
@@ -33,6 +35,9 @@ fn library_folder() -> Option<PathBuf> {
         let [start, end] = [start, end].map(|address| usize::from_str_radix(address, 16).ok());
         (start?..end?).contains(&here).then_some(&line[line.find('/')?..])
     });
-    let folder = Path::new(file?).parent()?;
+    let (file, folder) = (Path::new(file?), Path::new(file?).parent()?);
+    if file.ends_with(PYTHON_EXTENSION) {
+        return Some(folder.join("lib"));
+    }
     (folder.ends_with("bin") || folder.ends_with("lib")).then(|| folder.with_file_name("lib"))
 }

@@ -111,14 +111,17 @@ pub fn site_packages(folder: &Path) -> Result<PathBuf> {
     Ok(command(folder.join("bin/python")).args(["-c", site]).read()?.trim().into())
 }
 
-/// The kernel compiler: the one that is installed, or else one that we fetch.
-pub fn nvcc() -> Result<PathBuf> {
+/// The kernel compiler, if there is one.
+pub fn installed_nvcc() -> Result<Option<PathBuf>> {
     let homes = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
     let homes = homes.chain(["/usr/local/cuda".into(), cache("ccl/cuda-12.9")?]);
     let found = env::var_os("NVCC").map(PathBuf::from).or_else(|| which("nvcc"));
-    if let Some(nvcc) =
-        found.or_else(|| homes.map(|home| home.join("bin/nvcc")).find(|p| p.exists()))
-    {
+    Ok(found.or_else(|| homes.map(|home| home.join("bin/nvcc")).find(|p| p.exists())))
+}
+
+/// The kernel compiler: the one that is installed, or else one that we fetch.
+pub fn nvcc() -> Result<PathBuf> {
+    if let Some(nvcc) = installed_nvcc()? {
         return Ok(nvcc);
     }
     // 12.9 still builds for sm_60 and sm_70, but its PyPI wheels lack nvcc.

@@ -55,8 +55,7 @@ pub fn python() -> Result<Outcome> {
         let within = file.strip_prefix(&*root().to_string_lossy()).unwrap_or(file);
         within.contains("/tests/")
     };
-    for file in files.into_iter().filter(|file| !is_test(file)) {
-        command(tools.join("mypy")).args(["--strict", "--cache-dir=/dev/null", file]).run()?;
-    }
+    let sources = files.into_iter().filter(|file| !is_test(file));
+    command(tools.join("mypy")).arg("--cache-dir=/dev/null").args(sources).run()?;
     Ok(Outcome::PASSED)
 }

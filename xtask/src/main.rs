@@ -20,6 +20,7 @@ mod lint;
 mod mps;
 mod network;
 mod outside;
+mod python;
 mod report;
 mod shell;
 mod simulator;
@@ -43,6 +44,8 @@ enum Task {
     Replay(simulator::Args),
     /// Build the archive and the Python wheel, in target/dist
     Dist,
+    /// Build a wheel with what this machine has, as `pip install` does
+    Wheel(dist::local::Args),
     /// Kill ranks at random while their job shrinks and grows, and time its recovery
     Chaos(chaos::Args),
     /// Time ccl and its peers side by side
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
         Task::Guest(args) => guest::run(&args),
         Task::Replay(args) => simulator::replay(&args),
         Task::Dist => dist::run(),
+        Task::Wheel(args) => dist::local::run(&args),
         Task::Chaos(args) => chaos::run(&args),
         Task::Compare(comparison) => compare::run(&comparison),
     };

@@ -3,6 +3,7 @@
 use crate::suite::Suite;
 use crate::{
     c_interface, cargo, compatibility, dependents, dist, features, layers, lint, network, outside,
+    python,
 };
 
 pub const SUITES: &[Suite] = &[
@@ -45,6 +46,11 @@ pub const SUITES: &[Suite] = &[
         .optional(),
     Suite::new("jax", "JAX's collectives on ccl", c_interface::jax).needs_gpu().optional(),
     Suite::new("cupy", "CuPy's collectives on ccl", c_interface::cupy).needs_gpu().optional(),
+    Suite::new("bindings", "the Python package, with the newest PyTorch", python::on_host),
+    Suite::new("bindings-oldest", "the same with PyTorch 2.11", python::on_oldest_torch).optional(),
+    Suite::new("bindings-gpu", "the Python package, on a real GPU", python::on_gpu).needs_gpu(),
+    Suite::new("torch-upstream", "PyTorch's own tests of back ends", python::upstream).optional(),
+    Suite::new("torch-kills", "DDP training through 100 random kills", python::kills).optional(),
     Suite::new("network", "jobs on hosts that are network namespaces", network::test),
     Suite::new("chaos", "60 random kills, with shrink and grow", crate::chaos::test),
     Suite::new(
@@ -83,5 +89,6 @@ pub const SUITES: &[Suite] = &[
     Suite::new("dependents", "cargo package, and a user's crate on its output", dependents::test)
         .only_compiles(),
     Suite::new("packages", "an archive and a wheel of the test build", dist::check::quick),
-    Suite::new("dist", "the real packages, and cargo install", dist::check::release).optional(),
+    Suite::new("dist", "the real packages, cargo install and pip install", dist::check::release)
+        .optional(),
 ];

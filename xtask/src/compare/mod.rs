@@ -17,6 +17,8 @@ pub use mpi::Mpi;
 pub enum Comparison {
     /// Host buffers, against Open MPI, MPICH and Intel MPI
     Host(host::Args),
+    /// PyTorch's CPU tensors, against Gloo
+    Gloo(crate::python::Args),
     /// GPU buffers, against NCCL
     Gpu(gpu::Args),
     /// GPU buffers, against NCCL, for many ranks, groups, every operator and forced settings
@@ -28,6 +30,7 @@ pub enum Comparison {
 pub fn run(comparison: &Comparison) -> Result<()> {
     match comparison {
         Comparison::Host(args) => host::run(args),
+        Comparison::Gloo(args) => crate::python::compare(args),
         Comparison::Gpu(args) => gpu::run(args),
         Comparison::Shapes(args) => shapes::run(args),
         Comparison::Wire(args) => wire::run(args),

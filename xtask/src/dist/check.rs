@@ -22,7 +22,8 @@ pub fn release() -> Result<Outcome> {
     let scratch = Scratch::new(&["libcuda.so.1", "libibverbs.so.1"])?;
     scratch.install(&super::build()?)?;
     scratch.cargo_install()?;
-    Ok(Outcome::Ran { passed: 3, failed: 0 })
+    scratch.pip_install()?;
+    Ok(Outcome::Ran { passed: 4, failed: 0 })
 }
 
 /// A folder outside the checkout.
@@ -52,13 +53,29 @@ impl Scratch {
         fs::rename(self.0.join("ccl"), &moved)?;
         self.check(&moved.join("bin/ccl"), &moved)?;
 
-        let python = self.0.join("python");
+        self.check_wheel("python", |pip| pip.arg("--no-index").arg(wheel))
+    }
+
+    /// It installs the last commit, not the working tree.
+    fn pip_install(&self) -> Result<()> {
+        let url = format!("git+file://{}", root().display());
+        let built = target("")?;
+        self.check_wheel("from-git", |pip| pip.arg(url).env("CARGO_TARGET_DIR", built))
+    }
+
+    fn check_wheel(
+        &self,
+        name: &str,
+        add: impl FnOnce(&mut Command) -> &mut Command,
+    ) -> Result<()> {
+        let python = self.0.join(name);
         install::virtual_environment(&python)?;
-        let options = ["install", "--quiet", "--no-index", "--disable-pip-version-check"];
-        self.command(python.join("bin/pip")).args(options).arg(wheel).run()?;
-        let script = ["-c", "import ccl; print(ccl.home())"];
-        let home = self.command(python.join("bin/python")).args(script).read()?;
-        self.check(&python.join("bin/ccl"), Path::new(home.trim()))
+        let options = ["install", "--quiet", "--disable-pip-version-check"];
+        add(command(python.join("bin/pip")).args(options)).run()?;
+        let (ccl, python) = (python.join("bin/ccl"), python.join("bin/python"));
+        let home = self.command(&python).args(["-c", "import ccl; print(ccl.home())"]).read()?;
+        self.sum(&ccl, &[&python, &root().join("packaging/tests/sum.py")])?;
+        self.check(&ccl, Path::new(home.trim()))
     }
 
     /// It installs the last commit, not the working tree.

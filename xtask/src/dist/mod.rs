@@ -1,16 +1,19 @@
 //! `cargo xtask dist`: a relocatable archive and a Python wheel, with all back ends.
 
 pub mod check;
-mod wheel;
+pub mod local;
+pub mod wheel;
 
 use std::env::consts::ARCH;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::cargo::cargo;
+use crate::install;
 use crate::shell::{Run, command, empty_folder, root, target};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -22,12 +25,13 @@ const BINARIES: [(&str, &str); 3] = [
     ("libccl_ib_plugin.so", "lib/libccl-ib.so"),
 ];
 
-const COPIES: [(&str, &str); 7] = [
+const COPIES: [(&str, &str); 8] = [
     ("ccl-ffi/include/nccl.h", "include/nccl.h"),
     ("ccl-ffi/include/ccl.h", "include/ccl.h"),
     ("ccl-core/include/ccl_transport.h", "include/ccl_transport.h"),
     ("README.md", "share/doc/ccl/README.md"),
     ("CHANGELOG.md", "share/doc/ccl/CHANGELOG.md"),
+    ("examples/elastic_training.py", "share/doc/ccl/examples/elastic_training.py"),
     ("LICENSE-APACHE", "share/doc/ccl/LICENSE-APACHE"),
     ("LICENSE-MIT", "share/doc/ccl/LICENSE-MIT"),
 ];
@@ -48,47 +52,51 @@ pub fn run() -> Result<()> {
 }
 
 fn build() -> Result<Packages> {
-    let mut build = cargo("build")?;
-    build.args(["--release", "--locked", "-p", "ccl", "-p", "ccl-ffi", "-p", "ccl-ib-plugin"]);
     // The `ib` feature would link libibverbs. The plugin brings verbs instead.
-    build.args(["--features", "ccl/gpu,ccl-ffi/cuda"]);
+    release_build(&mut cargo("build")?, true).args(["-p", "ccl-ib-plugin"]).run()?;
+    let built = target("release")?;
+    for name in [BINARIES[0].0, BINARIES[1].0, wheel::EXTENSION] {
+        check_needs_only_libc(&built.join(name))?;
+    }
+    pack(&built, &target("dist")?)
+}
+
+/// Makes `cargo build` compile all but the verbs plugin.
+fn release_build(build: &mut Command, has_gpu: bool) -> &mut Command {
+    build.args(["--release", "--locked", "-p", "ccl", "-p", "ccl-ffi", "-p", "ccl-python"]);
+    if has_gpu {
+        build.args(["--features", "ccl/gpu,ccl-ffi/cuda,ccl-python/cuda"]);
+    }
     if std::env::var_os("CCL_CUDA_ARCHS").is_none() {
         build.env("CCL_CUDA_ARCHS", "all");
     }
-    build.run()?;
-    let built = target("release")?;
-    BINARIES[..2].iter().try_for_each(|(name, _)| check_needs_only_libc(&built.join(name)))?;
-    pack(&built, &target("dist")?)
+    build
 }
 
 /// Packs the binaries in `built` into `out`, which is emptied first.
 fn pack(built: &Path, out: &Path) -> Result<Packages> {
     empty_folder(out)?;
     let tree = out.join("ccl");
-    let glibc = lay_out(built, &tree)?;
+    let glibc = lay_out(built, &BINARIES, &tree)?;
     println!("these binaries need glibc 2.{glibc} or later");
 
     let archive = out.join(format!("ccl-{VERSION}-{ARCH}-linux.tar.gz"));
     let mut tar = command("tar");
     tar.args(["--sort=name", "--owner=0", "--group=0", "--mode=a+rX,go-w", "-czf"]).arg(&archive);
     tar.arg("-C").arg(out).arg("ccl").run()?;
-    Ok(Packages { archive, wheel: wheel::pack(&tree, glibc, out)? })
+    let python = install::python_tools()?.join("python");
+    Ok(Packages { archive, wheel: wheel::pack(&tree, built, glibc, &python, out)? })
 }
 
 /// Returns the minor number of the oldest glibc that the binaries run on.
-fn lay_out(built: &Path, tree: &Path) -> Result<u32> {
+fn lay_out(built: &Path, binaries: &[(&str, &str)], tree: &Path) -> Result<u32> {
     let place = |name: &str| {
         let path = tree.join(name);
         fs::create_dir_all(path.parent().unwrap_or(tree)).map(|()| path)
     };
     let mut glibc = 0;
-    for (name, to) in BINARIES {
-        command("strip")
-            .args(["--strip-debug", "-o"])
-            .arg(place(to)?)
-            .arg(built.join(name))
-            .run()?;
-        glibc = glibc.max(newest_glibc_symbol(&tree.join(to))?);
+    for (name, to) in binaries {
+        glibc = glibc.max(copy_binary(&built.join(name), &place(to)?)?);
     }
     symlink("libnccl.so.2", tree.join("lib/libnccl.so"))?;
     for (from, to) in COPIES {
@@ -124,7 +132,9 @@ fn nccl_version(header: &Path) -> Result<String> {
     Ok(parts.context("nccl.h gives no version")?.join("."))
 }
 
-fn newest_glibc_symbol(binary: &Path) -> Result<u32> {
+/// Returns the minor number of the newest glibc symbol that it uses.
+fn copy_binary(built: &Path, binary: &Path) -> Result<u32> {
+    command("strip").args(["--strip-debug", "-o"]).arg(binary).arg(built).run()?;
     let versions = command("readelf").arg("--version-info").arg(binary).read()?;
     let minor = |rest: &str| rest.split(|it: char| !it.is_ascii_digit()).next()?.parse().ok();
     versions.split("GLIBC_2.").skip(1).filter_map(minor).max().context("it does not use glibc")

@@ -26,7 +26,7 @@ const CRATES: Layers = Layers::new(
         &["ccl-side-channel"],
         &["ccl-cuda", "ccl-ib", "ccl-net-nccl", "ccl-net-tcp", "ccl-shm"],
         &["ccl"],
-        &["ccl-ffi", "ccl-ib-plugin", "ccl-timed", "xtask"],
+        &["ccl-ffi", "ccl-ib-plugin", "ccl-python", "ccl-timed", "xtask"],
     ],
 );
 
