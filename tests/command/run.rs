@@ -192,3 +192,20 @@ fn no_rank_restarts_after_a_request_to_end() {
     let exit = launcher.wait();
     assert_eq!((exit.status.code(), &*exit.stdout), (Some(143), "ready\n"));
 }
+
+#[test]
+fn a_replacement_that_was_told_of_the_end_counts_only_if_the_job_fails() {
+    // The ranks note their progress as the library does. Rank 1 ends after the replacement.
+    let script = r#"
+        mark="${CCL_ROOT#file:}"
+        if [ $CCL_RANK = 1 ]; then
+            echo joined >> $CCL_RUN_PROGRESS; touch "$mark.joined"
+            until [ -s "$mark" ] && [ ! -e /proc/$(cat "$mark") ]; do sleep 0.01; done; exit $0
+        fi
+        until [ -e "$mark.joined" ]; do sleep 0.01; done
+        [ -e "$mark.died" ] || { touch "$mark.died"; exit 1; }
+        echo late >> $CCL_RUN_PROGRESS; echo $$ > "$mark"; exit 1"#;
+    let exit = Process::run(shell("-n 2 --restart 1", script).arg("0"));
+    assert!(exit.status.success() && exit.stderr.contains("without the new rank 0"), "{exit}");
+    refused(shell("-n 2 --restart 1", script).arg("5"), "rank 1 exited with status 5");
+}
