@@ -59,8 +59,7 @@ def ddp_step(group: dist.ProcessGroup, width: int) -> Job:
 
 
 def run_rank(rank: int, size: int, folder: str) -> None:
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, cores[rank::size] or [cores[rank % len(cores)]])
+    # Ranks are not pinned, as under torchrun. On one core, Gloo's threads get in each other's way.
     torch.set_num_threads(1)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     dist.init_process_group("ccl", f"file://{folder}/store", rank=rank, world_size=size)

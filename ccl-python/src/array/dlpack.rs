@@ -46,6 +46,11 @@ struct Versioned {
 }
 
 pub fn borrow(object: &Bound<'_, PyAny>, memory: Memory) -> Result<(Array, Py<PyAny>)> {
+    if matches!(memory, Memory::Gpu { .. }) {
+        // An array in host memory would only complain of the stream.
+        let device = object.call_method0(intern!(object.py(), "__dlpack_device__"));
+        check_device(device.map_err(|cause| not_exported(&cause))?.extract()?, memory)?;
+    }
     let exported = export(object, memory).map_err(|cause| not_exported(&cause))?;
     let (tensor, is_writable) = match exported.pointer_checked(Some(c"dltensor_versioned")) {
         Ok(pointer) => {
@@ -63,7 +68,7 @@ pub fn borrow(object: &Bound<'_, PyAny>, memory: Memory) -> Result<(Array, Py<Py
             (unsafe { pointer.cast::<Tensor>().as_ref() }, !says_read_only(object))
         }
     };
-    check_device(tensor, memory)?;
+    check_device((tensor.device_type, tensor.device_id), memory)?;
     let element = element(tensor).ok_or_else(|| {
         unsupported(&format!(
             "{} x {} bits of DLPack's kind {}",
@@ -101,10 +106,10 @@ fn says_read_only(object: &Bound<'_, PyAny>) -> bool {
     flag().unwrap_or(false)
 }
 
-fn check_device(tensor: &Tensor, memory: Memory) -> Result<()> {
-    let expected = match (memory, tensor.device_type) {
+fn check_device((kind, id): (i32, i32), memory: Memory) -> Result<()> {
+    let expected = match (memory, kind) {
         (Memory::Host, CPU | CUDA_PINNED) => return Ok(()),
-        (Memory::Gpu { ordinal, .. }, CUDA) if usize::try_from(tensor.device_id) == Ok(ordinal) => {
+        (Memory::Gpu { ordinal, .. }, CUDA) if usize::try_from(id) == Ok(ordinal) => {
             return Ok(());
         }
         (Memory::Host, _) => "in host memory".into(),

@@ -15,15 +15,16 @@ from ccl.torch._tensors import Staging, overwrite
 from ccl.torch._work import DoneWork
 
 _KINDS = dist.ReduceOp.RedOpType
+# By number, since hashing the enum takes a tenth of a small call's time.
 _OPS = {
-    _KINDS.SUM: "sum",
-    _KINDS.AVG: "avg",
-    _KINDS.PRODUCT: "prod",
-    _KINDS.MIN: "min",
-    _KINDS.MAX: "max",
-    _KINDS.BAND: "and",
-    _KINDS.BOR: "or",
-    _KINDS.BXOR: "xor",
+    _KINDS.SUM.value: "sum",
+    _KINDS.AVG.value: "avg",
+    _KINDS.PRODUCT.value: "prod",
+    _KINDS.MIN.value: "min",
+    _KINDS.MAX.value: "max",
+    _KINDS.BAND.value: "and",
+    _KINDS.BOR.value: "or",
+    _KINDS.BXOR.value: "xor",
 }
 
 Tensors = list[Tensor]
@@ -33,9 +34,10 @@ def _op(opts: Any, staging: Staging) -> str:
     """A group's methods also take a bare operator in place of their options."""
     op = getattr(opts, "reduceOp", opts) or _KINDS.SUM
     kind = getattr(op, "op", op)
-    if kind not in _OPS:
+    name = _OPS.get(kind.value)
+    if name is None:
         raise staging.refuse(f"{kind.name} is not supported; scale the tensor, and use SUM")
-    return _OPS[kind]
+    return name
 
 
 def _root(opts: Any) -> int:
