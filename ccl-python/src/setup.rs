@@ -18,8 +18,9 @@ pub fn connect(
 ) -> Result<Communicator> {
     let (timeout, setup_timeout) = (duration(timeout)?, duration(setup_timeout)?);
     let mut builder = Builder::new().configure(|settings| {
+        // First, so that it does not default to the program's timeout for calls.
+        settings.setup_timeout = setup_timeout.or(Some(settings.setup_timeout()));
         settings.timeout = timeout.or(settings.timeout);
-        settings.setup_timeout = setup_timeout.or(settings.setup_timeout);
     });
     if let Some((id, rank, size)) = place {
         let id = id.try_into().map_err(|id: Vec<u8>| {

@@ -164,7 +164,7 @@ def main():
     args = parser.parse_args()
     times, commits = run(args.kills, args.ranks, args.device, args.seed)
     steps = sorted((it for own in commits.values() for it in own), key=lambda it: it.step)
-    print(f"{args.kills} kills in {steps[-1].step + 1} steps, with equal weights after each step")
+    print(f"{args.kills} kills in {steps[-1].step} steps, with equal weights after each step")
     print(f"the loss went from {steps[0].loss:.2f} to {steps[-1].loss:.2f}")
     median, longest = statistics.median(times), max(times)
     print(f"from a kill to the end of a new step: median {median:.3f} s, longest {longest:.3f} s")

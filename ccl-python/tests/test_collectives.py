@@ -1,6 +1,8 @@
 """The back end's collectives, in host memory and on a GPU."""
 
+import gc
 import os
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -176,7 +178,7 @@ def test_bad_calls_are_refused(rank):
     assert one == 2
 
 
-@pytest.mark.parametrize("way", ["group", "wait", "future", "set_timeout"])
+@pytest.mark.parametrize("way", ["group", "future", "set_timeout"])
 @in_group(2)
 def test_timeouts(rank, way):
     short = timedelta(seconds=0.2)
@@ -185,9 +187,49 @@ def test_timeouts(rank, way):
         if way == "set_timeout":
             group.set_timeout(short)
         with pytest.raises(RuntimeError, match="(?i)time"):
-            work = dist.all_reduce(torch.ones(1), group=group, async_op=way in ("wait", "future"))
-            work.wait(short) if way == "wait" else work.get_future().wait()
+            work = dist.all_reduce(torch.ones(1), group=group, async_op=way == "future")
+            work.get_future().wait()
     dist.barrier()
+
+
+@in_group(2)
+def test_a_call_outlives_the_timeout_of_a_wait_and_its_group(rank):
+    group, data = dist.new_group(), torch.ones(1 << 20)
+    if rank == 1:
+        dist.barrier()
+    work = dist.all_reduce(data, group=group, async_op=True)
+    if rank == 0:
+        with pytest.raises(ccl.TimedOutError):
+            work.wait(timedelta(seconds=0.01))
+        dist.barrier()
+    dist.destroy_process_group(group)
+    assert work.wait() and (data == 2).all()
+
+
+@in_group(2)
+def test_short_forms_wrappers_and_overlapping_tensors(rank):
+    world, limit = dist.group.WORLD, timedelta(seconds=60)
+    world.allreduce(data := torch.ones(4), ReduceOp.SUM, timeout=limit).wait()
+    world.reduce(data, 1, op=ReduceOp.PRODUCT).wait()
+    world.gather(parts := [torch.zeros(4), torch.zeros(4)], data, 0).wait()
+    world.scatter(data, parts[::-1], root=0).wait()
+    world.barrier(limit).wait()
+    assert data.tolist() == [[4] * 4, [2] * 4][rank]
+    dist.all_reduce(wrapped := functional.all_reduce(data, "sum", world))
+    assert wrapped.tolist() == [12] * 4
+    dist.reduce_scatter_tensor((data := torch.arange(4.0))[:2], data)
+    dist.all_gather_into_tensor(data, data[:2])
+    assert data.tolist() == [0, 2, 4, 6]
+
+
+@in_group(2)
+def test_finished_calls_free_their_tensors_without_the_collector(rank):
+    gc.disable()
+    parts = [torch.zeros(1 << 18), torch.zeros(1 << 18)]
+    dist.all_gather(parts, torch.ones(1 << 18), async_op=True).get_future().wait()
+    alive = weakref.ref(parts.pop())
+    del parts
+    ranks.until(lambda: alive() is None)
 
 
 @in_group(2, killed=[1])

@@ -29,6 +29,8 @@ def test_a_step_is_applied_on_all_survivors_or_on_none(vote_passes_on_a_survivor
     def body(first_rank, _):
         torch.set_num_threads(1)
         model = torch.nn.BatchNorm1d(1)
+        model.register_buffer("passes", torch.zeros(1))
+        model.register_forward_hook(lambda *_: setattr(model, "passes", model.passes + 1))
         job, sizes = ElasticJob(model), []
         vote = job._vote
 
@@ -54,7 +56,7 @@ def test_a_step_is_applied_on_all_survivors_or_on_none(vote_passes_on_a_survivor
 
         job.run(train)
         assert sizes == ([3, 3, 2] if vote_passes_on_a_survivor else [3, 2, 2])
-        assert model.num_batches_tracked == 3
+        assert model.num_batches_tracked == model.passes == 3
 
     ranks.run(3, body, killed=[0])
 
@@ -64,8 +66,9 @@ def test_an_error_of_the_program_ends_its_rank_alone():
         job = ElasticJob()
 
         def train():
-            with pytest.raises(ccl.InvalidArgumentError, match="no subgroups"):
-                dist.new_group()
+            for backend in ("ccl", "gloo"):
+                with pytest.raises(RuntimeError, match="no subgroups"):
+                    dist.new_group(backend=backend)
             with job.commit():
                 pass
             return 1 / first_rank
@@ -81,7 +84,7 @@ def test_an_error_of_the_program_ends_its_rank_alone():
 
 def test_the_example_recovers_under_ccl_run():
     command = [ccl.home() / "bin/ccl", "run", "-n", "2", "--restart", "1", "--", sys.executable]
-    command += [kills.example.__file__, "--steps", "60"]
+    command += [kills.example.__file__, "--steps", "150"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
         first = next(filter(None, (re.search(r"process (\d+) is rank 0", it) for it in job.stdout)))
         os.kill(int(first[1]), signal.SIGKILL)

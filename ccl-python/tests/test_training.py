@@ -75,3 +75,13 @@ def test_a_hook_may_wait_in_a_callback(rank):
     train(ddp, [[rank]] * 5, "cpu")
     dist.all_gather_object(weights := [None] * 2, model[1].weight.tolist())
     assert weights[0] == weights[1]
+
+
+@in_group(2)
+def test_compile_leaves_the_back_end_alone(rank):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    compiled = torch.compile(DistributedDataParallel(model), backend="eager")
+    for _ in range(2):
+        compiled(torch.randn(3, 4) + rank).square().sum().backward()
+    dist.all_gather_object(gradients := [None] * 2, model[0].weight.grad.tolist())
+    assert gradients[0] == gradients[1]

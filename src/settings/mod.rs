@@ -269,7 +269,8 @@ impl Settings {
     }
 
     /// How long one step of set-up may last.
-    pub(crate) fn setup_timeout(&self) -> Duration {
+    #[doc(hidden)]
+    pub fn setup_timeout(&self) -> Duration {
         self.setup_timeout.unwrap_or(self.window_timeout())
     }
 

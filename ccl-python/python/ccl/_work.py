@@ -21,7 +21,7 @@ class Work:
 
     def __init__(self, native: _native.Work) -> None:
         self._native = native
-        self._ended: Future[None] | None = None
+        self._ended: _callbacks.Event | None = None
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for the call, and raises its error if it failed.
@@ -39,21 +39,20 @@ class Work:
 
     def add_done_callback(self, callback: Callable[["Work"], object]) -> None:
         """Calls `callback` with this work once it has ended, on this thread or one of ccl's."""
-        self._future().add_done_callback(lambda _: callback(self))
-
-    def _future(self) -> Future[None]:
         with _watching:
-            if self._ended:
-                return self._ended
-            self._ended = ended = Future[None]()
-            # Cancelling a task that awaits the call must not cancel this.
-            ended.set_running_or_notify_cancel()
-        _callbacks.watch(self._native, lambda: ended.set_result(None))
-        return ended
+            is_first = self._ended is None
+            ended = self._ended = self._ended or _callbacks.Event()
+        ended.then(lambda: callback(self))
+        if is_first:
+            _callbacks.watch(self._native, ended.set)
 
     def __await__(self) -> Generator[Any, None, None]:
         import asyncio
 
         if not self.is_done():
-            yield from asyncio.wrap_future(self._future()).__await__()
+            ended: Future[None] = Future()
+            # Cancelling the task then leaves this future alone.
+            ended.set_running_or_notify_cancel()
+            self.add_done_callback(lambda _: ended.set_result(None))
+            yield from asyncio.wrap_future(ended).__await__()
         self.wait()

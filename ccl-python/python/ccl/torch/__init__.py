@@ -8,7 +8,9 @@
 
 import torch.distributed as dist
 
+from ccl.torch import _dynamo, _work
 from ccl.torch._elastic import ElasticJob
+from ccl.torch._group import ProcessGroupCCL
 from ccl.torch._rendezvous import make_group
 
 __all__ = ["ElasticJob", "register"]
@@ -19,4 +21,5 @@ def register() -> None:
     dist.Backend.register_backend("ccl", make_group, extended_api=True, devices=["cpu", "cuda"])
 
 
+_dynamo.hide(*ProcessGroupCCL.__mro__[:3], _work.DoneWork, *_work.DoneWork.__subclasses__())
 register()

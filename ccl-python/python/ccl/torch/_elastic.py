@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ccl import _native
 from ccl._calls import call
-from ccl.errors import AbortedError, Error, PeerLostError
+from ccl.errors import AbortedError, Error, PeerLostError, _on_rank
 from ccl.torch import _state
 from ccl.torch._group import ProcessGroupCCL
 from ccl.torch._tensors import overwrite
@@ -45,6 +45,16 @@ class _Progress(NamedTuple):
 
 class _Regroup(BaseException):
     """Leaves the program's loop. Its `except Exception` must not catch this."""
+
+
+class _NoStore(dist.Store):
+    """A store would die with its rank. Only a further group needs one."""
+
+    def set(self, *_: object) -> NoReturn:
+        text = "an elastic job has no store, and so no subgroups; use the default group"
+        raise _on_rank("InvalidArgument", dist.get_rank(), text)
+
+    get = add = wait = check = compare_set = set
 
 
 class ElasticJob:
@@ -86,7 +96,8 @@ class ElasticJob:
         self._comm: _native.Communicator
         self._group: ProcessGroupCCL | None = None
         self._has_joined = self._is_applying = False
-        self._buffers: list[tuple[Tensor, Tensor]] = []
+        self._store = _NoStore()
+        self._buffers: list[tuple[torch.nn.Module, str, Tensor, Tensor]] = []
 
     def run(self, train: Callable[[], Result]) -> Result:
         """Joins the job and calls `train`, anew whenever the ranks have changed.
@@ -125,7 +136,8 @@ class ElasticJob:
     def commit(self) -> Iterator[None]:
         """Its body runs on all survivors or on none. Change the state only there.
 
-        The body must make no collective. At its end, waiting replacements are admitted.
+        The body must make no collective, and `step` already counts it. At its end, waiting
+        replacements are admitted. If the ranks have changed, `train` is left there.
         """
         try:
             has_waiting_ranks, has_shrunk = self._vote(), False
@@ -135,10 +147,10 @@ class ElasticJob:
                 self._discard_step()
                 raise _Regroup from None
             has_waiting_ranks, has_shrunk = False, True
+        self.step += 1
         self._is_applying = True
         yield
         self._is_applying = False
-        self.step += 1
         self._save_buffers()
         if has_waiting_ranks:
             self._admit()
@@ -210,7 +222,7 @@ class ElasticJob:
         hook = sys.excepthook
         dist.init_process_group(
             "ccl",
-            store=dist.HashStore(),
+            store=self._store,
             rank=self._comm.rank,
             world_size=self._comm.size,
             timeout=self._timeout,
@@ -233,10 +245,16 @@ class ElasticJob:
 
     def _save_buffers(self) -> None:
         """A forward pass changes buffers, such as batch statistics, before its step is committed."""
-        self._buffers = [(it, it.clone()) for module in self._modules for it in module.buffers()]
+        self._buffers = [
+            (module, name, buffer, buffer.clone())
+            for root in self._modules
+            for module in root.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
 
     def _discard_step(self) -> None:
         for module in self._modules:
             module.zero_grad()
-        for buffer, saved in self._buffers:
+        for module, name, buffer, saved in self._buffers:
+            setattr(module, name, buffer)
             overwrite(buffer, saved)

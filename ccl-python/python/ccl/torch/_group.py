@@ -10,38 +10,12 @@ from ccl._calls import Call, call
 from ccl.torch import _sparse
 from ccl.torch._base import only
 from ccl.torch._messages import Messages
+from ccl.torch._options import operator, options
 from ccl.torch._runner import BLOCKING
 from ccl.torch._tensors import Staging, overwrite
 from ccl.torch._work import DoneWork
 
-_KINDS = dist.ReduceOp.RedOpType
-# By number, since hashing the enum takes a tenth of a small call's time.
-_OPS = {
-    _KINDS.SUM.value: "sum",
-    _KINDS.AVG.value: "avg",
-    _KINDS.PRODUCT.value: "prod",
-    _KINDS.MIN.value: "min",
-    _KINDS.MAX.value: "max",
-    _KINDS.BAND.value: "and",
-    _KINDS.BOR.value: "or",
-    _KINDS.BXOR.value: "xor",
-}
-
 Tensors = list[Tensor]
-
-
-def _op(opts: Any, staging: Staging) -> str:
-    """A group's methods also take a bare operator in place of their options."""
-    op = getattr(opts, "reduceOp", opts) or _KINDS.SUM
-    kind = getattr(op, "op", op)
-    name = _OPS.get(kind.value)
-    if name is None:
-        raise staging.refuse(f"{kind.name} is not supported; scale the tensor, and use SUM")
-    return name
-
-
-def _root(opts: Any) -> int:
-    return int(getattr(opts, "rootRank", opts) or 0)
 
 
 def _listed(tensors: Any) -> Any:
@@ -49,31 +23,36 @@ def _listed(tensors: Any) -> Any:
 
 
 class ProcessGroupCCL(Messages):
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> dist.Work:
+    def allreduce(self, tensors: Tensors | Tensor, *given: Any, **named: Any) -> dist.Work:
+        opts = options(given, named, "op")
         tensors = _listed(tensors)
         tensor = only(self._rank, tensors)
         staging = Staging(self._rank, tensor)
-        name = _op(op or opts, staging)
+        name = operator(opts, staging)
         if tensor.is_sparse:
             return _sparse.all_reduce(self.runner, tensor, name)
         calls = [call("all_reduce", staging.output(tensor), None, name)]
         return self.runner.run(calls, staging, tensors, opts)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
+    def allreduce_coalesced(self, tensors: Tensors, *given: Any, **named: Any) -> dist.Work:
+        opts = options(given, named, "op")
         staging = Staging(self._rank, tensors[0])
-        op = _op(opts, staging)
+        op = operator(opts, staging)
         calls = [call("all_reduce", staging.output(it), None, op) for it in tensors]
         return self.runner.run(calls, staging, tensors, opts)
 
-    def reduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
+    def reduce(self, tensors: Tensors | Tensor, *given: Any, **named: Any) -> dist.Work:
+        opts = options(given, named, "root", "op")
+        tensors = _listed(tensors)
         tensor = only(self._rank, tensors)
-        staging, root = Staging(self._rank, tensor), _root(opts)
+        staging, root = Staging(self._rank, tensor), opts.rootRank
         data = staging.output(tensor) if root == self._rank else staging.input(tensor)
-        calls = [call("reduce", data, None, _op(opts, staging), root)]
+        calls = [call("reduce", data, None, operator(opts, staging), root)]
         return self.runner.run(calls, staging, tensors, opts)
 
-    def broadcast(self, tensors: Tensors | Tensor, opts: Any = None, root: int = 0) -> dist.Work:
-        tensors, root = _listed(tensors), root or _root(opts)
+    def broadcast(self, tensors: Tensors | Tensor, *given: Any, **named: Any) -> dist.Work:
+        opts = options(given, named, "root")
+        tensors, root = _listed(tensors), opts.rootRank
         tensor = only(self._rank, tensors)
         staging = Staging(self._rank, tensor)
         if self.is_elastic and root != self._rank:
@@ -91,16 +70,20 @@ class ProcessGroupCCL(Messages):
         overwrite(tensor, received)
         return DoneWork([tensor])
 
-    def allgather(self, outputs: Any, inputs: Tensors | Tensor, opts: Any = None) -> dist.Work:
+    def allgather(
+        self, outputs: Any, inputs: Tensors | Tensor, *given: Any, **named: Any
+    ) -> dist.Work:
+        opts = options(given, named)
         parts = outputs if isinstance(inputs, Tensor) else only(self._rank, outputs)
         tensor = only(self._rank, _listed(inputs))
         staging = Staging(self._rank, tensor)
         return self.runner.run([self._gather_all(staging, parts, tensor)], staging, parts, opts)
 
     def allgather_coalesced(
-        self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
+        self, outputs: list[Tensors], inputs: Tensors, *given: Any, **named: Any
     ) -> dist.Work:
         """`outputs` has a list like `inputs` for each rank."""
+        opts = options(given, named)
         staging = Staging(self._rank, inputs[0])
         if any(len(it) != len(inputs) for it in outputs):
             raise staging.refuse("a list of outputs is not as long as the inputs; make it so")
@@ -117,65 +100,89 @@ class ProcessGroupCCL(Messages):
             "all_gather", staging.input(tensor), staging.joined_output(parts), counts=uneven
         )
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
-        return self.all_gather_single_coalesced([output], [input], opts)
+    def all_gather_single(
+        self, output: Tensor, input: Tensor, *given: Any, **named: Any
+    ) -> dist.Work:
+        return self.all_gather_single_coalesced([output], [input], *given, **named)
 
     def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+        self, outputs: Tensors, inputs: Tensors, *given: Any, **named: Any
     ) -> dist.Work:
+        opts = options(given, named)
         staging = Staging(self._rank, inputs[0])
         calls = [
-            call("all_gather", staging.input(input), staging.output(output))
-            for output, input in zip(outputs, inputs, strict=True)
+            call(
+                "all_gather",
+                staging.input_for(out, it, self._rank * it.nbytes),
+                staging.output(out),
+            )
+            for out, it in zip(outputs, inputs, strict=True)
         ]
         return self.runner.run(calls, staging, outputs, opts)
 
-    def reduce_scatter(
-        self, outputs: Tensors, inputs: list[Tensors], opts: Any = None
-    ) -> dist.Work:
+    def reduce_scatter(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> dist.Work:
+        opts = options(given, named, "op")
+        if isinstance(outputs, Tensor):
+            outputs, inputs = [outputs], [inputs]
         output, parts = only(self._rank, outputs), only(self._rank, inputs)
         staging = Staging(self._rank, output)
-        counts, op = self._counts(staging, parts), _op(opts, staging)
+        counts, op = self._counts(staging, parts), operator(opts, staging)
         uneven = counts if len(set(counts)) > 1 else None
         data, out = staging.joined_input(parts), staging.output(output)
         calls = [call("reduce_scatter", data, out, op, counts=uneven)]
         return self.runner.run(calls, staging, outputs, opts)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
+    def reduce_scatter_single(
+        self, output: Tensor, input: Tensor, *given: Any, **named: Any
+    ) -> dist.Work:
+        return self.reduce_scatter_single_coalesced([output], [input], *given, **named)
 
     def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+        self, outputs: Tensors, inputs: Tensors, *given: Any, **named: Any
     ) -> dist.Work:
+        opts = options(given, named, "op")
         staging = Staging(self._rank, inputs[0])
-        op = _op(opts, staging)
+        op = operator(opts, staging)
         calls = [
-            call("reduce_scatter", staging.input(input), staging.output(output), op)
-            for output, input in zip(outputs, inputs, strict=True)
+            call(
+                "reduce_scatter",
+                staging.input_for(out, it, -self._rank * out.nbytes),
+                staging.output(out),
+                op,
+            )
+            for out, it in zip(outputs, inputs, strict=True)
         ]
         return self.runner.run(calls, staging, outputs, opts)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> dist.Work:
-        tensor, root = only(self._rank, inputs), _root(opts)
+    def gather(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> dist.Work:
+        opts = options(given, named, "root")
+        if isinstance(inputs, Tensor):
+            outputs, inputs = [outputs], [inputs]
+        tensor, root = only(self._rank, inputs), opts.rootRank
         staging = Staging(self._rank, tensor)
         parts = self._even(staging, only(self._rank, outputs)) if root == self._rank else []
         data, out = staging.input(tensor), staging.joined_output(parts) if parts else None
         return self.runner.run([call("gather", data, out, root=root)], staging, parts, opts)
 
-    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
-        staging, root = Staging(self._rank, input), _root(opts)
+    def gather_single(self, output: Tensor, input: Tensor, *given: Any, **named: Any) -> dist.Work:
+        opts = options(given, named, "root")
+        staging, root = Staging(self._rank, input), opts.rootRank
         data, out = staging.input(input), staging.output(output) if root == self._rank else None
         return self.runner.run([call("gather", data, out, root=root)], staging, [output], opts)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> dist.Work:
-        tensor, root = only(self._rank, outputs), _root(opts)
+    def scatter(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> dist.Work:
+        opts = options(given, named, "root")
+        if isinstance(outputs, Tensor):
+            outputs, inputs = [outputs], [inputs]
+        tensor, root = only(self._rank, outputs), opts.rootRank
         staging = Staging(self._rank, tensor)
         data = out = staging.output(tensor)
         if root == self._rank:
             data = staging.joined_input(self._even(staging, only(self._rank, inputs)))
         return self.runner.run([call("scatter", data, out, root=root)], staging, outputs, opts)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, *given: Any, **named: Any) -> dist.Work:
+        opts = options(given, named)
         staging = Staging(self._rank, inputs[0])
         counts = self._counts(staging, inputs), self._counts(staging, outputs)
         data, out = staging.joined_input(inputs), staging.joined_output(outputs)
@@ -188,8 +195,10 @@ class ProcessGroupCCL(Messages):
         input: Tensor,
         output_rows: Sequence[int],
         input_rows: Sequence[int],
-        opts: Any = None,
+        *given: Any,
+        **named: Any,
     ) -> dist.Work:
+        opts = options(given, named)
         staging = Staging(self._rank, input)
 
         def counts(tensor: Tensor, rows: Sequence[int]) -> list[int]:
@@ -204,8 +213,9 @@ class ProcessGroupCCL(Messages):
         calls = [call("all_to_all", staging.input(input), staging.output(output), "", 0, *splits)]
         return self.runner.run(calls, staging, [output], opts)
 
-    def barrier(self, opts: Any = None) -> dist.Work:
-        return self.runner.barrier(opts or dist.BarrierOptions())
+    def barrier(self, *given: Any, **named: Any) -> dist.Work:
+        opts = options(given, named)
+        return self.runner.barrier(opts)
 
     def _counts(self, staging: Staging, parts: Tensors) -> list[int]:
         if len(parts) != self._size:

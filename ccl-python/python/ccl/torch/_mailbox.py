@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ccl import _native
+from ccl._callbacks import delaying_exit
 from ccl._calls import call
 from ccl._work import Work
 from ccl.errors import Error, _on_rank
@@ -62,9 +63,13 @@ class Receive:
         return self.matched.result().work.wait(left())
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
+        # A future keeps its callbacks, and this one holds the receive.
+        callbacks = [callback]
+
         def on_match(matched: Future[_Message]) -> None:
+            callback = callbacks.pop()
             if matched.exception():
-                callback(self)
+                callback(None)
             else:
                 matched.result().work.add_done_callback(callback)
 
@@ -186,8 +191,9 @@ class Mailbox:
         peers = [peer for peer in range(self.comm.size) if peer != self.comm.rank]
         start = time.monotonic()
         while True:
-            if sum(map(self._advance, peers)):
-                start = time.monotonic()
+            with delaying_exit():
+                if sum(map(self._advance, peers)):
+                    start = time.monotonic()
             with self._lock:
                 self._is_probing = any(it.source is None for it in self._posted)
                 if not self._is_probing:

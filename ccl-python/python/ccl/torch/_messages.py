@@ -44,10 +44,9 @@ class Messages(GroupBase):
     def _checked(self, tensors: list[Tensor], peer: int | None) -> Tensor:
         tensor = only(self._rank, tensors)
         staging = Staging(self._rank, tensor)
-        staging.check(tensor)
         if peer is not None and not 0 <= peer < self._size:
             raise staging.refuse(f"there is no rank {peer}; pass one from 0 to {self._size - 1}")
-        return tensor
+        return staging.check(tensor)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False

@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import torch.distributed as dist
-
 from ccl import _native
-from ccl._calls import call
-from ccl.errors import _on_rank
+from ccl.errors import Error
 from ccl.torch._group import ProcessGroupCCL
 
-_ID_KEY = "ccl/unique-id"
+_KEY = "ccl/unique-id/{}"
 
 # A short timeout is meant for calls, and must leave ranks the time to start.
 _SHORTEST_SETUP_SECONDS = 60.0
@@ -20,23 +17,21 @@ def make_group(options: Any, comm: object) -> ProcessGroupCCL:
     timeout = options.timeout.total_seconds()
     if isinstance(comm, _native.Communicator):
         return ProcessGroupCCL(comm, options.store, timeout, is_elastic=True)
-    if getattr(dist.group.WORLD, "is_elastic", False):
-        text = "new_group: an elastic job has no subgroups; use the default group"
-        raise _on_rank("InvalidArgument", dist.get_rank(), text)
     comm = _connect(options.store, options.group_rank, options.group_size, timeout)
     comm.set_name(f"torch {options.group_id}")
     return ProcessGroupCCL(comm, options.store, timeout, is_elastic=False)
 
 
 def _connect(store: Any, rank: int, size: int, timeout: float) -> _native.Communicator:
-    if rank == 0:
-        store.set(_ID_KEY, _native.unique_id())
+    """Each rank removes its key, which PyTorch uses again after `destroy_process_group`."""
+    keys = [_KEY.format(it) for it in range(size)] if rank == 0 else []
+    if keys:
+        store.multi_set(keys, [_native.unique_id()] * size)
+    place = store.get(mine := _KEY.format(rank)), rank, size
+    store.delete_key(mine)
     try:
-        place = store.get(_ID_KEY), rank, size
-        comm = _native.connect(place, timeout, max(timeout, _SHORTEST_SETUP_SECONDS), False)
-    finally:
-        # PyTorch uses the same key again after `destroy_process_group`, or after a restart.
-        if rank == 0:
-            store.delete_key(_ID_KEY)
-    comm.run([call("barrier")])
-    return comm
+        return _native.connect(place, timeout, max(timeout, _SHORTEST_SETUP_SECONDS), False)
+    except Error:
+        for key in keys:
+            store.delete_key(key)
+        raise

@@ -1,5 +1,6 @@
 """Runs a group's collectives, in host memory or on its GPU."""
 
+import contextlib
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -10,12 +11,13 @@ from torch import Tensor
 from ccl import _native
 from ccl._calls import Call, call
 from ccl._work import Work
+from ccl.errors import Error
 from ccl.torch._tensors import Staging
 from ccl.torch._work import CudaWork, DoneWork, HostWork, seconds
 
 AnyWork = TypeVar("AnyWork", bound=dist.Work)
 
-BLOCKING = SimpleNamespace(asyncOp=False)
+BLOCKING = SimpleNamespace(asyncOp=False, timeout=None)
 
 # C++ callers wait even for a blocking call, and a new Work would cost as much as the call.
 _DONE = DoneWork([])
@@ -32,16 +34,17 @@ class Runner:
         self._is_elastic = is_elastic
         self._gpu: _native.GpuCommunicator | None = None
         self._side_stream: torch.cuda.Stream | None = None
+        self._last: Work | None = None
         self._uncopied: dict[HostWork, None] = {}
 
     def run(
         self, calls: list[Call], staging: Staging, results: list[Tensor], opts: Any
     ) -> dist.Work:
-        is_async = getattr(opts, "asyncOp", True)
+        is_async = opts.asyncOp
         if staging.tensors[0].is_cuda:
             return self.track(self._run_on_gpu(calls, staging, results, is_async))
         if is_async or self.timeout != self._first_timeout:
-            work = self._start(calls, staging, results, seconds(getattr(opts, "timeout", None)))
+            work = self._start(calls, staging, results, seconds(opts.timeout))
             if not is_async:
                 work.wait()
             return self.track(work)
@@ -57,7 +60,7 @@ class Runner:
     def _start(
         self, calls: list[Call], staging: Staging, results: list[Tensor], timeout: float | None
     ) -> HostWork:
-        started = Work(self.host.start(calls))
+        started = self._last = Work(self.host.start(calls))
         finish = staging.copy_out if staging.copies else None
         work = HostWork(started, self.host, timeout or self.timeout, results, finish)
         if finish:
@@ -81,7 +84,8 @@ class Runner:
             self.host.run(calls)
             finish()
             return _DONE
-        return HostWork(Work(self.host.start(calls)), self.host, timeout, [], finish)
+        self._last = Work(self.host.start(calls))
+        return HostWork(self._last, self.host, timeout, [], finish)
 
     def _run_on_gpu(
         self, calls: list[Call], staging: Staging, results: list[Tensor], is_async: bool
@@ -124,6 +128,11 @@ class Runner:
             self._gpu.abort()
 
     def close(self) -> None:
+        """Collectives end in order, so those in flight have ended once the last one has."""
+        with contextlib.suppress(Error):
+            self.synchronize()
+            if self._last:
+                self._last.wait(self.timeout)
         self._gpu = None
         # An elastic job makes its next communicator from this one.
         if not self._is_elastic:

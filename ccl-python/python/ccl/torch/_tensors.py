@@ -49,23 +49,29 @@ class Staging:
         return _on_rank("InvalidArgument", self.rank, text)
 
     def input(self, tensor: Tensor) -> RawArray:
-        self.check(tensor)
-        return self._use(plain(tensor))
+        return self._use(plain(self.check(tensor)))
+
+    def input_for(self, output: Tensor, tensor: Tensor, in_place_offset: int) -> RawArray:
+        """An input that may overlap `output` in any way. ccl accepts only one offset in bytes."""
+        tensor = plain(self.check(tensor))
+        offset = tensor.data_ptr() - self.check(output).data_ptr()
+        overlaps = -tensor.nbytes < offset < output.nbytes
+        return self._use(tensor.clone() if overlaps and offset != in_place_offset else tensor)
 
     def output(self, tensor: Tensor) -> RawArray:
         """It may be the input too."""
-        self.check(tensor)
+        tensor = self.check(tensor)
         staged = plain(tensor)
         if staged is not tensor:
             self.copies.append((tensor, staged))
         return self._use(staged)
 
     def joined_input(self, tensors: Sequence[Tensor]) -> RawArray:
-        self._check_list(tensors)
+        tensors = self._check_list(tensors)
         return self._use(torch.cat([it.detach().reshape(-1) for it in tensors]))
 
     def joined_output(self, tensors: Sequence[Tensor]) -> RawArray:
-        self._check_list(tensors)
+        tensors = self._check_list(tensors)
         ends = list(accumulate(it.numel() for it in tensors))
         joined = torch.empty(ends[-1], dtype=tensors[0].dtype, device=self.device)
         self.copies += [(it, joined[end - it.numel() : end]) for it, end in zip(tensors, ends)]
@@ -79,16 +85,25 @@ class Staging:
         self.tensors.append(tensor)
         return raw(tensor)
 
-    def check(self, tensor: Tensor) -> None:
+    def check(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor that has the memory."""
+        if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
+            # That is the result of a functional collective.
+            if not hasattr(tensor, "trigger_wait"):
+                raise self.refuse(
+                    f"a {type(tensor).__name__} wraps its data; pass the inner tensor"
+                )
+            tensor = tensor.trigger_wait()
         if tensor.device != self.device:
             raise self.refuse(f"tensors are on {self.device} and {tensor.device}; use one device")
         if tensor.layout is not torch.strided:
             raise self.refuse("only all_reduce takes sparse tensors; pass a dense one")
         if not (tensor.is_cpu or tensor.is_cuda):
             raise self.refuse(f"a tensor is on {tensor.device}; move it to the CPU or a CUDA GPU")
+        return tensor
 
-    def _check_list(self, tensors: Sequence[Tensor]) -> None:
+    def _check_list(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         for tensor in tensors:
-            self.check(tensor)
             if tensor.dtype != tensors[0].dtype:
                 raise self.refuse(f"a list has {tensors[0].dtype} and {tensor.dtype}; use one type")
+        return [self.check(it) for it in tensors]

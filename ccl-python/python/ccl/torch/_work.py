@@ -70,8 +70,9 @@ class HostWork(DoneWork):
     def wait(self, timeout: timedelta | None = None) -> bool:
         limit = seconds(timeout) or self._timeout
         if not self.succeeds_within(limit):
-            # As under Gloo, a timeout ends the group: the call could still write its tensors.
-            self._comm.abort()
+            # As under Gloo, the group's timeout ends it, and the timeout of one wait does not.
+            if not seconds(timeout):
+                self._comm.abort()
             text = f"Timed out after {limit:g} s; check that all ranks make this call"
             raise _on_rank("Timeout", self._comm.rank, text)
         return True
