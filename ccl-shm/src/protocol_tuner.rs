@@ -14,6 +14,8 @@ const EAGER_TRIAL_BYTES: usize = 3 << 20;
 const RENDEZVOUS_TRIAL_PAYLOADS: usize = 2;
 /// The faster protocol runs this many times as long as the next trial of the slower.
 const RUN_TO_TRIAL_RATIO: usize = 128;
+/// A trial of a much slower protocol loses more time, so the run grows by up to this factor.
+const MAX_RUN_FACTOR: u64 = 4;
 /// An eager trial loses about as much time as this many bytes take.
 const MAX_TRIAL_COST: usize = 1 << 20;
 /// Reading the clock would show in the time of short payloads, so copies are timed only this often.
@@ -49,9 +51,19 @@ struct SizeClass {
 }
 
 impl SizeClass {
+    fn lowest_costs(&self) -> [u64; 2] {
+        self.costs.map(|costs| costs.into_iter().min().map_or(0, u64::from))
+    }
+
+    /// By how much the next run is lengthened.
+    fn run_factor(&self) -> usize {
+        let [eager, rendezvous] = self.lowest_costs();
+        let (faster, slower) = (eager.min(rendezvous).max(1), eager.max(rendezvous));
+        (2 * slower / faster).saturating_sub(1).clamp(1, MAX_RUN_FACTOR) as usize
+    }
+
     fn faster(&self) -> Protocol {
-        let [eager, rendezvous] =
-            self.costs.map(|costs| costs.into_iter().min().map_or(0, u64::from));
+        let [eager, rendezvous] = self.lowest_costs();
         // A near tie goes to the eager protocol, which frees the sender sooner.
         if 9 * rendezvous < 8 * eager { Protocol::Rendezvous } else { Protocol::Eager }
     }
@@ -96,7 +108,10 @@ impl ProtocolTuner {
             class.is_trial = !class.is_trial;
             (class.protocol, class.bytes_left) = match class.is_trial {
                 true => (slower, trial_bytes(slower)),
-                false => (faster, RUN_TO_TRIAL_RATIO * trial_bytes(slower).min(MAX_TRIAL_COST)),
+                false => {
+                    let trial_cost = trial_bytes(slower).min(MAX_TRIAL_COST) * class.run_factor();
+                    (faster, RUN_TO_TRIAL_RATIO * trial_cost)
+                }
             };
         }
         class.untimed_bytes = class.untimed_bytes.saturating_add(len);
@@ -138,6 +153,13 @@ mod tests {
             shares[protocol as usize] += 1;
         }
         shares
+    }
+
+    #[test]
+    fn a_much_slower_protocol_is_tried_less_often() {
+        let trials = |costs| shares(&mut ProtocolTuner::default(), costs)[1];
+        let (close, distant) = (trials([80, 90]), trials([80, 320]));
+        assert!(0 < distant && 3 * distant < close, "{distant} trials against {close}");
     }
 
     #[test]
