@@ -42,6 +42,9 @@ pub struct Args {
     /// The factor between sizes
     #[arg(short = 'f', default_value = "8", value_parser = clap::value_parser!(u64).range(2..))]
     factor: u64,
+    /// Sizes in bytes, in place of -b, -e and -f
+    #[arg(long, value_delimiter = ',', conflicts_with_all = ["first", "last", "factor"])]
+    sizes: Vec<u64>,
     /// Whether each call takes the next part of a 128 MiB pool, or the same buffers
     #[arg(long, default_value = "rotate", value_parser = ["rotate", "reuse"])]
     buffers: String,
@@ -88,7 +91,10 @@ pub fn run(args: &Args) -> Result<()> {
         for collective in COLLECTIVES.into_iter().filter(is_chosen) {
             eprintln!("round {round} of {rounds}: {collective}");
             let sizes = sizes(args, collective);
-            ensure!(!sizes.is_empty(), "no size holds an element for each rank; raise -e");
+            ensure!(
+                !sizes.is_empty(),
+                "no size holds an element for each rank; raise -e or --sizes"
+            );
             let sweep = Sweep { distance, buffers, collective, sizes: &sizes };
             let mut time = |name, launch, is_own_memory| -> Result<()> {
                 results.add(collective, name, &sweep.time(launch, is_own_memory, &mut moved)?);
@@ -115,7 +121,8 @@ fn sizes(args: &Args, collective: &str) -> Vec<u64> {
     let has_blocks = matches!(collective, "all_gather" | "reduce_scatter" | "alltoall");
     let unit = 4 * if has_blocks { u64::from(args.ranks) } else { 1 };
     let sizes = iter::successors(Some(args.first), |size| size.checked_mul(args.factor));
-    let sizes = sizes.take_while(|size| *size <= args.last);
+    let swept = sizes.take_while(|size| args.sizes.is_empty() && *size <= args.last);
+    let sizes = swept.chain(args.sizes.iter().copied());
     sizes.map(|size| size / unit * unit).filter(|size| *size > 0).collect()
 }
 
