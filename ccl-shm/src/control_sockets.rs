@@ -15,6 +15,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use crate::control::ControlMessage;
 use crate::error::shm_error;
 use crate::peer::{Outbox, Peer, PeerState};
+use crate::ring::RingSize;
 
 /// The limit on connections that have not sent a ticket yet. A real rank sends it within
 /// microseconds.
@@ -250,13 +251,13 @@ impl ControlSockets {
     }
 
     fn read_inbox(&mut self, index: usize) -> Result<()> {
-        let peer = &mut self.peers[index];
+        let (peer, size) = (&mut self.peers[index], RingSize::for_ranks(self.identity.size));
         let read_error = |errno| shm_error("read a peer's socket", errno);
         for _ in 0..MAX_READS_PER_POLL {
             let Some(inbox) = &peer.inbox else { break };
             match inbox.receive().map_err(read_error)? {
                 Received::Message(message, attached) => {
-                    peer.handle(message, attached.map_err(read_error)?)?
+                    peer.handle(message, attached.map_err(read_error)?, size)?
                 }
                 Received::Nothing => break,
                 Received::Closed => {

@@ -25,6 +25,7 @@ mod link;
 mod memory;
 mod peer;
 mod protocol_tuner;
+mod reclaim;
 mod ring;
 mod sender;
 mod store_mode;

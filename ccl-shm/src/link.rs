@@ -49,6 +49,8 @@ pub struct Link {
     pub incoming: Option<Consumer>,
     /// Whether the link has changed since the peer's sleep flags were last checked.
     pub is_dirty: bool,
+    /// How many bytes this rank had sent on all links, after its last send on this one.
+    pub last_used: u64,
     held: Option<HeldPayload>,
     /// The destination of CMA reads for which the caller gives no target.
     bounce: Vec<u8>,
@@ -62,6 +64,7 @@ impl Link {
             outgoing: Sender::new(outgoing),
             incoming: None,
             is_dirty: false,
+            last_used: 0,
             held: None,
             bounce: Vec::new(),
         }

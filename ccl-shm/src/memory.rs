@@ -37,6 +37,11 @@ pub fn import(memory: OwnedFd) -> io::Result<Option<MmapRaw>> {
     if_sealed(memory).map(|file| MmapRaw::map_raw(&file)).transpose()
 }
 
+pub fn page_size() -> usize {
+    // SAFETY: it takes no pointer, and Linux always knows this value.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// A descriptor for the same memory through which it cannot be written.
 pub fn read_only(memory: &OwnedFd) -> io::Result<OwnedFd> {
     File::open(format!("/proc/self/fd/{}", memory.as_raw_fd())).map(OwnedFd::from)

@@ -13,7 +13,7 @@ use crate::buffer_map::BufferMap;
 use crate::control::ControlMessage;
 use crate::error::shm_error;
 use crate::heap::Region;
-use crate::ring::Consumer;
+use crate::ring::{Consumer, RingSize};
 
 /// The most shared buffers of one peer that stay mapped. Further ones are sent like ordinary
 /// memory.
@@ -156,12 +156,18 @@ impl Peer {
         Ok(true)
     }
 
-    /// Handles a control message from the peer.
-    pub fn handle(&mut self, message: ControlMessage, attached: Option<OwnedFd>) -> Result<()> {
+    /// Handles a control message from the peer, whose rings have that `size`.
+    pub fn handle(
+        &mut self,
+        message: ControlMessage,
+        attached: Option<OwnedFd>,
+        size: RingSize,
+    ) -> Result<()> {
         let garbled = || Error::garbled(self.rank, "a shared-memory control message");
         match (message.kind, attached) {
             (ControlMessage::RING, Some(memory)) => {
-                let ring = Consumer::import(memory).map_err(|it| shm_error("map a ring", it))?;
+                let ring =
+                    Consumer::import(memory, size).map_err(|it| shm_error("map a ring", it))?;
                 let channel = u8::try_from(message.number).map_err(|_| garbled())?;
                 self.rings.insert(channel, ring.ok_or_else(garbled)?);
             }

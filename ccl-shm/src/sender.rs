@@ -38,7 +38,8 @@ impl Sender {
         }
     }
 
-    /// The slot for the next message, if there is room. `len` is at most [`MAX_MESSAGE`].
+    /// The slot for the next message, if there is known to be room. `len` is at most
+    /// [`MAX_MESSAGE`].
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<*mut u8> {
         let slot = self.ring.reserve(len)?;

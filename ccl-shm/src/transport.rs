@@ -12,8 +12,8 @@ use crate::control_sockets::ControlSockets;
 use crate::error::shm_error;
 use crate::heap::SharedHeap;
 use crate::link::{Link, Polled};
+use crate::reclaim::Reclaimer;
 use crate::ring::{MIN_STREAMED, Producer, Rendezvous, RingSize, SleepFlag};
-use crate::sender::Sender;
 
 /// Below this, a copy through the ring is done before a rendezvous would complete.
 const MIN_MAPPED_RENDEZVOUS: usize = 4 << 10;
@@ -30,6 +30,7 @@ pub struct ShmTransport {
     heap: SharedHeap,
     size: RingSize,
     links: Vec<Link>,
+    reclaimer: Reclaimer,
     dirty_links: Vec<LinkId>,
     /// Links that may have outstanding rendezvous.
     rendezvous_links: Vec<LinkId>,
@@ -49,6 +50,7 @@ impl ShmTransport {
             heap: heap.clone(),
             size: RingSize::for_ranks(identity.size),
             links: Vec::new(),
+            reclaimer: Reclaimer::new(identity.size),
             dirty_links: Vec::new(),
             rendezvous_links: Vec::new(),
             is_armed: false,
@@ -87,22 +89,34 @@ impl ShmTransport {
         self.idle_polls = 0;
     }
 
-    /// Follows a failed `attempt` on the outgoing ring of `id`. If the caller is about to sleep,
-    /// this requests a wake-up and tries once more.
+    /// The slow path of [`Transport::reserve`].
     #[inline(never)]
-    fn retry_outgoing<T>(
+    fn reserve_slow(&mut self, id: LinkId, len: usize) -> Result<Option<NonNull<u8>>> {
+        let attempt = |this: &mut Self| {
+            let outgoing = &mut this.links[id].outgoing;
+            outgoing.ring.make_room(len, &mut this.reclaimer.budget);
+            outgoing.reserve(len).and_then(NonNull::new)
+        };
+        let slot = self.or_retry(id, attempt)?;
+        self.reclaimer.run(&mut self.links);
+        Ok(slot)
+    }
+
+    /// Makes an `attempt` on the outgoing ring of `id`. If it fails and the caller is about to
+    /// sleep, this requests a wake-up and tries once more.
+    #[inline(never)]
+    fn or_retry<T>(
         &mut self,
         id: LinkId,
-        attempt: impl FnOnce(&mut Sender) -> Option<T>,
+        attempt: impl Fn(&mut Self) -> Option<T>,
     ) -> Result<Option<T>> {
-        let link = &mut self.links[id];
-        let mut outcome = None;
-        if self.is_armed {
-            link.outgoing.ring.own_sleep_flag().set();
-            outcome = attempt(&mut link.outgoing);
+        let mut outcome = attempt(self);
+        if outcome.is_none() && self.is_armed {
+            self.links[id].outgoing.ring.own_sleep_flag().set();
+            outcome = attempt(self);
         }
         if outcome.is_none() {
-            self.sockets.peers[link.peer].check_alive()?;
+            self.sockets.peers[self.links[id].peer].check_alive()?;
         }
         Ok(outcome)
     }
@@ -232,7 +246,7 @@ unsafe impl Transport for ShmTransport {
         }
         self.sockets.peers[self.links[link].peer].check_alive()?;
         match self.links[link].outgoing.reserve(len) {
-            None => self.retry_outgoing(link, |ring| NonNull::new(ring.reserve(len)?)),
+            None => self.reserve_slow(link, len),
             slot => Ok(slot.and_then(NonNull::new)),
         }
     }
@@ -277,6 +291,7 @@ unsafe impl Transport for ShmTransport {
         if outgoing.ring.has_rendezvous() && !self.rendezvous_links.contains(&link) {
             self.rendezvous_links.push(link);
         }
+        self.links[link].last_used = self.reclaimer.count_sent(len);
         self.streak = self.streak.clamp(0, ONE_WAY_STREAK) + 1;
         self.record_progress(link, true);
         Ok(())
@@ -309,8 +324,8 @@ unsafe impl Transport for ShmTransport {
 
     #[inline(always)]
     fn flush(&mut self, link: LinkId) -> Result<bool> {
-        let is_flushed = self.links[link].outgoing.is_flushed()
-            || self.retry_outgoing(link, |ring| ring.is_flushed().then_some(()))?.is_some();
+        let attempt = |this: &mut Self| this.links[link].outgoing.is_flushed().then_some(());
+        let is_flushed = attempt(self).is_some() || self.or_retry(link, attempt)?.is_some();
         let peer = || &self.sockets.peers[self.links[link].peer];
         Ok(is_flushed && !(self.sockets.has_deferred_work() && peer().has_queued_messages()))
     }

@@ -48,6 +48,13 @@ fn every_call_is_right_between_processes() {
 }
 
 #[test]
+fn every_call_is_right_in_rings_that_grow_and_shrink() {
+    const RANKS: usize = 12;
+    let cases = [large(6, RANKS), sweep(6, RANKS, 4 * KINDS.len(), 64 << 10)].concat();
+    threads(RANKS, |comm| run(comm, &cases));
+}
+
+#[test]
 fn every_type_meets_every_operator() {
     for ranks in [1, 2, 3, 5, 8] {
         let cases = every_reduction(3, ranks, 32 << 10);

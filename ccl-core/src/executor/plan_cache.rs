@@ -59,7 +59,7 @@ impl PlanCache {
         let topology = self.planner.topology();
         let ranks = topology.ranks();
         let (method, chunk_bytes, queue) = if collective.is_point_to_point() {
-            let chunk_bytes = topology.cost(self.rank, root).max_message as usize;
+            let chunk_bytes = topology.transfer_chunk(self.rank, root);
             (None, chunk_bytes, self.pair_queue(root, collective))
         } else {
             let plan = self.planner.plan(call);

@@ -8,7 +8,7 @@ use ccl_core::Signature;
 use super::{
     BYTES_PER_PROBE, DATA_ALIGN, EAGER_SLOT_BYTES, FIRST_LINE_BYTES, Header, INLINE_BYTES,
     MAX_MESSAGE, MAX_UNPUBLISHED_BYTES, MAX_UNPUBLISHED_ENTRIES, MIN_STREAMED, PROBE_AREA_BYTES,
-    Rendezvous, Ring, SleepFlag, crosses_multiple, kind,
+    Rendezvous, Ring, RingSize, SleepFlag, crosses_multiple, kind,
 };
 use crate::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::atomic::fence;
@@ -46,9 +46,9 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    /// Gives `None` if `descriptor` is not a ring.
-    pub fn import(descriptor: OwnedFd) -> io::Result<Option<Self>> {
-        Ok(Ring::import(descriptor)?.map(|ring| Self {
+    /// Gives `None` if `descriptor` is not a ring of that size.
+    pub fn import(descriptor: OwnedFd, size: RingSize) -> io::Result<Option<Self>> {
+        Ok(Ring::import(descriptor, size)?.map(|ring| Self {
             ring,
             released: 0,
             published: 0,
@@ -74,7 +74,7 @@ impl Consumer {
         let word = |index: usize| entry.words[index].load(Relaxed);
         let payload = match kind {
             _ if len > MAX_MESSAGE => return Err(Corrupt),
-            kind::EAGER if len <= EAGER_SLOT_BYTES => {
+            kind::EAGER if self.ring.size.is_short(len) => {
                 Payload::Eager(self.ring.short_payload(self.released, len))
             }
             kind::EAGER => match word(0) {
@@ -124,9 +124,10 @@ impl Consumer {
         self.released = self.released.wrapping_add(1);
         self.unpublished_bytes += self.last_len.next_multiple_of(DATA_ALIGN);
         // A rejected rendezvous arrives as an eager message, but its sender still waits for the
-        // release.
+        // release. An elastic ring grows or shrinks by what is in flight, so it must know that.
         let publishes = is_awaited
             || self.rejected != 0
+            || self.ring.size.is_elastic() && self.last_len > INLINE_BYTES
             || self.unpublished_bytes >= MAX_UNPUBLISHED_BYTES
             || self.released.wrapping_sub(self.published) >= MAX_UNPUBLISHED_ENTRIES;
         if publishes {
@@ -138,6 +139,9 @@ impl Consumer {
 
     #[cold]
     fn read_probe_areas(&self) {
+        if self.ring.size.is_elastic() && self.ring.shared().flags.probes.load(Relaxed) == 0 {
+            return;
+        }
         cache::lines(self.ring.probe_areas(), 2 * PROBE_AREA_BYTES).for_each(|line| {
             // SAFETY: the line is in the mapping, and its value is not used.
             unsafe { line.read_volatile() };

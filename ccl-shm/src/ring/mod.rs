@@ -3,15 +3,18 @@
 //! Neither side trusts what it reads there: positions are kept privately, and every offset is
 //! checked. Shared words are atomics, and payloads are reached only through raw pointers.
 
+mod budget;
 mod consumer;
+mod data_area;
 mod producer;
 
 use std::io;
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 
+pub use budget::Budget;
 pub use consumer::{Consumer, Corrupt, Message, Payload};
-use memmap2::MmapRaw;
+use memmap2::{Advice, MmapRaw, UncheckedAdvice};
 pub use producer::Producer;
 
 use crate::atomic::{AtomicU32, AtomicU64, Ordering, fence};
@@ -24,6 +27,7 @@ const ENTRIES: usize = 64;
 /// cores.
 const MAX_UNPUBLISHED_BYTES: usize = 32 << 10;
 const MAX_UNPUBLISHED_ENTRIES: u32 = ENTRIES as u32 / 4;
+const PAGE: usize = 4096;
 /// Payloads in the data area start on a pair of cache lines.
 const DATA_ALIGN: usize = 128;
 /// Shorter payloads are always written with ordinary stores.
@@ -40,7 +44,7 @@ pub const PROBE_AREA_BYTES: usize = 4 << 10;
 /// The producer probes once in this many bytes of messages. The consumer reads the probe areas
 /// twice as often, since it lags by a varying amount.
 const BYTES_PER_PROBE: u64 = 2 << 20;
-const PROBE_AREAS_OFFSET: usize = size_of::<Shared>().next_multiple_of(4096);
+const PROBE_AREAS_OFFSET: usize = size_of::<Shared>().next_multiple_of(PAGE);
 const EAGER_SLOTS_OFFSET: usize = PROBE_AREAS_OFFSET + 2 * PROBE_AREA_BYTES;
 const DATA_OFFSET: usize = EAGER_SLOTS_OFFSET + ENTRIES * EAGER_SLOT_BYTES;
 
@@ -48,6 +52,8 @@ const DATA_OFFSET: usize = EAGER_SLOTS_OFFSET + ENTRIES * EAGER_SLOT_BYTES;
 /// private cache, so one lap of all of a rank's rings should exceed that cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RingSize {
+    /// As long as `Small`, but uses only as much as its rank's [`Budget`] allows, and no eager slots.
+    Elastic,
     Small,
     Large,
 }
@@ -55,7 +61,22 @@ pub enum RingSize {
 impl RingSize {
     /// For a job of so many ranks.
     pub fn for_ranks(ranks: usize) -> Self {
-        if ranks <= 3 { Self::Large } else { Self::Small }
+        match ranks {
+            ..=3 => Self::Large,
+            4..=8 => Self::Small,
+            _ => Self::Elastic,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_elastic(self) -> bool {
+        self == Self::Elastic
+    }
+
+    /// Whether a payload stays out of the data area.
+    #[inline(always)]
+    fn is_short(self, len: usize) -> bool {
+        len <= INLINE_BYTES || len <= EAGER_SLOT_BYTES && !self.is_elastic()
     }
 
     /// The largest payload.
@@ -90,7 +111,8 @@ impl Rendezvous {
 
 /// The values of [`Header::kind`].
 mod kind {
-    /// Inline or in the entry's eager slot if it fits, else at offset `words[0]` of the data area.
+    /// Inline or in the entry's eager slot if it is short, else at offset `words[0]` of the data
+    /// area.
     pub const EAGER: u8 = 0;
     /// At address `words[1]`.
     pub const CMA: u8 = 1;
@@ -162,6 +184,8 @@ struct Flags {
     rejected: AtomicU32,
     /// The producer has cancelled its outstanding rendezvous, and may reuse their memory.
     revoked: AtomicU32,
+    /// The producer uses the probe areas. Until then, reading them would commit their pages.
+    probes: AtomicU32,
 }
 
 #[repr(C, align(128))]
@@ -194,31 +218,52 @@ fn crosses_multiple(bytes: &mut u64, len: usize, period: u64) -> bool {
 }
 
 /// One side's mapping of a ring.
-struct Ring(MmapRaw);
+struct Ring {
+    map: MmapRaw,
+    size: RingSize,
+}
 
 impl Ring {
     fn create(size: RingSize) -> io::Result<(Self, OwnedFd)> {
-        memory::create(DATA_OFFSET + size.data_bytes()).map(|(map, memory)| (Self(map), memory))
+        let (map, memory) = memory::create(DATA_OFFSET + size.data_bytes())?;
+        Ok((Self::new(map, size), memory))
     }
 
-    fn import(descriptor: OwnedFd) -> io::Result<Option<Self>> {
-        let lengths =
-            [RingSize::Small, RingSize::Large].map(|size| DATA_OFFSET + size.data_bytes());
-        Ok(memory::import(descriptor)?.filter(|map| lengths.contains(&map.len())).map(Self))
+    fn import(descriptor: OwnedFd, size: RingSize) -> io::Result<Option<Self>> {
+        let map = memory::import(descriptor)?;
+        let map = map.filter(|map| map.len() == DATA_OFFSET + size.data_bytes());
+        Ok(map.map(|map| Self::new(map, size)))
+    }
+
+    fn new(map: MmapRaw, size: RingSize) -> Self {
+        if size.is_elastic() {
+            // Where shared memory gets huge pages, the first touch would commit the whole ring.
+            _ = map.advise(Advice::NoHugePage);
+        }
+        Self { map, size }
+    }
+
+    /// Frees the pages of the probe areas and the data area, which become zeros.
+    fn discard_data(&self) {
+        // The entries must stay, and the system's pages may be longer than `PAGE`.
+        let start = PROBE_AREAS_OFFSET.next_multiple_of(memory::page_size());
+        let len = self.map.len().saturating_sub(start);
+        // SAFETY: those areas are reached only through raw pointers.
+        _ = unsafe { self.map.unchecked_advise_range(UncheckedAdvice::Remove, start, len) };
     }
 
     /// More than [`MAX_MESSAGE`].
     #[inline]
     fn data_bytes(&self) -> usize {
         const { assert!(RingSize::Small.data_bytes() > MAX_MESSAGE) };
-        self.0.len() - DATA_OFFSET
+        self.map.len() - DATA_OFFSET
     }
 
     #[inline]
     fn shared(&self) -> &Shared {
         // SAFETY: the mapping is page-aligned, longer than `Shared`, and cannot shrink. `Shared` is
         // made of atomics alone, so any bytes are valid and the peer may change them.
-        unsafe { &*self.0.as_ptr().cast() }
+        unsafe { &*self.map.as_ptr().cast() }
     }
 
     #[inline]
@@ -233,27 +278,27 @@ impl Ring {
         let inline = self.short_payload(index, 0);
         visit(inline);
         match len {
-            _ if len <= FIRST_LINE_BYTES || len > EAGER_SLOT_BYTES => {}
+            _ if len <= FIRST_LINE_BYTES || !self.size.is_short(len) => {}
             ..=INLINE_BYTES => visit(inline.wrapping_add(FIRST_LINE_BYTES)),
             _ => cache::lines(self.short_payload(index, len), len).for_each(visit),
         }
     }
 
-    /// The address of the `index`th payload, if it has at most [`EAGER_SLOT_BYTES`].
+    /// The address of the `index`th payload, if it is [short](RingSize::is_short).
     #[inline]
     fn short_payload(&self, index: u32, len: usize) -> *mut u8 {
         if len <= INLINE_BYTES {
             return self.entry(index).words.as_ptr().cast_mut().cast();
         }
-        self.0.as_mut_ptr().wrapping_add(EAGER_SLOTS_OFFSET + permute(index) * EAGER_SLOT_BYTES)
+        self.map.as_mut_ptr().wrapping_add(EAGER_SLOTS_OFFSET + permute(index) * EAGER_SLOT_BYTES)
     }
 
     fn probe_areas(&self) -> *mut u8 {
-        self.0.as_mut_ptr().wrapping_add(PROBE_AREAS_OFFSET)
+        self.map.as_mut_ptr().wrapping_add(PROBE_AREAS_OFFSET)
     }
 
     #[inline]
     fn data(&self, offset: usize) -> *mut u8 {
-        self.0.as_mut_ptr().wrapping_add(DATA_OFFSET + offset)
+        self.map.as_mut_ptr().wrapping_add(DATA_OFFSET + offset)
     }
 }

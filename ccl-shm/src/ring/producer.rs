@@ -6,19 +6,21 @@ use std::ptr;
 
 use ccl_core::Signature;
 
+use super::data_area::{DataArea, InFlight};
 use super::{
-    BYTES_PER_PROBE, DATA_ALIGN, EAGER_SLOT_BYTES, ENTRIES, Header, MAX_MESSAGE, PROBE_AREA_BYTES,
+    BYTES_PER_PROBE, Budget, EAGER_SLOT_BYTES, ENTRIES, Header, MAX_MESSAGE, PROBE_AREA_BYTES,
     Rendezvous, Ring, RingSize, SleepFlag, crosses_multiple, kind,
 };
 use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::fence;
 use crate::cache;
 
+/// In a ring that uses less of its data area, the probe areas would add too much memory.
+const MIN_PROBED_EXTENT: usize = 64 << 10;
+
 /// What the producer remembers of a message until it is released.
 #[derive(Clone, Copy)]
 struct Record {
-    /// The value of `written` before it.
-    start: u64,
     /// Its slot in the data area, which a rendezvous has too, in case the consumer rejects it.
     offset: usize,
     len: usize,
@@ -31,10 +33,9 @@ pub struct Producer {
     sent: u32,
     /// The consumer's count, when it was last read.
     released: u32,
-    /// Bytes of the data area that were ever used or skipped.
-    written: u64,
-    /// The value of `written` at the start of the data area.
-    lap: u64,
+    area: DataArea,
+    /// Whether the caller holds a slot in the data area.
+    is_reserved: bool,
     /// The value of `sent` after the latest rendezvous, while that is outstanding.
     rendezvous_end: Option<u32>,
     records: [Record; ENTRIES],
@@ -49,15 +50,15 @@ impl Producer {
     /// Makes a ring, and returns the descriptor for its consumer.
     pub fn create(size: RingSize) -> io::Result<(Self, OwnedFd)> {
         let (ring, descriptor) = Ring::create(size)?;
-        let record = Record { start: 0, offset: 0, len: 0, kind: kind::EAGER, source: ptr::null() };
+        let record = Record { offset: 0, len: 0, kind: kind::EAGER, source: ptr::null() };
         let records = [record; ENTRIES];
         Ok((
             Self {
                 ring,
                 sent: 0,
                 released: 0,
-                written: 0,
-                lap: 0,
+                area: DataArea::new(size),
+                is_reserved: false,
                 rendezvous_end: None,
                 records,
                 long_bytes: 0,
@@ -66,54 +67,65 @@ impl Producer {
         ))
     }
 
-    /// The slot for the next message, if there is room. `len` is at most [`MAX_MESSAGE`].
+    /// The slot for the next message, if there is known to be room. `len` is at most
+    /// [`MAX_MESSAGE`].
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<*mut u8> {
         assert!(len <= MAX_MESSAGE);
-        let (offset, end) = self.next_offset(len);
-        // The consumer's count is on a line that it keeps writing, so read it only when needed.
-        if !self.has_room(end) {
-            self.refresh();
-            if !self.has_room(end) {
-                return None;
-            }
+        if !self.has_free_entry() || !self.is_short(len) && !self.area.has_room(len) {
+            return None;
         }
-        Some(self.slot(offset, len))
+        if !self.is_short(len) {
+            self.is_reserved = true;
+        }
+        Some(self.reserved(len))
     }
 
-    #[inline(always)]
-    fn slot(&self, offset: usize, len: usize) -> *mut u8 {
-        if len <= EAGER_SLOT_BYTES {
-            self.ring.short_payload(self.sent, len)
-        } else {
-            self.ring.data(offset)
-        }
-    }
-
-    /// The next payload's offset in the data area, and `written` after it.
-    #[inline(always)]
-    fn next_offset(&self, len: usize) -> (usize, u64) {
-        if len <= EAGER_SLOT_BYTES {
-            return (0, self.written);
-        }
-        let len = len.next_multiple_of(DATA_ALIGN);
-        let room = self.ring.data_bytes();
-        match (self.written - self.lap) as usize {
-            offset if offset + len <= room => (offset, self.written + len as u64),
-            _ => (0, self.lap + (room + len) as u64),
+    /// Follows a failed [`reserve`](Self::reserve). The consumer's count is on a line that it keeps
+    /// writing, so it is read only then.
+    pub fn make_room(&mut self, len: usize, budget: &mut Budget) {
+        self.refresh();
+        if self.has_free_entry() && !self.is_short(len) && !self.area.has_room(len) {
+            self.area.make_room(len, self.in_flight(), budget);
         }
     }
 
-    #[inline(always)]
-    fn has_room(&self, end: u64) -> bool {
-        match self.sent.wrapping_sub(self.released) as usize {
-            0 => true,
-            ENTRIES.. => false,
-            _ => {
-                end - self.records[self.released as usize % ENTRIES].start
-                    <= self.ring.data_bytes() as u64
-            }
+    /// Frees the pages of an elastic ring's data area, unless they are in use.
+    pub fn trim(&mut self, budget: &mut Budget) {
+        if !self.can_shrink() {
+            return;
         }
+        self.refresh();
+        if self.in_flight().is_none() {
+            self.ring.shared().flags.probes.store(0, Relaxed);
+            self.ring.discard_data();
+            budget.give_back(self.area.extent());
+            self.area = DataArea::new(self.ring.size);
+        }
+    }
+
+    /// Whether [`trim`](Self::trim) might free anything.
+    pub fn can_shrink(&self) -> bool {
+        self.ring.size.is_elastic() && self.area.extent() > 0 && !self.is_reserved
+    }
+
+    #[inline(always)]
+    fn is_short(&self, len: usize) -> bool {
+        self.ring.size.is_short(len)
+    }
+
+    #[inline(always)]
+    fn has_free_entry(&self) -> bool {
+        (self.sent.wrapping_sub(self.released) as usize) < ENTRIES
+    }
+
+    fn in_flight(&self) -> Option<InFlight> {
+        let record = |age| &self.records[self.released.wrapping_add(age) as usize % ENTRIES];
+        let unreleased = (0..self.sent.wrapping_sub(self.released)).map(record);
+        let mut in_area = unreleased.filter(|record| !self.is_short(record.len));
+        let oldest = in_area.next()?;
+        let newest = in_area.next_back().unwrap_or(oldest);
+        Some(InFlight { oldest: oldest.offset, newest: newest.offset, newest_len: newest.len })
     }
 
     fn refresh(&mut self) {
@@ -128,12 +140,21 @@ impl Producer {
     /// The slot that [`reserve`](Self::reserve) gave for `len` bytes.
     #[inline(always)]
     pub fn reserved(&self, len: usize) -> *mut u8 {
-        self.slot(self.next_offset(len).0, len)
+        if self.is_short(len) {
+            self.ring.short_payload(self.sent, len)
+        } else {
+            self.ring.data(self.area.head())
+        }
     }
 
     /// Counts a long message, and returns whether it is time to probe the store mode.
     pub fn is_probe_due(&mut self, len: usize) -> bool {
-        crosses_multiple(&mut self.long_bytes, len, BYTES_PER_PROBE)
+        let is_due = crosses_multiple(&mut self.long_bytes, len, BYTES_PER_PROBE)
+            && self.area.extent() >= MIN_PROBED_EXTENT;
+        if is_due && self.ring.shared().flags.probes.load(Relaxed) == 0 {
+            self.ring.shared().flags.probes.store(1, Relaxed);
+        }
+        is_due
     }
 
     /// The first or the second probe area, of [`PROBE_AREA_BYTES`].
@@ -150,8 +171,11 @@ impl Producer {
     /// free. The consumer then gets that message in one transfer between cores, not two.
     #[inline(always)]
     pub fn prepare_next(&self, len: usize, is_one_way: bool) {
-        if self.sent.wrapping_sub(self.released) as usize >= ENTRIES {
+        if !self.has_free_entry() {
             return;
+        }
+        if !self.is_short(len) && len <= EAGER_SLOT_BYTES && self.area.has_room(len) {
+            cache::lines(self.reserved(len), len).for_each(cache::prefetch_write);
         }
         self.ring.for_lines(self.sent, len, |line| {
             if is_one_way {
@@ -199,20 +223,19 @@ impl Producer {
 
     #[inline(always)]
     fn publish(&mut self, signature: Signature, len: usize, kind: u8, source: *const u8) {
-        let (offset, end) = self.next_offset(len);
-        self.records[self.sent as usize % ENTRIES] =
-            Record { start: self.written, offset, len, kind, source };
-        self.written = end;
+        let offset = self.area.head();
+        self.records[self.sent as usize % ENTRIES] = Record { offset, len, kind, source };
         let entry = self.ring.entry(self.sent);
         self.sent = self.sent.wrapping_add(1);
-        if len > EAGER_SLOT_BYTES {
-            self.lap = end - (offset + len.next_multiple_of(DATA_ALIGN)) as u64;
+        if !self.is_short(len) {
+            self.area.advance(len);
             entry.words[0].store(offset as u64, Relaxed);
         }
         let [low, high]: [u64; 2] = bytemuck::cast(signature);
         entry.signature[0].store(low, Relaxed);
         entry.signature[1].store(high, Relaxed);
         entry.header.store(Header { number: self.sent, kind, len }.pack(), Release);
+        self.is_reserved = false;
     }
 
     /// Whether the consumer has not rejected this kind of rendezvous.
@@ -234,7 +257,7 @@ impl Producer {
         let mut copied = false;
         for age in 0..self.sent.wrapping_sub(self.released) {
             let index = self.released.wrapping_add(age);
-            let Record { offset, len, kind, source, .. } = self.records[index as usize % ENTRIES];
+            let Record { offset, len, kind, source } = self.records[index as usize % ENTRIES];
             if kind != kind::EAGER && self.is_rejected(kind) {
                 // SAFETY: the rendezvous is outstanding, so `source` is readable; the slot was
                 // reserved.

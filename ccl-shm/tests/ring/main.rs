@@ -16,7 +16,7 @@ use ccl_core::Signature;
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use ring::{Consumer, Payload, Producer, Rendezvous, RingSize, SleepFlag};
+use ring::{Budget, Consumer, Payload, Producer, Rendezvous, RingSize, SleepFlag};
 
 const MAX_MESSAGE: usize = RingSize::Small.max_message();
 
@@ -27,6 +27,7 @@ mod memory {
 
     use memmap2::MmapRaw;
 
+    pub use crate::real_memory::page_size;
     use crate::{atomic, real_memory};
 
     pub fn create(len: usize) -> Result<(MmapRaw, OwnedFd)> {
@@ -44,7 +45,7 @@ fn model(body: impl Fn(Producer, Consumer) + Send + Sync + 'static) {
     model.check(move || {
         atomic::reset();
         let (producer, memory) = Producer::create(RingSize::Small).unwrap();
-        body(producer, Consumer::import(memory).unwrap().unwrap());
+        body(producer, Consumer::import(memory, RingSize::Small).unwrap().unwrap());
     });
 }
 
@@ -102,7 +103,12 @@ fn a_full_ring_loses_no_message_and_no_wake_up() {
         let sender = loom::thread::spawn(move || {
             let (slots, for_producer, for_consumer) = copies;
             for number in 0..MESSAGES {
-                let reserve = |it: &mut Producer| it.reserve(MAX_MESSAGE);
+                let reserve = |it: &mut Producer| {
+                    it.reserve(MAX_MESSAGE).or_else(|| {
+                        it.make_room(MAX_MESSAGE, &mut Budget::new(4));
+                        it.reserve(MAX_MESSAGE)
+                    })
+                };
                 let slot = for_producer.wait_for(&mut producer, Producer::own_sleep_flag, reserve);
                 // SAFETY: loom checks it.
                 slots[slot_at(slot)].with_mut(|slot| unsafe { *slot = number });

@@ -9,8 +9,13 @@ pub const SWITCH_NS: u32 = 1_500;
 /// A reduction reads its sources this many times faster than links within a host move them.
 pub const FOLD_SPEEDUP: u32 = 4;
 
-/// While a processor's cache holds a call's segment, reducing hides behind the transfers.
-pub const CACHED_BYTES: usize = 1 << 20;
+/// Up to this length of a call's segment, reducing hides behind the transfers within a host.
+pub(super) fn hidden_fold_bytes(topology: &Topology) -> usize {
+    // A socket or a switch between ranks hides more than shared memory between two cores does.
+    let is_quick =
+        topology.within().class == LinkClass::HostMemory && topology.ranks_per_core() == 1;
+    if is_quick { 64 << 10 } else { 1 << 20 }
+}
 
 /// A time that grows with the length of a block.
 #[derive(Clone, Copy, Debug, Default)]
@@ -98,7 +103,7 @@ impl Media {
         }
     }
 
-    /// The same, for a call of at most [`CACHED_BYTES`].
+    /// The same, for a call of at most [`hidden_fold_bytes`].
     pub fn in_cache(self) -> Self {
         Self { fold_per_kib: if self.ring.is_parallel { self.fold_per_kib } else { 0 }, ..self }
     }

@@ -2,7 +2,7 @@
 
 use alloc::boxed::Box;
 
-use super::cost::{CACHED_BYTES, Estimate, Media};
+use super::cost::{Estimate, Media, hidden_fold_bytes};
 use super::footprint::Footprint;
 use super::gpu::{GpuLimits, GpuModel};
 use super::{Plan, phases};
@@ -43,8 +43,9 @@ enum Model {
 #[derive(Clone, Debug)]
 struct HostModel {
     algorithm: Algorithm,
-    /// For segments that fit in the cache, and for longer ones.
+    /// For segments of up to `cached_bytes`, and for longer ones.
     estimates: [Estimate; 2],
+    cached_bytes: usize,
     parts: usize,
     largest_chunk: usize,
     most_stripes: usize,
@@ -104,7 +105,11 @@ impl HostModel {
             .min(((u8::MAX - 1) / algorithm.channels()).into())
             .min(MAX_NETWORK_LINKS.checked_div(network_peers).unwrap_or(u32::MAX))
             .max(1) as usize;
+        // In flat algorithms the spans double from peer to peer, so they add up to little.
+        let to_each = if matches!(algorithm, Algorithm::TwoLevel(..)) { span as usize } else { 1 };
+        let shared = if near_peers > 0 { topology.shared_message(near_peers) } else { usize::MAX };
         let largest_chunk = (slowest.best_message as usize)
+            .min(shared / to_each)
             .max(CHUNK_ALIGN)
             .min((slowest.max_message.min(other.max_message) / span) as usize)
             .min(MAX_SCRATCH_BYTES / (most_stripes * scratch_slots as usize).max(1));
@@ -117,6 +122,7 @@ impl HostModel {
             algorithm,
             estimates: [media.in_cache(), media]
                 .map(|it| phases::estimate(algorithm, collective, topology, &it)),
+            cached_bytes: hidden_fold_bytes(topology),
             parts: algorithm.parts(collective, topology) as usize,
             largest_chunk: largest_chunk / CHUNK_ALIGN * CHUNK_ALIGN,
             most_stripes,
@@ -127,7 +133,7 @@ impl HostModel {
     #[inline]
     fn plan(&self, bytes: usize) -> (Plan, u128) {
         let block = if self.parts == 1 { bytes } else { bytes.div_ceil(self.parts) };
-        let estimate = &self.estimates[usize::from(bytes > CACHED_BYTES)];
+        let estimate = &self.estimates[usize::from(bytes > self.cached_bytes)];
         let mut chunk = self.largest_chunk;
         if block > SMALL_CHUNK {
             chunk = chunk.min(estimate.best_chunk(block).max(PIPELINED_CHUNK));

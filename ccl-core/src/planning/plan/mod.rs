@@ -275,7 +275,9 @@ impl Planner {
 
     fn transfer(&self) -> Plan {
         let limit = self.topology.within().max_message.min(self.topology.across().max_message);
-        let chunk_bytes = (limit as usize / CHUNK_ALIGN).max(1) * CHUNK_ALIGN;
+        let peers = if self.gpu.is_some() { 0 } else { self.topology.placement.most - 1 };
+        let shared = if peers > 0 { self.topology.shared_message(peers) } else { usize::MAX };
+        let chunk_bytes = (shared.min(limit as usize) / CHUNK_ALIGN).max(1) * CHUNK_ALIGN;
         Plan::new(Algorithm::OneShot, chunk_bytes, 1)
     }
 }

@@ -298,3 +298,30 @@ fn rules_hold_for_their_shape_and_sizes_only() {
     let unruled = all_reduce(&one_host(4), 1001);
     assert_eq!([8, 9, 1001].map(chosen), [Algorithm::Tree, Algorithm::Ring, unruled]);
 }
+
+/// One host, with the links of the shared-memory transport.
+fn in_shared_memory(ranks: usize) -> Topology {
+    let mut cost = LinkCost::typical(LinkClass::HostMemory);
+    (cost.max_message, cost.best_message) = (256 << 10, 256 << 10);
+    Topology::new(&vec![[0; 16]; ranks], cost, cost)
+}
+
+#[test]
+fn a_round_in_shared_memory_is_bounded_whatever_the_ranks() {
+    for ranks in [8, 9, 64, 256] {
+        let topology = in_shared_memory(ranks);
+        let planner = planner(topology.clone());
+        let chunk = |collective| planner.plan(&call(collective, 1 << 30)).chunk_bytes;
+        let to_all = [chunk(Collective::AllToAll), chunk(Collective::Send)];
+        assert_eq!(to_all, [topology.transfer_chunk(0, 1); 2]);
+        assert!((1 << 20..=2 << 20).contains(&(to_all[0] * (ranks - 1))), "{ranks}: {to_all:?}");
+        let ring = planner.clone().with_algorithm(Algorithm::Ring);
+        assert_eq!(ring.plan(&call(Collective::AllReduce, 1 << 30)).chunk_bytes, 256 << 10);
+    }
+}
+
+#[test]
+fn two_cores_split_the_reduction_of_a_medium_buffer() {
+    let picks = [4 << 10, 300_000].map(|bytes| all_reduce(&in_shared_memory(2), bytes));
+    assert_eq!(picks, [Algorithm::OneShot, Algorithm::TwoShot]);
+}

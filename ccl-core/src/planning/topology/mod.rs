@@ -14,6 +14,11 @@ pub use mesh::Proximity;
 use mesh::{Mesh, Shape};
 pub(crate) use placement::Placement;
 
+/// What a rank may put into shared memory in one round, over all its peers. Without a limit, a
+/// host's memory would grow with the square of its ranks.
+const SHARED_ROUND_BYTES: usize = 2 << 20;
+const PAGE: usize = 4 << 10;
+
 use crate::types::{LinkClass, LinkCost, LinkSpeed};
 
 /// The hosts and links of a communicator. Every rank must build it from the same inputs.
@@ -139,6 +144,24 @@ impl Topology {
     /// The cost of the link between two ranks.
     pub fn cost(&self, a: usize, b: usize) -> LinkCost {
         if self.host_of(a) == self.host_of(b) { self.within } else { self.across }
+    }
+
+    /// The longest message in shared memory for a rank that sends to so many `peers` at once.
+    pub(crate) fn shared_message(&self, peers: u32) -> usize {
+        match self.within.class {
+            LinkClass::HostMemory => {
+                (SHARED_ROUND_BYTES / peers.max(1) as usize / PAGE).max(1) * PAGE
+            }
+            _ => usize::MAX,
+        }
+    }
+
+    /// The chunk of a send on the host. Its receiver cannot know how many others run beside it.
+    pub(crate) fn transfer_chunk(&self, a: usize, b: usize) -> usize {
+        let is_local = self.host_of(a) == self.host_of(b);
+        let peers = self.placement.on(self.host_of(a) as u32).len() as u32 - 1;
+        let shared = if is_local { self.shared_message(peers) } else { usize::MAX };
+        shared.min(self.cost(a, b).max_message as usize)
     }
 
     /// See [`Topology::with_ranks_per_core`].
