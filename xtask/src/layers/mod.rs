@@ -72,7 +72,7 @@ const LIBRARY: &[Layers] = &[
             &["runtime"],
             &["net"],
             &["root"],
-            &["launcher", "control"],
+            &["launcher", "control", "lobby"],
             &["job"],
             &["rendezvous"],
             &["builder", "child"],
