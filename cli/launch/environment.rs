@@ -23,12 +23,12 @@ impl Environment {
         Self { ranks, root, master: None }
     }
 
-    /// For a user's program. It keeps a root or master that the user has chosen.
-    pub fn for_user(ranks: usize, folder: &Path) -> Self {
+    /// For a user's program. It keeps a master that the user has chosen, and with `keeps_root` a root.
+    pub fn for_user(ranks: usize, folder: &Path, keeps_root: bool) -> Self {
         let private = Self::private(ranks, folder);
         // Intel's oneAPI sets the variable to a folder.
         let is_root = |root: &OsString| {
-            root.as_encoded_bytes().contains(&b':') && !Path::new(root).is_absolute()
+            keeps_root && root.as_encoded_bytes().contains(&b':') && !Path::new(root).is_absolute()
         };
         let host = chosen("MASTER_ADDR").unwrap_or_else(|| "127.0.0.1".into());
         let master = chosen("MASTER_PORT").or_else(free_port).map(|port| (host, port));

@@ -66,7 +66,7 @@ impl Launch<'_> {
         let folder = private_folder()?;
         let environment = match self.is_own {
             true => Environment::private(self.ranks, folder.path()),
-            false => Environment::for_user(self.ranks, folder.path()),
+            false => Environment::for_user(self.ranks, folder.path(), self.restart.is_some()),
         };
         let restarts = self.restart.map(|limit| Restarts::new(limit, self.ranks, folder.path()));
         if restarts.is_some() {

@@ -3,6 +3,10 @@
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+/// Members that outlast a replacement which saw the job end by this long are not finishing.
+const FINISHING_TIME: Duration = Duration::from_secs(5);
 
 /// What a process has written to the file that `CCL_RUN_PROGRESS` names.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,14 +31,22 @@ pub struct Restarts {
     used: usize,
     folder: PathBuf,
     is_replacement: Vec<bool>,
+    postponed_since: Vec<Option<Instant>>,
     /// Whether a process that had joined the job has exited with status 0.
     has_success: bool,
 }
 
 impl Restarts {
     pub fn new(limit: usize, ranks: usize, folder: &Path) -> Self {
-        let is_replacement = vec![false; ranks];
-        Self { limit, used: 0, folder: folder.into(), is_replacement, has_success: false }
+        let (is_replacement, postponed_since) = (vec![false; ranks], vec![None; ranks]);
+        Self {
+            limit,
+            used: 0,
+            folder: folder.into(),
+            is_replacement,
+            postponed_since,
+            has_success: false,
+        }
     }
 
     /// Makes the empty file for the next process of `rank`.
@@ -51,8 +63,12 @@ impl Restarts {
     pub fn judge(&mut self, rank: usize, running: &[usize]) -> Verdict {
         let has_members = running.iter().any(|rank| self.progress(*rank) == Progress::Joined);
         if self.progress(rank) == Progress::Late && (has_members || self.has_success) {
-            return Verdict::Postpone;
+            let since = self.postponed_since[rank].get_or_insert_with(Instant::now);
+            if self.has_success || self.used == self.limit || since.elapsed() < FINISHING_TIME {
+                return Verdict::Postpone;
+            }
         }
+        self.postponed_since[rank] = None;
         if self.used == self.limit || self.has_success && !has_members {
             return Verdict::Fail;
         }

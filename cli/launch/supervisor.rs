@@ -41,6 +41,8 @@ struct Failure {
 
 pub struct Supervisor {
     signals: SignalFd,
+    /// Those that were ignored at the start, as under `nohup`. The ranks ignore them too.
+    ignored: SigSet,
     /// The ranks that we have not reaped, so their ids cannot be another process's.
     running: HashMap<Pid, usize>,
     /// When the first rank failed, and with what status.
@@ -69,6 +71,7 @@ impl Supervisor {
         let signals = SignalFd::with_flags(&watched, flags)?;
         Ok(Self {
             signals,
+            ignored: FORWARDED.into_iter().filter(|it| is_ignored(*it)).collect(),
             running: HashMap::new(),
             failure: None,
             escalated: SigSet::empty(),
@@ -125,8 +128,8 @@ impl Supervisor {
             // Signals from the terminal's keys already reach the whole process group.
             let from_keys = info.ssi_code == SI_KERNEL && signal != Signal::SIGHUP;
             self.is_interrupted |= signal == Signal::SIGINT;
-            self.is_ending |=
-                !matches!(signal, Signal::SIGCHLD | Signal::SIGUSR1 | Signal::SIGUSR2);
+            self.is_ending |= !self.ignored.contains(signal)
+                && !matches!(signal, Signal::SIGCHLD | Signal::SIGUSR1 | Signal::SIGUSR2);
             if signal != Signal::SIGCHLD && !from_keys {
                 self.signal_all(signal);
             }
@@ -209,6 +212,15 @@ impl Supervisor {
         for &id in self.running.keys() {
             let _ = kill(id, signal);
         }
+    }
+}
+
+fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and without a new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as i32, std::ptr::null(), &raw mut action);
+        action.sa_sigaction == libc::SIG_IGN
     }
 }
 

@@ -147,9 +147,12 @@ fn ranks_get_the_variables_of_pytorch() {
 }
 
 #[test]
-fn a_root_that_the_user_chose_is_kept() {
+fn a_root_that_the_user_chose_is_kept_for_restarts() {
+    let plain = Process::run(shell("-n 1", "echo $CCL_ROOT").env("CCL_ROOT", "file:mine"));
+    assert!(plain.success().starts_with("file:/"));
     let root_with = |variables: &[(&str, &str)]| {
-        Process::run(shell("-n 1", "echo $CCL_ROOT").envs(variables.iter().copied())).success()
+        Process::run(shell("-n 1 --restart 0", "echo $CCL_ROOT").envs(variables.iter().copied()))
+            .success()
     };
     assert_eq!(root_with(&[("CCL_ROOT", "file:mine")]), "file:mine\n");
     assert!(root_with(&[("CCL_ROOT", "/opt/intel/oneapi")]).starts_with("file:/"));
@@ -181,6 +184,15 @@ fn a_job_may_finish_before_its_replacement() {
     let exit = Process::run(shell("-n 2 --restart 1", script).arg(crate::CCL));
     assert!(exit.stderr.contains("the job has finished without the new rank 0"), "{exit}");
     assert_all_end(&exit.success(), 1);
+}
+
+#[test]
+fn an_ignored_hang_up_does_not_stop_restarts() {
+    let rank = r#"mark="${CCL_ROOT#file:}"; [ -e "$mark" ] && exit; touch "$mark"; kill -HUP $PPID; exit 7"#;
+    let script = r#"trap '' HUP; exec "$0" run -n 1 --restart 1 -- sh -c "$1""#;
+    let exit = Process::run(shell("-n 1", script).args([crate::CCL, rank]));
+    assert!(exit.stderr.contains("restarting it (1 of 1)"), "{exit}");
+    exit.success();
 }
 
 #[test]

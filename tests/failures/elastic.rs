@@ -211,12 +211,12 @@ fn calls_and_set_up_have_their_own_timeouts() {
     let job = joined(vec![early, start(builder(1))]);
     let job = on_each(&job, |comm| {
         thread::sleep(4 * SHORT * comm.rank() as u32);
-        let limits = (None, Some(Duration::from_secs(2)));
+        let limits = (None, Some(Duration::from_secs(5)));
         let child = comm.child().configure(|it| (it.timeout, it.setup_timeout) = limits);
         child.split(Some(0), 0).unwrap().unwrap()
     });
     on_each(&job, |comm| {
-        thread::sleep(Duration::from_millis(2200) * comm.rank() as u32);
+        thread::sleep(Duration::from_millis(5200) * comm.rank() as u32);
         sum(comm, 1).unwrap();
     });
 }

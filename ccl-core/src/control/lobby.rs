@@ -9,11 +9,14 @@ use core::time::Duration;
 
 use super::wire::{Wire, wire_enum};
 use super::{PROTOCOL_VERSION, Table};
+use crate::types::MAX_RANKS;
 
 /// Stands where a check-in has its protocol version.
 const MARK: u32 = u32::MAX;
 /// A waiting process that has not answered a roll call by then is left out.
 const ROLL_CALL_TIMEOUT: Duration = Duration::from_secs(1);
+/// Well above the peer info of a host that listens on all the addresses that it may.
+const MAX_PEER_INFO_BYTES: usize = 4096;
 
 /// A message to or from a [`Lobby`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -90,6 +93,10 @@ impl LobbyMessage {
     }
 }
 
+fn is_peer_info(bytes: &[u8]) -> bool {
+    (1..=MAX_PEER_INFO_BYTES).contains(&bytes.len())
+}
+
 #[derive(Debug, PartialEq, Eq)]
 enum Role {
     Member,
@@ -146,11 +153,13 @@ impl Lobby {
                 self.enter(connection, Role::Waiting { rank }, now);
             }
             Some(LobbyMessage::Heartbeat) => self.outputs.push((connection, Some(self.status()))),
-            Some(LobbyMessage::Admit { key, members, count }) => {
+            Some(LobbyMessage::Admit { key, members, count })
+                if members.len() <= MAX_RANKS && members.iter().all(|it| is_peer_info(it)) =>
+            {
                 let (leader, deadline, called) = (connection, now + ROLL_CALL_TIMEOUT, Vec::new());
                 self.start(Admission { leader, key, members, count, deadline, called });
             }
-            Some(LobbyMessage::Present { peer_info }) => {
+            Some(LobbyMessage::Present { peer_info }) if is_peer_info(&peer_info) => {
                 let mut called = self.admission.iter_mut().flat_map(|it| &mut it.called);
                 if let Some((_, answer)) = called.find(|(called, _)| *called == connection) {
                     *answer = Some(peer_info);

@@ -115,9 +115,11 @@ impl Rendezvous {
                     listener.set_key(Key(mask(key, root, salt).to_le_bytes()));
                     return Ok(Stay::Invited(Box::new(listener), directory));
                 }
-                Ok(Some(
-                    LobbyMessage::Closing | LobbyMessage::Status { is_running: false, .. },
-                )) => {
+                Ok(Some(LobbyMessage::Status { is_running: false, .. })) => {
+                    return Ok(Stay::Deserted);
+                }
+                // Elsewhere, a running job has no root until that member has been replaced.
+                Ok(Some(LobbyMessage::Closing)) if location.suits_every_rank() => {
                     return Ok(Stay::Deserted);
                 }
                 Ok(_) => {}

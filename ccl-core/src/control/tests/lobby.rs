@@ -51,6 +51,19 @@ fn newcomers_come_in_order_of_rank_and_a_frozen_one_is_left_out() {
 }
 
 #[test]
+fn peer_info_of_an_impossible_length_is_refused() {
+    for peer_info in [vec![], vec![0; 5000]] {
+        let mut lobby = lobby_of_three();
+        let members = vec![peer_info.clone()];
+        assert!(
+            say(&mut lobby, 9, &Admit { key: 7, members, count: None }, 0).contains(&(9, None))
+        );
+        say(&mut lobby, LEADER, &admit(None), 0);
+        assert!(say(&mut lobby, 10, &Present { peer_info }, 0).contains(&(10, None)));
+    }
+}
+
+#[test]
 fn a_process_that_dies_after_its_answer_is_left_out() {
     let mut lobby = lobby_of_three();
     say(&mut lobby, LEADER, &admit(None), 0);
