@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import ccl.torch  # noqa: F401
 
 SIZES = [8 << shift for shift in range(24)]
-ROUNDS = 7
+ROUNDS = 15
 BATCH_SECONDS = 0.01
 
 Job = Callable[[], object]
@@ -39,10 +39,11 @@ def compare(jobs: dict[str, Job]) -> dict[str, float]:
     for name, job in jobs.items():
         # DDP rebuilds its buckets in its second step.
         time_batch(job, 3)
-        while time_batch(job, calls[name]) * calls[name] < BATCH_SECONDS:
+        while min(time_batch(job, calls[name]) for _ in range(2)) * calls[name] < BATCH_SECONDS:
             calls[name] *= 2
     rounds = [{name: time_batch(jobs[name], calls[name]) for name in jobs} for _ in range(ROUNDS)]
-    return {name: statistics.median(it[name] for it in rounds) for name in jobs}
+    # The fastest batch counts. With few cores, most of Gloo's lose whole time slices.
+    return {name: min(it[name] for it in rounds) for name in jobs}
 
 
 def ddp_step(group: dist.ProcessGroup, width: int) -> Job:

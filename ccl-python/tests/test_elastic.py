@@ -91,4 +91,4 @@ def test_the_example_recovers_under_ccl_run():
         output = job.stdout.read()
     assert job.returncode == 0
     assert "is rank 0 of 1" in output
-    assert len(set(re.findall(r"ends with weights (\w+)", output))) == 1
+    assert len(set(re.findall(r"ends with weights (\w{16})", output))) == 1
