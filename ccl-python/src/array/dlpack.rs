@@ -140,8 +140,8 @@ fn element(tensor: &Tensor) -> Option<Element> {
 /// The shape, and the strides unless they are null, have an entry for each dimension.
 unsafe fn contiguous_len(tensor: &Tensor) -> Option<usize> {
     let dimensions = usize::try_from(tensor.dimensions).ok()?;
-    // SAFETY: passed on from the caller.
     let list = |start: *const i64| {
+        // SAFETY: passed on from the caller.
         (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start, dimensions) })
     };
     let (shape, strides) = (list(tensor.shape).unwrap_or_default(), list(tensor.strides));
