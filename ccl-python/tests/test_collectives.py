@@ -245,6 +245,8 @@ def test_a_dead_rank_is_named(rank):
 @pytest.mark.gpu
 def test_a_failure_on_a_gpu_ends_the_process_before_the_result_is_seen():
     def body(rank, folder):
+        # After a client exits with a kernel running, MPS refuses new clients for a while.
+        os.environ["CUDA_MPS_PIPE_DIRECTORY"] = folder
         child = os.fork()
         if child:
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 70

@@ -7,7 +7,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
-use super::{Array, Element, not_contiguous, not_exported, unsupported};
+use super::{Array, Element, not_contiguous, unsupported};
 use crate::error::Result;
 
 pub fn is_offered_by(object: &Bound<'_, PyAny>) -> bool {
@@ -16,13 +16,12 @@ pub fn is_offered_by(object: &Bound<'_, PyAny>) -> bool {
 }
 
 /// A memoryview holds the export, since unlike a `Py_buffer` it can be dropped without the GIL.
-pub fn borrow(object: &Bound<'_, PyAny>) -> Result<(Array, Py<PyAny>)> {
-    let view = PyMemoryView::from(object).map_err(|cause| not_exported(&cause))?;
+pub fn borrow(view: Bound<'_, PyMemoryView>) -> Result<(Array, Py<PyAny>)> {
     let mut buffer = MaybeUninit::uninit();
     // SAFETY: the view is live. The buffer is read only if it was filled, and then released.
     let array = unsafe {
         if ffi::PyObject_GetBuffer(view.as_ptr(), buffer.as_mut_ptr(), ffi::PyBUF_FULL_RO) != 0 {
-            return Err(PyErr::fetch(object.py()).into());
+            return Err(PyErr::fetch(view.py()).into());
         }
         let array = describe(buffer.assume_init_ref());
         ffi::PyBuffer_Release(buffer.as_mut_ptr());

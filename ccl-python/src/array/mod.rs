@@ -6,6 +6,7 @@ mod dlpack;
 use ccl::DataType;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
 
 use crate::error::{Failure, Result};
 
@@ -107,10 +108,16 @@ pub fn borrow(object: &Bound<'_, PyAny>, memory: Memory) -> Result<(Array, Py<Py
     if let Ok(raw) = object.cast_exact::<RawArray>() {
         return Ok((raw.get().array, object.clone().unbind()));
     }
+    let has_dlpack = || object.hasattr(intern!(object.py(), "__dlpack__"));
     if matches!(memory, Memory::Host) && buffer::is_offered_by(object) {
-        return buffer::borrow(object);
+        match PyMemoryView::from(object) {
+            Ok(view) => return buffer::borrow(view),
+            // It may be on a GPU, or have a type that only DLPack can name.
+            Err(_) if has_dlpack()? => {}
+            Err(cause) => return Err(not_exported(&cause)),
+        }
     }
-    if object.hasattr(intern!(object.py(), "__dlpack__"))? {
+    if has_dlpack()? {
         return dlpack::borrow(object, memory);
     }
     let name = object.get_type().name()?;
